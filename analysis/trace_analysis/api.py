@@ -1,0 +1,149 @@
+"""The whole analysis from Python: of saved checkpoints, or inside your own training loop."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from trace_analysis import signals as registry
+from trace_analysis.folder import RunFolder
+from trace_analysis.live import LiveLog, LiveSignals
+from trace_analysis.replay import replay, shapes_of
+from trace_analysis.report import write_report
+from trace_analysis.results import Index
+from trace_analysis.signal import Signal
+from trace_analysis.study import Study
+from trace_data import Task
+from trace_jax import Model, Trajectory, open_checkpoints, trees
+from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.checkpoints.matching import find_second_moment, widened
+from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax.errors import require
+from trace_jax.model import Variables
+from trace_jax.preflight import preflight
+
+_PREFLIGHT_EXAMPLES = 4
+
+
+def check_model(study: Study, variables: Variables) -> list[str]:
+    batch = study.sample("train", _PREFLIGHT_EXAMPLES, chunk_tokens=2**30).single()
+    return preflight(study.model, variables, batch, study.task.classes)
+
+
+def last_sound_variables(trajectory: Trajectory) -> Variables:
+    require(len(trajectory.steps), "The trajectory has no steps.")
+    for step in trajectory.steps[:0:-1]:
+        with contextlib.suppress(DamagedCheckpoint):  # replay names it
+            return trajectory.load(step)
+    return trajectory.load(trajectory.steps[0])
+
+
+def open_for(model: Model, folder: str | Path, subtree: str = "") -> Trajectory:
+    like = model.init and jax.eval_shape(model.init, jax.random.key(0))
+    return open_checkpoints(folder, like=like, subtree=subtree)
+
+
+def _resolved(
+    specs: Sequence[registry.SignalSpec] | None, task: Task, settings: Mapping[str, Any] | None
+) -> tuple[list[Signal], dict[str, str]]:
+    require(not isinstance(specs, str), f"Give signals as a list, such as [{specs!r}].")
+    default = (*registry.DEFAULT, *["events"] * bool(task.events))
+    signals, skipped = registry.resolve(default if specs is None else specs, task, settings or {})
+    registry.check_setting_names(settings or {}, signals)
+    return signals, skipped
+
+
+def _begin(folder: RunFolder, study: Study, caveats: list[str], skipped: Mapping[str, str]) -> None:
+    if not folder.exists:
+        folder.create(study.task, {}, parameters=trees.count(study.like["params"]))
+    folder.keep_task(study.task)
+    index = Index.read(folder)
+    index.caveats = caveats
+    index.skipped |= skipped
+    index.write(folder)
+
+
+def _warn(index: Index) -> None:
+    skips = [f"Skipped {name}: {reason}." for name, reason in index.skipped.items()]
+    for message in (*index.damaged.values(), *index.warnings(), *skips):
+        warnings.warn(message, stacklevel=3)
+
+
+def analyse(
+    model: Model,
+    task: Task,
+    checkpoints: Trajectory | str | Path,
+    out: str | Path,
+    *,
+    signals: Sequence[registry.SignalSpec] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Path:
+    """Check the model, replay `checkpoints` into the run folder `out`, and return its report.
+
+    `signals` are built-in names, `module:function` strings, functions or `Signal`s. `settings` is
+    like `{"curvature.k": 5}`. Called again, it computes only what is missing. Damaged checkpoints
+    and skipped signals raise warnings.
+    """
+    folder, (chosen, skipped) = RunFolder.at(out), _resolved(signals, task, settings)
+    folder.check_free()
+    trajectory = checkpoints if isinstance(checkpoints, Trajectory) else open_for(model, checkpoints)
+    variables = last_sound_variables(trajectory)
+    study = Study(model, task, shapes_of(variables))
+    caveats = check_model(study, variables)
+    with folder.writing():
+        _begin(folder, study, caveats, skipped)
+        _warn(replay(folder, study, trajectory, chosen, skipped))
+        return write_report(folder)
+
+
+class Monitor:
+    """Signals inside your own training loop. It works on copies and has its own random keys.
+
+    Use it in a `with` block, which holds the run folder `out` and writes the report at the end.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        out: str | Path,
+        *,
+        signals: Sequence[registry.SignalSpec] | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._model, self._task, self._folder = model, task, RunFolder.at(out)
+        self._signals, self._skipped = _resolved(signals, task, settings)
+        self._log: LiveLog | None = None
+        self._held: contextlib.ExitStack | None = None
+
+    def __enter__(self) -> "Monitor":
+        self._folder.check_free()
+        self._held = contextlib.ExitStack()
+        self._held.enter_context(self._folder.writing())
+        return self
+
+    def measure(self, step: int, variables: Variables, optimiser_state: Any = None) -> dict[str, float]:
+        """Measure `variables`, and return the values by `signal/metric/split/layer/label`.
+
+        The `sharpness` signal also needs the state of your optax Adam.
+        """
+        require(self._held is not None, "Use the Monitor in a `with` block.")
+        variables = jax.tree.map(lambda leaf: widened(np.array(leaf)), variables)
+        if self._log is None:
+            study = Study(self._model, self._task, shapes_of(variables))
+            _begin(self._folder, study, check_model(study, variables), self._skipped)
+            self._log = LiveLog(self._folder, LiveSignals(study, self._signals))
+            _warn(Index.read(self._folder))
+        moment = None if optimiser_state is None else find_second_moment(optimiser_state, variables["params"])
+        rows = self._log.measure(int(step), variables, None if moment is None else AdamState(moment))
+        return {"/".join(filter(None, (signal, *row[:4]))): row.value for signal, row in rows}
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        held, self._held = self._held, None
+        with held or contextlib.nullcontext():
+            if self._log is not None and error_type is None:
+                write_report(self._folder)

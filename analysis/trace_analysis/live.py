@@ -1,0 +1,52 @@
+"""Signals measured while a model trains, into the same logs that replay fills."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from trace_analysis.folder import RunFolder
+from trace_analysis.meter import Meter, Row, signal_key
+from trace_analysis.replay import with_adam
+from trace_analysis.results import Index, SignalLog
+from trace_analysis.signal import Signal
+from trace_analysis.study import Study
+from trace_jax import trees
+from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax.errors import require
+from trace_jax.model import Variables
+
+
+class LiveSignals:
+    """Signals compiled for one checkpoint at a time. Seeds and forks of a study share them."""
+
+    def __init__(self, study: Study, signals: Sequence[Signal]) -> None:
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
+        for signal in signals:
+            require(
+                signal.anchors is None or not signal.anchors([0], signal.settings),
+                f"The signal {signal.name!r} reads other checkpoints, so it cannot be measured "
+                "during training. Replay it afterwards.",
+            )
+        self.meters = {signal_key(s, study): Meter(s, study, zeros, chunk=1) for s in signals}
+
+
+class LiveLog:
+    """Where one run's live measurements go. The caller holds the folder's lock."""
+
+    def __init__(self, folder: RunFolder, signals: LiveSignals) -> None:
+        index = Index.read(folder)
+        for key, meter in signals.meters.items():
+            index.register(meter.signal, key)
+        index.write(folder)
+        self._logs = [(m, SignalLog(folder, m.signal.name, key)) for key, m in signals.meters.items()]
+
+    def measure(self, step: int, variables: Variables, adam: AdamState | None = None) -> list[tuple[str, Row]]:
+        """Measure and store. Returns each row with its signal's name."""
+        weights, found = trees.digest(variables), []
+        for meter, log in self._logs:
+            snapshot = with_adam(variables, step, adam) if meter.signal.needs_adam else variables
+            (rows,) = meter.rows([snapshot])
+            log.add(step, weights, rows, live=True)
+            found += [(meter.signal.name, row) for row in rows]
+        return found

@@ -1,0 +1,194 @@
+"""The replay loop: run signals over a trajectory, computing only what is missing."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tqdm
+
+from trace_analysis.folder import RunFolder
+from trace_analysis.meter import Meter, Row, signal_key
+from trace_analysis.metrics import write_csv
+from trace_analysis.results import Index, SignalLog
+from trace_analysis.signal import Signal, Unavailable
+from trace_analysis.study import Study
+from trace_jax import Trajectory, devices, trees
+from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.errors import require
+from trace_jax.model import Variables
+
+_MAX_WORKERS = 4
+_COPIES_IN_A_JOB = 64  # of the parameters, in the hungriest signal
+
+
+def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> Any:
+    """Where the output is a log file, it is redrawn only now and then."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm.tqdm(
+        desc=description, total=total, initial=initial, unit=unit, mininterval=interval,
+        maxinterval=interval, miniters=1, dynamic_ncols=True, smoothing=0.05, disable=initial >= total,
+    )
+
+
+def with_adam(variables: Variables, step: int, adam: Any) -> Variables:
+    """`variables` with the `adam` collection, which has the same shapes whether or not it is known."""
+    moment = jax.tree.map(np.zeros_like, variables["params"]) if adam is None else adam.second_moment
+    rate = math.nan if adam is None else adam.learning_rate
+    state = {"saved": np.bool_(adam is not None), "step": np.float32(step), "learning_rate": np.float32(rate)}
+    return {**variables, "adam": state | {"second_moment": moment}}
+
+
+def shapes_of(variables: Variables) -> Variables:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), variables)
+
+
+@dataclasses.dataclass
+class _Checkpoints:
+    """A trajectory, with what the index already knows of each step."""
+
+    trajectory: Trajectory
+    index: Index
+
+    def load(self, step: int) -> Variables | None:
+        stamp = self.trajectory.stamp(step) if self.trajectory.stamp else ""
+        try:
+            variables = jax.device_get(self.trajectory.load(step))
+        except DamagedCheckpoint as error:
+            self.index.damaged[str(step)] = str(error)
+            return None
+        self.index.checkpoints[str(step)] = {"stamp": stamp, "weights": trees.digest(variables)}
+        return variables
+
+    def unchanged(self, step: int) -> bool:
+        known, stamp = self.index.checkpoints.get(str(step)), self.trajectory.stamp
+        return known is not None and stamp is not None and known["stamp"] == stamp(step)
+
+    def weights(self, step: int) -> str:
+        return self.index.checkpoints[str(step)]["weights"]
+
+    def anchors(self, signal: Signal) -> list[int]:
+        """The signal's choice among the steps that can be read."""
+        while signal.anchors is not None:
+            sound = [step for step in self.trajectory.steps if str(step) not in self.index.damaged]
+            chosen = list(signal.anchors(sound, signal.settings)) if sound else []
+            if all(self.unchanged(step) or self.load(step) is not None for step in chosen):
+                return chosen
+        return []
+
+
+@dataclasses.dataclass
+class _Queue:
+    """One signal's checkpoints that wait to fill a chunk."""
+
+    signal: Signal
+    study: Study
+    log: SignalLog
+    waiting: list[tuple[int, str, Variables]] = dataclasses.field(default_factory=list)
+    meter: Meter | None = None
+
+
+def _workers(study: Study) -> int:
+    """XLA seldom fills a CPU's cores from one small computation, so several run side by side."""
+    if jax.default_backend() != "cpu":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
+    return max(1, min(cores, _MAX_WORKERS, room))
+
+
+def _chunks(
+    queues: list[_Queue], checkpoints: _Checkpoints, chunk: int | None, bar: Any
+) -> Iterator[tuple[_Queue, list[tuple[int, str, Variables]]]]:
+    """Load each checkpoint that some signal lacks, once, and yield chunks as they fill."""
+    trajectory, index = checkpoints.trajectory, checkpoints.index
+    for step in trajectory.steps:
+        done = checkpoints.unchanged(step) and all(q.log.has(step, checkpoints.weights(step)) for q in queues)
+        variables = None if done else checkpoints.load(step)
+        for queue in list(queues):
+            if variables is None or queue.log.has(step, weights := checkpoints.weights(step)):
+                bar.update()
+                continue
+            snapshot = variables
+            if queue.signal.needs_adam:
+                adam = trajectory.adam(step, variables["params"]) if trajectory.adam else None
+                snapshot = with_adam(variables, step, adam)
+            try:
+                queue.meter = queue.meter or Meter(queue.signal, queue.study, snapshot, chunk)
+            except Unavailable as reason:
+                queues.remove(queue)
+                del index.signals[queue.signal.name]
+                index.skipped[queue.signal.name] = str(reason)
+                bar.total -= len(trajectory.steps)
+                continue
+            queue.waiting.append((step, weights, snapshot))
+            if len(queue.waiting) == queue.meter.chunk:
+                yield queue, queue.waiting
+                queue.waiting = []
+    yield from ((queue, queue.waiting) for queue in queues if queue.waiting)
+
+
+def _measure(queues: list[_Queue], checkpoints: _Checkpoints, workers: int, chunk: int | None) -> None:
+    """Workers measure while this thread loads. Only a few chunks are ever held in memory."""
+    running: dict[concurrent.futures.Future[list[list[Row]]], Any] = {}
+
+    def collect(leave: int) -> None:
+        while len(running) > leave:
+            finished, _ = concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
+            for future in finished:
+                log, names = running.pop(future)
+                for (step, weights), rows in zip(names, future.result(), strict=True):
+                    log.add(step, weights, rows)
+                bar.update(len(names))
+
+    total = len(queues) * len(checkpoints.trajectory.steps)
+    pool = concurrent.futures.ThreadPoolExecutor(workers)
+    try:
+        with progress_bar("replay", total, "result") as bar:
+            for queue, entries in _chunks(queues, checkpoints, chunk, bar):
+                assert queue.meter is not None
+                future = pool.submit(queue.meter.rows, [entry[2] for entry in entries])
+                running[future] = queue.log, [entry[:2] for entry in entries]
+                collect(leave=workers)
+            collect(leave=0)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def replay(
+    folder: RunFolder,
+    study: Study,
+    trajectory: Trajectory,
+    signals: Sequence[Signal],
+    skipped: Mapping[str, str],
+    *,
+    chunk: int | None = None,
+) -> Index:
+    """Bring the folder's results up to date. The caller holds its lock."""
+    index = Index.read(folder)
+    index.damaged = {}
+    index.skipped |= skipped
+    checkpoints, queues = _Checkpoints(trajectory, index), []
+    for signal in signals:
+        anchors = checkpoints.anchors(signal)
+        key = signal_key(signal, study, [f"{step}:{checkpoints.weights(step)}" for step in anchors])
+        index.register(signal, key)
+        loaders = {step: functools.partial(trajectory.load, step) for step in anchors}
+        own_study = dataclasses.replace(study, anchors=loaders)
+        queues.append(_Queue(signal, own_study, SignalLog(folder, signal.name, key)))
+    try:
+        _measure(queues, checkpoints, _workers(study), chunk)
+    finally:
+        index.write(folder)
+    require(
+        len(index.damaged) < len(trajectory.steps),
+        f"No checkpoint can be read. {next(iter(index.damaged.values()), '')}",
+    )
+    write_csv(folder, index)
+    return index

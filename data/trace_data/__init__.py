@@ -1,0 +1,29 @@
+"""Tasks as NumPy arrays: ABSynth, Alchemy, corpus files, or your own."""
+
+from trace_data.absynth.frames import FRAMES, Frame
+from trace_data.absynth.generator import generate_corpus
+from trace_data.alchemy.encoding import alchemy_task
+from trace_data.alchemy.episodes import generate_episodes
+from trace_data.alchemy.published import read_episodes
+from trace_data.corpus import Sentence
+from trace_data.corpus_readers import read_corpus
+from trace_data.errors import DataError
+from trace_data.language import language_task
+from trace_data.task import Event, Split, Task, nested_events
+
+__all__ = [
+    "FRAMES",
+    "DataError",
+    "Event",
+    "Frame",
+    "Sentence",
+    "Split",
+    "Task",
+    "alchemy_task",
+    "generate_corpus",
+    "generate_episodes",
+    "language_task",
+    "nested_events",
+    "read_corpus",
+    "read_episodes",
+]

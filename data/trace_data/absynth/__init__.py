@@ -1,0 +1,1 @@
+"""ABSynth: sentences sampled from semantic frames (TRACE, appendix A)."""

@@ -1,0 +1,151 @@
+"""Frames as data, and the grammar that turns each into templates of three complexities."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from trace_data.absynth.lexicon import CATEGORIES
+from trace_data.errors import DataError, require
+from trace_data.files import read_document
+
+TIERS = {"low": (0.5, 1.5), "medium": (1.5, 3.0), "high": (3.0, 4.5)}  # bits
+COMPLEXITIES = {"simple": 0.55, "medium": 0.35, "complex": 0.10}
+MAX_FRAME_SLOTS = 8
+MAX_FRAMES = 64
+
+
+class Slot(NamedTuple):
+    pos: str
+    role: str
+    tier: str
+    frame: str = ""  # for a verb, the frame whose share of the category it is drawn from
+
+
+def _slots(text: str) -> tuple[Slot, ...]:
+    parts = [item.split(":") for item in text.split()]
+    for part in parts:
+        require(
+            len(part) == 3 and part[0] in CATEGORIES and part[1] and part[2] in TIERS,
+            f"the slot {':'.join(part)!r} must read POS:ROLE:tier, with a tier from {list(TIERS)} "
+            f"and a POS from {list(CATEGORIES)}.",
+        )
+    return tuple(Slot(*part) for part in parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """An event: a subject noun with the role `subject`, a verb of category `verb`, then `core`.
+
+    `core` and `extension` are slots written `POS:ROLE:tier` with spaces between. The extension
+    appears in some sentences of medium complexity. Frames with one verb category divide its words
+    among them, so a verb always tells its frame.
+    """
+
+    name: str
+    verb: str
+    subject: str
+    core: str = ""
+    extension: str = ""
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        texts = (self.name, self.verb, self.subject, self.core, self.extension)
+        require(
+            all(isinstance(text, str) and text.isprintable() for text in texts) and all(texts[:3]),
+            "name, verb, subject, core and extension must be text, and the first three not empty.",
+        )
+        require(self.verb in CATEGORIES, f"the verb {self.verb!r} must be one of {list(CATEGORIES)}.")
+        require(
+            isinstance(self.weight, int | float) and 0 < self.weight < 1e9,
+            f"the weight {self.weight!r} must be a positive number.",
+        )
+        require(
+            len(_slots(self.core) + _slots(self.extension)) <= MAX_FRAME_SLOTS,
+            f"core and extension may have {MAX_FRAME_SLOTS} slots between them.",
+        )
+
+
+_TO = "PREP:RELATION:low"
+FRAMES = (
+    Frame("transitive", "TRANSITIVE_VERB", "AGENT", "NOUN:PATIENT:high", f"{_TO} LOCATION:LOCATION:medium", 2),
+    Frame("intransitive", "INTRANSITIVE_VERB", "AGENT", "", f"{_TO} LOCATION:LOCATION:medium"),
+    Frame("communication", "COMMUNICATION_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:RECIPIENT:medium"),
+    Frame("motion", "MOTION_VERB", "AGENT", f"{_TO} LOCATION:GOAL:medium", f"{_TO} LOCATION:SOURCE:medium"),
+    Frame("change", "CHANGE_VERB", "PATIENT", "RESULT:RESULT:medium", f"{_TO} NOUN:INSTRUMENT:medium"),
+    Frame("transfer", "TRANSITIVE_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:RECIPIENT:medium"),
+    Frame("creation", "TRANSITIVE_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:PURPOSE:medium"),
+)  # fmt: skip
+
+_DETERMINER, _ADJECTIVE = _slots("DET:OTHER:low"), _slots("ADJ:MODIFIER:high")
+_ADVERB, _TIME = _slots("ADV:MODIFIER:high"), _slots("TEMP:TIME:high")
+_RELATIVE, _CONJUNCTION = _slots("REL:CONNECTOR:low"), _slots("CONJ:CONNECTOR:low")
+
+
+class Template(NamedTuple):
+    frame: str
+    complexity: str
+    slots: tuple[Slot, ...]
+    weight: float
+
+
+def _before_noun(words: tuple[Slot, ...], slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
+    """`words` put before the first noun of `slots`, if there is one."""
+    at = next((index for index, slot in enumerate(slots) if slot.pos == "NOUN"), None)
+    return slots if at is None else slots[:at] + words + slots[at:]
+
+
+def _predicate(frame: Frame) -> tuple[Slot, ...]:
+    return (Slot(frame.verb, "ACTION", "medium", frame.name), *_slots(frame.core))
+
+
+def _sentences(frame: Frame, complexity: str, frames: Sequence[Frame]) -> Iterator[tuple[Slot, ...]]:
+    noun, predicate = (Slot("NOUN", frame.subject, "high"),), _predicate(frame)
+    for first, second in itertools.product(((), _DETERMINER), repeat=2):
+        subject, rest = first + noun, _before_noun(second, predicate)
+        if complexity == "simple":
+            yield subject + rest
+        elif complexity == "medium":
+            yield _before_noun(_ADJECTIVE, subject) + rest
+            yield _before_noun(_ADJECTIVE, subject) + _before_noun(_ADJECTIVE, rest)
+            for tail in filter(None, (_slots(frame.extension), _ADVERB, _TIME)):
+                yield subject + rest + tail
+        else:
+            for other in frames:
+                yield subject + _RELATIVE + _predicate(other) + rest
+                clause = (Slot("NOUN", other.subject, "high"), *_predicate(other))
+                yield subject + rest + _CONJUNCTION + clause
+
+
+def templates(frames: Sequence[Frame]) -> list[Template]:
+    """Simple: a bare clause. Medium: modifiers or the extension. Complex: a second clause."""
+    names = [frame.name for frame in frames]
+    require(len(set(names)) == len(names) > 0, f"Frames need distinct names; they have {names}.")
+    found = []
+    for frame, complexity in itertools.product(frames, COMPLEXITIES):
+        forms = list(dict.fromkeys(_sentences(frame, complexity, frames)))
+        found += [Template(frame.name, complexity, f, frame.weight / len(forms)) for f in forms]
+    return found
+
+
+def read_frames(path: str | Path) -> tuple[Frame, ...]:
+    """The built-in frames with those of a JSON list added. One with a known name replaces it."""
+    document = read_document(path)
+    records = document.parse_json(document.text)
+    if not isinstance(records, list) or len(records) > MAX_FRAMES:
+        raise document.error(1, f"expected a list of up to {MAX_FRAMES} frames.")
+    frames = {frame.name: frame for frame in FRAMES}
+    fields = [field.name for field in dataclasses.fields(Frame)]
+    for index, record in enumerate(records, 1):
+        try:
+            require(
+                isinstance(record, dict) and set(fields[:3]) <= set(record) <= set(fields),
+                f"give an object with {fields[:3]}, and optionally {fields[3:]}.",
+            )
+            frame = Frame(**record)
+        except DataError as error:
+            name = str(record.get("name")) if isinstance(record, dict) else ""
+            raise document.error(document.line_of(name), f"frame {index}: {error}") from None
+        frames[frame.name] = frame
+    return tuple(frames.values())

@@ -1,0 +1,115 @@
+"""Sampling a corpus, with each word's exact probability given the words before it."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+
+from trace_data.absynth.choices import Choices
+from trace_data.absynth.frames import COMPLEXITIES, FRAMES, TIERS, Frame, Slot, Template, templates
+from trace_data.absynth.lexicon import SIZES, make_lexicon
+from trace_data.corpus import Sentence, assign_splits
+from trace_data.errors import require
+
+# The paper asks for a target share of words in each tier, and does not give one.
+TIER_PROFILE = (0.25, 0.40, 0.35)
+_BLOCK = 250  # sentences between updates of the feedback
+_GAIN = 2.0
+_MAX_CORRECTION = 2.0
+
+
+def _choose_templates(
+    forms: Sequence[Template], count: int, profile: Sequence[float], rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Algorithm 1: each sentence's template [N], and the probabilities used [blocks, templates].
+
+    After each block, templates that supply the tiers in arrears gain weight within their
+    complexity. The shares of the complexities themselves never move.
+    """
+    tiers = np.array([[sum(s.tier == tier for s in form.slots) for tier in TIERS] for form in forms])
+    surplus = tiers - tiers.sum(1, keepdims=True) * np.asarray(profile)
+    kinds = np.array([list(COMPLEXITIES).index(form.complexity) for form in forms])
+    base, mix = np.array([form.weight for form in forms]), np.array(list(COMPLEXITIES.values()))
+    arrears, chosen, used = np.zeros(len(TIERS)), [], []
+    for start in range(0, count, _BLOCK):
+        correction = np.clip(_GAIN * arrears / _BLOCK, -_MAX_CORRECTION, _MAX_CORRECTION)
+        weights = base * np.exp(surplus @ correction)
+        used.append(weights / np.bincount(kinds, weights)[kinds] * mix[kinds])
+        chosen.append(rng.choice(len(forms), min(_BLOCK, count - start), p=used[-1]))
+        arrears -= surplus[chosen[-1]].sum(0)
+    return np.concatenate(chosen), np.array(used)
+
+
+def _fill(slots: Sequence[Slot], count: int, choices: Choices, rng: np.random.Generator) -> np.ndarray:
+    """Words [count, len(slots)] for one template."""
+    opening, shares = choices.table("", slots[0].pos, slots[0].frame, slots[0].tier)
+    words = [rng.choice(opening[0], count, p=shares[0])]
+    for before, slot in zip(slots, slots[1:], strict=False):
+        options, shares = choices.after(words[-1], before.pos, slot)
+        picks = (shares.cumsum(1)[:, :-1] < rng.random((count, 1))).sum(1)
+        words.append(options[np.arange(count), picks])
+    return np.stack(words, 1)
+
+
+def _probability(words: np.ndarray, index: int, before: str, slot: Slot, choices: Choices) -> np.ndarray:
+    if not before:
+        options, shares = choices.table("", slot.pos, slot.frame, slot.tier)
+        return np.bincount(options[0], shares[0], len(choices.lexicon.words))[words[:, 0]]
+    options, shares = choices.after(words[:, index - 1], before, slot)
+    return (shares * (options == words[:, index, None])).sum(1)
+
+
+def _logprobs(
+    words: np.ndarray, slots: Sequence[Slot], forms: Sequence[Template], prior: np.ndarray, choices: Choices
+) -> np.ndarray:
+    """[N, len(slots) + 1], ending with that of stopping, for the sentences of one template.
+
+    A reader does not know the template, so this sums over all that could have begun this way.
+    """
+    alive = {index: prior[:, index] for index in range(len(forms))}
+    totals = [np.ones(len(words))]
+    for at, own in enumerate(slots):
+        rivals = collections.defaultdict(list)
+        for index in alive:
+            if at < len(forms[index].slots) and forms[index].slots[at].pos == own.pos:
+                rivals[forms[index].slots[at]].append(index)
+        before = slots[at - 1].pos if at else ""
+        likelihoods = {slot: _probability(words, at, before, slot, choices) for slot in rivals}
+        alive = {
+            index: alive[index] * likelihood
+            for slot, likelihood in likelihoods.items()
+            if likelihood.any()
+            for index in rivals[slot]
+        }
+        totals.append(np.sum(list(alive.values()), 0))
+    totals.append(np.sum([p for i, p in alive.items() if len(forms[i].slots) == len(slots)], 0))
+    return np.minimum(np.diff(np.log(totals), axis=0).T, 0)
+
+
+def generate_corpus(
+    sentences: int = 25_000,
+    *,
+    lexicon: str = "full",
+    frames: Sequence[Frame] = FRAMES,
+    tier_profile: Sequence[float] = TIER_PROFILE,
+    seed: int = 0,
+) -> list[Sentence]:
+    """An ABSynth corpus with its splits. `lexicon` is `full` (9,000 words) or `compact` (600)."""
+    require(lexicon in SIZES, f"Unknown lexicon {lexicon!r}. Choose from {list(SIZES)}.")
+    require(sentences >= 10, f"{sentences} sentences cannot be split 80/10/10; ask for 10 or more.")
+    rng = np.random.default_rng([seed, 0])
+    choices = Choices(make_lexicon(SIZES[lexicon], rng), frames, seed)
+    forms = templates(frames)
+    chosen, priors = _choose_templates(forms, sentences, tier_profile, rng)
+    corpus: dict[int, Sentence] = {}
+    for index in np.unique(chosen):
+        form, rows = forms[index], np.flatnonzero(chosen == index)
+        words = _fill(form.slots, len(rows), choices, rng)
+        logprobs = _logprobs(words, form.slots, forms, priors[rows // _BLOCK], choices)
+        pos, roles, tiers, _ = zip(*form.slots, strict=True)
+        labels = {"pos": pos, "roles": roles, "tiers": tiers}
+        details = {"frame": form.frame, "complexity": form.complexity}
+        texts = choices.lexicon.words[words].tolist()
+        for row, tokens, logs in zip(rows.tolist(), texts, logprobs.round(6).tolist(), strict=True):
+            corpus[row] = Sentence(tokens, labels, "", logs[:-1], logs[-1], details)
+    return assign_splits([corpus[row] for row in range(sentences)], seed)

@@ -1,0 +1,89 @@
+"""Episodes as a task. An example is one support, the trunk, with each query as a branch."""
+
+import numpy as np
+
+from trace_data.alchemy.chemistry import AXES, CORNERS, POTIONS, STONE_SHAPE, STONES, reward_level
+from trace_data.alchemy.episodes import Episodes
+from trace_data.alchemy.events import EVENTS, candidate_sets
+from trace_data.errors import require
+from trace_data.task import Split, Task
+
+ENCODINGS = ("features", "stones")
+SUPPORT_ORDERS = ("fixed", "reshuffled")
+# Token 0 is padding. Then come the two separators, the potions and the feature values.
+_BECOMES, _NEXT, _FIRST_POTION = 1, 2, 3
+_FIRST_FEATURE = _FIRST_POTION + len(POTIONS) + np.cumsum([0, *STONE_SHAPE])
+_REWARDS = ("reward -3", "reward -1", "reward +1", "reward +15")
+
+
+def _tokens(stones: np.ndarray, transitions: np.ndarray, encoding: str, *, answer: bool) -> np.ndarray:
+    """[E, M, length] token ids, or [E, M, length, 4] feature ids with one token for each stone."""
+    start, end = (
+        np.stack(np.unravel_index(np.take_along_axis(stones, transitions[..., i], 1), STONE_SHAPE), -1)
+        + _FIRST_FEATURE[:-1]
+        for i in (0, -1)
+    )
+    potions = transitions[..., 1:-1] + _FIRST_POTION
+    if encoding == "features":
+        ones = np.ones_like(potions[..., :1])
+        parts = [start, potions, _BECOMES * ones, end, _NEXT * ones]
+    else:
+        parts = [start[:, :, None], potions[..., None] * [1, 0, 0, 0], end[:, :, None]]
+    return np.concatenate(parts if answer else parts[:2], axis=2).astype(np.int16)
+
+
+def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
+    support = _tokens(episodes.stones, episodes.support, encoding, answer=True)
+    queries = _tokens(episodes.stones, episodes.queries, encoding, answer=False)
+    count, trunk = len(support), support.shape[1] * support.shape[2]
+    inputs = np.concatenate([x.reshape(count, -1, *x.shape[3:]) for x in (support, queries)], 1)
+    branches = np.pad(np.repeat(1 + np.arange(queries.shape[1]), queries.shape[2]), (trunk, 0))
+
+    def at_last_potion(values: np.ndarray | int, fill: int) -> np.ndarray:
+        spread = np.full(inputs.shape[:2], fill, np.int16)
+        spread[:, trunk + queries.shape[2] - 1 :: queries.shape[2]] = values
+        return spread
+
+    start, end = episodes.queries[..., 0], episodes.queries[..., -1]
+    rewards = reward_level(np.take_along_axis(episodes.stones, start, 1))
+    return Split(
+        inputs,
+        at_last_potion(np.take_along_axis(episodes.stones, end, 1), 0),
+        at_last_potion(1, 0),
+        annotations={"answer_corner": at_last_potion(end, -1)},
+        target_annotations={"reward": at_last_potion(rewards, -1)},
+        candidates=candidate_sets(episodes),
+        branches=np.broadcast_to(branches, inputs.shape[:2]),
+        exchangeable=(support.shape[1], support.shape[2]) if reshuffle else (0, 0),
+    )
+
+
+def alchemy_task(
+    train: Episodes, val: Episodes, *, encoding: str = "features", support_order: str = "fixed"
+) -> Task:
+    """`features` is the paper's encoding; `stones` has one token for a stone and no separators."""
+    require(encoding in ENCODINGS, f"Unknown encoding {encoding!r}. Choose from {ENCODINGS}.")
+    require(support_order in SUPPORT_ORDERS, f"support_order must be one of {SUPPORT_ORDERS}.")
+    require(
+        train.hops == val.hops,
+        f"The training episodes have {train.hops} support and query hops, and the validation ones "
+        f"{val.hops}. Give two files of the same task.",
+    )
+    shared = len({*map(tuple, train.stones.tolist())} & {*map(tuple, val.stones.tolist())})
+    leak = f"{shared} validation chemistries are also trained on, so accuracy may be memorisation."
+    corners = [
+        "/".join(POTIONS[2 * axis + (corner >> axis & 1)].lower() for axis in range(AXES))
+        for corner in range(CORNERS)
+    ]
+    return Task(
+        {
+            "train": _split(train, encoding, support_order == "reshuffled"),
+            "val": _split(val, encoding, False),
+        },
+        name=f"Alchemy {train.kind}" + (f", {max(train.hops)} hops" if max(train.hops) > 1 else ""),
+        labels={"answer_corner": corners, "reward": _REWARDS},
+        events=EVENTS[train.kind],
+        vocabulary=int(_FIRST_FEATURE[-1]),
+        classes=STONES,
+        notes=[leak] if shared else [],
+    )

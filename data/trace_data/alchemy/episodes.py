@@ -1,0 +1,66 @@
+"""The episodes of the three tasks: a support that shows a chemistry, and queries about it."""
+
+import dataclasses
+
+import numpy as np
+
+from trace_data.alchemy.chemistry import AXES, CORNERS, chemistries, walks
+from trace_data.errors import require
+
+KINDS = ("withheld", "composition", "decomposition")
+MAX_HOPS = 5
+_QUERIES_PER_START = 6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episodes:
+    """E episodes. A transition is its start corner, its potions and its end corner."""
+
+    stones: np.ndarray  # [E, 8], by corner
+    support: np.ndarray  # [E, M, hops + 2]
+    queries: np.ndarray  # [E, Q, hops + 2]
+
+    @property
+    def hops(self) -> tuple[int, int]:
+        """Of the support and of the queries."""
+        return self.support.shape[2] - 2, self.queries.shape[2] - 2
+
+    @property
+    def kind(self) -> str:
+        support, query = self.hops
+        return "composition" if query > 1 else "decomposition" if support > 1 else "withheld"
+
+
+def _spread_queries(hops: int, rng: np.random.Generator) -> np.ndarray:
+    """Six walks from each corner, taking each reachable end in turn."""
+    every = rng.permutation(walks(hops))
+    pair = every[:, 0] * CORNERS + every[:, -1]
+    turn = np.tril(pair[:, None] == pair, -1).sum(1)
+    order = np.lexsort((turn, every[:, 0])).reshape(CORNERS, -1)
+    return every[order[:, :_QUERIES_PER_START].reshape(-1)]
+
+
+def _episode(kind: str, hops: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    single = walks(1)
+    if kind == "withheld":
+        withheld = single[:, 1] // 2 == rng.integers(AXES)
+        return rng.permutation(single[~withheld]), single[withheld]
+    if kind == "composition":
+        return rng.permutation(single), _spread_queries(hops, rng)
+    # As in the published files, the walks from one stone stay together.
+    shuffled = rng.permutation(walks(hops))
+    return shuffled[np.argsort(rng.permutation(CORNERS)[shuffled[:, 0]], kind="stable")], single
+
+
+def generate_episodes(kind: str, hops: int = 2, seed: int = 0) -> tuple[Episodes, Episodes]:
+    """Training and validation episodes, one for each chemistry, split 90/10."""
+    require(kind in KINDS, f"Unknown Alchemy task {kind!r}. Choose from {KINDS}.")
+    require(kind == "withheld" or 2 <= hops <= MAX_HOPS, f"hops is {hops}; give 2 to {MAX_HOPS}.")
+    rng = np.random.default_rng([seed, 3])
+    stones = rng.permutation(chemistries())
+    support, queries = map(np.array, zip(*(_episode(kind, hops, rng) for _ in stones), strict=True))
+    cut = round(0.9 * len(stones))
+    return (
+        Episodes(stones[:cut], support[:cut], queries[:cut]),
+        Episodes(stones[cut:], support[cut:], queries[cut:]),
+    )

@@ -1,0 +1,67 @@
+"""Sentences with labels for their words."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+SPLITS = {"train": 0.8, "val": 0.1, "test": 0.1}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sentence:
+    """`labels` and `logprobs` have an entry for each token. None is an unknown label."""
+
+    tokens: Sequence[str]
+    labels: Mapping[str, Sequence[str | None]] = dataclasses.field(default_factory=dict)
+    split: str = ""
+    logprobs: Sequence[float] | None = None
+    end_logprob: float | None = None  # of the sentence ending here
+    details: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+def assign_splits(sentences: Sequence[Sentence], seed: int) -> list[Sentence]:
+    """80/10/10 at random, with all copies of a sentence on the same side."""
+    copies = collections.Counter(tuple(sentence.tokens) for sentence in sentences)
+    distinct = list(copies)
+    room = {name: max(1, round(SPLITS[name] * len(sentences))) for name in ("val", "test")}
+    side = {}
+    for index in np.random.default_rng([seed, 2]).permutation(len(distinct)):
+        tokens = distinct[index]
+        side[tokens] = next((name for name in room if room[name] >= copies[tokens]), "train")
+        if side[tokens] != "train":
+            room[side[tokens]] -= copies[tokens]
+    return [dataclasses.replace(s, split=side[tuple(s.tokens)]) for s in sentences]
+
+
+def json_lines(sentences: Sequence[Sentence]) -> Iterator[str]:
+    for sentence in sentences:
+        record: dict[str, Any] = {"tokens": sentence.tokens, **sentence.labels}
+        if sentence.logprobs is not None:
+            record |= {"logprobs": sentence.logprobs, "end_logprob": sentence.end_logprob}
+        yield json.dumps(record | {**sentence.details, "split": sentence.split}) + "\n"
+
+
+def label_counts(sentences: Sequence[Sentence]) -> dict[str, dict[str, int]]:
+    counts: dict[str, collections.Counter[Any]] = collections.defaultdict(collections.Counter)
+    for sentence in sentences:
+        for name, labels in sentence.labels.items():
+            counts[name].update(labels)
+    known = {
+        name: {label: counter[label] for label in sorted(counter.keys() - {None})}
+        for name, counter in sorted(counts.items())
+    }
+    return {name: labels for name, labels in known.items() if labels}
+
+
+def describe_corpus(sentences: Sequence[Sentence]) -> dict[str, Any]:
+    return {
+        "sentences": len(sentences),
+        "words": sum(len(sentence.tokens) for sentence in sentences),
+        "vocabulary": len({token for sentence in sentences for token in sentence.tokens}),
+        "longest": max(len(sentence.tokens) for sentence in sentences),
+        "labels": label_counts(sentences),
+    }

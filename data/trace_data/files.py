@@ -1,0 +1,140 @@
+"""The one place where bytes become text and JSON, however they were saved."""
+
+import codecs
+import dataclasses
+import gzip
+import json
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trace_data.errors import DataError, require
+
+MAX_BYTES = 2**29  # after decompression
+MAX_LINE = 2**20  # characters, in the formats that are read by line
+MAX_NESTING = 64
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Document:
+    path: Path
+    text: str
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    def error(self, line: int, cause: str) -> DataError:
+        return DataError(f"{self.path}, line {line}: {cause}")
+
+    def line_at(self, offset: int) -> int:
+        return 1 + self.text.count("\n", 0, offset)
+
+    def line_of(self, *needles: str) -> int:
+        """Where JSON strings stand, each after the one before, as far as they can be found."""
+        offset = 0
+        for needle in needles:
+            spellings = (json.dumps(needle), json.dumps(needle, ensure_ascii=False))
+            offset = max(offset, *(self.text.find(spelling, offset) for spelling in spellings))
+        return self.line_at(offset)
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        for number, line in enumerate(self.text.split("\n"), 1):
+            if len(line) > MAX_LINE:
+                raise self.error(
+                    number, f"the line is over {MAX_LINE:,} characters. Put one sentence on a line."
+                )
+            yield number, line
+
+    def parse_json(self, text: str, first_line: int = 1) -> Any:
+        if text.count("[") + text.count("{") > MAX_NESTING and _nesting(text) > MAX_NESTING:
+            raise self.error(first_line, f"the JSON is nested over {MAX_NESTING} deep. Flatten it.")
+        try:
+            return _DECODER.decode(text)
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON ({error.msg}, column {error.colno}). Mend it or export it again."
+            raise self.error(first_line + error.lineno - 1, cause) from None
+        except ValueError as error:
+            raise self.error(first_line, f"{str(error)[:200]}.") from None
+
+
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            require(key not in seen, f"the key {key!r} appears twice in one object. Rename one")
+            seen.add(key)
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_distinct_keys)
+
+
+def _nesting(text: str) -> int:
+    brackets = np.frombuffer(re.sub(r"[^\[\]{}]+", "", _STRING.sub("", text)).encode(), np.uint8)
+    opens = np.isin(brackets, list(b"[{")).astype(np.int8)
+    return int(np.cumsum(2 * opens - 1, dtype=np.int32).max(initial=0))
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            data = b"" if path.stat().st_size > MAX_BYTES else stream.read(MAX_BYTES + 1)
+            too_large = max(len(data), path.stat().st_size) > MAX_BYTES
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"{path}: the gzip data is damaged ({error}). Copy it again.") from error
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror}. Give the path of a readable file.") from error
+    require(not too_large, f"{path} holds over {MAX_BYTES >> 20} MiB, the limit. Use a part of it.")
+    return data
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows as zeros in every other byte.
+    even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
+    if max(even, odd) > len(data[:4096]) / 8 and min(even, odd) < max(even, odd) / 8:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def read_document(path: str | Path) -> Document:
+    """UTF-8, -16 or -32, gzipped or not, as NFC text with plain newlines and no marks."""
+    path = Path(path).expanduser()
+    data = _read_bytes(path)
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = 1 + data[: error.start].decode(encoding, "replace").count("\n")
+        raise DataError(
+            f"{path}, line {line}: byte 0x{data[error.start]:02x} is not {encoding.upper()}. "
+            "If this is text in a legacy encoding, save it as UTF-8."
+        ) from None
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    document = Document(path, unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a")))
+    if control := _CONTROL.search(document.text):
+        raise document.error(
+            document.line_at(control.start()),
+            f"control character {control.group()!r} means that this is not text. Give a text file.",
+        )
+    require(document.text.strip(), f"{path}, line 1: the file is empty. Give one with data in it.")
+    return document

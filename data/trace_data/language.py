@@ -1,0 +1,169 @@
+"""A corpus as a task: predict the next word, or write out the sentence's frame."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trace_data.corpus import SPLITS, Sentence, assign_splits, label_counts
+from trace_data.errors import require
+from trace_data.task import MAX_SEQUENCE, Split, Task
+
+OBJECTIVES = ("next_token", "frame")
+PAD, UNKNOWN, START, END, SEPARATOR = range(5)
+MAX_WORDS = MAX_SEQUENCE // 4  # a frame can triple a sentence
+MAX_LABELS = 256
+# Roles that hold a sentence together. Every other role is an argument, and goes into the frame.
+NOT_ARGUMENTS = frozenset({None, "ACTION", "RELATION", "CONNECTOR", "MODIFIER", "OTHER"})
+
+
+class _Encoded(NamedTuple):
+    ids: list[int]
+    read: list[int]  # for each id, the word that it presents to the model, or -1
+    written: list[int]  # for each id, the word that the model must produce, or -1
+    first_scored: int
+
+
+def _next_token(words: list[int]) -> _Encoded:
+    places = [-1, *range(len(words)), -1]
+    return _Encoded([START, *words, END], places, places, 1)
+
+
+def _frame(words: list[int], roles: Sequence[str | None], role_ids: Mapping[Any, int]) -> _Encoded:
+    arguments = [index for index, role in enumerate(roles) if role in role_ids]
+    frame = [token for i in arguments for token in (role_ids[roles[i]], words[i])]
+    fillers = [place for i in arguments for place in (-1, i)]
+    return _Encoded(
+        [*words, SEPARATOR, *frame, END],
+        [*range(len(words)), *[-1] * (len(frame) + 2)],
+        [*[-1] * (len(words) + 1), *fillers, -1],
+        len(words) + 1,
+    )
+
+
+def _padded(rows: Sequence[Sequence[Any]], width: int, fill: float, dtype: type) -> np.ndarray:
+    array = np.full((len(rows), width), fill, dtype)
+    lengths = np.fromiter(map(len, rows), int)
+    array[np.arange(width) < lengths[:, None]] = np.fromiter(itertools.chain(*rows), dtype)
+    return array
+
+
+def _pieces(sentence: Sentence, most: int) -> Iterable[Sentence]:
+    if len(sentence.tokens) <= most:
+        return [sentence]
+    parts = [slice(start, start + most) for start in range(0, len(sentence.tokens), most)]
+    return [
+        Sentence(sentence.tokens[p], {k: v[p] for k, v in sentence.labels.items()}, sentence.split)
+        for p in parts
+    ]
+
+
+def _split(
+    sentences: Sequence[Sentence],
+    encoded: Sequence[_Encoded],
+    labels: Mapping[str, Sequence[str]],
+    with_floor: bool,
+) -> Split:
+    lengths = np.array([len(example.ids) for example in encoded])
+    width = lengths.max()
+    ids = _padded([example.ids for example in encoded], width, PAD, np.int32)
+    read = _padded([example.read for example in encoded], width, -1, np.int32)[:, :-1]
+    written = _padded([example.written for example in encoded], width, -1, np.int32)[:, 1:]
+    first = np.array([example.first_scored for example in encoded])
+    target = np.arange(1, width)
+    annotations, target_annotations = {}, {}
+    for name, names in labels.items():
+        index: dict[str | None, int] = {label: i for i, label in enumerate(names)}
+        rows = [[index.get(label, -1) for label in s.labels.get(name, ())] for s in sentences]
+        # The last column is always -1, which is what a place of -1 picks.
+        by_word = _padded(rows, width, -1, np.int32)
+        annotations[name] = np.take_along_axis(by_word, read, 1)
+        target_annotations[name] = np.take_along_axis(by_word, written, 1)
+    logprobs = [[*(s.logprobs or ()), s.end_logprob] for s in sentences if with_floor]
+    return Split(
+        np.where(target < lengths[:, None], ids[:, :-1], PAD),
+        ids[:, 1:],
+        (target >= first[:, None]) & (target < lengths[:, None]),
+        annotations=annotations,
+        target_annotations=target_annotations,
+        lengths=lengths - 1,
+        logprobs=_padded(logprobs, width - 1, 0, np.float32) if with_floor else None,
+    )
+
+
+def _with_splits(sentences: Sequence[Sentence], seed: int) -> Sequence[Sentence]:
+    if not sentences[0].split:
+        sentences = assign_splits(sentences, seed)
+    present = {sentence.split for sentence in sentences}
+    require(
+        {"train", "val"} <= present,
+        f"The corpus gives only the splits {sorted(present)}. It needs train and val: give more "
+        "distinct sentences, or mend or remove the `split` fields.",
+    )
+    return sentences
+
+
+def language_task(
+    sentences: Sequence[Sentence],
+    *,
+    objective: str = "next_token",
+    max_words: int = 64,
+    max_vocabulary: int = 10_000,
+    seed: int = 0,
+    name: str = "corpus",
+) -> Task:
+    """Longer sentences are cut into pieces. The vocabulary is the commonest training words."""
+    require(objective in OBJECTIVES, f"Unknown objective {objective!r}. Choose from {OBJECTIVES}.")
+    require(1 <= max_words <= MAX_WORDS, f"max_words is {max_words}; give 1 to {MAX_WORDS}.")
+    notes = []
+    if long := sum(len(sentence.tokens) > max_words for sentence in sentences):
+        notes.append(
+            f"{long:,} of {len(sentences):,} sentences were longer than {max_words} words "
+            "(--max_words) and were cut into pieces; no word was dropped."
+        )
+    sentences = [piece for s in _with_splits(sentences, seed) for piece in _pieces(s, max_words)]
+    counts = collections.Counter(t for s in sentences if s.split == "train" for t in s.tokens)
+    common = [word for word, _ in counts.most_common(max_vocabulary)]
+    word_ids = {word: index for index, word in enumerate(common, SEPARATOR + 1)}
+    held_out = [token for s in sentences if s.split == "val" for token in s.tokens]
+    notes.append(
+        f"The vocabulary has {len(common):,} of the {len(counts):,} words in the training text; "
+        f"{np.mean([token not in word_ids for token in held_out]):.1%} of validation words are "
+        "read as unknown."
+    )
+    labels = {name: list(found) for name, found in label_counts(sentences).items()}
+    roles = [role for role in labels.get("roles", ()) if role not in NOT_ARGUMENTS]
+    require(
+        objective != "frame" or roles,
+        "The frame objective needs `roles` labels, and this corpus has none. "
+        "Use --objective=next_token.",
+    )
+    size = SEPARATOR + 1 + len(word_ids)
+    role_ids = {role: size + i for i, role in enumerate(roles)} if objective == "frame" else {}
+    labels.pop("tiers", None)  # these describe the generator, not the word
+    for many in [name for name, names in labels.items() if len(names) > MAX_LABELS]:
+        notes.append(f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}.")
+
+    def encode(sentence: Sentence) -> _Encoded:
+        words = [word_ids.get(token, UNKNOWN) for token in sentence.tokens]
+        if objective == "frame":
+            return _frame(words, sentence.labels.get("roles", ()), role_ids)
+        return _next_token(words)
+
+    # Merging words into the unknown token makes text easier than the generator's floor says.
+    with_floor = (
+        objective == "next_token"
+        and len(common) == len(counts)
+        and all(s.logprobs is not None and s.end_logprob is not None for s in sentences)
+    )
+    groups = {split: [s for s in sentences if s.split == split] for split in SPLITS}
+    splits = {
+        split: _split(group, [encode(sentence) for sentence in group], labels, with_floor)
+        for split, group in groups.items()
+        if group
+    }
+    size += len(role_ids)
+    name = f"{name}, {objective}"
+    return Task(splits, name=name, labels=labels, vocabulary=size, classes=size, notes=notes)

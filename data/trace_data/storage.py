@@ -1,0 +1,75 @@
+"""A task as one `.npz` file: plain arrays and a JSON header, with nothing pickled."""
+
+import dataclasses
+import hashlib
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trace_data.errors import DataError
+from trace_data.task import Event, Split, Task
+
+_GROUPS = ("annotations", "target_annotations", "candidates")
+_ARRAYS = ("inputs", "targets", "weights", "branches", "logprobs")
+
+
+def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The header, in which each array is replaced by its number, and the arrays."""
+    arrays: list[np.ndarray] = []
+
+    def number(array: np.ndarray | None) -> int | None:
+        if array is None:
+            return None
+        arrays.append(np.ascontiguousarray(array))
+        return len(arrays) - 1
+
+    splits = {
+        name: {field: number(getattr(split, field)) for field in _ARRAYS}
+        | {group: {k: number(v) for k, v in getattr(split, group).items()} for group in _GROUPS}
+        | {"exchangeable": split.exchangeable}
+        for name, split in task.splits.items()
+    }
+    header = {
+        "name": task.name,
+        "labels": {name: list(labels) for name, labels in task.labels.items()},
+        "events": [dataclasses.asdict(event) for event in task.events],
+        "vocabulary": task.vocabulary,
+        "classes": task.classes,
+        "notes": list(task.notes),
+        "splits": splits,
+    }
+    return header, arrays
+
+
+def task_digest(task: Task) -> str:
+    """A hash of all that can affect a result, so not of the name or the notes."""
+    header, arrays = _contents(task)
+    hasher = hashlib.sha256(json.dumps(header | {"name": "", "notes": []}).encode())
+    for array in arrays:
+        hasher.update(f"{array.dtype}{array.shape}".encode())
+        hasher.update(array.data)
+    return hasher.hexdigest()[:32]
+
+
+def save_task(task: Task, file: BinaryIO) -> None:
+    header, arrays = _contents(task)
+    np.savez_compressed(file, *arrays, header=np.frombuffer(json.dumps(header).encode(), np.uint8))
+
+
+def load_task(path: Path) -> Task:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            header = json.loads(file["header"].tobytes())
+            for name, split in header["splits"].items():
+                fields = {f: file[f"arr_{split[f]}"] for f in _ARRAYS if split[f] is not None}
+                fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in _GROUPS}
+                header["splits"][name] = Split(**fields, exchangeable=split["exchangeable"])
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(
+            f"{path} cannot be read ({error}). Delete it and repeat the command that made the run."
+        ) from error
+    return Task(**header | {"events": tuple(Event(**event) for event in header["events"])})

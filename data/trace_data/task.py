@@ -1,0 +1,217 @@
+"""A task: splits of arrays, with the ground truth beside them. Shapes: N examples, T positions."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trace_data.errors import require
+
+MAX_SEQUENCE = 8192
+EXACT = "C"  # the candidate set that holds only the target
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """Examples with a prediction at each position (weights [N, T]) or one each (weights [N]).
+
+    Attributes:
+        inputs: [N, T] token ids, [N, T, F] feature ids, or any [N, ...] that the model reads.
+        targets: what the model's criterion compares with its outputs.
+        weights: each prediction's weight in the loss. By default 1 for every integer target.
+        annotations: for probes, a label id for each input position, or -1; shaped like weights.
+        target_annotations: the same for each target, to break accuracy down by.
+        candidates: sets of classes [S, K] by name, padded with -1: a row for each prediction that
+            has a weight, in order. Events are defined on them.
+        lengths: [N] real positions of each example, where the rest is padding.
+        branches: in place of `lengths`: -1 for padding, 0 for the trunk, then 1, 2, ... for
+            continuations that see the trunk but not each other.
+        exchangeable: (count, length) of the blocks at the start that training reorders.
+        logprobs: each target's true log-probability, where a generator knows it.
+    """
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray = None  # type: ignore[assignment]
+    _: dataclasses.KW_ONLY
+    annotations: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    target_annotations: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    candidates: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    lengths: dataclasses.InitVar[np.ndarray | None] = None
+    branches: np.ndarray = None  # type: ignore[assignment]
+    exchangeable: tuple[int, int] = (0, 0)
+    logprobs: np.ndarray | None = None
+
+    def __post_init__(self, lengths: np.ndarray | None) -> None:
+        inputs, targets = _narrowed(self.inputs), _narrowed(self.targets)
+        require(inputs.ndim and targets.ndim and len(inputs), "A split needs at least one example.")
+        weights, branches = self.weights, self.branches
+        shape = targets.shape if targets.dtype.kind in "iu" else targets.shape[:1]
+        shape = shape if weights is None else np.shape(weights)
+        require(
+            len(shape) in (1, 2) and inputs.shape[: len(shape)] == targets.shape[: len(shape)] == shape,
+            f"Inputs {inputs.shape} and targets {targets.shape} must both start with the weights' "
+            f"shape {shape}, which is [examples] or [examples, positions].",
+        )
+        if branches is None and lengths is not None:
+            require(
+                len(shape) == 2 and np.shape(lengths) == shape[:1] and np.min(lengths) >= 1,
+                "lengths needs a target at each position, and one positive number for each example.",
+            )
+            branches = np.where(np.arange(shape[1]) < np.asarray(lengths)[:, None], 0, -1)
+        branches = np.zeros(shape, np.int16) if branches is None else np.asarray(branches, np.int16)
+        weights = np.asarray(branches >= 0 if weights is None else weights, np.float32)
+        filled = {
+            "inputs": inputs,
+            "targets": targets,
+            "weights": weights,
+            "branches": branches,
+            "exchangeable": tuple(self.exchangeable),
+        }
+        for group in ("annotations", "target_annotations", "candidates"):
+            filled[group] = {k: np.asarray(v, np.int32) for k, v in getattr(self, group).items()}
+        for name, value in filled.items():
+            object.__setattr__(self, name, value)
+        self._check()
+
+    def _check(self) -> None:
+        shape = self.weights.shape
+        require(
+            len(shape) == 1 or shape[1] <= MAX_SEQUENCE,
+            f"Sequences of {shape[-1]} positions are over the limit of {MAX_SEQUENCE}; shorten them.",
+        )
+        aligned = [*self.annotations.items(), *self.target_annotations.items()]
+        for name, array in [*aligned, ("branches", self.branches)]:
+            require(array.shape == shape, f"{name!r} has shape {array.shape}; give it {shape}.")
+        require(
+            np.isfinite(self.weights).all() and self.weights.min() >= 0 and self.weights.any(),
+            "Weights must be finite and not negative, and at least one must be positive.",
+        )
+        require(not self.weights[self.branches < 0].any(), "Padding must have weight 0.")
+        scored = np.count_nonzero(self.weights)
+        for name, sets in self.candidates.items():
+            require(
+                sets.ndim == 2 and len(sets) == scored,
+                f"Candidate set {name!r} has shape {sets.shape}; give a row for each of the "
+                f"{scored} predictions that have a weight.",
+            )
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+def _narrowed(array: Any) -> np.ndarray:
+    """In 32 bits, as JAX will hold it."""
+    array = np.asarray(array)
+    require(array.dtype.kind in "biuf", f"Arrays of {array.dtype} cannot be trained on; give numbers.")
+    return array.astype(f"{array.dtype.kind}4") if array.dtype.itemsize > 4 else array
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """P(the prediction is in the candidate set `inside` | it is in the set `given`).
+
+    `stage` asks for its completion time. `by` names a target annotation to break it down by, and
+    events with the same `figure` are drawn together.
+    """
+
+    name: str
+    inside: str
+    given: str = ""
+    stage: bool = False
+    by: str = ""
+    figure: str = "Factors of the accuracy"
+
+
+def nested_events(*sets: str) -> tuple[Event, ...]:
+    """The chain rule over ever smaller candidate sets, ending at the target, which is `C`.
+
+    `nested_events("A", "B")` gives the stages A, B|A and C|AB, and their product C.
+    """
+    chain = (*sets, EXACT)
+    stages = [Event(chain[0], chain[0], stage=True)]
+    for depth, (given, inside) in enumerate(itertools.pairwise(chain), 1):
+        stages.append(Event(f"{inside}|{''.join(chain[:depth])}", inside, given, stage=True))
+    return (*stages, Event(EXACT, EXACT, figure="Accuracy"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """Splits `train` and `val`, and perhaps others, with the names of their labels.
+
+    `vocabulary` and `classes` count the input ids and the output classes; left at 0, they are read
+    from the arrays. `notes` tell the report's reader what was done to the data.
+    """
+
+    splits: Mapping[str, Split]
+    _: dataclasses.KW_ONLY
+    name: str = "task"
+    labels: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    events: Sequence[Event] = ()
+    vocabulary: int = 0
+    classes: int = 0
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require(
+            {"train", "val"} <= set(self.splits),
+            f"A task needs the splits 'train' and 'val'; this one has {list(self.splits)}.",
+        )
+        for field, part in (("vocabulary", "inputs"), ("classes", "targets")):
+            arrays = [getattr(split, part) for split in self.splits.values()]
+            if arrays[0].dtype.kind in "iu":
+                needed = 1 + max(int(array.max()) for array in arrays)
+                object.__setattr__(self, field, getattr(self, field) or needed)
+                require(
+                    needed <= getattr(self, field) and min(array.min() for array in arrays) >= 0,
+                    f"The {part} must lie from 0 to {getattr(self, field) - 1}, as {field} says. "
+                    "Mark a position that has no target with weight 0.",
+                )
+        for split in self.splits.values():
+            for name, ids in [*split.annotations.items(), *split.target_annotations.items()]:
+                require(
+                    ids.max() < len(self.labels.get(name, ())),
+                    f"Annotation {name!r} has ids up to {ids.max()}; name them all in `labels`.",
+                )
+        for event in self.events:
+            self._check_event(event, self.splits["val"])
+
+    @staticmethod
+    def _check_event(event: Event, split: Split) -> None:
+        sets = {**split.candidates, EXACT: split.targets[split.weights > 0][:, None]}
+        for name in filter(None, (event.inside, event.given)):
+            require(name in sets, f"Event {event.name!r} needs the candidate set {name!r} in 'val'.")
+        require(
+            not event.by or event.by in split.target_annotations,
+            f"Event {event.name!r} needs the target annotation {event.by!r} in 'val'.",
+        )
+        if event.stage and event.given:
+            inner, outer = sets[event.inside], sets[event.given]
+            require(
+                np.all((inner[:, :, None] == outer[:, None]).any(2) | (inner < 0)),
+                f"Candidate set {event.inside!r} is not within {event.given!r}, so the stages "
+                "would not multiply to the accuracy. Nest the sets.",
+            )
+
+
+def at_last_position(task: Task) -> Task:
+    """A task with one target for each token sequence, as one that a decoder can be trained on."""
+
+    def convert(split: Split) -> Split:
+        def last(values: np.ndarray, fill: int) -> np.ndarray:
+            spread = np.full(split.inputs.shape[:2], fill, values.dtype)
+            spread[:, -1] = values
+            return spread
+
+        return Split(
+            split.inputs,
+            last(split.targets, 0),
+            last(split.weights, 0),
+            annotations={name: last(ids, -1) for name, ids in split.annotations.items()},
+            target_annotations={name: last(ids, -1) for name, ids in split.target_annotations.items()},
+            candidates=split.candidates,
+        )
+
+    return dataclasses.replace(task, splits={k: convert(v) for k, v in task.splits.items()})

@@ -1,0 +1,28 @@
+"""Models, checkpoints and estimators, in pure JAX."""
+
+from trace_jax.adapters import from_function, from_linen, from_nnx
+from trace_jax.batching import Batch
+from trace_jax.checkpoints.trajectory import Trajectory, open_checkpoints
+from trace_jax.errors import TraceError
+from trace_jax.estimators.dimension import two_nn
+from trace_jax.estimators.hessian import hessian_trace, hvp, top_eigenvalues
+from trace_jax.estimators.information import mutual_information
+from trace_jax.estimators.similarity import cka
+from trace_jax.model import Model
+
+__all__ = [
+    "Batch",
+    "Model",
+    "TraceError",
+    "Trajectory",
+    "cka",
+    "from_function",
+    "from_linen",
+    "from_nnx",
+    "hessian_trace",
+    "hvp",
+    "mutual_information",
+    "open_checkpoints",
+    "top_eigenvalues",
+    "two_nn",
+]

@@ -1,0 +1,232 @@
+"""From padded examples to the batches that a model reads.
+
+The host decides which cell of the data goes where (a `Plan`, integers only), and the device gathers
+the data that it already holds. A cell is a flat index into the [N, T] grid of examples by
+positions. Shapes: M chunks of R rows of L cells, S scored cells in a chunk, F features of a token.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Rows this long leave little room unused, and attention within them is still cheap.
+MIN_PACKED_LENGTH = 16
+# Attention scores of one head in a chunk. Bounds memory where sequences are long.
+MAX_CHUNK_SCORES = 2**23
+
+
+class Examples(Protocol):
+    """The part of `trace_data.Split` that batching reads."""
+
+    @property
+    def inputs(self) -> np.ndarray: ...
+    @property
+    def targets(self) -> np.ndarray: ...
+    @property
+    def weights(self) -> np.ndarray: ...
+    @property
+    def branches(self) -> np.ndarray: ...
+    @property
+    def exchangeable(self) -> tuple[int, int]: ...
+
+
+class Packed(NamedTuple):
+    """Several sequences to a row. A token sees its own segment's trunk and its own branch."""
+
+    tokens: jax.Array  # [R, L] or [R, L, F]
+    positions: jax.Array  # [R, L]
+    segments: jax.Array  # [R, L], -1 for padding
+    branches: jax.Array  # [R, L], 0 for the trunk
+    readout: jax.Array  # [S], the flat positions whose outputs are wanted
+
+
+class Batch(NamedTuple):
+    """`targets` and `weights` line up with a model's outputs, and `real` with its hidden states."""
+
+    inputs: Any
+    targets: jax.Array
+    weights: jax.Array
+    real: jax.Array
+
+
+class Plan(NamedTuple):
+    cells: np.ndarray  # [..., M, R, L], -1 for padding
+    sources: np.ndarray  # [..., M, R, L], the cell whose token is shown: `cells`, reshuffled
+    segments: np.ndarray  # [..., M, R, L]
+    readout: np.ndarray  # [..., M, S], flat positions in the chunk, -1 for padding
+
+
+class Table(NamedTuple):
+    """Examples flattened to one entry for each cell."""
+
+    inputs: Any
+    targets: Any
+    weights: Any
+    positions: Any
+    branches: Any
+
+
+class Units(NamedTuple):
+    """What is drawn into a batch: `trunk` cells from `origin`, then the rest from `start`."""
+
+    origin: np.ndarray
+    trunk: np.ndarray
+    start: np.ndarray
+    length: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one split becomes batches for one model."""
+
+    table: Table
+    units: Units
+    packed: bool
+    per_position: bool
+    row_length: int
+    exchangeable: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.units.length)
+
+    def chunk_rows(self, tokens: int) -> int:
+        return max(1, min(tokens // self.row_length, MAX_CHUNK_SCORES // self.row_length**2))
+
+    def gather(self, table: Table, plan: Plan) -> Batch:
+        """The batch for one chunk of a plan. `table` is `self.table`, perhaps on a device."""
+        real, cells = plan.cells >= 0, plan.cells.clip(0)
+        inputs = table.inputs[plan.sources.clip(0)]
+        if not self.packed:
+            batch = Batch(inputs, table.targets[cells], table.weights[cells] * real, real)
+            return batch if self.per_position else Batch(*(part[:, 0] for part in batch))
+        readout = plan.readout.clip(0)
+        scored = cells.reshape(-1)[readout]
+        packed = Packed(
+            inputs,
+            table.positions[cells],
+            jnp.asarray(plan.segments),
+            table.branches[cells],
+            jnp.asarray(readout),
+        )
+        weights = table.weights[scored] * (plan.readout >= 0)
+        return Batch(packed, table.targets[scored], weights, real.reshape(-1))
+
+    def output_cells(self, plan: Plan) -> np.ndarray:
+        """The cell behind each output of a plan with M chunks, flattened; -1 for padding."""
+        cells = plan.cells.reshape(len(plan.cells), -1)
+        if self.packed:
+            cells = np.where(plan.readout >= 0, np.take_along_axis(cells, plan.readout, 1), -1)
+        return cells.reshape(-1)
+
+
+def make_layout(examples: Examples, *, packed: bool, share: bool = True) -> Layout:
+    """With `share`, an example's branches sit behind one copy of its trunk; else one each."""
+    per_position = examples.weights.ndim == 2
+    branches = examples.branches.reshape(len(examples.weights), -1)
+    lead = examples.weights.ndim
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        return array.reshape(branches.size, *array.shape[lead:])
+
+    width = branches.shape[1]
+    index = np.arange(width, dtype=np.int32)
+    trunk = (branches == 0).sum(1)
+    opens = (branches > 0) & (np.diff(branches, axis=1, prepend=0) != 0)
+    opened_at = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
+    positions = np.where(branches > 0, trunk[:, None] + index - opened_at, index).astype(np.int32)
+    if (share and packed) or not opens.any():
+        origin = np.arange(len(branches)) * width
+        units = Units(origin, np.zeros_like(origin), origin, (branches >= 0).sum(1))
+    else:
+        example, start = np.nonzero(opens)
+        closes = (branches > 0) & (np.diff(branches, axis=1, append=-1) != 0)
+        length = positions[closes] + 1
+        units = Units(example * width, trunk[example], example * width + start, length)
+    longest = int(units.length.max())
+    if packed:
+        row_length = max(longest, MIN_PACKED_LENGTH)
+    else:
+        row_length = longest if opens.any() else width
+    table = Table(
+        flat(examples.inputs),
+        flat(examples.targets),
+        flat(examples.weights).astype(np.float32),
+        positions.reshape(-1),
+        branches.reshape(-1),
+    )
+    return Layout(table, units, packed, per_position, row_length, examples.exchangeable)
+
+
+def _best_fit(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """Row and offset [K, B] for K batches at once: longest first, into the fullest row it fits."""
+    batches = np.arange(len(lengths))
+    used = np.zeros(lengths.shape, np.int32)
+    rows, offsets = np.zeros_like(used), np.zeros_like(used)
+    opened = 0
+    for item in np.argsort(-lengths, axis=1, kind="stable").T:
+        length, candidates = lengths[batches, item], used[:, : opened + 1]
+        row = np.where(candidates + length[:, None] <= room, candidates, -1).argmax(1)
+        rows[batches, item], offsets[batches, item] = row, used[batches, row]
+        used[batches, row] += length
+        opened = max(opened, int(row.max()) + 1)
+    return rows, offsets
+
+
+def place(layout: Layout, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cells and segments [K, rows, L] for the units `chosen` [K, B], where -1 is no unit."""
+    units = layout.units
+    lengths = np.where(chosen >= 0, units.length[chosen], 0)
+    if layout.packed:
+        rows, offsets = _best_fit(lengths, layout.row_length)
+    else:
+        rows, offsets = np.broadcast_to(np.arange(chosen.shape[1]), chosen.shape), 0 * chosen
+    batch, item, index = np.nonzero(np.arange(layout.row_length) < lengths[..., None])
+    unit = chosen[batch, item]
+    trunk = units.trunk[unit]
+    cells = np.full((len(chosen), rows.max() + 1, layout.row_length), -1, np.int32)
+    segments = cells.copy()
+    where = batch, rows[batch, item], offsets[batch, item] + index
+    cells[where] = index + np.where(index < trunk, units.origin[unit], units.start[unit] - trunk)
+    segments[where] = item
+    return cells, segments
+
+
+def into_chunks(rows: np.ndarray, chunks: int, chunk_rows: int) -> np.ndarray:
+    """[K, rows, L] to [K, M, R, L], padded with empty rows."""
+    padded = np.full((len(rows), chunks * chunk_rows, rows.shape[2]), -1, rows.dtype)
+    padded[:, : rows.shape[1]] = rows[:, : chunks * chunk_rows]
+    return padded.reshape(len(rows), chunks, chunk_rows, -1)
+
+
+def scored_mask(layout: Layout, cells: np.ndarray) -> np.ndarray:
+    """Which positions of each chunk have a weight: [..., R, L] to [..., R * L]."""
+    scored = (cells >= 0) & (layout.table.weights[cells] > 0)
+    return scored.reshape(*cells.shape[:-2], -1)
+
+
+def readout_of(scored: np.ndarray, slots: int) -> np.ndarray:
+    first = np.argsort(~scored, axis=-1, kind="stable")[..., :slots]
+    return np.where(np.take_along_axis(scored, first, -1), first, -1).astype(np.int32)
+
+
+def split_evenly(rows: int, most: int) -> tuple[int, int]:
+    """The fewest equal chunks of at most `most` rows that hold `rows`, and their size."""
+    chunks = -(-rows // most)
+    return chunks, -(-rows // chunks)
+
+
+def fixed_batches(layout: Layout, chosen: np.ndarray, chunk_tokens: int) -> tuple[Batch, Plan]:
+    """The units `chosen` [B] as a stack of M batches, and the plan that says what is where."""
+    cells, segments = place(layout, chosen[None])
+    # Best fit puts like with like. Dealing the rows out evens the scored cells of the chunks.
+    shape = split_evenly(cells.shape[1], layout.chunk_rows(chunk_tokens))
+    cells, segments = (
+        into_chunks(part, shape[1], shape[0])[0].swapaxes(0, 1) for part in (cells, segments)
+    )
+    scored = scored_mask(layout, cells)
+    plan = Plan(cells, cells, segments, readout_of(scored, max(1, scored.sum(-1).max())))
+    chunks = [layout.gather(layout.table, Plan(*parts)) for parts in zip(*plan, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *chunks), plan

@@ -1,0 +1,1 @@
+"""Trajectories on disk: writing ours, and reading anyone's."""

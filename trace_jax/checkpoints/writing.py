@@ -1,0 +1,67 @@
+"""Saving trees by step with orbax. A step appears whole or not at all."""
+
+import errno
+import shutil
+from pathlib import Path
+
+import jax
+import orbax.checkpoint as ocp
+
+from trace_jax import trees
+from trace_jax.checkpoints import files
+from trace_jax.trees import Tree
+
+
+def _holds(path: Path, digest: str) -> bool:
+    try:
+        return trees.digest(files.read_tree(path)) == digest
+    except files.DamagedCheckpoint:
+        return False
+
+
+class StepWriter:
+    """Writes `folder/<step>/`, with a digest that reading checks. The caller holds the lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for unfinished in self.folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(unfinished)
+        # Every host holds the whole state and one of them writes, so orbax must not wait for others.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        options = ocp.CheckpointManagerOptions(create=False, enable_async_checkpointing=False)
+        if jax.process_count() > 1:
+            options.multiprocessing_options = alone
+        self._manager = ocp.CheckpointManager(self.folder, options=options)
+
+    def remove(self, step: int) -> None:
+        """Renamed first, so that a kill halfway leaves no step that looks damaged."""
+        doomed = self.folder / ".removing"
+        if doomed.exists():
+            shutil.rmtree(doomed)
+        (self.folder / str(step)).rename(doomed)
+        shutil.rmtree(doomed)
+        self._manager.reload()
+
+    def save(self, step: int, tree: Tree) -> None:
+        """A step that a resumed run reaches again is written only if its copy is not sound."""
+        path, digest = self.folder / str(step), trees.digest(tree)
+        if path.exists():
+            if _holds(path, digest):
+                return
+            self.remove(step)
+        try:
+            self._manager.save(
+                step,
+                args=ocp.args.StandardSave(tree),
+                force=True,  # otherwise a step below the latest is skipped without a word
+                custom_metadata={"trace_jax_digest": digest},
+            )
+        except ValueError as error:  # how tensorstore reports a failed write
+            full = "RESOURCE_EXHAUSTED" in str(error) or "No space left" in str(error)
+            cause = "No space left on device" if full else str(error)[:200]
+            raise OSError(errno.ENOSPC if full else errno.EIO, cause, str(path)) from error
+
+    def steps(self) -> list[int]:
+        return list(files.list_steps(self.folder))

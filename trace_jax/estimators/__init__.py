@@ -1,0 +1,54 @@
+"""One module for each mathematical idea. They take arrays, losses or matrix-vector products."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Matvec = Callable[[jax.Array], jax.Array]
+
+
+class Estimate(NamedTuple):
+    value: jax.Array
+    stderr: jax.Array
+
+
+def mean_and_stderr(draws: jax.Array) -> Estimate:
+    """Over the leading axis. One draw has no spread, so its standard error is NaN."""
+    return Estimate(draws.mean(0), jnp.sqrt(draws.var(0, ddof=1) / len(draws)))
+
+
+def proportion(hits: jax.Array, total: jax.Array) -> Estimate:
+    """With its binomial standard error; NaN when `total` is 0."""
+    share = hits / total
+    return Estimate(share, jnp.sqrt(share * (1 - share) / total))
+
+
+def ratio(numerators: jax.Array, denominators: jax.Array) -> Estimate:
+    """A ratio of sums over independent examples [N, ...], whose own terms may be correlated."""
+    total = denominators.sum(0)
+    value = numerators.sum(0) / total
+    spread = jnp.sum((numerators - value * denominators) ** 2, axis=0)
+    examples = jnp.sum(denominators > 0, axis=0)
+    return Estimate(value, jnp.sqrt(spread * examples / (examples - 1)) / total)
+
+
+def full_precision(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep float32 products in float32, where a recent GPU would round them to TF32."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def at_least_float32(x: jax.Array) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

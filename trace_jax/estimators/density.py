@@ -1,0 +1,70 @@
+"""The whole spectrum of a symmetric operator by stochastic Lanczos quadrature.
+
+A random sign vector z and m Lanczos steps give an m-point Gauss rule for z' f(A) z / P, which is
+exact for polynomials below degree 2m. The rule survives the loss of orthogonality, so no basis is
+kept and memory is three vectors. Shapes: Z probes, M nodes.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from trace_jax.estimators import Estimate, Matvec, full_precision
+
+
+class Quadrature(NamedTuple):
+    nodes: jax.Array  # [Z, M]
+    weights: jax.Array  # [Z, M], each row sums to 1
+    dimension: int
+
+
+@full_precision
+def quadrature(matvec: Matvec, like: jax.Array, *, key: jax.Array, probes: int, steps: int) -> Quadrature:
+    def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+        vector, previous, coupling = carry
+        w = matvec(vector)
+        scale, diagonal = jnp.linalg.norm(w), vector @ w
+        w = w - diagonal * vector - coupling * previous
+        norm = jnp.linalg.norm(w)
+        # Once the sequence closes the rule is exact, and the remaining nodes get no weight.
+        closed = norm <= 32 * jnp.finfo(w.dtype).eps * scale
+        norm = jnp.where(closed, 0, norm)
+        return (jnp.where(closed, 0, w / norm), vector, norm), (diagonal, norm)
+
+    def rule(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        start = jax.random.rademacher(key, like.shape, like.dtype) / like.size**0.5
+        _, (diagonal, beside) = jax.lax.scan(step, (start, start, jnp.zeros((), like.dtype)), length=steps)
+        matrix = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
+        nodes, vectors = jnp.linalg.eigh(matrix)
+        return nodes, vectors[0] ** 2
+
+    nodes, weights = jax.lax.map(rule, jax.random.split(key, probes))
+    return Quadrature(nodes, weights, like.size)
+
+
+def histogram(rule: Quadrature, edges: jax.Array) -> jax.Array:
+    """[Z, len(edges) + 1]: the share of eigenvalues below, between and above `edges`."""
+    bins = jax.nn.one_hot(jnp.searchsorted(edges, rule.nodes), len(edges) + 1)
+    return jnp.einsum("zm,zmb->zb", rule.weights, bins)
+
+
+def _jackknife(pooled: jax.Array, left_out: jax.Array) -> Estimate:
+    return Estimate(pooled, jnp.sqrt((len(left_out) - 1) * left_out.var()))
+
+
+def spectrum_summary(rule: Quadrature) -> tuple[Estimate, Estimate]:
+    """The effective rank of all eigenvalues, and the negative ones' share of the magnitude."""
+    size = jnp.abs(rule.nodes)
+    terms = jnp.stack([size, jax.scipy.special.xlogy(size, size), size * (rule.nodes < 0)])
+    moments = jnp.sum(terms * rule.weights, axis=-1)  # [3, Z]
+    left_out = (moments.sum(1, keepdims=True) - moments) / (moments.shape[1] - 1)
+
+    def rank(m: jax.Array) -> jax.Array:
+        return rule.dimension * m[0] * jnp.exp(-m[1] / m[0])
+
+    pooled = moments.mean(1)
+    return (
+        _jackknife(rank(pooled), rank(left_out)),
+        _jackknife(pooled[2] / pooled[0], left_out[2] / left_out[0]),
+    )

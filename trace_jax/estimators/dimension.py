@@ -1,0 +1,99 @@
+"""Intrinsic dimension: TwoNN, its form across scales (GRIDE), and the participation ratio."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trace_jax.errors import require
+from trace_jax.estimators import Estimate, at_least_float32, full_precision
+from trace_jax.estimators.neighbours import first_occurrences, neighbour_distances
+
+
+class Dimension(NamedTuple):
+    """`value` is NaN with too few distinct points, or where all neighbours are equally far."""
+
+    value: jax.Array
+    stderr: jax.Array
+    duplicates: jax.Array  # rows left out because they repeat another
+
+
+def as_points(points: Any) -> jax.Array:
+    """[N, D] floats. A host array is moved to the origin first, while it has all its digits."""
+    require(
+        np.ndim(points) in (1, 2) and len(points),
+        f"Points have shape {np.shape(points)}; give one row for each point.",
+    )
+    if not isinstance(points, jax.Array):
+        points = np.asarray(points)
+        if points.dtype != np.float32:
+            points = points.astype(np.float64) - points[0]
+    return at_least_float32(points).reshape(len(points), -1)
+
+
+def _log_ratios(points: jax.Array, ranks: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """log(r_2n / r_n) [N, ranks], which of them count, and the number of repeated rows."""
+    distinct = first_occurrences(points)
+    distances = neighbour_distances(points, distinct, 2 * max(ranks))
+    near = np.array(ranks)
+    logs = jnp.log(distances[:, 2 * near - 1] / distances[:, near - 1])
+    counts = distinct[:, None] & jnp.isfinite(logs) & jnp.all(jnp.isfinite(points))
+    return jnp.where(counts, logs, 0), counts, jnp.sum(~distinct)
+
+
+@jax.jit
+@full_precision
+def _two_nn(points: jax.Array) -> Dimension:
+    logs, counts, duplicates = _log_ratios(points, (1,))
+    value = jnp.where(logs.sum() > 0, counts.sum() / logs.sum(), jnp.nan)
+    return Dimension(value, value / jnp.sqrt(counts.sum()), duplicates)
+
+
+def two_nn(points: Any) -> Dimension:
+    """N / sum(log(r2 / r1)) over the distinct rows of `points` [N, D] (Facco et al. 2017).
+
+    This is the maximum-likelihood form, and the standard error is its asymptotic one, d / sqrt(N).
+    """
+    return _two_nn(as_points(points))
+
+
+@functools.partial(jax.jit, static_argnames="ranks")
+@full_precision
+def gride(points: jax.Array, ranks: tuple[int, ...]) -> Dimension:
+    """Maximum likelihood from the ratio of the 2n-th to the n-th distance, for each n of `ranks`.
+
+    A ratio u has the density d (u^d - 1)^(n-1) / (u^((2n-1)d + 1) B(n, n)) (Denti et al. 2022).
+    The error comes from the Fisher information. It treats points as independent, so it is too
+    small for large n, where neighbourhoods overlap.
+    """
+    logs, counts, duplicates = _log_ratios(points, ranks)
+    n = jnp.array(ranks, logs.dtype)
+    counts &= (logs > 0) | (n == 1)
+    safe = jnp.where(logs > 0, logs, 1)
+
+    def score(d: jax.Array) -> jax.Array:
+        terms = 1 / d + (n - 1) * safe / -jnp.expm1(-d * safe) - (2 * n - 1) * logs
+        return jnp.sum(terms * counts, axis=0)
+
+    def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        middle = jnp.sqrt(bounds[0] * bounds[1])
+        rising = score(middle) > 0
+        return jnp.where(rising, middle, bounds[0]), jnp.where(rising, bounds[1], middle)
+
+    value, _ = jax.lax.fori_loop(0, 40, halve, (jnp.full_like(n, 1e-3), jnp.full_like(n, 1e5)))
+    information = -jax.jvp(score, (value,), (jnp.ones_like(value),))[1]
+    value = jnp.where(logs.sum(0) > 0, value, jnp.nan)
+    return Dimension(value, jnp.where(jnp.isnan(value), jnp.nan, information**-0.5), duplicates)
+
+
+@full_precision
+def participation_ratio(points: jax.Array) -> Estimate:
+    """tr(C)^2 / tr(C^2) of the covariance C, with the delta method's standard error."""
+    x = points - points.mean(0)
+    covariance = x.T @ x / len(x)
+    first, second = jnp.trace(covariance), jnp.sum(covariance**2)
+    value = first**2 / second
+    influence = 2 * value * (jnp.sum(x**2, 1) / first - jnp.sum((x @ covariance) * x, 1) / second)
+    return Estimate(value, influence.std() / len(x) ** 0.5)

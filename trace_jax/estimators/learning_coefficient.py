@@ -1,0 +1,110 @@
+"""The local learning coefficient (Lau et al. 2023) by stochastic-gradient Langevin dynamics.
+
+It is n*beta * E[L(w) - L(w0)] under exp(-n*beta * L(w) - localisation / 2 * |w - w0|^2).
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from trace_jax import trees
+from trace_jax.estimators import full_precision, mean_and_stderr
+from trace_jax.estimators.hessian import linearised
+from trace_jax.estimators.lanczos import lanczos
+from trace_jax.trees import Tree
+
+BatchLoss = Callable[[Tree, Any], jax.Array]
+
+# A step of 4 / stiffness is where the stiffest direction turns unstable. Chains wander into
+# sharper places than they start in, so they get an eighth of that.
+_STEP_TIMES_STIFFNESS = 0.5
+_RETRIES = 3
+MAX_R_HAT = 1.2
+
+
+class LearningCoefficient(NamedTuple):
+    value: jax.Array  # NaN if the chains diverged
+    stderr: jax.Array  # over chains
+    r_hat: jax.Array  # split R-hat; above MAX_R_HAT the chains disagree or still drift
+    diverged: jax.Array
+    step_size: jax.Array
+
+
+@full_precision
+def calibrate_step(
+    loss: BatchLoss, params: Tree, batches: Any, *, key: jax.Array, n_beta: float, localisation: float
+) -> jax.Array:
+    """A step size from the sharpest direction of the tempered posterior on the first batch."""
+    gradient, matvec = linearised(lambda p: loss(p, trees.take(batches, 0)), params)
+    top = lanczos(matvec, gradient, k=1, key=key, tolerance=0.05, basis_size=6, check_repeats=False)
+    return _STEP_TIMES_STIFFNESS / (n_beta * jnp.abs(top.values[0]) + localisation)
+
+
+def split_r_hat(draws: jax.Array) -> jax.Array:
+    """Gelman and Rubin's ratio over the halves of the chains `draws` [chains, steps]."""
+    halves = draws[:, : draws.shape[1] // 2 * 2].reshape(2 * len(draws), -1)
+    within = halves.var(1, ddof=1).mean()
+    return jnp.sqrt(1 - 1 / halves.shape[1] + halves.mean(1).var(ddof=1) / within)
+
+
+def learning_coefficient(
+    loss: BatchLoss,
+    params: Tree,
+    batches: Any,
+    *,
+    key: jax.Array,
+    n_beta: float,
+    localisation: float,
+    chains: int = 4,
+    steps: int = 400,
+    step_size: jax.Array | float | None = None,
+) -> LearningCoefficient:
+    """`loss(params, batch)` is a mean, and `batches` is a stack of minibatches [M, ...].
+
+    Each draw is compared with `params` on its own minibatch, so an example's constant cancels.
+    The first half of each chain is discarded. If one diverges, all start again at a quarter of
+    the step. Each step averages two successive noise draws (Leimkuhler and Matthews 2013), which
+    removes the step size's bias on a quadratic.
+    """
+    origin, unravel = ravel_pytree(params)
+    baselines = jax.lax.map(lambda batch: loss(params, batch), batches)
+    if step_size is None:
+        step_size = calibrate_step(
+            loss, params, batches, key=key, n_beta=n_beta, localisation=localisation
+        )
+
+    def chain(key: jax.Array, size: jax.Array) -> jax.Array:
+        def step(carry: tuple[jax.Array, jax.Array], key: jax.Array) -> Any:
+            offset, old_noise = carry
+            batch_key, noise_key = jax.random.split(key)
+            index = jax.random.randint(batch_key, (), 0, len(baselines))
+            value, gradient = jax.value_and_grad(
+                lambda w: loss(unravel(w), trees.take(batches, index))
+            )(origin + offset)
+            noise = jax.random.normal(noise_key, origin.shape, origin.dtype)
+            drift = n_beta * gradient + localisation * offset
+            offset += -size / 2 * drift + jnp.sqrt(size) * (noise + old_noise) / 2
+            return (offset, noise), n_beta * (value - baselines[index])
+
+        zeros = jnp.zeros_like(origin)
+        return jax.lax.scan(step, (zeros, zeros), jax.random.split(key, steps))[1][steps // 2 :]
+
+    def blown_up(draws: jax.Array) -> jax.Array:
+        # The coefficient is at most half the number of parameters, so this is far beyond any.
+        return ~jnp.all(jnp.abs(draws) < 1e3 + 100.0 * origin.size)
+
+    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        size = carry[1] / 4
+        return jax.vmap(chain, (0, None))(jax.random.split(key, chains), size), size, carry[2] + 1
+
+    untried = jnp.full((chains, steps - steps // 2), jnp.nan, baselines.dtype)
+    draws, size, _ = jax.lax.while_loop(
+        lambda carry: blown_up(carry[0]) & (carry[2] <= _RETRIES),
+        attempt,
+        (untried, 4 * jnp.asarray(step_size, origin.dtype), jnp.array(0)),
+    )
+    value, stderr = mean_and_stderr(jnp.where(blown_up(draws), jnp.nan, draws.mean(1)))
+    return LearningCoefficient(value, stderr, split_r_hat(draws), blown_up(draws), size)

@@ -1,0 +1,79 @@
+"""Exact nearest-neighbour distances in memory linear in the points. Shapes: N points, D features."""
+
+import jax
+import jax.numpy as jnp
+
+from trace_jax.batching import split_evenly
+from trace_jax.dropout import mix
+
+_BLOCK_DISTANCES = 2**20
+_GROUP = 16
+_SPARE = 2
+
+
+def first_occurrences(points: jax.Array) -> jax.Array:
+    """[N]: False for a row that repeats another exactly."""
+    unsigned_zero = jnp.where(points == 0, 0, points)
+    bits = jax.lax.bitcast_convert_type(unsigned_zero, jnp.uint32).reshape(len(points), -1)
+    salt = mix(jnp.arange(1, bits.shape[1] + 1, dtype=jnp.uint32))
+    hashes = [mix(part).sum(1, dtype=jnp.uint32) for part in (bits + salt, ~bits ^ salt)]
+    order = jnp.lexsort(hashes)
+    repeats = jnp.all(bits[order[1:]] == bits[order[:-1]], axis=1)
+    return jnp.ones(len(points), bool).at[order[1:]].set(~repeats)
+
+
+def _smallest(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Values and columns of the `count` least of each row of `scores` [B, N].
+
+    They lie in the `count` groups with the least minima, and a minimum is far cheaper than a sort.
+    """
+    groups = scores.shape[1] // _GROUP
+    if groups <= 2 * count:
+        values, columns = jax.lax.top_k(-scores, count)
+        return -values, columns
+    _, best = jax.lax.top_k(-scores.reshape(len(scores), _GROUP, groups).min(1), count)
+    columns = (best[:, None] + groups * jnp.arange(_GROUP)[:, None]).reshape(len(scores), -1)
+    values, at = jax.lax.top_k(-jnp.take_along_axis(scores, columns, 1), count)
+    return -values, jnp.take_along_axis(columns, at, 1)
+
+
+def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Array:
+    """[N, k]: each point's distances to its `k` nearest `usable` others, rising, up to one scale.
+
+    Matrix products shortlist the neighbours, and differences then give their distances. Where
+    rounding could have changed the shortlist, the block is done again with differences alone.
+    """
+    count, width = points.shape
+    # Scaling by a power of two is exact, and keeps squares from overflowing or vanishing.
+    _, exponent = jnp.frexp(jnp.max(jnp.abs(points - points[0])))
+    points = points * jnp.ldexp(jnp.ones((), points.dtype), -exponent)
+    padded = -(-max(count, k + _SPARE + 1) // _GROUP) * _GROUP
+    centred = jnp.pad(points - points.mean(0), ((0, padded - count), (0, 0)))
+    points = jnp.pad(points, ((0, padded - count), (0, 0)))
+    barred = jnp.where(jnp.pad(usable, (0, padded - count)), 0, jnp.inf).astype(points.dtype)
+    norms = jnp.sum(centred**2, axis=1)
+    # With its norm as one more feature, a single product gives |y|^2 - 2 x.y.
+    far = 16.0 * width
+    keys = jnp.concatenate([-2 * centred, jnp.minimum(norms + barred, far)[:, None]], axis=1).T
+    rounding = 4 * (width + 4) ** 0.5 * jnp.finfo(points.dtype).eps
+
+    def exactly(row: jax.Array, columns: jax.Array) -> jax.Array:
+        squares = jnp.sum((points[columns] - points[row]) ** 2, axis=-1) + barred[columns]
+        return -jax.lax.top_k(-jnp.where(columns == row, jnp.inf, squares), k)[0]
+
+    def block(rows: jax.Array) -> jax.Array:
+        queries = jnp.pad(centred[rows], ((0, 0), (0, 1)), constant_values=1)
+        scores, columns = _smallest(queries @ keys, k + _SPARE + 1)
+        squares = jax.vmap(exactly)(rows, columns)
+        unlisted = scores[:, -1] + norms[rows] * (1 - rounding)
+        doubtful = jnp.any((unlisted < squares[:, -1] * 0.9999) & (barred[rows] == 0))
+        # A loop, because under vmap a cond would take the slow path every time.
+        return jax.lax.while_loop(
+            lambda carry: carry[1],
+            lambda _: (jax.lax.map(lambda row: exactly(row, jnp.arange(padded)), rows), False),
+            (squares, doubtful),
+        )[0]
+
+    blocks, size = split_evenly(count, max(128, _BLOCK_DISTANCES // padded))
+    rows = jnp.arange(blocks * size).clip(max=count - 1).reshape(blocks, size)
+    return jnp.sqrt(jax.lax.map(block, rows).reshape(-1, k)[:count])

@@ -1,0 +1,64 @@
+"""Dataclass fields that carry their own description and range, for flags and validation."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from trace_jax.errors import TraceError, require
+
+T = TypeVar("T")
+
+
+def setting(
+    default: T,
+    description: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    choices: Iterable[str] = (),
+) -> T:
+    limits = {"least": least, "above": above, "below": below, "choices": tuple(choices)}
+    return dataclasses.field(default=default, metadata={"description": description, **limits})
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> TraceError:
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    return TraceError(f"Unknown {kind} {name!r}. {hint}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Base of frozen settings: checks each field against the range that `setting` gave it."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value, limits = field.name, getattr(self, field.name), field.metadata
+            if limits.get("choices") and value not in limits["choices"]:
+                raise unknown(name, value, limits["choices"])
+            if isinstance(value, float):
+                require(math.isfinite(value), f"{name} is {value}; give a finite number.")
+            if (least := limits.get("least")) is not None:
+                require(value >= least, f"{name} is {value}; it must be at least {least}.")
+            if (above := limits.get("above")) is not None:
+                require(value > above, f"{name} is {value}; it must be above {above}.")
+            if (below := limits.get("below")) is not None:
+                require(value < below, f"{name} is {value}; it must be below {below}.")
+
+
+def parse_like(default: Any, name: str, value: Any) -> Any:
+    """Convert text from a command line to the type of the setting's default."""
+    if not isinstance(value, str) or isinstance(default, str):
+        return value
+    if isinstance(default, bool):
+        require(value.lower() in ("true", "false"), f"{name} is {value!r}; give true or false.")
+        return value.lower() == "true"
+    try:
+        return type(default)(value)
+    except ValueError:
+        kind = "a whole number" if isinstance(default, int) else "a number"
+        raise TraceError(f"{name} is {value!r}; give {kind}.") from None
