@@ -96,7 +96,9 @@ def _record_calls(submodule: Any, name: str, states: dict[str, Any]) -> None:
         states[name] = original.__call__(self, *args, **kwargs)
         return states[name]
 
-    object.__setattr__(submodule, "__class__", type(original.__name__, (original,), {"__call__": call}))
+    object.__setattr__(
+        submodule, "__class__", type(original.__name__, (original,), {"__call__": call})
+    )
 
 
 def from_nnx(
@@ -132,7 +134,9 @@ def from_nnx(
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         copy, states = rebuilt(variables, streams), dict[str, Any]()
         copy.eval()
-        submodules = {"/".join(map(str, path)): part for path, part in nnx.iter_modules(copy) if path}
+        submodules = {
+            "/".join(map(str, path)): part for path, part in nnx.iter_modules(copy) if path
+        }
         for name in hidden:
             if name not in submodules:
                 raise unknown("hidden state", name, submodules)
@@ -142,7 +146,9 @@ def from_nnx(
     def learner(variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, Variables]:
         leaves, structure = jax.tree.flatten(streams)
         rekeyed = [
-            jax.random.fold_in(key, index) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+            jax.random.fold_in(key, index)
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            else leaf
             for index, leaf in enumerate(leaves)
         ]
         copy = rebuilt(variables, structure.unflatten(rekeyed))

@@ -21,7 +21,9 @@ def _check_shapes(model: Model, variables: Variables, batch: Batch, classes: int
         raise TraceError(f"The model is in training mode ({cause}). {_EVAL_MODE}") from error
     except jax.errors.JAXTypeError as error:
         cause = str(error).partition("\n")[0]
-        raise TraceError(f"The model cannot be traced ({cause}). Use jax.numpy throughout.") from error
+        raise TraceError(
+            f"The model cannot be traced ({cause}). Use jax.numpy throughout."
+        ) from error
     require(
         isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict),
         "apply must return (outputs, hidden states by name). trace_jax.from_function adds the second.",
@@ -85,7 +87,9 @@ def preflight(model: Model, variables: Variables, batch: Batch, classes: int = 0
     _check_shapes(model, variables, batch, classes)
     variables = jax.device_put(variables)
     # Each call is traced afresh, so that randomness on the Python side shows.
-    first, second = (jax.jit(lambda v: model.apply(v, batch.inputs, None)[0])(variables) for _ in "12")
+    first, second = (
+        jax.jit(lambda v: model.apply(v, batch.inputs, None)[0])(variables) for _ in "12"
+    )
     require(np.isfinite(first).all(), "The model's outputs are not finite. Check its weights.")
     require(
         np.allclose(first, second, rtol=1e-5, atol=1e-6),

@@ -50,7 +50,9 @@ def capacities(layout: Layout, batch_size: int) -> tuple[Capacity, Capacity]:
     return Capacity(chunks, rows, max(1, slots)), roomy
 
 
-def _reshuffled(layout: Layout, cells: np.ndarray, segments: np.ndarray, seed: list[int]) -> np.ndarray:
+def _reshuffled(
+    layout: Layout, cells: np.ndarray, segments: np.ndarray, seed: list[int]
+) -> np.ndarray:
     """For the cells [rows, L] of one step, the cells to show: each unit's blocks in a new order."""
     blocks, length = layout.exchangeable
     order = np.random.default_rng(seed).random((segments.max() + 1, blocks)).argsort(1)

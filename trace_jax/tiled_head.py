@@ -35,7 +35,9 @@ def _forward(
     affine = jnp.concatenate([kernel, bias[None]])
     lifted = jnp.concatenate([states, jnp.ones((slots, 1), states.dtype)], axis=1)
 
-    def tile(total: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def tile(
+        total: jax.Array, part: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         inputs, weight = part
         logits = inputs @ affine
         peak = logits.max(1, keepdims=True)

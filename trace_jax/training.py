@@ -17,7 +17,7 @@ from trace_jax.settings import unknown
 from trace_jax.trees import Tree
 
 # A dispatch covers about this many tokens: enough to hide its cost, and soon over for Ctrl-C.
-_DISPATCH_TOKENS = {"cpu": 2**17, "accelerator": 2**20}
+_DISPATCH_TOKENS = {"cpu": 2**16, "accelerator": 2**20}
 _MAX_DISPATCH_STEPS = 256
 
 
@@ -68,7 +68,9 @@ class Trainer:
         self.dispatch_steps = int(np.clip(budget // tokens, 1, _MAX_DISPATCH_STEPS))
         self._program = functools.cache(self._compile)
 
-    def _gradient(self, variables: Variables, batch: Batch, key: jax.Array, weight: jax.Array) -> Any:
+    def _gradient(
+        self, variables: Variables, batch: Batch, key: jax.Array, weight: jax.Array
+    ) -> Any:
         def loss(params: Tree) -> tuple[jax.Array, Variables]:
             current = {**variables, "params": params}
             if self.model.learner is not None:
@@ -79,7 +81,13 @@ class Trainer:
         return jax.value_and_grad(loss, has_aux=True)(variables["params"])
 
     def _step(
-        self, state: TrainState, seed: jax.Array, trainable: Tree, table: Table, plan: Plan, rows: Any
+        self,
+        state: TrainState,
+        seed: jax.Array,
+        trainable: Tree,
+        table: Table,
+        plan: Plan,
+        rows: Any,
     ) -> tuple[TrainState, jax.Array]:
         step_key = jax.random.fold_in(jax.random.key(seed), state.step)
         weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
@@ -110,7 +118,9 @@ class Trainer:
         whole, split = devices.sharding(used, split=False), devices.sharding(used, split=True)
         rows = split if lanes == 1 and len(used) > 1 else None
 
-        def advance(state: TrainState, seed: Any, trainable: Tree, plans: Plan, table: Table, count: Any) -> Any:
+        def advance(
+            state: TrainState, seed: Any, trainable: Tree, plans: Plan, table: Table, count: Any
+        ) -> Any:
             # The count is data, so that any number of steps runs the same compiled step.
             def body(index: jax.Array, carry: Any) -> Any:
                 plan = trees.take(plans, index)
@@ -122,7 +132,9 @@ class Trainer:
         home = whole if lanes == 1 else split
         program = advance if lanes == 1 else jax.vmap(advance, in_axes=(0, 0, 0, 0, None, None))
         compiled = jax.jit(program, donate_argnums=0, out_shardings=(home, whole))
-        collect = (lambda x: x) if jax.process_count() == 1 else jax.jit(lambda x: x, out_shardings=whole)
+        collect = (
+            (lambda x: x) if jax.process_count() == 1 else jax.jit(lambda x: x, out_shardings=whole)
+        )
         return compiled, collect, home, devices.put(self.layout.table, whole)
 
     def _plans(self, seeds: Sequence[int], start: int, stop: int) -> tuple[list[Plan], int]:
@@ -158,7 +170,9 @@ class Trainer:
                 losses.append((step, loss))
                 step += count
             for start, loss in losses:
-                if len(bad := np.argwhere(~np.isfinite(np.asarray(loss).reshape(len(lanes), -1).T))):
+                if len(
+                    bad := np.argwhere(~np.isfinite(np.asarray(loss).reshape(len(lanes), -1).T))
+                ):
                     raise Diverged(start + int(bad[0, 0]), int(bad[0, 1]))
             copy = jax.tree.map(np.array, collect(state))
             states = [copy] if len(lanes) == 1 else [trees.take(copy, i) for i in range(len(lanes))]

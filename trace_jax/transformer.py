@@ -53,7 +53,9 @@ class TransformerConfig(Settings):
 
 
 def _uniform(bound: float) -> nn.initializers.Initializer:
-    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(key, shape, dtype, -bound, bound)
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(
+        key, shape, dtype, -bound, bound
+    )
 
 
 def _dense(inputs: int, outputs: int, name: str, dtype: Any) -> nn.Dense:
@@ -109,7 +111,9 @@ class FeedForward(nn.Module):
     def __call__(self, x_ND: jax.Array, key: jax.Array | None, site: int) -> jax.Array:
         width, ffn = self.config.width, self.config.ffn
         inner = jax.nn.relu(_dense(width, ffn, "up", self.dtype)(x_ND))
-        return _dense(ffn, width, "down", self.dtype)(dropout(inner, self.config.dropout, key, site))
+        return _dense(ffn, width, "down", self.dtype)(
+            dropout(inner, self.config.dropout, key, site)
+        )
 
 
 class Block(nn.Module):
@@ -148,7 +152,9 @@ class Trunk(nn.Module):
         config = self.config
         chex.assert_equal_shape_prefix([inputs.tokens, inputs.positions, inputs.segments], 2)
         rows, length = inputs.positions.shape
-        table = self.param("embedding", nn.initializers.normal(1.0), (self.vocabulary, config.width))
+        table = self.param(
+            "embedding", nn.initializers.normal(1.0), (self.vocabulary, config.width)
+        )
         ids = inputs.tokens.reshape(rows * length, -1)
         x_ND = jnp.asarray(table)[ids[:, 0]]
         if ids.shape[1] > 1:

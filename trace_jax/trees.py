@@ -1,7 +1,7 @@
 """Pytrees by leaf name."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,3 +40,14 @@ def stack(trees: Sequence[Tree]) -> Tree:
 
 def take(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def nested(leaves: Mapping[tuple[str, ...], Any]) -> Tree:
+    """Dicts within dicts, from leaves by path."""
+    tree: dict[str, Any] = {}
+    for (*parents, last), leaf in leaves.items():
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = leaf
+    return tree

@@ -90,11 +90,13 @@ def analyse(
     """
     folder, (chosen, skipped) = RunFolder.at(out), _resolved(signals, task, settings)
     folder.check_free()
-    trajectory = checkpoints if isinstance(checkpoints, Trajectory) else open_for(model, checkpoints)
+    trajectory = (
+        checkpoints if isinstance(checkpoints, Trajectory) else open_for(model, checkpoints)
+    )
     variables = last_sound_variables(trajectory)
     study = Study(model, task, shapes_of(variables))
     caveats = check_model(study, variables)
-    with folder.writing():
+    with folder.writing("replay"):
         _begin(folder, study, caveats, skipped)
         _warn(replay(folder, study, trajectory, chosen, skipped))
         return write_report(folder)
@@ -123,10 +125,12 @@ class Monitor:
     def __enter__(self) -> "Monitor":
         self._folder.check_free()
         self._held = contextlib.ExitStack()
-        self._held.enter_context(self._folder.writing())
+        self._held.enter_context(self._folder.writing("training"))
         return self
 
-    def measure(self, step: int, variables: Variables, optimiser_state: Any = None) -> dict[str, float]:
+    def measure(
+        self, step: int, variables: Variables, optimiser_state: Any = None
+    ) -> dict[str, float]:
         """Measure `variables`, and return the values by `signal/metric/split/layer/label`.
 
         The `sharpness` signal also needs the state of your optax Adam.
@@ -138,8 +142,14 @@ class Monitor:
             _begin(self._folder, study, check_model(study, variables), self._skipped)
             self._log = LiveLog(self._folder, LiveSignals(study, self._signals))
             _warn(Index.read(self._folder))
-        moment = None if optimiser_state is None else find_second_moment(optimiser_state, variables["params"])
-        rows = self._log.measure(int(step), variables, None if moment is None else AdamState(moment))
+        moment = (
+            None
+            if optimiser_state is None
+            else find_second_moment(optimiser_state, variables["params"])
+        )
+        rows = self._log.measure(
+            int(step), variables, None if moment is None else AdamState(moment)
+        )
         return {"/".join(filter(None, (signal, *row[:4]))): row.value for signal, row in rows}
 
     def __exit__(self, error_type: type | None, *_: object) -> None:

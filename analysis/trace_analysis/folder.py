@@ -8,7 +8,7 @@ import os
 import platform
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import filelock
 
@@ -18,7 +18,6 @@ from trace_jax.errors import TraceError, require
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_LOCK = ".lock"
 
 
 @contextlib.contextmanager
@@ -68,7 +67,9 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     def manifest(self) -> dict[str, Any]:
-        require(self.exists, f"{self.path} is not a run folder: it has no run.json. Check the path.")
+        require(
+            self.exists, f"{self.path} is not a run folder: it has no run.json. Check the path."
+        )
         manifest = read_json(self.path / "run.json", "Restore it from a copy.")
         version = manifest.get("format_version")
         require(isinstance(version, int), f"{self.path}/run.json was not written by trace-jax.")
@@ -127,15 +128,15 @@ class RunFolder:
                 save_task(task, file)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """Refuses a second writer. The system frees the lock when its holder dies."""
+    def writing(self, work: Literal["training", "replay"], *, wait: bool = False) -> Iterator[None]:
+        """Refuses a second writer of the same kind. The system frees a lock when its holder dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / _LOCK)
+        lock = filelock.FileLock(self.path / f".{work}.lock")
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(blocking=wait)
         except filelock.Timeout:
             raise TraceError(
-                f"Another process is writing to {self.path}. Wait for it or stop it; "
+                f"Another process is writing to {self.path} ({work}). Wait for it or stop it; "
                 "`trace-jax report` works meanwhile."
             ) from None
         try:

@@ -39,9 +39,13 @@ class LiveLog:
         for key, meter in signals.meters.items():
             index.register(meter.signal, key)
         index.write(folder)
-        self._logs = [(m, SignalLog(folder, m.signal.name, key)) for key, m in signals.meters.items()]
+        self._logs = [
+            (m, SignalLog(folder, m.signal.name, key)) for key, m in signals.meters.items()
+        ]
 
-    def measure(self, step: int, variables: Variables, adam: AdamState | None = None) -> list[tuple[str, Row]]:
+    def measure(
+        self, step: int, variables: Variables, adam: AdamState | None = None
+    ) -> list[tuple[str, Row]]:
         """Measure and store. Returns each row with its signal's name."""
         weights, found = trees.digest(variables), []
         for meter, log in self._logs:

@@ -72,7 +72,15 @@ def _rows(reading: Reading) -> Iterator[Row]:
         notes = [note for note, raised in flags.items() if raised[index]]
         if not math.isfinite(value):
             value, stderr, notes = math.nan, math.nan, [f"undefined: {reading.undefined}"]
-        yield Row(reading.metric, reading.split, reading.layer, str(label), value, stderr, "; ".join(notes))
+        yield Row(
+            reading.metric,
+            reading.split,
+            reading.layer,
+            str(label),
+            value,
+            stderr,
+            "; ".join(notes),
+        )
 
 
 def _working_bytes(jaxpr: Any) -> int:
@@ -89,21 +97,31 @@ def _working_bytes(jaxpr: Any) -> int:
 class Meter:
     """`chunk` fixes how many checkpoints run at once; by default memory and the devices do."""
 
-    def __init__(self, signal: Signal, study: Study, example: Variables, chunk: int | None = None) -> None:
+    def __init__(
+        self, signal: Signal, study: Study, example: Variables, chunk: int | None = None
+    ) -> None:
         self.signal = signal
         # Arrays become arguments of the compiled function, and all else is a constant in it.
         leaves, structure = jax.tree.flatten(full_precision(signal.prepare)(study, signal.settings))
         is_array = [isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves]
-        self._arrays = [leaf if array else None for leaf, array in zip(leaves, is_array, strict=True)]
+        self._arrays = [
+            leaf if array else None for leaf, array in zip(leaves, is_array, strict=True)
+        ]
 
         @full_precision
         def measure(variables: Variables, arrays: list[Any]) -> list[Reading]:
-            merged = [a if array else leaf for a, array, leaf in zip(arrays, is_array, leaves, strict=True)]
+            merged = [
+                a if array else leaf
+                for a, array, leaf in zip(arrays, is_array, leaves, strict=True)
+            ]
             batch, context = structure.unflatten(merged)
             key = jax.random.key(zlib.crc32(signal.name.encode()))
             result = signal.measure(study.model, variables, batch, context, key)
             if isinstance(result, Mapping):
-                return [Reading(name, *(v if isinstance(v, tuple) else (v,))[:2]) for name, v in result.items()]
+                return [
+                    Reading(name, *(v if isinstance(v, tuple) else (v,))[:2])
+                    for name, v in result.items()
+                ]
             readings = [result] if isinstance(result, Reading) else result
             require(
                 isinstance(readings, list | tuple | Iterator),
@@ -122,7 +140,10 @@ class Meter:
             return jax.local_device_count()
         each = _working_bytes(self._measure.trace(example, self._arrays).jaxpr.jaxpr)
         most = _MAX_CHUNK["cpu" if on_cpu else "accelerator"]
-        return int(np.clip(devices.memory_budget() // max(1, each), 1, most)) * jax.local_device_count()
+        return (
+            int(np.clip(devices.memory_budget() // max(1, each), 1, most))
+            * jax.local_device_count()
+        )
 
     def _compile(self) -> Any:
         used = devices.dividing(jax.local_devices(), self.chunk)
@@ -137,7 +158,9 @@ class Meter:
         program = on_device
         if len(used) > 1:
             specs = split.spec, whole.spec
-            program = jax.shard_map(on_device, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False)
+            program = jax.shard_map(
+                on_device, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False
+            )
         compiled = jax.jit(program)
         return lambda stack: compiled(devices.put(stack, split), arrays)
 

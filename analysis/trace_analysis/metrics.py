@@ -47,7 +47,9 @@ def collect(rows: Iterable[tuple[int, str, Row]]) -> Metrics:
         if row.note:
             notes.setdefault(key, {})[step] = row.note
     columns = {key: np.frombuffer(flat).reshape(-1, 3).T for key, flat in numbers.items()}
-    return {key: Series(c[0].astype(int), c[1], c[2], notes.get(key, {})) for key, c in columns.items()}
+    return {
+        key: Series(c[0].astype(int), c[1], c[2], notes.get(key, {})) for key, c in columns.items()
+    }
 
 
 def spreadsheet_text(cell: Any) -> Any:
@@ -96,13 +98,17 @@ def write_tensorboard(folder: str | Path, out: str | Path) -> None:
     rows = _rows_of(folder)
     # One name, so that writing again replaces the events and does not double them.
     records = _optional("tensorboardX.record_writer", "tensorboard")
-    events, summaries = (_optional(f"tensorboardX.proto.{m}_pb2", "tensorboard") for m in ("event", "summary"))
+    events, summaries = (
+        _optional(f"tensorboardX.proto.{m}_pb2", "tensorboard") for m in ("event", "summary")
+    )
     Path(out).mkdir(parents=True, exist_ok=True)
     writer = records.RecordWriter(str(Path(out) / "events.out.tfevents.trace-jax"))
     writer.write(events.Event(file_version="brain.Event:2").SerializeToString())
     for step, signal, row in rows:
         if math.isfinite(row.value):
             tag = "/".join(filter(None, (signal, *row[:4])))
-            summary = summaries.Summary(value=[summaries.Summary.Value(tag=tag, simple_value=row.value)])
+            summary = summaries.Summary(
+                value=[summaries.Summary.Value(tag=tag, simple_value=row.value)]
+            )
             writer.write(events.Event(step=step, summary=summary).SerializeToString())
     writer.close()

@@ -18,6 +18,7 @@ from trace_analysis.meter import Meter, Row, signal_key
 from trace_analysis.metrics import write_csv
 from trace_analysis.results import Index, SignalLog
 from trace_analysis.signal import Signal, Unavailable
+from trace_analysis.signals import BUILT_IN
 from trace_analysis.study import Study
 from trace_jax import Trajectory, devices, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
@@ -32,21 +33,37 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> A
     """Where the output is a log file, it is redrawn only now and then."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm.tqdm(
-        desc=description, total=total, initial=initial, unit=unit, mininterval=interval,
-        maxinterval=interval, miniters=1, dynamic_ncols=True, smoothing=0.05, disable=initial >= total,
+        desc=description,
+        total=total,
+        initial=initial,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=interval,
+        miniters=1,
+        dynamic_ncols=True,
+        smoothing=0.05,
+        disable=initial >= total,
     )
 
 
 def with_adam(variables: Variables, step: int, adam: Any) -> Variables:
     """`variables` with the `adam` collection, which has the same shapes whether or not it is known."""
-    moment = jax.tree.map(np.zeros_like, variables["params"]) if adam is None else adam.second_moment
+    moment = (
+        jax.tree.map(np.zeros_like, variables["params"]) if adam is None else adam.second_moment
+    )
     rate = math.nan if adam is None else adam.learning_rate
-    state = {"saved": np.bool_(adam is not None), "step": np.float32(step), "learning_rate": np.float32(rate)}
+    state = {
+        "saved": np.bool_(adam is not None),
+        "step": np.float32(step),
+        "learning_rate": np.float32(rate),
+    }
     return {**variables, "adam": state | {"second_moment": moment}}
 
 
 def shapes_of(variables: Variables) -> Variables:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), variables)
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), variables
+    )
 
 
 @dataclasses.dataclass
@@ -98,7 +115,9 @@ def _workers(study: Study) -> int:
     """XLA seldom fills a CPU's cores from one small computation, so several run side by side."""
     if jax.default_backend() != "cpu":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
     return max(1, min(cores, _MAX_WORKERS, room))
 
@@ -109,7 +128,9 @@ def _chunks(
     """Load each checkpoint that some signal lacks, once, and yield chunks as they fill."""
     trajectory, index = checkpoints.trajectory, checkpoints.index
     for step in trajectory.steps:
-        done = checkpoints.unchanged(step) and all(q.log.has(step, checkpoints.weights(step)) for q in queues)
+        done = checkpoints.unchanged(step) and all(
+            q.log.has(step, checkpoints.weights(step)) for q in queues
+        )
         variables = None if done else checkpoints.load(step)
         for queue in list(queues):
             if variables is None or queue.log.has(step, weights := checkpoints.weights(step)):
@@ -134,7 +155,9 @@ def _chunks(
     yield from ((queue, queue.waiting) for queue in queues if queue.waiting)
 
 
-def _measure(queues: list[_Queue], checkpoints: _Checkpoints, workers: int, chunk: int | None) -> None:
+def _measure(
+    queues: list[_Queue], checkpoints: _Checkpoints, workers: int, chunk: int | None
+) -> None:
     """Workers measure while this thread loads. Only a few chunks are ever held in memory."""
     running: dict[concurrent.futures.Future[list[list[Row]]], Any] = {}
 
@@ -153,6 +176,9 @@ def _measure(queues: list[_Queue], checkpoints: _Checkpoints, workers: int, chun
         with progress_bar("replay", total, "result") as bar:
             for queue, entries in _chunks(queues, checkpoints, chunk, bar):
                 assert queue.meter is not None
+                if queue.signal.name not in BUILT_IN:
+                    # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
+                    collect(leave=0)
                 future = pool.submit(queue.meter.rows, [entry[2] for entry in entries])
                 running[future] = queue.log, [entry[:2] for entry in entries]
                 collect(leave=workers)

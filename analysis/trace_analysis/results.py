@@ -53,7 +53,10 @@ class SignalLog:
         return weights in self._records.get(step, ())
 
     def add(self, step: int, weights: str, rows: Sequence[Row], *, live: bool = False) -> None:
-        cells = [[None if isinstance(x, float) and not math.isfinite(x) else x for x in row] for row in rows]
+        cells = [
+            [None if isinstance(x, float) and not math.isfinite(x) else x for x in row]
+            for row in rows
+        ]
         record = {"step": step, "key": self.key, "weights": weights, "live": live, "rows": cells}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a+b") as file:

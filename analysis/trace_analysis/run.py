@@ -31,12 +31,17 @@ class Run:
         return ("epoch", steps) if steps else ("step", 1)
 
     def _own_metrics(self, signal: str) -> list[Key]:
-        return list({key.metric: key for key in self.metrics if key.signal == signal}.values())[:_MAX_DEFAULT_METRICS]
+        return list({key.metric: key for key in self.metrics if key.signal == signal}.values())[
+            :_MAX_DEFAULT_METRICS
+        ]
 
     def plots(self) -> Iterator[tuple[str, Plot]]:
         for signal, entry in self.index.signals.items():
             plots = [Plot(**plot) for plot in entry["plots"]]
-            plots = plots or [Plot(f"{signal}: {k.metric}", [k.metric], y=k.metric) for k in self._own_metrics(signal)]
+            plots = plots or [
+                Plot(f"{signal}: {k.metric}", [k.metric], y=k.metric)
+                for k in self._own_metrics(signal)
+            ]
             yield from ((signal, plot) for plot in plots)
 
     def watched(self) -> dict[str, Key]:
@@ -44,8 +49,14 @@ class Run:
         found = {}
         for signal, entry in self.index.signals.items():
             watch = [Watch(**item) for item in entry["watch"]]
-            watch = watch or [Watch(f"{signal}: {k.metric}", k.metric, k.split) for k in self._own_metrics(signal)]
+            watch = watch or [
+                Watch(f"{signal}: {k.metric}", k.metric, k.split) for k in self._own_metrics(signal)
+            ]
             for item in watch:
-                keys = [k for k in self.metrics if k[:3] == (signal, item.metric, item.split) and not k.label]
+                keys = [
+                    k
+                    for k in self.metrics
+                    if k[:3] == (signal, item.metric, item.split) and not k.label
+                ]
                 found |= {item.title: keys[-1]} if keys else {}
         return found

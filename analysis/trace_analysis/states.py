@@ -80,7 +80,9 @@ def _prefix_ids(sample: Sample) -> np.ndarray:
             before = -1
         elif table.branches[cell] != table.branches[cell - 1]:
             before = trunk
-        before = ids.flat[place] = seen.setdefault((before, table.inputs[cell].tobytes()), len(seen))
+        before = ids.flat[place] = seen.setdefault(
+            (before, table.inputs[cell].tobytes()), len(seen)
+        )
         trunk = before if table.branches[cell] == 0 else trunk
     return ids
 
@@ -98,7 +100,9 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
     if kind in ("token", "scored"):
         scored = sample.layout.table.weights[sample.cells] > 0
         places = in_sample_order(sample, scored | (kind == "token"))
-        first = np.sort(np.unique(prefixes.flat[places], return_index=True)[1])[: settings.max_points]
+        first = np.sort(np.unique(prefixes.flat[places], return_index=True)[1])[
+            : settings.max_points
+        ]
         return token_points(sample, places[first]), kind, int(first[-1] + 1 - len(first))
     places = in_sample_order(sample, sample.cells >= 0)
     ends = places[np.diff(sample.examples.flat[places], append=-1) != 0]
@@ -115,7 +119,9 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
     return _points(sample, owners, len(first), parts), kind, int(first[-1] + 1 - len(first))
 
 
-def hidden_points(model: Model, variables: Variables, points: Points) -> OrderedDict[str, jax.Array]:
+def hidden_points(
+    model: Model, variables: Variables, points: Points
+) -> OrderedDict[str, jax.Array]:
     """Each layer's points. Any axes between a state's tokens and its features are averaged."""
 
     def states(batch: Batch) -> OrderedDict[str, jax.Array]:
@@ -126,7 +132,9 @@ def hidden_points(model: Model, variables: Variables, points: Points) -> Ordered
         )
 
     def add(sums: Any, chunk: tuple[Batch, jax.Array]) -> tuple[Any, None]:
-        return jax.tree.map(lambda s, x: s.at[chunk[1]].add(x, mode="drop"), sums, states(chunk[0])), None
+        return jax.tree.map(
+            lambda s, x: s.at[chunk[1]].add(x, mode="drop"), sums, states(chunk[0])
+        ), None
 
     shapes = jax.eval_shape(states, trees.take(points.batches, 0))
     zeros = jax.tree.map(lambda x: jnp.zeros((len(points.scale), x.shape[1]), x.dtype), shapes)

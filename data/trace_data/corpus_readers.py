@@ -55,7 +55,9 @@ def _from_record(record: Any) -> Sentence:
     tokens = _texts(words, f"`{key}`") if isinstance(words, list) else _text(words, key).split()
     require(tokens and all(tokens), f"`{key}` is empty or holds an empty word. Remove it.")
     labels = published.labels_of(tokens, record) if key == "sentence" else {}
-    lists = {name: value for name, value in record.items() if name != key and isinstance(value, list)}
+    lists = {
+        name: value for name, value in record.items() if name != key and isinstance(value, list)
+    }
     for name, values in lists.items():
         require(
             len(values) == len(tokens),
@@ -152,7 +154,9 @@ def _reader(document: Document) -> Any:
     one_record_a_line = re.match(r'\{[^\n]*\}\s*\n\s*\{\s*"', opening)
     if suffix in (".jsonl", ".ndjson") and not opening.startswith("[") or one_record_a_line:
         return _read_json_lines
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening):
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(
+        r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening
+    ):
         return _read_json
     if suffix in (".conllu", ".conll") or re.search(r"^1(\t[^\t\n]+){9}$", opening, re.MULTILINE):
         return _read_conllu

@@ -66,7 +66,9 @@ class Document:
         try:
             return _DECODER.decode(text)
         except json.JSONDecodeError as error:
-            cause = f"not valid JSON ({error.msg}, column {error.colno}). Mend it or export it again."
+            cause = (
+                f"not valid JSON ({error.msg}, column {error.colno}). Mend it or export it again."
+            )
             raise self.error(first_line + error.lineno - 1, cause) from None
         except ValueError as error:
             raise self.error(first_line, f"{str(error)[:200]}.") from None
@@ -130,7 +132,9 @@ def read_document(path: str | Path) -> Document:
             "If this is text in a legacy encoding, save it as UTF-8."
         ) from None
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    document = Document(path, unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a")))
+    document = Document(
+        path, unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a"))
+    )
     if control := _CONTROL.search(document.text):
         raise document.error(
             document.line_at(control.start()),

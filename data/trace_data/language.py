@@ -144,7 +144,9 @@ def language_task(
     role_ids = {role: size + i for i, role in enumerate(roles)} if objective == "frame" else {}
     labels.pop("tiers", None)  # these describe the generator, not the word
     for many in [name for name, names in labels.items() if len(names) > MAX_LABELS]:
-        notes.append(f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}.")
+        notes.append(
+            f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}."
+        )
 
     def encode(sentence: Sentence) -> _Encoded:
         words = [word_ids.get(token, UNKNOWN) for token in sentence.tokens]

@@ -51,7 +51,8 @@ class Split:
         shape = targets.shape if targets.dtype.kind in "iu" else targets.shape[:1]
         shape = shape if weights is None else np.shape(weights)
         require(
-            len(shape) in (1, 2) and inputs.shape[: len(shape)] == targets.shape[: len(shape)] == shape,
+            len(shape) in (1, 2)
+            and inputs.shape[: len(shape)] == targets.shape[: len(shape)] == shape,
             f"Inputs {inputs.shape} and targets {targets.shape} must both start with the weights' "
             f"shape {shape}, which is [examples] or [examples, positions].",
         )
@@ -105,7 +106,9 @@ class Split:
 def _narrowed(array: Any) -> np.ndarray:
     """In 32 bits, as JAX will hold it."""
     array = np.asarray(array)
-    require(array.dtype.kind in "biuf", f"Arrays of {array.dtype} cannot be trained on; give numbers.")
+    require(
+        array.dtype.kind in "biuf", f"Arrays of {array.dtype} cannot be trained on; give numbers."
+    )
     return array.astype(f"{array.dtype.kind}4") if array.dtype.itemsize > 4 else array
 
 
@@ -182,7 +185,9 @@ class Task:
     def _check_event(event: Event, split: Split) -> None:
         sets = {**split.candidates, EXACT: split.targets[split.weights > 0][:, None]}
         for name in filter(None, (event.inside, event.given)):
-            require(name in sets, f"Event {event.name!r} needs the candidate set {name!r} in 'val'.")
+            require(
+                name in sets, f"Event {event.name!r} needs the candidate set {name!r} in 'val'."
+            )
         require(
             not event.by or event.by in split.target_annotations,
             f"Event {event.name!r} needs the target annotation {event.by!r} in 'val'.",
@@ -210,7 +215,9 @@ def at_last_position(task: Task) -> Task:
             last(split.targets, 0),
             last(split.weights, 0),
             annotations={name: last(ids, -1) for name, ids in split.annotations.items()},
-            target_annotations={name: last(ids, -1) for name, ids in split.target_annotations.items()},
+            target_annotations={
+                name: last(ids, -1) for name, ids in split.target_annotations.items()
+            },
             candidates=split.candidates,
         )
 

@@ -1,0 +1,1 @@
+"""The `trace-jax` command: flags, presets, and the order of the stages."""

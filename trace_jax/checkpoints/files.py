@@ -47,14 +47,7 @@ def stamp(path: Path) -> str:
 
 
 def _nested(flat: dict[str, Any]) -> Tree:
-    tree: dict[str, Any] = {}
-    for name, leaf in flat.items():
-        *parents, last = re.split(r"[./]", name)
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[last] = leaf
-    return tree
+    return trees.nested({tuple(re.split(r"[./]", name)): leaf for name, leaf in flat.items()})
 
 
 def _read_item(path: Path) -> Tree:

@@ -59,7 +59,9 @@ def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Pa
     weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
     named = [root for root in weights if root[-1:] == ("params",)]
     roots = named or weights or roots
-    require(len(roots) == 1, f"it holds the parameters at {_listed(roots)}. Name one as the subtree.")
+    require(
+        len(roots) == 1, f"it holds the parameters at {_listed(roots)}. Name one as the subtree."
+    )
     return roots[0]
 
 
@@ -92,10 +94,18 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
             continue
         used.add(place)
         array = found[name] = widened(saved[place])
-        if array.shape != leaf.shape or (array.dtype.kind == "f") != jnp.issubdtype(leaf.dtype, jnp.floating):
-            misshapen.append(f"{name} ({array.dtype}{list(array.shape)}, not {leaf.dtype}{list(leaf.shape)})")
+        if array.shape != leaf.shape or (array.dtype.kind == "f") != jnp.issubdtype(
+            leaf.dtype, jnp.floating
+        ):
+            misshapen.append(
+                f"{name} ({array.dtype}{list(array.shape)}, not {leaf.dtype}{list(leaf.shape)})"
+            )
     extra = [n for n in saved if n[: len(root)] == root and n not in used and "rngs" not in n]
-    faults = {"lacks": missing, "has, beyond the model's,": extra, "has another shape or type for": misshapen}
+    faults = {
+        "lacks": missing,
+        "has, beyond the model's,": extra,
+        "has another shape or type for": misshapen,
+    }
     require(
         not any(faults.values()),
         "it is of another model: it "

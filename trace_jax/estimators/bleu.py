@@ -24,6 +24,8 @@ def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> jax.A
 
     Both sides have the same length, so there is no brevity penalty. NaN if there is no 4-gram.
     """
-    counts = jax.lax.map(lambda row: _ngram_counts(*row), (predicted, reference, scored), batch_size=256)
+    counts = jax.lax.map(
+        lambda row: _ngram_counts(*row), (predicted, reference, scored), batch_size=256
+    )
     matches, candidates = counts.sum(0)
     return jnp.exp(jnp.mean(jnp.log(matches / candidates)))

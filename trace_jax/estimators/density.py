@@ -20,8 +20,12 @@ class Quadrature(NamedTuple):
 
 
 @full_precision
-def quadrature(matvec: Matvec, like: jax.Array, *, key: jax.Array, probes: int, steps: int) -> Quadrature:
-    def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+def quadrature(
+    matvec: Matvec, like: jax.Array, *, key: jax.Array, probes: int, steps: int
+) -> Quadrature:
+    def step(
+        carry: tuple[jax.Array, ...], _: None
+    ) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
         vector, previous, coupling = carry
         w = matvec(vector)
         scale, diagonal = jnp.linalg.norm(w), vector @ w
@@ -34,7 +38,9 @@ def quadrature(matvec: Matvec, like: jax.Array, *, key: jax.Array, probes: int, 
 
     def rule(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         start = jax.random.rademacher(key, like.shape, like.dtype) / like.size**0.5
-        _, (diagonal, beside) = jax.lax.scan(step, (start, start, jnp.zeros((), like.dtype)), length=steps)
+        _, (diagonal, beside) = jax.lax.scan(
+            step, (start, start, jnp.zeros((), like.dtype)), length=steps
+        )
         matrix = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
         nodes, vectors = jnp.linalg.eigh(matrix)
         return nodes, vectors[0] ** 2

@@ -33,7 +33,9 @@ def as_points(points: Any) -> jax.Array:
     return at_least_float32(points).reshape(len(points), -1)
 
 
-def _log_ratios(points: jax.Array, ranks: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _log_ratios(
+    points: jax.Array, ranks: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """log(r_2n / r_n) [N, ranks], which of them count, and the number of repeated rows."""
     distinct = first_occurrences(points)
     distances = neighbour_distances(points, distinct, 2 * max(ranks))

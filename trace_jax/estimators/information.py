@@ -65,7 +65,14 @@ def _held_out(critic: Layers, x: jax.Array, z: jax.Array, pairs: int) -> jax.Arr
 
 @functools.partial(jax.jit, static_argnames=("steps", "batch_size", "hidden"))
 def _restart(
-    x: jax.Array, z: jax.Array, key: jax.Array, rate: float, *, steps: int, batch_size: int, hidden: int
+    x: jax.Array,
+    z: jax.Array,
+    key: jax.Array,
+    rate: float,
+    *,
+    steps: int,
+    batch_size: int,
+    hidden: int,
 ) -> jax.Array:
     split_key, init_key, batch_key = jax.random.split(key, 3)
     order = jax.random.permutation(split_key, len(x))

@@ -173,25 +173,43 @@ def lanczos(
             broken = ~jnp.isfinite(state.coupling)
             return state._replace(done=settled | (~first & nothing_larger) | broken)
 
-        def cycle(carry: tuple[_Krylov, jax.Array, jax.Array]) -> tuple[_Krylov, jax.Array, jax.Array]:
+        def cycle(
+            carry: tuple[_Krylov, jax.Array, jax.Array],
+        ) -> tuple[_Krylov, jax.Array, jax.Array]:
             state = jax.lax.while_loop(lambda s: going(s) & (s.size < size), step, carry[0])
             values, residuals, _ = _ritz(state, locked)
-            return _restarted(state, locked, wanted + (size - locked - wanted) // 3), values, residuals
+            return (
+                _restarted(state, locked, wanted + (size - locked - wanted) // 3),
+                values,
+                residuals,
+            )
 
         start = _fresh(basis, locked, jax.random.fold_in(key, max_iterations + searches))
         zeros, never = jnp.zeros((size, size), dtype), jnp.full(size, jnp.inf, dtype)
-        state = _Krylov(basis.at[locked].set(start), zeros, locked, zeros[0, 0], products, jnp.array(False))
+        state = _Krylov(
+            basis.at[locked].set(start), zeros, locked, zeros[0, 0], products, jnp.array(False)
+        )
         state, values, residuals = jax.lax.while_loop(
             lambda c: going(c[0]), cycle, (state, zeros[0], never)
         )
         larger = ~first & (jnp.abs(values[0]) > bar)
         values = jnp.where(first, values[: k + 1], jnp.append(known, values[0])[:size])
-        residuals = jnp.where(first, residuals[: k + 1], jnp.append(known_residuals, residuals[0])[:size])
+        residuals = jnp.where(
+            first, residuals[: k + 1], jnp.append(known_residuals, residuals[0])[:size]
+        )
         rank = jnp.where(larger, -jnp.abs(values), jnp.arange(len(values)))
         order = jnp.argsort(rank)[:k]
         basis = state.basis.at[:k].set(state.basis[order])
         unchecked = (first | larger) & check_repeats & (k < dimension)
-        return basis, values[order], residuals[order], state.products, searches + 1, unchecked, state.done
+        return (
+            basis,
+            values[order],
+            residuals[order],
+            state.products,
+            searches + 1,
+            unchecked,
+            state.done,
+        )
 
     none = jnp.zeros(k, dtype)
     counters = jnp.array(0), jnp.array(0), jnp.array(True), jnp.array(True)

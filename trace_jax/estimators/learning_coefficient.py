@@ -35,7 +35,13 @@ class LearningCoefficient(NamedTuple):
 
 @full_precision
 def calibrate_step(
-    loss: BatchLoss, params: Tree, batches: Any, *, key: jax.Array, n_beta: float, localisation: float
+    loss: BatchLoss,
+    params: Tree,
+    batches: Any,
+    *,
+    key: jax.Array,
+    n_beta: float,
+    localisation: float,
 ) -> jax.Array:
     """A step size from the sharpest direction of the tempered posterior on the first batch."""
     gradient, matvec = linearised(lambda p: loss(p, trees.take(batches, 0)), params)

@@ -20,7 +20,9 @@ def init_mlp(key: jax.Array, sizes: Sequence[int]) -> Layers:
     return layers
 
 
-def apply_mlp(layers: Layers, x: jax.Array, rate: float = 0.0, key: jax.Array | None = None) -> jax.Array:
+def apply_mlp(
+    layers: Layers, x: jax.Array, rate: float = 0.0, key: jax.Array | None = None
+) -> jax.Array:
     for site, (kernel, bias) in enumerate(layers[:-1]):
         x = dropout(jax.nn.relu(x @ kernel + bias), rate, key, site)
     return x @ layers[-1][0] + layers[-1][1]

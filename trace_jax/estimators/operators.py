@@ -30,7 +30,9 @@ def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> tuple[jax
     outputs, push = jax.linearize(
         lambda p: model.apply({**variables, "params": p}, batch.inputs, None)[0], params
     )
-    slope, bend = jax.linearize(jax.grad(lambda y: weighted_sum(model.criterion, y, batch)), outputs)
+    slope, bend = jax.linearize(
+        jax.grad(lambda y: weighted_sum(model.criterion, y, batch)), outputs
+    )
 
     def pull(cotangent: jax.Array) -> jax.Array:
         return ravel_pytree(jax.linear_transpose(push, params)(cotangent))[0]
@@ -50,7 +52,8 @@ def curvature(model: Model, variables: Variables, batches: Batch, operator: str)
         if operator == "gauss_newton":
             return _gauss_newton(model, variables, batch)
         return linearised(
-            lambda params: model.loss({**variables, "params": params}, batch)[0], variables["params"]
+            lambda params: model.loss({**variables, "params": params}, batch)[0],
+            variables["params"],
         )
 
     if len(batches.weights) == 1:

@@ -19,6 +19,20 @@ class LinearProbe(NamedTuple):
         return features @ self.kernel + self.bias
 
 
+def _inverse(matrix: jax.Array) -> jax.Array:
+    """Of a positive definite matrix, by Gauss-Jordan sweeps.
+
+    LAPACK under `vmap` waits on XLA's own CPU threads, and two such calls at once can deadlock.
+    """
+
+    def sweep(index: jax.Array, a: jax.Array) -> jax.Array:
+        pivot, row = a[index, index], a[index] / a[index, index]
+        row = row.at[index].set(1 / pivot)
+        return (a.at[:, index].set(0) - jnp.outer(a[:, index], row)).at[index].set(row)
+
+    return jax.lax.fori_loop(0, len(matrix), sweep, matrix)
+
+
 @full_precision
 def fit_linear_probe(
     features: jax.Array,
@@ -42,7 +56,7 @@ def fit_linear_probe(
     x = jnp.pad((features - centre) / spread, ((0, 0), (0, 1)), constant_values=1)
     weighted = x * share[:, None]
     penalty = jnp.full(x.shape[1], ridge, x.dtype).at[-1].set(0)
-    metric = jnp.linalg.inv(weighted.T @ x / 2 + jnp.diag(penalty + 1e-8))
+    metric = _inverse(weighted.T @ x / 2 + jnp.diag(penalty + 1e-8))
     # Classes lead, so that the softmax runs along whole rows of tokens.
     observed, x = jax.nn.one_hot(labels, classes, dtype=x.dtype).T @ weighted, x.T
 

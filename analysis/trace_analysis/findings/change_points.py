@@ -50,7 +50,14 @@ def _windows(count: int) -> _Windows:
             if flank >= gap / 2:
                 left = np.arange(MIN_FLANK - 1, count - gap - MIN_FLANK + 1, max(1, gap // 2))
                 right = left + gap
-                found.append([(left - flank + 1).clip(0), left, right, (right + flank - 1).clip(max=count - 1)])
+                found.append(
+                    [
+                        (left - flank + 1).clip(0),
+                        left,
+                        right,
+                        (right + flank - 1).clip(max=count - 1),
+                    ]
+                )
     return _Windows(*np.unique(np.concatenate(found, axis=1), axis=1))
 
 
@@ -74,7 +81,9 @@ def _noise(axis: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.maximum(level(squares)[:, None], nearby[:, centred])
 
 
-def _flank(axis: np.ndarray, y: np.ndarray, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, ...]:
+def _flank(
+    axis: np.ndarray, y: np.ndarray, first: np.ndarray, last: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """Size, centre and spread of the axis [W]; mean, slope and squared residuals of `y` [R, W]."""
 
     def total(values: np.ndarray) -> np.ndarray:
@@ -124,7 +133,9 @@ def _extent(y: np.ndarray, start: int, stop: int, left: int, right: int) -> tupl
     """
     index, values = np.arange(start, stop + 1), y[start : stop + 1]
     reach, stride = right - left + 2, max(1, (right - left) // 8)
-    begins, ends = (np.arange(max(start, at - reach), min(stop, at + reach) + 1, stride) for at in (left, right))
+    begins, ends = (
+        np.arange(max(start, at - reach), min(stop, at + reach) + 1, stride) for at in (left, right)
+    )
     begin, end = (part[begins[:, None] < ends] for part in np.meshgrid(begins, ends, indexing="ij"))
     ramps = np.clip((index - begin[:, None]) / (end - begin)[:, None], 0, 1)
     ramps -= ramps.mean(1, keepdims=True)
@@ -136,7 +147,9 @@ def _extent(y: np.ndarray, start: int, stop: int, left: int, right: int) -> tupl
     return int(begin[narrowest].min()), int(end[narrowest].max())
 
 
-def change_points(steps: Sequence[int] | np.ndarray, values: Sequence[float] | np.ndarray) -> list[ChangePoint]:
+def change_points(
+    steps: Sequence[int] | np.ndarray, values: Sequence[float] | np.ndarray
+) -> list[ChangePoint]:
     """The transitions of a series, in order. About 5% of series of pure noise get one.
 
     Values that are not finite are left out. A transition needs 3 points on each side of it.
@@ -155,10 +168,19 @@ def change_points(steps: Sequence[int] | np.ndarray, values: Sequence[float] | n
     found = []
     while live.any():
         # The narrowest window goes first: a wide one could span two transitions.
-        best = np.lexsort((-scores, windows.stop - windows.start, windows.right - windows.left, ~live))[0]
+        best = np.lexsort(
+            (-scores, windows.stop - windows.start, windows.right - windows.left, ~live)
+        )[0]
         start, left, right, stop = (int(part[best]) for part in windows)
         before, after = _extent(scaled, start, stop, left, right)
-        found.append(ChangePoint(grid[before].item(), grid[after].item(), float(y[after] - y[before]), float(scores[best])))
+        found.append(
+            ChangePoint(
+                grid[before].item(),
+                grid[after].item(),
+                float(y[after] - y[before]),
+                float(scores[best]),
+            )
+        )
         live &= (windows.stop <= min(before, left) + 1) | (windows.start >= max(after, right) - 1)
         live &= (windows.right <= before) | (windows.left >= after)
         live[best] = False

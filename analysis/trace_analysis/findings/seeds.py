@@ -23,8 +23,15 @@ def _turns(findings: dict[str, Any]) -> dict[str, tuple[float, float]]:
     for series in findings["transitions"]:
         for change in sorted(series["changes"], key=lambda change: abs(change["size"])):
             name = f"{series['title']} {'rises' if change['size'] > 0 else 'falls'}"
-            turns[name] = (change["before"] + change["after"]) / 2, (change["after"] - change["before"]) / 2
-    stages = {f"{name} is complete": (step, 0) for name, step in findings["stages"].items() if step is not None}
+            turns[name] = (
+                (change["before"] + change["after"]) / 2,
+                (change["after"] - change["before"]) / 2,
+            )
+    stages = {
+        f"{name} is complete": (step, 0)
+        for name, step in findings["stages"].items()
+        if step is not None
+    }
     return turns | stages
 
 

@@ -1,7 +1,6 @@
 """When a stage is complete: at the first of 3 consecutive measurements past its threshold."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +26,9 @@ class Stage(NamedTuple):
         keys: list[Key] = [
             key
             for key in metrics
-            if key[:2] == (self.signal, self.metric) and not key.label and self.layer in (None, key.layer)
+            if key[:2] == (self.signal, self.metric)
+            and not key.label
+            and self.layer in (None, key.layer)
         ]
         keys = [key for key in keys if key.split == "val"] or keys
         return metrics[keys[-1]] if keys else None
@@ -44,7 +45,7 @@ class Stage(NamedTuple):
         return int(steps[held.argmax()]) if held.any() else None
 
 
-def parse_stage(text: str) -> Stage:
+def _parse_stage(text: str) -> Stage:
     if (parts := _STAGE.fullmatch(text.replace(" ", ""))) is None:
         raise TraceError(
             f"The stage {text!r} must read signal/metric>=value or signal/metric@layer<=value, as "
@@ -54,7 +55,13 @@ def parse_stage(text: str) -> Stage:
     return Stage(text, signal, metric, layer, float(threshold), sign == "<=")
 
 
-def stages_of(index: Index, extra: Sequence[str] = ()) -> list[Stage]:
+def parse_stages(text: str) -> list[Stage]:
+    return [_parse_stage(part.strip()) for part in text.split(",") if part.strip()]
+
+
+def stages_of(index: Index, extra: str) -> list[Stage]:
     """Those that the signals declare, and those that a user wrote as thresholds."""
-    declared = [Stage(m, signal, m) for signal, entry in index.signals.items() for m in entry["stages"]]
-    return declared + [parse_stage(text) for text in extra]
+    declared = [
+        Stage(m, signal, m) for signal, entry in index.signals.items() for m in entry["stages"]
+    ]
+    return declared + parse_stages(extra)

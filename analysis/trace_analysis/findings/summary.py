@@ -18,7 +18,9 @@ NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its max
 def crossing(curvature: Series, dimension: Series) -> dict[str, Any]:
     """Where falling curvature passes below dimension for the last time, if it then stays there."""
     steps, *places = np.intersect1d(curvature.steps, dimension.steps, return_indices=True)
-    pair = np.stack([series.values[at] for series, at in zip((curvature, dimension), places, strict=True)])
+    pair = np.stack(
+        [series.values[at] for series, at in zip((curvature, dimension), places, strict=True)]
+    )
     steps, pair = steps[np.isfinite(pair).all(0)], pair[:, np.isfinite(pair).all(0)]
     result: dict[str, Any] = {"step": None, "crossings": 0, "normalisation": NORMALISATION}
     if len(steps) < 2 or not np.ptp(pair, axis=1).all():
@@ -53,7 +55,7 @@ def transitions(run: Run) -> list[dict[str, Any]]:
 
 
 def summarise(run: Run) -> dict[str, Any]:
-    stages = stages_of(run.index, run.manifest["config"].get("stages", ()))
+    stages = stages_of(run.index, run.manifest["config"].get("stages", ""))
     both = CURVATURE in run.metrics and DIMENSION in run.metrics
     return {
         "stages": {stage.name: stage.completion(run.metrics, run.unit[1]) for stage in stages},

@@ -41,7 +41,9 @@ def _build(spec: SignalSpec, task: Task) -> Signal:
     require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
     if spec in BUILT_IN:
         return signal
-    require(signal.name not in BUILT_IN, f"A built-in signal is named {signal.name!r}. Rename yours.")
+    require(
+        signal.name not in BUILT_IN, f"A built-in signal is named {signal.name!r}. Rename yours."
+    )
     return dataclasses.replace(signal, version=f"{signal.version} {_code_digest(signal.measure)}")
 
 
@@ -52,14 +54,20 @@ def _code_digest(function: Any) -> str:
         return ""
     file = Path(code.co_filename)
     constants = [c for c in code.co_consts if not inspect.iscode(c)]
-    text = file.read_bytes() if file.is_file() else code.co_code + repr((constants, code.co_names)).encode()
+    text = (
+        file.read_bytes()
+        if file.is_file()
+        else code.co_code + repr((constants, code.co_names)).encode()
+    )
     return hashlib.sha256(text).hexdigest()[:16]
 
 
 def _configured(signal: Signal, changes: Mapping[str, Any]) -> Signal:
     if not changes:
         return signal
-    require(dataclasses.is_dataclass(signal.settings), f"The signal {signal.name!r} has no settings.")
+    require(
+        dataclasses.is_dataclass(signal.settings), f"The signal {signal.name!r} has no settings."
+    )
     defaults = dataclasses.asdict(signal.settings)
     for name in changes.keys() - defaults.keys():
         raise unknown(f"{signal.name} setting", name, defaults)

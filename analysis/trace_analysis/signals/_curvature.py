@@ -22,13 +22,17 @@ GROUPINGS = {"component": component_of, "layer": layer_of}
 class OperatorSettings(Settings):
     examples: int = setting(128, "Examples whose mean loss is differentiated.", least=1)
     operator: str = setting("hessian", "The matrix to measure.", choices=OPERATORS)
-    chunk_tokens: int = setting(4096, "Tokens held at once. More is faster, in more memory.", least=1)
+    chunk_tokens: int = setting(
+        4096, "Tokens held at once. More is faster, in more memory.", least=1
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class LanczosSettings(OperatorSettings):
     k: int = setting(10, "Eigenvalues of largest magnitude to find.", least=1)
-    tolerance: float = setting(1e-2, "Residual at which one counts as found, relative to it.", above=0)
+    tolerance: float = setting(
+        1e-2, "Residual at which one counts as found, relative to it.", above=0
+    )
     max_iterations: int = setting(300, "Products allowed.", least=1)
     basis_size: int = setting(0, "Lanczos vectors kept; 0 is 2k + 8.", least=0)
 
@@ -41,7 +45,9 @@ def prepare(study: Study, settings: OperatorSettings) -> tuple[Batch, OperatorSe
     return batches_of(study, settings), settings
 
 
-def eigenpairs(matvec: Matvec, like: jax.Array, settings: LanczosSettings, key: jax.Array) -> Eigenpairs:
+def eigenpairs(
+    matvec: Matvec, like: jax.Array, settings: LanczosSettings, key: jax.Array
+) -> Eigenpairs:
     return lanczos(
         matvec,
         like,
@@ -69,9 +75,13 @@ def spectrum_readings(top: Eigenpairs, split: str) -> list[Reading]:
         "effective_rank": effective_rank,
         "score": lambda values: values.sum() / jnp.sqrt(effective_rank(values)),
     }
-    readings = [Reading("eigenvalue", top.values, top.residuals, labels=ranks(len(top.values)), **where)]
+    readings = [
+        Reading("eigenvalue", top.values, top.residuals, labels=ranks(len(top.values)), **where)
+    ]
     for name, formula in formulas.items():
         value, slopes = jax.value_and_grad(formula)(top.values)
         error = jnp.linalg.norm(jnp.where(top.residuals > 0, slopes * top.residuals, 0))
-        readings.append(Reading(name, value, error, undefined="the spectrum is zero or not finite", **where))
+        readings.append(
+            Reading(name, value, error, undefined="the spectrum is zero or not finite", **where)
+        )
     return readings

@@ -20,17 +20,24 @@ class CurvatureSettings(shared.LanczosSettings):
     trace_samples: int = setting(16, "Random vectors for the full trace.", least=2)
 
 
-def _measure(model: Model, variables: Variables, batches: Batch, settings: CurvatureSettings, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, batches: Batch, settings: CurvatureSettings, key: jax.Array
+) -> list[Reading]:
     lanczos_key, trace_key = jax.random.split(key)
     gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
     top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
-    groups = {by: operators.group_parameters(variables["params"], of) for by, of in shared.GROUPINGS.items()}
+    groups = {
+        by: operators.group_parameters(variables["params"], of)
+        for by, of in shared.GROUPINGS.items()
+    }
     traces = hutchinson(
         matvec,
         gradient,
         key=trace_key,
         samples=settings.trace_samples,
-        reduce=lambda diagonal: jnp.concatenate([diagonal.sum()[None], *(g.sums(diagonal) for g in groups.values())]),
+        reduce=lambda diagonal: jnp.concatenate(
+            [diagonal.sum()[None], *(g.sums(diagonal) for g in groups.values())]
+        ),
         known=top,
     )
     norm = jnp.linalg.norm(gradient)
@@ -43,11 +50,21 @@ def _measure(model: Model, variables: Variables, batches: Batch, settings: Curva
     ]
     flags = shared.unconverged(top.converged)
     for metric, share in (("gradient_in_top_1", along[0]), ("gradient_in_top_k", along.sum())):
-        readings.append(Reading(metric, share, split="train", flags=flags, undefined="the gradient is zero"))
+        readings.append(
+            Reading(metric, share, split="train", flags=flags, undefined="the gradient is zero")
+        )
     start = 1
     for by, group in groups.items():
         part = slice(start, start := start + len(group.names))
-        readings.append(Reading(f"trace_by_{by}", traces.value[part], traces.stderr[part], split="train", labels=group.names))
+        readings.append(
+            Reading(
+                f"trace_by_{by}",
+                traces.value[part],
+                traces.stderr[part],
+                split="train",
+                labels=group.names,
+            )
+        )
     return readings
 
 
@@ -62,7 +79,12 @@ def curvature(task: Task) -> Signal:
             panels=("metric",),
         ),
         Plot("Eigenvalues of largest magnitude", ("eigenvalue",), y="Eigenvalue"),
-        Plot("Where the curvature is", ("trace_by_component", "trace_by_layer"), y="Trace of the block", panels=("metric",)),
+        Plot(
+            "Where the curvature is",
+            ("trace_by_component", "trace_by_layer"),
+            y="Trace of the block",
+            panels=("metric",),
+        ),
         Plot(
             "The gradient",
             ("gradient_norm", "gradient_in_top_1", "gradient_in_top_k"),
@@ -71,4 +93,12 @@ def curvature(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Curvature score", "score", "train"), Watch("Curvature trace", "trace", "train")]
-    return Signal("curvature", _measure, settings=CurvatureSettings(), prepare=shared.prepare, vectorise=False, plots=plots, watch=watch)
+    return Signal(
+        "curvature",
+        _measure,
+        settings=CurvatureSettings(),
+        prepare=shared.prepare,
+        vectorise=False,
+        plots=plots,
+        watch=watch,
+    )

@@ -24,14 +24,23 @@ class DetailSettings(shared.LanczosSettings):
 
 
 def _prepare(study: Study, settings: DetailSettings) -> tuple[dict[str, Batch], DetailSettings]:
-    return {split: shared.batches_of(study, settings, split) for split in ("train", "val")}, settings
+    return {
+        split: shared.batches_of(study, settings, split) for split in ("train", "val")
+    }, settings
 
 
-def _blocks(model: Model, variables: Variables, batches: Batch, settings: DetailSettings, key: jax.Array) -> list[Reading]:
+def _blocks(
+    model: Model, variables: Variables, batches: Batch, settings: DetailSettings, key: jax.Array
+) -> list[Reading]:
     gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
-    groups = {by: operators.group_parameters(variables["params"], of) for by, of in shared.GROUPINGS.items()}
+    groups = {
+        by: operators.group_parameters(variables["params"], of)
+        for by, of in shared.GROUPINGS.items()
+    }
     # The embedding is both a component and a layer; it is solved once.
-    members, solved_as = np.unique(np.concatenate([g.members for g in groups.values()]), axis=0, return_inverse=True)
+    members, solved_as = np.unique(
+        np.concatenate([g.members for g in groups.values()]), axis=0, return_inverse=True
+    )
     block_settings = dataclasses.replace(settings, k=settings.block_k)
 
     def solve(member: jax.Array) -> tuple[Any, ...]:
@@ -55,7 +64,13 @@ def _blocks(model: Model, variables: Variables, batches: Batch, settings: Detail
     ]
 
 
-def _measure(model: Model, variables: Variables, batches: dict[str, Batch], settings: DetailSettings, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model,
+    variables: Variables,
+    batches: dict[str, Batch],
+    settings: DetailSettings,
+    key: jax.Array,
+) -> list[Reading]:
     lanczos_key, trace_key = jax.random.split(key)
     gradient, matvec = operators.curvature(model, variables, batches["val"], settings.operator)
     top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
@@ -76,7 +91,23 @@ def curvature_detail(task: Task) -> Signal:
             caption="The training lines come from the curvature signal.",
             panels=("metric",),
         ),
-        *(Plot(f"Top eigenvalues by {by}", (f"eigenvalue_by_{by}",), y="Eigenvalue", panels=("layer",)) for by in shared.GROUPINGS),
+        *(
+            Plot(
+                f"Top eigenvalues by {by}",
+                (f"eigenvalue_by_{by}",),
+                y="Eigenvalue",
+                panels=("layer",),
+            )
+            for by in shared.GROUPINGS
+        ),
     ]
     watch = [Watch("Validation curvature score", "score", "val")]
-    return Signal("curvature_detail", _measure, settings=DetailSettings(), prepare=_prepare, vectorise=False, plots=plots, watch=watch)
+    return Signal(
+        "curvature_detail",
+        _measure,
+        settings=DetailSettings(),
+        prepare=_prepare,
+        vectorise=False,
+        plots=plots,
+        watch=watch,
+    )

@@ -27,13 +27,17 @@ class DensitySettings(shared.OperatorSettings):
     steps: int = setting(64, "Lanczos steps for each.", least=2)
 
 
-def _measure(model: Model, variables: Variables, batches: Batch, settings: DensitySettings, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, batches: Batch, settings: DensitySettings, key: jax.Array
+) -> list[Reading]:
     gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
     rule = quadrature(matvec, gradient, key=key, probes=settings.probes, steps=settings.steps)
     rank, negative = spectrum_summary(rule)
     shares = mean_and_stderr(histogram(rule, jnp.asarray(_EDGES)))
     return [
-        Reading("share", *shares, split="train", labels=tuple(f"{centre:.2g}" for centre in _CENTRES)),
+        Reading(
+            "share", *shares, split="train", labels=tuple(f"{centre:.2g}" for centre in _CENTRES)
+        ),
         Reading("effective_rank", *rank, split="train", undefined="the spectrum is zero"),
         Reading("negative_mass", *negative, split="train", undefined="the spectrum is zero"),
     ]
@@ -42,7 +46,14 @@ def _measure(model: Model, variables: Variables, batches: Batch, settings: Densi
 def density(task: Task) -> Signal:
     """The whole Hessian spectrum by Lanczos quadrature. 256 products, about 3 times `curvature`."""
     plots = [
-        Plot("Spectral density", ("share",), y="Eigenvalue", kind="heatmap", log_y=True, caption="The share of all eigenvalues in each bin."),
+        Plot(
+            "Spectral density",
+            ("share",),
+            y="Eigenvalue",
+            kind="heatmap",
+            log_y=True,
+            caption="The share of all eigenvalues in each bin.",
+        ),
         Plot(
             "The whole spectrum",
             ("effective_rank", "negative_mass"),
@@ -50,5 +61,15 @@ def density(task: Task) -> Signal:
             panels=("metric",),
         ),
     ]
-    watch = [Watch("Rank of the whole spectrum", "effective_rank", "train"), Watch("Negative curvature", "negative_mass", "train")]
-    return Signal("density", _measure, settings=DensitySettings(), prepare=shared.prepare, plots=plots, watch=watch)
+    watch = [
+        Watch("Rank of the whole spectrum", "effective_rank", "train"),
+        Watch("Negative curvature", "negative_mass", "train"),
+    ]
+    return Signal(
+        "density",
+        _measure,
+        settings=DensitySettings(),
+        prepare=shared.prepare, vectorise=False,
+        plots=plots,
+        watch=watch,
+    )

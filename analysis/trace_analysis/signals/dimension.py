@@ -20,14 +20,23 @@ def _prepare(study: Study, settings: PointSettings) -> tuple[Points, Any]:
     return points, (kind, repeats)
 
 
-def _measure(model: Model, variables: Variables, points: Points, context: Any, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+) -> list[Reading]:
     kind, repeats = context
     layers = hidden_points(model, variables, points)
     results, count = map_layers(two_nn, layers), len(points.scale) // points.parts
     readings = []
     for layer, result in results.items():
         readings += [
-            Reading("two_nn", result.value, result.stderr, split="val", layer=layer, undefined=_UNDEFINED),
+            Reading(
+                "two_nn",
+                result.value,
+                result.stderr,
+                split="val",
+                layer=layer,
+                undefined=_UNDEFINED,
+            ),
             Reading("points", count - result.duplicates, split="val", layer=layer, labels=(kind,)),
             Reading("duplicates", repeats + result.duplicates, split="val", layer=layer),
         ]
@@ -35,11 +44,21 @@ def _measure(model: Model, variables: Variables, points: Points, context: Any, k
     # rows, so the mean error is the honest bound.
     blocks = [r for name, r in results.items() if name != "embedding"] or list(results.values())
     value, stderr, _ = (jnp.mean(jnp.stack(parts)) for parts in zip(*blocks, strict=True))
-    return [*readings, Reading("two_nn", value, stderr, split="val", layer="mean", undefined=_UNDEFINED)]
+    return [
+        *readings,
+        Reading("two_nn", value, stderr, split="val", layer="mean", undefined=_UNDEFINED),
+    ]
 
 
 def dimension(task: Task) -> Signal:
     """TwoNN intrinsic dimension of each layer. One forward pass and a neighbour search."""
-    plot = Plot("Intrinsic dimension", ("two_nn",), y="TwoNN dimension", caption="The mean leaves out the embedding.")
+    plot = Plot(
+        "Intrinsic dimension",
+        ("two_nn",),
+        y="TwoNN dimension",
+        caption="The mean leaves out the embedding.",
+    )
     watch = [Watch("Intrinsic dimension", "two_nn", "val")]
-    return Signal("dimension", _measure, settings=PointSettings(), prepare=_prepare, plots=[plot], watch=watch)
+    return Signal(
+        "dimension", _measure, settings=PointSettings(), prepare=_prepare, plots=[plot], watch=watch
+    )

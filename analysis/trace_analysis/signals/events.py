@@ -32,7 +32,9 @@ class _Context(NamedTuple):
     events: tuple[Event, ...]
 
 
-def _chance(event: Event, sets: dict[str, np.ndarray], groups: np.ndarray, classes: int) -> np.ndarray:
+def _chance(
+    event: Event, sets: dict[str, np.ndarray], groups: np.ndarray, classes: int
+) -> np.ndarray:
     """What a guess that is uniform over all classes would score, in each group."""
 
     def distinct(members: np.ndarray) -> np.ndarray:
@@ -66,7 +68,10 @@ def _prepare(study: Study, settings: EventSettings) -> tuple[Batch, _Context]:
 
 def factorise(predicted: jax.Array, context: _Context) -> Iterator[Reading]:
     """The readings for the predicted classes [examples, K]."""
-    within = {name: jnp.any(s == predicted[..., None], -1, keepdims=True) for name, s in context.sets.items()}
+    within = {
+        name: jnp.any(s == predicted[..., None], -1, keepdims=True)
+        for name, s in context.sets.items()
+    }
     for event in context.events:
         given = context.groups[event.by] & within.get(event.given, True)
         hits, trials = jnp.sum(given & within[event.inside], 1), given.sum(1)
@@ -78,7 +83,9 @@ def factorise(predicted: jax.Array, context: _Context) -> Iterator[Reading]:
         yield Reading(f"trials({event.name})", trials.sum(0), **where)
 
 
-def _measure(model: Model, variables: Variables, batches: Batch, context: _Context, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, batches: Batch, context: _Context, key: jax.Array
+) -> list[Reading]:
     predicted = jax.lax.map(lambda b: model.apply(variables, b.inputs, None)[0].argmax(-1), batches)
     return list(factorise(predicted.reshape(-1)[context.outputs], context))
 
@@ -105,4 +112,12 @@ def events(task: Task) -> Signal:
     ]
     stages = [event.name for event in task.events if event.stage]
     watch = [Watch(f"P({name})", name, "val") for name in dict.fromkeys([*stages, EXACT])]
-    return Signal("events", _measure, settings=EventSettings(), prepare=_prepare, stages=stages, plots=plots, watch=watch)
+    return Signal(
+        "events",
+        _measure,
+        settings=EventSettings(),
+        prepare=_prepare,
+        stages=stages,
+        plots=plots,
+        watch=watch,
+    )

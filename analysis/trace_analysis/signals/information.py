@@ -6,7 +6,14 @@ import itertools
 import jax
 
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.states import Points, PointSettings, choose_points, hidden_points, layer_names, map_layers
+from trace_analysis.states import (
+    Points,
+    PointSettings,
+    choose_points,
+    hidden_points,
+    layer_names,
+    map_layers,
+)
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, mutual_information
@@ -28,12 +35,23 @@ def _prepare(study: Study, settings: InformationSettings) -> tuple[Points, Infor
     return points, settings
 
 
-def _measure(model: Model, variables: Variables, points: Points, settings: InformationSettings, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model,
+    variables: Variables,
+    points: Points,
+    settings: InformationSettings,
+    key: jax.Array,
+) -> list[Reading]:
     layers = hidden_points(model, variables, points)
     first, *later = layers
-    pairs = {"from_input": [(first, name) for name in later], "adjacent": list(itertools.pairwise(layers))}
+    pairs = {
+        "from_input": [(first, name) for name in later],
+        "adjacent": list(itertools.pairwise(layers)),
+    }
     results = map_layers(
-        lambda pair: mutual_information(*pair, key=key, restarts=settings.restarts, steps=settings.steps),
+        lambda pair: mutual_information(
+            *pair, key=key, restarts=settings.restarts, steps=settings.steps
+        ),
         {(a, b): (layers[a], layers[b]) for a, b in itertools.chain(*pairs.values())},
     )
     readings = [Reading("ceiling", results[first, later[0]].ceiling, split="val")]
@@ -41,7 +59,9 @@ def _measure(model: Model, variables: Variables, points: Points, settings: Infor
         for a, b in group:
             value, stderr, _, at_ceiling = results[a, b]
             flags = {"at the ceiling that this sample allows": at_ceiling}
-            readings.append(Reading(metric, value, stderr, flags=flags, split="val", layer=f"{a} → {b}"))
+            readings.append(
+                Reading(metric, value, stderr, flags=flags, split="val", layer=f"{a} → {b}")
+            )
     return readings
 
 
@@ -58,4 +78,11 @@ def information(task: Task) -> Signal:
         compare=True,
     )
     watch = [Watch("Mutual information", "from_input", "val")]
-    return Signal("information", _measure, settings=InformationSettings(), prepare=_prepare, plots=[plot], watch=watch)
+    return Signal(
+        "information",
+        _measure,
+        settings=InformationSettings(),
+        prepare=_prepare,
+        plots=[plot],
+        watch=watch,
+    )

@@ -32,7 +32,9 @@ class CoefficientSettings(Settings):
     step_size: float = setting(0.0, "0 calibrates one size for the whole trajectory.", least=0)
 
 
-def _loss(model: Model, variables: Variables, batches: Batch, params: Tree, batch: Batch) -> jax.Array:
+def _loss(
+    model: Model, variables: Variables, batches: Batch, params: Tree, batch: Batch
+) -> jax.Array:
     # Over the mean weight of a batch, not its own, so that the minibatch gradient is unbiased.
     total, _ = model.loss({**variables, "params": params}, batch)
     return total * len(batches.weights) / batches.weights.sum()
@@ -62,7 +64,9 @@ def _prepare(study: Study, settings: CoefficientSettings) -> tuple[Batch, Any]:
     return batches, (settings, np.asarray(settings.step_size or np.nanmin(sizes), np.float32))
 
 
-def _measure(model: Model, variables: Variables, batches: Batch, context: Any, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, batches: Batch, context: Any, key: jax.Array
+) -> list[Reading]:
     settings, step_size = context
     result = sgld.learning_coefficient(
         functools.partial(_loss, model, variables, batches),
@@ -76,7 +80,8 @@ def _measure(model: Model, variables: Variables, batches: Batch, context: Any, k
         step_size=step_size,
     )
     flags = {
-        "the chains disagree or still drift: raise steps or localisation": result.r_hat > sgld.MAX_R_HAT,
+        "the chains disagree or still drift: raise steps or localisation": result.r_hat
+        > sgld.MAX_R_HAT,
         "negative: the checkpoint is not near a minimum": result.value < 0,
         "the step size had to be cut here": result.step_size < step_size,
     }
@@ -98,6 +103,12 @@ def learning_coefficient(task: Task) -> Signal:
         panels=("metric",),
     )
     return Signal(
-        "learning_coefficient", _measure, settings=CoefficientSettings(), prepare=_prepare, vectorise=False,
-        anchors=_anchors, plots=[plot], watch=[Watch("Learning coefficient", "llc", "train")],
+        "learning_coefficient",
+        _measure,
+        settings=CoefficientSettings(),
+        prepare=_prepare,
+        vectorise=False,
+        anchors=_anchors,
+        plots=[plot],
+        watch=[Watch("Learning coefficient", "llc", "train")],
     )

@@ -13,7 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.signals._labels import Tokens, TokenSettings, annotations, detection_scores, labelled_tokens
+from trace_analysis.signals._labels import (
+    Tokens,
+    TokenSettings,
+    annotations,
+    detection_scores,
+    labelled_tokens,
+)
 from trace_analysis.states import Points, hidden_points, map_layers, states_of
 from trace_analysis.study import Study, at_cells
 from trace_data import Task
@@ -57,7 +63,9 @@ def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
 
     @jax.jit
     def fit_layers(layers: Any, present: jax.Array) -> Any:
-        return map_layers(lambda x: fit_presence_probe(x, present, key=jax.random.key(0), **options), layers)
+        return map_layers(
+            lambda x: fit_presence_probe(x, present, key=jax.random.key(0), **options), layers
+        )
 
     first, last = (states(study.anchors[pick(study.anchors)]()) for pick in (min, max))
     context = {}
@@ -69,7 +77,9 @@ def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
     return test.points, (context, test.examples, int(test.examples.max()) + 1)
 
 
-def _measure(model: Model, variables: Variables, points: Points, context: Any, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+) -> list[Reading]:
     (fitted, sentence, sentences), readings = context, []
     layers = hidden_points(model, variables, points)
 
@@ -91,7 +101,10 @@ def _measure(model: Model, variables: Variables, points: Points, context: Any, k
             scores = detection_scores(belief > 0.5, present)
             scores["control_f1"] = detection_scores(control > 0.5, present)["f1"]
             readings += [Reading(f"{name}/{m}", v, layer=layer, **where) for m, v in scores.items()]
-            overall = ratio(by_sentence(jnp.mean((belief > 0.5) == present, 1)), by_sentence(jnp.ones(len(belief))))
+            overall = ratio(
+                by_sentence(jnp.mean((belief > 0.5) == present, 1)),
+                by_sentence(jnp.ones(len(belief))),
+            )
             readings.append(Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer))
     return readings
 
@@ -102,7 +115,15 @@ def paper_probes(task: Task) -> Signal:
         raise Unavailable("its labels describe whole sentences, and this task has none; use probes")
     plots, watch = [], []
     for name in annotations(task):
-        columns = ("count", "accuracy", "precision", "recall", "f1", "control_f1@first", "always_yes_f1")
+        columns = (
+            "count",
+            "accuracy",
+            "precision",
+            "recall",
+            "f1",
+            "control_f1@first",
+            "always_yes_f1",
+        )
         plots += [
             Plot(
                 f"Probe confidence for {name}",
@@ -128,4 +149,12 @@ def paper_probes(task: Task) -> Signal:
             ),
         ]
         watch.append(Watch(f"Paper's probe for {name}", f"{name}/mean_accuracy", "val"))
-    return Signal("paper_probes", _measure, settings=PaperProbeSettings(), prepare=_prepare, anchors=_anchors, plots=plots, watch=watch)
+    return Signal(
+        "paper_probes",
+        _measure,
+        settings=PaperProbeSettings(),
+        prepare=_prepare,
+        anchors=_anchors,
+        plots=plots,
+        watch=watch,
+    )

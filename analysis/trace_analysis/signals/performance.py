@@ -60,11 +60,16 @@ def _prepare(study: Study, settings: PerformanceSettings) -> tuple[Any, Any]:
             if name == "val" and study.task.classes
         }
         floor = None if split.logprobs is None else -split.logprobs.reshape(-1)[cells]
-        batches[name], rows[name] = sample.batches, _Rows(outputs, floor, categories, bool(sentences))
+        batches[name], rows[name] = (
+            sample.batches,
+            _Rows(outputs, floor, categories, bool(sentences)),
+        )
     return batches, rows
 
 
-def _by_category(name: str, category: _Category, predicted: jax.Array, right: jax.Array) -> Iterator[Reading]:
+def _by_category(
+    name: str, category: _Category, predicted: jax.Array, right: jax.Array
+) -> Iterator[Reading]:
     member = jax.nn.one_hot(category.expected, len(category.labels))
     hits = {"token_accuracy": right}
     if category.valid is not None:
@@ -79,7 +84,9 @@ def _by_category(name: str, category: _Category, predicted: jax.Array, right: ja
         )
 
 
-def _split_readings(model: Model, variables: Variables, batches: Batch, rows: _Rows, split: str) -> Iterator[Reading]:
+def _split_readings(
+    model: Model, variables: Variables, batches: Batch, rows: _Rows, split: str
+) -> Iterator[Reading]:
     def score(batch: Batch) -> tuple[jax.Array, jax.Array | None]:
         outputs, _ = model.apply(variables, batch.inputs, None)
         classifies = outputs.shape[:-1] == batch.targets.shape and batch.targets.dtype.kind in "iu"
@@ -96,7 +103,9 @@ def _split_readings(model: Model, variables: Variables, batches: Batch, rows: _R
             loss, error = ratio(jnp.sum(values * weights, 1), weights.sum(1))
             yield Reading(f"{prefix}loss", loss, error, split=split)
             if model.criterion is cross_entropy:
-                yield Reading(f"{prefix}perplexity", jnp.exp(loss), jnp.exp(loss) * error, split=split)
+                yield Reading(
+                    f"{prefix}perplexity", jnp.exp(loss), jnp.exp(loss) * error, split=split
+                )
     if predicted is None:
         return
     predicted, targets = by_example(predicted), by_example(batches.targets)
@@ -111,7 +120,9 @@ def _split_readings(model: Model, variables: Variables, batches: Batch, rows: _R
         yield from _by_category(name, category, predicted, right)
 
 
-def _measure(model: Model, variables: Variables, batches: Any, rows: Any, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, batches: Any, rows: Any, key: jax.Array
+) -> list[Reading]:
     return [r for s in rows for r in _split_readings(model, variables, batches[s], rows[s], s)]
 
 
@@ -147,5 +158,15 @@ def performance(task: Task) -> Signal:
         )
         for name in task.splits["val"].target_annotations
     ]
-    watch = [Watch("Validation loss", "loss", "val"), Watch("Validation accuracy", "token_accuracy", "val")]
-    return Signal("performance", _measure, settings=PerformanceSettings(), prepare=_prepare, plots=plots, watch=watch)
+    watch = [
+        Watch("Validation loss", "loss", "val"),
+        Watch("Validation accuracy", "token_accuracy", "val"),
+    ]
+    return Signal(
+        "performance",
+        _measure,
+        settings=PerformanceSettings(),
+        prepare=_prepare,
+        plots=plots,
+        watch=watch,
+    )

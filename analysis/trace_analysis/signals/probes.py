@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signal import Plot, Reading, Signal, Watch
-from trace_analysis.signals._labels import Tokens, TokenSettings, annotations, detection_scores, labelled_tokens
+from trace_analysis.signals._labels import (
+    Tokens,
+    TokenSettings,
+    annotations,
+    detection_scores,
+    labelled_tokens,
+)
 from trace_analysis.states import Points, hidden_points, map_layers
 from trace_analysis.study import Study
 from trace_data import Task
@@ -24,7 +30,9 @@ _UNDEFINED = "no validation token of this kind"
 
 @dataclasses.dataclass(frozen=True)
 class ProbeSettings(TokenSettings):
-    ridge: float = setting(1e-3, "L2 penalty beside the mean loss, on standardised states.", above=0)
+    ridge: float = setting(
+        1e-3, "L2 penalty beside the mean loss, on standardised states.", above=0
+    )
 
 
 class _Labels(NamedTuple):
@@ -39,7 +47,9 @@ def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels
     _, words = np.unique(inputs.reshape(len(inputs), -1), axis=0, return_inverse=True)
     true = np.concatenate([fit.labels(annotation), test.labels(annotation)])
     # Hewitt and Liang's control: each word type gets one label, drawn with the true frequencies.
-    drawn = np.random.default_rng(0).choice(true[true >= 0] if true.max() >= 0 else [-1], words.max() + 1)
+    drawn = np.random.default_rng(0).choice(
+        true[true >= 0] if true.max() >= 0 else [-1], words.max() + 1
+    )
     both, cut = np.stack([true, np.where(true >= 0, drawn[words], -1)]), len(fit.places)
     unseen = ~np.isin(words[cut:], words[:cut][true[:cut] >= 0])
     return _Labels(tuple(study.task.labels[annotation]), both[:, :cut], both[:, cut:], unseen)
@@ -52,11 +62,15 @@ def _prepare(study: Study, settings: ProbeSettings) -> tuple[tuple[Points, Point
     return (fit.points, test.points), (labels, settings.ridge)
 
 
-def _readings(name: str, labels: _Labels, layers: dict[str, Any], ridge: float) -> Iterator[Reading]:
+def _readings(
+    name: str, labels: _Labels, layers: dict[str, Any], ridge: float
+) -> Iterator[Reading]:
     classes, known = len(labels.names), labels.test[0] >= 0
 
     def fit_and_predict(states: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        probes = jax.vmap(lambda y: fit_linear_probe(states[0], y, classes, ridge=ridge))(labels.fit)
+        probes = jax.vmap(lambda y: fit_linear_probe(states[0], y, classes, ridge=ridge))(
+            labels.fit
+        )
         return jax.vmap(lambda probe: probe.logits(states[1]).argmax(-1))(probes), probes.converged
 
     def accuracy(metric: str, right: jax.Array, among: jax.Array, **where: Any) -> Reading:
@@ -71,12 +85,19 @@ def _readings(name: str, labels: _Labels, layers: dict[str, Any], ridge: float) 
         yield accuracy("accuracy", right[0], known, layer=layer, flags=flags[0])
         yield accuracy("unseen_words", right[0], known & labels.unseen, layer=layer, flags=flags[0])
         yield accuracy("control_task", right[1], known, layer=layer, flags=flags[1])
-        said, true = ((y[0, :, None] == jnp.arange(classes)) & known[:, None] for y in (predicted, labels.test))
+        said, true = (
+            (y[0, :, None] == jnp.arange(classes)) & known[:, None]
+            for y in (predicted, labels.test)
+        )
         f1 = detection_scores(said, true)["f1"]
-        yield Reading(f"{name}/f1", f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED)
+        yield Reading(
+            f"{name}/f1", f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED
+        )
 
 
-def _measure(model: Model, variables: Variables, points: Any, context: Any, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, points: Any, context: Any, key: jax.Array
+) -> list[Reading]:
     (fit, test), (labels, ridge) = (hidden_points(model, variables, p) for p in points), context
     layers = {layer: (fit[layer], test[layer]) for layer in fit}
     return [r for name in labels for r in _readings(name, labels[name], layers, ridge)]
@@ -106,4 +127,6 @@ def probes(task: Task) -> Signal:
             ),
         ]
         watch.append(Watch(f"Probe for {name}", scores[0], "val"))
-    return Signal("probes", _measure, settings=ProbeSettings(), prepare=_prepare, plots=plots, watch=watch)
+    return Signal(
+        "probes", _measure, settings=ProbeSettings(), prepare=_prepare, plots=plots, watch=watch
+    )

@@ -16,7 +16,9 @@ from trace_jax.settings import setting
 
 @dataclasses.dataclass(frozen=True)
 class ScaleSettings(PointSettings):
-    max_rank: int = setting(32, "The largest n in the ratio of the 2n-th to the n-th distance.", least=1)
+    max_rank: int = setting(
+        32, "The largest n in the ratio of the 2n-th to the n-th distance.", least=1
+    )
 
 
 def _prepare(study: Study, settings: ScaleSettings) -> tuple[Points, tuple[int, ...]]:
@@ -27,14 +29,31 @@ def _prepare(study: Study, settings: ScaleSettings) -> tuple[Points, tuple[int, 
     return points, tuple(2**power for power in range(most.bit_length()))
 
 
-def _measure(model: Model, variables: Variables, points: Points, ranks: tuple[int, ...], key: jax.Array) -> list[Reading]:
-    results = map_layers(lambda x: (gride(x, ranks), participation_ratio(x)), hidden_points(model, variables, points))
+def _measure(
+    model: Model, variables: Variables, points: Points, ranks: tuple[int, ...], key: jax.Array
+) -> list[Reading]:
+    results = map_layers(
+        lambda x: (gride(x, ranks), participation_ratio(x)), hidden_points(model, variables, points)
+    )
     labels = tuple(f"n = {rank}" for rank in ranks)
     readings = []
     for layer, (scaled, ratio) in results.items():
         readings += [
-            Reading("gride", *scaled[:2], split="val", layer=layer, labels=labels, undefined="too few distinct points"),
-            Reading("participation_ratio", *ratio, split="val", layer=layer, undefined="the states are constant"),
+            Reading(
+                "gride",
+                *scaled[:2],
+                split="val",
+                layer=layer,
+                labels=labels,
+                undefined="too few distinct points",
+            ),
+            Reading(
+                "participation_ratio",
+                *ratio,
+                split="val",
+                layer=layer,
+                undefined="the states are constant",
+            ),
         ]
     return readings
 
@@ -53,4 +72,6 @@ def scales(task: Task) -> Signal:
         Plot("Participation ratio", ("participation_ratio",), y="Linear dimension"),
     ]
     watch = [Watch("Participation ratio", "participation_ratio", "val")]
-    return Signal("scales", _measure, settings=ScaleSettings(), prepare=_prepare, plots=plots, watch=watch)
+    return Signal(
+        "scales", _measure, settings=ScaleSettings(), prepare=_prepare, plots=plots, watch=watch
+    )

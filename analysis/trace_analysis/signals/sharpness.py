@@ -25,11 +25,15 @@ class SharpnessSettings(shared.LanczosSettings):
     k: int = setting(2, "Eigenvalues of largest magnitude, of which the highest is taken.", least=1)
     learning_rate: float = setting(0.0, "The rate, for checkpoints that do not record it.", least=0)
     beta_1: float = setting(optimiser.BETA_1, "Adam's momentum.", least=0, below=1)
-    beta_2: float = setting(optimiser.BETA_2, "Adam's decay of squared gradients.", least=0, below=1)
+    beta_2: float = setting(
+        optimiser.BETA_2, "Adam's decay of squared gradients.", least=0, below=1
+    )
     epsilon: float = setting(optimiser.EPSILON, "Adam's epsilon.", above=0)
 
 
-def _measure(model: Model, variables: Variables, batches: Batch, settings: SharpnessSettings, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, batches: Batch, settings: SharpnessSettings, key: jax.Array
+) -> list[Reading]:
     adam, variables = variables["adam"], {k: v for k, v in variables.items() if k != "adam"}
     known = adam["saved"] & (adam["step"] > 0)
     moment = ravel_pytree(adam["second_moment"])[0] / (1 - settings.beta_2 ** adam["step"])
@@ -47,7 +51,13 @@ def _measure(model: Model, variables: Variables, batches: Batch, settings: Sharp
     return [
         Reading("preconditioned", value, residual, undefined=no_state, **where),
         Reading("threshold", threshold, split="train", undefined=f"{no_state}, or {no_rate}"),
-        Reading("over_threshold", value / threshold, residual / threshold, undefined=f"{no_state}, or {no_rate}", **where),
+        Reading(
+            "over_threshold",
+            value / threshold,
+            residual / threshold,
+            undefined=f"{no_state}, or {no_rate}",
+            **where,
+        ),
     ]
 
 
@@ -62,6 +72,12 @@ def sharpness(task: Task) -> Signal:
         log_y=True,
     )
     return Signal(
-        "sharpness", _measure, settings=SharpnessSettings(), prepare=shared.prepare, vectorise=False,
-        needs_adam=True, plots=[plot], watch=[Watch("Adam's sharpness", "preconditioned", "train")],
+        "sharpness",
+        _measure,
+        settings=SharpnessSettings(),
+        prepare=shared.prepare,
+        vectorise=False,
+        needs_adam=True,
+        plots=[plot],
+        watch=[Watch("Adam's sharpness", "preconditioned", "train")],
     )

@@ -9,7 +9,14 @@ import jax
 import numpy as np
 
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.states import Points, PointSettings, choose_points, hidden_points, map_layers, states_of
+from trace_analysis.states import (
+    Points,
+    PointSettings,
+    choose_points,
+    hidden_points,
+    map_layers,
+    states_of,
+)
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
@@ -23,7 +30,9 @@ _UNDEFINED = "the states are constant"
 @dataclasses.dataclass(frozen=True)
 class SimilaritySettings(PointSettings):
     max_points: int = setting(256, "Points to keep.", least=8)
-    references: int = setting(32, "Checkpoints, evenly spread, that each is compared with.", least=2)
+    references: int = setting(
+        32, "Checkpoints, evenly spread, that each is compared with.", least=2
+    )
 
 
 def _anchors(steps: Sequence[int], settings: SimilaritySettings) -> list[int]:
@@ -39,7 +48,9 @@ def _prepare(study: Study, settings: SimilaritySettings) -> tuple[Points, Any]:
     return points, (references, tuple(map(str, study.anchors)))
 
 
-def _measure(model: Model, variables: Variables, points: Points, context: Any, key: jax.Array) -> list[Reading]:
+def _measure(
+    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+) -> list[Reading]:
     references, steps = context
     layers = hidden_points(model, variables, points)
     over_time = map_layers(
@@ -69,7 +80,20 @@ def similarity(task: Task) -> Signal:
             kind="heatmap",
             panels=("layer",),
         ),
-        Plot("Similarity to the last checkpoint and between layers", ("to_final", "between_layers"), y="CKA", panels=("metric",)),
+        Plot(
+            "Similarity to the last checkpoint and between layers",
+            ("to_final", "between_layers"),
+            y="CKA",
+            panels=("metric",),
+        ),
     ]
     watch = [Watch("Similarity to the end", "to_final", "val")]
-    return Signal("similarity", _measure, settings=SimilaritySettings(), prepare=_prepare, anchors=_anchors, plots=plots, watch=watch)
+    return Signal(
+        "similarity",
+        _measure,
+        settings=SimilaritySettings(),
+        prepare=_prepare,
+        anchors=_anchors,
+        plots=plots,
+        watch=watch,
+    )

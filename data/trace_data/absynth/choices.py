@@ -61,9 +61,13 @@ class Choices:
     def _table(self, before: str, pos: str, frame: str, tier: str) -> tuple[np.ndarray, np.ndarray]:
         """Words and probabilities [contexts, K] after each word of the category `before`."""
         pool = self.pool(pos, frame)
-        require(len(pool), f"The lexicon has too few {pos} words for every frame. Use the full one.")
+        require(
+            len(pool), f"The lexicon has too few {pos} words for every frame. Use the full one."
+        )
         if not before:  # the opening word has no context, and follows Zipf's law alone
-            return pool[None], self.lexicon.frequency[None, pool] / self.lexicon.frequency[pool].sum()
+            return pool[None], self.lexicon.frequency[None, pool] / self.lexicon.frequency[
+                pool
+            ].sum()
         words = self._candidates(before, pos, frame)
         low, high = TIERS[tier][0] + _MARGIN, min(TIERS[tier][1], np.log2(words.shape[1])) - _MARGIN
         require(
@@ -72,7 +76,9 @@ class Choices:
             "that slot, fewer frames with that verb, or the full lexicon.",
         )
         entropy = self._rng(before, pos, frame, tier).uniform(low, high, len(words))
-        return words, _geometric(np.interp(entropy, *_entropy_by_ratio(words.shape[1])), words.shape[1])
+        return words, _geometric(
+            np.interp(entropy, *_entropy_by_ratio(words.shape[1])), words.shape[1]
+        )
 
     def after(self, previous: np.ndarray, before: str, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
         """Words and probabilities [N, K] for `slot` after the N words `previous`."""

@@ -56,7 +56,9 @@ class Frame:
             all(isinstance(text, str) and text.isprintable() for text in texts) and all(texts[:3]),
             "name, verb, subject, core and extension must be text, and the first three not empty.",
         )
-        require(self.verb in CATEGORIES, f"the verb {self.verb!r} must be one of {list(CATEGORIES)}.")
+        require(
+            self.verb in CATEGORIES, f"the verb {self.verb!r} must be one of {list(CATEGORIES)}."
+        )
         require(
             isinstance(self.weight, int | float) and 0 < self.weight < 1e9,
             f"the weight {self.weight!r} must be a positive number.",
@@ -100,7 +102,9 @@ def _predicate(frame: Frame) -> tuple[Slot, ...]:
     return (Slot(frame.verb, "ACTION", "medium", frame.name), *_slots(frame.core))
 
 
-def _sentences(frame: Frame, complexity: str, frames: Sequence[Frame]) -> Iterator[tuple[Slot, ...]]:
+def _sentences(
+    frame: Frame, complexity: str, frames: Sequence[Frame]
+) -> Iterator[tuple[Slot, ...]]:
     noun, predicate = (Slot("NOUN", frame.subject, "high"),), _predicate(frame)
     for first, second in itertools.product(((), _DETERMINER), repeat=2):
         subject, rest = first + noun, _before_noun(second, predicate)

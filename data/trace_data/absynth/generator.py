@@ -26,7 +26,9 @@ def _choose_templates(
     After each block, templates that supply the tiers in arrears gain weight within their
     complexity. The shares of the complexities themselves never move.
     """
-    tiers = np.array([[sum(s.tier == tier for s in form.slots) for tier in TIERS] for form in forms])
+    tiers = np.array(
+        [[sum(s.tier == tier for s in form.slots) for tier in TIERS] for form in forms]
+    )
     surplus = tiers - tiers.sum(1, keepdims=True) * np.asarray(profile)
     kinds = np.array([list(COMPLEXITIES).index(form.complexity) for form in forms])
     base, mix = np.array([form.weight for form in forms]), np.array(list(COMPLEXITIES.values()))
@@ -40,7 +42,9 @@ def _choose_templates(
     return np.concatenate(chosen), np.array(used)
 
 
-def _fill(slots: Sequence[Slot], count: int, choices: Choices, rng: np.random.Generator) -> np.ndarray:
+def _fill(
+    slots: Sequence[Slot], count: int, choices: Choices, rng: np.random.Generator
+) -> np.ndarray:
     """Words [count, len(slots)] for one template."""
     opening, shares = choices.table("", slots[0].pos, slots[0].frame, slots[0].tier)
     words = [rng.choice(opening[0], count, p=shares[0])]
@@ -51,7 +55,9 @@ def _fill(slots: Sequence[Slot], count: int, choices: Choices, rng: np.random.Ge
     return np.stack(words, 1)
 
 
-def _probability(words: np.ndarray, index: int, before: str, slot: Slot, choices: Choices) -> np.ndarray:
+def _probability(
+    words: np.ndarray, index: int, before: str, slot: Slot, choices: Choices
+) -> np.ndarray:
     if not before:
         options, shares = choices.table("", slot.pos, slot.frame, slot.tier)
         return np.bincount(options[0], shares[0], len(choices.lexicon.words))[words[:, 0]]
@@ -60,7 +66,11 @@ def _probability(words: np.ndarray, index: int, before: str, slot: Slot, choices
 
 
 def _logprobs(
-    words: np.ndarray, slots: Sequence[Slot], forms: Sequence[Template], prior: np.ndarray, choices: Choices
+    words: np.ndarray,
+    slots: Sequence[Slot],
+    forms: Sequence[Template],
+    prior: np.ndarray,
+    choices: Choices,
 ) -> np.ndarray:
     """[N, len(slots) + 1], ending with that of stopping, for the sentences of one template.
 

@@ -42,12 +42,16 @@ class Lexicon:
     frequency: np.ndarray
     cluster: np.ndarray
 
-    def collocation(self, before: np.ndarray, after: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def collocation(
+        self, before: np.ndarray, after: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
         """Draw equation 6's strengths [len(before), len(after)]."""
         within = self.cluster[before, None] == self.cluster[after]
         draws = rng.random(within.shape, np.float32)
         (low, high), (other_low, other_high) = WITHIN_CLUSTER, ACROSS_CLUSTERS
-        return np.where(within, low + (high - low) * draws, other_low + (other_high - other_low) * draws)
+        return np.where(
+            within, low + (high - low) * draws, other_low + (other_high - other_low) * draws
+        )
 
 
 def make_lexicon(size: int, rng: np.random.Generator) -> Lexicon:

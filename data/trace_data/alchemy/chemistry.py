@@ -44,7 +44,9 @@ def chemistries() -> np.ndarray:
     for axes, directions in itertools.product(itertools.permutations(range(AXES)), signs):
         latent = (signs * directions)[:, axes]
         for look, best in itertools.product(_looks(latent), signs):
-            found.append(np.ravel_multi_index((*(look + 1).T, (latent @ best + 3) // 2), STONE_SHAPE))
+            found.append(
+                np.ravel_multi_index((*(look + 1).T, (latent @ best + 3) // 2), STONE_SHAPE)
+            )
     return np.array(found)
 
 
@@ -52,7 +54,9 @@ def chemistries() -> np.ndarray:
 def walks(hops: int) -> np.ndarray:
     """[W, hops + 2]: start corner, potions and end corner of every walk that revisits no stone."""
     found = []
-    for start, axes in itertools.product(range(CORNERS), itertools.product(range(AXES), repeat=hops)):
+    for start, axes in itertools.product(
+        range(CORNERS), itertools.product(range(AXES), repeat=hops)
+    ):
         path = list(itertools.accumulate(axes, lambda at, axis: at ^ 1 << axis, initial=start))
         if len(set(path)) == len(path):
             potions = [2 * axis + (at >> axis & 1) for axis, at in zip(axes, path[1:], strict=True)]

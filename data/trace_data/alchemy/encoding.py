@@ -3,27 +3,38 @@
 import numpy as np
 
 from trace_data.alchemy.chemistry import AXES, CORNERS, POTIONS, STONE_SHAPE, STONES, reward_level
-from trace_data.alchemy.episodes import Episodes
+from trace_data.alchemy.episodes import MAX_HOPS, Episodes
 from trace_data.alchemy.events import EVENTS, candidate_sets
 from trace_data.errors import require
 from trace_data.task import Split, Task
 
-ENCODINGS = ("features", "stones")
+ENCODINGS = ("features", "stones", "transitions")
 SUPPORT_ORDERS = ("fixed", "reshuffled")
 # Token 0 is padding. Then come the two separators, the potions and the feature values.
 _BECOMES, _NEXT, _FIRST_POTION = 1, 2, 3
 _FIRST_FEATURE = _FIRST_POTION + len(POTIONS) + np.cumsum([0, *STONE_SHAPE])
+# Where a whole transition is one token, its end stone and its later potions need ids of their own.
+_END_OFFSET = sum(STONE_SHAPE)
+_FIRST_LATER_POTION = _FIRST_FEATURE[-1] + _END_OFFSET
 _REWARDS = ("reward -3", "reward -1", "reward +1", "reward +15")
 
 
-def _tokens(stones: np.ndarray, transitions: np.ndarray, encoding: str, *, answer: bool) -> np.ndarray:
-    """[E, M, length] token ids, or [E, M, length, 4] feature ids with one token for each stone."""
+def _tokens(
+    stones: np.ndarray, transitions: np.ndarray, encoding: str, *, answer: bool
+) -> np.ndarray:
+    """[E, M, length] token ids, or [E, M, length, F] where a token is a sum of features."""
     start, end = (
-        np.stack(np.unravel_index(np.take_along_axis(stones, transitions[..., i], 1), STONE_SHAPE), -1)
+        np.stack(
+            np.unravel_index(np.take_along_axis(stones, transitions[..., i], 1), STONE_SHAPE), -1
+        )
         + _FIRST_FEATURE[:-1]
         for i in (0, -1)
     )
     potions = transitions[..., 1:-1] + _FIRST_POTION
+    if encoding == "transitions":
+        later = transitions[..., 2:-1] + len(POTIONS) * np.arange(potions.shape[2] - 1)
+        parts = [start, potions[..., :1], (end + _END_OFFSET) * answer, later + _FIRST_LATER_POTION]
+        return np.concatenate(parts, axis=2)[:, :, None].astype(np.int16)
     if encoding == "features":
         ones = np.ones_like(potions[..., :1])
         parts = [start, potions, _BECOMES * ones, end, _NEXT * ones]
@@ -35,6 +46,9 @@ def _tokens(stones: np.ndarray, transitions: np.ndarray, encoding: str, *, answe
 def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
     support = _tokens(episodes.stones, episodes.support, encoding, answer=True)
     queries = _tokens(episodes.stones, episodes.queries, encoding, answer=False)
+    if encoding == "transitions":
+        most = max(support.shape[3], queries.shape[3])
+        support, queries = (np.pad(x, [(0, 0)] * 3 + [(0, most - x.shape[3])]) for x in (support, queries))
     count, trunk = len(support), support.shape[1] * support.shape[2]
     inputs = np.concatenate([x.reshape(count, -1, *x.shape[3:]) for x in (support, queries)], 1)
     branches = np.pad(np.repeat(1 + np.arange(queries.shape[1]), queries.shape[2]), (trunk, 0))
@@ -61,7 +75,7 @@ def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
 def alchemy_task(
     train: Episodes, val: Episodes, *, encoding: str = "features", support_order: str = "fixed"
 ) -> Task:
-    """`features` is the paper's encoding; `stones` has one token for a stone and no separators."""
+    """`features` is the paper's encoding. `stones` and `transitions` have one token for each."""
     require(encoding in ENCODINGS, f"Unknown encoding {encoding!r}. Choose from {ENCODINGS}.")
     require(support_order in SUPPORT_ORDERS, f"support_order must be one of {SUPPORT_ORDERS}.")
     require(
@@ -83,7 +97,7 @@ def alchemy_task(
         name=f"Alchemy {train.kind}" + (f", {max(train.hops)} hops" if max(train.hops) > 1 else ""),
         labels={"answer_corner": corners, "reward": _REWARDS},
         events=EVENTS[train.kind],
-        vocabulary=int(_FIRST_FEATURE[-1]),
+        vocabulary=int(_FIRST_LATER_POTION + (MAX_HOPS - 1) * len(POTIONS) if encoding == "transitions" else _FIRST_FEATURE[-1]),
         classes=STONES,
         notes=[leak] if shared else [],
     )

@@ -68,7 +68,9 @@ def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
                 for stone, side in zip((start, end), ends, strict=True):
                     consistent &= side is None or sides.setdefault((stone, axis), side) == side
                 if not consistent:
-                    raise _BadTransition(text, "contradicts the rest of the episode. Mend or remove it.")
+                    raise _BadTransition(
+                        text, "contradicts the rest of the episode. Mend or remove it."
+                    )
         stones = {stone for transition in transitions for stone in (transition[0], transition[-1])}
         if len(sides) == known:
             break
@@ -84,7 +86,9 @@ def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
 def _episode(record: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     require(
         isinstance(record, dict)
-        and all(isinstance(record.get(part), list) and record[part] for part in ("support", "query")),
+        and all(
+            isinstance(record.get(part), list) and record[part] for part in ("support", "query")
+        ),
         "it needs the lists `support` and `query`, neither empty.",
     )
     texts = record["support"] + record["query"]
@@ -102,7 +106,9 @@ def _episode(record: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def holds_episodes(document: Document) -> bool:
-    return document.text.lstrip()[0] == "{" and bool(re.search(r'"episodes"\s*:\s*\{', document.text))
+    return document.text.lstrip()[0] == "{" and bool(
+        re.search(r'"episodes"\s*:\s*\{', document.text)
+    )
 
 
 def episodes_of(document: Document) -> Episodes:
@@ -121,7 +127,9 @@ def episodes_of(document: Document) -> Episodes:
                 "to a file.",
             )
         except DataError as error:
-            line = document.line_of(name, *[error.text] if isinstance(error, _BadTransition) else [])
+            line = document.line_of(
+                name, *[error.text] if isinstance(error, _BadTransition) else []
+            )
             raise document.error(line, f"episode {ascii(name)[:40]}: {error}") from None
     return Episodes(*map(np.array, zip(*episodes, strict=True)))
 
@@ -156,13 +164,17 @@ def episodes_json(episodes: Episodes, split: str) -> str:
     for index, stones in enumerate(episodes.stones.tolist()):
         record = records[str(index)] = {}
         for part, rows in (("support", episodes.support), ("query", episodes.queries)):
-            walked = [(a, [POTIONS[p] for p in potions], b) for a, *potions, b in rows[index].tolist()]
+            walked = [
+                (a, [POTIONS[p] for p in potions], b) for a, *potions, b in rows[index].tolist()
+            ]
             record[part] = [
-                f"{names[stones[a]]} {' '.join(potions)} -> {names[stones[b]]}" for a, potions, b in walked
+                f"{names[stones[a]]} {' '.join(potions)} -> {names[stones[b]]}"
+                for a, potions, b in walked
             ]
             record[f"{part}_num_generated"] = len(walked)
             record[f"{part}_samples_info"] = [
-                {"start_node": nodes[a], "end_node": nodes[b], "potions": potions} for a, potions, b in walked
+                {"start_node": nodes[a], "end_node": nodes[b], "potions": potions}
+                for a, potions, b in walked
             ]
     metadata = {
         "num_episodes": len(records),

@@ -1,0 +1,220 @@
+"""A signal's `Plot` as a figure or a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colors, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from trace_analysis.metrics import Key, Metrics
+from trace_analysis.report import style
+from trace_analysis.report.page import Cell, Page
+from trace_analysis.report.style import Timeline
+from trace_analysis.signal import Plot
+
+_MAX_LINES, _MAX_PANELS = 16, 24
+_COLUMNS = ("metric", "split", "layer", "label")
+
+
+def _keys(metrics: Metrics, signal: str, name: str) -> list[Key]:
+    name = name.removesuffix("@first")
+    own = [key for key in metrics if key[:2] == (signal, name)]
+    return own or [key for key in metrics if f"{key.signal}:{key.metric}" == name]
+
+
+def _words(metric: str) -> str:
+    words = metric.rpartition("/")[2].replace("_", " ").replace("@first", " at the first step")
+    return {"bleu": "BLEU", "llc": "LLC", "r hat": "R-hat"}.get(words, words.replace("f1", "F1"))
+
+
+def _name(key: Key, columns: Sequence[str]) -> str:
+    parts = (
+        _words(key.metric) if column == "metric" else getattr(key, column) for column in columns
+    )
+    return ", ".join(filter(None, parts))
+
+
+def _by_panel(keys: Sequence[Key], plot: Plot) -> dict[str, list[Key]]:
+    panels: dict[str, list[Key]] = {}
+    for key in keys:
+        panels.setdefault(_name(key, plot.panels), []).append(key)
+    return dict(list(panels.items())[:_MAX_PANELS])
+
+
+def _varying(groups: Sequence[Sequence[Key]], among: Sequence[str] = _COLUMNS) -> list[str]:
+    return [c for c in among if any(len({getattr(key, c) for key in keys}) > 1 for keys in groups)]
+
+
+def _belongs(reference: Key, key: Key) -> bool:
+    return all(own in ("", other) for own, other in zip(reference[2:], key[2:], strict=True))
+
+
+def _log_scale(axes: Axes, values: np.ndarray) -> None:
+    values = values[np.isfinite(values)]
+    if len(values) and values.min() > 0 and values.max() > 8 * values.min():
+        axes.set_yscale("log")
+        axes.set_ylim(values.min() / 1.3, values.max() * 1.3)
+        if values.max() < 100 * values.min():
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        style.plain_ticks(axes.yaxis)
+
+
+def _lines(
+    metrics: Metrics,
+    signal: str,
+    plot: Plot,
+    keys: list[Key],
+    time: Timeline,
+    seeds: Sequence[Metrics],
+) -> tuple[Figure, str]:
+    panels = _by_panel(keys, plot)
+    columns = _varying(list(panels.values()))
+    heights = {_name(k, columns): np.nanmax(metrics[k].values, initial=-np.inf) for k in keys}
+    highest = set(sorted(heights, key=lambda name: -heights[name])[:_MAX_LINES])
+    looks = {name: style.line_style(i) for i, name in enumerate(n for n in heights if n in highest)}
+    entries: dict[str, Any] = {
+        n: Line2D([], [], **look) for n, look in looks.items() if len(looks) > 1
+    }
+    references = {
+        key: own for name, own in plot.references.items() for key in _keys(metrics, signal, name)
+    }
+    figure, grid = style.panel_grid(len(panels))
+    for axes, (title, members) in zip(grid, panels.items(), strict=True):
+        members, guides = [key for key in members if _name(key, columns) in looks], {}
+        for key in members:
+            look = looks[_name(key, columns)]
+            for series in (seed[key] for seed in seeds if key in seed):
+                axes.plot(
+                    series.steps / time.steps_per_unit,
+                    series.values,
+                    **look,
+                    alpha=0.25,
+                    linewidth=0.7,
+                )
+            entries |= style.draw_series(axes, metrics[key], time, **look)
+            guides |= {
+                reference: look["color"] if own else style.GREY
+                for reference, own in references.items()
+                if own in ("", key.metric) and _belongs(reference, key)
+            }
+        for key, colour in guides.items():
+            axes.plot(
+                metrics[key].steps / time.steps_per_unit,
+                metrics[key].values,
+                "--",
+                color=colour,
+                linewidth=0.9,
+            )
+            entries[_words(key.metric).partition("(")[0]] = Line2D(
+                [], [], color=style.GREY, linestyle="--", linewidth=0.9
+            )
+        if plot.log_y:
+            _log_scale(axes, np.concatenate([metrics[key].values for key in (*members, *guides)]))
+        style.time_axis(axes, time)
+        axes.set_ylabel(style.short(plot.y or (title[:1].upper() + title[1:])))
+        axes.set_title(style.short(title) if plot.y else "")
+    style.legend(figure, entries)
+    cut = (
+        f"The {_MAX_LINES} highest of {len(heights)} lines are drawn."
+        if len(heights) > _MAX_LINES
+        else ""
+    )
+    return figure, cut
+
+
+def _heatmap(metrics: Metrics, plot: Plot, keys: list[Key], time: Timeline) -> Figure:
+    panels = _by_panel(keys, plot)
+    figure, grid = style.panel_grid(len(panels))
+    values = np.concatenate([metrics[key].values for key in keys])
+    if plot.log_y and (positive := values[values > 0]).size:
+        scale: colors.Normalize = colors.LogNorm(
+            max(positive.min(), 1e-8 * positive.max()), positive.max()
+        )
+    else:
+        scale = colors.Normalize(np.nanmin(values, initial=1), np.nanmax(values, initial=0))
+    for axes, (title, members) in zip(grid, panels.items(), strict=True):
+        steps = np.unique(np.concatenate([metrics[key].steps for key in members]))
+        image = np.full((len(members), len(steps)), np.nan)
+        for row, key in zip(image, members, strict=True):
+            row[np.searchsorted(steps, metrics[key].steps)] = metrics[key].values
+        used = np.flatnonzero((image > scale.vmin).any(1) if plot.log_y else np.ones(len(image)))
+        shown = slice(used.min(), used.max() + 1) if used.size else slice(None)
+        drawn = axes.imshow(
+            image[shown],
+            origin="lower",
+            aspect="auto",
+            norm=scale,
+            cmap="viridis",
+            interpolation="none",
+        )
+        names = (
+            [style.number(s / time.steps_per_unit) for s in steps],
+            [k.label for k in members[shown]],
+        )
+        for axis, labels, most in zip((axes.xaxis, axes.yaxis), names, (5, 9), strict=True):
+            at = np.unique(np.linspace(0, len(labels) - 1, most).round().astype(int))
+            axis.set_ticks(at, [style.short(labels[i], 16) for i in at])
+        axes.grid(False)
+        axes.set(
+            xlabel=f"{time.unit.capitalize()} (a column for each checkpoint)",
+            ylabel=plot.y,
+            title=style.short(title),
+        )
+    style.plain_ticks(figure.colorbar(drawn, ax=grid, label=_words(plot.metrics[0])).ax.yaxis)
+    return figure
+
+
+def cell(metrics: Metrics, key: Key, at: int = -1) -> Cell:
+    series = metrics[key]
+    return Cell(
+        float(series.values[at]), float(series.errors[at]), series.notes.get(series.steps[at], "")
+    )
+
+
+def _tables(page: Page, metrics: Metrics, signal: str, plot: Plot) -> None:
+    columns = {name: keys for name in plot.metrics if (keys := _keys(metrics, signal, name))}
+    for panel, members in _by_panel(next(iter(columns.values())), plot).items():
+        naming = _varying([members], _COLUMNS[1:]) or ["split"]
+        rows = []
+        for member in members:
+            row: list[Any] = [_name(member, naming)]
+            for name, keys in columns.items():
+                key = next((key for key in keys if _belongs(key, member)), None)
+                row.append(
+                    "" if key is None else cell(metrics, key, 0 if name.endswith("@first") else -1)
+                )
+            rows.append(row)
+        title = ", ".join(filter(None, (plot.title, panel)))
+        page.table(
+            title, [", ".join(naming), *map(_words, columns)], rows, folded=bool(plot.panels)
+        )
+
+
+def add_plot(
+    page: Page,
+    metrics: Metrics,
+    signal: str,
+    plot: Plot,
+    time: Timeline,
+    seeds: Sequence[Metrics] = (),
+) -> None:
+    """Nothing is added if none of its metrics was measured. `seeds` are drawn faintly behind."""
+    keys = [key for name in plot.metrics for key in _keys(metrics, signal, name)]
+    if not keys:
+        return
+    if plot.kind == "table":
+        _tables(page, metrics, signal, plot)
+        return
+    figure, cut = (
+        (_heatmap(metrics, plot, keys, time), "")
+        if plot.kind == "heatmap"
+        else _lines(metrics, signal, plot, keys, time, seeds)
+    )
+    notes = sorted(
+        {note for key in keys for text in metrics[key].notes.values() for note in text.split("; ")}
+    )
+    marked = f"Marked values: {'; '.join(notes)}." if notes else ""
+    page.figure(plot.title, figure, " ".join(filter(None, (plot.caption, cut, marked))))

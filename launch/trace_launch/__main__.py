@@ -1,0 +1,3 @@
+from trace_launch.cli import main
+
+main()

@@ -1,0 +1,104 @@
+"""From settings to a task and a model."""
+
+from pathlib import Path
+
+from trace_analysis.imports import import_function
+from trace_data import (
+    FRAMES,
+    Sentence,
+    Task,
+    alchemy_task,
+    generate_corpus,
+    generate_episodes,
+    language_task,
+    read_corpus,
+    read_episodes,
+)
+from trace_data.absynth.frames import read_frames
+from trace_data.alchemy.episodes import KINDS, Episodes
+from trace_data.task import at_last_position
+from trace_jax import Model
+from trace_jax.errors import require
+from trace_jax.settings import unknown
+from trace_jax.transformer import transformer
+from trace_launch.config import Config, DataConfig, listed
+
+
+def source_of(data: DataConfig) -> str:
+    """`own`, `alchemy` or `language`."""
+    given = [
+        flag
+        for flag, on in (
+            ("--corpus", data.corpus),
+            ("--episodes", data.episodes),
+            ("--task", ":" in data.task),
+        )
+        if on
+    ]
+    require(len(given) < 2, f"Give only one of {' and '.join(given)}.")
+    if ":" in data.task:
+        return "own"
+    if data.task not in ("absynth", *KINDS):
+        raise unknown("task", data.task, ("absynth", *KINDS))
+    return "alchemy" if data.episodes or (data.task in KINDS and not data.corpus) else "language"
+
+
+def build_sentences(data: DataConfig) -> list[Sentence]:
+    if data.corpus:
+        return read_corpus(data.corpus)
+    frames = read_frames(data.frames) if data.frames else FRAMES
+    return generate_corpus(data.sentences, lexicon=data.lexicon, frames=frames, seed=data.data_seed)
+
+
+def build_episodes(data: DataConfig) -> tuple[Episodes, Episodes]:
+    if not data.episodes:
+        return generate_episodes(data.task, data.hops, data.data_seed)
+    paths = listed(data.episodes)
+    require(len(paths) == 2, f"--episodes takes two files, as TRAIN,VAL; it got {len(paths)}.")
+    return read_episodes(paths[0]), read_episodes(paths[1])
+
+
+def build_task(config: Config) -> Task:
+    data = config.data
+    if source_of(data) == "alchemy":
+        return alchemy_task(
+            *build_episodes(data), encoding=data.encoding, support_order=data.support_order
+        )
+    if source_of(data) == "language":
+        return language_task(
+            build_sentences(data),
+            objective=data.objective,
+            max_words=data.max_words,
+            max_vocabulary=data.max_vocabulary,
+            seed=data.data_seed,
+            name=Path(data.corpus).name or "ABSynth",
+        )
+    task = import_function(data.task)()
+    require(
+        isinstance(task, Task),
+        f"{data.task} must return a trace_data.Task, not {type(task).__name__}.",
+    )
+    if config.run.model:
+        return task
+    require(
+        task.vocabulary and task.classes and task.splits["train"].inputs.ndim in (2, 3),
+        "The built-in transformer needs token ids [examples, positions] and integer targets. "
+        "For this task, give your own --model.",
+    )
+    return at_last_position(task) if task.splits["train"].weights.ndim == 1 else task
+
+
+def build_model(config: Config, task: Task) -> Model:
+    if not config.run.model:
+        return transformer(config.transformer, task.vocabulary, task.classes)
+    model = import_function(config.run.model)(task)
+    require(
+        isinstance(model, Model),
+        f"{config.run.model} must return a trace_jax.Model. Wrap your network with "
+        "trace_jax.from_linen, from_nnx or from_function.",
+    )
+    require(
+        model.init or config.run.checkpoints,
+        "Training needs a model with `init`. Give one, or --checkpoints.",
+    )
+    return model

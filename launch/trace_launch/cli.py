@@ -1,0 +1,52 @@
+"""The entry point: one message and an exit status for whatever a user can mend."""
+
+import errno
+import os
+import sys
+from collections.abc import Sequence
+
+from trace_launch import interruption, runtime
+from trace_launch.console import say
+
+
+def execute(words: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    # Imported here, so that `main` can set the process up before JAX starts.
+    from trace_data import DataError
+    from trace_jax import TraceError
+    from trace_jax.settings import unknown
+    from trace_jax.training import Diverged
+    from trace_launch import commands, flags
+
+    try:
+        if not words or {"--help", "-h", "--helpfull"} & set(words) or words[0] == "help":
+            print(flags.help_text(next((word for word in words if word in flags.COMMANDS), None)))
+            return commands.OK if words else commands.REFUSED
+        if words[0] not in flags.COMMANDS:
+            raise unknown("command", words[0], flags.COMMANDS)
+        given, arguments = flags.parse(words[0], words[1:])
+        runtime.join_hosts(given)
+        return flags.COMMANDS[words[0]].function(given, *arguments)
+    except (TraceError, DataError) as error:
+        say(f"error: {error}")
+        return commands.FAILED if isinstance(error, Diverged) else commands.REFUSED
+    except OSError as error:
+        if error.errno is None:
+            raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space" if full else "Mend that"
+        say(
+            f"error: {error}. {remedy}, then repeat the command: it goes on from the last good point."
+        )
+        return commands.FAILED
+
+
+def main() -> None:
+    runtime.configure_process()
+    try:
+        with interruption.raising():
+            sys.exit(execute(sys.argv[1:]))
+    except interruption.Interrupted as interrupted:
+        say(f"Stopped by {interrupted}. Repeat the command to go on.")
+        # All that matters is on disk, and a worker may be deep in a long computation.
+        os._exit(128 + interrupted.number)

@@ -1,0 +1,189 @@
+"""The commands. Each takes the parsed flags and its arguments, and returns the exit status."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+from trace_analysis import write_tensorboard
+from trace_analysis.folder import RunFolder, atomic_write
+from trace_analysis.report import write_comparison, write_report
+from trace_data.alchemy import published
+from trace_data.corpus import assign_splits, describe_corpus, json_lines
+from trace_data.corpus_readers import corpus_of
+from trace_data.files import read_document
+from trace_jax import trees
+from trace_jax.errors import require
+from trace_launch import building, driver, freezing, pipeline, sweeping
+from trace_launch.config import FIELDS, listed, make_config
+from trace_launch.console import say
+from trace_launch.experiment import Experiment, Request, plan
+from trace_launch.presets import preset
+
+OK, FAILED, REFUSED, DAMAGED = range(4)
+_ALL_LANES = 64
+Flags = dict[str, Any]  # only those that the user gave
+T = TypeVar("T")
+
+
+def _pairs(flags: Flags, name: str, example: str) -> dict[str, str]:
+    items = flags.get(name, ())
+    for item in items:
+        require("=" in item, f"--{name}={item} must read --{name}={example}.")
+    return dict(item.split("=", 1) for item in items)
+
+
+def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
+    changes = {
+        name: value for name, value in flags.items() if name in FIELDS and name not in without
+    }
+    if changes.get("checkpoints"):
+        changes["checkpoints"] = str(Path(changes["checkpoints"]).expanduser().resolve())
+    signals = listed(flags["signals"]) if "signals" in flags else None
+    require(signals != [], "--signals is empty. Name some, or use `trace-jax train`.")
+    settings = _pairs(
+        {"set": [part for item in flags.get("set", ()) for part in listed(item)]},
+        "set",
+        "curvature.k=5",
+    )
+    return Request(flags.get("preset"), changes, signals, settings)
+
+
+def _settings(kind: type[T], flags: Flags) -> T:
+    return kind(**{f.name: flags[f.name] for f in dataclasses.fields(kind) if f.name in flags})  # type: ignore[arg-type]
+
+
+def _out(flags: Flags) -> Path:
+    require(flags.get("out"), "Say where to write, with --out=DIR.")
+    return Path(flags["out"]).expanduser().resolve()
+
+
+def _together(flags: Flags) -> int:
+    require(flags.get("together", 1) >= 1, "--together must be at least 1.")
+    return flags.get("together", 1 if jax.default_backend() == "cpu" else _ALL_LANES)
+
+
+def _existing(path: str) -> RunFolder:
+    folder = RunFolder.at(path)
+    folder.manifest()
+    return folder
+
+
+def _trained(flags: Flags) -> Experiment:
+    experiment = plan(RunFolder(_out(flags)), _request(flags))
+    task = experiment.study.task
+    if driver.is_writer():
+        size = trees.count(experiment.study.like["params"])
+        say(f"{task.name}: {len(task.splits['train']):,} training examples, {size:,} parameters.")
+        for note in task.notes:
+            say(note)
+    for error in pipeline.train([experiment]).values():
+        raise error
+    return experiment
+
+
+def run(flags: Flags) -> int:
+    """Make the data, train, replay and report. Run again, it goes on where it stopped."""
+    report, sound = pipeline.analyse(_trained(flags))
+    print(report)
+    return OK if sound else DAMAGED
+
+
+def train(flags: Flags) -> int:
+    """Make the data and train."""
+    print(_trained(flags).folder.path)
+    return OK
+
+
+def replay(flags: Flags, folder: str) -> int:
+    """Measure signals on a run's checkpoints; only what is missing is computed."""
+    index = pipeline.measure(plan(_existing(folder), _request(flags)))
+    print(RunFolder.at(folder).path / "metrics.csv")
+    return DAMAGED if index.damaged else OK
+
+
+def report(flags: Flags, *folders: str) -> int:
+    """Write a run's report, or compare several runs. A sweep's folder stands for its runs."""
+    runs: list[RunFolder] = []
+    for given in map(RunFolder.at, folders):
+        inside = [] if given.exists else sorted(given.path.glob("*/run.json"))
+        runs += [RunFolder(path.parent) for path in inside] or [_existing(str(given.path))]
+    runs = list(dict.fromkeys(runs))
+    for one in runs if flags.get("tensorboard") else ():
+        write_tensorboard(one.path, Path(flags["tensorboard"]) / one.path.name)
+    if len(runs) == 1:
+        require("out" not in flags, "One run's report goes into its own folder; leave out --out.")
+        print(write_report(runs[0]))
+    else:
+        parent = Path(os.path.commonpath([one.path for one in runs]))
+        beside = parent if len(folders) == 1 else parent / "comparison"
+        print(write_comparison(runs, _out(flags) if "out" in flags else beside))
+    return OK
+
+
+def freeze(flags: Flags, folder: str) -> int:
+    """Fork a finished run with one layer frozen at a time, and report each layer's window."""
+    settings = _settings(freezing.FreezeConfig, flags)
+    experiment = plan(_existing(folder), _request(flags, without=["stages"]))
+    freezing.freeze(experiment, settings, _together(flags))
+    print(write_report(experiment.folder))
+    return OK
+
+
+def sweep(flags: Flags) -> int:
+    """Run a grid of sizes, ablations, seeds or any settings, and compare the runs."""
+    settings, grid = _settings(sweeping.SweepConfig, flags), _pairs(flags, "grid", "hops=2,3")
+    comparison, failures = sweeping.sweep(
+        _out(flags), _request(flags), settings, grid, _together(flags)
+    )
+    for name, cause in failures.items():
+        say(f"failed: {name}: {cause}")
+    if comparison:
+        print(comparison)
+    return FAILED if failures else OK
+
+
+def generate(flags: Flags) -> int:
+    """Write the data only: corpus.jsonl, or Alchemy's train.json and val.json."""
+    # Here there is only data to seed, so --seed does what --data_seed does.
+    changes = {"data_seed": flags.get("seed", 0), **_request(flags).changes}
+    out, data = _out(flags), make_config(preset(flags.get("preset", "quick")).config, changes).data
+    require(
+        building.source_of(data) != "own",
+        "generate writes ABSynth or Alchemy data, not your own task.",
+    )
+    if building.source_of(data) == "alchemy":
+        splits = zip(("train", "val"), building.build_episodes(data), strict=True)
+        files = {
+            out / f"{name}.json": published.episodes_json(episodes, name)
+            for name, episodes in splits
+        }
+    else:
+        sentences = building.build_sentences(data)
+        sentences = sentences if sentences[0].split else assign_splits(sentences, data.data_seed)
+        files = {out / "corpus.jsonl": "".join(json_lines(sentences))}
+    for path, text in files.items():
+        require(
+            not path.exists() or path.read_bytes() == text.encode(),
+            f"{path} holds other data. Nothing was changed. Give a new --out folder.",
+        )
+    for path, text in files.items():
+        with atomic_write(path) as file:
+            file.write(text)
+        print(path)
+    return OK
+
+
+def inspect(flags: Flags, file: str) -> int:
+    """Print, as JSON, what is read from a corpus or an episode file."""
+    document = read_document(file)
+    if published.holds_episodes(document):
+        facts = published.describe_episodes(published.episodes_of(document))
+    else:
+        facts = describe_corpus(corpus_of(document))
+    print(json.dumps(facts, indent=1))
+    return OK

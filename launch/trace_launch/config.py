@@ -1,0 +1,138 @@
+"""All settings of a run. Each field is a flag, and an entry of `config` in `run.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from trace_analysis.findings.stages import parse_stages
+from trace_data.absynth.lexicon import SIZES as LEXICONS
+from trace_data.alchemy.encoding import ENCODINGS, SUPPORT_ORDERS
+from trace_data.alchemy.episodes import MAX_HOPS
+from trace_data.language import MAX_WORDS, OBJECTIVES
+from trace_jax.errors import require
+from trace_jax.optimiser import TrainConfig
+from trace_jax.settings import Settings, parse_like, setting, unknown
+from trace_jax.transformer import TransformerConfig
+
+SIZES = {
+    "small": {"layers": 1, "width": 64, "heads": 2, "ffn": 128},
+    "medium": {"layers": 2, "width": 96, "heads": 3, "ffn": 384},
+    "large": {"layers": 3, "width": 128, "heads": 4, "ffn": 512},
+}
+ABLATIONS: dict[str, dict[str, int]] = {
+    "none": {},
+    "no_ffn": {"ffn": 0},
+    "single_head": {"heads": 1},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(Settings):
+    task: str = setting(
+        "absynth", "absynth, withheld, composition, decomposition, or your module:function."
+    )
+    data_seed: int = setting(0, "Seed of the generated data and of the splits.", least=0)
+    corpus: str = setting(
+        "", "A text, JSON Lines, JSON or CoNLL-U file to use in place of ABSynth."
+    )
+    objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
+    sentences: int = setting(25_000, "ABSynth sentences to generate.", least=10, below=10**7)
+    lexicon: str = setting("full", "ABSynth's 9,000 words, or 600.", choices=LEXICONS)
+    frames: str = setting("", "A JSON file of ABSynth frames to add.")
+    max_words: int = setting(
+        64, "Longer sentences are cut into pieces.", least=1, below=MAX_WORDS + 1
+    )
+    max_vocabulary: int = setting(10_000, "Rarer words become the unknown token.", least=1)
+    episodes: str = setting(
+        "", "TRAIN,VAL files of Alchemy episodes to use in place of generated ones."
+    )
+    hops: int = setting(
+        2, "Potions in a composition query or a decomposition support.", least=2, below=MAX_HOPS + 1
+    )
+    encoding: str = setting(
+        "features", "What one token is; the paper has features.", choices=ENCODINGS
+    )
+    support_order: str = setting(
+        "fixed", "Whether a support is reordered at each use.", choices=SUPPORT_ORDERS
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Settings):
+    seed: int = setting(0, "Seed of the weights, the batches and dropout.", least=0, below=2**31)
+    steps: int = setting(0, "Steps to train. Raise it to extend a run.", least=0, below=2**31)
+    epochs: int = setting(0, "The length in epochs, where steps is not given.", least=0)
+    model: str = setting(
+        "", "Your module:function from a task to a Model, in place of the transformer."
+    )
+    size: str = setting("", "One of TRACE's models.", choices=("", *SIZES))
+    ablation: str = setting("none", "A part to take out of the transformer.", choices=ABLATIONS)
+    time_unit: str = setting(
+        "step", "What the cadences and the report count in.", choices=("step", "epoch")
+    )
+    checkpoint_every: int = setting(500, "Time between checkpoints.", least=1)
+    early_checkpoints: int = setting(
+        8, "Log-spaced checkpoints before the first regular one.", least=0, below=1000
+    )
+    state_every: int = setting(
+        10, "Keep the optimiser's state at every n-th checkpoint; 0 for none.", least=0
+    )
+    measure_every: int = setting(
+        0, "Time between measurements of the stages; 0 is at checkpoints.", least=0
+    )
+    stages: str = setting(
+        "", "Thresholds to time, with commas, such as 'performance/token_accuracy>=0.9'."
+    )
+    stop_early: bool = setting(False, "Stop once every stage is complete.")
+    checkpoints: str = setting(
+        "", "A folder of your own checkpoints to replay; nothing is trained."
+    )
+    subtree: str = setting("", "Where in those the parameters are, if that is ambiguous.")
+
+
+def listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+SECTIONS = {
+    "data": DataConfig,
+    "run": RunConfig,
+    "transformer": TransformerConfig,
+    "training": TrainConfig,
+}
+FIELDS = {
+    field.name: field for section in SECTIONS.values() for field in dataclasses.fields(section)
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    data: DataConfig
+    run: RunConfig
+    transformer: TransformerConfig
+    training: TrainConfig
+
+    def flat(self) -> dict[str, Any]:
+        return {k: v for section in dataclasses.asdict(self).values() for k, v in section.items()}
+
+
+def make_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """`base` is a preset or a stored config. `changes` may still be text from the command line."""
+    for name in changes.keys() - FIELDS.keys():
+        raise unknown("setting", name, FIELDS)
+    changes = {
+        name: parse_like(FIELDS[name].default, name, value) for name, value in changes.items()
+    }
+    require(not {"steps", "epochs"} <= changes.keys(), "Give --steps or --epochs, not both.")
+    length = {"steps": 0, "epochs": 0} if {"steps", "epochs"} & changes.keys() else {}
+    flat = {**base, **SIZES.get(changes.get("size", ""), {}), **length, **changes}
+    flat |= ABLATIONS.get(flat.get("ablation", ""), {})
+    config = Config(
+        *(
+            section(**{f.name: flat[f.name] for f in dataclasses.fields(section) if f.name in flat})
+            for section in SECTIONS.values()
+        )
+    )
+    require(config.run.steps or config.run.epochs, "A run needs --steps or --epochs of at least 1.")
+    parse_stages(config.run.stages)
+    return config

@@ -1,0 +1,172 @@
+"""Each command's absl flags and help, drawn from the settings' own descriptions."""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from absl import flags as absl_flags
+
+from trace_analysis import signals
+from trace_jax import TraceError
+from trace_jax.settings import parse_like, unknown
+from trace_launch import commands
+from trace_launch.config import FIELDS, SECTIONS
+from trace_launch.freezing import FreezeConfig
+from trace_launch.presets import PRESETS
+from trace_launch.sweeping import SweepConfig
+
+
+class Flag(NamedTuple):
+    name: str
+    like: Any  # a value of its type; a list if it may be repeated
+    description: str
+
+
+class Command(NamedTuple):
+    function: Callable[..., int]
+    arguments: str
+    flags: Sequence[Flag]
+
+
+def _from_fields(fields: Sequence[dataclasses.Field[Any]]) -> list[Flag]:
+    def described(field: dataclasses.Field[Any]) -> str:
+        choices = ", ".join(filter(None, field.metadata["choices"]))
+        return field.metadata["description"] + (f" One of: {choices}." if choices else "")
+
+    return [Flag(field.name, field.default, described(field)) for field in fields]
+
+
+_WHERE = [
+    Flag("preset", "", "The settings to start from. Default: the folder's own, else quick."),
+    Flag("out", "", "The folder to write."),
+]
+_SIGNALS = [
+    Flag(
+        "signals",
+        "",
+        "What to measure, with commas: names from the list below, or module:function.",
+    ),
+    Flag("set", [], "A signal's setting, such as curvature.k=5. May be repeated."),
+]
+_TOGETHER = Flag(
+    "together", 0, "Runs to train as one vmapped program. Default: 1 on a CPU, all elsewhere."
+)
+_HOSTS = [
+    Flag(
+        "coordinator",
+        "",
+        "HOST:PORT of the first of several hosts that share each batch, or 'auto' under Slurm.",
+    ),
+    Flag("hosts", 0, "How many processes there are."),
+    Flag("host_index", 0, "Which this one is, from 0."),
+]
+_CONFIG = _from_fields(list(FIELDS.values()))
+_OWN_CODE = _from_fields([FIELDS[name] for name in ("model", "checkpoints", "subtree")])
+COMMANDS = {
+    "run": Command(commands.run, "", [*_WHERE, *_SIGNALS, *_CONFIG]),
+    "train": Command(commands.train, "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
+    "replay": Command(commands.replay, "DIR", [*_SIGNALS, *_OWN_CODE]),
+    "report": Command(
+        commands.report,
+        "DIR...",
+        [
+            Flag("out", "", "Where a comparison goes."),
+            Flag("tensorboard", "", "Also write TensorBoard events here."),
+        ],
+    ),
+    "freeze": Command(
+        commands.freeze,
+        "DIR",
+        [*_from_fields(dataclasses.fields(FreezeConfig)), _TOGETHER, _OWN_CODE[0], *_SIGNALS],
+    ),
+    "sweep": Command(
+        commands.sweep,
+        "",
+        [
+            *_WHERE,
+            *_from_fields(dataclasses.fields(SweepConfig)),
+            Flag("grid", [], "Another axis, such as hops=2,3,4,5. May be repeated."),
+            _TOGETHER,
+            *_SIGNALS,
+            *_CONFIG,
+        ],
+    ),
+    "generate": Command(
+        commands.generate,
+        "",
+        [*_WHERE, *_from_fields([*dataclasses.fields(SECTIONS["data"]), FIELDS["seed"]])],
+    ),
+    "inspect": Command(commands.inspect, "FILE", []),
+}
+
+
+def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The flags that were given, and the other arguments."""
+    command, values = COMMANDS[name], absl_flags.FlagValues()
+    for flag in command.flags:
+        kinds: dict[type, Any] = {
+            bool: absl_flags.DEFINE_boolean,
+            list: absl_flags.DEFINE_multi_string,
+        }
+        kinds.get(type(flag.like), absl_flags.DEFINE_string)(
+            flag.name, None, flag.description, flag_values=values
+        )
+    try:
+        arguments = values([name, *words])[1:]
+    except absl_flags.UnrecognizedFlagError as error:
+        if not command.flags or error.flagname in FIELDS:
+            raise TraceError(
+                f"`{name}` does not take --{error.flagname}. See `trace-jax {name} --help`."
+            ) from None
+        raise unknown(
+            "flag", f"--{error.flagname}", [f"--{flag.name}" for flag in command.flags]
+        ) from None
+    except absl_flags.Error as error:
+        raise TraceError(f"{error}. See `trace-jax {name} --help`.") from None
+    wanted = len(command.arguments.split())
+    if len(arguments) < wanted or (
+        len(arguments) > wanted and not command.arguments.endswith("...")
+    ):
+        usage = f"trace-jax {name} {command.arguments}".strip()
+        raise TraceError(f"Usage: {usage} [--flag=value ...]. It got the arguments {arguments}.")
+    given = [flag for flag in command.flags if values[flag.name].present]
+    return {
+        flag.name: parse_like(flag.like, f"--{flag.name}", values[flag.name].value)
+        for flag in given
+    }, arguments
+
+
+def _summary(function: Callable[..., Any]) -> str:
+    return (inspect.getdoc(function) or "").partition("\n")[0]
+
+
+def _listing(title: str, entries: dict[str, str]) -> str:
+    lines = (
+        textwrap.fill(text, 100, initial_indent=f"  {name:<23} ", subsequent_indent=" " * 26)
+        for name, text in entries.items()
+    )
+    return f"\n{title}:\n" + "\n".join(lines) + "\n" if entries else ""
+
+
+def help_text(name: str | None) -> str:
+    presets = _listing("Presets", {key: preset.description for key, preset in PRESETS.items()})
+    costs = _listing(
+        "Signals, and the cost of each at one checkpoint",
+        {s: _summary(signals.find(s)) for s in signals.BUILT_IN},
+    )
+    if name is None:
+        listing = _listing(
+            "Commands", {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
+        )
+        return f"Usage: trace-jax COMMAND [--flag=value ...]\n{listing}{presets}{costs}\n`trace-jax COMMAND --help` lists its flags."
+    command = COMMANDS[name]
+    described = {
+        f"--{'[no]' * isinstance(f.like, bool)}{f.name}": f.description for f in command.flags
+    }
+    return (
+        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n{_listing('Flags', described)}"
+        + presets * ("--preset" in described)
+        + costs * ("--signals" in described)
+    )

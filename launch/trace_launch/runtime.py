@@ -1,0 +1,51 @@
+"""Process-wide settings that the command makes and the library never does."""
+
+import ctypes
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def configure_process() -> None:
+    """Call before JAX is imported. Whatever the user has set in the environment stands."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trace-jax"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+    # A cache that cannot be read or written only costs time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    for library in ("absl", "fontTools"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    if platform.libc_ver()[0] == "glibc":
+        # Memory that goes back to the system is paid for again in page faults at the next call.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+
+
+def join_hosts(flags: Mapping[str, Any]) -> None:
+    import jax
+
+    from trace_jax.errors import require
+
+    address = flags.get("coordinator", "")
+    if address == "auto":
+        jax.distributed.initialize()
+    elif address or {"hosts", "host_index"} & flags.keys():
+        require(
+            ":" in address and 0 <= flags.get("host_index", -1) < flags.get("hosts", 0),
+            "Several hosts need --coordinator=HOST:PORT, --hosts=N and --host_index from 0 to N - 1.",
+        )
+        jax.distributed.initialize(
+            address,
+            flags["hosts"],
+            flags["host_index"],
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
