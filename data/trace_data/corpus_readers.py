@@ -152,7 +152,7 @@ def _reader(document: Document) -> Any:
     if suffix in (".csv", ".tsv"):
         raise document.error(1, "tables are not read. Save a sentence a line, or JSON Lines.")
     one_record_a_line = re.match(r'\{[^\n]*\}\s*\n\s*\{\s*"', opening)
-    if suffix in (".jsonl", ".ndjson") and not opening.startswith("[") or one_record_a_line:
+    if (suffix in (".jsonl", ".ndjson") and not opening.startswith("[")) or one_record_a_line:
         return _read_json_lines
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(
         r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening

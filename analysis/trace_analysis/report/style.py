@@ -95,10 +95,11 @@ def plain_ticks(axis: Any) -> None:
 
 
 def time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> None:
-    """Logarithmic, with a place for step 0, where the steps span two decades."""
+    """Logarithmic, with a place for step 0, where the steps span decades."""
     positive = time.steps[time.steps > 0] / time.steps_per_unit
-    if len(positive) and positive.max() >= 100 * positive.min():
-        first = 10 ** math.ceil(math.log10(positive.min()))
+    if len(positive) and positive.max() >= 40 * positive[:3].max():
+        # The first few steps share a short linear stretch: little has happened by then.
+        first = 10.0 ** round(math.log10(positive[:3].max()))
         axes.set_xscale("symlog", linthresh=first, linscale=0.5)
         axes.xaxis.set_minor_locator(ticker.NullLocator())
     else:

@@ -31,7 +31,7 @@ class OperatorSettings(Settings):
 class LanczosSettings(OperatorSettings):
     k: int = setting(10, "Eigenvalues of largest magnitude to find.", least=1)
     tolerance: float = setting(
-        1e-2, "Residual at which one counts as found, relative to it.", above=0
+        1e-3, "Residual at which one counts as found, relative to it.", above=0
     )
     max_iterations: int = setting(300, "Products allowed.", least=1)
     basis_size: int = setting(0, "Lanczos vectors kept; 0 is 2k + 8.", least=0)

@@ -69,7 +69,8 @@ def density(task: Task) -> Signal:
         "density",
         _measure,
         settings=DensitySettings(),
-        prepare=shared.prepare, vectorise=False,
+        prepare=shared.prepare,
+        vectorise=False,
         plots=plots,
         watch=watch,
     )

@@ -66,7 +66,7 @@ def _measure(
 
 
 def information(task: Task) -> Signal:
-    """Mutual information by MINE. Three critics for each pair of layers, about 0.5 s a pair."""
+    """Mutual information by MINE. Three critics for each pair of layers, about 1 s a pair."""
     plot = Plot(
         "Mutual information",
         ("from_input", "adjacent"),

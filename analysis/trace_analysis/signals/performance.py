@@ -36,12 +36,18 @@ class _Rows(NamedTuple):
     sentences: bool
 
 
-def _valid_words(task: Task, name: str) -> np.ndarray:
+def _category(task: Task, name: str, expected: np.ndarray, with_words: bool) -> _Category:
+    """Over the labels that some sampled target has."""
     valid = np.zeros((len(task.labels[name]), task.classes), bool)
     for split in task.splits.values():
         if (labels := split.target_annotations.get(name)) is not None:
             valid[labels[labels >= 0], split.targets[labels >= 0]] = True
-    return valid
+    present = np.unique(expected[expected >= 0])
+    return _Category(
+        tuple(task.labels[name][label] for label in present),
+        np.where(expected >= 0, np.searchsorted(present, expected), -1),
+        valid[present] if with_words else None,
+    )
 
 
 def _prepare(study: Study, settings: PerformanceSettings) -> tuple[Any, Any]:
@@ -51,13 +57,11 @@ def _prepare(study: Study, settings: PerformanceSettings) -> tuple[Any, Any]:
         split, (outputs, cells) = sample.split, sample.outputs_by_example()
         sentences = outputs.shape[1] > 1 and split.branches.max() == 0
         categories = {
-            annotation: _Category(
-                tuple(study.task.labels[annotation]),
-                at_cells(labels, cells),
-                _valid_words(study.task, annotation) if sentences else None,
-            )
+            annotation: _category(study.task, annotation, expected, bool(sentences))
             for annotation, labels in split.target_annotations.items()
-            if name == "val" and study.task.classes
+            if name == "val"
+            and study.task.classes
+            and (expected := at_cells(labels, cells)).max() >= 0
         }
         floor = None if split.logprobs is None else -split.logprobs.reshape(-1)[cells]
         batches[name], rows[name] = (
@@ -80,7 +84,6 @@ def _by_category(
             *ratio(jnp.sum(member * hit[..., None], 1), member.sum(1)),
             split="val",
             labels=category.labels,
-            undefined="no target has this label",
         )
 
 
@@ -161,6 +164,7 @@ def performance(task: Task) -> Signal:
     watch = [
         Watch("Validation loss", "loss", "val"),
         Watch("Validation accuracy", "token_accuracy", "val"),
+        Watch("Exact match", "exact_match", "val"),
     ]
     return Signal(
         "performance",

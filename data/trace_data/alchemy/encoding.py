@@ -48,7 +48,9 @@ def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
     queries = _tokens(episodes.stones, episodes.queries, encoding, answer=False)
     if encoding == "transitions":
         most = max(support.shape[3], queries.shape[3])
-        support, queries = (np.pad(x, [(0, 0)] * 3 + [(0, most - x.shape[3])]) for x in (support, queries))
+        support, queries = (
+            np.pad(x, [(0, 0)] * 3 + [(0, most - x.shape[3])]) for x in (support, queries)
+        )
     count, trunk = len(support), support.shape[1] * support.shape[2]
     inputs = np.concatenate([x.reshape(count, -1, *x.shape[3:]) for x in (support, queries)], 1)
     branches = np.pad(np.repeat(1 + np.arange(queries.shape[1]), queries.shape[2]), (trunk, 0))
@@ -97,7 +99,11 @@ def alchemy_task(
         name=f"Alchemy {train.kind}" + (f", {max(train.hops)} hops" if max(train.hops) > 1 else ""),
         labels={"answer_corner": corners, "reward": _REWARDS},
         events=EVENTS[train.kind],
-        vocabulary=int(_FIRST_LATER_POTION + (MAX_HOPS - 1) * len(POTIONS) if encoding == "transitions" else _FIRST_FEATURE[-1]),
+        vocabulary=int(
+            _FIRST_LATER_POTION + (MAX_HOPS - 1) * len(POTIONS)
+            if encoding == "transitions"
+            else _FIRST_FEATURE[-1]
+        ),
         classes=STONES,
         notes=[leak] if shared else [],
     )

@@ -1,0 +1,34 @@
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Tests and the processes that they start share compilations, and leave the user's cache alone.
+_CACHE = tempfile.mkdtemp(prefix="trace-jax-tests-")
+atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE)
+os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and returns its status, output and messages."""
+    from trace_launch.cli import execute
+
+    def call(*words):
+        capsys.readouterr()
+        status = execute([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def float64():
+    import jax
+
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,150 @@
+import collections
+import json
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from trace_data import FRAMES, DataError, Frame, Sentence, generate_corpus, language_task
+from trace_data.absynth.frames import TIERS, read_frames
+from trace_data.absynth.generator import TIER_PROFILE
+from trace_data.absynth.lexicon import make_lexicon
+from trace_data.language import END, SEPARATOR, UNKNOWN
+
+
+@pytest.fixture(scope="module", params=["full", "compact"])
+def corpus(request):
+    return generate_corpus(lexicon=request.param)
+
+
+def shares(items):
+    counts = collections.Counter(items)
+    return {item: count / counts.total() for item, count in counts.items()}
+
+
+def tier_shares(corpus):
+    found = shares(tier for sentence in corpus for tier in sentence.labels["tiers"])
+    return [found[tier] for tier in TIERS]
+
+
+def test_the_lexicon_is_zipfian_with_table_1s_proportions():
+    lexicon = make_lexicon(9000, np.random.default_rng(0))
+    assert len(set(lexicon.words)) == 9000
+    assert np.polyfit(np.log(lexicon.rank), np.log(lexicon.frequency), 1)[0] == pytest.approx(
+        -1.05, abs=0.005
+    )
+    counts = collections.Counter(lexicon.pos)
+    assert counts["NOUN"] / counts["ADJ"] == pytest.approx(2780 / 1388, rel=0.01)
+    strengths = lexicon.collocation(np.arange(99), np.arange(99), np.random.default_rng(0))
+    within = lexicon.cluster[:99, None] == lexicon.cluster[:99]
+    assert 0.05 <= strengths[~within].min() < strengths[~within].max() <= 0.2
+    assert 0.4 <= strengths[within].min() < strengths[within].max() <= 0.7
+
+
+def test_word_counts_follow_zipfs_law(corpus):
+    counts = np.sort(list(collections.Counter(t for s in corpus for t in s.tokens).values()))[::-1]
+    ranks = np.arange(10, min(1000, len(counts) // 2))
+    assert np.polyfit(np.log(ranks), np.log(counts[ranks - 1]), 1)[0] == pytest.approx(
+        -1.05, abs=0.1
+    )
+
+
+def test_complexity_mix_frames_and_splits(corpus):
+    mix = shares(s.details["complexity"] for s in corpus)
+    assert mix == pytest.approx({"simple": 0.55, "medium": 0.35, "complex": 0.1}, abs=0.01)
+    assert {s.details["frame"] for s in corpus} == {frame.name for frame in FRAMES}
+    assert shares(s.split for s in corpus) == {"train": 0.8, "val": 0.1, "test": 0.1}
+    assert len({(tuple(s.tokens), s.split) for s in corpus}) == len(
+        {tuple(s.tokens) for s in corpus}
+    )
+    roles = {
+        role
+        for s in corpus
+        for t, role in zip(s.tokens, s.labels["roles"], strict=True)
+        if t == "noun1"
+    }
+    assert {"AGENT", "PATIENT"} <= roles
+
+
+def test_each_tier_has_its_entropy_in_the_text(corpus):
+    following = collections.defaultdict(collections.Counter)
+    for s in corpus:
+        for before, word, pos, tier in zip(
+            s.tokens, s.tokens[1:], s.labels["pos"][1:], s.labels["tiers"][1:], strict=False
+        ):
+            if (
+                pos != "TRANSITIVE_VERB"
+            ):  # three frames divide these, and the text does not name a clause's
+                following[tier, before, pos][word] += 1
+    for tier, (low, high) in TIERS.items():
+        counts = [
+            list(c.values()) for key, c in following.items() if key[0] == tier and c.total() >= 150
+        ]
+        bits = np.array([scipy.stats.entropy(c, base=2) for c in counts])
+        assert len(bits) >= 10
+        assert np.mean((low - 0.15 < bits) & (bits < high + 0.15)) > 0.95
+        assert low < bits.mean() < high
+
+
+def test_feedback_steers_the_tiers_to_their_target(corpus):
+    assert tier_shares(corpus) == pytest.approx(TIER_PROFILE, abs=0.003)
+    other = generate_corpus(10_000, lexicon="compact", tier_profile=(0.2, 0.42, 0.38))
+    assert tier_shares(other) == pytest.approx((0.2, 0.42, 0.38), abs=0.01)
+
+
+def test_logprobs_are_the_frequencies_of_prefixes_and_sentences(corpus):
+    seen = collections.defaultdict(list)
+    for s in corpus:
+        for length, total in enumerate(np.cumsum([*s.logprobs, s.end_logprob]), 1):
+            seen[(*s.tokens, "<end>")[:length]].append(np.exp(total))
+    expected = {prefix: np.mean(p) * len(corpus) for prefix, p in seen.items()}
+    z = np.array(
+        [(len(seen[prefix]) - mean) / mean**0.5 for prefix, mean in expected.items() if mean > 15]
+    )
+    assert len(z) > 100
+    assert abs(z.mean()) < 0.2
+    assert 0.8 < z.std() < 1.2
+
+
+def test_a_user_can_add_a_frame(tmp_path):
+    frame = {
+        "name": "perception",
+        "verb": "COMMUNICATION_VERB",
+        "subject": "EXPERIENCER",
+        "core": "NOUN:STIMULUS:high",
+    }
+    (tmp_path / "frames.json").write_text(json.dumps([frame]))
+    corpus = generate_corpus(500, lexicon="compact", frames=read_frames(tmp_path / "frames.json"))
+    assert {"EXPERIENCER", "STIMULUS", "AGENT"} <= {
+        role for s in corpus for role in s.labels["roles"]
+    }
+    with pytest.raises(DataError, match="POS:ROLE:tier"):
+        Frame("x", "MOTION_VERB", "AGENT", "NOUN:THEME")
+    with pytest.raises(DataError, match="cannot give the high entropy tier"):
+        generate_corpus(
+            100, lexicon="compact", frames=[Frame("x", "MOTION_VERB", "AGENT", "DET:OTHER:high")]
+        )
+
+
+def test_the_frame_objective_scores_only_the_frame():
+    labels = {"roles": ["AGENT", "ACTION", "PATIENT"]}
+    task = language_task(
+        [Sentence(list("abc"), labels, "train"), Sentence(list("cbz"), labels, "val")],
+        objective="frame",
+    )
+    (a, b, c), (agent, patient), split = (5, 6, 7), (8, 9), task.splits["train"]
+    assert split.inputs.tolist() == [[a, b, c, SEPARATOR, agent, a, patient, c]]
+    assert split.targets[split.weights > 0].tolist() == [agent, a, patient, c, END]
+    assert split.annotations["roles"].tolist() == [[1, 0, 2, -1, -1, -1, -1, -1]]
+    assert split.target_annotations["roles"].tolist() == [[-1, -1, -1, -1, 1, -1, 2, -1]]
+    assert task.splits["val"].inputs[0, :3].tolist() == [c, b, UNKNOWN]
+
+
+def test_long_sentences_are_cut_and_counted_and_the_vocabulary_is_capped():
+    sentences = [Sentence(list("aaaaabbbc"), split="train"), Sentence(list("dd"), split="val")]
+    task = language_task(sentences, max_words=4, max_vocabulary=2)
+    assert task.splits["train"].weights.sum(1).tolist() == [5, 5, 2]
+    assert task.vocabulary == SEPARATOR + 3
+    assert "1 of 2 sentences were longer than 4" in task.notes[0]
+    with pytest.raises(DataError, match="--objective=next_token"):
+        language_task(sentences, objective="frame")

@@ -1,0 +1,150 @@
+import collections
+import gzip
+
+import jax
+import numpy as np
+import pytest
+
+from trace_analysis.signals.events import events, factorise
+from trace_analysis.study import Study
+from trace_data import (
+    DataError,
+    Split,
+    Task,
+    alchemy_task,
+    generate_episodes,
+    nested_events,
+    read_episodes,
+)
+from trace_data.alchemy.chemistry import STONE_SHAPE, chemistries, walks
+from trace_data.alchemy.published import episodes_json
+from trace_jax import Model
+from trace_jax.batching import make_layout
+
+
+def test_chemistries():
+    stones = chemistries()
+    assert len(np.unique(stones, axis=0)) == 1536
+    assert len(np.unique(stones)) == 80
+    *looks, reward = np.unravel_index(stones, STONE_SHAPE)
+    assert np.all(np.sort(reward) == [0, 1, 1, 1, 2, 2, 2, 3])
+    for axis in range(3):
+        starts = np.array([corner for corner in range(8) if not corner >> axis & 1])
+        assert np.all(abs(reward[:, starts] - reward[:, starts | 1 << axis]) == 1)
+        change = np.stack(looks)[:, :, starts | 1 << axis] - np.stack(looks)[:, :, starts]
+        assert np.all(change == change[..., :1])  # a potion does the same to every stone
+    train, val = generate_episodes("withheld")
+    assert (len(train.stones), len(val.stones)) == (1382, 154)
+    assert len(np.unique(np.vstack([train.stones, val.stones]), axis=0)) == 1536
+
+
+def test_walks():
+    assert [len(walks(hops)) for hops in range(1, 6)] == [24, 48, 96, 144, 240]
+    assert [len({w[-1] for w in walks(hops) if w[0] == 0}) for hops in range(1, 6)] == [
+        3,
+        3,
+        4,
+        3,
+        4,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "hops", "length", "queries"),
+    [
+        ("withheld", 2, 181, 8),
+        ("composition", 2, 270, 48),
+        ("composition", 5, 273, 48),
+        ("decomposition", 2, 581, 24),
+        ("decomposition", 5, 3605, 24),
+    ],
+)
+def test_sequences_have_the_papers_lengths(kind, hops, length, queries):
+    _, val = generate_episodes(kind, hops)
+    layout = make_layout(alchemy_task(val, val).splits["val"], packed=False)
+    assert (layout.row_length, len(layout)) == (length, 154 * queries)
+
+
+def test_composition_queries_are_spread_over_the_ends():
+    queries = generate_episodes("composition", 3)[1].queries[0]
+    for start in range(8):
+        assert sorted(collections.Counter(queries[queries[:, 0] == start, -1]).values()) == [
+            1,
+            1,
+            2,
+            2,
+        ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "hops"), [("withheld", 2), ("composition", 4), ("decomposition", 2)]
+)
+def test_the_published_format_round_trips(tmp_path, kind, hops):
+    _, val = generate_episodes(kind, hops)
+    text = episodes_json(val, "val")
+    papers = (
+        text.replace("CYAN", "turquoise")
+        .replace("color: red", "color: pink")
+        .replace("purple", "violet")
+        .replace("reward: 3", "reward: +15")
+    )
+    (tmp_path / "v.json.gz").write_bytes(gzip.compress(papers.encode(), 1))
+    read = read_episodes(tmp_path / "v.json.gz")
+    assert read.kind == kind
+    for part in ("stones", "support", "queries"):
+        np.testing.assert_array_equal(getattr(read, part), getattr(val, part))
+
+
+def factors(task, guess):
+    signal = events(task)
+    batches, context = signal.prepare(Study(Model(None, packed=True), task, {}), signal.settings)
+    truth = batches.targets.reshape(-1)[context.outputs]
+    readings = jax.jit(lambda p: list(factorise(p, context)))(guess(truth, context))
+    return {reading.metric: np.asarray(reading.value) for reading in readings}
+
+
+CHANCE = {
+    ("withheld", 2): {"B|A": 1 / 2, "C|AB": 1 / 4, "wrong_half|A": 1 / 2, "adjacent|A": 3 / 8, "wrong_adjacent|A": 1 / 4,
+                      "reward_adjacent|A": [3 / 8, 1 / 2, 1 / 2, 3 / 8], "C|reward_adjacent": [1 / 3, 1 / 4, 1 / 4, 1 / 3]},
+    ("composition", 2): {"R|A": 3 / 8, "C|AR": 1 / 3},
+    ("composition", 3): {"R|A": 1 / 2, "C|AR": 1 / 4},
+    ("decomposition", 2): {"B|A": 1 / 2, "C|AB": 1 / 4, "EN|A": 6 / 8, "NR|EN": 4 / 6},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("kind", "hops"), CHANCE)
+def test_a_guesser_scores_chance_and_the_factors_multiply(kind, hops):
+    task = alchemy_task(*generate_episodes(kind, hops)[::-1], encoding="transitions")
+    rng = np.random.default_rng(0)
+
+    def guess(truth, context):
+        present = np.take_along_axis(context.sets["A"], rng.integers(8, size=(*truth.shape, 1)), 2)[
+            ..., 0
+        ]
+        return np.where(rng.random(truth.shape) < 0.8, present, rng.integers(108, size=truth.shape))
+
+    found = factors(task, guess)
+    assert found["chance(A)"] == pytest.approx(8 / 108)
+    assert found["A"] == pytest.approx(0.8 + 0.2 * 8 / 108, abs=0.015)
+    for name, chance in CHANCE[kind, hops].items():
+        np.testing.assert_allclose(found[f"chance({name})"], chance, rtol=1e-6)
+        assert np.all(abs(found[name] - chance) < 4 * np.sqrt(0.25 / found[f"trials({name})"]))
+    assert np.prod([found[e.name] for e in task.events if e.stage]) == pytest.approx(
+        found["C"][0], rel=1e-5
+    )
+    perfect = factors(task, lambda truth, _: truth)
+    assert all(perfect[e.name] == pytest.approx(1) for e in task.events if e.stage)
+
+
+def test_a_conditional_with_no_trials_is_undefined():
+    task = alchemy_task(*generate_episodes("withheld"), encoding="transitions")
+    absent = np.setdiff1d(np.arange(108), chemistries())[0]
+    found = factors(task, lambda truth, _: np.full_like(truth, absent))
+    assert found["A"] == 0
+    assert np.isnan(found["B|A"])
+
+
+def test_sets_that_do_not_nest_are_refused():
+    split = Split(np.zeros((1, 2), int), np.array([1]), candidates={"A": [[0, 1]], "B": [[1, 2]]})
+    with pytest.raises(DataError, match="not within"):
+        Task({"train": split, "val": split}, events=nested_events("A", "B"))

@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from helpers import small_model, small_task
+from trace_analysis.study import Study
+from trace_data import alchemy_task, generate_episodes
+from trace_jax import tiled_head, trees
+from trace_jax.batching import fixed_batches, make_layout
+from trace_jax.dropout import dropout
+from trace_jax.model import cross_entropy
+from trace_jax.transformer import transformer
+from trace_launch.config import make_config
+from trace_launch.presets import PRESETS
+
+
+def influence(model, variables, inputs):
+    """[outputs, tokens]: whether the gradient of each output in each token's embedding is not 0."""
+
+    def outputs(table):
+        return model.apply({"params": variables["params"] | {"embedding": table}}, inputs, None)[0][
+            ..., 0
+        ].reshape(-1)
+
+    return np.abs(jax.jit(jax.jacrev(outputs))(variables["params"]["embedding"])).sum(-1) > 0
+
+
+def test_no_position_sees_a_later_one_or_another_packed_sentence():
+    task = small_task()
+    model, variables = small_model(task, layers=2)
+    sample = Study(model, task, variables).sample("train", 7)
+    inputs, cells = sample.single().inputs, sample.cells[0]
+    assert len(inputs.tokens) < 7
+    count = inputs.tokens.size
+    variables["params"]["embedding"] = np.random.default_rng(0).standard_normal(
+        (count, 8), np.float32
+    )
+    own_tokens = inputs._replace(tokens=np.arange(count).reshape(inputs.tokens.shape))
+    sentence, position = np.divmod(cells, task.splits["train"].inputs.shape[1])
+    allowed = (sentence[:, None] == sentence) & (position[:, None] >= position)
+    np.testing.assert_array_equal(influence(model, variables, own_tokens), allowed[inputs.readout])
+
+
+def test_the_inverted_control_sees_only_the_future():
+    model, variables = small_model(small_task(), mask="inverted")
+    np.testing.assert_array_equal(
+        influence(model, variables, np.arange(6)[None])[:, :6], np.tri(6).T
+    )
+
+
+@pytest.mark.parametrize("objective", ["next_token", "frame"])
+def test_packing_does_not_change_the_loss(objective):
+    task = small_task(objective)
+    model, variables = small_model(task, layers=2)
+    split = task.splits["train"]
+    padded = jax.jit(model.apply)(variables, split.inputs)[0]
+    batches, _ = fixed_batches(make_layout(split, packed=True), np.arange(len(split)), 256)
+    sums, weights = jax.lax.map(lambda batch: model.loss(variables, batch), batches)
+    assert batches.inputs.tokens.size < 0.75 * split.inputs.size
+    assert weights.sum() == split.weights.sum()
+    assert sums.sum() == pytest.approx(
+        np.sum(cross_entropy(padded, split.targets) * split.weights), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("encoding", ["features", "stones", "transitions"])
+def test_a_shared_support_gives_the_logits_of_separate_ones(encoding):
+    task = alchemy_task(*generate_episodes("withheld"), encoding=encoding)
+    model, variables = small_model(task, layers=2)
+    shared, _ = fixed_batches(make_layout(task.splits["val"], packed=True), np.arange(2), 10**6)
+    separate, _ = fixed_batches(make_layout(task.splits["val"], packed=False), np.arange(16), 10**6)
+    apply = jax.jit(model.apply)
+    alone = apply(variables, separate.inputs[0])[0][:, -1]
+    np.testing.assert_allclose(apply(variables, trees.take(shared.inputs, 0))[0], alone, atol=1e-5)
+    np.testing.assert_array_equal(shared.targets[0], separate.targets[0][:, -1])
+
+
+@pytest.mark.parametrize(
+    ("preset", "vocabulary", "classes", "papers"),
+    [
+        ("trace-small", 600, 600, 110e3),
+        ("trace-medium", 600, 600, 339e3),
+        ("trace-large", 600, 600, 749e3),
+        ("alchemy-withheld", 22, 108, 2.14e6),
+    ],
+)
+def test_parameter_counts_are_the_papers(preset, vocabulary, classes, papers):
+    model = transformer(make_config(PRESETS[preset].config, {}).transformer, vocabulary, classes)
+    assert trees.count(jax.eval_shape(model.init, jax.random.key(0))) == pytest.approx(
+        papers, rel=0.01
+    )
+
+
+def test_the_tiled_head_has_the_plain_loss_and_gradient(monkeypatch):
+    monkeypatch.setattr(tiled_head, "TILE_LOGITS", 2000)
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in ((101, 8), (8, 50), (50,))]
+    targets, weights = rng.integers(50, size=101), rng.integers(3, size=101).astype(np.float32)
+    ours = jax.value_and_grad(lambda a: 2 * tiled_head.head_loss(*a, targets, weights))(arrays)
+    plain = jax.value_and_grad(lambda a: 2 * cross_entropy(a[0] @ a[1] + a[2], targets) @ weights)(
+        arrays
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, plain)
+
+
+def test_dropout_masks_have_the_rate_and_are_independent():
+    ones, key = jnp.ones((500, 400)), jax.random.key(0)
+    first = dropout(ones, 0.1, key)
+    others = [
+        dropout(ones, 0.1, key, 1),
+        dropout(ones, 0.1, jax.random.key(1)),
+        jnp.roll(first, 1, 0),
+        jnp.roll(first, 1, 1),
+    ]
+    assert np.mean(first == 0) == pytest.approx(0.1, abs=0.003)
+    assert first.mean() == pytest.approx(1, abs=0.004)
+    assert np.abs(np.corrcoef([x.ravel() for x in (first, *others)]) - np.eye(5)).max() < 0.01
+    np.testing.assert_array_equal(dropout(ones[:100], 0.1, key), first[:100])

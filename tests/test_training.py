@@ -1,0 +1,135 @@
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from helpers import small_model, small_task
+from trace_data import alchemy_task, generate_episodes
+from trace_jax import sampling, trees
+from trace_jax.batching import make_layout
+from trace_jax.model import cross_entropy
+from trace_jax.optimiser import TrainConfig, initial_state, learning_rate
+from trace_jax.training import Lane, Trainer
+
+CONFIG = TrainConfig(16, 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
+
+
+@pytest.fixture(scope="module")
+def setup():
+    model, variables = small_model(small_task(), layers=2)
+    return Trainer(model, small_task().splits["train"], CONFIG), initial_state(variables)
+
+
+def final(trainer, lanes, stops):
+    return list(trainer.train(lanes, stops))[-1]
+
+
+def assert_close(first, second, atol=2e-4):
+    # A key's bias has no gradient but rounding, which Adam scales up to a full step.
+    for (name, a), b in zip(
+        trees.named_leaves(first).items(), jax.tree.leaves(second), strict=True
+    ):
+        if not name.endswith("qkv/bias"):
+            np.testing.assert_allclose(a, b, atol=atol, err_msg=name)
+
+
+@pytest.mark.parametrize("chunk_tokens", [2**15, 32], ids=["whole", "accumulated"])
+def test_steps_equal_plain_optax_on_padded_batches(monkeypatch, chunk_tokens):
+    monkeypatch.setattr(sampling, "TRAINING_CHUNK_TOKENS", chunk_tokens)
+    split, (model, variables) = small_task().splits["train"], small_model(small_task(), dropout=0.0)
+    trainer = Trainer(model, split, CONFIG)
+    adamw = optax.adamw(lambda step: 1e-2 * jax.numpy.minimum(1, (step + 1) / 4), weight_decay=0.1)
+    optimiser = optax.chain(optax.clip_by_global_norm(0.5), adamw)
+
+    @jax.jit
+    def step(variables, moments, inputs, targets, weights):
+        gradient = jax.grad(
+            lambda v: (
+                (cross_entropy(model.apply(v, inputs)[0], targets) * weights).sum() / weights.sum()
+            )
+        )
+        change, moments = optimiser.update(gradient(variables), moments, variables)
+        return optax.apply_updates(variables, change), moments
+
+    plain = variables, optimiser.init(variables)
+    for number in range(12):
+        rows = sampling.units_at(trainer.layout, 16, 3, number)
+        plain = step(*plain, split.inputs[rows], split.targets[rows], split.weights[rows])
+    assert_close(final(trainer, [Lane(initial_state(variables), 3)], [12])[0].variables, plain[0])
+
+
+def test_a_resumed_run_repeats_the_original_bit_for_bit(setup):
+    trainer, start = setup
+    middle, end = (states[0] for states in trainer.train([Lane(start, 0)], [7, 30]))
+    assert trees.digest(final(trainer, [Lane(middle, 0)], [8, 9, 21, 30])[0]) == trees.digest(end)
+    assert trees.digest(final(trainer, [Lane(start, 1)], [30])[0]) != trees.digest(end)
+
+
+def test_frozen_weights_do_not_move_under_momentum_and_decay(setup):
+    trainer, start = setup
+    (warm,) = final(trainer, [Lane(start, 0)], [10])
+    (after,) = final(trainer, [Lane(warm, 0, ("layer_0",))], [20])
+    before = trees.named_leaves(warm)
+    for name, leaf in trees.named_leaves(after).items():
+        assert np.array_equal(leaf, before[name]) == ("layer_0" in name), name
+
+
+def test_lanes_under_vmap_equal_runs_one_at_a_time(setup):
+    trainer, start = setup
+    lanes = [Lane(start, 0), Lane(start, 1, ("embedding",))]
+    for lane, together in zip(lanes, final(trainer, lanes, [10]), strict=True):
+        assert_close(together.variables, final(trainer, [lane], [10])[0].variables)
+
+
+def test_an_oversized_batch_loses_nothing(setup, monkeypatch):
+    trainer, start = setup
+    expected = final(trainer, [Lane(start, 0)], [6])[0]
+    monkeypatch.setattr(trainer, "_tight", trainer._tight._replace(slots=5))
+    assert_close(final(trainer, [Lane(start, 0)], [6])[0].variables, expected.variables)
+
+
+def test_bfloat16_trains_close_to_float32_and_measures_in_float32(setup):
+    trainer, start = setup
+    model, _ = small_model(small_task(), layers=2, precision="bfloat16")
+    (half,) = final(Trainer(model, small_task().splits["train"], CONFIG), [Lane(start, 0)], [10])
+    (full,) = final(trainer, [Lane(start, 0)], [10])
+    inputs = small_task().splits["val"].inputs
+    ours, theirs = (jax.jit(model.apply)(state.variables, inputs)[0] for state in (half, full))
+    assert 0 < np.abs(ours - theirs).mean() < 0.02
+    np.testing.assert_array_equal(theirs, jax.jit(trainer.model.apply)(full.variables, inputs)[0])
+
+
+def test_an_epoch_shows_every_example_once():
+    layout = make_layout(small_task().splits["train"], packed=True)
+    steps = range(sampling.steps_per_epoch(layout, 48))
+    plan, fits = sampling.plan_steps(layout, 48, 0, steps, sampling.capacities(layout, 48)[1])
+    assert fits.all()
+    np.testing.assert_array_equal(
+        np.sort(plan.cells[plan.cells >= 0]), np.flatnonzero(layout.table.branches == 0)
+    )
+
+
+def test_reshuffling_moves_whole_supports_and_no_query():
+    task = alchemy_task(*generate_episodes("withheld"), support_order="reshuffled")
+    layout = make_layout(task.splits["train"], packed=True)
+    plan, _ = sampling.plan_steps(layout, 1, 0, range(1), sampling.capacities(layout, 1)[0])
+    shown, stored = (layout.table.inputs[cells.ravel()] for cells in (plan.sources, plan.cells))
+    assert not np.array_equal(shown, stored)
+    assert sorted(shown[:176].reshape(16, 11).tolist()) == sorted(
+        stored[:176].reshape(16, 11).tolist()
+    )
+    np.testing.assert_array_equal(shown[176:], stored[176:])
+
+
+def test_schedules():
+    cosine = TrainConfig(1, 1.0, 0, "cosine", 100, 0.2)
+    assert [learning_rate(cosine, s) for s in (0, 50, 100, 150)] == pytest.approx(
+        [1, 0.6, 0.2, 0.2]
+    )
+    restarts = dataclasses.replace(cosine, schedule="cosine_restarts")
+    assert [learning_rate(restarts, s) for s in (50, 100, 150)] == pytest.approx([0.6, 1, 0.6])
+    assert [learning_rate(TrainConfig(), s) for s in (499, 999, 5000)] == pytest.approx(
+        [5e-4, 1e-3, 1e-3]
+    )
