@@ -70,7 +70,7 @@ def forward(params: Params, tokens: jax.Array) -> tuple[jax.Array, dict[str, jax
 def encode(
     sentences: Sequence[trace_data.Sentence], labels: dict[str, list[str]]
 ) -> trace_data.Split:
-    """A word's label goes on its last subword, the first place where the model has read all of it."""
+    """A word's label goes on its last subword, where the model has read all of it."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     ids, lengths = np.full((len(sentences), LENGTH + 1), END), np.zeros(len(sentences), int)
     annotations = {name: np.full((len(sentences), LENGTH), -1) for name in labels}
@@ -142,7 +142,8 @@ def check() -> None:
     ours = np.asarray(forward(pretrained(), jnp.asarray(tokens))[0])
     np.testing.assert_allclose(ours, theirs.detach().numpy(), atol=2e-3)
     print(
-        f"Largest difference {abs(ours - theirs.detach().numpy()).max():.1e}, in logits up to {abs(ours).max():.0f}."
+        f"Largest difference {abs(ours - theirs.detach().numpy()).max():.1e}, in logits up "
+        f"to {abs(ours).max():.0f}."
     )
 
 

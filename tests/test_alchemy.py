@@ -104,12 +104,19 @@ def factors(task, guess):
 
 
 CHANCE = {
-    ("withheld", 2): {"B|A": 1 / 2, "C|AB": 1 / 4, "wrong_half|A": 1 / 2, "adjacent|A": 3 / 8, "wrong_adjacent|A": 1 / 4,
-                      "reward_adjacent|A": [3 / 8, 1 / 2, 1 / 2, 3 / 8], "C|reward_adjacent": [1 / 3, 1 / 4, 1 / 4, 1 / 3]},
+    ("withheld", 2): {
+        "B|A": 1 / 2,
+        "C|AB": 1 / 4,
+        "wrong_half|A": 1 / 2,
+        "adjacent|A": 3 / 8,
+        "wrong_adjacent|A": 1 / 4,
+        "reward_adjacent|A": [3 / 8, 1 / 2, 1 / 2, 3 / 8],
+        "C|reward_adjacent": [1 / 3, 1 / 4, 1 / 4, 1 / 3],
+    },
     ("composition", 2): {"R|A": 3 / 8, "C|AR": 1 / 3},
     ("composition", 3): {"R|A": 1 / 2, "C|AR": 1 / 4},
     ("decomposition", 2): {"B|A": 1 / 2, "C|AB": 1 / 4, "EN|A": 6 / 8, "NR|EN": 4 / 6},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("kind", "hops"), CHANCE)

@@ -186,7 +186,7 @@ def test_a_checkpoint_of_another_model_is_refused_by_its_leaves(tmp_path):
     for message, sizes in faults.items():
         with pytest.raises(TraceError, match=message):
             trace_jax.open_checkpoints(tmp_path, like=variables(**sizes), subtree="ema").load(0)
-    with pytest.raises(TraceError, match="ema, online. Name one"):
+    with pytest.raises(TraceError, match="at ema, online"):
         trace_jax.open_checkpoints(tmp_path, like=saved).load(0)
 
 

@@ -44,7 +44,8 @@ PUBLISHED = {
 }
 SAMPLES = {
     ".txt": "the café opens\na dog barks twice\n",
-    ".jsonl": '{"tokens": ["the", "café"], "pos": ["DET", null]}\n{"text": "a dog", "pos": ["DET", "NOUN"]}\n',
+    ".jsonl": '{"tokens": ["the", "café"], "pos": ["DET", null]}\n'
+    '{"text": "a dog", "pos": ["DET", "NOUN"]}\n',
     ".conllu": "# text = x\n"
     + row("1-2", "du")
     + row(1, "de", "ADP", "case")

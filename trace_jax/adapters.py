@@ -116,17 +116,18 @@ def from_nnx(
         from flax import nnx
     except (ImportError, AttributeError) as error:
         raise TraceError(f"flax.nnx does not import ({error}). Upgrade flax.") from error
-    graph, params, streams, rest = nnx.split(module, nnx.Param, nnx.RngState, ...)
+    parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
+    graph, params, streams, rest = parts
 
     def pure(state: Any) -> dict[str, Any]:
         return dict(nnx.to_pure_dict(state))
 
     def rebuilt(variables: Variables, streams: Any) -> Any:
-        parts = [
-            jax.tree.structure(state).unflatten(jax.tree.leaves(variables.get(name, {})))
+        states = [
+            jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(variables.get(name, {})))
             for name, state in (("params", params), ("state", rest))
         ]
-        return nnx.merge(graph, *parts, streams, copy=True)
+        return nnx.merge(graph, *states, streams, copy=True)
 
     def init(key: jax.Array) -> Variables:
         return {"params": pure(params)} | ({"state": pure(rest)} if trees.count(rest) else {})
@@ -151,7 +152,7 @@ def from_nnx(
             else leaf
             for index, leaf in enumerate(leaves)
         ]
-        copy = rebuilt(variables, structure.unflatten(rekeyed))
+        copy = rebuilt(variables, jax.tree.unflatten(structure, rekeyed))
         copy.train()
         total = weighted_sum(criterion, copy(batch.inputs), batch)
         updated = nnx.split(copy, nnx.Param, nnx.RngState, ...)[-1]

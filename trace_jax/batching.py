@@ -49,7 +49,7 @@ class Batch(NamedTuple):
     inputs: Any
     targets: jax.Array
     weights: jax.Array
-    real: jax.Array
+    real: Any
 
 
 class Plan(NamedTuple):
@@ -146,10 +146,8 @@ def make_layout(examples: Examples, *, packed: bool, share: bool = True) -> Layo
         length = positions[closes] + 1
         units = Units(example * width, trunk[example], example * width + start, length)
     longest = int(units.length.max())
-    if packed:
-        row_length = max(longest, MIN_PACKED_LENGTH)
-    else:
-        row_length = longest if opens.any() else width
+    unpacked_length = longest if opens.any() else width
+    row_length = max(longest, MIN_PACKED_LENGTH) if packed else unpacked_length
     table = Table(
         flat(examples.inputs),
         flat(examples.targets),

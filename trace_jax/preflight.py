@@ -26,7 +26,8 @@ def _check_shapes(model: Model, variables: Variables, batch: Batch, classes: int
         ) from error
     require(
         isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict),
-        "apply must return (outputs, hidden states by name). trace_jax.from_function adds the second.",
+        "apply must return (outputs, hidden states by name). trace_jax.from_function "
+        "adds the second.",
     )
     outputs, hidden = result
     if model.criterion is cross_entropy:

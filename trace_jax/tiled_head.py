@@ -4,6 +4,8 @@ With a large vocabulary the logits outweigh the rest of a small model, and movin
 memory is most of a step. Here each tile's logits give their loss and gradient while still in cache.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -35,9 +37,7 @@ def _forward(
     affine = jnp.concatenate([kernel, bias[None]])
     lifted = jnp.concatenate([states, jnp.ones((slots, 1), states.dtype)], axis=1)
 
-    def tile(
-        total: jax.Array, part: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def tile(total: jax.Array, part: Any) -> Any:
         inputs, weight = part
         logits = inputs @ affine
         peak = logits.max(1, keepdims=True)

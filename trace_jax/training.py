@@ -95,7 +95,7 @@ class Trainer:
         def add_chunk(chunk: Any, sums: Any) -> Any:
             part = trees.take(plan, chunk)
             if rows is not None:
-                part = Plan(*jax.lax.with_sharding_constraint(part[:3], rows), part.readout)
+                part = Plan._make([*jax.lax.with_sharding_constraint(part[:3], rows), part.readout])
             key = jax.random.fold_in(step_key, chunk)
             batch = self.layout.gather(table, part)
             (loss, updated), gradients = self._gradient(sums[0], batch, key, weight)

@@ -184,7 +184,7 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
     """The built-in model. Its `apply` reads `Packed` rows, or plain token ids [B, T]."""
     trunk = Trunk(config, vocabulary)
 
-    def run(variables: Variables, inputs: Packed, key: jax.Array | None, **options: bool) -> Any:
+    def run(variables: Variables, inputs: Packed, key: jax.Array | None, **options: Any) -> Any:
         return trunk.apply({"params": variables["params"]}, inputs, key, **options)
 
     def logits(variables: Variables, states_SD: jax.Array) -> jax.Array:

@@ -17,7 +17,9 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
 
 
 def with_leaves(template: Tree, leaves: dict[str, Any]) -> Tree:
-    return jax.tree.structure(template).unflatten([leaves[name] for name in named_leaves(template)])
+    return jax.tree.unflatten(
+        jax.tree.structure(template), [leaves[name] for name in named_leaves(template)]
+    )
 
 
 def digest(tree: Tree) -> str:

@@ -129,7 +129,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self, work: Literal["training", "replay"], *, wait: bool = False) -> Iterator[None]:
-        """Refuses a second writer of the same kind. The system frees a lock when its holder dies."""
+        """Refuses a second writer of the same kind. A lock dies with its holder."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / f".{work}.lock")
         try:

@@ -23,7 +23,8 @@ def import_function(spec: str) -> Any:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise TraceError(
-            f"{spec}: {error}. Install it, run from the folder that holds it, or give the file's path."
+            f"{spec}: {error}. Install it, run from the folder that holds it, or give the "
+            "file's path."
         ) from error
     if not hasattr(module, function):
         raise unknown(f"function in {name}", function, [n for n in vars(module) if n[0] != "_"])

@@ -1,4 +1,4 @@
-"""One signal made ready for one study: prepared once, compiled once, run on chunks of checkpoints."""
+"""One signal on one study: prepared once, compiled once, run on chunks of checkpoints."""
 
 import dataclasses
 import functools
@@ -114,7 +114,7 @@ class Meter:
                 a if array else leaf
                 for a, array, leaf in zip(arrays, is_array, leaves, strict=True)
             ]
-            batch, context = structure.unflatten(merged)
+            batch, context = jax.tree.unflatten(structure, merged)
             key = jax.random.key(zlib.crc32(signal.name.encode()))
             result = signal.measure(study.model, variables, batch, context, key)
             if isinstance(result, Mapping):

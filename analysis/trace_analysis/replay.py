@@ -47,7 +47,7 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> A
 
 
 def with_adam(variables: Variables, step: int, adam: Any) -> Variables:
-    """`variables` with the `adam` collection, which has the same shapes whether or not it is known."""
+    """`variables` with the `adam` collection, whose shapes are the same if it is unknown."""
     moment = (
         jax.tree.map(np.zeros_like, variables["params"]) if adam is None else adam.second_moment
     )

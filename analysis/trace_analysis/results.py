@@ -40,9 +40,11 @@ class SignalLog:
             offset = 0
             for line in file:
                 try:
-                    yield offset, json.loads(line)
+                    record = json.loads(line)
                 except ValueError:
-                    pass  # cut short by a kill or a full disk; that step is measured again
+                    record = None  # cut short by a kill or a full disk; it is measured again
+                if record is not None:
+                    yield offset, record
                 offset += len(line)
 
     def _note(self, record: dict[str, Any], offset: int) -> None:

@@ -46,7 +46,7 @@ class Run:
 
     def watched(self) -> dict[str, Key]:
         """By title, the series that are searched for change points."""
-        found = {}
+        found: dict[str, Key] = {}
         for signal, entry in self.index.signals.items():
             watch = [Watch(**item) for item in entry["watch"]]
             watch = watch or [

@@ -47,7 +47,8 @@ class Plot:
     `metrics` may name another signal's as `signal:metric`. There is a panel for each value of the
     columns `panels`, and a line for each value of the rest. `references` are drawn dashed, each in
     the colour of the metric that it maps to, or in grey. A heat map has a row for each label; a
-    table shows the last step, or the first for `metric@first`. `compare` repeats the figure in reports over several runs.
+    table shows the last step, or the first for `metric@first`. `compare` repeats the figure
+    in reports over several runs.
     """
 
     title: str

@@ -90,7 +90,8 @@ def _prefix_ids(sample: Sample) -> np.ndarray:
 def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, int]:
     """The points, their kind, and how many were left out because their input repeats another's.
 
-    Equal inputs give states that differ only by rounding, which would pass for very near neighbours.
+    Equal inputs give states that differ only by rounding, which would pass for very near
+    neighbours.
     """
     layer_names(study)
     sample, kind = study.sample("val", settings.examples), settings.points
@@ -131,7 +132,7 @@ def hidden_points(
             for name, x in hidden.items()
         )
 
-    def add(sums: Any, chunk: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+    def add(sums: Any, chunk: tuple[Batch, Any]) -> tuple[Any, None]:
         return jax.tree.map(
             lambda s, x: s.at[chunk[1]].add(x, mode="drop"), sums, states(chunk[0])
         ), None
@@ -148,7 +149,7 @@ def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dic
     groups: dict[str, list[Any]] = {}
     for name, value in layers.items():
         groups.setdefault(str(jax.tree.map(jnp.shape, value)), []).append(name)
-    results = {}
+    results: dict[Any, Any] = {}
     for names in groups.values():
         stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *(layers[name] for name in names))
         mapped = jax.vmap(function)(stacked)
@@ -159,6 +160,6 @@ def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dic
 def states_of(study: Study, points: Points) -> Callable[[Variables], OrderedDict[str, jax.Array]]:
     """`hidden_points` compiled, for the anchors that a signal reads while it prepares."""
     compiled = jax.jit(
-        lambda v, *arrays: hidden_points(study.model, v, Points(*arrays, parts=points.parts))
+        lambda v, *arrays: hidden_points(study.model, v, Points._make([*arrays, points.parts]))
     )
     return lambda variables: compiled(variables, *points[:3])

@@ -41,7 +41,7 @@ class Sample(NamedTuple):
         return self.plan.segments.reshape(self.cells.shape)
 
     def outputs_by_example(self) -> tuple[np.ndarray, np.ndarray]:
-        """[examples, K]: each one's scored outputs in order, as flat indices and as cells; or -1."""
+        """[examples, K]: each one's scored outputs, as flat indices and as cells; or -1."""
         cells = self.layout.output_cells(self.plan)
         owners = self.layout.output_cells(self.plan._replace(cells=self.plan.segments))
         outputs = np.flatnonzero(self.batches.weights.reshape(-1) > 0)

@@ -170,7 +170,8 @@ def corpus_of(document: Document) -> list[Sentence]:
     marked = sum(bool(sentence.split) for sentence in sentences)
     require(
         marked in (0, len(sentences)),
-        f"{document.path}: {marked} of {len(sentences)} sentences have a `split`. Give all or none.",
+        f"{document.path}: {marked} of {len(sentences)} sentences have a `split`. Give "
+        "all or none.",
     )
     return sentences
 

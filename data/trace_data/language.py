@@ -44,7 +44,7 @@ def _frame(words: list[int], roles: Sequence[str | None], role_ids: Mapping[Any,
 
 
 def _padded(rows: Sequence[Sequence[Any]], width: int, fill: float, dtype: type) -> np.ndarray:
-    array = np.full((len(rows), width), fill, dtype)
+    array: np.ndarray = np.full((len(rows), width), fill, dtype)
     lengths = np.fromiter(map(len, rows), int)
     array[np.arange(width) < lengths[:, None]] = np.fromiter(itertools.chain(*rows), dtype)
     return array

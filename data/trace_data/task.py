@@ -59,7 +59,8 @@ class Split:
         if branches is None and lengths is not None:
             require(
                 len(shape) == 2 and np.shape(lengths) == shape[:1] and np.min(lengths) >= 1,
-                "lengths needs a target at each position, and one positive number for each example.",
+                "lengths needs a target at each position, and one positive number for "
+                "each example.",
             )
             branches = np.where(np.arange(shape[1]) < np.asarray(lengths)[:, None], 0, -1)
         branches = np.zeros(shape, np.int16) if branches is None else np.asarray(branches, np.int16)
@@ -81,7 +82,8 @@ class Split:
         shape = self.weights.shape
         require(
             len(shape) == 1 or shape[1] <= MAX_SEQUENCE,
-            f"Sequences of {shape[-1]} positions are over the limit of {MAX_SEQUENCE}; shorten them.",
+            f"Sequences of {shape[-1]} positions are over the limit of {MAX_SEQUENCE}; "
+            "shorten them.",
         )
         aligned = [*self.annotations.items(), *self.target_annotations.items()]
         for name, array in [*aligned, ("branches", self.branches)]:

@@ -36,7 +36,8 @@ def execute(words: Sequence[str]) -> int:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space" if full else "Mend that"
         say(
-            f"error: {error}. {remedy}, then repeat the command: it goes on from the last good point."
+            f"error: {error}. {remedy}, then repeat the command: it goes on from the "
+            "last good point."
         )
         return commands.FAILED
 

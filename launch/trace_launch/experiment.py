@@ -109,9 +109,13 @@ def _check_same(folder: RunFolder, new: Mapping[str, Any], task: Task | None = N
     ]:
         remedy = "Repeat its settings, or give a new --out folder."
         if extended and "decay_steps" in changed:
-            remedy = f"More steps would stretch its schedule; add --decay_steps={old['decay_steps']} to keep it."
+            remedy = (
+                "More steps would stretch its schedule; add "
+                f"--decay_steps={old['decay_steps']} to keep it."
+            )
         raise TraceError(
-            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Nothing was changed. {remedy}"
+            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. "
+            f"Nothing was changed. {remedy}"
         )
     if task is not None:
         folder.check_task(task)
@@ -138,7 +142,8 @@ def _stored_start(
     require(not manifest["parent"], f"{folder.path} is a fork. Give the run that it came from.")
     require(
         manifest["config"] or {"model", "checkpoints"} <= request.changes.keys(),
-        f"{folder.path} was made from Python. Call analyse again, or give --model and --checkpoints.",
+        f"{folder.path} was made from Python. Call analyse again, or give --model and "
+        "--checkpoints.",
     )
     config = manifest["config"] or {"steps": 1}
     require(

@@ -160,13 +160,17 @@ def help_text(name: str | None) -> str:
         listing = _listing(
             "Commands", {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
         )
-        return f"Usage: trace-jax COMMAND [--flag=value ...]\n{listing}{presets}{costs}\n`trace-jax COMMAND --help` lists its flags."
+        return (
+            f"Usage: trace-jax COMMAND [--flag=value ...]\n{listing}{presets}{costs}\n"
+            "`trace-jax COMMAND --help` lists its flags."
+        )
     command = COMMANDS[name]
     described = {
         f"--{'[no]' * isinstance(f.like, bool)}{f.name}": f.description for f in command.flags
     }
     return (
-        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n{_listing('Flags', described)}"
+        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n"
+        f"{_listing('Flags', described)}"
         + presets * ("--preset" in described)
         + costs * ("--signals" in described)
     )

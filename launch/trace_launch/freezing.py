@@ -99,7 +99,8 @@ def _control_stages(
             completions[stage] = step
     require(
         completions,
-        "The control completed no stage, so no delay can be measured. Train it longer, or give other --stages.",
+        "The control completed no stage, so no delay can be measured. Train it longer, or "
+        "give other --stages.",
     )
     for stage in stages:
         if stage not in completions:
@@ -114,7 +115,8 @@ def _fork_cadence(
     measured_live = {stage.signal in {s.signal for s in experiment.stages} for stage in stages}
     require(
         len(measured_live) == 1 or control.cadence.measured == control.cadence.checkpoints,
-        "These stages were measured at different cadences in the control. Freeze for one signal at a time.",
+        "These stages were measured at different cadences in the control. Freeze for one "
+        "signal at a time.",
     )
     return Cadence(
         last, control.cadence.measured if all(measured_live) else control.cadence.checkpoints
@@ -139,7 +141,8 @@ def _check_design(folder: RunFolder, stages: Sequence[Stage]) -> None:
         old = [Stage(*fields) for fields in RunFolder(fork.parent).manifest()["stages"]]
         require(
             old == list(stages),
-            f"{folder.path / 'forks'} times the stages {[s.name for s in old]}, not {[s.name for s in stages]}. "
+            f"{folder.path / 'forks'} times the stages {[s.name for s in old]}, not "
+            f"{[s.name for s in stages]}. "
             "Nothing was changed. Give the same --stages, or move that folder away.",
         )
 
@@ -202,7 +205,8 @@ def freeze(experiment: Experiment, settings: FreezeConfig, together: int) -> Non
                 label = f"freeze {', '.join(layers[start : start + together])} at {step // unit}"
                 for job, error in driver.train_jobs(trainer, group, live, label).items():
                     warn(
-                        f"{job.folder.path.name} diverged at step {error.step}, and counts as censored."
+                        f"{job.folder.path.name} diverged at step {error.step}, and counts "
+                        "as censored."
                     )
                 for job in group:
                     write_csv(job.folder, Index.read(job.folder))

@@ -83,10 +83,11 @@ class Recorder:
         ]
         metrics = collect(self._history)
         for stage in job.stages:
+            known = sorted({r.metric for name, r in rows if name == stage.signal and not r.label})
             require(
                 stage.series(metrics) is not None,
                 f"The stage {stage.name!r} names no metric of the signal {stage.signal}. Choose "
-                f"from: {', '.join(sorted({r.metric for n, r in rows if n == stage.signal and not r.label}))}.",
+                f"from: {', '.join(known)}.",
             )
         return all(stage.completion(metrics, job.stage_unit) is not None for stage in job.stages)
 

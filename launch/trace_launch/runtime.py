@@ -40,7 +40,8 @@ def join_hosts(flags: Mapping[str, Any]) -> None:
     elif address or {"hosts", "host_index"} & flags.keys():
         require(
             ":" in address and 0 <= flags.get("host_index", -1) < flags.get("hosts", 0),
-            "Several hosts need --coordinator=HOST:PORT, --hosts=N and --host_index from 0 to N - 1.",
+            "Several hosts need --coordinator=HOST:PORT, --hosts=N and --host_index "
+            "from 0 to N - 1.",
         )
         jax.distributed.initialize(
             address,

@@ -40,7 +40,7 @@ class StateStore:
         )
 
     def newest(self, at_most: int) -> TrainState:
-        """The latest sound state up to a step. Training from an earlier one repeats the same run."""
+        """The latest sound state up to a step. Any earlier one leads to the same run."""
         for step, path in reversed(files.list_steps(self.path).items()):
             if step <= at_most:
                 try:

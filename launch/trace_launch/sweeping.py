@@ -94,7 +94,9 @@ def _run_together(points: Sequence[_Point]) -> dict[str, str]:
 
     planned: dict[Experiment, _Point] = {e: p for p in points if (e := attempt([p], plan, *p))}
     diverged = attempt(list(planned.values()), pipeline.train, list(planned)) if planned else None
-    for experiment, point in planned.items() if diverged is not None else ():
+    if diverged is None:
+        return failures
+    for experiment, point in planned.items():
         if experiment in diverged:
             failures[point.folder.path.name] = str(diverged[experiment])
         elif result := attempt([point], pipeline.analyse, experiment):
@@ -124,9 +126,8 @@ def sweep(
     failures: dict[str, str] = {}
     for piece in pieces[index::count]:
         todo = [point for point in piece if not point.done]
-        say(
-            f"{', '.join(p.folder.path.name for p in todo or piece)}{'' if todo else ': already finished'}"
-        )
+        names = ", ".join(point.folder.path.name for point in todo or piece)
+        say(names if todo else f"{names}: already finished")
         failures |= _run_together(todo)
     every = list(itertools.chain(*groups))
     done = [point.folder for point in every if point.done]

@@ -27,7 +27,8 @@ class StepWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         for unfinished in self.folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(unfinished)
-        # Every host holds the whole state and one of them writes, so orbax must not wait for others.
+        # Every host holds the whole state and one of them writes, so orbax must not wait for
+        # others.
         me = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         options = ocp.CheckpointManagerOptions(create=False, enable_async_checkpointing=False)

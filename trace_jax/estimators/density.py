@@ -5,7 +5,7 @@ exact for polynomials below degree 2m. The rule survives the loss of orthogonali
 kept and memory is three vectors. Shapes: Z probes, M nodes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,7 @@ class Quadrature(NamedTuple):
 def quadrature(
     matvec: Matvec, like: jax.Array, *, key: jax.Array, probes: int, steps: int
 ) -> Quadrature:
-    def step(
-        carry: tuple[jax.Array, ...], _: None
-    ) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+    def step(carry: Any, _: None) -> Any:
         vector, previous, coupling = carry
         w = matvec(vector)
         scale, diagonal = jnp.linalg.norm(w), vector @ w

@@ -8,7 +8,7 @@ sequence, orthogonal to it, must find nothing larger.
 Shapes: P parameters, K eigenpairs, B basis vectors.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ def _orthogonalised(basis: jax.Array, rows: jax.Array, w: jax.Array) -> tuple[ja
     """`w` less its parts along the first `rows` rows, and those parts. Repeats if much was lost."""
     used = jnp.arange(len(basis)) < rows
 
-    def sweep(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def sweep(carry: Any) -> Any:
         w, parts, _, sweeps = carry
         found = jnp.where(used, basis @ w, 0)
         w = w - found @ basis
@@ -152,7 +152,7 @@ def lanczos(
     def small_enough(values: jax.Array, residuals: jax.Array, largest: jax.Array) -> jax.Array:
         return residuals <= tolerance * jnp.maximum(jnp.abs(values), _SMALL_EIGENVALUE * largest)
 
-    def search(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def search(carry: Any) -> Any:
         """The first search finds `k` pairs. Later ones lock those and look for one more."""
         basis, known, known_residuals, products, searches, _, _ = carry
         first = searches == 0

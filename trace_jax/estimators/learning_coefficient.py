@@ -102,7 +102,7 @@ def learning_coefficient(
         # The coefficient is at most half the number of parameters, so this is far beyond any.
         return ~jnp.all(jnp.abs(draws) < 1e3 + 100.0 * origin.size)
 
-    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(carry: Any) -> Any:
         size = carry[1] / 4
         return jax.vmap(chain, (0, None))(jax.random.split(key, chains), size), size, carry[2] + 1
 

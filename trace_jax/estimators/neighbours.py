@@ -1,4 +1,4 @@
-"""Exact nearest-neighbour distances in memory linear in the points. Shapes: N points, D features."""
+"""Exact nearest-neighbour distances of N points [N, D], in memory linear in N."""
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +70,10 @@ def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Arr
         # A loop, because under vmap a cond would take the slow path every time.
         return jax.lax.while_loop(
             lambda carry: carry[1],
-            lambda _: (jax.lax.map(lambda row: exactly(row, jnp.arange(padded)), rows), False),
+            lambda _: (
+                jax.lax.map(lambda row: exactly(row, jnp.arange(padded)), rows),
+                jnp.array(False),
+            ),
             (squares, doubtful),
         )[0]
 

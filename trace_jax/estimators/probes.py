@@ -60,7 +60,7 @@ def fit_linear_probe(
     # Classes lead, so that the softmax runs along whole rows of tokens.
     observed, x = jax.nn.one_hot(labels, classes, dtype=x.dtype).T @ weighted, x.T
 
-    def step(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(carry: Any) -> Any:
         current, previous, run, _, iteration = carry
         ahead = current + run / (run + 3) * (current - previous)
         gradient = jax.nn.softmax(ahead @ x, axis=0) @ weighted - observed + penalty * ahead

@@ -37,7 +37,7 @@ def _delays(run: Run, fork: Run, stages: Sequence[Stage]) -> dict[str, Any]:
 
 
 def window(forks: Sequence[dict[str, Any]], stage: str, tolerance: float) -> dict[str, Any]:
-    """The last freeze that delayed `stage`, and the first from which none did. Either may be None."""
+    """The last freeze that delayed `stage` and the first from which none did, or None."""
     late = [
         f["step"]
         for f in forks

@@ -18,7 +18,7 @@ def interval(values: Sequence[float]) -> dict[str, Any]:
 
 
 def _turns(findings: dict[str, Any]) -> dict[str, tuple[float, float]]:
-    """Each series' largest rise and largest fall, and each stage's completion: middle, half-width."""
+    """Middle and half-width of each series' largest rise and fall, and of each stage."""
     turns = {}
     for series in findings["transitions"]:
         for change in sorted(series["changes"], key=lambda change: abs(change["size"])):

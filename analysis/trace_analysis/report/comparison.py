@@ -101,7 +101,8 @@ def _span(estimate: dict[str, Any], time: style.Timeline) -> list[Any]:
 def _headline(summary: _Summary) -> str:
     unit, runs = summary.time.unit, summary.seeds["runs"]
     usual = [
-        f"{name} at {unit} {style.number(found['mean'] / summary.time.steps_per_unit)} ({found['seeds']} of {runs})"
+        f"{name} at {unit} {style.number(found['mean'] / summary.time.steps_per_unit)} "
+        f"({found['seeds']} of {runs})"
         for name, found in summary.seeds["times"].items()
         if 2 * found["seeds"] > runs
     ]
@@ -199,9 +200,15 @@ def write_comparison(folders: Sequence[RunFolder], out: Path) -> Path:
     page.bullets(map(_headline, summaries))
     with style.styled():
         if measured := [s for s in summaries if CURVATURE in s.mean and DIMENSION in s.mean]:
-            caption = f"Means over seeds, with bands of one standard error. A crossing is found with {NORMALISATION}."
+            caption = (
+                "Means over seeds, with bands of one standard error. A crossing is "
+                f"found with {NORMALISATION}."
+            )
             page.figure("Curvature and dimension", _geometry_grid(measured), caption)
-        caption = "Faint lines are single seeds. A mean and its band cover the steps that all its seeds reached."
+        caption = (
+            "Faint lines are single seeds. A mean and its band cover the steps that "
+            "all its seeds reached."
+        )
         page.figure("Every signal", _overlay(summaries), caption)
         rows = [
             [s.group.name, len(s.group.runs), *(_final(s, metric) for metric in _HEADLINE)]

@@ -27,8 +27,10 @@ figure { margin: 0; } img { max-width: 100%; height: auto; }
 figcaption, .aside { color: #555; font-size: .88rem; }
 .warning { background: #fff4e5; border-left: 4px solid #d55e00; padding: .5rem .9rem; }
 .scroll { overflow-x: auto; }
-table { border-collapse: collapse; font-size: .88rem; font-variant-numeric: tabular-nums; margin: .4rem 0; }
-th, td { text-align: left; padding: .2rem 1.1rem .2rem 0; border-bottom: 1px solid #e6e6e6; overflow-wrap: normal; }
+table { border-collapse: collapse; font-size: .88rem;
+        font-variant-numeric: tabular-nums; margin: .4rem 0; }
+th, td { text-align: left; padding: .2rem 1.1rem .2rem 0; border-bottom: 1px solid #e6e6e6;
+         overflow-wrap: normal; }
 summary { cursor: pointer; font-weight: 600; margin-top: .7rem; }
 """
 
@@ -84,7 +86,8 @@ class Page:
         source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
         self._body.append(
             f"<h3>{html.escape(title)}</h3><figure>"
-            f'<img alt="{html.escape(title)}" width="{figure.get_figwidth() * 102:.0f}" src="{source}">'
+            f'<img alt="{html.escape(title)}" width="{figure.get_figwidth() * 102:.0f}" '
+            f'src="{source}">'
             f"<figcaption>{html.escape(caption)} (figures/{name}.pdf)</figcaption></figure>"
         )
 
@@ -101,7 +104,8 @@ class Page:
             texts = (number(cell) if isinstance(cell, float) else str(cell) for cell in cells)
             return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in texts)}</tr>"
 
-        table = f'<div class="scroll"><table>{row("th", header)}{"".join(row("td", r) for r in rows)}</table></div>'
+        body = "".join(row("td", cells) for cells in rows)
+        table = f'<div class="scroll"><table>{row("th", header)}{body}</table></div>'
         if notes := sorted({c.note for r in rows for c in r if isinstance(c, Cell) and c.note}):
             table += f'<p class="aside">† or undefined: {html.escape("; ".join(notes))}.</p>'
         if save:

@@ -83,7 +83,8 @@ def _lines(
     }
     figure, grid = style.panel_grid(len(panels))
     for axes, (title, members) in zip(grid, panels.items(), strict=True):
-        members, guides = [key for key in members if _name(key, columns) in looks], {}
+        members = [key for key in members if _name(key, columns) in looks]
+        guides: dict[Key, str] = {}
         for key in members:
             look = looks[_name(key, columns)]
             for series in (seed[key] for seed in seeds if key in seed):

@@ -31,7 +31,10 @@ def _loss(run: Run) -> Iterator[str]:
         f"between {unit}s {_when(run, loss.steps[0])} and {_when(run, loss.steps[-1])}."
     )
     if loss.values[-1] > 1.05 * loss.values[best] + 2 * loss.errors[-1]:
-        text += f" It was lowest, at {number(loss.values[best])}, at {unit} {_when(run, loss.steps[best])}."
+        text += (
+            f" It was lowest, at {number(loss.values[best])}, at {unit} "
+            f"{_when(run, loss.steps[best])}."
+        )
     yield text
 
 
@@ -105,7 +108,8 @@ def cautions(run: Run) -> list[str]:
         )
     if run.manifest["config"].get("mask") == "inverted":
         found.append(
-            "This is the inverted-mask control: the model sees the tokens that it is asked to predict."
+            "This is the inverted-mask control: the model sees the tokens that it is "
+            "asked to predict."
         )
     loss, floor = run.metrics.get(_LOSS), run.metrics.get(_LOSS._replace(metric="floor_loss"))
     if loss and floor and np.any(loss.values + 3 * loss.errors < floor.values):

@@ -19,7 +19,10 @@ from trace_analysis.run import Run
 def _crossing_caption(run: Run, crossing: dict[str, Any]) -> str:
     verdict = "curvature does not end below dimension after being above it"
     if crossing["step"] is not None:
-        verdict = f"curvature last falls below dimension at {run.unit[0]} {style.number(crossing['step'] / run.unit[1])}"
+        verdict = (
+            f"curvature last falls below dimension at {run.unit[0]} "
+            f"{style.number(crossing['step'] / run.unit[1])}"
+        )
     return (
         f"With {crossing['normalisation']}, {verdict}; the lines cross {crossing['crossings']} "
         "time(s). Other axes would move a crossing, so the findings rest on change points."
@@ -33,7 +36,8 @@ def _findings(page: Page, run: Run, findings: dict[str, Any], time: style.Timeli
     page.bullets(prose.sentences(run, findings))
     if findings["transitions"]:
         caption = (
-            "A transition is a stretch where a series moves faster than on either side of it, beyond "
+            "A transition is a stretch where a series moves faster than on either side "
+            "of it, beyond "
             "its noise. About 1 in 20 series of pure noise gets one. Here and below, bands are one "
             "standard error."
         )
@@ -94,7 +98,10 @@ def write_report(folder: RunFolder) -> Path:
         np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
     )
     time = style.Timeline(*run.unit, steps, findings["stages"], gaps)
-    subtitle = f"{run.manifest['name']} · {run.manifest['parameters']:,} parameters · measured at {len(steps):,} steps"
+    subtitle = (
+        f"{run.manifest['name']} · {run.manifest['parameters']:,} parameters · "
+        f"measured at {len(steps):,} steps"
+    )
     page = Page(folder.path, folder.path.name, subtitle)
     with style.styled():
         _findings(page, run, findings, time)

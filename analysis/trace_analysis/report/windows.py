@@ -14,7 +14,8 @@ from trace_analysis.report.style import Timeline
 
 _CAPTION = (
     "How much later than in the control a stage was complete, when one layer was frozen from the "
-    "time on the x axis. A triangle is censored: the stage never came, so the delay is at least that."
+    "time on the x axis. A triangle is censored: the stage never came, so the delay is "
+    "at least that."
 )
 
 

@@ -70,7 +70,7 @@ def ranks(count: int) -> tuple[str, ...]:
 def spectrum_readings(top: Eigenpairs, split: str) -> list[Reading]:
     """Errors are the Lanczos residuals, carried through each formula to first order."""
     where: dict[str, Any] = {"split": split, "flags": unconverged(top.converged)}
-    formulas = {
+    formulas: dict[str, Any] = {
         "top_sum": jnp.sum,
         "effective_rank": effective_rank,
         "score": lambda values: values.sum() / jnp.sqrt(effective_rank(values)),

@@ -138,7 +138,8 @@ def paper_probes(task: Task) -> Signal:
                 f"Probe confidence for {name}, control",
                 (f"{name}/control_confidence",),
                 y="Mean confidence",
-                caption="The same probe fitted on the first checkpoint, which at step 0 is untrained.",
+                caption="The same probe fitted on the first checkpoint, which at step 0 "
+                "is untrained.",
                 panels=("layer",),
             ),
             Plot(

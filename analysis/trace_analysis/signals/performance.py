@@ -99,7 +99,7 @@ def _split_readings(
         return jnp.asarray(values).reshape(-1)[rows.outputs]
 
     losses, predicted = jax.lax.map(score, batches)
-    scored = rows.outputs >= 0
+    scored = jnp.asarray(rows.outputs >= 0)
     weights = by_example(batches.weights) * scored
     for prefix, values in (("", by_example(losses)), ("floor_", rows.floor)):
         if values is not None:

@@ -114,7 +114,8 @@ def probes(task: Task) -> Signal:
                 scores,
                 y="Accuracy",
                 caption="What can be read off linearly at each step. Judge it against step 0, the "
-                "majority class, words that the probe never saw, and a control task that gives each "
+                "majority class, words that the probe never saw, and a control task "
+                "that gives each "
                 "word a random label.",
                 panels=("layer",),
                 references={f"{name}/majority_class": ""},

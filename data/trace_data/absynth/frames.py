@@ -71,14 +71,39 @@ class Frame:
 
 _TO = "PREP:RELATION:low"
 FRAMES = (
-    Frame("transitive", "TRANSITIVE_VERB", "AGENT", "NOUN:PATIENT:high", f"{_TO} LOCATION:LOCATION:medium", 2),
+    Frame(
+        "transitive",
+        "TRANSITIVE_VERB",
+        "AGENT",
+        "NOUN:PATIENT:high",
+        f"{_TO} LOCATION:LOCATION:medium",
+        2,
+    ),
     Frame("intransitive", "INTRANSITIVE_VERB", "AGENT", "", f"{_TO} LOCATION:LOCATION:medium"),
-    Frame("communication", "COMMUNICATION_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:RECIPIENT:medium"),
-    Frame("motion", "MOTION_VERB", "AGENT", f"{_TO} LOCATION:GOAL:medium", f"{_TO} LOCATION:SOURCE:medium"),
-    Frame("change", "CHANGE_VERB", "PATIENT", "RESULT:RESULT:medium", f"{_TO} NOUN:INSTRUMENT:medium"),
-    Frame("transfer", "TRANSITIVE_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:RECIPIENT:medium"),
-    Frame("creation", "TRANSITIVE_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:PURPOSE:medium"),
-)  # fmt: skip
+    Frame(
+        "communication",
+        "COMMUNICATION_VERB",
+        "AGENT",
+        "NOUN:THEME:medium",
+        f"{_TO} NOUN:RECIPIENT:medium",
+    ),
+    Frame(
+        "motion",
+        "MOTION_VERB",
+        "AGENT",
+        f"{_TO} LOCATION:GOAL:medium",
+        f"{_TO} LOCATION:SOURCE:medium",
+    ),
+    Frame(
+        "change", "CHANGE_VERB", "PATIENT", "RESULT:RESULT:medium", f"{_TO} NOUN:INSTRUMENT:medium"
+    ),
+    Frame(
+        "transfer", "TRANSITIVE_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:RECIPIENT:medium"
+    ),
+    Frame(
+        "creation", "TRANSITIVE_VERB", "AGENT", "NOUN:THEME:medium", f"{_TO} NOUN:PURPOSE:medium"
+    ),
+)
 
 _DETERMINER, _ADJECTIVE = _slots("DET:OTHER:low"), _slots("ADJ:MODIFIER:high")
 _ADVERB, _TIME = _slots("ADV:MODIFIER:high"), _slots("TEMP:TIME:high")

@@ -1,6 +1,7 @@
 """Sampling a corpus, with each word's exact probability given the words before it."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,7 +49,7 @@ def _fill(
     """Words [count, len(slots)] for one template."""
     opening, shares = choices.table("", slots[0].pos, slots[0].frame, slots[0].tier)
     words = [rng.choice(opening[0], count, p=shares[0])]
-    for before, slot in zip(slots, slots[1:], strict=False):
+    for before, slot in itertools.pairwise(slots):
         options, shares = choices.after(words[-1], before.pos, slot)
         picks = (shares.cumsum(1)[:, :-1] < rng.random((count, 1))).sum(1)
         words.append(options[np.arange(count), picks])

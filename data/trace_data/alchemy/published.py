@@ -1,6 +1,7 @@
 """The JSON episode format that the Alchemy study publishes."""
 
 import functools
+import itertools
 import json
 import re
 from pathlib import Path
@@ -55,7 +56,7 @@ def _transition(text: Any) -> list[int]:
 
 
 def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
-    """Each stone's corner. A potion fixes a side at both its ends, and the other sides carry over."""
+    """Each stone's corner. A potion fixes a side at both its ends; the others carry over."""
     sides: dict[tuple[int, int], int] = {}
     while True:
         known = len(sides)
@@ -64,7 +65,7 @@ def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
                 moves = [potion % 2 for potion in potions if potion // 2 == axis]
                 still = sides.get((start, axis), sides.get((end, axis)))
                 ends = (1 - moves[0], moves[-1]) if moves else (still, still)
-                consistent = all(a != b for a, b in zip(moves, moves[1:], strict=False))
+                consistent = all(a != b for a, b in itertools.pairwise(moves))
                 for stone, side in zip((start, end), ends, strict=True):
                     consistent &= side is None or sides.setdefault((stone, axis), side) == side
                 if not consistent:
@@ -77,7 +78,8 @@ def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
     corners = {s: sum(sides.get((s, a), 0) << a for a in range(AXES)) for s in stones}
     require(
         len(stones) == len(set(corners.values())) == CORNERS and len(sides) == CORNERS * AXES,
-        f"its {len(stones)} stones do not sit one on each corner of a cube, so it contradicts itself "
+        f"its {len(stones)} stones do not sit one on each corner of a cube, so it "
+        "contradicts itself "
         "or is incomplete. Mend or remove it.",
     )
     return corners
