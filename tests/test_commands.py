@@ -98,6 +98,7 @@ def test_a_cosine_is_not_stretched(cli, tmp_path):
         (["run", "--corpus=absent.txt"], "absent.txt: No such file"),
         (["run", "--task=absent:task"], "No module named 'absent'"),
         (["run", *TINY, "--stop_early"], "needs stages"),
+        (["run", *TINY, "--stages=performance/los<=1"], "Did you mean 'performance/loss'"),
         (["run", "--stages=loss"], "must read signal/metric"),
         (["sweep", "--sizes=small,huge"], "Unknown size 'huge'"),
     ],
@@ -159,7 +160,7 @@ def test_a_torn_result_is_measured_again(cli, run, original):
 
 def test_divergence_names_the_step_and_keeps_the_last_good_state(cli, tmp_path):
     status, _, message = cli(
-        "train", *TINY, "--steps=60", "--learning_rate=1", "--weight_decay=10", f"--out={tmp_path}"
+        "train", *TINY, "--steps=60", "--learning_rate=1", "--weight_decay=4", f"--out={tmp_path}"
     )
     step, kept = (
         int(re.search(r"finite at step (\d+)", message)[1]),
@@ -193,10 +194,11 @@ def test_a_version_1_run_opens_whole(cli, tmp_path):
     assert cli("train", "--steps=40", f"--out={run}")[0] == 0
     assert cli("replay", run, "--signals=performance", "--set=performance.examples=999")[0] == 0
     old, new = (
-        [float(row["value"]) for row in read_rows(f, metric="loss", split="val")]
+        {row["step"]: float(row["value"]) for row in read_rows(f, metric="loss", split="val")}
         for f in (fixture, run)
     )
-    assert new[:-1] == pytest.approx(old, rel=1e-4)
+    assert new.pop("40") < old["30"]
+    assert new == pytest.approx({step: old[step] for step in ("0", "10", "20", "30")}, rel=1e-4)
 
 
 def test_freezing(cli, run, monkeypatch):
@@ -283,14 +285,8 @@ def test_generated_episodes_are_inspected_and_learned_in_stages(cli, tmp_path):
     stages = findings(tmp_path / "run")["stages"]
     assert (status, list(stages)) == (0, ["A", "B|A", "C|AB"])
     assert max(digests(tmp_path / "run" / "checkpoints")) == max(stages.values()) + 2 * 346
-    assert (
-        float(
-            read_rows(tmp_path / "run", metric="answer_corner/accuracy", layer="layer_1")[-1][
-                "value"
-            ]
-        )
-        > 1 / 4
-    )
+    probe = read_rows(tmp_path / "run", metric="answer_corner/accuracy", layer="layer_1")[-1]
+    assert float(probe["value"]) > 1 / 8 + 4 * float(probe["stderr"])
 
 
 def test_a_plain_corpus_skips_the_probes_with_a_reason(cli, tmp_path):

@@ -140,7 +140,7 @@ def test_trace_errors_are_calibrated_and_known_pairs_shrink_them():
             )
         )(jax.random.split(KEY, 200))
         assert abs(draws.value.mean() - 179) < 4 * draws.value.std() / 200**0.5
-        assert draws.stderr.mean() == pytest.approx(draws.value.std(), rel=0.2)
+        assert draws.stderr.mean() == pytest.approx(float(draws.value.std()), rel=0.2)
         spreads.append(draws.value.std())
     assert spreads[1] < spreads[0] / 5
 
@@ -202,7 +202,7 @@ def test_learning_coefficient_of_a_quadratic_ignores_each_examples_constant():
     assert abs(plain.value - 1.98) < 3 * plain.stderr < 0.1
     assert plain.r_hat < MAX_R_HAT
     shifted = coefficient(np.random.default_rng(0).normal(0, 5, (8, 2)))
-    assert shifted.value == pytest.approx(plain.value, abs=1e-3)
+    assert shifted.value == pytest.approx(float(plain.value), abs=1e-3)
 
 
 def test_learning_coefficient_diagnoses_its_chains():

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,9 +35,7 @@ def test_no_position_sees_a_later_one_or_another_packed_sentence():
     inputs, cells = sample.single().inputs, sample.cells[0]
     assert len(inputs.tokens) < 7
     count = inputs.tokens.size
-    variables["params"]["embedding"] = np.random.default_rng(0).standard_normal(
-        (count, 8), np.float32
-    )
+    model, variables = small_model(dataclasses.replace(task, vocabulary=count), layers=2)
     own_tokens = inputs._replace(tokens=np.arange(count).reshape(inputs.tokens.shape))
     sentence, position = np.divmod(cells, task.splits["train"].inputs.shape[1])
     allowed = (sentence[:, None] == sentence) & (position[:, None] >= position)
@@ -60,7 +60,7 @@ def test_packing_does_not_change_the_loss(objective):
     assert batches.inputs.tokens.size < 0.75 * split.inputs.size
     assert weights.sum() == split.weights.sum()
     assert sums.sum() == pytest.approx(
-        np.sum(cross_entropy(padded, split.targets) * split.weights), rel=1e-5
+        float(np.sum(cross_entropy(padded, split.targets) * split.weights)), rel=1e-5
     )
 
 

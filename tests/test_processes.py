@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import signal
 import socket
 import subprocess
@@ -92,18 +91,12 @@ def test_sigterm_saves_first_and_ctrl_c_and_a_full_disk_lose_nothing(tmp_path, u
     assert (status, "Repeat the command" in messages) == (143, True)
     assert max(digests(tmp_path / "states")) >= max(digests(tmp_path / "checkpoints")) > 0
 
-    def small_files_only():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
-
+    small_files_only = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh"]
     starved = subprocess.run(
-        [*RUN, f"--out={tmp_path}"],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        preexec_fn=small_files_only,
+        [*small_files_only, *RUN, f"--out={tmp_path}"], capture_output=True, text=True, timeout=300
     )
     assert starved.returncode == 1
-    assert "repeat the command" in starved.stderr
+    assert "Free some space, then repeat the command" in starved.stderr
     assert "Traceback" not in starved.stderr
     messages, status = interrupt(tmp_path, signal.SIGINT, after=STEPS // 10 + 3)
     assert (status, "Traceback" in messages) == (130, False)
@@ -124,7 +117,7 @@ def assert_weights_close(folder, reference, step=20):
 
 @pytest.mark.parametrize("lanes", [[], ["--seeds=0,1", "--together=2"]], ids=["batches", "seeds"])
 def test_four_devices_give_the_results_of_one(tmp_path, undisturbed, lanes):
-    four = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    four = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     finish(
         [
             *COMMAND,

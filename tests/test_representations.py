@@ -79,10 +79,12 @@ def test_estimators_ignore_rotation_order_scale_and_shift(seed):
     x, other = torus(3, seed), torus(3, seed + 9)
     order, rotation = rng.permutation(len(x)), np.linalg.qr(rng.standard_normal((24, 24)))[0]
     moved = (x @ rotation + rng.normal(0, 100, 24))[order] * 10 ** rng.uniform(-6, 6)
-    assert trace_jax.two_nn(moved).value == pytest.approx(trace_jax.two_nn(x).value, rel=1e-3)
+    assert trace_jax.two_nn(moved).value == pytest.approx(
+        float(trace_jax.two_nn(x).value), rel=1e-3
+    )
     assert trace_jax.cka(moved, x[order]) == pytest.approx(1, abs=1e-4)
     assert trace_jax.cka(moved, (x + other)[order]) == pytest.approx(
-        trace_jax.cka(x + other, x), abs=1e-4
+        float(trace_jax.cka(x + other, x)), abs=1e-4
     )
 
 
@@ -120,7 +122,7 @@ def test_participation_ratio_and_its_error():
     assert found.value.mean() == pytest.approx(
         variances.sum() ** 2 / np.sum(variances**2), rel=0.01
     )
-    assert found.stderr.mean() == pytest.approx(found.value.std(), rel=0.2)
+    assert found.stderr.mean() == pytest.approx(float(found.value.std()), rel=0.2)
 
 
 @pytest.mark.parametrize("width", [5, 80])
@@ -149,7 +151,7 @@ def test_cka_is_unbiased_on_wide_features_and_undefined_on_constant_ones():
 def test_cka_error_matches_its_spread():
     x, noise = np.random.default_rng(0).standard_normal((2, 200, 128, 4))
     found = jax.vmap(cka_with_error)(x, x + noise)
-    assert found.stderr.mean() == pytest.approx(found.value.std(), rel=0.25)
+    assert found.stderr.mean() == pytest.approx(float(found.value.std()), rel=0.25)
 
 
 def test_mine_on_gaussians_in_any_units():
@@ -161,7 +163,7 @@ def test_mine_on_gaussians_in_any_units():
         assert 0 < found.stderr < 0.03
         assert not found.at_ceiling
     rescaled = trace_jax.mutual_information(1e6 * x + 1e9, 1e-6 * z, key=KEY)
-    assert rescaled.value == pytest.approx(found.value, abs=0.01)
+    assert rescaled.value == pytest.approx(float(found.value), abs=0.01)
 
 
 def test_mine_finds_nothing_in_independent_pairs_and_flags_its_ceiling():

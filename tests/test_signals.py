@@ -14,11 +14,10 @@ import trace_jax
 from helpers import read_rows, small_model, small_task
 from trace_analysis import Reading, Signal, analyse, load_metrics, signals, write_tensorboard
 from trace_analysis.meter import Meter
-from trace_analysis.replay import shapes_of
 from trace_analysis.states import PointSettings, choose_points, hidden_points
 from trace_analysis.study import Study
 from trace_data import Split, Task
-from trace_jax import TraceError, Trajectory
+from trace_jax import TraceError, Trajectory, trees
 from trace_jax.checkpoints.trajectory import AdamState
 
 QUICKLY = {"information.steps": 10, "paper_probes.epochs": 2, "paper_probes.hidden": 8}
@@ -148,16 +147,16 @@ def test_sharpness_is_that_of_the_preconditioned_hessian(replayed):
 def test_representation_signals_read_the_right_states(replayed):
     first, last = (two_layers(weights(step)["params"], X[48:])[1]["hidden"] for step in (0, 10))
     assert values(replayed, metric="two_nn", layer="hidden") == pytest.approx(
-        trace_jax.two_nn(last).value, rel=1e-4
+        float(trace_jax.two_nn(last).value), rel=1e-4
     )
     assert values(replayed, metric="gride", layer="hidden", label="n = 1") == pytest.approx(
-        trace_jax.two_nn(last).value, rel=1e-4
+        float(trace_jax.two_nn(last).value), rel=1e-4
     )
     assert values(replayed, metric="between_steps", layer="hidden", label="0") == pytest.approx(
-        trace_jax.cka(first, last), abs=1e-4
+        float(trace_jax.cka(first, last)), abs=1e-4
     )
     assert values(replayed, metric="between_layers") == pytest.approx(
-        trace_jax.cka(X[48:], last), abs=1e-4
+        float(trace_jax.cka(X[48:], last)), abs=1e-4
     )
     assert values(replayed, signal="probes", metric="side/accuracy", layer="input") > 0.85
     assert values(replayed, metric="side/control_task", layer="input") < 0.7
@@ -201,7 +200,7 @@ def test_every_signal_is_drawn_and_watched(replayed):
 
 @pytest.mark.parametrize("name", ["dimension", "probes", "information"])
 def test_vmapped_checkpoints_equal_one_at_a_time(name):
-    study = Study(trace_jax.from_function(two_layers), dense_task(), shapes_of(weights(0)))
+    study = Study(trace_jax.from_function(two_layers), dense_task(), trees.shapes(weights(0)))
     (signal,), _ = signals.resolve([name], study.task, QUICKLY)
     snapshots, single = [weights(0), weights(1)], Meter(signal, study, weights(0), chunk=1)
     together = Meter(signal, study, weights(0), chunk=3).rows(snapshots)

@@ -32,6 +32,10 @@ def digest(tree: Tree) -> str:
     return hasher.hexdigest()[:32]
 
 
+def shapes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), tree)
+
+
 def count(tree: Tree) -> int:
     return sum(int(np.prod(np.shape(leaf))) for leaf in jax.tree.leaves(tree))
 

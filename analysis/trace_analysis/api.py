@@ -12,7 +12,7 @@ import numpy as np
 from trace_analysis import signals as registry
 from trace_analysis.folder import RunFolder
 from trace_analysis.live import LiveLog, LiveSignals
-from trace_analysis.replay import replay, shapes_of
+from trace_analysis.replay import replay
 from trace_analysis.report import write_report
 from trace_analysis.results import Index
 from trace_analysis.signal import Signal
@@ -94,7 +94,7 @@ def analyse(
         checkpoints if isinstance(checkpoints, Trajectory) else open_for(model, checkpoints)
     )
     variables = last_sound_variables(trajectory)
-    study = Study(model, task, shapes_of(variables))
+    study = Study(model, task, trees.shapes(variables))
     caveats = check_model(study, variables)
     with folder.writing("replay"):
         _begin(folder, study, caveats, skipped)
@@ -138,7 +138,7 @@ class Monitor:
         require(self._held is not None, "Use the Monitor in a `with` block.")
         variables = jax.tree.map(lambda leaf: widened(np.array(leaf)), variables)
         if self._log is None:
-            study = Study(self._model, self._task, shapes_of(variables))
+            study = Study(self._model, self._task, trees.shapes(variables))
             _begin(self._folder, study, check_model(study, variables), self._skipped)
             self._log = LiveLog(self._folder, LiveSignals(study, self._signals))
             _warn(Index.read(self._folder))

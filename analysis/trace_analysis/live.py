@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from trace_analysis.folder import RunFolder
-from trace_analysis.meter import Meter, Row, signal_key
-from trace_analysis.replay import with_adam
+from trace_analysis.meter import Meter, Row, signal_key, snapshot_for
+from trace_analysis.metrics import Key
 from trace_analysis.results import Index, SignalLog
 from trace_analysis.signal import Signal
 from trace_analysis.study import Study
@@ -21,7 +21,7 @@ class LiveSignals:
     """Signals compiled for one checkpoint at a time. Seeds and forks of a study share them."""
 
     def __init__(self, study: Study, signals: Sequence[Signal]) -> None:
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
+        self._zeros = zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
         for signal in signals:
             require(
                 signal.anchors is None or not signal.anchors([0], signal.settings),
@@ -29,6 +29,15 @@ class LiveSignals:
                 "during training. Replay it afterwards.",
             )
         self.meters = {signal_key(s, study): Meter(s, study, zeros, chunk=1) for s in signals}
+
+    def metric_keys(self) -> list[Key]:
+        """The series without labels that these signals will give."""
+        return [
+            Key(meter.signal.name, reading.metric, reading.split, reading.layer)
+            for meter in self.meters.values()
+            for reading in meter.outline(snapshot_for(meter.signal, self._zeros, 0, None))
+            if not reading.labels
+        ]
 
 
 class LiveLog:
@@ -49,8 +58,7 @@ class LiveLog:
         """Measure and store. Returns each row with its signal's name."""
         weights, found = trees.digest(variables), []
         for meter, log in self._logs:
-            snapshot = with_adam(variables, step, adam) if meter.signal.needs_adam else variables
-            (rows,) = meter.rows([snapshot])
+            (rows,) = meter.rows([snapshot_for(meter.signal, variables, step, adam)])
             log.add(step, weights, rows, live=True)
             found += [(meter.signal.name, row) for row in rows]
         return found

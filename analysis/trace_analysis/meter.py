@@ -16,6 +16,7 @@ import numpy as np
 from trace_analysis.signal import Reading, Signal
 from trace_analysis.study import Study
 from trace_jax import devices, trees
+from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.errors import require
 from trace_jax.estimators import full_precision
 from trace_jax.model import Variables
@@ -47,6 +48,22 @@ def settings_of(signal: Signal) -> dict[str, Any]:
         fields = dataclasses.asdict(signal.settings)  # type: ignore[arg-type]
         return {k: v if isinstance(v, int | float | str) else repr(v) for k, v in fields.items()}
     return {} if signal.settings is None else {"settings": repr(signal.settings)}
+
+
+def snapshot_for(
+    signal: Signal, variables: Variables, step: int, adam: AdamState | None
+) -> Variables:
+    """With the `adam` collection if the signal needs it. Its shapes are the same if unknown."""
+    if not signal.needs_adam:
+        return variables
+    moment, rate = adam or AdamState(jax.tree.map(np.zeros_like, variables["params"]))
+    state = {
+        "saved": np.bool_(adam is not None),
+        "step": np.float32(step),
+        "learning_rate": np.float32(rate),
+        "second_moment": moment,
+    }
+    return {**variables, "adam": state}
 
 
 def _number(value: Any) -> float:
@@ -163,6 +180,11 @@ class Meter:
             )
         compiled = jax.jit(program)
         return lambda stack: compiled(devices.put(stack, split), arrays)
+
+    def outline(self, example: Variables) -> list[Reading]:
+        """The readings that it gives, with shapes for values where it can be traced."""
+        measure = self._measure.eval_shape if self.signal.jit else self._measure
+        return measure(example, self._arrays)
 
     def rows(self, snapshots: Sequence[Variables]) -> list[list[Row]]:
         """For up to `chunk` checkpoints. A short chunk is padded, so all run the same program."""

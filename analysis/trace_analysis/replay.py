@@ -3,18 +3,16 @@
 import concurrent.futures
 import dataclasses
 import functools
-import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import tqdm
 
 from trace_analysis.folder import RunFolder
-from trace_analysis.meter import Meter, Row, signal_key
+from trace_analysis.meter import Meter, Row, signal_key, snapshot_for
 from trace_analysis.metrics import write_csv
 from trace_analysis.results import Index, SignalLog
 from trace_analysis.signal import Signal, Unavailable
@@ -43,26 +41,6 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> A
         dynamic_ncols=True,
         smoothing=0.05,
         disable=initial >= total,
-    )
-
-
-def with_adam(variables: Variables, step: int, adam: Any) -> Variables:
-    """`variables` with the `adam` collection, whose shapes are the same if it is unknown."""
-    moment = (
-        jax.tree.map(np.zeros_like, variables["params"]) if adam is None else adam.second_moment
-    )
-    rate = math.nan if adam is None else adam.learning_rate
-    state = {
-        "saved": np.bool_(adam is not None),
-        "step": np.float32(step),
-        "learning_rate": np.float32(rate),
-    }
-    return {**variables, "adam": state | {"second_moment": moment}}
-
-
-def shapes_of(variables: Variables) -> Variables:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), variables
     )
 
 
@@ -136,10 +114,9 @@ def _chunks(
             if variables is None or queue.log.has(step, weights := checkpoints.weights(step)):
                 bar.update()
                 continue
-            snapshot = variables
-            if queue.signal.needs_adam:
-                adam = trajectory.adam(step, variables["params"]) if trajectory.adam else None
-                snapshot = with_adam(variables, step, adam)
+            load_adam = trajectory.adam if queue.signal.needs_adam else None
+            adam = load_adam(step, variables["params"]) if load_adam else None
+            snapshot = snapshot_for(queue.signal, variables, step, adam)
             try:
                 queue.meter = queue.meter or Meter(queue.signal, queue.study, snapshot, chunk)
             except Unavailable as reason:

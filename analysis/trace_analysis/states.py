@@ -87,6 +87,13 @@ def _prefix_ids(sample: Sample) -> np.ndarray:
     return ids
 
 
+def _first_distinct(ids: np.ndarray, most: int) -> tuple[np.ndarray, int]:
+    """Where the first `most` distinct ids stand, and how many repeats were passed on the way."""
+    first = np.sort(np.unique(ids, return_index=True)[1])
+    read = int(first[most]) if len(first) > most else len(ids)
+    return first[:most], read - len(first[:most])
+
+
 def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, int]:
     """The points, their kind, and how many were left out because their input repeats another's.
 
@@ -101,13 +108,11 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
     if kind in ("token", "scored"):
         scored = sample.layout.table.weights[sample.cells] > 0
         places = in_sample_order(sample, scored | (kind == "token"))
-        first = np.sort(np.unique(prefixes.flat[places], return_index=True)[1])[
-            : settings.max_points
-        ]
-        return token_points(sample, places[first]), kind, int(first[-1] + 1 - len(first))
+        first, repeats = _first_distinct(prefixes.flat[places], settings.max_points)
+        return token_points(sample, places[first]), kind, repeats
     places = in_sample_order(sample, sample.cells >= 0)
     ends = places[np.diff(sample.examples.flat[places], append=-1) != 0]
-    first = np.sort(np.unique(prefixes.flat[ends], return_index=True)[1])[: settings.max_points]
+    first, repeats = _first_distinct(prefixes.flat[ends], settings.max_points)
     number = np.full(len(ends) + 1, -1)
     number[first] = np.arange(len(first))
     owners, parts = number[sample.examples], 1
@@ -117,7 +122,7 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
         offsets.flat[places] = np.arange(len(places)) - np.searchsorted(examples, examples)
         parts = int(offsets.max()) + 1
         owners = np.where(owners >= 0, owners * parts + offsets, -1)
-    return _points(sample, owners, len(first), parts), kind, int(first[-1] + 1 - len(first))
+    return _points(sample, owners, len(first), parts), kind, repeats
 
 
 def hidden_points(

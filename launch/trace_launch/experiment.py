@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from trace_analysis import signals as registry
 from trace_analysis.api import check_model, last_sound_variables, open_for
 from trace_analysis.findings.stages import Stage, parse_stages
 from trace_analysis.folder import RunFolder, write_json
-from trace_analysis.replay import shapes_of
+from trace_analysis.live import LiveSignals
 from trace_analysis.results import Index
 from trace_analysis.signal import Signal
 from trace_analysis.study import Study
@@ -20,6 +21,7 @@ from trace_jax import Model, TraceError, sampling, trees
 from trace_jax.batching import make_layout
 from trace_jax.errors import require
 from trace_jax.model import Variables
+from trace_jax.settings import unknown
 from trace_launch import building
 from trace_launch.config import FIELDS, Config, DataConfig, make_config
 from trace_launch.presets import preset
@@ -61,6 +63,14 @@ class Experiment:
                 f"A stage needs the signal {name}, but {reason}. Choose another stage."
             )
         return signals + [signal for signal in own if signal.name in names]
+
+    def check_stages(self, stages: Sequence[Stage]) -> None:
+        """A mistyped metric is refused now, before it is stored as a setting of the run."""
+        known = LiveSignals(self.study, self.stage_signals(stages)).metric_keys()
+        for stage in stages:
+            if stage.key(known) is None:
+                names = {f"{k.signal}/{k.metric}@{k.layer}".rstrip("@"): None for k in known}
+                raise unknown("stage metric", re.split("[<>]=", stage.name)[0], names)
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
@@ -182,7 +192,7 @@ def _study(config: Config, task: Task) -> tuple[Study, list[str]]:
         variables = _initial_variables(model, config.run.seed)
     else:
         return Study(model, task, jax.eval_shape(model.init, jax.random.key(0))), []  # type: ignore[arg-type]
-    study = Study(model, task, shapes_of(variables))
+    study = Study(model, task, trees.shapes(variables))
     return study, check_model(study, variables) if config.run.model else []
 
 
@@ -221,7 +231,7 @@ def plan(folder: RunFolder, request: Request) -> Experiment:
     registry.check_setting_names(
         request.signal_settings, experiment.signals([*names, *mentioned])[0]
     )
-    experiment.stage_signals(experiment.stages)
+    experiment.check_stages([] if folder.exists else parse_stages(config.run.stages))
     require(
         experiment.stages or not config.run.stop_early,
         "--stop_early needs stages. Give --stages, or --nostop_early.",

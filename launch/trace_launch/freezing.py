@@ -88,13 +88,6 @@ def _control_stages(
     run = Run.read(experiment.folder)
     completions = {}
     for stage in stages:
-        known = sorted(
-            {key.metric for key in run.metrics if key.signal == stage.signal and not key.label}
-        )
-        require(
-            stage.series(run.metrics),
-            f"The stage {stage.name!r} names no metric. Choose from: {', '.join(known)}.",
-        )
         if (step := stage.completion(run.metrics, control.stage_unit)) is not None:
             completions[stage] = step
     require(
@@ -156,6 +149,7 @@ def freeze(experiment: Experiment, settings: FreezeConfig, together: int) -> Non
     folder, control = experiment.folder, pipeline.job_for(experiment)
     require(not experiment.config.run.checkpoints, "Freezing needs a run that trace-jax trained.")
     require(control.finished, f"{folder.path} has not finished training. Finish it first.")
+    experiment.check_stages(parse_stages(settings.stages))
     stages = parse_stages(settings.stages) or experiment.stages
     require(
         stages,

@@ -13,7 +13,6 @@ from trace_analysis.metrics import collect
 from trace_analysis.results import Index
 from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.checkpoints.writing import StepWriter
-from trace_jax.errors import require
 from trace_jax.optimiser import TrainConfig, TrainState, learning_rate
 from trace_launch.cadence import Cadence
 from trace_launch.states import StateStore
@@ -82,13 +81,6 @@ class Recorder:
             (step, name, row) for name, row in rows if (name, row.metric) in self._watched
         ]
         metrics = collect(self._history)
-        for stage in job.stages:
-            known = sorted({r.metric for name, r in rows if name == stage.signal and not r.label})
-            require(
-                stage.series(metrics) is not None,
-                f"The stage {stage.name!r} names no metric of the signal {stage.signal}. Choose "
-                f"from: {', '.join(known)}.",
-            )
         return all(stage.completion(metrics, job.stage_unit) is not None for stage in job.stages)
 
     def record(self, state: TrainState, *, leaving: bool = False) -> bool:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.numpy
+from etils import epath
 
 from trace_jax import trees
 from trace_jax.errors import TraceError, require
@@ -52,14 +53,14 @@ def _nested(flat: dict[str, Any]) -> Tree:
 
 def _read_item(path: Path) -> Tree:
     """As host arrays, which needs no knowledge of the devices that saved it."""
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        layout = checkpointer.metadata(path).item_metadata.tree
 
-        def restore_as(leaf: Any) -> ocp.RestoreArgs:
-            is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
-            return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
+    def restore_as(leaf: Any) -> ocp.RestoreArgs:
+        is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
+        return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
 
-        return checkpointer.restore(path, restore_args=jax.tree.map(restore_as, layout))
+    handler, folder = ocp.PyTreeCheckpointHandler(), epath.Path(path)
+    how = jax.tree.map(restore_as, handler.metadata(folder).tree)
+    return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=how))
 
 
 def _read_orbax(path: Path) -> Tree:

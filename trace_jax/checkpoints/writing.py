@@ -1,6 +1,8 @@
 """Saving trees by step with orbax. A step appears whole or not at all."""
 
 import errno
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -27,8 +29,7 @@ class StepWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         for unfinished in self.folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(unfinished)
-        # Every host holds the whole state and one of them writes, so orbax must not wait for
-        # others.
+        # One host writes the whole state, so orbax must not wait for the others.
         me = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         options = ocp.CheckpointManagerOptions(create=False, enable_async_checkpointing=False)
@@ -60,9 +61,9 @@ class StepWriter:
                 custom_metadata={"trace_jax_digest": digest},
             )
         except ValueError as error:  # how tensorstore reports a failed write
-            full = "RESOURCE_EXHAUSTED" in str(error) or "No space left" in str(error)
-            cause = "No space left on device" if full else str(error)[:200]
-            raise OSError(errno.ENOSPC if full else errno.EIO, cause, str(path)) from error
+            if (code := re.search(r"os_error_code='(\d+)'", str(error))) is None:
+                raise OSError(errno.EIO, str(error)[:200], str(path)) from error
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
     def steps(self) -> list[int]:
         return list(files.list_steps(self.folder))

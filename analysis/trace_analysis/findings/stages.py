@@ -1,11 +1,12 @@
 """When a stage is complete: at the first of 3 consecutive measurements past its threshold."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.metrics import Key, Metrics, Series
+from trace_analysis.metrics import Key, Metrics
 from trace_analysis.results import Index
 from trace_jax import TraceError
 
@@ -21,22 +22,23 @@ class Stage(NamedTuple):
     threshold: float = THRESHOLD
     falling: bool = False
 
-    def series(self, metrics: Metrics) -> Series | None:
+    def key(self, known: Iterable[Key]) -> Key | None:
         """On validation rows, where the metric has them."""
-        keys: list[Key] = [
+        keys = [
             key
-            for key in metrics
+            for key in known
             if key[:2] == (self.signal, self.metric)
             and not key.label
             and self.layer in (None, key.layer)
         ]
         keys = [key for key in keys if key.split == "val"] or keys
-        return metrics[keys[-1]] if keys else None
+        return keys[-1] if keys else None
 
     def completion(self, metrics: Metrics, every: int = 1) -> int | None:
         """None if it is not complete. Only measurements at multiples of `every` steps count."""
-        if (series := self.series(metrics)) is None:
+        if (key := self.key(metrics)) is None:
             return None
+        series = metrics[key]
         steps, values = (part[series.steps % every == 0] for part in series[:2])
         passed = values <= self.threshold if self.falling else values >= self.threshold
         if len(passed) < PATIENCE:
