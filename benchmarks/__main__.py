@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks.cases import CASES, Case
 
@@ -83,6 +83,7 @@ def _floor_seconds(size: str) -> float:
 
 def main(arguments: Sequence[str]) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    logging.set_verbosity(logging.WARNING)
     import jax
 
     if mistyped := set(arguments[1:]) - set(CASES):

@@ -170,9 +170,7 @@ def separate_queries(kind: str) -> Work:
 
 
 def tracked(size: str) -> Work:
-    """One interval of a tracked run: train, save, load, and measure loss, curvature and
-    dimension.
-    """
+    """One interval of a tracked run: train, save, load, measure loss, curvature and dimension."""
     study, variables = language_study(size)
     trainer = Trainer(study.model, study.task.splits["train"], TrainConfig())
     chosen, _ = signals.resolve(["performance", "curvature", "dimension"], study.task, {})

@@ -30,7 +30,9 @@ def sklearn_probes() -> Work:
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
+    from threadpoolctl import threadpool_limits
 
+    threadpool_limits(1)  # on fits this small, its two thread pools only get in each other's way
     states, labels = probe_trajectory()
     probe = make_pipeline(
         StandardScaler(), LogisticRegression(C=1 / (len(labels) * PROBE_RIDGE), max_iter=1000)

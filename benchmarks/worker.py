@@ -9,6 +9,14 @@ import os
 import resource
 import sys
 import time
+from pathlib import Path
+
+
+def _peak_megabytes() -> float:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, getrusage starts from the parent's peak.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
 
 
 def main(contender: str, arguments: str) -> None:
@@ -25,10 +33,7 @@ def main(contender: str, arguments: str) -> None:
     )
     reply: dict[str, object] = {"seconds": time.perf_counter() - start}
     while True:
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-            2**20 if sys.platform == "darwin" else 2**10
-        )
-        print(json.dumps(reply | {"megabytes": megabytes}), file=replies, flush=True)
+        print(json.dumps(reply | {"megabytes": _peak_megabytes()}), file=replies, flush=True)
         if not sys.stdin.readline():
             return
         start = time.perf_counter()

@@ -92,15 +92,18 @@ def test_parameter_counts_are_the_papers(preset, vocabulary, classes, papers):
     )
 
 
-def test_the_tiled_head_has_the_plain_loss_and_gradient(monkeypatch):
+def test_the_tiled_head_has_the_plain_loss_gradient_and_curvature(monkeypatch):
     monkeypatch.setattr(tiled_head, "TILE_LOGITS", 2000)
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in ((101, 8), (8, 50), (50,))]
     targets, weights = rng.integers(50, size=101), rng.integers(3, size=101).astype(np.float32)
-    ours = jax.value_and_grad(lambda a: 2 * tiled_head.head_loss(*a, targets, weights))(arrays)
-    plain = jax.value_and_grad(lambda a: 2 * cross_entropy(a[0] @ a[1] + a[2], targets) @ weights)(
-        arrays
-    )
+    direction = [rng.standard_normal(array.shape, np.float32) for array in arrays]
+
+    def derivatives(loss):
+        return jax.jit(lambda a: jax.jvp(jax.value_and_grad(loss), (a,), (direction,)))(arrays)
+
+    ours = derivatives(lambda a: 2 * tiled_head.head_loss(*a, targets, weights))
+    plain = derivatives(lambda a: 2 * cross_entropy(a[0] @ a[1] + a[2], targets) @ weights)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, plain)
 
 

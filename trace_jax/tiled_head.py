@@ -15,6 +15,18 @@ from trace_jax.model import cross_entropy
 TILE_LOGITS = 2**20
 
 
+@jax.custom_jvp
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return left @ right
+
+
+@_product.defjvp
+def _product_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """For Hessian-vector products: one product of twice the depth writes the logits only once."""
+    (left, right), (d_left, d_right) = primals, tangents
+    return left @ right, jnp.hstack([d_left, left]) @ jnp.vstack([right, d_right])
+
+
 @jax.custom_vjp
 def head_loss(
     states: jax.Array, kernel: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array
@@ -39,8 +51,8 @@ def _forward(
 
     def tile(total: jax.Array, part: Any) -> Any:
         inputs, weight = part
-        logits = inputs @ affine
-        peak = logits.max(1, keepdims=True)
+        logits = _product(inputs, affine)
+        peak = jax.lax.stop_gradient(logits).max(1, keepdims=True)  # it cancels
         odds = jnp.exp(logits - peak)
         mass = odds.sum(1, keepdims=True)
         scale = weight[:, None] / mass

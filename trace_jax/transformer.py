@@ -213,8 +213,7 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
 
     def scorer(variables: Variables, batch: Batch, key: jax.Array | None) -> jax.Array:
         states_SD, _ = run(variables, batch.inputs, key, readout_only=True)
-        tile = key is not None and jax.default_backend() == "cpu"
-        if tile and len(states_SD) * classes > TILE_LOGITS // 4:
+        if jax.default_backend() == "cpu" and len(states_SD) * classes > TILE_LOGITS // 4:
             head = variables["params"]["head"]
             return head_loss(states_SD, head["kernel"], head["bias"], batch.targets, batch.weights)
         return jnp.sum(cross_entropy(logits(variables, states_SD), batch.targets) * batch.weights)

@@ -19,6 +19,16 @@ class LinearProbe(NamedTuple):
         return features @ self.kernel + self.bias
 
 
+class _Fit(NamedTuple):
+    weights: jax.Array  # [C, D + 1], ending with the bias
+    logits: jax.Array  # [C, N]
+    shares: jax.Array  # [C, N], their softmax
+    gradient: jax.Array
+    direction: jax.Array
+    error: jax.Array  # the squared norm of the preconditioned gradient
+    iteration: jax.Array
+
+
 def _inverse(matrix: jax.Array) -> jax.Array:
     """Of a positive definite matrix, by Gauss-Jordan sweeps.
 
@@ -40,14 +50,14 @@ def fit_linear_probe(
     classes: int,
     *,
     ridge: float = 1e-3,
-    tolerance: float = 1e-3,
+    tolerance: float = 3e-3,
     max_iterations: int = 500,
 ) -> LinearProbe:
     """Softmax regression on standardised features: mean cross-entropy + ridge / 2 * |kernel|^2.
 
-    Rows labelled -1 are left out. The solver is accelerated gradient descent in the metric of
-    Böhning's bound on the Hessian, X'X / 2N + ridge. Every step is then safe without a line
-    search, so many fits run in step under `vmap`. It stops on the gradient's norm in that metric.
+    Rows labelled -1 are left out. The solver is nonlinear conjugate gradients, preconditioned by
+    the features' covariance, with a Newton step along each direction. An iteration is two matrix
+    products, so many fits run in step under `vmap`. It stops on the preconditioned gradient's norm.
     """
     share = (labels >= 0) / jnp.maximum(jnp.sum(labels >= 0), 1)
     centre = share @ features
@@ -56,28 +66,46 @@ def fit_linear_probe(
     x = jnp.pad((features - centre) / spread, ((0, 0), (0, 1)), constant_values=1)
     weighted = x * share[:, None]
     penalty = jnp.full(x.shape[1], ridge, x.dtype).at[-1].set(0)
-    metric = _inverse(weighted.T @ x / 2 + jnp.diag(penalty + 1e-8))
+    metric = _inverse(weighted.T @ x / classes + jnp.diag(penalty + 1e-8))
     # Classes lead, so that the softmax runs along whole rows of tokens.
-    observed, x = jax.nn.one_hot(labels, classes, dtype=x.dtype).T @ weighted, x.T
+    truth, x = jax.nn.one_hot(labels, classes, dtype=x.dtype).T, x.T
 
-    def step(carry: Any) -> Any:
-        current, previous, run, _, iteration = carry
-        ahead = current + run / (run + 3) * (current - previous)
-        gradient = jax.nn.softmax(ahead @ x, axis=0) @ weighted - observed + penalty * ahead
-        direction = gradient @ metric
-        following = ahead - direction
-        uphill = jnp.vdot(gradient, following - current) > 0
-        size = jnp.sqrt(jnp.vdot(gradient, direction))
-        return following, current, jnp.where(uphill, 0, run + 1), size, iteration + 1
+    def descent(weights: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gradient = (shares - truth) @ weighted + penalty * weights
+        return gradient, gradient @ metric
 
-    zeros = jnp.zeros_like(observed)
-    solution, _, _, size, _ = jax.lax.while_loop(
-        lambda carry: (carry[3] > tolerance) & (carry[4] < max_iterations),
+    def step(fit: _Fit) -> _Fit:
+        moved, pull = fit.direction @ x, penalty * fit.direction
+        mean = jnp.sum(fit.shares * moved, 0)
+        bend = jnp.sum(fit.shares * (moved - mean) ** 2, 0) @ share + jnp.vdot(pull, fit.direction)
+        slope = jnp.vdot(fit.gradient, fit.direction)
+
+        def halved(trial: Any) -> Any:
+            size = trial[0] / 2
+            shares = jax.nn.softmax(fit.logits + size * moved, axis=0)
+            change = jnp.sum((shares - fit.shares) * moved, 0) @ share
+            # Slopes keep their digits near the minimum, where losses no longer differ.
+            return size, shares, change + size * jnp.vdot(pull, fit.direction) > -1.5 * slope
+
+        start = -2 * slope / jnp.maximum(bend, jnp.finfo(x.dtype).tiny), fit.shares, slope < 0
+        size, shares, _ = jax.lax.while_loop(lambda trial: trial[2], halved, start)
+        weights = fit.weights + size * fit.direction
+        gradient, scaled = descent(weights, shares)
+        memory = jnp.maximum(jnp.vdot(scaled, gradient - fit.gradient) / fit.error, 0)
+        direction = memory * fit.direction - scaled
+        direction = jnp.where(jnp.vdot(gradient, direction) < 0, direction, -scaled)
+        error, logits = jnp.vdot(gradient, scaled), fit.logits + size * moved
+        return _Fit(weights, logits, shares, gradient, direction, error, fit.iteration + 1)
+
+    zeros, even = jnp.zeros((classes, len(x)), x.dtype), jnp.full_like(truth, 1 / classes)
+    gradient, scaled = descent(zeros, even)
+    fit = jax.lax.while_loop(
+        lambda fit: (fit.error > tolerance**2) & (fit.iteration < max_iterations),
         step,
-        (zeros, zeros, jnp.array(0), jnp.array(jnp.inf, x.dtype), jnp.array(0)),
+        _Fit(zeros, 0 * even, even, gradient, -scaled, jnp.vdot(gradient, scaled), jnp.array(0)),
     )
-    kernel = solution[:, :-1].T / spread[:, None]
-    return LinearProbe(kernel, solution[:, -1] - centre @ kernel, size <= tolerance)
+    kernel = fit.weights[:, :-1].T / spread[:, None]
+    return LinearProbe(kernel, fit.weights[:, -1] - centre @ kernel, fit.error <= tolerance**2)
 
 
 def fit_presence_probe(
