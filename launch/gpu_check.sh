@@ -1,20 +1,27 @@
 #!/usr/bin/env bash
-# The numerical tests and our side of the benchmarks on this machine's accelerator, within 10
-# minutes. Writes OUT/tests.txt, OUT/benchmarks.json and OUT/runs.txt. Run it from a clone.
-# Usage: launch/gpu_check.sh OUT
+# The numerical tests, our side of the benchmarks and two full-size runs on this machine's
+# accelerator, within 10 minutes. A run that meets its limit reports how far it got.
+# Usage, from a clone with `pip install ".[cuda,dev]"`: launch/gpu_check.sh RESULTS.txt
 set -uo pipefail
-out=${1:?give an output folder}
-mkdir -p "$out"
+results=${1:?give a file for the results}
 runs=$(mktemp -d)
 trap 'rm -rf "$runs"' EXIT
+: > "$results"
 status=0
-XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_DEFAULT_MATMUL_PRECISION=highest timeout 180 \
-    python -m pytest --numprocesses=4 tests/test_{curvature,representations,model,signals}.py \
-    | tail -n 20 > "$out/tests.txt" || status=1
-timeout 120 python -m benchmarks step-large eigenvalues-large two-nn-20000 --ours_only \
-    --out="$out/benchmarks.json" || status=1
-timeout 290 trace-jax run --preset=trace-large --out="$runs/large" &
-start=$SECONDS
-wait $! || status=1
-echo "trace-large, 78,500 steps with its signals: $((SECONDS - start)) s, $(grep -o '"step": [0-9]*' "$runs/large/progress.json")" > "$out/runs.txt"
+
+timed() {  # seconds allowed, then a command
+    local start=$SECONDS
+    echo "\$ ${*:2}" >> "$results"
+    timeout --kill-after=5 "$1" "${@:2}" | tail -n 12 >> "$results" || status=1
+    echo "$((SECONDS - start)) s" >> "$results"
+}
+
+XLA_FLAGS='' XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_DEFAULT_MATMUL_PRECISION=highest \
+    timed 120 python -m pytest --numprocesses=8 tests/test_{curvature,representations,model,training}.py
+timed 80 python -m benchmarks step-large eigenvalues-large two-nn-20000 --ours_only
+for preset in trace-large alchemy-withheld; do
+    early=$([ $preset = trace-large ] || echo --stop_early)
+    timed 190 trace-jax run --preset=$preset $early --out="$runs/$preset"
+    grep -E '"(step|status)"' "$runs/$preset/progress.json" >> "$results"
+done
 exit $status

@@ -140,6 +140,12 @@ def test_the_frame_objective_scores_only_the_frame():
     assert task.splits["val"].inputs[0, :3].tolist() == [c, b, UNKNOWN]
 
 
+def test_labels_that_differ_only_in_case_are_pointed_out():
+    labels = {"pos": ["NOUN", "VERB", "noun"]}
+    task = language_task([Sentence(list("abc"), labels, split) for split in ("train", "val")])
+    assert "['NOUN', 'noun'] differ only in case" in task.notes[-1]
+
+
 def test_long_sentences_are_cut_and_counted_and_the_vocabulary_is_capped():
     sentences = [Sentence(list("aaaaabbbc"), split="train"), Sentence(list("dd"), split="val")]
     task = language_task(sentences, max_words=4, max_vocabulary=2)

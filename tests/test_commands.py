@@ -110,6 +110,13 @@ def test_mistakes_get_one_message_before_any_work(cli, tmp_path, words, message)
     assert not (tmp_path / "new").exists()
 
 
+def test_help_gives_each_signals_cost_and_settings(cli):
+    status, output, _ = cli("replay", "--help")
+    assert status == 0
+    assert re.search(r"^  density .* 256 products", output, re.MULTILINE)
+    assert re.search(r"^  paper_probes.epochs=30 +Passes", output, re.MULTILINE)
+
+
 def test_a_folder_of_other_files_is_left_alone(cli, tmp_path):
     (tmp_path / "metrics.csv").write_text("mine")
     assert "is not empty" in cli(*RUN, f"--out={tmp_path}")[2]

@@ -14,7 +14,7 @@ import trace_jax
 from helpers import read_rows, small_model, small_task
 from trace_analysis import Reading, Signal, analyse, load_metrics, signals, write_tensorboard
 from trace_analysis.meter import Meter
-from trace_analysis.states import PointSettings, choose_points, hidden_points
+from trace_analysis.points import PointSettings, choose_points, hidden_points
 from trace_analysis.study import Study
 from trace_data import Split, Task
 from trace_jax import TraceError, Trajectory, trees
@@ -198,7 +198,7 @@ def test_every_signal_is_drawn_and_watched(replayed):
     } <= figures
 
 
-@pytest.mark.parametrize("name", ["dimension", "probes", "information"])
+@pytest.mark.parametrize("name", ["dimension", "probes", "information", "curvature"])
 def test_vmapped_checkpoints_equal_one_at_a_time(name):
     study = Study(trace_jax.from_function(two_layers), dense_task(), trees.shapes(weights(0)))
     (signal,), _ = signals.resolve([name], study.task, QUICKLY)

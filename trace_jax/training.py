@@ -50,6 +50,16 @@ def trainable_mask(params: Tree, frozen: Sequence[str]) -> Tree:
     return trees.with_leaves(params, flags)
 
 
+def _check_finite(losses: Sequence[tuple[int, jax.Array]], states: Sequence[TrainState]) -> None:
+    """`losses` has each dispatch's first step and its losses [lanes, steps]."""
+    for start, loss in losses:
+        for offset, lane in np.argwhere(~np.isfinite(np.asarray(loss).reshape(len(states), -1).T)):
+            raise Diverged(start + int(offset), int(lane))
+    for lane, state in enumerate(states):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+            raise Diverged(int(state.step), lane)
+
+
 class Trainer:
     """A model, its data and its compiled steps, which every seed and fork shares.
 
@@ -169,14 +179,7 @@ class Trainer:
                 state, loss = program(state, seeds, trainable, together(plans), table, count)
                 losses.append((step, loss))
                 step += count
-            for start, loss in losses:
-                if len(
-                    bad := np.argwhere(~np.isfinite(np.asarray(loss).reshape(len(lanes), -1).T))
-                ):
-                    raise Diverged(start + int(bad[0, 0]), int(bad[0, 1]))
             copy = jax.tree.map(np.array, collect(state))
             states = [copy] if len(lanes) == 1 else [trees.take(copy, i) for i in range(len(lanes))]
-            for lane, result in enumerate(states):
-                if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result)):
-                    raise Diverged(step, lane)
+            _check_finite(losses, states)
             yield states

@@ -84,7 +84,8 @@ class Signal:
             Every checkpoint gets the same batch, context and key.
         settings: a frozen dataclass, whose fields `--set` can change.
         prepare: `(study, settings)` to the batch and the context, called once. By default these are
-            256 validation examples and the settings.
+            256 validation examples and the settings. `study` has the `model`, the `task`, and
+            `sample(split, examples).batches`, a stack of batches.
         jit: False lets `measure` use NumPy or scikit-learn, one checkpoint at a time.
         vectorise: False keeps checkpoints out of `vmap` on a CPU, where loops of unequal length
             would wait for each other.

@@ -148,6 +148,13 @@ def language_task(
             f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}."
         )
 
+    for annotation, names in labels.items():
+        spellings = collections.Counter(label.casefold() for label in names)
+        if twins := [label for label in names if spellings[label.casefold()] > 1]:
+            notes.append(
+                f"The {annotation!r} labels {twins[:6]} differ only in case, and are kept apart."
+            )
+
     def encode(sentence: Sentence) -> _Encoded:
         words = [word_ids.get(token, UNKNOWN) for token in sentence.tokens]
         if objective == "frame":

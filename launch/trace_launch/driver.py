@@ -21,20 +21,16 @@ def is_writer() -> bool:
     return jax.process_index() == 0
 
 
-def from_writer(value: Any) -> Any:
-    return (
-        value
-        if jax.process_count() == 1
-        else jax.device_get(multihost_utils.broadcast_one_to_all(value))
-    )
+def _from_writer(value: Any) -> Any:
+    if jax.process_count() == 1:
+        return value
+    return jax.device_get(multihost_utils.broadcast_one_to_all(value))
 
 
-def _on_any_host(number: int) -> int:
-    return (
-        number
-        if jax.process_count() == 1
-        else int(multihost_utils.process_allgather(np.int32(number)).max())
-    )
+def _largest_of_hosts(number: int) -> int:
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())
 
 
 def _advance(
@@ -49,16 +45,13 @@ def _advance(
         progress_bar(label, cadence.last, "step", start) as bar,
     ):
         for results in trainer.train(lanes, cadence.stops(start, trainer.dispatch_steps)):
-            leaving = _on_any_host(max(received, default=0))
+            leaving = _largest_of_hosts(max(received, default=0))
             for job, state in zip(jobs, results, strict=True):
                 # A finished lane runs on unrecorded: dropping it would mean compiling again.
                 if job in states:
                     states[job] = state
-                    if from_writer(
-                        np.bool_(
-                            is_writer() and recorders[job].record(state, leaving=bool(leaving))
-                        )
-                    ):
+                    finished = is_writer() and recorders[job].record(state, leaving=bool(leaving))
+                    if _largest_of_hosts(finished):
                         del states[job]
             bar.update(int(results[0].step) - bar.n)
             if leaving or not states:
@@ -70,9 +63,9 @@ def train_jobs(
     trainer: Trainer, jobs: Sequence[Job], live: LiveSignals, label: str
 ) -> dict[Job, Diverged]:
     """Finish `jobs`, which share a cadence, as one program. Returns those that diverged."""
-    jobs = [job for job in jobs if not from_writer(np.bool_(is_writer() and job.finished))]
+    jobs = [job for job in jobs if not _largest_of_hosts(is_writer() and job.finished)]
     states = {
-        job: from_writer(job.states.newest(job.cadence.last) if is_writer() else job.states.base)
+        job: _from_writer(job.states.newest(job.cadence.last) if is_writer() else job.states.base)
         for job in jobs
     }
     diverged: dict[Job, Diverged] = {}

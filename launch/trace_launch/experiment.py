@@ -109,7 +109,8 @@ def _initial_variables(model: Model, seed: int) -> Variables:
 
 
 def _check_same(folder: RunFolder, new: Mapping[str, Any], task: Task | None = None) -> None:
-    old = folder.manifest()["config"]
+    if old := folder.manifest()["config"]:
+        old = {name: old.get(name, field.default) for name, field in FIELDS.items()}
     changed = [name for name in old if name not in _NOT_COMPARED and old[name] != new[name]]
     extended = "steps" in changed and new["steps"] > old["steps"]
     if differences := [

@@ -48,7 +48,7 @@ _SIGNALS = [
         "",
         "What to measure, with commas: names from the list below, or module:function.",
     ),
-    Flag("set", [], "A signal's setting, such as curvature.k=5. May be repeated."),
+    Flag("set", [], "A signal's setting, such as curvature.k=5; `replay --help` lists them."),
 ]
 _TOGETHER = Flag(
     "together", 0, "Runs to train as one vmapped program. Default: 1 on a CPU, all elsewhere."
@@ -143,11 +143,22 @@ def _summary(function: Callable[..., Any]) -> str:
 
 
 def _listing(title: str, entries: dict[str, str]) -> str:
+    width = max(map(len, entries), default=0) + 4
     lines = (
-        textwrap.fill(text, 100, initial_indent=f"  {name:<23} ", subsequent_indent=" " * 26)
+        textwrap.fill(
+            text, 100, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width
+        )
         for name, text in entries.items()
     )
     return f"\n{title}:\n" + "\n".join(lines) + "\n" if entries else ""
+
+
+def _signal_settings() -> dict[str, str]:
+    described = {}
+    for name in signals.BUILT_IN:
+        for flag in _from_fields(dataclasses.fields(signals.default_settings(name))):
+            described[f"{name}.{flag.name}={flag.like}"] = flag.description
+    return described
 
 
 def help_text(name: str | None) -> str:
@@ -157,20 +168,20 @@ def help_text(name: str | None) -> str:
         {s: _summary(signals.find(s)) for s in signals.BUILT_IN},
     )
     if name is None:
-        listing = _listing(
-            "Commands", {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
-        )
+        summaries = {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
         return (
-            f"Usage: trace-jax COMMAND [--flag=value ...]\n{listing}{presets}{costs}\n"
-            "`trace-jax COMMAND --help` lists its flags."
+            f"Usage: trace-jax COMMAND [--flag=value ...]\n{_listing('Commands', summaries)}"
+            f"{presets}{costs}\n`trace-jax COMMAND --help` lists its flags."
         )
     command = COMMANDS[name]
     described = {
         f"--{'[no]' * isinstance(f.like, bool)}{f.name}": f.description for f in command.flags
     }
-    return (
-        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n"
-        f"{_listing('Flags', described)}"
-        + presets * ("--preset" in described)
-        + costs * ("--signals" in described)
-    )
+    parts = [
+        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n",
+        _listing("Flags", described),
+        presets if "--preset" in described else "",
+        costs if "--signals" in described else "",
+        _listing("Settings for --set", _signal_settings()) if name == "replay" else "",
+    ]
+    return "".join(parts)

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,20 +71,13 @@ def _fork_steps(
         )
     else:
         first = min(completions) if min(completions) < max(completions) else 0
-        times = sorted(
-            {
-                *(np.linspace(first, max(completions), _DEFAULT_TIMES + 1)[:-1] // unit)
-                .astype(int)
-                .tolist()
-            }
-        )
+        spread = np.linspace(first, max(completions), _DEFAULT_TIMES, endpoint=False)
+        times = sorted({int(step // unit) for step in spread})
     return [time * unit for time in times]
 
 
-def _control_stages(
-    experiment: Experiment, stages: Sequence[Stage], control: Job
-) -> tuple[Run, dict[Stage, int]]:
-    """The control's measurements, and when it completed each stage that it did."""
+def _completions(experiment: Experiment, stages: Sequence[Stage], control: Job) -> dict[Stage, int]:
+    """When the control completed each stage that it did."""
     pipeline.measure(experiment, signals=experiment.stage_signals(stages))
     run = Run.read(experiment.folder)
     completions = {}
@@ -98,7 +92,7 @@ def _control_stages(
     for stage in stages:
         if stage not in completions:
             warn(f"The control never completed {stage.name}, so it is left out.")
-    return run, completions
+    return completions
 
 
 def _fork_cadence(
@@ -145,62 +139,69 @@ def _state_at(trainer: Trainer, control: Job, step: int) -> TrainState:
     return next(trainer.train([Lane(control.states.newest(step), control.seed)], [step]))[0]
 
 
+class _Design(NamedTuple):
+    stages: list[Stage]
+    steps: list[int]  # at which to fork
+    cadence: Cadence
+    tolerance: float  # in steps
+
+
+def _design(
+    experiment: Experiment, settings: FreezeConfig, control: Job, completions: dict[Stage, int]
+) -> _Design:
+    run, unit, stages = experiment.config.run, control.stage_unit, list(completions)
+    end = experiment.folder.progress()["step"]
+    steps = _fork_steps(settings, list(completions.values()), unit, end)
+    interval, last = unit * (run.measure_every or run.checkpoint_every), control.cadence.last
+    if settings.max_delay:
+        wait = settings.max_delay * unit + (PATIENCE - 1) * interval
+        last = min(last, max(*completions.values(), *steps) + wait)
+    tolerance = settings.tolerance * unit or (_TOLERANCE_EPOCHS * unit if unit > 1 else interval)
+    return _Design(stages, steps, _fork_cadence(experiment, control, stages, last), tolerance)
+
+
+def _train_forks(
+    experiment: Experiment, control: Job, design: _Design, layers: Sequence[str], together: int
+) -> None:
+    run, stages, unit = Run.read(experiment.folder), design.stages, control.stage_unit
+    trainer = pipeline.trainer_for(experiment)
+    live = LiveSignals(experiment.study, experiment.stage_signals(stages))
+    history = list(run.index.rows(run.folder))
+    for step in design.steps:
+        base, jobs = _state_at(trainer, control, step), []
+        inherited = [entry for entry in history if entry[0] <= step]
+        for layer in layers:
+            fork = _claim_fork(run, layer, step, stages)
+            states = StateStore(fork, base, () if layer == "none" else (layer,))
+            jobs.append(
+                Job(fork, states, control.seed, design.cadence, stages, True, unit, inherited)
+            )
+        for start in range(0, len(jobs), together):
+            group = jobs[start : start + together]
+            label = f"freeze {', '.join(layers[start : start + together])} at {step // unit}"
+            for job, error in driver.train_jobs(trainer, group, live, label).items():
+                warn(f"{job.folder.path.name} diverged at step {error.step}, so it is censored.")
+            for job in group:
+                write_csv(job.folder, Index.read(job.folder))
+
+
 def freeze(experiment: Experiment, settings: FreezeConfig, together: int) -> None:
-    folder, control = experiment.folder, pipeline.job_for(experiment)
     require(not experiment.config.run.checkpoints, "Freezing needs a run that trace-jax trained.")
+    folder, control = experiment.folder, pipeline.job_for(experiment)
     require(control.finished, f"{folder.path} has not finished training. Finish it first.")
-    experiment.check_stages(parse_stages(settings.stages))
-    stages = parse_stages(settings.stages) or experiment.stages
+    stages = parse_stages(settings.stages)
+    experiment.check_stages(stages)
+    stages = stages or experiment.stages
     require(
         stages,
         "This run has no stages. Give some, as in --stages='performance/token_accuracy>=0.9'.",
     )
-    params, unit = control.states.base.variables["params"], control.stage_unit
+    params = control.states.base.variables["params"]
     layers = listed(settings.frozen) or [name for name in layer_names(params) if name != "head"]
     trainable_mask(params, [layer for layer in layers if layer != "none"])
     with folder.writing("training"):
-        run, completions = _control_stages(experiment, stages, control)
-        stages = list(completions)
-        _check_design(folder, stages)
-        steps = _fork_steps(settings, list(completions.values()), unit, folder.progress()["step"])
-        interval = unit * (
-            experiment.config.run.measure_every or experiment.config.run.checkpoint_every
-        )
-        horizon = (
-            max(*completions.values(), *steps)
-            + settings.max_delay * unit
-            + (PATIENCE - 1) * interval
-        )
-        last = min(horizon, control.cadence.last) if settings.max_delay else control.cadence.last
-        cadence = _fork_cadence(experiment, control, stages, last)
-        tolerance = settings.tolerance * unit or (
-            _TOLERANCE_EPOCHS * unit if unit > 1 else interval
-        )
-        write_json(
-            folder.path / "forks" / "design.json", {"stages": stages, "tolerance": tolerance}
-        )
-        trainer, live = (
-            pipeline.trainer_for(experiment),
-            LiveSignals(experiment.study, experiment.stage_signals(stages)),
-        )
-        timed = {(stage.signal, stage.metric) for stage in stages}
-        history = [
-            entry for entry in run.index.rows(folder) if (entry[1], entry[2].metric) in timed
-        ]
-        for step in steps:
-            base, jobs = _state_at(trainer, control, step), []
-            for layer in layers:
-                fork = _claim_fork(run, layer, step, stages)
-                states = StateStore(fork, base, () if layer == "none" else (layer,))
-                inherited = [entry for entry in history if entry[0] <= step]
-                jobs.append(Job(fork, states, control.seed, cadence, stages, True, unit, inherited))
-            for start in range(0, len(jobs), together):
-                group = jobs[start : start + together]
-                label = f"freeze {', '.join(layers[start : start + together])} at {step // unit}"
-                for job, error in driver.train_jobs(trainer, group, live, label).items():
-                    warn(
-                        f"{job.folder.path.name} diverged at step {error.step}, and counts "
-                        "as censored."
-                    )
-                for job in group:
-                    write_csv(job.folder, Index.read(job.folder))
+        design = _design(experiment, settings, control, _completions(experiment, stages, control))
+        _check_design(folder, design.stages)
+        stored = {"stages": design.stages, "tolerance": design.tolerance}
+        write_json(folder.path / "forks" / "design.json", stored)
+        _train_forks(experiment, control, design, layers, together)

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from trace_analysis.findings.stages import Stage
 from trace_analysis.folder import RunFolder, write_json
@@ -53,16 +54,7 @@ class Recorder:
         self._live = LiveLog(job.folder, live)
         self._needs_adam = any(meter.signal.needs_adam for meter in live.meters.values())
         self._watched = {(stage.signal, stage.metric) for stage in job.stages}
-        earlier = [entry for entry in Index.read(job.folder).rows(job.folder) if entry[0] < start]
-        inherited = {entry[0] for entry in job.inherited if entry[0] < start}
-        earlier = [e for e in job.inherited if e[0] in inherited] + [
-            e for e in earlier if e[0] not in inherited
-        ]
-        self._history = [
-            e
-            for e in earlier
-            if (e[1], e[2].metric) in self._watched and e[0] in job.cadence.measured | inherited
-        ]
+        self._history = self._measured_before(start)
         self._saved = set(job.folder.progress().get("checkpoints", ()))
         self._checkpoints = (
             StepWriter(job.folder.path / "checkpoints") if job.cadence.checkpoints else None
@@ -70,6 +62,18 @@ class Recorder:
         self._states, self._state_time = StepWriter(job.states.path), time.monotonic()
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: concurrent.futures.Future[None] | None = None
+
+    def _measured_before(self, start: int) -> list[tuple[int, str, Row]]:
+        """The stages' measurements that a resumed run or a fork begins with."""
+        job = self._job
+        forked = max((step for step, _, _ in job.inherited), default=-1)
+        stored = Index.read(job.folder).rows(job.folder)
+        own = [entry for entry in stored if entry[0] > forked and entry[0] in job.cadence.measured]
+        return [
+            (step, signal, row)
+            for step, signal, row in (*job.inherited, *own)
+            if step < start and (signal, row.metric) in self._watched
+        ]
 
     def _stages_complete(self, state: TrainState) -> bool:
         job, step = self._job, int(state.step)
@@ -98,33 +102,29 @@ class Recorder:
     def save(
         self, state: TrainState, checkpoint: bool, resumable: bool, status: str, early: bool = False
     ) -> None:
-        def write() -> None:
-            step = int(state.step)
-            if checkpoint and self._checkpoints:
-                self._checkpoints.save(step, state.variables)
-                self._saved.add(step)
-            if resumable:
-                self._states.save(step, self._job.states.to_tree(state))
-            progress = {
-                "step": step,
-                "status": status,
-                "stopped_early": early,
-                "checkpoints": sorted(self._saved),
-            }
-            write_json(self._job.folder.path / "progress.json", progress)
-            if resumable:
-                # One spare is kept while training, in case the newest is damaged.
-                passing = [
-                    s
-                    for s in self._states.steps()
-                    if s < step and s not in self._job.cadence.kept_states
-                ]
-                for old in passing if status == "finished" else passing[:-1]:
-                    self._states.remove(old)
-
         self.wait()
         self._state_time = time.monotonic() if resumable else self._state_time
-        self._pending = self._thread.submit(write)
+        progress = {"step": int(state.step), "status": status, "stopped_early": early}
+        self._pending = self._thread.submit(self._write, state, checkpoint, resumable, progress)
+
+    def _write(
+        self, state: TrainState, checkpoint: bool, resumable: bool, progress: dict[str, Any]
+    ) -> None:
+        job, step = self._job, int(state.step)
+        if checkpoint and self._checkpoints:
+            self._checkpoints.save(step, state.variables)
+            self._saved.add(step)
+        if resumable:
+            self._states.save(step, job.states.to_tree(state))
+        saved = {"checkpoints": sorted(self._saved)}
+        write_json(job.folder.path / "progress.json", progress | saved)
+        if resumable:
+            passing = sorted(
+                {s for s in self._states.steps() if s < step} - job.cadence.kept_states
+            )
+            # One spare is kept while training, in case the newest is damaged.
+            for old in passing if progress["status"] == "finished" else passing[:-1]:
+                self._states.remove(old)
 
     def wait(self) -> None:
         """Raises here if the last save failed."""

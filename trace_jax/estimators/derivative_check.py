@@ -14,9 +14,8 @@ from trace_jax.trees import Tree
 _STEPS = {"float32": (1e-2, 1e-3, 1e-4), "float64": (1e-5, 1e-6, 1e-7)}
 _AGREES = 0.01
 _RULE = (
-    "This usually comes from a jax.custom_vjp or custom_jvp rule, or a fused kernel, "
-    "whose backward "
-    "pass cannot be differentiated. Use plain JAX operations there for measurement."
+    "This usually comes from a jax.custom_vjp or custom_jvp rule, or a fused kernel, whose "
+    "backward pass cannot be differentiated. Use plain JAX operations there for measurement."
 )
 
 

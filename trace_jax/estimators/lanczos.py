@@ -126,6 +126,67 @@ def _restarted(state: _Krylov, locked: jax.Array, keep: jax.Array) -> _Krylov:
     )
 
 
+class _Found(NamedTuple):
+    """What the searches so far have found. The first K rows of `basis` are the vectors."""
+
+    basis: jax.Array
+    values: jax.Array
+    residuals: jax.Array
+    products: jax.Array
+    searches: jax.Array
+    unchecked: jax.Array  # no search has yet failed to find something larger
+    done: jax.Array  # the last search ended before it ran out of products
+
+
+def _search(
+    matvec: Matvec, found: _Found, key: jax.Array, tolerance: float, max_iterations: int
+) -> _Found:
+    """The first search finds K pairs. Later ones lock those and look for one that is larger."""
+    k, size, dtype = len(found.values), len(found.basis) - 1, found.basis.dtype
+    first, known = found.searches == 0, jnp.abs(found.values)
+    locked, wanted = jnp.where(first, 0, k), jnp.where(first, k, 1)
+    bar = known[-1] * (1 + tolerance) + 8 * jnp.finfo(dtype).eps * known[0]
+
+    def going(state: _Krylov) -> jax.Array:
+        return ~state.done & (state.products < max_iterations)
+
+    def step(state: _Krylov) -> _Krylov:
+        state = _extend(matvec, state, key)
+        values, residuals, _ = _ritz(state, locked)
+        sizes = jnp.abs(values)
+        scales = jnp.maximum(sizes, _SMALL_EIGENVALUE * jnp.maximum(sizes[0], known[0]))
+        settled = jnp.all((residuals <= tolerance * scales) | (jnp.arange(size) >= wanted))
+        checked = ~first & (state.products - found.products >= _CHECK_PRODUCTS) & (sizes[0] <= bar)
+        return state._replace(done=settled | checked | ~jnp.isfinite(state.coupling))
+
+    def cycle(carry: Any) -> Any:
+        state = jax.lax.while_loop(lambda s: going(s) & (s.size < size), step, carry[0])
+        values, residuals, _ = _ritz(state, locked)
+        return _restarted(state, locked, wanted + (size - locked - wanted) // 3), values, residuals
+
+    start = _fresh(found.basis, locked, jax.random.fold_in(key, max_iterations + found.searches))
+    basis, zeros = found.basis.at[locked].set(start), jnp.zeros((size, size), dtype)
+    state = _Krylov(basis, zeros, locked, zeros[0, 0], found.products, jnp.array(False))
+    state, values, residuals = jax.lax.while_loop(
+        lambda carry: going(carry[0]), cycle, (state, zeros[0], zeros[0] + jnp.inf)
+    )
+    larger = ~first & (jnp.abs(values[0]) > bar)
+    values, residuals = (
+        jnp.where(first, new[: k + 1], jnp.append(old, new[0])[:size])
+        for old, new in ((found.values, values), (found.residuals, residuals))
+    )
+    order = jnp.argsort(jnp.where(larger, -jnp.abs(values), jnp.arange(len(values))))[:k]
+    return _Found(
+        state.basis.at[:k].set(state.basis[order]),
+        values[order],
+        residuals[order],
+        state.products,
+        found.searches + 1,
+        first | larger,
+        state.done,
+    )
+
+
 @full_precision
 def lanczos(
     matvec: Matvec,
@@ -147,80 +208,19 @@ def lanczos(
     require(1 <= k <= dimension, f"k is {k}; give 1 to {dimension}, the number of parameters.")
     require(max_iterations >= 1, f"max_iterations is {max_iterations}; it must be at least 1.")
     size = min(dimension, max(basis_size or 2 * k + 8, k + 3))
-    index = jnp.arange(size)
 
-    def small_enough(values: jax.Array, residuals: jax.Array, largest: jax.Array) -> jax.Array:
-        return residuals <= tolerance * jnp.maximum(jnp.abs(values), _SMALL_EIGENVALUE * largest)
+    def unfinished(found: _Found) -> jax.Array:
+        return found.unchecked if check_repeats and k < dimension else found.searches == 0
 
-    def search(carry: Any) -> Any:
-        """The first search finds `k` pairs. Later ones lock those and look for one more."""
-        basis, known, known_residuals, products, searches, _, _ = carry
-        first = searches == 0
-        locked, wanted = jnp.where(first, 0, k), jnp.where(first, k, 1)
-        bar = jnp.abs(known[-1]) * (1 + tolerance) + 8 * jnp.finfo(dtype).eps * jnp.abs(known[0])
-
-        def going(state: _Krylov) -> jax.Array:
-            return ~state.done & (state.products < max_iterations)
-
-        def step(state: _Krylov) -> _Krylov:
-            state = _extend(matvec, state, key)
-            values, residuals, _ = _ritz(state, locked)
-            largest = jnp.maximum(jnp.abs(values[0]), jnp.abs(known[0]))
-            settled = jnp.all(small_enough(values, residuals, largest) | (index >= wanted))
-            nothing_larger = (state.products - products >= _CHECK_PRODUCTS) & (
-                jnp.abs(values[0]) <= bar
-            )
-            broken = ~jnp.isfinite(state.coupling)
-            return state._replace(done=settled | (~first & nothing_larger) | broken)
-
-        def cycle(
-            carry: tuple[_Krylov, jax.Array, jax.Array],
-        ) -> tuple[_Krylov, jax.Array, jax.Array]:
-            state = jax.lax.while_loop(lambda s: going(s) & (s.size < size), step, carry[0])
-            values, residuals, _ = _ritz(state, locked)
-            return (
-                _restarted(state, locked, wanted + (size - locked - wanted) // 3),
-                values,
-                residuals,
-            )
-
-        start = _fresh(basis, locked, jax.random.fold_in(key, max_iterations + searches))
-        zeros, never = jnp.zeros((size, size), dtype), jnp.full(size, jnp.inf, dtype)
-        state = _Krylov(
-            basis.at[locked].set(start), zeros, locked, zeros[0, 0], products, jnp.array(False)
-        )
-        state, values, residuals = jax.lax.while_loop(
-            lambda c: going(c[0]), cycle, (state, zeros[0], never)
-        )
-        larger = ~first & (jnp.abs(values[0]) > bar)
-        values = jnp.where(first, values[: k + 1], jnp.append(known, values[0])[:size])
-        residuals = jnp.where(
-            first, residuals[: k + 1], jnp.append(known_residuals, residuals[0])[:size]
-        )
-        rank = jnp.where(larger, -jnp.abs(values), jnp.arange(len(values)))
-        order = jnp.argsort(rank)[:k]
-        basis = state.basis.at[:k].set(state.basis[order])
-        unchecked = (first | larger) & check_repeats & (k < dimension)
-        return (
-            basis,
-            values[order],
-            residuals[order],
-            state.products,
-            searches + 1,
-            unchecked,
-            state.done,
-        )
-
-    none = jnp.zeros(k, dtype)
-    counters = jnp.array(0), jnp.array(0), jnp.array(True), jnp.array(True)
-    basis, values, residuals, products, _, unchecked, done = jax.lax.while_loop(
-        lambda c: c[5] & (c[3] < max_iterations),
-        search,
-        (jnp.zeros((size + 1, dimension), dtype), none, none, *counters),
+    none, zero, true = jnp.zeros(k, dtype), jnp.array(0), jnp.array(True)
+    found = jax.lax.while_loop(
+        lambda found: unfinished(found) & (found.products < max_iterations),
+        lambda found: _search(matvec, found, key, tolerance, max_iterations),
+        _Found(jnp.zeros((size + 1, dimension), dtype), none, none, zero, zero, true, true),
     )
-    values = jnp.where(jnp.isfinite(residuals), values, jnp.nan)
-    converged = done & ~unchecked & jnp.all(jnp.isfinite(values))
-    return Eigenpairs(values, residuals, converged, basis[:k], products)
+    values = jnp.where(jnp.isfinite(found.residuals), found.values, jnp.nan)
+    converged = found.done & ~unfinished(found) & jnp.all(jnp.isfinite(values))
+    return Eigenpairs(values, found.residuals, converged, found.basis[:k], found.products)
 
 
 def effective_rank(values: jax.Array) -> jax.Array:

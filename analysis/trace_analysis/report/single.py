@@ -36,10 +36,9 @@ def _findings(page: Page, run: Run, findings: dict[str, Any], time: style.Timeli
     page.bullets(prose.sentences(run, findings))
     if findings["transitions"]:
         caption = (
-            "A transition is a stretch where a series moves faster than on either side "
-            "of it, beyond "
-            "its noise. About 1 in 20 series of pure noise gets one. Here and below, bands are one "
-            "standard error."
+            "A transition is a stretch where a series moves faster than on either side of it, "
+            "beyond its noise. About 1 in 20 series of pure noise gets one. Here and below, bands "
+            "are one standard error."
         )
         page.figure(
             "Which signal turned when",

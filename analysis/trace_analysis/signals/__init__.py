@@ -9,9 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trace_analysis.imports import import_function
 from trace_analysis.signal import Signal, Unavailable
-from trace_data import Task
+from trace_data import Event, Split, Task
+from trace_data.task import EXACT
 from trace_jax.errors import require
 from trace_jax.settings import parse_like, unknown
 
@@ -28,6 +31,15 @@ def find(spec: str) -> Callable[..., Any]:
     if spec not in BUILT_IN:
         raise unknown("signal", spec, BUILT_IN)
     return getattr(importlib.import_module(f"{__name__}.{spec}"), spec)
+
+
+def default_settings(name: str) -> Any:
+    """Of a built-in signal, as it is made for a task that has all that any of them needs."""
+    split = Split(np.zeros((1, 1), int), np.zeros(1, int), annotations={"label": np.zeros(1)})
+    task = Task(
+        {"train": split, "val": split}, labels={"label": [""]}, events=[Event(EXACT, EXACT)]
+    )
+    return find(name)(task).settings
 
 
 def _build(spec: SignalSpec, task: Task) -> Signal:

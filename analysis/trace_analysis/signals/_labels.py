@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.points import Points, in_sample_order, layer_names, token_points
 from trace_analysis.signal import Unavailable
-from trace_analysis.states import Points, in_sample_order, layer_names, token_points
 from trace_analysis.study import Sample, Study, at_cells
 from trace_data import Task
 from trace_jax.settings import Settings, setting

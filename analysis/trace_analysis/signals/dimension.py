@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trace_analysis.points import Points, PointSettings, choose_points, hidden_points, map_layers
 from trace_analysis.signal import Plot, Reading, Signal, Watch
-from trace_analysis.states import Points, PointSettings, choose_points, hidden_points, map_layers
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, two_nn

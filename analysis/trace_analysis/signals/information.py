@@ -5,8 +5,7 @@ import itertools
 
 import jax
 
-from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.states import (
+from trace_analysis.points import (
     Points,
     PointSettings,
     choose_points,
@@ -14,6 +13,7 @@ from trace_analysis.states import (
     layer_names,
     map_layers,
 )
+from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, mutual_information

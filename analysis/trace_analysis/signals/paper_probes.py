@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.points import Points, hidden_points, map_layers, states_of
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
 from trace_analysis.signals._labels import (
     Tokens,
@@ -20,7 +21,6 @@ from trace_analysis.signals._labels import (
     detection_scores,
     labelled_tokens,
 )
-from trace_analysis.states import Points, hidden_points, map_layers, states_of
 from trace_analysis.study import Study, at_cells
 from trace_data import Task
 from trace_jax import Model

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.points import Points, hidden_points, map_layers
 from trace_analysis.signal import Plot, Reading, Signal, Watch
 from trace_analysis.signals._labels import (
     Tokens,
@@ -16,7 +17,6 @@ from trace_analysis.signals._labels import (
     detection_scores,
     labelled_tokens,
 )
-from trace_analysis.states import Points, hidden_points, map_layers
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model
@@ -114,9 +114,8 @@ def probes(task: Task) -> Signal:
                 scores,
                 y="Accuracy",
                 caption="What can be read off linearly at each step. Judge it against step 0, the "
-                "majority class, words that the probe never saw, and a control task "
-                "that gives each "
-                "word a random label.",
+                "majority class, words that the probe never saw, and a control task that gives "
+                "each word a random label.",
                 panels=("layer",),
                 references={f"{name}/majority_class": ""},
             ),

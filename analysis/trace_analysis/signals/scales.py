@@ -4,8 +4,8 @@ import dataclasses
 
 import jax
 
+from trace_analysis.points import Points, PointSettings, choose_points, hidden_points, map_layers
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.states import Points, PointSettings, choose_points, hidden_points, map_layers
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model

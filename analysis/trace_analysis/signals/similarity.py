@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.states import (
+from trace_analysis.points import (
     Points,
     PointSettings,
     choose_points,
@@ -17,6 +16,7 @@ from trace_analysis.states import (
     map_layers,
     states_of,
 )
+from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, trees

@@ -79,8 +79,7 @@ def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
     require(
         len(stones) == len(set(corners.values())) == CORNERS and len(sides) == CORNERS * AXES,
         f"its {len(stones)} stones do not sit one on each corner of a cube, so it "
-        "contradicts itself "
-        "or is incomplete. Mend or remove it.",
+        "contradicts itself or is incomplete. Mend or remove it.",
     )
     return corners
 

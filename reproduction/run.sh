@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# The runs behind docs/reproduction.md, sized for a CPU. Finished ones are skipped.
+# Usage: reproduction/run.sh OUT [STUDY ...]
+set -euo pipefail
+out=${1:?give an output folder}
+
+compact=(--preset=trace-small --lexicon=compact --state_every=0
+    "--signals=performance,curvature,dimension" "--set=curvature.tolerance=0.01,curvature.trace_samples=8")
+hops=(--preset=alchemy-quick --encoding=transitions --time_unit=step --measure_every=20
+    --checkpoint_every=5000 --early_checkpoints=0 --epochs=10 --signals=events
+    "--grid=hops=2,3,4,5" "--seeds=0,1,2")
+
+grid() {
+    trace-jax sweep "${compact[@]}" --steps=2000 --checkpoint_every=200 --early_checkpoints=2 \
+        --sizes=small,medium,large --ablations=none,no_ffn,single_head --seeds=0,1,2 --out="$out/grid"
+}
+probes() {
+    for run in "$out"/grid/medium-none-seed*; do
+        trace-jax replay "$run" --signals=probes,paper_probes,information --set=paper_probes.fit_tokens=4096
+    done
+    trace-jax report "$out/grid"
+}
+objectives() {
+    local flags=("${compact[@]}" --steps=4000 --checkpoint_every=250 --early_checkpoints=2 "--seeds=0,1,2")
+    trace-jax sweep "${flags[@]}" --grid=objective=next_token,frame --out="$out/objectives"
+    trace-jax sweep "${flags[@]}" --grid=mask=inverted --out="$out/objectives"
+    trace-jax report "$out/objectives"
+}
+long() {
+    trace-jax run "${compact[@]}" --checkpoint_every=2500 --early_checkpoints=5 --out="$out/long"
+}
+withheld() { trace-jax sweep --preset=alchemy-quick --seeds=0,1,2,3,4 --out="$out/withheld"; }
+plasticity() {
+    for seed in 1 3 4; do
+        trace-jax freeze "$out/withheld/seed$seed" --at=2,10,20,32 --max_delay=25
+    done
+    trace-jax report "$out/withheld"
+}
+composition() { trace-jax sweep "${hops[@]}" --task=composition --out="$out/composition"; }
+decomposition() { trace-jax sweep "${hops[@]}" --task=decomposition --out="$out/decomposition"; }
+
+studies=("${@:2}")
+((${#studies[@]})) || studies=(grid probes objectives long withheld plasticity composition decomposition)
+for study in "${studies[@]}"; do "$study"; done
