@@ -27,7 +27,7 @@ objectives() {
     trace-jax report "$out/objectives"
 }
 long() {
-    trace-jax run "${compact[@]}" --checkpoint_every=2500 --early_checkpoints=5 --out="$out/long"
+    trace-jax sweep "${compact[@]}" --checkpoint_every=2500 --early_checkpoints=5 --out="$out/long"
 }
 withheld() { trace-jax sweep --preset=alchemy-quick --seeds=0,1,2,3,4 --out="$out/withheld"; }
 plasticity() {

@@ -6,7 +6,7 @@ from trace_analysis import change_points
 from trace_analysis.findings.plasticity import averaged, window
 from trace_analysis.findings.seeds import across_seeds
 from trace_analysis.findings.stages import Stage, parse_stages
-from trace_analysis.findings.summary import crossing
+from trace_analysis.findings.summary import changes, crossing
 from trace_analysis.metrics import Key, Series
 from trace_jax import TraceError
 
@@ -89,6 +89,13 @@ def test_false_alarm_and_hit_rates(steps):
     assert np.mean(hits) >= 0.95
 
 
+def test_a_turn_within_the_standard_error_is_not_reported():
+    step = series([0] * 8 + [1] * 8)
+    (change,) = changes(step._replace(errors=np.full(16, 0.4), notes={8: "unconverged"}))
+    assert (change["after"], change["to"], change["flagged"]) == (8, 1, True)
+    assert changes(step._replace(errors=np.full(16, 0.6))) == []
+
+
 def test_a_stage_needs_three_in_a_row_on_its_grid():
     def completion(values, stage=None, **options):
         stage = stage or Stage("A", "events", "A")
@@ -110,11 +117,11 @@ def test_the_crossing_does_not_depend_on_the_axes():
 
 def test_lags_are_paired_within_seeds():
     def findings(first, second):
-        changes = [
+        turns = [
             {"title": t, "changes": [{"before": s - 5, "after": s + 5, "size": 1}]}
             for t, s in (("x", first), ("y", second))
         ]
-        return {"transitions": changes, "stages": {"A": None}}
+        return {"transitions": turns, "stages": {"A": None}}
 
     found = across_seeds([findings(100, 150), findings(400, 445), findings(900, 955)])
     (lag,) = found["lags"]

@@ -32,6 +32,14 @@ def _trace(size: str) -> Preset:
     return Preset(f"TRACE's {size} model for 500 epochs of ABSynth.", config, _TRACE_SIGNALS)
 
 
+def _alchemy_settings(curvature_examples: int) -> dict[str, int]:
+    """An example is a whole chemistry with all its queries, so few are needed."""
+    curvatures = ("curvature", "curvature_detail", "density", "sharpness")
+    return {f"{name}.examples": curvature_examples for name in curvatures} | {
+        "performance.examples": 154
+    }
+
+
 def _alchemy(task: str, weight_decay: float, curvature_examples: int) -> Preset:
     config = _ALCHEMY | {
         "task": task,
@@ -47,7 +55,7 @@ def _alchemy(task: str, weight_decay: float, curvature_examples: int) -> Preset:
         "final_learning_rate": 7e-5,
         "weight_decay": weight_decay,
     }
-    settings = {"curvature.examples": curvature_examples, "performance.examples": 154}
+    settings = _alchemy_settings(curvature_examples)
     return Preset(
         f"The Alchemy study's {task} task at full size; needs a GPU.",
         config,
@@ -91,7 +99,7 @@ PRESETS = {
             "state_every": 1,
         },
         _ALCHEMY_SIGNALS,
-        {"curvature.examples": 8, "performance.examples": 154},
+        _alchemy_settings(8),
     ),
     "alchemy-withheld": _alchemy("withheld", 0.01, 16),
     "alchemy-composition": _alchemy("composition", 0.01, 4),

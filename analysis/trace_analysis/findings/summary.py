@@ -13,6 +13,7 @@ from trace_analysis.run import Run
 CURVATURE = Key("curvature", "score", "train")
 DIMENSION = Key("dimension", "two_nn", "val", "mean")
 NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its maximum"
+_MIN_ERRORS = 2
 
 
 def crossing(curvature: Series, dimension: Series) -> dict[str, Any]:
@@ -35,23 +36,28 @@ def crossing(curvature: Series, dimension: Series) -> dict[str, Any]:
     return result
 
 
-def transitions(run: Run) -> list[dict[str, Any]]:
+def changes(series: Series) -> list[dict[str, Any]]:
+    """Checkpoints share their rows, so a series can turn within its own error. That is left out."""
     found = []
-    for title, key in run.watched().items():
-        series = run.metrics[key]
-        value = dict(zip(series.steps.tolist(), series.values.tolist(), strict=True))
-        changes = [
-            change._asdict()
-            | {
-                "from": value[change.before],
-                "to": value[change.after],
-                "flagged": change.before in series.notes or change.after in series.notes,
-            }
-            for change in change_points(series.steps, series.values)
-        ]
-        points = int(np.isfinite(series.values).sum())
-        found.append({"title": title, **key._asdict(), "points": points, "changes": changes})
+    for change in change_points(series.steps, series.values):
+        ends = np.searchsorted(series.steps, change[:2])
+        if abs(change.size) > _MIN_ERRORS * np.nan_to_num(series.errors[ends]).max():
+            values = dict(zip(("from", "to"), series.values[ends].tolist(), strict=True))
+            flagged = change.before in series.notes or change.after in series.notes
+            found.append(change._asdict() | values | {"flagged": flagged})
     return found
+
+
+def transitions(run: Run) -> list[dict[str, Any]]:
+    return [
+        {
+            "title": title,
+            **key._asdict(),
+            "points": int(np.isfinite(run.metrics[key].values).sum()),
+            "changes": changes(run.metrics[key]),
+        }
+        for title, key in run.watched().items()
+    ]
 
 
 def summarise(run: Run) -> dict[str, Any]:

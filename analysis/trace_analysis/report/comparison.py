@@ -191,7 +191,7 @@ def write_comparison(folders: Sequence[RunFolder], out: Path) -> Path:
     page = Page(
         out,
         f"Comparison of {len(runs)} runs",
-        f"{len(summaries)} group(s), within which only the seed differs",
+        "Runs that differ only in their seed are averaged",
     )
     page.section("Findings")
     for run in runs:

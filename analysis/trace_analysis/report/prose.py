@@ -68,7 +68,10 @@ def _transitions(run: Run, transitions: Sequence[dict[str, Any]]) -> Iterator[st
     if steady := [
         s["title"] for s in transitions if not s["changes"] and s["points"] >= 2 * MIN_FLANK
     ]:
-        yield f"No transition stands out from drift and noise in: {_listed(steady)}."
+        yield (
+            f"No transition with {MIN_FLANK} checkpoints on each side stands out from drift and "
+            f"noise in: {_listed(steady)}."
+        )
     if few := [s["title"] for s in transitions if s["points"] < 2 * MIN_FLANK]:
         yield f"Too few values (under {2 * MIN_FLANK}) to look for transitions in: {_listed(few)}."
 

@@ -24,8 +24,8 @@ def _crossing_caption(run: Run, crossing: dict[str, Any]) -> str:
             f"{style.number(crossing['step'] / run.unit[1])}"
         )
     return (
-        f"With {crossing['normalisation']}, {verdict}; the lines cross {crossing['crossings']} "
-        "time(s). Other axes would move a crossing, so the findings rest on change points."
+        f"With {crossing['normalisation']}, {verdict}. Crossings in all: {crossing['crossings']}. "
+        "Other axes would move a crossing, so the findings rest on change points."
     )
 
 

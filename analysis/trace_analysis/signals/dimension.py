@@ -56,7 +56,7 @@ def dimension(task: Task) -> Signal:
         "Intrinsic dimension",
         ("two_nn",),
         y="TwoNN dimension",
-        caption="The mean leaves out the embedding.",
+        caption="The mean leaves out the embedding, so with one layer it hides that line.",
     )
     watch = [Watch("Intrinsic dimension", "two_nn", "val")]
     return Signal(

@@ -143,7 +143,7 @@ def performance(task: Task) -> Signal:
             log_y=True,
         ),
         Plot(
-            "Accuracy",
+            "Prediction accuracy",
             ("token_accuracy", "exact_match", "bleu"),
             caption="Each prediction is made from the true tokens before it.",
             panels=("metric",),

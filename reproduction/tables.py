@@ -1,0 +1,134 @@
+"""The tables of docs/reproduction.md, from the runs of `run.sh`. Needs the pandas extra.
+
+python reproduction/tables.py RUNS docs/results
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trace_analysis import load_metrics
+
+Rows = list[dict[str, Any]]
+
+
+def read(run: Path, name: str) -> Any:
+    return json.loads((run / name).read_text())
+
+
+def series(frame: pd.DataFrame, **wanted: str) -> pd.Series:
+    """By step; the mean where several layers or labels match."""
+    rows = frame[(frame[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+    return rows.groupby("step").value.mean()
+
+
+def language(run: Path) -> Rows:
+    frame, crossing = load_metrics(run), read(run, "findings.json")["crossing"]
+    row: dict[str, Any] = {}
+    for metric in ("perplexity", "floor_perplexity", "token_accuracy", "exact_match", "bleu"):
+        row[metric] = next(iter(series(frame, metric=metric, split="val")[::-1]), None)
+    for name, values in (
+        ("score", series(frame, signal="curvature", metric="score")),
+        ("trace", series(frame, signal="curvature", metric="trace")),
+        ("dimension", series(frame, metric="two_nn", layer="mean")),
+    ):
+        row |= {
+            f"{name}_first": values.iloc[0],
+            f"{name}_peak": values.max(),
+            f"{name}_peak_step": values.idxmax(),
+            f"{name}_last": values.iloc[-1],
+        }
+    return [row | {"crossing_step": crossing["step"], "crossings": crossing["crossings"]}]
+
+
+def transitions(run: Path) -> Rows:
+    unit = read(run, "run.json")["epoch_steps"] or 1
+    return [
+        {
+            "series": found["title"],
+            "before": change["before"] / unit,
+            "after": change["after"] / unit,
+        }
+        | {end: change[end] for end in ("from", "to")}
+        for found in read(run, "findings.json")["transitions"]
+        for change in found["changes"]
+    ]
+
+
+def probes(run: Path) -> Rows:
+    frame, rows = load_metrics(run), []
+    layer = f"layer_{read(run, 'run.json')['config']['layers'] - 1}"
+    for name in ("pos", "roles") if "paper_probes" in set(frame.signal) else ():
+        row: dict[str, Any] = {"annotation": name}
+        for column, signal, metric, at in (
+            ("linear_first", "probes", "accuracy", 0),
+            ("linear_last", "probes", "accuracy", -1),
+            ("paper_f1_untrained", "paper_probes", "control_f1", 0),
+            ("paper_f1_last", "paper_probes", "f1", -1),
+        ):
+            row[column] = series(frame, signal=signal, metric=f"{name}/{metric}", layer=layer).iloc[
+                at
+            ]
+        for baseline in ("majority_class", "always_yes_f1"):
+            row[baseline] = series(frame, metric=f"{name}/{baseline}").iloc[0]
+        rows.append(row)
+    return rows
+
+
+def information(run: Path) -> Rows:
+    frame = load_metrics(run)
+    return [
+        {"pair": pair, "first": rows.value.iloc[0], "last": rows.value.iloc[-1]}
+        | {"mean_stderr": rows.stderr.mean(), "share_at_ceiling": (rows.note != "").mean()}
+        for pair, rows in frame[frame.metric == "adjacent"].groupby("layer")
+    ]
+
+
+def stages(run: Path) -> Rows:
+    unit = read(run, "run.json")["epoch_steps"] or 1
+    row = {
+        name: step and step / unit for name, step in read(run, "findings.json")["stages"].items()
+    }
+    if unit > 1:
+        row["lowest_B|A"] = series(load_metrics(run), metric="B|A").loc[unit:].min()
+    return [row]
+
+
+def delays(run: Path) -> Rows:
+    unit, study = read(run, "run.json")["epoch_steps"], read(run, "findings.json")["plasticity"]
+    return [
+        {"layer": fork["layer"], "epoch": fork["step"] / unit, "stage": stage}
+        | {"delay": found["delay"] / unit, "censored": found["censored"]}
+        for fork in (study["forks"] if study else ())
+        for stage, found in fork["stages"].items()
+        if stage != study["anchor"]
+    ]
+
+
+TABLES: dict[str, list[Callable[[Path], Rows]]] = {
+    "grid": [language, transitions, probes, information],
+    "objectives": [language, transitions],
+    "long": [language, transitions],
+    "withheld": [stages, transitions, delays],
+    "composition": [stages],
+    "decomposition": [stages],
+}
+
+
+def main(folder: Path, out: Path) -> None:
+    """A study that has not been run keeps the tables that it has."""
+    out.mkdir(parents=True, exist_ok=True)
+    for study, tables in TABLES.items():
+        runs = sorted(page.parent for page in (folder / study).glob("*/report.html"))
+        for table in tables:
+            if rows := [{"run": run.name, **row} for run in runs for row in table(run)]:
+                path = out / f"{study}-{table.__name__}.csv"
+                pd.DataFrame(rows).to_csv(path, index=False, float_format="%.5g")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
