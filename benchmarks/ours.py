@@ -109,7 +109,7 @@ def matfree_eigenvalues(size: str) -> Work:
             np.all(abs(matrix[count, count - 1] * vectors[-1, top]) <= RESIDUAL * abs(values[top]))
         )
 
-    for most in (100, 300):
+    for most in (128, 300):
         matrix = np.asarray(tridiagonal(variables, batches, most), float)
         if count := next((count for count in range(11, most) if enough(matrix, count)), 0):
             compiled = tridiagonal.lower(variables, batches, count).compile()

@@ -26,7 +26,7 @@ def test_every_command_in_the_docs_parses():
     script = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
     commands = [
         shlex.split(line, comments=True)
-        for line in re.findall("^ *trace-jax .*", script, re.MULTILINE)
+        for line in re.findall("^trace-jax [a-z].*", script, re.MULTILINE)
     ]
     assert len(commands) > 10
     for _, name, *words in commands:

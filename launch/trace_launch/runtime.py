@@ -13,10 +13,10 @@ from typing import Any
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
-def _print_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+def _print_unraisable(report: Any) -> None:
     """When one write of a checkpoint fails, each of the others prints this. We report the first."""
-    if (kind, str(error)) != (RuntimeError, "Event loop is closed"):
-        sys.__excepthook__(kind, error, trace)
+    if (report.exc_type, str(report.exc_value)) != (RuntimeError, "Event loop is closed"):
+        sys.__unraisablehook__(report)
 
 
 def configure_process() -> None:
@@ -27,7 +27,7 @@ def configure_process() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
     # A cache that cannot be read or written only costs time.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    sys.excepthook = _print_exception
+    sys.unraisablehook = _print_unraisable
     for library in ("absl", "fontTools"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     if platform.libc_ver()[0] == "glibc":
