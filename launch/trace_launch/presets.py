@@ -78,7 +78,7 @@ PRESETS = {
             "state_every": 1,
         },
         _TRACE_SIGNALS,
-        {"paper_probes.fit_tokens": 2048},
+        {"paper_probes.fit_tokens": 2048, "curvature.tolerance": 0.01},
     ),
     **{f"trace-{size}": _trace(size) for size in SIZES},
     "alchemy-quick": Preset(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.stats
+import scipy.special
 
 
 def interval(values: Sequence[float]) -> dict[str, Any]:
@@ -13,7 +13,8 @@ def interval(values: Sequence[float]) -> dict[str, Any]:
     mean = float(np.mean(values)) if len(values) else None
     if mean is None or len(values) < 2:
         return {"seeds": len(values), "mean": mean, "low": None, "high": None}
-    reach = float(scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values))
+    stderr = np.std(values, ddof=1) / len(values) ** 0.5
+    reach = float(scipy.special.stdtrit(len(values) - 1, 0.975) * stderr)
     return {"seeds": len(values), "mean": mean, "low": mean - reach, "high": mean + reach}
 
 
