@@ -20,7 +20,13 @@ os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILATION)
 
 
 @pytest.fixture
-def cli(capsys):
+def unrendered(monkeypatch):
+    """Figures are built but left blank. Rendering is slow, and the module fixtures cover it."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
+
+
+@pytest.fixture
+def cli(capsys, unrendered):
     """Runs a command line in this process, and returns its status, output and messages."""
     from trace_launch.cli import execute
 

@@ -275,7 +275,7 @@ def test_generated_episodes_are_inspected_and_learned_in_stages(cli, tmp_path):
     )
     assert (
         "holds other data"
-        in cli("generate", "--preset=alchemy-composition", f"--out={tmp_path}")[2]
+        in cli("generate", "--preset=alchemy-withheld", "--seed=1", f"--out={tmp_path}")[2]
     )
     status, _, _ = cli(
         "run",

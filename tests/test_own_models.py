@@ -190,7 +190,7 @@ def test_a_checkpoint_of_another_model_is_refused_by_its_leaves(tmp_path):
         trace_jax.open_checkpoints(tmp_path, like=saved).load(0)
 
 
-def test_live_measurement_never_alters_training(tmp_path):
+def test_live_measurement_never_alters_training(tmp_path, unrendered):
     model = trace_jax.from_function(
         lambda w, x: x @ w["w"], criterion=lambda y, t: jnp.sum((y - t) ** 2, -1) / 2
     )

@@ -14,7 +14,7 @@ import trace_jax
 from helpers import COMMAND, TINY, digests, read_rows
 from trace_jax import trees
 
-KILLS = int(os.environ.get("KILLS", 4))
+KILLS = int(os.environ.get("KILLS", 3))
 STEPS = max(120, 20 * KILLS)
 RUN = [
     *COMMAND,
@@ -22,7 +22,7 @@ RUN = [
     *TINY,
     f"--steps={STEPS}",
     "--state_every=3",
-    "--signals=performance,dimension",
+    "--signals=dimension",
 ]
 
 

@@ -267,7 +267,7 @@ def test_points_leave_out_padding_and_repeated_prefixes():
         assert dropped == repeats
 
 
-def test_replay_computes_only_what_is_missing(tmp_path):
+def test_replay_computes_only_what_is_missing(tmp_path, unrendered):
     @dataclasses.dataclass(frozen=True)
     class Factor:
         times: int = 1
