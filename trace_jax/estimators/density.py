@@ -1,8 +1,10 @@
 """The whole spectrum of a symmetric operator by stochastic Lanczos quadrature.
 
 A random sign vector z and m Lanczos steps give an m-point Gauss rule for z' f(A) z / P, which is
-exact for polynomials below degree 2m. The rule survives the loss of orthogonality, so no basis is
-kept and memory is three vectors. Shapes: Z probes, M nodes.
+exact for polynomials below degree 2m. The rules of the last quarter of the steps are averaged. They
+survive the loss of orthogonality, so no basis is kept and memory is three vectors.
+
+Shapes: Z probes, M nodes.
 """
 
 from typing import Any, NamedTuple
@@ -39,9 +41,16 @@ def quadrature(
         _, (diagonal, beside) = jax.lax.scan(
             step, (start, start, jnp.zeros((), like.dtype)), length=steps
         )
-        matrix = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
-        nodes, vectors = jnp.linalg.eigh(matrix)
-        return nodes, vectors[0] ** 2
+
+        def gauss(order: jax.Array) -> tuple[jax.Array, jax.Array]:
+            links = jnp.where(jnp.arange(1, steps) < order, beside[:-1], 0)
+            matrix = jnp.diag(diagonal) + jnp.diag(links, 1) + jnp.diag(links, -1)
+            nodes, vectors = jnp.linalg.eigh(matrix)
+            return nodes, vectors[0] ** 2
+
+        # One node carries most of the weight near zero, and swings from one order to the next.
+        nodes, weights = jax.lax.map(gauss, steps - jnp.arange(1 + steps // 4))
+        return nodes.reshape(-1), weights.reshape(-1) / len(weights)
 
     nodes, weights = jax.lax.map(rule, jax.random.split(key, probes))
     return Quadrature(nodes, weights, like.size)

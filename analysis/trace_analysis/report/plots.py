@@ -54,12 +54,17 @@ def _belongs(reference: Key, key: Key) -> bool:
 
 def _log_scale(axes: Axes, values: np.ndarray) -> None:
     values = values[np.isfinite(values)]
-    if len(values) and values.min() > 0 and values.max() > 8 * values.min():
+    positive = values[values > 0]
+    if not len(positive) or positive.max() <= 8 * positive.min():
+        return
+    if len(positive) < len(values):
+        axes.set_yscale("symlog", linthresh=10.0 ** np.floor(np.log10(positive.min())))
+    else:
         axes.set_yscale("log")
         axes.set_ylim(values.min() / 1.3, values.max() * 1.3)
         if values.max() < 100 * values.min():
             axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-        style.plain_ticks(axes.yaxis)
+    style.plain_ticks(axes.yaxis)
 
 
 def _lines(

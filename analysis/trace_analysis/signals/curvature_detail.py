@@ -83,7 +83,7 @@ def _measure(
 
 
 def curvature_detail(task: Task) -> Signal:
-    """Validation curvature, and spectra by component and layer. About 4 times `curvature`."""
+    """Validation curvature, and spectra by component and layer. A Lanczos run for each."""
     plots = [
         Plot(
             "Training against validation curvature",

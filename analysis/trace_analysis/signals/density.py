@@ -18,6 +18,7 @@ from trace_jax.settings import setting
 # Three bins a decade on each side of zero, the same for every checkpoint.
 _MAGNITUDES = 10 ** (np.arange(-6, 13) / 3)
 _CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
+_LABELS = tuple(f"{float(f'{centre:.2g}'):g}" for centre in _CENTRES)
 _EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES]) / 10 ** (1 / 6)
 
 
@@ -35,16 +36,14 @@ def _measure(
     rank, negative = spectrum_summary(rule)
     shares = mean_and_stderr(histogram(rule, jnp.asarray(_EDGES)))
     return [
-        Reading(
-            "share", *shares, split="train", labels=tuple(f"{centre:.2g}" for centre in _CENTRES)
-        ),
+        Reading("share", *shares, split="train", labels=_LABELS),
         Reading("effective_rank", *rank, split="train", undefined="the spectrum is zero"),
         Reading("negative_mass", *negative, split="train", undefined="the spectrum is zero"),
     ]
 
 
 def density(task: Task) -> Signal:
-    """The whole Hessian spectrum by Lanczos quadrature. 256 products, about 3 times `curvature`."""
+    """The whole Hessian spectrum by Lanczos quadrature. 256 Hessian-vector products."""
     plots = [
         Plot(
             "Spectral density",

@@ -94,7 +94,7 @@ def _measure(
 
 
 def learning_coefficient(task: Task) -> Signal:
-    """The local learning coefficient by SGLD. 800 small gradients, about 3 times `curvature`."""
+    """The local learning coefficient by SGLD. 800 gradients on 512 tokens each."""
     plot = Plot(
         "Local learning coefficient",
         ("llc", "r_hat"),

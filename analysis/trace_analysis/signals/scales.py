@@ -59,7 +59,7 @@ def _measure(
 
 
 def scales(task: Task) -> Signal:
-    """GRIDE and the participation ratio. About 3 times `dimension`."""
+    """GRIDE and the participation ratio. One forward pass and a search for 64 neighbours."""
     plots = [
         Plot(
             "Dimension across scales",

@@ -70,7 +70,7 @@ def _measure(
 
 
 def similarity(task: Task) -> Signal:
-    """CKA between checkpoints and between layers. About twice `dimension`."""
+    """CKA between checkpoints and between layers. One forward pass and 32 small comparisons."""
     plots = [
         Plot(
             "Similarity between checkpoints",
