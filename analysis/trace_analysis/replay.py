@@ -101,7 +101,7 @@ def _workers(study: Study) -> int:
 
 
 def _chunks(
-    queues: list[_Queue], checkpoints: _Checkpoints, chunk: int | None, bar: Any
+    queues: list[_Queue], checkpoints: _Checkpoints, bar: Any
 ) -> Iterator[tuple[_Queue, list[tuple[int, str, Variables]]]]:
     """Load each checkpoint that some signal lacks, once, and yield chunks as they fill."""
     trajectory, index = checkpoints.trajectory, checkpoints.index
@@ -118,7 +118,7 @@ def _chunks(
             adam = load_adam(step, variables["params"]) if load_adam else None
             snapshot = snapshot_for(queue.signal, variables, step, adam)
             try:
-                queue.meter = queue.meter or Meter(queue.signal, queue.study, snapshot, chunk)
+                queue.meter = queue.meter or Meter(queue.signal, queue.study, snapshot)
             except Unavailable as reason:
                 queues.remove(queue)
                 del index.signals[queue.signal.name]
@@ -132,9 +132,7 @@ def _chunks(
     yield from ((queue, queue.waiting) for queue in queues if queue.waiting)
 
 
-def _measure(
-    queues: list[_Queue], checkpoints: _Checkpoints, workers: int, chunk: int | None
-) -> None:
+def _measure(queues: list[_Queue], checkpoints: _Checkpoints, workers: int) -> None:
     """Workers measure while this thread loads. Only a few chunks are ever held in memory."""
     running: dict[concurrent.futures.Future[list[list[Row]]], Any] = {}
 
@@ -151,7 +149,7 @@ def _measure(
     pool = concurrent.futures.ThreadPoolExecutor(workers)
     try:
         with progress_bar("replay", total, "result") as bar:
-            for queue, entries in _chunks(queues, checkpoints, chunk, bar):
+            for queue, entries in _chunks(queues, checkpoints, bar):
                 assert queue.meter is not None
                 if queue.signal.name not in BUILT_IN:
                     # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
@@ -170,8 +168,6 @@ def replay(
     trajectory: Trajectory,
     signals: Sequence[Signal],
     skipped: Mapping[str, str],
-    *,
-    chunk: int | None = None,
 ) -> Index:
     """Bring the folder's results up to date. The caller holds its lock."""
     index = Index.read(folder)
@@ -186,7 +182,7 @@ def replay(
         own_study = dataclasses.replace(study, anchors=loaders)
         queues.append(_Queue(signal, own_study, SignalLog(folder, signal.name, key)))
     try:
-        _measure(queues, checkpoints, _workers(study), chunk)
+        _measure(queues, checkpoints, _workers(study))
     finally:
         index.write(folder)
     require(
