@@ -17,7 +17,7 @@ from trace_analysis import signals
 from trace_analysis.meter import Meter
 from trace_analysis.study import Study
 from trace_data import Split, Task, alchemy_task, generate_corpus, generate_episodes, language_task
-from trace_jax import trees
+from trace_jax import Model, trees
 from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.estimators import dimension, operators
 from trace_jax.estimators.lanczos import lanczos
@@ -60,7 +60,7 @@ def matrix_product() -> Work:
 def steps(size: str) -> Work:
     """The answer, as for PyTorch, is the loss at step 0 on one batch with dropout off."""
     study, variables = language_study(size)
-    total, weight = jax.jit(study.model.loss)(variables, study.sample("train", 128, 4096).single())
+    total, weight = jax.jit(study.model.loss)(variables, study.batch("train", 128))
     trainer = Trainer(study.model, study.task.splits["train"], TrainConfig())
     states = trainer.train([Lane(initial_state(variables), 0)], itertools.count(STEPS, STEPS))
 
@@ -78,7 +78,7 @@ def _top_ten(values: Any) -> list[float]:
 
 def eigenvalues(size: str) -> Work:
     study, variables = language_study(size)
-    batches = study.sample("train", 128, 4096).batches
+    batches = study.batches("train", 128, tokens=4096)
 
     @jax.jit
     def solve(variables: Any, batches: Any) -> jax.Array:
@@ -94,7 +94,7 @@ def matfree_eigenvalues(size: str) -> Work:
     from matfree import decomp
 
     study, variables = language_study(size)
-    batches = study.sample("train", 128, 4096).batches
+    batches = study.batches("train", 128, tokens=4096)
 
     @functools.partial(jax.jit, static_argnums=2)
     def tridiagonal(variables: Any, batches: Any, count: int) -> jax.Array:
@@ -147,7 +147,7 @@ def _evaluation(kind: str, *, packed: bool) -> Work:
     task = alchemy_task(*generate_episodes(kind))
     config = make_config(PRESETS[f"alchemy-{kind}"].config, {}).transformer
     model = transformer(config, task.vocabulary, task.classes)
-    model = model if packed else dataclasses.replace(model, packed=False, scorer=None)
+    model = model if packed else Model(model.apply)
     variables = jax.jit(model.init)(jax.random.key(0))  # type: ignore[arg-type]
     chemistries = 16 if kind == "withheld" else 3
     split = task.splits["val"]
@@ -156,7 +156,7 @@ def _evaluation(kind: str, *, packed: bool) -> Work:
         branches=split.branches[:chemistries],
     )
     study = Study(model, Task({"train": split, "val": split}), variables)
-    batches = study.sample("val", 10**6).batches
+    batches = study.batches("val", 10**6)
     loss = jax.jit(lambda v, batches: jax.lax.map(lambda b: model.loss(v, b)[0], batches).sum())
     return lambda: [float(loss(variables, batches))]
 

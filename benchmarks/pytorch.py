@@ -146,9 +146,7 @@ def tuned_steps(size: str) -> Work:
         ]
 
     model, layout = Decoder(size).eval(), make_layout(_split(size), packed=True)
-    answer = model.packed_loss(
-        *tensors(ours.language_study(size)[0].sample("train", 128, 4096).single())
-    ).item()
+    answer = model.packed_loss(*tensors(ours.language_study(size)[0].batch("train", 128))).item()
     plans, fits = sampling.plan_steps(
         layout, 128, 0, range(STEPS), sampling.capacities(layout, 128)[0]
     )

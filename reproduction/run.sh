@@ -27,12 +27,15 @@ objectives() {
     trace-jax report "$out/objectives"
 }
 long() {
-    trace-jax sweep "${compact[@]}" --checkpoint_every=2500 --early_checkpoints=5 --out="$out/long"
+    trace-jax sweep "${compact[@]}" --sizes=small --checkpoint_every=2500 --early_checkpoints=5 --out="$out/long"
+    trace-jax sweep "${compact[@]}" --sizes=large --steps=10000 --checkpoint_every=625 --early_checkpoints=3 \
+        --out="$out/long"
+    trace-jax report "$out/long"
 }
-withheld() { trace-jax sweep --preset=alchemy-quick --seeds=0,1,2,3,4 --out="$out/withheld"; }
+withheld() { trace-jax sweep --preset=alchemy-quick --checkpoint_every=2 --seeds=0,1,2,3,4 --out="$out/withheld"; }
 plasticity() {
     for seed in 1 3 4; do
-        trace-jax freeze "$out/withheld/seed$seed" --at=2,10,20,32 --max_delay=25
+        trace-jax freeze "$out/withheld/seed$seed" --at=2,16,32 --max_delay=25
     done
     trace-jax report "$out/withheld"
 }

@@ -18,8 +18,8 @@ from trace_data import (
 )
 from trace_data.alchemy.chemistry import STONE_SHAPE, chemistries, walks
 from trace_data.alchemy.published import episodes_json
-from trace_jax import Model
 from trace_jax.batching import make_layout
+from trace_jax.model import PackedModel
 
 
 def test_chemistries():
@@ -97,7 +97,9 @@ def test_the_published_format_round_trips(tmp_path, kind, hops):
 
 def factors(task, guess):
     signal = events(task)
-    batches, context = signal.prepare(Study(Model(None, packed=True), task, {}), signal.settings)
+    batches, context = signal.prepare(
+        Study(PackedModel(None, scorer=None), task, {}), signal.settings
+    )
     truth = batches.targets.reshape(-1)[context.outputs]
     readings = jax.jit(lambda p: list(factorise(p, context)))(guess(truth, context))
     return {reading.metric: np.asarray(reading.value) for reading in readings}

@@ -26,7 +26,7 @@ def test_products_of_a_transformer_match_differences_and_dense_matrices(float64)
     model, variables = small_model(task, width=4, ffn=4)
     params = jax.tree.map(lambda x: np.asarray(x, np.float64), variables["params"])
     study = Study(model, task, variables)
-    batch = study.sample("train", 6).single()
+    batch = study.batch("train", 6)
     flat, unravel = ravel_pytree(params)
     direction = np.random.default_rng(0).standard_normal(flat.size)
 
@@ -62,7 +62,7 @@ def test_products_of_a_transformer_match_differences_and_dense_matrices(float64)
         ("hessian", dense, 16),
         ("gauss_newton", gauss_newton, 999),
     ):
-        batches = study.sample("train", 6, chunk_tokens).batches
+        batches = study.batches("train", 6, tokens=chunk_tokens)
         ours = jax.jit(
             lambda v, b, o=operator: operators.curvature(model, {"params": params}, b, o).matvec(v)
         )

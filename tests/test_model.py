@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import small_model, small_task
-from trace_analysis.study import Study
+from trace_analysis.study import Study, sample_of
 from trace_data import alchemy_task, generate_episodes
 from trace_jax import tiled_head, trees
 from trace_jax.batching import fixed_batches, make_layout
@@ -31,8 +31,8 @@ def influence(model, variables, inputs):
 def test_no_position_sees_a_later_one_or_another_packed_sentence():
     task = small_task()
     model, variables = small_model(task, layers=2)
-    sample = Study(model, task, variables).sample("train", 7)
-    inputs, cells = sample.single().inputs, sample.cells[0]
+    sample = sample_of(Study(model, task, variables), "train", 7)
+    inputs, cells = trees.take(sample.batches, 0).inputs, sample.cells[0]
     assert len(inputs.tokens) < 7
     count = inputs.tokens.size
     model, variables = small_model(dataclasses.replace(task, vocabulary=count), layers=2)

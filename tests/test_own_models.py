@@ -14,6 +14,7 @@ from trace_analysis import Monitor
 from trace_data import Split, Task
 from trace_jax import Batch, TraceError, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint, stamp
+from trace_jax.checkpoints.trajectory import adam_in
 from trace_jax.optimiser import TrainConfig, initial_state
 from trace_jax.preflight import preflight
 from trace_jax.training import Lane, Trainer
@@ -149,7 +150,10 @@ def test_a_train_state_in_bfloat16_opens_read_only_by_a_relative_path(tmp_path, 
     assert trees.digest(
         trace_jax.open_checkpoints("mes poids é", subtree="state/params").load(5)
     ) == trees.digest({"params": widened})
-    assert not any(leaf.any() for leaf in jax.tree.leaves(trajectory.adam(5, half).second_moment))
+    assert not any(
+        leaf.any()
+        for leaf in jax.tree.leaves(adam_in(trajectory.optimiser_state(5), half).second_moment)
+    )
     with pytest.raises(DamagedCheckpoint, match="run2_ckpt_7"):
         trajectory.load(7)
     with pytest.raises(TraceError, match="holds no checkpoints"):

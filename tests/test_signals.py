@@ -54,7 +54,9 @@ def replayed(tmp_path_factory):
     out = tmp_path_factory.mktemp("signals")
     moment = jax.tree.map(lambda w: w**2 + 0.1, weights(9)["params"])
     trajectory = Trajectory(
-        [0, 5, 10], weights, adam=lambda step, _: AdamState(moment, 0.01) if step != 5 else None
+        [0, 5, 10],
+        weights,
+        optimiser_state=lambda step: AdamState(moment, 0.01) if step != 5 else None,
     )
     with pytest.warns(UserWarning, match="Skipped events: the task defines no events"):
         analyse(

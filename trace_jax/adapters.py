@@ -8,9 +8,8 @@ import jax
 
 from trace_jax import trees
 from trace_jax.batching import Batch
-from trace_jax.errors import TraceError
+from trace_jax.errors import TraceError, unknown
 from trace_jax.model import Criterion, Model, Variables, cross_entropy, weighted_sum
-from trace_jax.settings import unknown
 from trace_jax.trees import Tree
 
 
@@ -40,7 +39,9 @@ def from_function(
         outputs, states = result if isinstance(result, tuple) else (result, {})
         return outputs, _chosen(states, list(states) if hidden is None else hidden)
 
-    return Model(apply, init and (lambda key: {"params": init(key)}), criterion, causal)
+    return Model(
+        apply, init and (lambda key: {"params": init(key)}), criterion=criterion, causal=causal
+    )
 
 
 def from_linen(
@@ -85,7 +86,7 @@ def from_linen(
         )
         return weighted_sum(criterion, outputs, batch), dict(updated)
 
-    return Model(apply, init, criterion, causal, learner=learner)
+    return Model(apply, init, criterion=criterion, causal=causal, learner=learner)
 
 
 def _record_calls(submodule: Any, name: str, states: dict[str, Any]) -> None:
@@ -158,4 +159,4 @@ def from_nnx(
         updated = nnx.split(copy, nnx.Param, nnx.RngState, ...)[-1]
         return total, {"state": pure(updated)} if "state" in variables else {}
 
-    return Model(apply, init, criterion, causal, learner=learner)
+    return Model(apply, init, criterion=criterion, causal=causal, learner=learner)

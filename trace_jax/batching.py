@@ -216,11 +216,14 @@ def split_evenly(rows: int, most: int) -> tuple[int, int]:
     return chunks, -(-rows // chunks)
 
 
-def fixed_batches(layout: Layout, chosen: np.ndarray, chunk_tokens: int) -> tuple[Batch, Plan]:
+def fixed_batches(
+    layout: Layout, chosen: np.ndarray, chunk_tokens: int | None
+) -> tuple[Batch, Plan]:
     """The units `chosen` [B] as a stack of M batches, and the plan that says what is where."""
     cells, segments = place(layout, chosen[None])
     # Best fit puts like with like. Dealing the rows out evens the scored cells of the chunks.
-    shape = split_evenly(cells.shape[1], layout.chunk_rows(chunk_tokens))
+    rows = cells.shape[1]
+    shape = split_evenly(rows, rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens))
     cells, segments = (
         into_chunks(part, shape[1], shape[0])[0].swapaxes(0, 1) for part in (cells, segments)
     )

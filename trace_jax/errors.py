@@ -1,5 +1,8 @@
 """The error whose message is meant for the user."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class TraceError(ValueError):
     """A model, checkpoint or setting that cannot be used. The message names cause and remedy."""
@@ -8,3 +11,10 @@ class TraceError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise TraceError(message)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> TraceError:
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    return TraceError(f"Unknown {kind} {name!r}. {hint}")

@@ -35,8 +35,6 @@ class Model:
         criterion: outputs and targets to one loss for each weight of the batch.
         causal: whether the preflight checks that no position sees a later one. By default it does
             where each target is the next input.
-        packed: whether `apply` reads `Packed` rows, or plain padded examples.
-        scorer: a faster way to `loss`, with the same value and derivatives.
         learner: `(variables, batch, key)` to the weighted loss sum and the collections that a
             training step updates, such as batch statistics.
         identity: what keys stored results. Left empty, the traced computation is hashed.
@@ -44,10 +42,9 @@ class Model:
 
     apply: Apply
     init: Callable[[jax.Array], Variables] | None = None
+    _: dataclasses.KW_ONLY
     criterion: Criterion = cross_entropy
     causal: bool | None = None
-    packed: bool = False
-    scorer: Callable[[Variables, Batch, jax.Array | None], jax.Array] | None = None
     learner: Callable[[Variables, Batch, jax.Array], tuple[jax.Array, Variables]] | None = None
     identity: str = ""
 
@@ -55,10 +52,24 @@ class Model:
         self, variables: Variables, batch: Batch, key: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The weighted sum of losses and the total weight, so that batches combine exactly."""
-        if self.scorer is not None:
-            return self.scorer(variables, batch, key), batch.weights.sum()
         outputs, _ = self.apply(variables, batch.inputs, key)
         return weighted_sum(self.criterion, outputs, batch), batch.weights.sum()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PackedModel(Model):
+    """One whose `apply` reads `Packed` rows. `scorer` is a faster way to the same loss sum."""
+
+    scorer: Callable[[Variables, Batch, jax.Array | None], jax.Array]
+
+    def loss(
+        self, variables: Variables, batch: Batch, key: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        return self.scorer(variables, batch, key), batch.weights.sum()
+
+
+def is_packed(model: Model) -> bool:
+    return isinstance(model, PackedModel)
 
 
 def weighted_sum(criterion: Criterion, outputs: jax.Array, batch: Batch) -> jax.Array:

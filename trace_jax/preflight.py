@@ -8,7 +8,7 @@ from trace_jax.batching import Batch
 from trace_jax.errors import TraceError, require
 from trace_jax.estimators import full_precision
 from trace_jax.estimators.derivative_check import check_second_derivative
-from trace_jax.model import Model, Variables, cross_entropy
+from trace_jax.model import Model, Variables, cross_entropy, is_packed
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
 
@@ -96,7 +96,9 @@ def preflight(model: Model, variables: Variables, batch: Batch, classes: int = 0
         np.allclose(first, second, rtol=1e-5, atol=1e-6),
         f"The model gives different outputs for the same input, as dropout does. {_EVAL_MODE}",
     )
-    if not model.packed and (_predicts_next_token(batch) if model.causal is None else model.causal):
+    if not is_packed(model) and (
+        _predicts_next_token(batch) if model.causal is None else model.causal
+    ):
         _check_causal(model, variables, batch)
 
     @jax.jit

@@ -1,12 +1,11 @@
 """Dataclass fields that carry their own description and range, for flags and validation."""
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from trace_jax.errors import TraceError, require
+from trace_jax.errors import TraceError, require, unknown
 
 T = TypeVar("T")
 
@@ -22,13 +21,6 @@ def setting(
 ) -> T:
     limits = {"least": least, "above": above, "below": below, "choices": tuple(choices)}
     return dataclasses.field(default=default, metadata={"description": description, **limits})
-
-
-def unknown(kind: str, name: str, known: Iterable[str]) -> TraceError:
-    known = list(known)
-    close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
-    return TraceError(f"Unknown {kind} {name!r}. {hint}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,9 @@ import numpy as np
 
 from trace_jax import devices, sampling, trees
 from trace_jax.batching import Batch, Examples, Plan, Table, make_layout
-from trace_jax.errors import TraceError, require
-from trace_jax.model import Model, Variables, layer_of
+from trace_jax.errors import TraceError, require, unknown
+from trace_jax.model import Model, Variables, is_packed, layer_of
 from trace_jax.optimiser import TrainConfig, TrainState, apply_gradients
-from trace_jax.settings import unknown
 from trace_jax.trees import Tree
 
 # A dispatch covers about this many tokens: enough to hide its cost, and soon over for Ctrl-C.
@@ -69,7 +68,7 @@ class Trainer:
 
     def __init__(self, model: Model, examples: Examples, config: TrainConfig) -> None:
         self.model, self.config = model, config
-        self.layout = make_layout(examples, packed=model.packed, share=config.share_support)
+        self.layout = make_layout(examples, packed=is_packed(model), share=config.share_support)
         self.batch_size = min(config.batch_size, len(self.layout))
         self.steps_per_epoch = sampling.steps_per_epoch(self.layout, self.batch_size)
         self._tight, self._roomy = sampling.capacities(self.layout, self.batch_size)

@@ -17,7 +17,7 @@ from flax import linen as nn
 from trace_jax.batching import Batch, Packed
 from trace_jax.dropout import dropout
 from trace_jax.errors import require
-from trace_jax.model import Model, Variables, cross_entropy
+from trace_jax.model import Model, PackedModel, Variables, cross_entropy
 from trace_jax.settings import Settings, setting
 from trace_jax.tiled_head import TILE_LOGITS, head_loss
 
@@ -220,4 +220,4 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
 
     identity = f"transformer {dataclasses.asdict(config)} {vocabulary} {classes}"
     causal = config.mask == "causal"
-    return Model(apply, init, causal=causal, packed=True, scorer=scorer, identity=identity)
+    return PackedModel(apply, init, causal=causal, scorer=scorer, identity=identity)

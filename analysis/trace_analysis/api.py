@@ -16,35 +16,13 @@ from trace_analysis.replay import replay
 from trace_analysis.report import write_report
 from trace_analysis.results import Index
 from trace_analysis.signal import Signal
-from trace_analysis.study import Study
+from trace_analysis.study import Study, check_model
 from trace_data import Task
-from trace_jax import Model, Trajectory, open_checkpoints, trees
-from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.matching import find_second_moment, widened
-from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax import Model, Trajectory, trees
+from trace_jax.checkpoints.matching import widened
+from trace_jax.checkpoints.trajectory import adam_in, last_sound_variables, open_for
 from trace_jax.errors import require
 from trace_jax.model import Variables
-from trace_jax.preflight import preflight
-
-_PREFLIGHT_EXAMPLES = 4
-
-
-def check_model(study: Study, variables: Variables) -> list[str]:
-    batch = study.sample("train", _PREFLIGHT_EXAMPLES, chunk_tokens=2**30).single()
-    return preflight(study.model, variables, batch, study.task.classes)
-
-
-def last_sound_variables(trajectory: Trajectory) -> Variables:
-    require(len(trajectory.steps), "The trajectory has no steps.")
-    for step in trajectory.steps[:0:-1]:
-        with contextlib.suppress(DamagedCheckpoint):  # replay names it
-            return trajectory.load(step)
-    return trajectory.load(trajectory.steps[0])
-
-
-def open_for(model: Model, folder: str | Path, subtree: str = "") -> Trajectory:
-    like = model.init and jax.eval_shape(model.init, jax.random.key(0))
-    return open_checkpoints(folder, like=like, subtree=subtree)
 
 
 def _resolved(
@@ -142,14 +120,8 @@ class Monitor:
             _begin(self._folder, study, check_model(study, variables), self._skipped)
             self._log = LiveLog(self._folder, LiveSignals(study, self._signals))
             _warn(Index.read(self._folder))
-        moment = (
-            None
-            if optimiser_state is None
-            else find_second_moment(optimiser_state, variables["params"])
-        )
-        rows = self._log.measure(
-            int(step), variables, None if moment is None else AdamState(moment)
-        )
+        adam = adam_in(optimiser_state, variables["params"])
+        rows = self._log.measure(int(step), variables, adam)
         return {"/".join(filter(None, (signal, *row[:4]))): row.value for signal, row in rows}
 
     def __exit__(self, error_type: type | None, *_: object) -> None:

@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trace_jax.errors import TraceError, require
-from trace_jax.settings import unknown
+from trace_jax.errors import TraceError, require, unknown
 
 
 def import_function(spec: str) -> Any:

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from trace_analysis.folder import RunFolder
-from trace_analysis.meter import Meter, Row, signal_key, snapshot_for
+from trace_analysis.meter import Meter, signal_key, snapshot_for
 from trace_analysis.metrics import Key
-from trace_analysis.results import Index, SignalLog
+from trace_analysis.results import Index, Row, SignalLog
 from trace_analysis.signal import Signal
 from trace_analysis.study import Study
 from trace_jax import trees

@@ -1,19 +1,19 @@
 """One signal on one study: prepared once, compiled once, run on chunks of checkpoints."""
 
-import dataclasses
 import functools
 import hashlib
 import math
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.extend
 import numpy as np
 
-from trace_analysis.signal import Reading, Signal
+from trace_analysis.results import Row
+from trace_analysis.signal import Reading, Signal, settings_of
 from trace_analysis.study import Study
 from trace_jax import devices, trees
 from trace_jax.checkpoints.trajectory import AdamState
@@ -25,29 +25,10 @@ from trace_jax.model import Variables
 _MAX_CHUNK = {"cpu": 2, "accelerator": 64}
 
 
-class Row(NamedTuple):
-    """A line of `metrics.csv`, less its step and signal."""
-
-    metric: str
-    split: str
-    layer: str
-    label: str
-    value: float
-    stderr: float
-    note: str
-
-
 def signal_key(signal: Signal, study: Study, anchors: Sequence[str] = ()) -> str:
     """Stands for all that a result depends on, but for its own checkpoint."""
     facts = (signal.name, signal.version, settings_of(signal), study.identity, tuple(anchors))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-def settings_of(signal: Signal) -> dict[str, Any]:
-    if dataclasses.is_dataclass(signal.settings):
-        fields = dataclasses.asdict(signal.settings)  # type: ignore[arg-type]
-        return {k: v if isinstance(v, int | float | str) else repr(v) for k, v in fields.items()}
-    return {} if signal.settings is None else {"settings": repr(signal.settings)}
 
 
 def snapshot_for(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signal import Unavailable
-from trace_analysis.study import Sample, Study
+from trace_analysis.study import Sample, Study, sample_of
 from trace_jax import Batch, Model, trees
 from trace_jax.model import Variables
 from trace_jax.settings import Settings, setting
@@ -39,8 +39,8 @@ class Points(NamedTuple):
     parts: int = 1
 
 
-def layer_names(study: Study) -> list[str]:
-    batch = study.sample("val", 1).single()
+def hidden_names(study: Study) -> list[str]:
+    batch = study.batch("val", 1)
     hidden = jax.eval_shape(
         lambda v: OrderedDict(study.model.apply(v, batch.inputs, None)[1]), study.like
     )
@@ -100,8 +100,8 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
     Equal inputs give states that differ only by rounding, which would pass for very near
     neighbours.
     """
-    layer_names(study)
-    sample, kind = study.sample("val", settings.examples), settings.points
+    hidden_names(study)
+    sample, kind = sample_of(study, "val", settings.examples), settings.points
     if kind == "auto":
         kind = "scored" if sample.split.branches.max() > 0 else "sentence"
     prefixes = _prefix_ids(sample)

@@ -4,44 +4,27 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import tqdm
 
+from trace_analysis.export import write_csv
 from trace_analysis.folder import RunFolder
-from trace_analysis.meter import Meter, Row, signal_key, snapshot_for
-from trace_analysis.metrics import write_csv
-from trace_analysis.results import Index, SignalLog
+from trace_analysis.meter import Meter, signal_key, snapshot_for
+from trace_analysis.progress import progress_bar
+from trace_analysis.results import Index, Row, SignalLog
 from trace_analysis.signal import Signal, Unavailable
 from trace_analysis.signals import BUILT_IN
 from trace_analysis.study import Study
 from trace_jax import Trajectory, devices, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.checkpoints.trajectory import adam_in
 from trace_jax.errors import require
 from trace_jax.model import Variables
 
 _MAX_WORKERS = 4
 _COPIES_IN_A_JOB = 64  # of the parameters, in the hungriest signal
-
-
-def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> Any:
-    """Where the output is a log file, it is redrawn only now and then."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm.tqdm(
-        desc=description,
-        total=total,
-        initial=initial,
-        unit=unit,
-        mininterval=interval,
-        maxinterval=interval,
-        miniters=1,
-        dynamic_ncols=True,
-        smoothing=0.05,
-        disable=initial >= total,
-    )
 
 
 @dataclasses.dataclass
@@ -114,8 +97,8 @@ def _chunks(
             if variables is None or queue.log.has(step, weights := checkpoints.weights(step)):
                 bar.update()
                 continue
-            load_adam = trajectory.adam if queue.signal.needs_adam else None
-            adam = load_adam(step, variables["params"]) if load_adam else None
+            load_adam = trajectory.optimiser_state if queue.signal.needs_adam else None
+            adam = adam_in(load_adam(step), variables["params"]) if load_adam else None
             snapshot = snapshot_for(queue.signal, variables, step, adam)
             try:
                 queue.meter = queue.meter or Meter(queue.signal, queue.study, snapshot)

@@ -12,9 +12,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trace_analysis.folder import RunFolder, read_json, write_json
-from trace_analysis.meter import Row, settings_of
-from trace_analysis.signal import Signal
+from trace_analysis.files import read_json, write_json
+from trace_analysis.folder import RunFolder
+from trace_analysis.signal import Signal, settings_of
+
+
+class Row(NamedTuple):
+    """A line of `metrics.csv`, less its step and signal."""
+
+    metric: str
+    split: str
+    layer: str
+    label: str
+    value: float
+    stderr: float
+    note: str
 
 
 class _Record(NamedTuple):

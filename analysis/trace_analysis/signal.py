@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from trace_analysis.study import Study
 from trace_jax import Model, TraceError
@@ -53,6 +54,7 @@ class Plot:
 
     title: str
     metrics: Sequence[str]
+    _: dataclasses.KW_ONLY
     y: str = ""
     caption: str = ""
     kind: Literal["lines", "heatmap", "table"] = "lines"
@@ -71,8 +73,12 @@ class Watch:
     split: str = ""
 
 
+def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
+    return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, count)})
+
+
 def _validation_batch(study: Study, settings: Any) -> tuple[Any, Any]:
-    return study.sample("val", 256, chunk_tokens=2**30).single(), settings
+    return study.batch("val", 256), settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +90,7 @@ class Signal:
             Every checkpoint gets the same batch, context and key.
         settings: a frozen dataclass, whose fields `--set` can change.
         prepare: `(study, settings)` to the batch and the context, called once. By default these are
-            256 validation examples and the settings. `study` has the `model`, the `task`, and
-            `sample(split, examples).batches`, a stack of batches.
+            256 validation examples and the settings. `study` is a `Study`.
         jit: False lets `measure` use NumPy or scikit-learn, one checkpoint at a time.
         vectorise: False keeps checkpoints out of `vmap` on a CPU, where loops of unequal length
             would wait for each other.
@@ -115,3 +120,10 @@ class Signal:
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
         )
+
+
+def settings_of(signal: Signal) -> dict[str, Any]:
+    if dataclasses.is_dataclass(signal.settings):
+        fields = dataclasses.asdict(signal.settings)  # type: ignore[arg-type]
+        return {k: v if isinstance(v, int | float | str) else repr(v) for k, v in fields.items()}
+    return {} if signal.settings is None else {"settings": repr(signal.settings)}

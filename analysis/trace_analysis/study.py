@@ -14,9 +14,12 @@ from trace_data import Split, Task
 from trace_data.storage import task_digest
 from trace_jax import Batch, Model, trees
 from trace_jax.batching import Layout, Plan, fixed_batches, make_layout
-from trace_jax.model import Variables
+from trace_jax.errors import require, unknown
+from trace_jax.model import Variables, is_packed
+from trace_jax.preflight import preflight
 
 CHUNK_TOKENS = 1024
+_PREFLIGHT_EXAMPLES = 4
 
 
 class Sample(NamedTuple):
@@ -26,9 +29,6 @@ class Sample(NamedTuple):
     layout: Layout
     plan: Plan
     batches: Batch
-
-    def single(self) -> Batch:
-        return trees.take(self.batches, 0)
 
     @property
     def cells(self) -> np.ndarray:
@@ -59,7 +59,7 @@ def at_cells(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Study:
-    """What a signal may read while it prepares.
+    """What a signal's `prepare` receives: the `model`, the `task`, and batches of its examples.
 
     `like` has the shapes of the variables. `anchors` maps the steps that the signal asked for to
     functions that load them.
@@ -70,20 +70,20 @@ class Study:
     like: Variables
     anchors: Mapping[int, Callable[[], Variables]] = dataclasses.field(default_factory=dict)
 
-    def sample(self, split: str, examples: int, chunk_tokens: int = CHUNK_TOKENS) -> Sample:
-        """The first `examples` of one fixed shuffle, so a larger sample contains a smaller."""
-        data = self.task.splits[split]
-        layout = make_layout(data, packed=self.model.packed)
-        chosen = np.random.default_rng(0).permutation(len(layout))[:examples]
-        batches, plan = fixed_batches(layout, chosen, chunk_tokens)
-        return Sample(data, layout, plan, batches)
+    def batch(self, split: str, examples: int) -> Batch:
+        """The first `examples` of one fixed shuffle of a split, as one batch."""
+        return trees.take(sample_of(self, split, examples, None).batches, 0)
+
+    def batches(self, split: str, examples: int, *, tokens: int = CHUNK_TOKENS) -> Batch:
+        """The same examples as a stack of batches of about `tokens` each, for `jax.lax.map`."""
+        return sample_of(self, split, examples, tokens).batches
 
     @functools.cached_property
     def identity(self) -> str:
         """Changes with the data or the model's computation, and so keys stored results."""
         model = self.model.identity
         if not model:
-            batch = self.sample("val", 2).single()
+            batch = self.batch("val", 2)
             traced = jax.make_jaxpr(
                 lambda v, b: (self.model.apply(v, b.inputs, None), self.model.loss(v, b)),
                 return_shape=True,
@@ -91,3 +91,20 @@ class Study:
             model = re.sub(r"0x[0-9a-f]+| at \S+:\d+", "", str(traced))
             model += trees.digest([c for c in traced[0].consts if isinstance(c, np.ndarray)])
         return hashlib.sha256((task_digest(self.task) + model).encode()).hexdigest()[:32]
+
+
+def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUNK_TOKENS) -> Sample:
+    """With the way back to the split's cells. `tokens` None makes one batch, however large."""
+    if split not in study.task.splits:
+        raise unknown("split", split, study.task.splits)
+    require(examples >= 1, f"examples is {examples}; ask for at least 1.")
+    data = study.task.splits[split]
+    layout = make_layout(data, packed=is_packed(study.model))
+    chosen = np.random.default_rng(0).permutation(len(layout))[:examples]
+    batches, plan = fixed_batches(layout, chosen, tokens)
+    return Sample(data, layout, plan, batches)
+
+
+def check_model(study: Study, variables: Variables) -> list[str]:
+    batch = study.batch("train", _PREFLIGHT_EXAMPLES)
+    return preflight(study.model, variables, batch, study.task.classes)

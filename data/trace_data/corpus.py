@@ -18,6 +18,7 @@ class Sentence:
     tokens: Sequence[str]
     labels: Mapping[str, Sequence[str | None]] = dataclasses.field(default_factory=dict)
     split: str = ""
+    _: dataclasses.KW_ONLY
     logprobs: Sequence[float] | None = None
     end_logprob: float | None = None  # of the sentence ending here
     details: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -74,8 +74,8 @@ def _from_record(record: Any) -> Sentence:
         tokens,
         labels,
         _SPLIT_NAMES.get(split, ""),
-        None if logprobs is None else [_logprob(value) for value in logprobs],
-        None if end is None else _logprob(end),
+        logprobs=None if logprobs is None else [_logprob(value) for value in logprobs],
+        end_logprob=None if end is None else _logprob(end),
     )
 
 

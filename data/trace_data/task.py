@@ -125,6 +125,7 @@ class Event:
     name: str
     inside: str
     given: str = ""
+    _: dataclasses.KW_ONLY
     stage: bool = False
     by: str = ""
     figure: str = "Factors of the accuracy"

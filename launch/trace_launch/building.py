@@ -18,8 +18,7 @@ from trace_data.absynth.frames import read_frames
 from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.task import at_last_position
 from trace_jax import Model
-from trace_jax.errors import require
-from trace_jax.settings import unknown
+from trace_jax.errors import require, unknown
 from trace_jax.transformer import transformer
 from trace_launch.config import Config, DataConfig, listed
 
@@ -52,7 +51,7 @@ def build_sentences(data: DataConfig) -> list[Sentence]:
 
 def build_episodes(data: DataConfig) -> tuple[Episodes, Episodes]:
     if not data.episodes:
-        return generate_episodes(data.task, data.hops, data.data_seed)
+        return generate_episodes(data.task, data.hops, seed=data.data_seed)
     paths = listed(data.episodes)
     require(len(paths) == 2, f"--episodes takes two files, as TRAIN,VAL; it got {len(paths)}.")
     return read_episodes(paths[0]), read_episodes(paths[1])

@@ -14,13 +14,14 @@ def execute(words: Sequence[str]) -> int:
     # Imported here, so that `main` can set the process up before JAX starts.
     from trace_data import DataError
     from trace_jax import TraceError
-    from trace_jax.settings import unknown
+    from trace_jax.errors import unknown
     from trace_jax.training import Diverged
     from trace_launch import commands, flags
+    from trace_launch.help_text import help_text
 
     try:
         if not words or {"--help", "-h", "--helpfull"} & set(words) or words[0] == "help":
-            print(flags.help_text(next((word for word in words if word in flags.COMMANDS), None)))
+            print(help_text(next((word for word in words if word in flags.COMMANDS), None)))
             return commands.OK if words else commands.REFUSED
         if words[0] not in flags.COMMANDS:
             raise unknown("command", words[0], flags.COMMANDS)

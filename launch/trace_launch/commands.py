@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import jax
 
 from trace_analysis import write_tensorboard
-from trace_analysis.folder import RunFolder, atomic_write
+from trace_analysis.files import atomic_write
+from trace_analysis.folder import RunFolder
 from trace_analysis.report import write_comparison, write_report
 from trace_data.alchemy import published
 from trace_data.corpus import assign_splits, describe_corpus, json_lines
@@ -21,7 +22,8 @@ from trace_jax.errors import require
 from trace_launch import building, driver, freezing, pipeline, sweeping
 from trace_launch.config import FIELDS, listed, make_config
 from trace_launch.console import say
-from trace_launch.experiment import Experiment, Request, plan
+from trace_launch.experiment import Experiment
+from trace_launch.planning import Request, plan
 from trace_launch.presets import preset
 
 OK, FAILED, REFUSED, DAMAGED = range(4)
@@ -88,7 +90,7 @@ def _trained(flags: Flags) -> Experiment:
 
 def run(flags: Flags) -> int:
     """Make the data, train, replay and report. Run again, it goes on where it stopped."""
-    report, sound = pipeline.analyse(_trained(flags))
+    report, sound = pipeline.replay_and_report(_trained(flags))
     print(report)
     return OK if sound else DAMAGED
 

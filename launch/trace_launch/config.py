@@ -9,9 +9,9 @@ from trace_data.absynth.lexicon import SIZES as LEXICONS
 from trace_data.alchemy.encoding import ENCODINGS, SUPPORT_ORDERS
 from trace_data.alchemy.episodes import MAX_HOPS
 from trace_data.language import MAX_WORDS, OBJECTIVES
-from trace_jax.errors import require
+from trace_jax.errors import require, unknown
 from trace_jax.optimiser import TrainConfig
-from trace_jax.settings import Settings, parse_like, setting, unknown
+from trace_jax.settings import Settings, parse_like, setting
 from trace_jax.transformer import TransformerConfig
 
 SIZES = {

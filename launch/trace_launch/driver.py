@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from trace_analysis.live import LiveSignals
-from trace_analysis.replay import progress_bar
+from trace_analysis.progress import progress_bar
 from trace_jax.optimiser import TrainState
 from trace_jax.training import Diverged, Lane, Trainer
 from trace_launch import interruption

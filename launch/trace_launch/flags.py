@@ -1,20 +1,17 @@
-"""Each command's absl flags and help, drawn from the settings' own descriptions."""
+"""Each command's absl flags, drawn from the settings' own fields."""
 
 import dataclasses
-import inspect
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
-from trace_analysis import signals
 from trace_jax import TraceError
-from trace_jax.settings import parse_like, unknown
+from trace_jax.errors import unknown
+from trace_jax.settings import parse_like
 from trace_launch import commands
 from trace_launch.config import FIELDS, SECTIONS
 from trace_launch.freezing import FreezeConfig
-from trace_launch.presets import PRESETS
 from trace_launch.sweeping import SweepConfig
 
 
@@ -30,7 +27,7 @@ class Command(NamedTuple):
     flags: Sequence[Flag]
 
 
-def _from_fields(fields: Sequence[dataclasses.Field[Any]]) -> list[Flag]:
+def flags_of(fields: Sequence[dataclasses.Field[Any]]) -> list[Flag]:
     def described(field: dataclasses.Field[Any]) -> str:
         choices = ", ".join(filter(None, field.metadata["choices"]))
         return field.metadata["description"] + (f" One of: {choices}." if choices else "")
@@ -62,8 +59,8 @@ _HOSTS = [
     Flag("hosts", 0, "How many processes there are."),
     Flag("host_index", 0, "Which this one is, from 0."),
 ]
-_CONFIG = _from_fields(list(FIELDS.values()))
-_OWN_CODE = _from_fields([FIELDS[name] for name in ("model", "checkpoints", "subtree")])
+_CONFIG = flags_of(list(FIELDS.values()))
+_OWN_CODE = flags_of([FIELDS[name] for name in ("model", "checkpoints", "subtree")])
 COMMANDS = {
     "run": Command(commands.run, "", [*_WHERE, *_SIGNALS, *_CONFIG]),
     "train": Command(commands.train, "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
@@ -79,14 +76,14 @@ COMMANDS = {
     "freeze": Command(
         commands.freeze,
         "DIR",
-        [*_from_fields(dataclasses.fields(FreezeConfig)), _TOGETHER, _OWN_CODE[0], *_SIGNALS],
+        [*flags_of(dataclasses.fields(FreezeConfig)), _TOGETHER, _OWN_CODE[0], *_SIGNALS],
     ),
     "sweep": Command(
         commands.sweep,
         "",
         [
             *_WHERE,
-            *_from_fields(dataclasses.fields(SweepConfig)),
+            *flags_of(dataclasses.fields(SweepConfig)),
             Flag("grid", [], "Another axis, such as hops=2,3,4,5. May be repeated."),
             _TOGETHER,
             *_SIGNALS,
@@ -96,7 +93,7 @@ COMMANDS = {
     "generate": Command(
         commands.generate,
         "",
-        [*_WHERE, *_from_fields([*dataclasses.fields(SECTIONS["data"]), FIELDS["seed"]])],
+        [*_WHERE, *flags_of([*dataclasses.fields(SECTIONS["data"]), FIELDS["seed"]])],
     ),
     "inspect": Command(commands.inspect, "FILE", []),
 }
@@ -136,52 +133,3 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         flag.name: parse_like(flag.like, f"--{flag.name}", values[flag.name].value)
         for flag in given
     }, arguments
-
-
-def _summary(function: Callable[..., Any]) -> str:
-    return (inspect.getdoc(function) or "").partition("\n")[0]
-
-
-def _listing(title: str, entries: dict[str, str]) -> str:
-    width = max(map(len, entries), default=0) + 4
-    lines = (
-        textwrap.fill(
-            text, 100, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width
-        )
-        for name, text in entries.items()
-    )
-    return f"\n{title}:\n" + "\n".join(lines) + "\n" if entries else ""
-
-
-def _signal_settings() -> dict[str, str]:
-    described = {}
-    for name in signals.BUILT_IN:
-        for flag in _from_fields(dataclasses.fields(signals.default_settings(name))):
-            described[f"{name}.{flag.name}={flag.like}"] = flag.description
-    return described
-
-
-def help_text(name: str | None) -> str:
-    presets = _listing("Presets", {key: preset.description for key, preset in PRESETS.items()})
-    costs = _listing(
-        "Signals, and the cost of each at one checkpoint",
-        {s: _summary(signals.find(s)) for s in signals.BUILT_IN},
-    )
-    if name is None:
-        summaries = {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
-        return (
-            f"Usage: trace-jax COMMAND [--flag=value ...]\n{_listing('Commands', summaries)}"
-            f"{presets}{costs}\n`trace-jax COMMAND --help` lists its flags."
-        )
-    command = COMMANDS[name]
-    described = {
-        f"--{'[no]' * isinstance(f.like, bool)}{f.name}": f.description for f in command.flags
-    }
-    parts = [
-        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n",
-        _listing("Flags", described),
-        presets if "--preset" in described else "",
-        costs if "--signals" in described else "",
-        _listing("Settings for --set", _signal_settings()) if name == "replay" else "",
-    ]
-    return "".join(parts)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trace_analysis.export import write_csv
+from trace_analysis.files import write_json
 from trace_analysis.findings.stages import PATIENCE, Stage, parse_stages
-from trace_analysis.folder import RunFolder, write_json
+from trace_analysis.folder import RunFolder
 from trace_analysis.live import LiveSignals
-from trace_analysis.metrics import write_csv
 from trace_analysis.results import Index
 from trace_analysis.run import Run
 from trace_jax import TraceError

@@ -4,18 +4,16 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from trace_analysis.api import open_for
 from trace_analysis.live import LiveSignals
 from trace_analysis.replay import replay
 from trace_analysis.report import write_report
 from trace_analysis.results import Index
 from trace_analysis.signal import Signal
-from trace_jax import Trajectory, open_checkpoints
+from trace_jax import Trajectory
 from trace_jax.checkpoints import files
 from trace_jax.checkpoints.matching import find_second_moment
-from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax.checkpoints.trajectory import AdamState, open_expecting, open_for
 from trace_jax.optimiser import initial_state
 from trace_jax.training import Diverged, Trainer
 from trace_launch import driver
@@ -63,22 +61,20 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
     run, folder = experiment.config.run, experiment.folder
     if run.checkpoints:
         return open_for(experiment.study.model, run.checkpoints, run.subtree)
-    expected = folder.progress().get("checkpoints", ())
-    saved = open_checkpoints(
-        folder.path / "checkpoints", like=experiment.study.like, expected=expected
-    )
+    expected, like = folder.progress().get("checkpoints", ()), experiment.study.like
+    saved = open_expecting(folder.path / "checkpoints", expected, like)
 
-    def adam(step: int, params: Any) -> AdamState | None:
+    def adam(step: int) -> AdamState | None:
         if not (path := folder.path / "states" / str(step)).exists():
             return None
         try:
-            moment = find_second_moment(files.read_tree(path), params)
+            moment = find_second_moment(files.read_tree(path), like["params"])
         except files.DamagedCheckpoint as error:
             warn(f"{error}. Adam's sharpness is undefined there.")
             return None
         return adam_of(experiment.config.training, step, moment)
 
-    return dataclasses.replace(saved, adam=adam)
+    return dataclasses.replace(saved, optimiser_state=adam)
 
 
 def measure(
@@ -100,7 +96,7 @@ def measure(
     return index
 
 
-def analyse(experiment: Experiment) -> tuple[Path, bool]:
-    """Replay and report. Returns the report, and whether every checkpoint was sound."""
+def replay_and_report(experiment: Experiment) -> tuple[Path, bool]:
+    """Returns the report, and whether every checkpoint was sound."""
     index = measure(experiment, wait=True)
     return write_report(experiment.folder), not index.damaged

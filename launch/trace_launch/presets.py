@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trace_jax.settings import unknown
+from trace_jax.errors import unknown
 from trace_launch.config import SIZES
 
 

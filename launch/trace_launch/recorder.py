@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from trace_analysis.files import write_json
 from trace_analysis.findings.stages import Stage
-from trace_analysis.folder import RunFolder, write_json
+from trace_analysis.folder import RunFolder
 from trace_analysis.live import LiveLog, LiveSignals
-from trace_analysis.meter import Row
 from trace_analysis.metrics import collect
-from trace_analysis.results import Index
+from trace_analysis.results import Index, Row
 from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.optimiser import TrainConfig, TrainState, learning_rate

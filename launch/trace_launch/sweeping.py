@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trace_analysis.folder import RunFolder, read_json, write_json
+from trace_analysis.files import read_json, write_json
+from trace_analysis.folder import RunFolder
 from trace_analysis.report import write_comparison
 from trace_data import DataError
 from trace_jax import TraceError
@@ -17,7 +18,8 @@ from trace_jax.settings import Settings, setting
 from trace_launch import pipeline
 from trace_launch.config import listed, make_config
 from trace_launch.console import say, warn
-from trace_launch.experiment import Experiment, Request, plan
+from trace_launch.experiment import Experiment
+from trace_launch.planning import Request, plan
 from trace_launch.presets import preset
 
 
@@ -99,7 +101,7 @@ def _run_together(points: Sequence[_Point]) -> dict[str, str]:
     for experiment, point in planned.items():
         if experiment in diverged:
             failures[point.folder.path.name] = str(diverged[experiment])
-        elif result := attempt([point], pipeline.analyse, experiment):
+        elif result := attempt([point], pipeline.replay_and_report, experiment):
             if result[1]:
                 write_json(point.folder.path / "sweep.json", point.asked)
             else:

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.errors import require
+from trace_jax.errors import require, unknown
 from trace_jax.model import Variables
-from trace_jax.settings import unknown
 from trace_jax.trees import Tree
 
 Parts = tuple[str, ...]

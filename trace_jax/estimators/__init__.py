@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from trace_jax.errors import require
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,3 +55,16 @@ def full_precision(function: Callable[P, R]) -> Callable[P, R]:
 def at_least_float32(x: jax.Array) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def as_points(points: Any) -> jax.Array:
+    """[N, D] floats. A host array is moved to the origin first, while it has all its digits."""
+    require(
+        np.ndim(points) in (1, 2) and len(points),
+        f"Points have shape {np.shape(points)}; give one row for each point.",
+    )
+    if not isinstance(points, jax.Array):
+        points = np.asarray(points)
+        if points.dtype != np.float32:
+            points = points.astype(np.float64) - points[0]
+    return at_least_float32(points).reshape(len(points), -1)

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.errors import require
-from trace_jax.estimators import Estimate, at_least_float32, full_precision
+from trace_jax.estimators import Estimate, as_points, full_precision
 from trace_jax.estimators.neighbours import first_occurrences, neighbour_distances
 
 
@@ -18,19 +17,6 @@ class Dimension(NamedTuple):
     value: jax.Array
     stderr: jax.Array
     duplicates: jax.Array  # rows left out because they repeat another
-
-
-def as_points(points: Any) -> jax.Array:
-    """[N, D] floats. A host array is moved to the origin first, while it has all its digits."""
-    require(
-        np.ndim(points) in (1, 2) and len(points),
-        f"Points have shape {np.shape(points)}; give one row for each point.",
-    )
-    if not isinstance(points, jax.Array):
-        points = np.asarray(points)
-        if points.dtype != np.float32:
-            points = points.astype(np.float64) - points[0]
-    return at_least_float32(points).reshape(len(points), -1)
 
 
 def _log_ratios(

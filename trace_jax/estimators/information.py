@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from trace_jax.errors import require
-from trace_jax.estimators import mean_and_stderr
-from trace_jax.estimators.dimension import as_points
+from trace_jax.estimators import as_points, mean_and_stderr
 from trace_jax.estimators.mlp import Layers, apply_mlp, init_mlp
 
 MIN_ROWS = 20

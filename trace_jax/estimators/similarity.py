@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from trace_jax.errors import require
-from trace_jax.estimators import Estimate, full_precision
-from trace_jax.estimators.dimension import as_points
+from trace_jax.estimators import Estimate, as_points, full_precision
 
 _JACKKNIFE_BLOCKS = 8
 

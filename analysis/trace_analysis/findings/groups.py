@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trace_analysis.findings.seeds import seed_error
 from trace_analysis.metrics import Metrics, Series
 from trace_analysis.run import Run
 
@@ -61,7 +62,5 @@ def mean_over_seeds(runs: Sequence[Run]) -> Metrics:
             values = np.stack([series.values[np.isin(series.steps, steps)] for series in every])
             notes = {step: note for series in every for step, note in series.notes.items()}
             if len(steps):
-                mean[key] = Series(
-                    steps, values.mean(0), values.std(0, ddof=1) / len(runs) ** 0.5, notes
-                )
+                mean[key] = Series(steps, values.mean(0), seed_error(values), notes)
     return mean

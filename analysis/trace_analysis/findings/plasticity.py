@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from trace_analysis.files import read_json
 from trace_analysis.findings.stages import Stage
-from trace_analysis.folder import RunFolder, read_json
+from trace_analysis.folder import RunFolder
 from trace_analysis.metrics import Metrics, Series
 from trace_analysis.run import Run
 

@@ -8,13 +8,17 @@ import numpy as np
 import scipy.special
 
 
+def seed_error(values: Any) -> Any:
+    """The standard error of the mean over the leading axis; NaN for a single seed."""
+    return np.std(values, 0, ddof=1) / len(values) ** 0.5 if len(values) > 1 else np.nan
+
+
 def interval(values: Sequence[float]) -> dict[str, Any]:
     """The mean and its 95% t interval, which takes at least two values."""
     mean = float(np.mean(values)) if len(values) else None
     if mean is None or len(values) < 2:
         return {"seeds": len(values), "mean": mean, "low": None, "high": None}
-    stderr = np.std(values, ddof=1) / len(values) ** 0.5
-    reach = float(scipy.special.stdtrit(len(values) - 1, 0.975) * stderr)
+    reach = float(scipy.special.stdtrit(len(values) - 1, 0.975) * seed_error(values))
     return {"seeds": len(values), "mean": mean, "low": mean - reach, "high": mean + reach}
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from trace_analysis.files import write_json
 from trace_analysis.findings.groups import Group, group_runs, mean_over_seeds
-from trace_analysis.findings.seeds import across_seeds
+from trace_analysis.findings.seeds import across_seeds, seed_error
 from trace_analysis.findings.summary import CURVATURE, DIMENSION, NORMALISATION, crossing, summarise
-from trace_analysis.folder import RunFolder, write_json
+from trace_analysis.folder import RunFolder
 from trace_analysis.metrics import Key, Metrics
 from trace_analysis.report import overview, prose, style
 from trace_analysis.report.page import Cell, Page
@@ -77,13 +78,7 @@ def _overlay(summaries: Sequence[_Summary]) -> Figure:
             if (key := keys.get(title)) in summary.mean:
                 look, time = style.line_style(index), summary.time
                 for series in (run.metrics[key] for run in summary.group.runs):
-                    axes.plot(
-                        series.steps / time.steps_per_unit,
-                        series.values,
-                        **look,
-                        alpha=0.25,
-                        linewidth=0.7,
-                    )
+                    style.draw_seed(axes, series, time, **look)
                 entries |= style.draw_series(axes, summary.mean[key], time, **look)
         style.time_axis(axes, longest)
         axes.set_ylabel(style.wrapped(title, 28))
@@ -112,8 +107,7 @@ def _headline(summary: _Summary) -> str:
 def _final(summary: _Summary, metric: str) -> Cell | str:
     key = Key("performance", metric, "val")
     values = [run.metrics[key].values[-1] for run in summary.group.runs if key in run.metrics]
-    error = np.std(values, ddof=1) / len(values) ** 0.5 if len(values) > 1 else np.nan
-    return Cell(float(np.mean(values)), float(error)) if values else ""
+    return Cell(float(np.mean(values)), float(seed_error(values))) if values else ""
 
 
 def _timing_tables(page: Page, summary: _Summary) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from trace_analysis.folder import atomic_write
-from trace_analysis.metrics import write_table
+from trace_analysis.export import write_table
+from trace_analysis.files import atomic_write
 from trace_analysis.report.style import number
 
 _DPI = 170

@@ -93,13 +93,7 @@ def _lines(
         for key in members:
             look = looks[_name(key, columns)]
             for series in (seed[key] for seed in seeds if key in seed):
-                axes.plot(
-                    series.steps / time.steps_per_unit,
-                    series.values,
-                    **look,
-                    alpha=0.25,
-                    linewidth=0.7,
-                )
+                style.draw_seed(axes, series, time, **look)
             entries |= style.draw_series(axes, metrics[key], time, **look)
             guides |= {
                 reference: look["color"] if own else style.GREY

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from trace_analysis.export import write_csv
+from trace_analysis.files import write_json
 from trace_analysis.findings.summary import summarise
-from trace_analysis.folder import RunFolder, write_json
-from trace_analysis.metrics import write_csv
+from trace_analysis.folder import RunFolder
 from trace_analysis.report import overview, prose, style
 from trace_analysis.report.page import Page
 from trace_analysis.report.plots import add_plot

@@ -166,6 +166,11 @@ def draw_series(axes: Axes, series: Series, time: Timeline, **style: Any) -> dic
     return marks
 
 
+def draw_seed(axes: Axes, series: Series, time: Timeline, **style: Any) -> None:
+    """One seed, faintly, behind the mean of several."""
+    axes.plot(series.steps / time.steps_per_unit, series.values, **style, alpha=0.25, linewidth=0.7)
+
+
 def legend(figure: Figure, entries: Mapping[str, Any]) -> None:
     """Below the panels, in as many columns as fit."""
     if not entries:

@@ -15,8 +15,8 @@ from trace_analysis.imports import import_function
 from trace_analysis.signal import Signal, Unavailable
 from trace_data import Event, Split, Task
 from trace_data.task import EXACT
-from trace_jax.errors import require
-from trace_jax.settings import parse_like, unknown
+from trace_jax.errors import require, unknown
+from trace_jax.settings import parse_like
 
 SignalSpec = str | Signal | Callable[..., Any]
 

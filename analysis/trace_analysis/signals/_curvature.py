@@ -38,7 +38,7 @@ class LanczosSettings(OperatorSettings):
 
 
 def batches_of(study: Study, settings: OperatorSettings, split: str = "train") -> Batch:
-    return study.sample(split, settings.examples, settings.chunk_tokens).batches
+    return study.batches(split, settings.examples, tokens=settings.chunk_tokens)
 
 
 def prepare(study: Study, settings: OperatorSettings) -> tuple[Batch, OperatorSettings]:

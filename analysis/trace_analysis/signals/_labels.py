@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.points import Points, in_sample_order, layer_names, token_points
+from trace_analysis.points import Points, hidden_names, in_sample_order, token_points
 from trace_analysis.signal import Unavailable
-from trace_analysis.study import Sample, Study, at_cells
+from trace_analysis.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
+from trace_jax.model import is_packed
 from trace_jax.settings import Settings, setting
 
 
@@ -47,13 +48,13 @@ def annotations(task: Task) -> list[str]:
 
 def labelled_tokens(study: Study, split: str, count: int) -> Tokens:
     """From whole sentences of one split, so that none is both fitted and scored on."""
-    layer_names(study)
+    hidden_names(study)
     data = study.task.splits[split]
     labelled = np.max([data.annotations[name] for name in annotations(study.task)], axis=0)
     per_example = np.count_nonzero(labelled >= 0) / len(data)
-    if not study.model.packed:
+    if not is_packed(study.model):
         per_example /= max(1, data.branches.max())
-    sample = study.sample(split, int(1.2 * count / per_example) + 8)
+    sample = sample_of(study, split, int(1.2 * count / per_example) + 8)
     places = in_sample_order(sample, at_cells(labelled, sample.cells) >= 0)[:count]
     return Tokens(sample, places, token_points(sample, places))
 

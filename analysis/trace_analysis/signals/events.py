@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
-from trace_analysis.study import Study, at_cells
+from trace_analysis.study import Study, at_cells, sample_of
 from trace_data import Event, Task
 from trace_data.task import EXACT
 from trace_jax import Batch, Model
@@ -50,7 +50,7 @@ def _chance(
 
 
 def _prepare(study: Study, settings: EventSettings) -> tuple[Batch, _Context]:
-    sample, task = study.sample("val", settings.examples), study.task
+    sample, task = sample_of(study, "val", settings.examples), study.task
     split, (outputs, cells) = sample.split, sample.outputs_by_example()
     rows = at_cells(np.cumsum(split.weights > 0) - 1, cells)
     sets = {name: members[rows] for name, members in split.candidates.items()}

@@ -9,8 +9,8 @@ from trace_analysis.points import (
     Points,
     PointSettings,
     choose_points,
+    hidden_names,
     hidden_points,
-    layer_names,
     map_layers,
 )
 from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
@@ -30,7 +30,7 @@ class InformationSettings(PointSettings):
 
 def _prepare(study: Study, settings: InformationSettings) -> tuple[Points, InformationSettings]:
     points, _, _ = choose_points(study, settings)
-    if len(layer_names(study)) < 2 or len(points.scale) < MIN_ROWS * points.parts:
+    if len(hidden_names(study)) < 2 or len(points.scale) < MIN_ROWS * points.parts:
         raise Unavailable(f"it needs two hidden states and {MIN_ROWS} distinct validation points")
     return points, settings
 

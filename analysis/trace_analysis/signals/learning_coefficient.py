@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signal import Plot, Reading, Signal, Watch, evenly_spread
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Batch, Model
@@ -42,12 +42,12 @@ def _loss(
 
 def _anchors(steps: Sequence[int], settings: CoefficientSettings) -> list[int]:
     count = 0 if settings.step_size else _CALIBRATION_CHECKPOINTS
-    return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, count)})
+    return evenly_spread(steps, count)
 
 
 def _prepare(study: Study, settings: CoefficientSettings) -> tuple[Batch, Any]:
     """One step size serves all checkpoints: a change of size would pass for a change of value."""
-    batches = study.sample("train", settings.examples, settings.batch_tokens).batches
+    batches = study.batches("train", settings.examples, tokens=settings.batch_tokens)
 
     @jax.jit
     def calibrate(variables: Variables, batches: Batch) -> jax.Array:

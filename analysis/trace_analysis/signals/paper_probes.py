@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.points import Points, hidden_points, map_layers, states_of
-from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
+from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch, evenly_spread
 from trace_analysis.signals._labels import (
     Tokens,
     TokenSettings,
@@ -43,7 +43,7 @@ class PaperProbeSettings(TokenSettings):
 
 
 def _anchors(steps: Sequence[int], settings: PaperProbeSettings) -> list[int]:
-    return sorted({steps[0], steps[-1]})
+    return evenly_spread(steps, 2)
 
 
 def _present(tokens: Tokens, annotation: str, classes: int) -> np.ndarray:

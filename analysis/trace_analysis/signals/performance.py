@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signal import Plot, Reading, Signal, Watch
-from trace_analysis.study import Study, at_cells
+from trace_analysis.study import Study, at_cells, sample_of
 from trace_data import Task
 from trace_jax import Batch, Model
 from trace_jax.estimators import ratio
@@ -53,7 +53,7 @@ def _category(task: Task, name: str, expected: np.ndarray, with_words: bool) -> 
 def _prepare(study: Study, settings: PerformanceSettings) -> tuple[Any, Any]:
     batches, rows = {}, {}
     for name in ("train", "val"):
-        sample = study.sample(name, settings.examples)
+        sample = sample_of(study, name, settings.examples)
         split, (outputs, cells) = sample.split, sample.outputs_by_example()
         sentences = outputs.shape[1] > 1 and split.branches.max() == 0
         categories = {

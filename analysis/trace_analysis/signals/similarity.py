@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from trace_analysis.points import (
     Points,
@@ -16,7 +15,7 @@ from trace_analysis.points import (
     map_layers,
     states_of,
 )
-from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch
+from trace_analysis.signal import Plot, Reading, Signal, Unavailable, Watch, evenly_spread
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
@@ -36,7 +35,7 @@ class SimilaritySettings(PointSettings):
 
 
 def _anchors(steps: Sequence[int], settings: SimilaritySettings) -> list[int]:
-    return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, settings.references)})
+    return evenly_spread(steps, settings.references)
 
 
 def _prepare(study: Study, settings: SimilaritySettings) -> tuple[Points, Any]:

@@ -122,5 +122,7 @@ def generate_corpus(
         details = {"frame": form.frame, "complexity": form.complexity}
         texts = choices.lexicon.words[words].tolist()
         for row, tokens, logs in zip(rows.tolist(), texts, logprobs.round(6).tolist(), strict=True):
-            corpus[row] = Sentence(tokens, labels, "", logs[:-1], logs[-1], details)
+            corpus[row] = Sentence(
+                tokens, labels, logprobs=logs[:-1], end_logprob=logs[-1], details=details
+            )
     return assign_splits([corpus[row] for row in range(sentences)], seed)

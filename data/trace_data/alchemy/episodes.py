@@ -52,7 +52,7 @@ def _episode(kind: str, hops: int, rng: np.random.Generator) -> tuple[np.ndarray
     return shuffled[np.argsort(rng.permutation(CORNERS)[shuffled[:, 0]], kind="stable")], single
 
 
-def generate_episodes(kind: str, hops: int = 2, seed: int = 0) -> tuple[Episodes, Episodes]:
+def generate_episodes(kind: str, hops: int = 2, *, seed: int = 0) -> tuple[Episodes, Episodes]:
     """Training and validation episodes, one for each chemistry, split 90/10."""
     require(kind in KINDS, f"Unknown Alchemy task {kind!r}. Choose from {KINDS}.")
     require(kind == "withheld" or 2 <= hops <= MAX_HOPS, f"hops is {hops}; give 2 to {MAX_HOPS}.")

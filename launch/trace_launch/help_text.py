@@ -1,0 +1,60 @@
+"""`--help`, drawn from the descriptions of commands, settings, presets and signals."""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from trace_analysis import signals
+from trace_launch.flags import COMMANDS, flags_of
+from trace_launch.presets import PRESETS
+
+
+def _summary(function: Callable[..., Any]) -> str:
+    return (inspect.getdoc(function) or "").partition("\n")[0]
+
+
+def _listing(title: str, entries: dict[str, str]) -> str:
+    width = max(map(len, entries), default=0) + 4
+    lines = (
+        textwrap.fill(
+            text, 100, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width
+        )
+        for name, text in entries.items()
+    )
+    return f"\n{title}:\n" + "\n".join(lines) + "\n" if entries else ""
+
+
+def _signal_settings() -> dict[str, str]:
+    described = {}
+    for name in signals.BUILT_IN:
+        for flag in flags_of(dataclasses.fields(signals.default_settings(name))):
+            described[f"{name}.{flag.name}={flag.like}"] = flag.description
+    return described
+
+
+def help_text(name: str | None) -> str:
+    presets = _listing("Presets", {key: preset.description for key, preset in PRESETS.items()})
+    costs = _listing(
+        "Signals, and the cost of each at one checkpoint",
+        {s: _summary(signals.find(s)) for s in signals.BUILT_IN},
+    )
+    if name is None:
+        summaries = {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
+        return (
+            f"Usage: trace-jax COMMAND [--flag=value ...]\n{_listing('Commands', summaries)}"
+            f"{presets}{costs}\n`trace-jax COMMAND --help` lists its flags."
+        )
+    command = COMMANDS[name]
+    described = {
+        f"--{'[no]' * isinstance(f.like, bool)}{f.name}": f.description for f in command.flags
+    }
+    parts = [
+        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n",
+        _listing("Flags", described),
+        presets if "--preset" in described else "",
+        costs if "--signals" in described else "",
+        _listing("Settings for --set", _signal_settings()) if name == "replay" else "",
+    ]
+    return "".join(parts)
