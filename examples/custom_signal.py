@@ -31,8 +31,9 @@ def activity(task: Task) -> Signal:
     """A fuller one has settings, a reading for each layer and its own figure."""
 
     def measure(
-        model: Model, variables: Any, batch: Batch, settings: Any, key: jax.Array
+        model: Model, variables: Any, batch: Batch, context: Any, key: jax.Array
     ) -> list[Reading]:
+        settings = context  # as it is for any signal without a `prepare` of its own
         _, hidden = model.apply(variables, batch.inputs, None)
         return [
             Reading(
@@ -43,5 +44,5 @@ def activity(task: Task) -> Signal:
             for layer, state in hidden.items()
         ]
 
-    plot = Plot("Large activations", ["share"], y="Share of units")
+    plot = Plot("Large activations", ["share"], y_label="Share of units")
     return Signal("activity", measure, settings=ActivitySettings(), plots=[plot])

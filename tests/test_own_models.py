@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,9 @@ from flax.training.train_state import TrainState
 
 import trace_jax
 from helpers import read_rows, small_model, small_task
-from trace_analysis import Monitor
-from trace_data import Split, Task
+from trace_analysis import Monitor, Plot, Signal, analyse
+from trace_analysis.fingerprint import fingerprint
+from trace_data import DataError, Split, Task
 from trace_jax import Batch, TraceError, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint, stamp
 from trace_jax.checkpoints.trajectory import adam_in
@@ -232,3 +235,81 @@ def test_live_measurement_never_alters_training(tmp_path, unrendered):
         "3",
     ]
     assert (tmp_path / "report.html").exists()
+
+
+def test_a_signal_is_recomputed_for_what_it_reads_and_not_for_what_it_writes():
+    def make(factor, reference):
+        log, counts = [], {"calls": 0}
+
+        def measure():
+            log.append(factor)
+            counts["calls"] += 1
+            return factor * reference["w"]
+
+        return measure
+
+    one = make(1.0, {"w": np.ones(2000)})
+    before = fingerprint(one)
+    one()
+    assert fingerprint(one) == before == fingerprint(make(1.0, {"w": np.ones(2000)}))
+    changed = np.ones(2000)
+    changed[1000] = 2
+    others = make(100.0, {"w": np.ones(2000)}), make(1.0, {"w": changed})
+    partials = [functools.partial(jax.jit(make), factor) for factor in (1, 2)]
+    cells = [{"SCALE": scale} for scale in (1, 2)]
+    for cell in cells:
+        exec("def inner(): return SCALE + outer()\ndef outer(): return inner()", cell)
+    functions = [one, *others, *partials, *(cell["outer"] for cell in cells)]
+    assert len({fingerprint(function) for function in functions}) == len(functions)
+
+
+@pytest.mark.parametrize("scored", [0, slice(None)])
+def test_reordered_words_are_duplicates_and_the_mean_has_no_embedding(scored, tmp_path, unrendered):
+    rng = np.random.default_rng(0)
+    tokens, table = rng.integers(8, size=(256, 6)), rng.standard_normal((8, 16)).astype(np.float32)
+
+    def network(params, x):
+        states = params[x]
+        return states[:, scored], {"wte": states, "block": jnp.cumsum(states, 1)}
+
+    split = Split(tokens, tokens[:, scored])
+    task, model = Task({"train": split, "val": split}), trace_jax.from_function(network)
+    trajectory = trace_jax.Trajectory([0], lambda _: {"params": table})
+    analyse(model, task, trajectory, tmp_path, signals=["dimension"])
+    found = {r["layer"]: float(r["value"]) for r in read_rows(tmp_path, metric="two_nn")}
+    bags = np.unique(np.sort(tokens, axis=1), axis=0)
+    expected = float(trace_jax.two_nn(table[bags].astype(float).mean(1)).value)
+    assert len(bags) < 250
+    assert found["wte"] == pytest.approx(expected, rel=1e-3)
+    assert found["mean"] == found["block"] != found["wte"]
+
+
+def test_ordinary_mistakes_are_named(tmp_path, unrendered):
+    split = Split(X, BATCH.targets)
+    task, model = Task({"train": split, "val": split}), linen()
+    trajectory = trace_jax.Trajectory([0], lambda _: model.init(KEY))
+
+    def replay(signal):
+        return analyse(model, task, trajectory, tmp_path, signals=[signal])
+
+    def norm(model, variables, batch, context, key):
+        return {"norm": np.linalg.norm(variables["params"]["inner"]["kernel"])}
+
+    for mistake, remedy in [
+        (lambda: analyse(task, model, trajectory, tmp_path), "task second"),
+        (lambda: Monitor(Network(), task, tmp_path), "from_linen"),
+        (lambda: trace_jax.open_checkpoints(tmp_path, like={"inner": X}), "key 'params'"),
+        (lambda: linen(hidden="inner"), "as a list"),
+        (lambda: Task({"train": (X, X), "val": (X, X)}), "trace_data.Split"),
+        (lambda: Signal(norm, "norm"), "name first"),
+        (lambda: Signal("norm", norm, settings=TrainConfig), "an instance"),
+        (lambda: replay(Signal("norm", norm, prepare=lambda s, _: s.batch("val", 4))), "a pair"),
+        (lambda: replay(Signal("norm", norm, prepare=lambda s, _: s.batch("vall", 4))), "'val'"),
+        (lambda: replay(norm), "jit=False"),
+    ]:
+        with pytest.raises((TraceError, DataError), match=remedy):
+            mistake()
+    report = replay(Signal("size", norm, jit=False, plots=[Plot("Size", ["nrom"])]))
+    assert "Mend the Plot" in report.read_text()
+    (tmp_path / "results" / "size.jsonl").unlink()
+    assert "Size" not in replay(Signal("other", norm, jit=False)).read_text()

@@ -20,7 +20,7 @@ from trace_data import Split, Task
 from trace_jax import TraceError, Trajectory, trees
 from trace_jax.checkpoints.trajectory import AdamState
 
-QUICKLY = {"information.steps": 10, "paper_probes.epochs": 2, "paper_probes.hidden": 8}
+QUICKLY = {"information.steps": 10, "paper_probes.epochs": 2, "paper_probes.width": 8}
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((96, 6)).astype(np.float32) * np.array([3, 2, 1, 1, 0.5, 0.2], np.float32)
 LABELS = (X[:, 0] > 0).astype(int)
@@ -69,7 +69,7 @@ def replayed(tmp_path_factory):
             | {
                 "curvature.trace_samples": 32,
                 "curvature_detail.trace_samples": 32,
-                "density.probes": 32,
+                "density.samples": 32,
             },
         )
     return out
@@ -154,10 +154,10 @@ def test_representation_signals_read_the_right_states(replayed):
     assert values(replayed, metric="gride", layer="hidden", label="n = 1") == pytest.approx(
         float(trace_jax.two_nn(last).value), rel=1e-4
     )
-    assert values(replayed, metric="between_steps", layer="hidden", label="0") == pytest.approx(
+    assert values(replayed, metric="cka_between_steps", layer="hidden", label="0") == pytest.approx(
         float(trace_jax.cka(first, last)), abs=1e-4
     )
-    assert values(replayed, metric="between_layers") == pytest.approx(
+    assert values(replayed, metric="cka_between_layers") == pytest.approx(
         float(trace_jax.cka(X[48:], last)), abs=1e-4
     )
     assert values(replayed, signal="probes", metric="side/accuracy", layer="input") > 0.85

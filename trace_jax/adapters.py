@@ -8,9 +8,13 @@ import jax
 
 from trace_jax import trees
 from trace_jax.batching import Batch
-from trace_jax.errors import TraceError, unknown
+from trace_jax.errors import TraceError, require, unknown
 from trace_jax.model import Criterion, Model, Variables, cross_entropy, weighted_sum
 from trace_jax.trees import Tree
+
+
+def _check_hidden(hidden: Sequence[str] | None) -> None:
+    require(not isinstance(hidden, str), f"Give hidden as a list, such as [{hidden!r}].")
 
 
 def _chosen(states: Mapping[str, Any], names: Sequence[str]) -> OrderedDict[str, jax.Array]:
@@ -33,6 +37,7 @@ def from_function(
 
     `init(key)` returns fresh parameters. `hidden` picks states by name; by default all are used.
     """
+    _check_hidden(hidden)
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         result = function(variables["params"], inputs)
@@ -59,6 +64,7 @@ def from_linen(
     `hidden` names submodules by path (`Block_0/Dense_1`), or sown intermediates. `eval_kwargs`,
     such as `{"train": False}`, go to every measuring call, and `train_kwargs` to training steps.
     """
+    _check_hidden(hidden)
     eval_kwargs = dict(eval_kwargs or {})
 
     def init(key: jax.Array) -> Variables:
@@ -113,6 +119,7 @@ def from_nnx(
 
     Its present weights are what `init` returns, whatever the key.
     """
+    _check_hidden(hidden)
     try:
         from flax import nnx
     except (ImportError, AttributeError) as error:

@@ -25,6 +25,18 @@ from trace_jax.errors import require
 from trace_jax.model import Variables
 
 
+def _check_types(model: Model, task: Task) -> None:
+    require(
+        isinstance(model, Model),
+        f"The first argument is a {type(model).__name__}, not a trace_jax.Model. Wrap your network "
+        "with trace_jax.from_linen, from_nnx or from_function, and give the task second.",
+    )
+    require(
+        isinstance(task, Task),
+        f"The second argument is a {type(task).__name__}. Give a trace_data.Task.",
+    )
+
+
 def _resolved(
     specs: Sequence[registry.SignalSpec] | None, task: Task, settings: Mapping[str, Any] | None
 ) -> tuple[list[Signal], dict[str, str]]:
@@ -66,6 +78,7 @@ def analyse(
     like `{"curvature.k": 5}`. Called again, it computes only what is missing. Damaged checkpoints
     and skipped signals raise warnings.
     """
+    _check_types(model, task)
     folder, (chosen, skipped) = RunFolder.at(out), _resolved(signals, task, settings)
     folder.check_free()
     trajectory = (
@@ -95,6 +108,7 @@ class Monitor:
         signals: Sequence[registry.SignalSpec] | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
+        _check_types(model, task)
         self._model, self._task, self._folder = model, task, RunFolder.at(out)
         self._signals, self._skipped = _resolved(signals, task, settings)
         self._log: LiveLog | None = None

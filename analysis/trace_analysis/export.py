@@ -54,15 +54,15 @@ def _rows_of(path: str | Path) -> Iterable[tuple[int, str, Row]]:
     return Index.read(folder).rows(folder)
 
 
-def load_metrics(folder: str | Path) -> Any:
+def load_metrics(run: str | Path) -> Any:
     """A run's measurements as a pandas DataFrame with the columns of `metrics.csv`."""
-    rows = [(step, signal, *row) for step, signal, row in _rows_of(folder)]
+    rows = [(step, signal, *row) for step, signal, row in _rows_of(run)]
     return _optional("pandas", "pandas").DataFrame(rows, columns=COLUMNS)
 
 
-def write_tensorboard(folder: str | Path, out: str | Path) -> None:
+def write_tensorboard(run: str | Path, out: str | Path) -> None:
     """Write a run's defined values as scalars, tagged `signal/metric/split/layer/label`."""
-    rows = _rows_of(folder)
+    rows = _rows_of(run)
     # One name, so that writing again replaces the events and does not double them.
     records = _optional("tensorboardX.record_writer", "tensorboard")
     events, summaries = (

@@ -17,7 +17,7 @@ from trace_analysis.signal import Reading, Signal, settings_of
 from trace_analysis.study import Study
 from trace_jax import devices, trees
 from trace_jax.checkpoints.trajectory import AdamState
-from trace_jax.errors import require
+from trace_jax.errors import TraceError, require
 from trace_jax.estimators import full_precision
 from trace_jax.model import Variables
 
@@ -81,6 +81,19 @@ def _rows(reading: Reading) -> Iterator[Row]:
         )
 
 
+def _readings(signal: Signal, result: Any) -> list[Reading]:
+    if isinstance(result, Mapping):
+        return [
+            Reading(name, *(v if isinstance(v, tuple) else (v,))[:2]) for name, v in result.items()
+        ]
+    readings = [result] if isinstance(result, Reading) else result
+    require(
+        isinstance(readings, list | tuple | Iterator),
+        f"The signal {signal.name!r} must return a dict of scalars or a list of Readings.",
+    )
+    return list(readings)
+
+
 def _working_bytes(jaxpr: Any) -> int:
     """An upper estimate of a computation's memory: every intermediate, as if none were reused."""
     own = sum(
@@ -99,8 +112,13 @@ class Meter:
         self, signal: Signal, study: Study, example: Variables, chunk: int | None = None
     ) -> None:
         self.signal = signal
+        prepared = full_precision(signal.prepare)(study, signal.settings)
+        require(
+            isinstance(prepared, tuple | list) and len(prepared) == 2,
+            f"The `prepare` of {signal.name!r} must return a pair: the batch and the context.",
+        )
         # Arrays become arguments of the compiled function, and all else is a constant in it.
-        leaves, structure = jax.tree.flatten(full_precision(signal.prepare)(study, signal.settings))
+        leaves, structure = jax.tree.flatten(prepared)
         is_array = [isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves]
         self._arrays = [
             leaf if array else None for leaf, array in zip(leaves, is_array, strict=True)
@@ -114,18 +132,16 @@ class Meter:
             ]
             batch, context = jax.tree.unflatten(structure, merged)
             key = jax.random.key(zlib.crc32(signal.name.encode()))
-            result = signal.measure(study.model, variables, batch, context, key)
-            if isinstance(result, Mapping):
-                return [
-                    Reading(name, *(v if isinstance(v, tuple) else (v,))[:2])
-                    for name, v in result.items()
-                ]
-            readings = [result] if isinstance(result, Reading) else result
-            require(
-                isinstance(readings, list | tuple | Iterator),
-                f"The signal {signal.name!r} must return a dict of scalars or a list of Readings.",
-            )
-            return list(readings)
+            try:
+                return _readings(
+                    signal, signal.measure(study.model, variables, batch, context, key)
+                )
+            except jax.errors.JAXTypeError as error:
+                cause = str(error).partition("\n")[0]
+                raise TraceError(
+                    f"The signal {signal.name!r} cannot be traced ({cause}). Use jax.numpy "
+                    "throughout, or make it a Signal with jit=False."
+                ) from error
 
         self._measure: Any = jax.jit(measure) if signal.jit else measure
         self.chunk = (chunk or self._affordable_chunk(example)) if signal.jit else 1

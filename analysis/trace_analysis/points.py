@@ -16,6 +16,7 @@ from trace_jax.model import Variables
 from trace_jax.settings import Settings, setting
 
 POINT_KINDS = ("auto", "sentence", "token", "scored", "flat")
+_MANTISSA_BITS = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,22 +126,44 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
     return _points(sample, owners, len(first), parts), kind, repeats
 
 
+def _summable(x: jax.Array, largest: jax.Array, terms: Any) -> jax.Array:
+    """`x` rounded just enough that a sum of `terms` values of up to `largest` is exact.
+
+    Its order then cannot matter. Without positions, the same words in another order would differ
+    only by rounding, and pass for very near neighbours.
+    """
+    carry = jnp.frexp(jnp.float32(terms) - 1)[1]
+    exponent = (jnp.frexp(largest)[1] + carry - _MANTISSA_BITS).clip(-126, 127)
+    unit = jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)  # 2 ** exponent
+    return jnp.round(x / unit) * unit
+
+
+def _by_token(state: jax.Array, tokens: int) -> jax.Array:
+    """[tokens, D]. Any axes between a state's tokens and its features are averaged."""
+    x = state.reshape(tokens, -1, state.shape[-1]).astype(jnp.float32)
+    if x.shape[1] > 1:
+        x = _summable(x, jnp.abs(x).max(1, keepdims=True), x.shape[1])
+    return x.mean(1)
+
+
 def hidden_points(
     model: Model, variables: Variables, points: Points
 ) -> OrderedDict[str, jax.Array]:
-    """Each layer's points. Any axes between a state's tokens and its features are averaged."""
+    """Each layer's points."""
+    sizes = jnp.round(1 / jnp.append(points.scale, 1))
 
     def states(batch: Batch) -> OrderedDict[str, jax.Array]:
         hidden = model.apply(variables, batch.inputs, None)[1]
-        return OrderedDict(
-            (name, x.reshape(batch.real.size, -1, x.shape[-1]).astype(jnp.float32).mean(1))
-            for name, x in hidden.items()
-        )
+        return OrderedDict((name, _by_token(x, batch.real.size)) for name, x in hidden.items())
 
     def add(sums: Any, chunk: tuple[Batch, Any]) -> tuple[Any, None]:
-        return jax.tree.map(
-            lambda s, x: s.at[chunk[1]].add(x, mode="drop"), sums, states(chunk[0])
-        ), None
+        batch, owners = chunk
+
+        def added(total: jax.Array, x: jax.Array) -> jax.Array:
+            largest = jax.ops.segment_max(jnp.abs(x), owners, len(sizes))[owners]
+            return total.at[owners].add(_summable(x, largest, sizes[owners, None]), mode="drop")
+
+        return jax.tree.map(added, sums, states(batch)), None
 
     shapes = jax.eval_shape(states, trees.take(points.batches, 0))
     zeros = jax.tree.map(lambda x: jnp.zeros((len(points.scale), x.shape[1]), x.dtype), shapes)

@@ -155,7 +155,10 @@ def replay(
     """Bring the folder's results up to date. The caller holds its lock."""
     index = Index.read(folder)
     index.damaged = {}
-    index.skipped |= skipped
+    # Your own signals are not remembered by name, so nothing else would ever clear their notes.
+    index.skipped = {name: why for name, why in index.skipped.items() if name in BUILT_IN} | {
+        **skipped
+    }
     checkpoints, queues = _Checkpoints(trajectory, index), []
     for signal in signals:
         anchors = checkpoints.anchors(signal)

@@ -36,13 +36,15 @@ class Run:
         ]
 
     def plots(self) -> Iterator[tuple[str, Plot]]:
+        """Of the signals that have results."""
+        measured = {key.signal for key in self.metrics}
         for signal, entry in self.index.signals.items():
             plots = [Plot(**plot) for plot in entry["plots"]]
             plots = plots or [
-                Plot(f"{signal}: {k.metric}", [k.metric], y=k.metric)
+                Plot(f"{signal}: {k.metric}", [k.metric], y_label=k.metric)
                 for k in self._own_metrics(signal)
             ]
-            yield from ((signal, plot) for plot in plots)
+            yield from ((signal, plot) for plot in plots if signal in measured)
 
     def watched(self) -> dict[str, Key]:
         """By title, the series that are searched for change points."""

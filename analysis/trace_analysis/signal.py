@@ -55,7 +55,7 @@ class Plot:
     title: str
     metrics: Sequence[str]
     _: dataclasses.KW_ONLY
-    y: str = ""
+    y_label: str = ""
     caption: str = ""
     kind: Literal["lines", "heatmap", "table"] = "lines"
     panels: Sequence[str] = ()
@@ -116,6 +116,14 @@ class Signal:
     version: str = "1"
 
     def __post_init__(self) -> None:
+        require(
+            isinstance(self.name, str) and callable(self.measure),
+            "A Signal takes its name first, and then the function that measures.",
+        )
+        require(
+            not isinstance(self.settings, type),
+            f"The settings of {self.name!r} are a class. Give an instance of it.",
+        )
         require(
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",

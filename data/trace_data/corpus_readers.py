@@ -177,4 +177,5 @@ def corpus_of(document: Document) -> list[Sentence]:
 
 
 def read_corpus(path: str | Path) -> list[Sentence]:
+    """From plain text, JSON Lines, JSON or CoNLL-U, gzipped or not."""
     return corpus_of(read_document(path))

@@ -165,6 +165,10 @@ class Task:
             {"train", "val"} <= set(self.splits),
             f"A task needs the splits 'train' and 'val'; this one has {list(self.splits)}.",
         )
+        require(
+            all(isinstance(split, Split) for split in self.splits.values()),
+            "Give each split as a trace_data.Split(inputs, targets).",
+        )
         for field, part in (("vocabulary", "inputs"), ("classes", "targets")):
             arrays = [getattr(split, part) for split in self.splits.values()]
             if arrays[0].dtype.kind in "iu":

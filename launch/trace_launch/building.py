@@ -1,6 +1,8 @@
 """From settings to a task and a model."""
 
+import inspect
 from pathlib import Path
+from typing import Any
 
 from trace_analysis.imports import import_function
 from trace_data import (
@@ -90,11 +92,12 @@ def build_task(config: Config) -> Task:
 def build_model(config: Config, task: Task) -> Model:
     if not config.run.model:
         return transformer(config.transformer, task.vocabulary, task.classes)
-    model = import_function(config.run.model)(task)
+    function = import_function(config.run.model)
+    model: Any = None if inspect.isclass(function) else function(task)
     require(
         isinstance(model, Model),
-        f"{config.run.model} must return a trace_jax.Model. Wrap your network with "
-        "trace_jax.from_linen, from_nnx or from_function.",
+        f"{config.run.model} must be a function from the task to a trace_jax.Model. Wrap your "
+        "network with trace_jax.from_linen, from_nnx or from_function.",
     )
     require(
         model.init or config.run.checkpoints,

@@ -1,6 +1,7 @@
 """The entry point: one message and an exit status for whatever a user can mend."""
 
 import errno
+import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,9 @@ def execute(words: Sequence[str]) -> int:
     from trace_launch.help_text import help_text
 
     try:
+        if "--version" in words[:1]:
+            print(f"trace-jax {importlib.metadata.version('trace-jax')}")
+            return commands.OK
         if not words or {"--help", "-h", "--helpfull"} & set(words) or words[0] == "help":
             print(help_text(next((word for word in words if word in flags.COMMANDS), None)))
             return commands.OK if words else commands.REFUSED

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -104,6 +105,7 @@ def train(flags: Flags) -> int:
 def replay(flags: Flags, folder: str) -> int:
     """Measure signals on a run's checkpoints; only what is missing is computed."""
     index = pipeline.measure(plan(_existing(folder), _request(flags)))
+    say(f"`trace-jax report {shlex.quote(folder)}` draws these results.")
     print(RunFolder.at(folder).path / "metrics.csv")
     return DAMAGED if index.damaged else OK
 

@@ -45,7 +45,11 @@ _SIGNALS = [
         "",
         "What to measure, with commas: names from the list below, or module:function.",
     ),
-    Flag("set", [], "A signal's setting, such as curvature.k=5; `replay --help` lists them."),
+    Flag(
+        "set",
+        [],
+        "Signals' settings, such as curvature.k=5,dimension.points=token. May be repeated.",
+    ),
 ]
 _TOGETHER = Flag(
     "together", 0, "Runs to train as one vmapped program. Default: 1 on a CPU, all elsewhere."
@@ -99,6 +103,12 @@ COMMANDS = {
 }
 
 
+def usage(name: str) -> str:
+    command = COMMANDS[name]
+    flags = "[--flag=value ...]" if command.flags else ""
+    return " ".join(filter(None, ("trace-jax", name, command.arguments, flags)))
+
+
 def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags that were given, and the other arguments."""
     command, values = COMMANDS[name], absl_flags.FlagValues()
@@ -113,9 +123,11 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     try:
         arguments = values([name, *words])[1:]
     except absl_flags.UnrecognizedFlagError as error:
-        if not command.flags or error.flagname in FIELDS:
+        elsewhere = {flag.name for other in COMMANDS.values() for flag in other.flags}
+        if not command.flags or error.flagname in elsewhere:
             raise TraceError(
-                f"`{name}` does not take --{error.flagname}. See `trace-jax {name} --help`."
+                f"`{name}` does not take --{error.flagname}. Usage: {usage(name)}. "
+                f"See `trace-jax {name} --help`."
             ) from None
         raise unknown(
             "flag", f"--{error.flagname}", [f"--{flag.name}" for flag in command.flags]
@@ -126,8 +138,7 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     if len(arguments) < wanted or (
         len(arguments) > wanted and not command.arguments.endswith("...")
     ):
-        usage = f"trace-jax {name} {command.arguments}".strip()
-        raise TraceError(f"Usage: {usage} [--flag=value ...]. It got the arguments {arguments}.")
+        raise TraceError(f"Usage: {usage(name)}. It got the arguments {arguments}.")
     given = [flag for flag in command.flags if values[flag.name].present]
     return {
         flag.name: parse_like(flag.like, f"--{flag.name}", values[flag.name].value)

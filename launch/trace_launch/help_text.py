@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trace_analysis import signals
-from trace_launch.flags import COMMANDS, flags_of
+from trace_launch.flags import COMMANDS, Flag, flags_of, usage
 from trace_launch.presets import PRESETS
 
 
@@ -34,6 +34,12 @@ def _signal_settings() -> dict[str, str]:
     return described
 
 
+def _spelled(flag: Flag) -> str:
+    if isinstance(flag.like, bool):
+        return f"--[no]{flag.name}"
+    return f"--{flag.name}" + (f"={flag.like}" if flag.like else "")
+
+
 def help_text(name: str | None) -> str:
     presets = _listing("Presets", {key: preset.description for key, preset in PRESETS.items()})
     costs = _listing(
@@ -44,17 +50,18 @@ def help_text(name: str | None) -> str:
         summaries = {f"{k} {c.arguments}": _summary(c.function) for k, c in COMMANDS.items()}
         return (
             f"Usage: trace-jax COMMAND [--flag=value ...]\n{_listing('Commands', summaries)}"
-            f"{presets}{costs}\n`trace-jax COMMAND --help` lists its flags."
+            f"{presets}{costs}\n`trace-jax COMMAND --help` lists its flags, "
+            "and `trace-jax --version` "
+            "the version."
         )
     command = COMMANDS[name]
-    described = {
-        f"--{'[no]' * isinstance(f.like, bool)}{f.name}": f.description for f in command.flags
-    }
+    described = {_spelled(flag): flag.description for flag in command.flags}
+    has_presets = "--preset" in described
     parts = [
-        f"Usage: trace-jax {name} {command.arguments}\n{_summary(command.function)}\n",
-        _listing("Flags", described),
-        presets if "--preset" in described else "",
+        f"Usage: {usage(name)}\n{_summary(command.function)}\n",
+        _listing("Flags" + ", with the defaults that a preset may change" * has_presets, described),
+        presets if has_presets else "",
         costs if "--signals" in described else "",
-        _listing("Settings for --set", _signal_settings()) if name == "replay" else "",
+        _listing("Settings for --set", _signal_settings()) if "--set" in described else "",
     ]
     return "".join(parts)

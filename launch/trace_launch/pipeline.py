@@ -90,7 +90,8 @@ def measure(
             dataclasses.replace(Index.read(folder), caveats=list(experiment.caveats)).write(folder)
         index = replay(folder, experiment.study, trajectory_of(experiment), signals, skipped)
     for name, reason in index.skipped.items():
-        say(f"Skipped {name}: {reason}.")
+        if name in skipped or name in {signal.name for signal in signals}:
+            say(f"Skipped {name}: {reason}.")
     for message in (*index.damaged.values(), *index.warnings()):
         warn(message)
     return index

@@ -53,7 +53,7 @@ def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Pa
     require(
         roots,
         f"it holds none of the model's parameters. It has {_listed(saved)}; the model has "
-        f"{_listed(_by_parts(params))}. Check the model and the subtree.",
+        f"{_listed(_by_parts(params))}. Give the model that saved it (--model), or the subtree.",
     )
     weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
     named = [root for root in weights if root[-1:] == ("params",)]
@@ -109,7 +109,7 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
         not any(faults.values()),
         "it is of another model: it "
         + "; it ".join(f"{fault} {_listed(names)}" for fault, names in faults.items() if names)  # type: ignore[arg-type]
-        + ". Use the model that saved it.",
+        + ". Give the model that saved it (--model).",
     )
     return trees.with_leaves(like, found)
 

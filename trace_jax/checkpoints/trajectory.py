@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +53,10 @@ def open_checkpoints(
     checkpoint, and any difference is refused. `subtree`, such as `state/ema_params`, says where to
     look.
     """
+    require(
+        like is None or (isinstance(like, Mapping) and "params" in like),
+        "`like` must be a dict with the key 'params'. Pass {'params': your_parameters}.",
+    )
     return open_expecting(Path(folder).expanduser().resolve(), (), like, subtree)
 
 

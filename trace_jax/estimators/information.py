@@ -40,9 +40,9 @@ def _standardised(x: jax.Array) -> jax.Array:
 
 def _scores(critic: Layers, x: jax.Array, z: jax.Array, shifts: int) -> jax.Array:
     """[1 + shifts, N]: the true pairs, then `z` moved along by 1, 2, ... rows."""
-    (kernel, bias), width = critic[0], x.shape[1]
+    (kernel, bias), cut = critic[0], x.shape[1]
     # The first layer is linear in each side, so every pairing shares its two products.
-    left, right = x @ kernel[:width] + bias, z @ kernel[width:]
+    left, right = x @ kernel[:cut] + bias, z @ kernel[cut:]
     paired = jnp.concatenate([left + jnp.roll(right, shift, 0) for shift in range(shifts + 1)])
     return apply_mlp(critic[1:], jax.nn.relu(paired)).reshape(shifts + 1, len(x))
 
@@ -62,7 +62,7 @@ def _held_out(critic: Layers, x: jax.Array, z: jax.Array, pairs: int) -> jax.Arr
     return _scores(critic, x, z, max(1, min(len(x) - 1, pairs // len(x), 32)))
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "batch_size", "hidden"))
+@functools.partial(jax.jit, static_argnames=("steps", "batch_size", "width"))
 def _restart(
     x: jax.Array,
     z: jax.Array,
@@ -71,7 +71,7 @@ def _restart(
     *,
     steps: int,
     batch_size: int,
-    hidden: int,
+    width: int,
 ) -> jax.Array:
     split_key, init_key, batch_key = jax.random.split(key, 3)
     order = jax.random.permutation(split_key, len(x))
@@ -89,7 +89,7 @@ def _restart(
         scores = _held_out(carry[0], x[choosing], z[choosing], _SELECTION_PAIRS)
         return carry, (carry[0], jax.vmap(lambda t: _bound(t * scores))(jnp.array(_TEMPERATURES)))
 
-    critic = init_mlp(init_key, (x.shape[1] + z.shape[1], hidden, hidden, 1))
+    critic = init_mlp(init_key, (x.shape[1] + z.shape[1], width, width, 1))
     batches = jax.random.choice(batch_key, fitting, (_CHECKS, -(-steps // _CHECKS), batch_size))
     _, (critics, ratings) = jax.lax.scan(fit_and_rate, (critic, optimiser.init(critic)), batches)
     check, temperature = jnp.unravel_index(jnp.argmax(ratings), ratings.shape)
@@ -106,7 +106,7 @@ def mutual_information(
     restarts: int = 4,
     steps: int = 200,
     batch_size: int = 128,
-    hidden: int = 128,
+    width: int = 128,
     learning_rate: float = 1e-3,
 ) -> Information:
     """I(x; z) from paired rows `x` [N, D] and `z` [N, E], whatever the units of their columns."""
@@ -115,7 +115,7 @@ def mutual_information(
         len(x) == len(z) >= MIN_ROWS,
         f"MINE needs the same rows on both sides, at least {MIN_ROWS}; got {len(x)} and {len(z)}.",
     )
-    sizes = {"steps": steps, "batch_size": batch_size, "hidden": hidden}
+    sizes = {"steps": steps, "batch_size": batch_size, "width": width}
     bounds = jax.lax.map(
         lambda key: _restart(x, z, key, learning_rate, **sizes), jax.random.split(key, restarts)
     )

@@ -113,7 +113,7 @@ def fit_presence_probe(
     present: jax.Array,
     *,
     key: jax.Array,
-    hidden: int = 256,
+    width: int = 256,
     dropout: float = 0.5,
     epochs: int = 30,
     batch_size: int = 128,
@@ -138,6 +138,6 @@ def fit_presence_probe(
         change, moments = optimiser.update(jax.grad(loss)(layers), moments)
         return (optax.apply_updates(layers, change), moments), None
 
-    layers = init_mlp(init_key, (features.shape[1], hidden, hidden, present.shape[1]))
+    layers = init_mlp(init_key, (features.shape[1], width, width, present.shape[1]))
     keys = jax.random.split(dropout_key, len(batches))
     return jax.lax.scan(update, (layers, optimiser.init(layers)), (batches, keys))[0][0]

@@ -106,8 +106,16 @@ class Page:
 
         body = "".join(row("td", cells) for cells in rows)
         table = f'<div class="scroll"><table>{row("th", header)}{body}</table></div>'
-        if notes := sorted({c.note for r in rows for c in r if isinstance(c, Cell) and c.note}):
-            table += f'<p class="aside">† or undefined: {html.escape("; ".join(notes))}.</p>'
+        if notes := sorted(
+            {
+                c.note.removeprefix("undefined: ")
+                for r in rows
+                for c in r
+                if isinstance(c, Cell) and c.note
+            }
+        ):
+            reasons = html.escape("; ".join(notes))
+            table += f'<p class="aside">Notes on † and undefined values: {reasons}.</p>'
         if save:
             values = ([cell.value if isinstance(cell, Cell) else cell for cell in r] for r in rows)
             write_table(self._folder / "tables" / f"{self._file_name(title)}.csv", header, values)

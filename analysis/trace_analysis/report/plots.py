@@ -14,6 +14,7 @@ from trace_analysis.report import style
 from trace_analysis.report.page import Cell, Page
 from trace_analysis.report.style import Timeline
 from trace_analysis.signal import Plot
+from trace_analysis.signals import BUILT_IN
 
 _MAX_LINES, _MAX_PANELS = 16, 24
 _COLUMNS = ("metric", "split", "layer", "label")
@@ -27,7 +28,9 @@ def _keys(metrics: Metrics, signal: str, name: str) -> list[Key]:
 
 def _words(metric: str) -> str:
     words = metric.rpartition("/")[2].replace("_", " ").replace("@first", " at the first step")
-    return {"bleu": "BLEU", "llc": "LLC", "r hat": "R-hat"}.get(words, words.replace("f1", "F1"))
+    return {"bleu": "BLEU", "llc": "LLC", "r hat": "R-hat"}.get(
+        words, words.replace("f1", "F1").replace("cka", "CKA")
+    )
 
 
 def _name(key: Key, columns: Sequence[str]) -> str:
@@ -114,8 +117,8 @@ def _lines(
         if plot.log_y:
             _log_scale(axes, np.concatenate([metrics[key].values for key in (*members, *guides)]))
         style.time_axis(axes, time)
-        axes.set_ylabel(style.short(plot.y or (title[:1].upper() + title[1:])))
-        axes.set_title(style.short(title) if plot.y else "")
+        axes.set_ylabel(style.short(plot.y_label or (title[:1].upper() + title[1:])))
+        axes.set_title(style.short(title) if plot.y_label else "")
     style.legend(figure, entries)
     cut = (
         f"The {_MAX_LINES} highest of {len(heights)} lines are drawn."
@@ -160,7 +163,7 @@ def _heatmap(metrics: Metrics, plot: Plot, keys: list[Key], time: Timeline) -> F
         axes.grid(False)
         axes.set(
             xlabel=f"{time.unit.capitalize()} (a column for each checkpoint)",
-            ylabel=plot.y,
+            ylabel=plot.y_label,
             title=style.short(title),
         )
     style.plain_ticks(figure.colorbar(drawn, ax=grid, label=_words(plot.metrics[0])).ax.yaxis)
@@ -201,9 +204,16 @@ def add_plot(
     time: Timeline,
     seeds: Sequence[Metrics] = (),
 ) -> None:
-    """Nothing is added if none of its metrics was measured. `seeds` are drawn faintly behind."""
+    """`seeds` are drawn faintly behind. A built-in plot whose metrics do not apply is left out."""
     keys = [key for name in plot.metrics for key in _keys(metrics, signal, name)]
     if not keys:
+        if signal not in BUILT_IN:
+            known = sorted({key.metric for key in metrics if key.signal == signal})
+            page.paragraph(
+                f"{plot.title} draws {list(plot.metrics)}, but the signal's metrics are {known}. "
+                "Mend the Plot and replay.",
+                "warning",
+            )
         return
     if plot.kind == "table":
         _tables(page, metrics, signal, plot)

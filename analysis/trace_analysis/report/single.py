@@ -18,14 +18,15 @@ from trace_analysis.run import Run
 
 
 def _crossing_caption(run: Run, crossing: dict[str, Any]) -> str:
-    verdict = "curvature does not end below dimension after being above it"
+    verdict = "there is no lasting fall of curvature below dimension"
     if crossing["step"] is not None:
         verdict = (
             f"curvature last falls below dimension at {run.unit[0]} "
             f"{style.number(crossing['step'] / run.unit[1])}"
         )
     return (
-        f"With {crossing['normalisation']}, {verdict}. Crossings in all: {crossing['crossings']}. "
+        f"With {crossing['normalisation']}, {verdict}. "
+        f"Times that the lines cross: {crossing['crossings']}. "
         "Other axes would move a crossing, so the findings rest on change points."
     )
 
@@ -64,6 +65,7 @@ def _settings(page: Page, run: Run) -> None:
         [
             *run.manifest["notes"],
             *(f"Skipped {name}: {why}." for name, why in run.index.skipped.items()),
+            "Settings that do not apply to this data or model are listed at their defaults.",
         ]
     )
     signals = {
@@ -100,7 +102,7 @@ def write_report(folder: RunFolder) -> Path:
     time = style.Timeline(*run.unit, steps, findings["stages"], gaps)
     subtitle = (
         f"{run.manifest['name']} · {run.manifest['parameters']:,} parameters · "
-        f"measured at {len(steps):,} steps"
+        f"{len(steps):,} points in time"
     )
     page = Page(folder.path, folder.path.name, subtitle)
     with style.styled():

@@ -97,17 +97,24 @@ def plain_ticks(axis: Any) -> None:
 def time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> None:
     """Logarithmic, with a place for step 0, where the steps span decades."""
     positive = time.steps[time.steps > 0] / time.steps_per_unit
-    if len(positive) and positive.max() >= 40 * positive[:3].max():
+    logarithmic = len(positive) and positive.max() >= 40 * positive[:3].max()
+    if logarithmic:
         # The first few steps share a short linear stretch: little has happened by then.
         first = 10.0 ** round(math.log10(positive[:3].max()))
         axes.set_xscale("symlog", linthresh=first, linscale=0.5)
         axes.xaxis.set_minor_locator(ticker.NullLocator())
+        inches, decades = axes.bbox.width / axes.figure.dpi, math.log10(positive.max() / first) + 1
+        multiples = (
+            (1, 2, 5) if inches > 2 * decades else (1, 3) if inches > 1.2 * decades else (1,)
+        )
+        ticks = [first * m * 10**power for power in range(int(decades)) for m in multiples]
+        axes.set_xticks([0, *(tick for tick in ticks if tick <= positive.max())])
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     if len(positive):
         axes.set_xlim(min(0, time.steps.min()), positive.max() * 1.03)
     plain_ticks(axes.xaxis)
-    axes.set_xlabel(time.unit.capitalize())
+    axes.set_xlabel(time.unit.capitalize() + (" (log scale)" if logarithmic else ""))
     reached: dict[int, list[str]] = {}
     for name, step in time.stages.items():
         if step is not None:

@@ -1,16 +1,15 @@
 """The built-in signals. The module `x` here has a function `x(task)` that returns its `Signal`."""
 
 import dataclasses
-import hashlib
 import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trace_analysis.fingerprint import fingerprint
 from trace_analysis.imports import import_function
 from trace_analysis.signal import Signal, Unavailable
 from trace_data import Event, Split, Task
@@ -56,22 +55,8 @@ def _build(spec: SignalSpec, task: Task) -> Signal:
     require(
         signal.name not in BUILT_IN, f"A built-in signal is named {signal.name!r}. Rename yours."
     )
-    return dataclasses.replace(signal, version=f"{signal.version} {_code_digest(signal.measure)}")
-
-
-def _code_digest(function: Any) -> str:
-    """Editing a user's signal must recompute it, whether it lives in a file or a notebook."""
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    if code is None:
-        return ""
-    file = Path(code.co_filename)
-    constants = [c for c in code.co_consts if not inspect.iscode(c)]
-    text = (
-        file.read_bytes()
-        if file.is_file()
-        else code.co_code + repr((constants, code.co_names)).encode()
-    )
-    return hashlib.sha256(text).hexdigest()[:16]
+    code = fingerprint((signal.measure, signal.prepare))
+    return dataclasses.replace(signal, version=f"{signal.version} {code}")
 
 
 def _configured(signal: Signal, changes: Mapping[str, Any]) -> Signal:

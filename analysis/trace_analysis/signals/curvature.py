@@ -78,11 +78,11 @@ def curvature(task: Task) -> Signal:
             "rank. The trace is of the whole matrix.",
             panels=("metric",),
         ),
-        Plot("Eigenvalues of largest magnitude", ("eigenvalue",), y="Eigenvalue"),
+        Plot("Eigenvalues of largest magnitude", ("eigenvalue",), y_label="Eigenvalue"),
         Plot(
             "Where the curvature is",
             ("trace_by_component", "trace_by_layer"),
-            y="Trace of the block",
+            y_label="Trace of the block",
             panels=("metric",),
         ),
         Plot(

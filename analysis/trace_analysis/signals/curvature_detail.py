@@ -95,7 +95,7 @@ def curvature_detail(task: Task) -> Signal:
             Plot(
                 f"Top eigenvalues by {by}",
                 (f"eigenvalue_by_{by}",),
-                y="Eigenvalue",
+                y_label="Eigenvalue",
                 panels=("layer",),
             )
             for by in shared.GROUPINGS

@@ -24,15 +24,15 @@ _EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES]) / 10 ** (1 / 6)
 
 @dataclasses.dataclass(frozen=True)
 class DensitySettings(shared.OperatorSettings):
-    probes: int = setting(4, "Random vectors.", least=2)
-    steps: int = setting(64, "Lanczos steps for each.", least=2)
+    samples: int = setting(4, "Random vectors.", least=2)
+    iterations: int = setting(64, "Lanczos steps for each.", least=2)
 
 
 def _measure(
     model: Model, variables: Variables, batches: Batch, settings: DensitySettings, key: jax.Array
 ) -> list[Reading]:
     gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
-    rule = quadrature(matvec, gradient, key=key, probes=settings.probes, steps=settings.steps)
+    rule = quadrature(matvec, gradient, key=key, probes=settings.samples, steps=settings.iterations)
     rank, negative = spectrum_summary(rule)
     shares = mean_and_stderr(histogram(rule, jnp.asarray(_EDGES)))
     return [
@@ -48,7 +48,7 @@ def density(task: Task) -> Signal:
         Plot(
             "Spectral density",
             ("share",),
-            y="Eigenvalue",
+            y_label="Eigenvalue",
             kind="heatmap",
             log_y=True,
             caption="The share of all eigenvalues in each bin.",

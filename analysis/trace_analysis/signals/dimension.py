@@ -10,7 +10,7 @@ from trace_analysis.signal import Plot, Reading, Signal, Watch
 from trace_analysis.study import Study
 from trace_data import Task
 from trace_jax import Model, two_nn
-from trace_jax.model import Variables
+from trace_jax.model import Variables, component_of
 
 _UNDEFINED = "too few distinct points, or all neighbours are equally far"
 
@@ -42,7 +42,9 @@ def _measure(
         ]
     # The paper averages over transformer layers. Their errors are correlated, as they share their
     # rows, so the mean error is the honest bound.
-    blocks = [r for name, r in results.items() if name != "embedding"] or list(results.values())
+    blocks = [r for name, r in results.items() if component_of(name) != "embedding"] or list(
+        results.values()
+    )
     value, stderr, _ = (jnp.mean(jnp.stack(parts)) for parts in zip(*blocks, strict=True))
     return [
         *readings,
@@ -55,8 +57,9 @@ def dimension(task: Task) -> Signal:
     plot = Plot(
         "Intrinsic dimension",
         ("two_nn",),
-        y="TwoNN dimension",
-        caption="The mean leaves out the embedding, so with one layer it hides that line.",
+        y_label="TwoNN dimension",
+        caption="The mean is over the states that are not embeddings. Where there is only one, "
+        "the mean covers its line.",
     )
     watch = [Watch("Intrinsic dimension", "two_nn", "val")]
     return Signal(

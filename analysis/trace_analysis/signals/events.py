@@ -101,7 +101,7 @@ def events(task: Task) -> Signal:
         Plot(
             title,
             [event.name for event in group],
-            y="Probability",
+            y_label="Probability",
             caption="X|Y is the chance that a prediction is in the set X, given that it is in Y; C "
             "is the exact answer. Dashed lines are what a uniform guess scores.",
             panels=("label",),

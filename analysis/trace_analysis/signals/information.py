@@ -70,9 +70,10 @@ def information(task: Task) -> Signal:
     plot = Plot(
         "Mutual information",
         ("from_input", "adjacent"),
-        y="Lower bound (nats)",
+        y_label="Lower bound (nats)",
         caption="Scored on rows that the critic never saw. One layer determines the next, so the "
-        "bound shows how easily they are matched, and cannot pass the dashed ceiling.",
+        "bound shows how easily they are matched, and cannot pass the dashed ceiling. With one "
+        "layer, the two panels are the same.",
         panels=("metric",),
         references={"ceiling": ""},
         compare=True,

@@ -37,7 +37,7 @@ _UNDEFINED = "the label never occurs or is never predicted"
 class PaperProbeSettings(TokenSettings):
     fit_tokens: int = setting(16_384, "Labelled training tokens to fit on.", least=2)
     epochs: int = setting(30, "Passes over them.", least=1)
-    hidden: int = setting(256, "Width of the probe.", least=1)
+    width: int = setting(256, "Width of the probe.", least=1)
     dropout: float = setting(0.5, "The probe's dropout rate.", least=0, below=1)
     learning_rate: float = setting(1e-4, "The probe's Adam rate.", above=0)
 
@@ -59,7 +59,7 @@ def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
     fit = labelled_tokens(study, "train", settings.fit_tokens)
     test = labelled_tokens(study, "val", settings.test_tokens)
     states, options = states_of(study, fit.points), dataclasses.asdict(settings)
-    options = {name: options[name] for name in ("epochs", "hidden", "dropout", "learning_rate")}
+    options = {name: options[name] for name in ("epochs", "width", "dropout", "learning_rate")}
 
     @jax.jit
     def fit_layers(layers: Any, present: jax.Array) -> Any:
@@ -128,28 +128,30 @@ def paper_probes(task: Task) -> Signal:
             Plot(
                 f"Probe confidence for {name}",
                 (f"{name}/confidence",),
-                y="Mean confidence",
-                caption="The paper's probe, fitted on the last checkpoint: it shows how far each "
-                "step's states agree with the final ones, not what could be read from them then.",
+                y_label="Mean confidence",
+                caption="TRACE's probe, fitted on the last checkpoint: it shows how far each "
+                "step's states agree with the final ones, not what could be read from them then. "
+                "Each position is asked about its whole sentence, "
+                "so rare labels are seldom predicted.",
                 panels=("layer",),
                 compare=True,
             ),
             Plot(
                 f"Probe confidence for {name}, control",
                 (f"{name}/control_confidence",),
-                y="Mean confidence",
+                y_label="Mean confidence",
                 caption="The same probe fitted on the first checkpoint, which at step 0 "
                 "is untrained.",
                 panels=("layer",),
             ),
             Plot(
-                f"The paper's probe for {name} at the last step",
+                f"TRACE's probe for {name} at the last step",
                 [f"{name}/{column}" for column in columns],
                 kind="table",
                 panels=("layer",),
             ),
         ]
-        watch.append(Watch(f"Paper's probe for {name}", f"{name}/mean_accuracy", "val"))
+        watch.append(Watch(f"TRACE's probe for {name}", f"{name}/mean_accuracy", "val"))
     return Signal(
         "paper_probes",
         _measure,

@@ -132,12 +132,13 @@ def _measure(
 def performance(task: Task) -> Signal:
     """Loss, perplexity, accuracy, exact match and BLEU. One forward pass over two samples."""
     headline = ("loss", "perplexity", "floor_perplexity", "token_accuracy", "exact_match", "bleu")
+    val = task.splits["val"]
+    floor = " The dashed floor is the generator's own score: a model that beats it is leaking."
     plots = [
         Plot(
             "Loss and perplexity",
             ("loss", "perplexity"),
-            caption="With dropout off. Where a dashed floor is drawn, it is the generator's own "
-            "score: a model that beats it on validation text is leaking.",
+            caption="With dropout off." + floor * (val.logprobs is not None),
             panels=("metric",),
             references={"floor_loss": "loss", "floor_perplexity": "perplexity"},
             log_y=True,
@@ -145,7 +146,8 @@ def performance(task: Task) -> Signal:
         Plot(
             "Prediction accuracy",
             ("token_accuracy", "exact_match", "bleu"),
-            caption="Each prediction is made from the true tokens before it.",
+            caption="Each prediction is made from the true tokens before it."
+            * (val.weights.ndim == 2),
             panels=("metric",),
         ),
         Plot("Performance at the last step", headline, kind="table"),
@@ -159,7 +161,7 @@ def performance(task: Task) -> Signal:
             panels=("metric",),
             compare=name == "roles",
         )
-        for name in task.splits["val"].target_annotations
+        for name in val.target_annotations
     ]
     watch = [
         Watch("Validation loss", "loss", "val"),

@@ -112,14 +112,19 @@ def probes(task: Task) -> Signal:
             Plot(
                 f"Linear probe for {name}",
                 scores,
-                y="Accuracy",
+                y_label="Accuracy",
                 caption="What can be read off linearly at each step. Judge it against step 0, the "
                 "majority class, words that the probe never saw, and a control task that gives "
                 "each word a random label.",
                 panels=("layer",),
                 references={f"{name}/majority_class": ""},
             ),
-            Plot(f"Linear probe for {name}, by label", (f"{name}/f1",), y="F1", panels=("layer",)),
+            Plot(
+                f"Linear probe for {name}, by label",
+                (f"{name}/f1",),
+                y_label="F1",
+                panels=("layer",),
+            ),
             Plot(
                 f"Linear probe for {name} at the last step",
                 (scores[0], f"{scores[0]}@first", *scores[1:], f"{name}/majority_class"),

@@ -64,12 +64,12 @@ def scales(task: Task) -> Signal:
         Plot(
             "Dimension across scales",
             ("gride",),
-            y="GRIDE dimension",
+            y_label="GRIDE dimension",
             caption="n = 1 is TwoNN. Where the lines agree, the dimension holds across scales; "
             "where n = 1 stands apart, TwoNN describes only the finest structure or noise.",
             panels=("layer",),
         ),
-        Plot("Participation ratio", ("participation_ratio",), y="Linear dimension"),
+        Plot("Participation ratio", ("participation_ratio",), y_label="Linear dimension"),
     ]
     watch = [Watch("Participation ratio", "participation_ratio", "val")]
     return Signal(

@@ -47,15 +47,18 @@ def _measure(
     threshold = (2 + 2 * settings.beta_1) / ((1 - settings.beta_1) * rate)
     flags = shared.unconverged(top.converged) | {"the dominant curvature is negative": value < 0}
     where: dict[str, Any] = {"split": "train", "flags": flags}
-    no_state, no_rate = "Adam has no saved state at this step", "set sharpness.learning_rate"
+    no_state = "Adam has no saved state at this step"
+    no_rate = (
+        "it needs Adam's state and rate; for your own checkpoints, set sharpness.learning_rate"
+    )
     return [
         Reading("preconditioned", value, residual, undefined=no_state, **where),
-        Reading("threshold", threshold, split="train", undefined=f"{no_state}, or {no_rate}"),
+        Reading("threshold", threshold, split="train", undefined=no_rate),
         Reading(
             "over_threshold",
             value / threshold,
             residual / threshold,
-            undefined=f"{no_state}, or {no_rate}",
+            undefined=no_rate,
             **where,
         ),
     ]
@@ -66,7 +69,7 @@ def sharpness(task: Task) -> Signal:
     plot = Plot(
         "Sharpness as Adam sees it",
         ("preconditioned",),
-        y="Top eigenvalue",
+        y_label="Top eigenvalue",
         caption="Above the dashed threshold, full-batch Adam on these rows would be unstable.",
         references={"threshold": ""},
         log_y=True,

@@ -56,15 +56,15 @@ def _measure(
         lambda pair: jax.lax.map(lambda reference: cka_with_error(pair[0], reference), pair[1]),
         {name: (states, references[name]) for name, states in layers.items()},
     )
-    pairs = {f"{a} ~ {b}": (layers[a], layers[b]) for a, b in itertools.combinations(layers, 2)}
+    pairs = {f"{a} and {b}": (layers[a], layers[b]) for a, b in itertools.combinations(layers, 2)}
     readings = [
-        Reading("between_layers", *result, split="val", layer=pair, undefined=_UNDEFINED)
+        Reading("cka_between_layers", *result, split="val", layer=pair, undefined=_UNDEFINED)
         for pair, result in map_layers(lambda pair: cka_with_error(*pair), pairs).items()
     ]
     for layer, result in over_time.items():
         where: dict[str, Any] = {"split": "val", "layer": layer, "undefined": _UNDEFINED}
-        readings.append(Reading("between_steps", *result, labels=steps, **where))
-        readings.append(Reading("to_final", *trees.take(result, -1), **where))
+        readings.append(Reading("cka_between_steps", *result, labels=steps, **where))
+        readings.append(Reading("cka_to_final", *trees.take(result, -1), **where))
     return readings
 
 
@@ -73,20 +73,20 @@ def similarity(task: Task) -> Signal:
     plots = [
         Plot(
             "Similarity between checkpoints",
-            ("between_steps",),
-            y="Step compared with",
+            ("cka_between_steps",),
+            y_label="Step compared with",
             caption="Debiased CKA. A phase shows as a bright block on the diagonal.",
             kind="heatmap",
             panels=("layer",),
         ),
         Plot(
             "Similarity to the last checkpoint and between layers",
-            ("to_final", "between_layers"),
-            y="CKA",
+            ("cka_to_final", "cka_between_layers"),
+            y_label="CKA",
             panels=("metric",),
         ),
     ]
-    watch = [Watch("Similarity to the end", "to_final", "val")]
+    watch = [Watch("Similarity to the end", "cka_to_final", "val")]
     return Signal(
         "similarity",
         _measure,

@@ -136,6 +136,7 @@ def episodes_of(document: Document) -> Episodes:
 
 
 def read_episodes(path: str | Path) -> Episodes:
+    """From the JSON that the Alchemy study publishes, for `alchemy_task`."""
     return episodes_of(read_document(path))
 
 
