@@ -17,6 +17,7 @@ grid() {
 probes() {
     for run in "$out"/grid/medium-none-seed*; do
         trace-jax replay "$run" --signals=probes,paper_probes,information --set=paper_probes.fit_tokens=4096
+        trace-jax report "$run"
     done
     trace-jax report "$out/grid"
 }
@@ -25,6 +26,19 @@ objectives() {
     trace-jax sweep "${flags[@]}" --grid=objective=next_token,frame --out="$out/objectives"
     trace-jax sweep "${flags[@]}" --grid=mask=inverted --out="$out/objectives"
     trace-jax report "$out/objectives"
+}
+flat() {
+    mkdir -p "$out/flat"
+    for run in "$out"/objectives/{objective=next_token,mask=inverted}-seed*; do
+        copy=$out/flat/$(basename "$run")
+        [[ -d $copy ]] || cp -r "$run" "$copy"
+        trace-jax replay "$copy" --signals=dimension --set=dimension.points=flat
+        trace-jax report "$copy"
+    done
+}
+leak() {
+    trace-jax sweep "${compact[@]}" --mask=inverted --steps=2000 --checkpoint_every=200 --early_checkpoints=2 \
+        --sizes=small,medium,large --out="$out/leak"
 }
 long() {
     trace-jax sweep "${compact[@]}" --sizes=small --checkpoint_every=2500 --early_checkpoints=5 --out="$out/long"
@@ -43,5 +57,5 @@ composition() { trace-jax sweep "${hops[@]}" --task=composition --out="$out/comp
 decomposition() { trace-jax sweep "${hops[@]}" --task=decomposition --out="$out/decomposition"; }
 
 studies=("${@:2}")
-((${#studies[@]})) || studies=(grid probes objectives long withheld plasticity composition decomposition)
+((${#studies[@]})) || studies=(grid probes objectives flat leak long withheld plasticity composition decomposition)
 for study in "${studies[@]}"; do "$study"; done

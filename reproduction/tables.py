@@ -1,6 +1,6 @@
 """The tables of docs/reproduction.md, from the runs of `run.sh`. Needs the pandas extra.
 
-python reproduction/tables.py RUNS docs/results
+python -m reproduction.tables RUNS docs/results
 """
 
 import json
@@ -14,6 +14,7 @@ import pandas as pd
 from trace_analysis import load_metrics
 
 Rows = list[dict[str, Any]]
+_PLATEAU_FROM = 5  # epochs; A and C|AB are complete by then
 
 
 def read(run: Path, name: str) -> Any:
@@ -98,6 +99,42 @@ def stages(run: Path) -> Rows:
     return [row]
 
 
+def onset(values: pd.Series, end: float) -> float | None:
+    """When a series last left its plateau, if it is still above it at `end`.
+
+    The plateau is the middle third of the time up to `end`. To leave it is to pass its median by 3
+    standard deviations, which are read from the median deviation so that spikes do not count.
+    """
+    plateau = values.loc[end / 3 : 2 * end / 3]
+    spread = 1.4826 * (plateau - plateau.median()).abs().median()
+    above = values.loc[:end] > plateau.median() + 3 * spread
+    return above[::-1].cummin()[::-1].idxmax() if above.iloc[-1] else None
+
+
+def leading_series(run: Path) -> pd.DataFrame:
+    """By epoch, at the checkpoints. Each is signed so that it rises as the plateau ends."""
+    frame, manifest = load_metrics(run), read(run, "run.json")
+    last = f"layer_{manifest['config']['layers'] - 1}"
+    watched = pd.DataFrame(
+        {
+            "B|A": series(frame, metric="B|A"),
+            "loss": -series(frame, metric="loss", split="val"),
+            "dimension_last_layer": series(frame, metric="two_nn", layer=last),
+            "dimension_mean": series(frame, metric="two_nn", layer="mean"),
+            "score": series(frame, metric="score"),
+            "trace": series(frame, metric="trace"),
+        }
+    ).dropna()
+    return watched.set_axis(watched.index / manifest["epoch_steps"])
+
+
+def onsets(run: Path) -> Rows:
+    """The plateau ends when B|A is back above chance."""
+    watched = leading_series(run).loc[_PLATEAU_FROM:]
+    end = watched.index[watched["B|A"] > 0.5][0]
+    return [{"above_chance": end} | {name: onset(watched[name], end) for name in watched}]
+
+
 def delays(run: Path) -> Rows:
     unit, study = read(run, "run.json")["epoch_steps"], read(run, "findings.json")["plasticity"]
     return [
@@ -113,7 +150,9 @@ TABLES: dict[str, list[Callable[[Path], Rows]]] = {
     "grid": [language, transitions, probes, information],
     "objectives": [language, transitions],
     "long": [language, transitions],
-    "withheld": [stages, transitions, delays],
+    "flat": [language],
+    "leak": [language],
+    "withheld": [stages, onsets, delays],
     "composition": [stages],
     "decomposition": [stages],
 }
