@@ -51,6 +51,9 @@ plasticity() {
     for seed in 1 3 4; do
         trace-jax freeze "$out/withheld/seed$seed" --at=2,16,32 --max_delay=25
     done
+    # About ten epochs before the control's last stage, as 32 is for seed 1.
+    trace-jax freeze "$out/withheld/seed3" --at=56 --max_delay=25
+    trace-jax freeze "$out/withheld/seed4" --at=76 --max_delay=25
     trace-jax report "$out/withheld"
 }
 composition() { trace-jax sweep "${hops[@]}" --task=composition --out="$out/composition"; }

@@ -32,10 +32,11 @@ def language(run: Path) -> Rows:
     row: dict[str, Any] = {}
     for metric in ("perplexity", "floor_perplexity", "token_accuracy", "exact_match", "bleu"):
         row[metric] = next(iter(series(frame, metric=metric, split="val")[::-1]), None)
+    dimension = series(frame, metric="two_nn", layer="mean")
     for name, values in (
         ("score", series(frame, signal="curvature", metric="score")),
         ("trace", series(frame, signal="curvature", metric="trace")),
-        ("dimension", series(frame, metric="two_nn", layer="mean")),
+        ("dimension", dimension),
     ):
         row |= {
             f"{name}_first": values.iloc[0],
@@ -43,6 +44,7 @@ def language(run: Path) -> Rows:
             f"{name}_peak_step": values.idxmax(),
             f"{name}_last": values.iloc[-1],
         }
+    row |= {"dimension_low": dimension.min(), "dimension_low_step": dimension.idxmin()}
     return [row | {"crossing_step": crossing["step"], "crossings": crossing["crossings"]}]
 
 
