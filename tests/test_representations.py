@@ -199,7 +199,7 @@ def test_presence_probe_learns_what_no_line_can():
         jnp.asarray(x[:1000]),
         jnp.asarray(present[:1000], float),
         key=KEY,
-        hidden=64,
+        width=64,
         learning_rate=3e-3,
     )
     assert np.all(((apply_mlp(probe, x[1000:]) > 0) == present[1000:]).mean(0) > 0.93)
