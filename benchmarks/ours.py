@@ -147,7 +147,7 @@ def _evaluation(kind: str, *, packed: bool) -> Work:
     task = alchemy_task(*generate_episodes(kind))
     config = make_config(PRESETS[f"alchemy-{kind}"].config, {}).transformer
     model = transformer(config, task.vocabulary, task.classes)
-    model = model if packed else Model(model.apply)
+    model = model if packed else Model(model.apply, model.init)
     variables = jax.jit(model.init)(jax.random.key(0))  # type: ignore[arg-type]
     chemistries = 16 if kind == "withheld" else 3
     split = task.splits["val"]
