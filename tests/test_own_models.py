@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 
 import trace_jax
 from helpers import read_rows, small_model, small_task
-from trace_analysis import Monitor, Plot, Signal, analyse
+from trace_analysis import Monitor, Plot, Signal, Study, analyse
 from trace_analysis.fingerprint import fingerprint
 from trace_data import DataError, Split, Task
 from trace_jax import Batch, TraceError, trees
@@ -313,3 +313,12 @@ def test_ordinary_mistakes_are_named(tmp_path, unrendered):
     assert "Mend the Plot" in report.read_text()
     (tmp_path / "results" / "size.jsonl").unlink()
     assert "Size" not in replay(Signal("other", norm, jit=False)).read_text()
+
+
+def test_the_default_batch_shrinks_for_long_sequences_and_a_requested_one_does_not():
+    tokens = np.zeros((8, 2048), int)
+    split = Split(tokens, tokens)
+    study = Study(trace_jax.Model(None), Task({"train": split, "val": split}), {})
+    default, _ = Signal("any", print).prepare(study, None)
+    assert len(default.inputs) == 2
+    assert len(study.batch("val", 8).inputs) == 8

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from trace_analysis.study import Study
+from trace_analysis.study import Study, bounded_batch
 from trace_jax import Model, TraceError
 from trace_jax.errors import require
 from trace_jax.model import Variables
@@ -78,7 +78,7 @@ def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
 
 
 def _validation_batch(study: Study, settings: Any) -> tuple[Any, Any]:
-    return study.batch("val", 256), settings
+    return bounded_batch(study, "val", 256), settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Signal:
             Every checkpoint gets the same batch, context and key.
         settings: a frozen dataclass, whose fields `--set` can change.
         prepare: `(study, settings)` to the batch and the context, called once. By default these are
-            256 validation examples and the settings. `study` is a `Study`.
+            up to 256 validation examples, and the settings. `study` is a `Study`.
         jit: False lets `measure` use NumPy or scikit-learn, one checkpoint at a time.
         vectorise: False keeps checkpoints out of `vmap` on a CPU, where loops of unequal length
             would wait for each other.

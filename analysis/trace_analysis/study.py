@@ -105,6 +105,11 @@ def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUN
     return Sample(data, layout, plan, batches)
 
 
+def bounded_batch(study: Study, split: str, examples: int) -> Batch:
+    """With fewer examples where sequences are so long that attention would outgrow memory."""
+    return trees.take(study.batches(split, examples, tokens=2**30), 0)
+
+
 def check_model(study: Study, variables: Variables) -> list[str]:
-    batch = study.batch("train", _PREFLIGHT_EXAMPLES)
+    batch = bounded_batch(study, "train", _PREFLIGHT_EXAMPLES)
     return preflight(study.model, variables, batch, study.task.classes)

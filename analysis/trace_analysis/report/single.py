@@ -65,7 +65,7 @@ def _settings(page: Page, run: Run) -> None:
         [
             *run.manifest["notes"],
             *(f"Skipped {name}: {why}." for name, why in run.index.skipped.items()),
-            "Settings that do not apply to this data or model are listed at their defaults.",
+            "Every setting is listed, also those that do not apply to this data or model.",
         ]
     )
     signals = {
