@@ -13,18 +13,18 @@ import numpy as np
 import trace_jax
 from benchmarks.cases import RESIDUAL, STEPS, VOCABULARY
 from benchmarks.inputs import PROBE_CLASSES, PROBE_RIDGE, Work, manifold, probe_trajectory
-from trace_analysis import signals
-from trace_analysis.meter import Meter
-from trace_analysis.study import Study
+from trace_analysis.replay.meter import Meter
+from trace_analysis.signals import registry as signals
+from trace_analysis.signals.study import Study
 from trace_data import Split, Task, alchemy_task, generate_corpus, generate_episodes, language_task
 from trace_jax import Model, trees
 from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.estimators import dimension, operators
 from trace_jax.estimators.lanczos import lanczos
 from trace_jax.estimators.probes import fit_linear_probe
-from trace_jax.optimiser import TrainConfig, initial_state
-from trace_jax.training import Lane, Trainer
-from trace_jax.transformer import TransformerConfig, transformer
+from trace_jax.models.transformer import TransformerConfig, transformer
+from trace_jax.training.loop import Lane, Trainer
+from trace_jax.training.optimiser import TrainConfig, initial_state
 from trace_launch.config import SIZES, make_config
 from trace_launch.presets import PRESETS
 

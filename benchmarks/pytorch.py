@@ -15,9 +15,10 @@ from benchmarks import ours
 from benchmarks.cases import RESIDUAL, STEPS, VOCABULARY
 from benchmarks.inputs import Work
 from trace_data import Split
-from trace_jax import sampling, trees
-from trace_jax.batching import make_layout
-from trace_jax.transformer import sinusoids, visibility
+from trace_jax import trees
+from trace_jax.batches import sampling
+from trace_jax.batches.packing import make_layout
+from trace_jax.models.transformer import sinusoids, visibility
 from trace_launch.config import SIZES
 
 PADDED_LENGTH, IGNORED = 16, -100

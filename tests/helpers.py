@@ -11,7 +11,7 @@ import numpy as np
 from trace_data import generate_corpus, language_task
 from trace_jax import trees
 from trace_jax.checkpoints.files import list_steps, read_tree
-from trace_jax.transformer import TransformerConfig, transformer
+from trace_jax.models.transformer import TransformerConfig, transformer
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "trace_launch"]

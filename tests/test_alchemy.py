@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from trace_analysis.signals.events import events, factorise
-from trace_analysis.study import Study
+from trace_analysis.signals.built_in.events import events, factorise
+from trace_analysis.signals.study import Study
 from trace_data import (
     DataError,
     Split,
@@ -18,8 +18,8 @@ from trace_data import (
 )
 from trace_data.alchemy.chemistry import STONE_SHAPE, chemistries, walks
 from trace_data.alchemy.published import episodes_json
-from trace_jax.batching import make_layout
-from trace_jax.model import PackedModel
+from trace_jax.batches.packing import make_layout
+from trace_jax.models.model import PackedModel
 
 
 def test_chemistries():

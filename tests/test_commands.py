@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import ROOT, TINY, digests, read_rows
-from trace_analysis.folder import RunFolder
+from trace_analysis.store.folder import RunFolder
 from trace_jax import trees
 from trace_jax.checkpoints.files import read_tree, stamp
 

@@ -6,7 +6,7 @@ from jax.flatten_util import ravel_pytree
 
 import trace_jax
 from helpers import planted, quadratic, small_model, small_task
-from trace_analysis.study import Study
+from trace_analysis.signals.study import Study
 from trace_jax import Batch, Model, TraceError
 from trace_jax.estimators import operators
 from trace_jax.estimators.density import histogram, quadrature, spectrum_summary

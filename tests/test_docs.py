@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from helpers import ROOT
-from trace_analysis import signals
+from trace_analysis.signals import registry as signals
 from trace_launch import flags
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

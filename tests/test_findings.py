@@ -7,7 +7,7 @@ from trace_analysis.findings.plasticity import averaged, window
 from trace_analysis.findings.seeds import across_seeds
 from trace_analysis.findings.stages import Stage, parse_stages
 from trace_analysis.findings.summary import changes, crossing
-from trace_analysis.metrics import Key, Series
+from trace_analysis.store.metrics import Key, Series
 from trace_jax import TraceError
 
 GRIDS = {

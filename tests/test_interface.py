@@ -13,7 +13,7 @@ import pytest
 import trace_analysis
 import trace_data
 import trace_jax
-from trace_analysis import signals
+from trace_analysis.signals import registry as signals
 from trace_data.storage import task_digest
 from trace_launch.flags import COMMANDS
 from trace_launch.presets import PRESETS

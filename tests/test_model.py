@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 from helpers import small_model, small_task
-from trace_analysis.study import Study, sample_of
+from trace_analysis.signals.study import Study, sample_of
 from trace_data import alchemy_task, generate_episodes
-from trace_jax import tiled_head, trees
-from trace_jax.batching import fixed_batches, make_layout
-from trace_jax.dropout import dropout
-from trace_jax.model import cross_entropy
-from trace_jax.transformer import transformer
+from trace_jax import trees
+from trace_jax.batches.packing import fixed_batches, make_layout
+from trace_jax.models import tiled_head
+from trace_jax.models.dropout import dropout
+from trace_jax.models.model import cross_entropy
+from trace_jax.models.transformer import transformer
 from trace_launch.config import make_config
 from trace_launch.presets import PRESETS
 

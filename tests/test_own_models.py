@@ -13,14 +13,14 @@ from flax.training.train_state import TrainState
 import trace_jax
 from helpers import read_rows, small_model, small_task
 from trace_analysis import Monitor, Plot, Signal, Study, analyse
-from trace_analysis.fingerprint import fingerprint
+from trace_analysis.replay.fingerprint import fingerprint
 from trace_data import DataError, Split, Task
 from trace_jax import Batch, TraceError, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint, stamp
 from trace_jax.checkpoints.trajectory import adam_in
-from trace_jax.optimiser import TrainConfig, initial_state
-from trace_jax.preflight import preflight
-from trace_jax.training import Lane, Trainer
+from trace_jax.models.preflight import preflight
+from trace_jax.training.loop import Lane, Trainer
+from trace_jax.training.optimiser import TrainConfig, initial_state
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).standard_normal((16, 3)).astype(np.float32) + 2

@@ -13,9 +13,9 @@ import pytest
 import trace_jax
 from helpers import read_rows, small_model, small_task
 from trace_analysis import Reading, Signal, analyse, load_metrics, signals, write_tensorboard
-from trace_analysis.meter import Meter
-from trace_analysis.points import PointSettings, choose_points, hidden_points
-from trace_analysis.study import Study
+from trace_analysis.replay.meter import Meter
+from trace_analysis.signals.points import PointSettings, choose_points, hidden_points
+from trace_analysis.signals.study import Study
 from trace_data import Split, Task
 from trace_jax import TraceError, Trajectory, trees
 from trace_jax.checkpoints.trajectory import AdamState

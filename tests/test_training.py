@@ -7,11 +7,12 @@ import pytest
 
 from helpers import small_model, small_task
 from trace_data import alchemy_task, generate_episodes
-from trace_jax import sampling, trees
-from trace_jax.batching import make_layout
-from trace_jax.model import cross_entropy
-from trace_jax.optimiser import TrainConfig, initial_state, learning_rate
-from trace_jax.training import Lane, Trainer
+from trace_jax import trees
+from trace_jax.batches import sampling
+from trace_jax.batches.packing import make_layout
+from trace_jax.models.model import cross_entropy
+from trace_jax.training.loop import Lane, Trainer
+from trace_jax.training.optimiser import TrainConfig, initial_state, learning_rate
 
 CONFIG = TrainConfig(16, 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
 

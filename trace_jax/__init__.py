@@ -1,14 +1,14 @@
 """Models, checkpoints and estimators, in pure JAX."""
 
-from trace_jax.adapters import from_function, from_linen, from_nnx
-from trace_jax.batching import Batch
+from trace_jax.batches.packing import Batch
 from trace_jax.checkpoints.trajectory import Trajectory, open_checkpoints
 from trace_jax.errors import TraceError
 from trace_jax.estimators.dimension import two_nn
 from trace_jax.estimators.hessian import hessian_trace, hvp, top_eigenvalues
 from trace_jax.estimators.information import mutual_information
 from trace_jax.estimators.similarity import cka
-from trace_jax.model import Model
+from trace_jax.models.adapters import from_function, from_linen, from_nnx
+from trace_jax.models.model import Model
 
 __all__ = [
     "Batch",

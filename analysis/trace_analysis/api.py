@@ -9,20 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from trace_analysis import signals as registry
-from trace_analysis.folder import RunFolder
-from trace_analysis.live import LiveLog, LiveSignals
-from trace_analysis.replay import replay
+from trace_analysis.replay.live import LiveLog, LiveSignals
+from trace_analysis.replay.loop import replay
 from trace_analysis.report import write_report
-from trace_analysis.results import Index
-from trace_analysis.signal import Signal
-from trace_analysis.study import Study, check_model
+from trace_analysis.signals import registry
+from trace_analysis.signals.signal import Signal
+from trace_analysis.signals.study import Study, check_model
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.index import Index
 from trace_data import Task
 from trace_jax import Model, Trajectory, trees
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.trajectory import adam_in, last_sound_variables, open_for
 from trace_jax.errors import require
-from trace_jax.model import Variables
+from trace_jax.models.model import Variables
 
 
 def _check_types(model: Model, task: Task) -> None:

@@ -21,7 +21,7 @@ from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.task import at_last_position
 from trace_jax import Model
 from trace_jax.errors import require, unknown
-from trace_jax.transformer import transformer
+from trace_jax.models.transformer import transformer
 from trace_launch.config import Config, DataConfig, listed
 
 

@@ -16,7 +16,7 @@ def execute(words: Sequence[str]) -> int:
     from trace_data import DataError
     from trace_jax import TraceError
     from trace_jax.errors import unknown
-    from trace_jax.training import Diverged
+    from trace_jax.training.loop import Diverged
     from trace_launch import commands, flags
     from trace_launch.help_text import help_text
 

@@ -11,19 +11,20 @@ from typing import Any, TypeVar
 import jax
 
 from trace_analysis import write_tensorboard
-from trace_analysis.files import atomic_write
-from trace_analysis.folder import RunFolder
 from trace_analysis.report import write_comparison, write_report
+from trace_analysis.store.files import atomic_write
+from trace_analysis.store.folder import RunFolder
 from trace_data.alchemy import published
 from trace_data.corpus import assign_splits, describe_corpus, json_lines
 from trace_data.corpus_readers import corpus_of
 from trace_data.files import read_document
+from trace_experiments import driver, freezing, pipeline, sweeping
+from trace_experiments.experiment import Experiment
 from trace_jax import trees
 from trace_jax.errors import require
-from trace_launch import building, driver, freezing, pipeline, sweeping
+from trace_launch import building
 from trace_launch.config import FIELDS, listed, make_config
 from trace_launch.console import say
-from trace_launch.experiment import Experiment
 from trace_launch.planning import Request, plan
 from trace_launch.presets import preset
 

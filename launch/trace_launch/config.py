@@ -10,9 +10,9 @@ from trace_data.alchemy.encoding import ENCODINGS, SUPPORT_ORDERS
 from trace_data.alchemy.episodes import MAX_HOPS
 from trace_data.language import MAX_WORDS, OBJECTIVES
 from trace_jax.errors import require, unknown
-from trace_jax.optimiser import TrainConfig
+from trace_jax.models.transformer import TransformerConfig
 from trace_jax.settings import Settings, parse_like, setting
-from trace_jax.transformer import TransformerConfig
+from trace_jax.training.optimiser import TrainConfig
 
 SIZES = {
     "small": {"layers": 1, "width": 64, "heads": 2, "ffn": 128},

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
+from trace_experiments.freezing import FreezeConfig
+from trace_experiments.sweeping import SweepConfig
 from trace_jax import TraceError
 from trace_jax.errors import unknown
 from trace_jax.settings import parse_like
 from trace_launch import commands
 from trace_launch.config import FIELDS, SECTIONS
-from trace_launch.freezing import FreezeConfig
-from trace_launch.sweeping import SweepConfig
 
 
 class Flag(NamedTuple):

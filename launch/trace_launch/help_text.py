@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from trace_analysis import signals
+from trace_analysis.signals import registry as signals
 from trace_launch.flags import COMMANDS, Flag, flags_of, usage
 from trace_launch.presets import PRESETS
 

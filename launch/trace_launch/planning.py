@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 
 import jax
 
-from trace_analysis import signals as registry
 from trace_analysis.findings.stages import parse_stages
-from trace_analysis.folder import RunFolder
-from trace_analysis.results import Index
-from trace_analysis.study import Study, check_model
+from trace_analysis.signals import registry
+from trace_analysis.signals.study import Study, check_model
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.index import Index
 from trace_data import Task
-from trace_jax import sampling, trees
-from trace_jax.batching import make_layout
+from trace_experiments.experiment import Experiment, check_same, initial_variables
+from trace_jax import trees
+from trace_jax.batches import sampling
+from trace_jax.batches.packing import make_layout
 from trace_jax.checkpoints.trajectory import last_sound_variables, open_for
 from trace_jax.errors import require
-from trace_jax.model import is_packed
+from trace_jax.models.model import is_packed
 from trace_launch import building
 from trace_launch.config import FIELDS, Config, DataConfig, make_config
-from trace_launch.experiment import Experiment, check_same, initial_variables
 from trace_launch.presets import preset
 
 

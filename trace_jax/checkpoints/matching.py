@@ -9,7 +9,7 @@ import numpy as np
 
 from trace_jax import trees
 from trace_jax.errors import require, unknown
-from trace_jax.model import Variables
+from trace_jax.models.model import Variables
 from trace_jax.trees import Tree
 
 Parts = tuple[str, ...]

@@ -11,7 +11,7 @@ import jax
 from trace_jax.checkpoints import files
 from trace_jax.checkpoints.matching import find_second_moment, find_variables
 from trace_jax.errors import TraceError, require
-from trace_jax.model import Model, Variables
+from trace_jax.models.model import Model, Variables
 from trace_jax.trees import Tree
 
 

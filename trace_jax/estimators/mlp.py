@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from trace_jax.dropout import dropout
+from trace_jax.models.dropout import dropout
 
 Layers = list[tuple[jax.Array, jax.Array]]
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from trace_jax.batching import split_evenly
-from trace_jax.dropout import mix
+from trace_jax.batches.packing import split_evenly
+from trace_jax.models.dropout import mix
 
 _BLOCK_DISTANCES = 2**20
 _GROUP = 16

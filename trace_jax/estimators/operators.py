@@ -9,10 +9,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from trace_jax import trees
-from trace_jax.batching import Batch
+from trace_jax.batches.packing import Batch
 from trace_jax.estimators import Matvec
 from trace_jax.estimators.hessian import linearised
-from trace_jax.model import Model, Variables, weighted_sum
+from trace_jax.models.model import Model, Variables, weighted_sum
 from trace_jax.trees import Tree
 
 OPERATORS = ("hessian", "gauss_newton")

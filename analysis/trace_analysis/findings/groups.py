@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trace_analysis.findings.seeds import seed_error
-from trace_analysis.metrics import Metrics, Series
-from trace_analysis.run import Run
+from trace_analysis.store.metrics import Metrics, Series
+from trace_analysis.store.stored_run import Run
 
 # A name for a choice describes a group better than the numbers that follow from it.
 _NAMED_FIRST = ("size", "ablation", "task", "hops", "objective", "mask")

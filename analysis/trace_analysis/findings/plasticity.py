@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from trace_analysis.files import read_json
 from trace_analysis.findings.stages import Stage
-from trace_analysis.folder import RunFolder
-from trace_analysis.metrics import Metrics, Series
-from trace_analysis.run import Run
+from trace_analysis.store.files import read_json
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.metrics import Metrics, Series
+from trace_analysis.store.stored_run import Run
 
 
 def joined(parent: Metrics, fork: Metrics, fork_step: int) -> Metrics:

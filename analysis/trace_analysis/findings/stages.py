@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.metrics import Key, Metrics
-from trace_analysis.results import Index
+from trace_analysis.store.index import Index
+from trace_analysis.store.metrics import Key, Metrics
 from trace_jax import TraceError
 
 THRESHOLD, PATIENCE = 0.95, 3

@@ -7,8 +7,8 @@ import numpy as np
 from trace_analysis.findings.change_points import change_points
 from trace_analysis.findings.plasticity import plasticity
 from trace_analysis.findings.stages import stages_of
-from trace_analysis.metrics import Key, Series
-from trace_analysis.run import Run
+from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.stored_run import Run
 
 CURVATURE = Key("curvature", "score", "train")
 DIMENSION = Key("dimension", "two_nn", "val", "mean")

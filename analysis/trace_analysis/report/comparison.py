@@ -9,17 +9,17 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from trace_analysis.files import write_json
 from trace_analysis.findings.groups import Group, group_runs, mean_over_seeds
 from trace_analysis.findings.seeds import across_seeds, seed_error
 from trace_analysis.findings.summary import CURVATURE, DIMENSION, NORMALISATION, crossing, summarise
-from trace_analysis.folder import RunFolder
-from trace_analysis.metrics import Key, Metrics
 from trace_analysis.report import overview, prose, style
 from trace_analysis.report.page import Cell, Page
 from trace_analysis.report.plots import add_plot
 from trace_analysis.report.windows import add_windows
-from trace_analysis.run import Run
+from trace_analysis.store.files import write_json
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.stored_run import Run
 from trace_jax.errors import require
 
 _HEADLINE = ("exact_match", "token_accuracy", "bleu", "perplexity")

@@ -10,9 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from trace_analysis.findings.summary import CURVATURE, DIMENSION
-from trace_analysis.metrics import Key, Metrics
 from trace_analysis.report import style
 from trace_analysis.report.style import Timeline
+from trace_analysis.store.metrics import Key, Metrics
 
 _RISE, _FALL = style.COLOURS[4], style.COLOURS[5]
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from trace_analysis.export import write_table
-from trace_analysis.files import atomic_write
 from trace_analysis.report.style import number
+from trace_analysis.store.export import write_table
+from trace_analysis.store.files import atomic_write
 
 _DPI = 170
 _CSS = """

@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from trace_analysis.metrics import Key, Metrics
 from trace_analysis.report import style
 from trace_analysis.report.page import Cell, Page
 from trace_analysis.report.style import Timeline
-from trace_analysis.signal import Plot
-from trace_analysis.signals import BUILT_IN
+from trace_analysis.signals.registry import BUILT_IN
+from trace_analysis.signals.signal import Plot
+from trace_analysis.store.metrics import Key, Metrics
 
 _MAX_LINES, _MAX_PANELS = 16, 24
 _COLUMNS = ("metric", "split", "layer", "label")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.findings.change_points import MIN_FLANK
-from trace_analysis.metrics import Key
 from trace_analysis.report.style import number
-from trace_analysis.run import Run
+from trace_analysis.store.metrics import Key
+from trace_analysis.store.stored_run import Run
 
 _MAX_TRANSITIONS = 6
 _LOSS = Key("performance", "loss", "val")

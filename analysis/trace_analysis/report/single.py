@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from trace_analysis.export import write_csv
-from trace_analysis.files import write_json
 from trace_analysis.findings.summary import summarise
-from trace_analysis.folder import RunFolder
 from trace_analysis.report import overview, prose, style
 from trace_analysis.report.page import Page
 from trace_analysis.report.plots import add_plot
 from trace_analysis.report.windows import add_windows
-from trace_analysis.run import Run
+from trace_analysis.store.export import write_csv
+from trace_analysis.store.files import write_json
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import Run
 
 
 def _crossing_caption(run: Run, crossing: dict[str, Any]) -> str:

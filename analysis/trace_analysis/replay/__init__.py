@@ -1,0 +1,1 @@
+"""Measuring signals, on saved checkpoints or while a model trains."""

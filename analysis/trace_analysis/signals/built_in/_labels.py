@@ -1,0 +1,71 @@
+"""What the probes share: the labelled tokens that they are fitted and scored on."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trace_analysis.signals.points import Points, hidden_names, in_sample_order, token_points
+from trace_analysis.signals.signal import Unavailable
+from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
+from trace_data import Task
+from trace_jax.models.model import is_packed
+from trace_jax.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSettings(Settings):
+    fit_tokens: int = setting(2048, "Labelled training tokens to fit on.", least=2)
+    test_tokens: int = setting(2048, "Labelled validation tokens to score on.", least=2)
+
+
+class Tokens(NamedTuple):
+    sample: Sample
+    places: np.ndarray  # [N], flat indices of hidden states
+    points: Points
+
+    @property
+    def cells(self) -> np.ndarray:
+        return self.sample.cells.flat[self.places]
+
+    @property
+    def examples(self) -> np.ndarray:
+        return self.sample.examples.flat[self.places]
+
+    def labels(self, annotation: str) -> np.ndarray:
+        return at_cells(self.sample.split.annotations[annotation], self.cells)
+
+
+def annotations(task: Task) -> list[str]:
+    train, val = (task.splits[split].annotations for split in ("train", "val"))
+    names = [name for name in train if name in val and min(train[name].max(), val[name].max()) >= 0]
+    if not names:
+        raise Unavailable("the data has no word labels to probe for")
+    return names
+
+
+def labelled_tokens(study: Study, split: str, count: int) -> Tokens:
+    """From whole sentences of one split, so that none is both fitted and scored on."""
+    hidden_names(study)
+    data = study.task.splits[split]
+    labelled = np.max([data.annotations[name] for name in annotations(study.task)], axis=0)
+    per_example = np.count_nonzero(labelled >= 0) / len(data)
+    if not is_packed(study.model):
+        per_example /= max(1, data.branches.max())
+    sample = sample_of(study, split, int(1.2 * count / per_example) + 8)
+    places = in_sample_order(sample, at_cells(labelled, sample.cells) >= 0)[:count]
+    return Tokens(sample, places, token_points(sample, places))
+
+
+def detection_scores(said: jax.Array, true: jax.Array) -> dict[str, jax.Array]:
+    """For each label, from [N, C] booleans. NaN where a denominator is empty."""
+    hits = jnp.sum(said & true, 0)
+    return {
+        "count": true.sum(0),
+        "accuracy": jnp.mean(said == true, 0),
+        "precision": hits / said.sum(0),
+        "recall": hits / true.sum(0),
+        "f1": 2 * hits / (said.sum(0) + true.sum(0)),
+    }

@@ -1,0 +1,163 @@
+"""TRACE's probes (B.6, B.7): MLPs fitted on the last checkpoint and applied to every one.
+
+Each position is asked which labels occur anywhere in its sentence. The control is fitted in the
+same way on the first checkpoint.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trace_analysis.signals.built_in._labels import (
+    Tokens,
+    TokenSettings,
+    annotations,
+    detection_scores,
+    labelled_tokens,
+)
+from trace_analysis.signals.points import Points, hidden_points, map_layers, states_of
+from trace_analysis.signals.signal import Plot, Reading, Signal, Unavailable, Watch, evenly_spread
+from trace_analysis.signals.study import Study, at_cells
+from trace_data import Task
+from trace_jax import Model
+from trace_jax.estimators import ratio
+from trace_jax.estimators.mlp import apply_mlp
+from trace_jax.estimators.probes import fit_presence_probe
+from trace_jax.models.model import Variables
+from trace_jax.settings import setting
+
+_UNDEFINED = "the label never occurs or is never predicted"
+
+
+@dataclasses.dataclass(frozen=True)
+class PaperProbeSettings(TokenSettings):
+    fit_tokens: int = setting(16_384, "Labelled training tokens to fit on.", least=2)
+    epochs: int = setting(30, "Passes over them.", least=1)
+    width: int = setting(256, "Width of the probe.", least=1)
+    dropout: float = setting(0.5, "The probe's dropout rate.", least=0, below=1)
+    learning_rate: float = setting(1e-4, "The probe's Adam rate.", above=0)
+
+
+def _anchors(steps: Sequence[int], settings: PaperProbeSettings) -> list[int]:
+    return evenly_spread(steps, 2)
+
+
+def _present(tokens: Tokens, annotation: str, classes: int) -> np.ndarray:
+    """[N, C]: whether each label occurs in each token's sentence."""
+    sample = tokens.sample
+    labels = at_cells(sample.split.annotations[annotation], sample.cells)
+    occurs = np.zeros((sample.examples.max() + 1, classes), bool)
+    occurs[sample.examples[labels >= 0], labels[labels >= 0]] = True
+    return occurs[tokens.examples]
+
+
+def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
+    fit = labelled_tokens(study, "train", settings.fit_tokens)
+    test = labelled_tokens(study, "val", settings.test_tokens)
+    states, options = states_of(study, fit.points), dataclasses.asdict(settings)
+    options = {name: options[name] for name in ("epochs", "width", "dropout", "learning_rate")}
+
+    @jax.jit
+    def fit_layers(layers: Any, present: jax.Array) -> Any:
+        return map_layers(
+            lambda x: fit_presence_probe(x, present, key=jax.random.key(0), **options), layers
+        )
+
+    first, last = (states(study.anchors[pick(study.anchors)]()) for pick in (min, max))
+    context = {}
+    for name in annotations(study.task):
+        labels = tuple(study.task.labels[name])
+        present = _present(fit, name, len(labels)).astype(np.float32)
+        fitted = fit_layers(last, present), fit_layers(first, present)
+        context[name] = labels, _present(test, name, len(labels)), *fitted
+    return test.points, (context, test.examples, int(test.examples.max()) + 1)
+
+
+def _measure(
+    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+) -> list[Reading]:
+    (fitted, sentence, sentences), readings = context, []
+    layers = hidden_points(model, variables, points)
+
+    def by_sentence(values: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(values, sentence, sentences)
+
+    for name, (labels, present, probes, controls) in fitted.items():
+        where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _UNDEFINED}
+        always = detection_scores(jnp.ones_like(present), present)["f1"]
+        readings.append(Reading(f"{name}/always_yes_f1", always, **where))
+        beliefs = map_layers(
+            lambda entry: [jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:]],
+            {layer: (states, probes[layer], controls[layer]) for layer, states in layers.items()},
+        )
+        for layer, (belief, control) in beliefs.items():
+            for metric, values in (("confidence", belief), ("control_confidence", control)):
+                mean = ratio(by_sentence(values), by_sentence(jnp.ones_like(values)))
+                readings.append(Reading(f"{name}/{metric}", *mean, layer=layer, **where))
+            scores = detection_scores(belief > 0.5, present)
+            scores["control_f1"] = detection_scores(control > 0.5, present)["f1"]
+            readings += [Reading(f"{name}/{m}", v, layer=layer, **where) for m, v in scores.items()]
+            overall = ratio(
+                by_sentence(jnp.mean((belief > 0.5) == present, 1)),
+                by_sentence(jnp.ones(len(belief))),
+            )
+            readings.append(Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer))
+    return readings
+
+
+def paper_probes(task: Task) -> Signal:
+    """TRACE's MLP probes. Fitted once, about 10 s for each layer and annotation; then cheap."""
+    if task.splits["val"].branches.max() > 0:
+        raise Unavailable("its labels describe whole sentences, and this task has none; use probes")
+    plots, watch = [], []
+    for name in annotations(task):
+        columns = (
+            "count",
+            "accuracy",
+            "precision",
+            "recall",
+            "f1",
+            "control_f1@first",
+            "always_yes_f1",
+        )
+        plots += [
+            Plot(
+                f"Probe confidence for {name}",
+                (f"{name}/confidence",),
+                y_label="Mean confidence",
+                caption="TRACE's probe, fitted on the last checkpoint: it shows how far each "
+                "step's states agree with the final ones, not what could be read from them then. "
+                "Each position is asked about its whole sentence, "
+                "so rare labels are seldom predicted.",
+                panels=("layer",),
+                compare=True,
+            ),
+            Plot(
+                f"Probe confidence for {name}, control",
+                (f"{name}/control_confidence",),
+                y_label="Mean confidence",
+                caption="The same probe fitted on the first checkpoint, which at step 0 "
+                "is untrained.",
+                panels=("layer",),
+            ),
+            Plot(
+                f"TRACE's probe for {name} at the last step",
+                [f"{name}/{column}" for column in columns],
+                kind="table",
+                panels=("layer",),
+            ),
+        ]
+        watch.append(Watch(f"TRACE's probe for {name}", f"{name}/mean_accuracy", "val"))
+    return Signal(
+        "paper_probes",
+        _measure,
+        settings=PaperProbeSettings(),
+        prepare=_prepare,
+        anchors=_anchors,
+        plots=plots,
+        watch=watch,
+    )

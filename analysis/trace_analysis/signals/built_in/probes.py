@@ -1,0 +1,137 @@
+"""Linear probes refitted at each checkpoint on each token's own label, with their baselines."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trace_analysis.signals.built_in._labels import (
+    Tokens,
+    TokenSettings,
+    annotations,
+    detection_scores,
+    labelled_tokens,
+)
+from trace_analysis.signals.points import Points, hidden_points, map_layers
+from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.study import Study
+from trace_data import Task
+from trace_jax import Model
+from trace_jax.estimators import proportion
+from trace_jax.estimators.probes import fit_linear_probe
+from trace_jax.models.model import Variables
+from trace_jax.settings import setting
+
+_UNDEFINED = "no validation token of this kind"
+
+
+@dataclasses.dataclass(frozen=True)
+class ProbeSettings(TokenSettings):
+    ridge: float = setting(
+        1e-3, "L2 penalty beside the mean loss, on standardised states.", above=0
+    )
+
+
+class _Labels(NamedTuple):
+    names: tuple[str, ...]
+    fit: np.ndarray  # [2, N]: the true labels and the control task's; -1 is unknown
+    test: np.ndarray
+    unseen: np.ndarray  # [N], validation tokens whose word the probe was not fitted on
+
+
+def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels:
+    inputs = np.concatenate([t.sample.layout.table.inputs[t.cells] for t in (fit, test)])
+    _, words = np.unique(inputs.reshape(len(inputs), -1), axis=0, return_inverse=True)
+    true = np.concatenate([fit.labels(annotation), test.labels(annotation)])
+    # Hewitt and Liang's control: each word type gets one label, drawn with the true frequencies.
+    drawn = np.random.default_rng(0).choice(
+        true[true >= 0] if true.max() >= 0 else [-1], words.max() + 1
+    )
+    both, cut = np.stack([true, np.where(true >= 0, drawn[words], -1)]), len(fit.places)
+    unseen = ~np.isin(words[cut:], words[:cut][true[:cut] >= 0])
+    return _Labels(tuple(study.task.labels[annotation]), both[:, :cut], both[:, cut:], unseen)
+
+
+def _prepare(study: Study, settings: ProbeSettings) -> tuple[tuple[Points, Points], Any]:
+    fit = labelled_tokens(study, "train", settings.fit_tokens)
+    test = labelled_tokens(study, "val", settings.test_tokens)
+    labels = {name: _labels(study, name, fit, test) for name in annotations(study.task)}
+    return (fit.points, test.points), (labels, settings.ridge)
+
+
+def _readings(
+    name: str, labels: _Labels, layers: dict[str, Any], ridge: float
+) -> Iterator[Reading]:
+    classes, known = len(labels.names), labels.test[0] >= 0
+
+    def fit_and_predict(states: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        probes = jax.vmap(lambda y: fit_linear_probe(states[0], y, classes, ridge=ridge))(
+            labels.fit
+        )
+        return jax.vmap(lambda probe: probe.logits(states[1]).argmax(-1))(probes), probes.converged
+
+    def accuracy(metric: str, right: jax.Array, among: jax.Array, **where: Any) -> Reading:
+        share = proportion(jnp.sum(right & among), among.sum())
+        return Reading(f"{name}/{metric}", *share, split="val", undefined=_UNDEFINED, **where)
+
+    majority = jax.nn.one_hot(labels.fit[0], classes).sum(0).argmax()
+    yield accuracy("majority_class", labels.test[0] == majority, known)
+    for layer, (predicted, converged) in map_layers(fit_and_predict, layers).items():
+        right = predicted == labels.test
+        flags = [{"unconverged: raise ridge": ~done} for done in converged]
+        yield accuracy("accuracy", right[0], known, layer=layer, flags=flags[0])
+        yield accuracy("unseen_words", right[0], known & labels.unseen, layer=layer, flags=flags[0])
+        yield accuracy("control_task", right[1], known, layer=layer, flags=flags[1])
+        said, true = (
+            (y[0, :, None] == jnp.arange(classes)) & known[:, None]
+            for y in (predicted, labels.test)
+        )
+        f1 = detection_scores(said, true)["f1"]
+        yield Reading(
+            f"{name}/f1", f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED
+        )
+
+
+def _measure(
+    model: Model, variables: Variables, points: Any, context: Any, key: jax.Array
+) -> list[Reading]:
+    (fit, test), (labels, ridge) = (hidden_points(model, variables, p) for p in points), context
+    layers = {layer: (fit[layer], test[layer]) for layer in fit}
+    return [r for name in labels for r in _readings(name, labels[name], layers, ridge)]
+
+
+def probes(task: Task) -> Signal:
+    """Linear probes refitted at each checkpoint. Two fits for each layer and annotation."""
+    plots, watch = [], []
+    for name in annotations(task):
+        scores = [f"{name}/{metric}" for metric in ("accuracy", "unseen_words", "control_task")]
+        plots += [
+            Plot(
+                f"Linear probe for {name}",
+                scores,
+                y_label="Accuracy",
+                caption="What can be read off linearly at each step. Judge it against step 0, the "
+                "majority class, words that the probe never saw, and a control task that gives "
+                "each word a random label.",
+                panels=("layer",),
+                references={f"{name}/majority_class": ""},
+            ),
+            Plot(
+                f"Linear probe for {name}, by label",
+                (f"{name}/f1",),
+                y_label="F1",
+                panels=("layer",),
+            ),
+            Plot(
+                f"Linear probe for {name} at the last step",
+                (scores[0], f"{scores[0]}@first", *scores[1:], f"{name}/majority_class"),
+                kind="table",
+            ),
+        ]
+        watch.append(Watch(f"Probe for {name}", scores[0], "val"))
+    return Signal(
+        "probes", _measure, settings=ProbeSettings(), prepare=_prepare, plots=plots, watch=watch
+    )

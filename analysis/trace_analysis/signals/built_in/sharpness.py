@@ -1,0 +1,87 @@
+"""Sharpness as Adam sees it, beside its stability threshold (Cohen et al. 2022).
+
+With P = sqrt(v) + epsilon, Adam is stable on a quadratic while the top eigenvalue of P^-1 H stays
+below (2 + 2 beta_1) / ((1 - beta_1) rate).
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from trace_analysis.signals.built_in import _curvature as shared
+from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_data import Task
+from trace_jax import Batch, Model
+from trace_jax.estimators import operators
+from trace_jax.models.model import Variables
+from trace_jax.settings import setting
+from trace_jax.training import optimiser
+
+
+@dataclasses.dataclass(frozen=True)
+class SharpnessSettings(shared.LanczosSettings):
+    k: int = setting(2, "Eigenvalues of largest magnitude, of which the highest is taken.", least=1)
+    learning_rate: float = setting(0.0, "The rate, for checkpoints that do not record it.", least=0)
+    beta_1: float = setting(optimiser.BETA_1, "Adam's momentum.", least=0, below=1)
+    beta_2: float = setting(
+        optimiser.BETA_2, "Adam's decay of squared gradients.", least=0, below=1
+    )
+    epsilon: float = setting(optimiser.EPSILON, "Adam's epsilon.", above=0)
+
+
+def _measure(
+    model: Model, variables: Variables, batches: Batch, settings: SharpnessSettings, key: jax.Array
+) -> list[Reading]:
+    adam, variables = variables["adam"], {k: v for k, v in variables.items() if k != "adam"}
+    known = adam["saved"] & (adam["step"] > 0)
+    moment = ravel_pytree(adam["second_moment"])[0] / (1 - settings.beta_2 ** adam["step"])
+    # P^-1 H is not symmetric, but has the eigenvalues of P^-1/2 H P^-1/2.
+    scale = jnp.where(known, (jnp.sqrt(moment) + settings.epsilon) ** -0.5, 0)
+    gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
+    top = shared.eigenpairs(lambda v: scale * matvec(scale * v), gradient, settings, key)
+    highest = top.values.argmax()
+    value, residual = jnp.where(known, top.values[highest], jnp.nan), top.residuals[highest]
+    rate = settings.learning_rate or adam["learning_rate"]
+    threshold = (2 + 2 * settings.beta_1) / ((1 - settings.beta_1) * rate)
+    flags = shared.unconverged(top.converged) | {"the dominant curvature is negative": value < 0}
+    where: dict[str, Any] = {"split": "train", "flags": flags}
+    no_state = "Adam has no saved state at this step"
+    no_rate = (
+        "it needs Adam's state and rate; for your own checkpoints, set sharpness.learning_rate"
+    )
+    return [
+        Reading("preconditioned", value, residual, undefined=no_state, **where),
+        Reading("threshold", threshold, split="train", undefined=no_rate),
+        Reading(
+            "over_threshold",
+            value / threshold,
+            residual / threshold,
+            undefined=no_rate,
+            **where,
+        ),
+    ]
+
+
+def sharpness(task: Task) -> Signal:
+    """Adam's preconditioned sharpness. About 25 products; needs states (see --state_every)."""
+    plot = Plot(
+        "Sharpness as Adam sees it",
+        ("preconditioned",),
+        y_label="Top eigenvalue",
+        caption="Above the dashed threshold, full-batch Adam on these rows would be unstable.",
+        references={"threshold": ""},
+        log_y=True,
+    )
+    return Signal(
+        "sharpness",
+        _measure,
+        settings=SharpnessSettings(),
+        prepare=shared.prepare,
+        vectorise=False,
+        needs_adam=True,
+        plots=[plot],
+        watch=[Watch("Adam's sharpness", "preconditioned", "train")],
+    )

@@ -1,0 +1,193 @@
+"""Hidden states as points [N, D], for the signals that read representations."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trace_analysis.signals.signal import Unavailable
+from trace_analysis.signals.study import Sample, Study, sample_of
+from trace_jax import Batch, Model, trees
+from trace_jax.models.model import Variables
+from trace_jax.settings import Settings, setting
+
+POINT_KINDS = ("auto", "sentence", "token", "scored", "flat")
+_MANTISSA_BITS = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class PointSettings(Settings):
+    examples: int = setting(2500, "Validation examples to read.", least=1)
+    max_points: int = setting(2500, "Points to keep.", least=4)
+    points: str = setting(
+        "auto",
+        "A point is a 'sentence' (mean of its real tokens), a 'token', a 'scored' token, or a "
+        "sentence laid 'flat' with zeros for padding. 'auto' is scored for Alchemy, else sentence.",
+        choices=POINT_KINDS,
+    )
+
+
+class Points(NamedTuple):
+    """Hidden state j of batch m is added to part `owners[m, j]`. `parts` parts make a point."""
+
+    batches: Batch
+    owners: np.ndarray  # [M, n]; one past the last part for a state that is not used
+    scale: np.ndarray  # [N * parts], one over the number of states in each part
+    parts: int = 1
+
+
+def hidden_names(study: Study) -> list[str]:
+    batch = study.batch("val", 1)
+    hidden = jax.eval_shape(
+        lambda v: OrderedDict(study.model.apply(v, batch.inputs, None)[1]), study.like
+    )
+    if not hidden:
+        raise Unavailable("the model names no hidden states; give its adapter hidden=[...]")
+    return list(hidden)
+
+
+def _points(sample: Sample, owners: np.ndarray, count: int, parts: int = 1) -> Points:
+    owners = np.where((owners >= 0) & (owners < count * parts), owners, count * parts)
+    sizes = np.bincount(owners.reshape(-1), minlength=count * parts + 1)[:-1]
+    needed = (owners < count * parts).any(1)
+    scale = 1 / np.maximum(sizes, 1).astype(np.float32)
+    return Points(trees.take(sample.batches, needed), owners[needed].astype(np.int32), scale, parts)
+
+
+def in_sample_order(sample: Sample, wanted: np.ndarray) -> np.ndarray:
+    """Flat indices of the `wanted` [M, n] real tokens, by example and then by position."""
+    places = np.flatnonzero(wanted & (sample.cells >= 0))
+    return places[np.lexsort((sample.cells.flat[places], sample.examples.flat[places]))]
+
+
+def token_points(sample: Sample, places: np.ndarray) -> Points:
+    owners = np.full(sample.cells.shape, -1)
+    owners.flat[places] = np.arange(len(places))
+    return _points(sample, owners, len(places))
+
+
+def _prefix_ids(sample: Sample) -> np.ndarray:
+    """[M, n]: equal for tokens that end equal prefixes of their examples."""
+    table, ids = sample.layout.table, np.full(sample.cells.shape, -1)
+    seen: dict[tuple[int, bytes], int] = {}
+    trunk = before = -1
+    for place in in_sample_order(sample, sample.cells >= 0):
+        cell = sample.cells.flat[place]
+        if table.positions[cell] == 0:
+            before = -1
+        elif table.branches[cell] != table.branches[cell - 1]:
+            before = trunk
+        before = ids.flat[place] = seen.setdefault(
+            (before, table.inputs[cell].tobytes()), len(seen)
+        )
+        trunk = before if table.branches[cell] == 0 else trunk
+    return ids
+
+
+def _first_distinct(ids: np.ndarray, most: int) -> tuple[np.ndarray, int]:
+    """Where the first `most` distinct ids stand, and how many repeats were passed on the way."""
+    first = np.sort(np.unique(ids, return_index=True)[1])
+    read = int(first[most]) if len(first) > most else len(ids)
+    return first[:most], read - len(first[:most])
+
+
+def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, int]:
+    """The points, their kind, and how many were left out because their input repeats another's.
+
+    Equal inputs give states that differ only by rounding, which would pass for very near
+    neighbours.
+    """
+    hidden_names(study)
+    sample, kind = sample_of(study, "val", settings.examples), settings.points
+    if kind == "auto":
+        kind = "scored" if sample.split.branches.max() > 0 else "sentence"
+    prefixes = _prefix_ids(sample)
+    if kind in ("token", "scored"):
+        scored = sample.layout.table.weights[sample.cells] > 0
+        places = in_sample_order(sample, scored | (kind == "token"))
+        first, repeats = _first_distinct(prefixes.flat[places], settings.max_points)
+        return token_points(sample, places[first]), kind, repeats
+    places = in_sample_order(sample, sample.cells >= 0)
+    ends = places[np.diff(sample.examples.flat[places], append=-1) != 0]
+    first, repeats = _first_distinct(prefixes.flat[ends], settings.max_points)
+    number = np.full(len(ends) + 1, -1)
+    number[first] = np.arange(len(first))
+    owners, parts = number[sample.examples], 1
+    if kind == "flat":
+        offsets = np.zeros(owners.shape, int)
+        examples = sample.examples.flat[places]
+        offsets.flat[places] = np.arange(len(places)) - np.searchsorted(examples, examples)
+        parts = int(offsets.max()) + 1
+        owners = np.where(owners >= 0, owners * parts + offsets, -1)
+    return _points(sample, owners, len(first), parts), kind, repeats
+
+
+def _summable(x: jax.Array, largest: jax.Array, terms: Any) -> jax.Array:
+    """`x` rounded just enough that a sum of `terms` values of up to `largest` is exact.
+
+    Its order then cannot matter. Without positions, the same words in another order would differ
+    only by rounding, and pass for very near neighbours.
+    """
+    carry = jnp.frexp(jnp.float32(terms) - 1)[1]
+    exponent = (jnp.frexp(largest)[1] + carry - _MANTISSA_BITS).clip(-126, 127)
+    unit = jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)  # 2 ** exponent
+    return jnp.round(x / unit) * unit
+
+
+def _by_token(state: jax.Array, tokens: int) -> jax.Array:
+    """[tokens, D]. Any axes between a state's tokens and its features are averaged."""
+    x = state.reshape(tokens, -1, state.shape[-1]).astype(jnp.float32)
+    if x.shape[1] > 1:
+        x = _summable(x, jnp.abs(x).max(1, keepdims=True), x.shape[1])
+    return x.mean(1)
+
+
+def hidden_points(
+    model: Model, variables: Variables, points: Points
+) -> OrderedDict[str, jax.Array]:
+    """Each layer's points."""
+    sizes = jnp.round(1 / jnp.append(points.scale, 1))
+
+    def states(batch: Batch) -> OrderedDict[str, jax.Array]:
+        hidden = model.apply(variables, batch.inputs, None)[1]
+        return OrderedDict((name, _by_token(x, batch.real.size)) for name, x in hidden.items())
+
+    def add(sums: Any, chunk: tuple[Batch, Any]) -> tuple[Any, None]:
+        batch, owners = chunk
+
+        def added(total: jax.Array, x: jax.Array) -> jax.Array:
+            largest = jax.ops.segment_max(jnp.abs(x), owners, len(sizes))[owners]
+            return total.at[owners].add(_summable(x, largest, sizes[owners, None]), mode="drop")
+
+        return jax.tree.map(added, sums, states(batch)), None
+
+    shapes = jax.eval_shape(states, trees.take(points.batches, 0))
+    zeros = jax.tree.map(lambda x: jnp.zeros((len(points.scale), x.shape[1]), x.dtype), shapes)
+    sums, _ = jax.lax.scan(add, zeros, (points.batches, points.owners))
+    count = len(points.scale) // points.parts
+    return jax.tree.map(lambda total: (total * points.scale[:, None]).reshape(count, -1), sums)
+
+
+def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dict[Any, Any]:
+    """`function` of each entry, under one `vmap` for all the entries of a shape."""
+    groups: dict[str, list[Any]] = {}
+    for name, value in layers.items():
+        groups.setdefault(str(jax.tree.map(jnp.shape, value)), []).append(name)
+    results: dict[Any, Any] = {}
+    for names in groups.values():
+        stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *(layers[name] for name in names))
+        mapped = jax.vmap(function)(stacked)
+        results |= {name: trees.take(mapped, index) for index, name in enumerate(names)}
+    return {name: results[name] for name in layers}
+
+
+def states_of(study: Study, points: Points) -> Callable[[Variables], OrderedDict[str, jax.Array]]:
+    """`hidden_points` compiled, for the anchors that a signal reads while it prepares."""
+    compiled = jax.jit(
+        lambda v, *arrays: hidden_points(study.model, v, Points._make([*arrays, points.parts]))
+    )
+    return lambda variables: compiled(variables, *points[:3])

@@ -1,0 +1,1 @@
+"""The only code that knows a run folder's paths, schemas and keys."""

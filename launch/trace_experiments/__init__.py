@@ -1,0 +1,1 @@
+"""Training, resuming, sweeping and freezing."""

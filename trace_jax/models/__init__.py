@@ -1,0 +1,1 @@
+"""Models: what one is, adapters for yours, their preflight, and our transformer."""
