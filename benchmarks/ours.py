@@ -24,7 +24,8 @@ from trace_jax.estimators.lanczos import lanczos
 from trace_jax.estimators.probes import fit_linear_probe
 from trace_jax.models.transformer import TransformerConfig, transformer
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.optimiser import TrainConfig, initial_state
+from trace_jax.training.optimiser import OptimiserConfig, named_optimiser
+from trace_jax.training.updates import Updater
 from trace_launch.config import SIZES, make_config
 from trace_launch.presets import PRESETS
 
@@ -57,12 +58,20 @@ def matrix_product() -> Work:
     return lambda: [float(product(matrix).block_until_ready().size * 2 * 2048)]
 
 
+def _trainer(size: str) -> tuple[Trainer, Any]:
+    """With the state at step 0."""
+    study, variables = language_study(size)
+    updater = Updater(named_optimiser(OptimiserConfig()), variables["params"])
+    trainer = Trainer(study.model, study.task.splits["train"], updater, batch_size=128)
+    return trainer, updater.initial_state(variables)
+
+
 def steps(size: str) -> Work:
     """The answer, as for PyTorch, is the loss at step 0 on one batch with dropout off."""
     study, variables = language_study(size)
     total, weight = jax.jit(study.model.loss)(variables, study.batch("train", 128))
-    trainer = Trainer(study.model, study.task.splits["train"], TrainConfig())
-    states = trainer.train([Lane(initial_state(variables), 0)], itertools.count(STEPS, STEPS))
+    trainer, start = _trainer(size)
+    states = trainer.train([Lane(start, 0)], itertools.count(STEPS, STEPS))
 
     def work() -> list[float]:
         next(states)
@@ -172,19 +181,19 @@ def separate_queries(kind: str) -> Work:
 def tracked(size: str) -> Work:
     """One interval of a tracked run: train, save, load, measure loss, curvature and dimension."""
     study, variables = language_study(size)
-    trainer = Trainer(study.model, study.task.splits["train"], TrainConfig())
+    trainer, start = _trainer(size)
     chosen, _ = signals.resolve(["performance", "curvature", "dimension"], study.task, {})
     meters = [Meter(signal, study, variables, chunk=1) for signal in chosen]
     for meter in meters:
-        meter.rows([variables])
-    next(trainer.train([Lane(initial_state(variables), 0)], [1]))
+        meter.results([variables])
+    next(trainer.train([Lane(start, 0)], [1]))
 
     def work() -> list[float]:
-        (state,) = next(trainer.train([Lane(initial_state(variables), 0)], [TRACKED_STEPS]))
+        (state,) = next(trainer.train([Lane(start, 0)], [TRACKED_STEPS]))
         with tempfile.TemporaryDirectory() as folder:
             StepWriter(Path(folder)).save(TRACKED_STEPS, state.variables)
             loaded = trace_jax.open_checkpoints(folder, like=variables).load(TRACKED_STEPS)
-        rows = [row for meter in meters for row in meter.rows([loaded])[0]]
-        return [row.value for row in rows if row[:2] == ("loss", "val")]
+        rows = [row for meter in meters for row in meter.results([loaded])[0].rows]
+        return [row.value for row in rows if (row.metric, row.split) == ("loss", "val")]
 
     return work

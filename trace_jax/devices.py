@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trace_jax.trees import Tree
@@ -15,6 +16,14 @@ def memory_budget() -> int:
     """Bytes of working memory for one computation: half an accelerator's, or a fixed sum."""
     stats = jax.local_devices()[0].memory_stats()
     return stats["bytes_limit"] // 2 if stats and "bytes_limit" in stats else HOST_BUDGET_BYTES
+
+
+def free_memory() -> int:
+    """Bytes that a computation could take now, on one accelerator or on the host."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return psutil.virtual_memory().available
 
 
 def sharding(devices: Sequence[jax.Device], *, split: bool) -> NamedSharding:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from trace_jax.errors import TraceError, require, unknown
@@ -40,6 +40,16 @@ class Settings:
                 require(value > above, f"{name} is {value}; it must be above {above}.")
             if (below := limits.get("below")) is not None:
                 require(value < below, f"{name} is {value}; it must be below {below}.")
+
+
+def identifying(settings: Any, always: Sequence[str]) -> dict[str, Any]:
+    """The fields of a dataclass that key stored results: `always`, and others not at their default.
+
+    A setting that is added later therefore changes no key until someone uses it.
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+    later = [n for n in sorted(defaults) if n not in always and getattr(settings, n) != defaults[n]]
+    return {name: getattr(settings, name) for name in (*always, *later)}
 
 
 def parse_like(default: Any, name: str, value: Any) -> Any:

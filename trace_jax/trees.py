@@ -32,6 +32,15 @@ def digest(tree: Tree) -> str:
     return hasher.hexdigest()[:32]
 
 
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def without_keys(tree: Tree) -> Tree:
+    """With each typed random key as its integers, which NumPy can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+
+
 def shapes(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), tree)
 

@@ -1,8 +1,11 @@
 """Signals, their replay over a trajectory, findings and reports."""
 
-from trace_analysis.api import Monitor, analyse
+from trace_analysis.analysing import analyse
 from trace_analysis.findings.change_points import change_points
-from trace_analysis.signals.signal import Plot, Reading, Signal, Unavailable, Watch
+from trace_analysis.monitor import Monitor
+from trace_analysis.run import Run, compare, open_run
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.export import load_metrics, write_tensorboard
 
@@ -10,12 +13,15 @@ __all__ = [
     "Monitor",
     "Plot",
     "Reading",
+    "Run",
     "Signal",
     "Study",
     "Unavailable",
     "Watch",
     "analyse",
     "change_points",
+    "compare",
     "load_metrics",
+    "open_run",
     "write_tensorboard",
 ]

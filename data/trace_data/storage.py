@@ -15,6 +15,16 @@ from trace_data.task import Event, Split, Task
 
 _GROUPS = ("annotations", "target_annotations", "candidates")
 _ARRAYS = ("inputs", "targets", "weights", "branches", "logprobs")
+# The task's hash covers these, in this order, and any later field that is not at its default.
+_EVENT_FIELDS = ("name", "inside", "given", "stage", "by", "figure")
+
+
+def _event_fields(event: Event) -> dict[str, Any]:
+    return {
+        field.name: getattr(event, field.name)
+        for field in dataclasses.fields(event)
+        if field.name in _EVENT_FIELDS or getattr(event, field.name) != field.default
+    }
 
 
 def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -36,7 +46,7 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
     header = {
         "name": task.name,
         "labels": {name: list(labels) for name, labels in task.labels.items()},
-        "events": [dataclasses.asdict(event) for event in task.events],
+        "events": [_event_fields(event) for event in task.events],
         "vocabulary": task.vocabulary,
         "classes": task.classes,
         "notes": list(task.notes),
@@ -53,6 +63,26 @@ def task_digest(task: Task) -> str:
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(array.data)
     return hasher.hexdigest()[:32]
+
+
+def task_differences(old: Task, new: Task) -> list[str]:
+    """What tells two tasks apart, in words."""
+    found = [
+        f"{name} is {getattr(old, name):,} there and {getattr(new, name):,} here"
+        for name in ("vocabulary", "classes")
+        if getattr(old, name) != getattr(new, name)
+    ]
+    for name in dict.fromkeys([*old.splits, *new.splits]):
+        before, after = (task.splits.get(name, ()) for task in (old, new))
+        if len(before) != len(after):
+            found.append(f"{name} has {len(before):,} examples there and {len(after):,} here")
+        elif fields := [
+            field
+            for field in _ARRAYS
+            if not np.array_equal(getattr(before, field), getattr(after, field))
+        ]:
+            found.append(f"the {' and '.join(fields)} of {name} differ")
+    return found or ["its labels, annotations or events differ"]
 
 
 def save_task(task: Task, file: BinaryIO) -> None:

@@ -10,10 +10,11 @@ from jax.experimental import multihost_utils
 
 from trace_analysis.progress import progress_bar
 from trace_analysis.replay.live import LiveSignals
+from trace_experiments.experiment import Experiment
+from trace_experiments.host import Host
 from trace_experiments.recorder import Job, Recorder
 from trace_jax.training.loop import Diverged, Lane, Trainer
-from trace_jax.training.optimiser import TrainState
-from trace_launch import interruption
+from trace_jax.training.updates import TrainState
 
 
 def is_writer() -> bool:
@@ -34,14 +35,18 @@ def _largest_of_hosts(number: int) -> int:
 
 
 def _advance(
-    trainer: Trainer, states: dict[Job, TrainState], recorders: Mapping[Job, Recorder], label: str
+    trainer: Trainer,
+    states: dict[Job, TrainState],
+    recorders: Mapping[Job, Recorder],
+    host: Host,
+    label: str,
 ) -> None:
     """Train jobs that are at the same step. `states` keeps the latest of each unfinished one."""
     jobs = list(states)
-    lanes = [Lane(states[job], job.seed, tuple(job.states.frozen)) for job in jobs]
+    lanes = [Lane(states[job], job.seed, tuple(job.states.frozen or ())) for job in jobs]
     start, cadence = int(lanes[0].state.step), jobs[0].cadence
     with (
-        interruption.deferred() as received,
+        host.stop_requests() as received,
         progress_bar(label, cadence.last, "step", start) as bar,
     ):
         for results in trainer.train(lanes, cadence.stops(start, trainer.dispatch_steps)):
@@ -60,33 +65,35 @@ def _advance(
 
 
 def train_jobs(
-    trainer: Trainer, jobs: Sequence[Job], live: LiveSignals, label: str
+    trainer: Trainer, jobs: Sequence[Job], live: LiveSignals, experiment: Experiment, label: str
 ) -> dict[Job, Diverged]:
     """Finish `jobs`, which share a cadence, as one program. Returns those that diverged."""
     jobs = [job for job in jobs if not _largest_of_hosts(is_writer() and job.finished)]
     states = {
-        job: _from_writer(job.states.newest(job.cadence.last) if is_writer() else job.states.base)
+        job: _from_writer(job.states.newest(job.resume_by) if is_writer() else job.states.base)
         for job in jobs
     }
     diverged: dict[Job, Diverged] = {}
     with contextlib.ExitStack() as stack:
         recorders = {}
         for job in jobs if is_writer() else ():
-            recorders[job] = Recorder(job, live, trainer.config, int(states[job].step))
+            recorders[job] = Recorder(job, live, experiment.recipe, int(states[job].step))
             stack.callback(recorders[job].close)
         while states:
             step = min(int(state.step) for state in states.values())
             level = {job: states.pop(job) for job in list(states) if int(states[job].step) == step}
             order = list(level)
             try:
-                _advance(trainer, level, recorders, label)
+                _advance(trainer, level, recorders, experiment.host, label)
+            except KeyboardInterrupt:  # in a library, where no handler puts it off until a save
+                for job in level if is_writer() else ():
+                    recorders[job].abandon(level[job], diverged=False)
+                raise
             except Diverged as error:
                 job = order[error.lane]
                 if job in level:
                     diverged[job], last_good = error, level.pop(job)
                     if is_writer():
-                        recorders[job].save(
-                            last_good, checkpoint=False, resumable=True, status="diverged"
-                        )
+                        recorders[job].abandon(last_good, diverged=True)
                 states |= level
     return diverged

@@ -1,118 +1,147 @@
-"""A run that is ready to go: its folder, settings, model, task and signals."""
+"""A run that is ready to go: its folder, model, task, optimiser, schedule and signals."""
 
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
-from trace_analysis.findings.stages import Stage, parse_stages
-from trace_analysis.replay.live import LiveSignals
-from trace_analysis.signals import registry
-from trace_analysis.signals.signal import Signal
-from trace_analysis.signals.study import Study
-from trace_analysis.store.files import write_json
+from trace_analysis.findings.stages import Stage
+from trace_analysis.selection import Selection, select
+from trace_analysis.signals.registry import BUILT_IN, SignalSpec
+from trace_analysis.signals.study import Study, check_model
 from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.journal import read_index
 from trace_data import Task
-from trace_jax import Model, TraceError, trees
-from trace_jax.errors import unknown
-from trace_jax.models.model import Variables
-from trace_launch.config import FIELDS, Config
-
-# Files may move: the data's hash and the checkpoints' digests say whether they are the same.
-_NOT_COMPARED = {"corpus", "episodes", "frames", "checkpoints", "epochs"}
+from trace_experiments.host import Host
+from trace_experiments.schedule import Cadence, Schedule, cadence_of
+from trace_jax import Model, Trajectory, trees
+from trace_jax.batches import sampling
+from trace_jax.batches.packing import make_layout
+from trace_jax.checkpoints.matching import widened
+from trace_jax.checkpoints.trajectory import last_sound
+from trace_jax.errors import require
+from trace_jax.models.model import Variables, is_packed
+from trace_jax.training.optimiser import OptimiserConfig
+from trace_jax.training.updates import Updater
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Experiment:
     folder: RunFolder
-    config: Config
     study: Study
-    epoch_steps: int
-    signal_names: Sequence[str]
-    signal_settings: Mapping[str, Any]
-    caveats: Sequence[str] = ()
+    schedule: Schedule
+    selection: Selection
+    thresholds: Sequence[Stage]  # the stages that the user wrote
+    recipe: OptimiserConfig  # describes the optimiser wholly if that is a named one
+    optimiser: Any = None  # an optax transformation; not needed only to measure
+    checkpoints: Trajectory | None = None  # a user's own, so that nothing is trained
+    caveats: Sequence[str] | None = None  # from the model's preflight
+    # Further settings for the run's record, such as how its data was made, with their defaults.
+    described: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The part of the signals' settings that a new run falls back on if the rest cannot be measured.
+    safe_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    host: Host = dataclasses.field(default_factory=Host)
 
-    def signals(self, specs: Sequence[str]) -> tuple[list[Signal], dict[str, str]]:
-        return registry.resolve(specs, self.study.task, self.signal_settings)
-
-    def stage_signals(self, stages: Sequence[Stage]) -> list[Signal]:
-        own, _ = self.signals([name for name in self.signal_names if ":" in name])
-        names = list(dict.fromkeys(stage.signal for stage in stages))
-        signals, skipped = self.signals(
-            [n for n in names if n not in {signal.name for signal in own}]
+    def __post_init__(self) -> None:
+        require(
+            self.stages or not self.schedule.stop_early,
+            "stop_early needs stages. Give some (--stages), or turn it off (--nostop_early).",
         )
-        for name, reason in skipped.items():
-            raise TraceError(
-                f"A stage needs the signal {name}, but {reason}. Choose another stage."
-            )
-        return signals + [signal for signal in own if signal.name in names]
-
-    def check_stages(self, stages: Sequence[Stage]) -> None:
-        """A mistyped metric is refused now, before it is stored as a setting of the run."""
-        known = LiveSignals(self.study, self.stage_signals(stages)).metric_keys()
-        for stage in stages:
-            if stage.key(known) is None:
-                names = {f"{k.signal}/{k.metric}@{k.layer}".rstrip("@"): None for k in known}
-                raise unknown("stage metric", re.split("[<>]=", stage.name)[0], names)
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
         events = [Stage(e.name, "events", e.name) for e in self.study.task.events if e.stage]
-        return events + parse_stages(self.config.run.stages)
+        return [*events, *self.thresholds]
 
-    def initial_variables(self) -> Variables:
-        return initial_variables(self.study.model, self.config.run.seed)
+    @functools.cached_property
+    def unit(self) -> int:
+        """The steps in the run's unit of time."""
+        in_epochs = self.schedule.time_unit == "epoch"
+        return epoch_steps(self.study, self.schedule) if in_epochs else 1
 
-    def claim_folder(self) -> None:
-        """Create the run, or take up the one that is there. The caller holds the lock."""
-        config = self.config.flat()
-        if self.folder.exists:
-            check_same(self.folder, config, self.study.task)
-            if (manifest := self.folder.manifest())["config"] not in ({}, config):
-                write_json(self.folder.path / "run.json", manifest | {"config": config})
-        else:
-            self.folder.create(
-                self.study.task,
-                config,
-                parameters=trees.count(self.study.like["params"]),
-                epoch_steps=self.epoch_steps if self.config.run.time_unit == "epoch" else None,
-                signals=[name for name in self.signal_names if name in registry.BUILT_IN],
-                signal_settings={
-                    k: v
-                    for k, v in self.signal_settings.items()
-                    if k.partition(".")[0] in registry.BUILT_IN
-                },
-            )
-        self.folder.keep_task(self.study.task)
+    @functools.cached_property
+    def cadence(self) -> Cadence:
+        return cadence_of(self.schedule, self.unit)
+
+    @functools.cached_property
+    def shapes(self) -> Variables:
+        """Of the variables as they are trained. Measurement widens half precision."""
+        assert self.study.model.init is not None
+        return jax.eval_shape(self.study.model.init, jax.random.key(0))
+
+    @functools.cached_property
+    def updater(self) -> Updater:
+        return Updater(self.optimiser, self.shapes["params"])
+
+
+def epoch_steps(study: Study, schedule: Schedule) -> int:
+    examples, packed = study.task.splits["train"], is_packed(study.model)
+    layout = make_layout(examples, packed=packed, share=schedule.share_support)
+    return sampling.steps_per_epoch(layout, schedule.batch_size)
 
 
 def initial_variables(model: Model, seed: int) -> Variables:
-    assert model.init is not None
-    return jax.device_get(jax.jit(model.init)(jax.random.key(seed)))
+    require(model.init, "Training needs a model with `init`. Give one, or your own checkpoints.")
+    return jax.device_get(jax.jit(model.init)(jax.random.key(seed)))  # type: ignore[arg-type]
 
 
-def check_same(folder: RunFolder, new: Mapping[str, Any], task: Task | None = None) -> None:
-    if old := folder.manifest()["config"]:
-        old = {name: old.get(name, field.default) for name, field in FIELDS.items()}
-    changed = [name for name in old if name not in _NOT_COMPARED and old[name] != new[name]]
-    extended = "steps" in changed and new["steps"] > old["steps"]
-    if differences := [
-        f"{n} is {old[n]!r} there and {new[n]!r} here"
-        for n in changed
-        if n != "steps" or not extended
-    ]:
-        remedy = "Repeat its settings, or give a new --out folder."
-        if extended and "decay_steps" in changed:
-            remedy = (
-                "More steps would stretch its schedule; add "
-                f"--decay_steps={old['decay_steps']} to keep it."
-            )
-        raise TraceError(
-            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. "
-            f"Nothing was changed. {remedy}"
+def checked_study(
+    model: Model, task: Task, seed: int, checkpoints: Trajectory | None = None
+) -> tuple[Study, list[str]]:
+    """With the caveats of the model's preflight, which our own transformer does not need."""
+    if checkpoints is not None:
+        variables = last_sound(checkpoints)
+    elif is_packed(model):
+        return Study(model, task, jax.eval_shape(model.init, jax.random.key(0))), []  # type: ignore[arg-type]
+    else:
+        variables = jax.tree.map(widened, initial_variables(model, seed))
+    study = Study(model, task, trees.shapes(variables))
+    return study, [] if is_packed(model) else check_model(study, variables)
+
+
+def of_built_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name.partition(".")[0] in BUILT_IN}
+
+
+def remembered_settings(folder: RunFolder, start: Mapping[str, Any]) -> dict[str, Any]:
+    """Of each built-in signal: those it was last measured with, else those its run began with."""
+    if not folder.exists:
+        return dict(start)
+    index = read_index(folder)
+    measured = {name: declared for name, declared in index.latest.items() if declared.built_in}
+    begun = {**start, **folder.manifest().signal_settings, **index.requested}
+    return {name: x for name, x in begun.items() if name.partition(".")[0] not in measured} | {
+        f"{name}.{setting}": value
+        for name, declared in measured.items()
+        for setting, value in declared.settings.items()
+    }
+
+
+def select_for_training(
+    task: Task,
+    specs: Sequence[SignalSpec] | None,
+    settings: Mapping[str, Any],
+    recipe: OptimiserConfig,
+    stages: Sequence[Stage],
+) -> Selection:
+    """`sharpness` is defined by Adam's constants, so it is given the run's, or skipped."""
+    if recipe.is_adam:
+        betas = {f"sharpness.{name}": getattr(recipe, name) for name in ("beta_1", "beta_2")}
+        return select(task, specs, betas | dict(settings))
+    selection = select(task, specs, settings)
+    wanted = "sharpness" in {*(s.name for s in selection.signals), *(s.signal for s in stages)}
+    if not wanted or (not recipe.is_named and float(settings.get("sharpness.learning_rate", 0))):
+        return selection
+    reason = f"it is defined for Adam, and this run's optimiser is {recipe.optimiser}"
+    if not recipe.is_named:
+        reason = (
+            "it is defined for Adam, and cannot see into your optimiser. If that is Adam, set "
+            "sharpness.learning_rate, and sharpness.beta_1 and beta_2 unless they are the defaults"
         )
-    if task is not None:
-        folder.check_task(task)
+    others = [signal for signal in selection.signals if signal.name != "sharpness"]
+    return dataclasses.replace(
+        selection, signals=others, skipped={**selection.skipped, "sharpness": reason}
+    )

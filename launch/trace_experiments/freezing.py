@@ -1,208 +1,252 @@
 """Forks of a finished run, each with one layer frozen from some time on."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings.stages import PATIENCE, Stage, parse_stages
+from trace_analysis.findings.plasticity import common_steps
+from trace_analysis.findings.stages import PATIENCE, Stage
 from trace_analysis.replay.live import LiveSignals
-from trace_analysis.store.export import write_csv
-from trace_analysis.store.files import write_json
-from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index
-from trace_analysis.store.stored_run import Run
+from trace_analysis.store.export import refresh_csv
+from trace_analysis.store.folder import Changed, RunFolder
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Metrics
+from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Design, Progress
+from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver, pipeline
-from trace_experiments.cadence import Cadence
+from trace_experiments.claiming import check_training
 from trace_experiments.experiment import Experiment
 from trace_experiments.recorder import Job
+from trace_experiments.schedule import Cadence
 from trace_experiments.states import StateStore
-from trace_jax import TraceError
 from trace_jax.errors import require
-from trace_jax.settings import Settings, setting
-from trace_jax.training.loop import Lane, Trainer, layer_names, trainable_mask
-from trace_jax.training.optimiser import TrainState
-from trace_launch.config import listed
-from trace_launch.console import warn
+from trace_jax.models.groups import layer_names, leaves_of_layer
+from trace_jax.training.loop import Lane
+from trace_jax.training.updates import TrainState
 
 _DEFAULT_TIMES, _TOLERANCE_EPOCHS = 5, 10
+NOTHING = "none"  # in place of a layer: a fork that repeats the control
 
 
 @dataclasses.dataclass(frozen=True)
-class FreezeConfig(Settings):
-    """Times are in the run's unit: epochs for Alchemy, else steps."""
+class Freezes:
+    """Times are in the run's unit. What is left empty or 0 is chosen from the control."""
 
-    at: str = setting(
-        "", "Times to freeze at: 5,20,40 or start:stop:stride. Default: 5 across the stages."
-    )
-    frozen: str = setting(
-        "",
-        "Layers to freeze, one to a fork; 'none' repeats the control. Default: all but the head.",
-    )
-    stages: str = setting(
-        "", "Thresholds to time in place of the run's own; the first is the anchor."
-    )
-    tolerance: float = setting(
-        0.0, "A delay that does not count. 0 is 10 epochs, or one checkpoint interval.", least=0
-    )
-    max_delay: int = setting(
-        0, "End a fork this long after the control's last stage; 0 is the run's budget.", least=0
-    )
+    at: Sequence[int] = ()
+    frozen: Sequence[str] = ()
+    stages: Sequence[Stage] = ()
+    tolerance: float = 0.0
+    max_delay: int = 0
 
-
-def _times(text: str) -> list[int]:
-    times: set[int] = set()
-    for item in listed(text):
-        if (parts := re.fullmatch(r"(\d+)(?::(\d+):([1-9]\d*))?", item)) is None:
-            raise TraceError(f"--at holds {item!r}. Give whole numbers, or start:stop:stride.")
-        times |= {*range(int(parts[1]), int(parts[2] or parts[1]) + 1, int(parts[3] or 1))}
-    return sorted(times)
-
-
-def _fork_steps(
-    settings: FreezeConfig, completions: Sequence[int], unit: int, end: int
-) -> list[int]:
-    if settings.at:
-        times = _times(settings.at)
+    def __post_init__(self) -> None:
         require(
-            times and times[-1] * unit <= end,
-            f"--at must lie within the control, which ended at {end // unit}.",
-        )
-    else:
-        first = min(completions) if min(completions) < max(completions) else 0
-        spread = np.linspace(first, max(completions), _DEFAULT_TIMES, endpoint=False)
-        times = sorted({int(step // unit) for step in spread})
-    return [time * unit for time in times]
-
-
-def _completions(experiment: Experiment, stages: Sequence[Stage], control: Job) -> dict[Stage, int]:
-    """When the control completed each stage that it did."""
-    pipeline.measure(experiment, signals=experiment.stage_signals(stages))
-    run = Run.read(experiment.folder)
-    completions = {}
-    for stage in stages:
-        if (step := stage.completion(run.metrics, control.stage_unit)) is not None:
-            completions[stage] = step
-    require(
-        completions,
-        "The control completed no stage, so no delay can be measured. Train it longer, or "
-        "give other --stages.",
-    )
-    for stage in stages:
-        if stage not in completions:
-            warn(f"The control never completed {stage.name}, so it is left out.")
-    return completions
-
-
-def _fork_cadence(
-    experiment: Experiment, control: Job, stages: Sequence[Stage], last: int
-) -> Cadence:
-    """A fork is measured on the control's grid, or its delays would come from the grids."""
-    measured_live = {stage.signal in {s.signal for s in experiment.stages} for stage in stages}
-    require(
-        len(measured_live) == 1 or control.cadence.measured == control.cadence.checkpoints,
-        "These stages were measured at different cadences in the control. Freeze for one "
-        "signal at a time.",
-    )
-    return Cadence(
-        last, control.cadence.measured if all(measured_live) else control.cadence.checkpoints
-    )
-
-
-def _claim_fork(parent: Run, layer: str, step: int, stages: Sequence[Stage]) -> RunFolder:
-    folder = RunFolder(parent.folder.path / "forks" / f"{layer.replace('/', '.')}@{step}")
-    manifest = parent.manifest | {
-        "parent": "../..",
-        "fork_step": step,
-        "frozen": layer,
-        "stages": [list(s) for s in stages],
-    }
-    if not folder.exists:
-        write_json(folder.path / "run.json", manifest)
-    return folder
-
-
-def _check_design(folder: RunFolder, stages: Sequence[Stage]) -> None:
-    for fork in folder.path.glob("forks/*/run.json"):
-        old = [Stage(*fields) for fields in RunFolder(fork.parent).manifest()["stages"]]
-        require(
-            old == list(stages),
-            f"{folder.path / 'forks'} times the stages {[s.name for s in old]}, not "
-            f"{[s.name for s in stages]}. "
-            "Nothing was changed. Give the same --stages, or move that folder away.",
+            min(*self.at, self.tolerance, self.max_delay) >= 0,
+            "The times to freeze at, the tolerance and max_delay cannot be negative.",
         )
 
 
-def _state_at(trainer: Trainer, control: Job, step: int) -> TrainState:
-    """From the nearest kept state, trained on exactly as the control was."""
-    return next(trainer.train([Lane(control.states.newest(step), control.seed)], [step]))[0]
-
-
-class _Design(NamedTuple):
+class _Plan(NamedTuple):
     stages: list[Stage]
     steps: list[int]  # at which to fork
     cadence: Cadence
     tolerance: float  # in steps
+    keys: dict[str, str]  # of the stages' signals
 
 
-def _design(
-    experiment: Experiment, settings: FreezeConfig, control: Job, completions: dict[Stage, int]
-) -> _Design:
-    run, unit, stages = experiment.config.run, control.stage_unit, list(completions)
-    end = experiment.folder.progress()["step"]
-    steps = _fork_steps(settings, list(completions.values()), unit, end)
-    interval, last = unit * (run.measure_every or run.checkpoint_every), control.cadence.last
-    if settings.max_delay:
-        wait = settings.max_delay * unit + (PATIENCE - 1) * interval
+def _fork_steps(times: Sequence[int], completions: Sequence[int], unit: int, end: int) -> list[int]:
+    require(
+        max(times, default=0) * unit <= end,
+        f"The times to freeze at (--at) must lie within the control, which ended at {end // unit}.",
+    )
+    if not times:
+        first = min(completions) if min(completions) < max(completions) else 0
+        spread = np.linspace(first, max(completions), _DEFAULT_TIMES, endpoint=False)
+        times = [int(step // unit) for step in spread]
+    return [time * unit for time in sorted(set(times))]
+
+
+def _completions(
+    experiment: Experiment, metrics: Metrics, stages: Sequence[Stage]
+) -> dict[Stage, int]:
+    """When the control completed each stage that it did."""
+    grid = common_steps(metrics, stages)
+    metrics = {key: series.where(np.isin(series.steps, grid)) for key, series in metrics.items()}
+    times = {stage: stage.completion(metrics, experiment.unit) for stage in stages}
+    completions = {stage: step for stage, step in times.items() if step is not None}
+    require(
+        completions,
+        "The control completed no stage, so no delay can be measured. Train it longer, or give "
+        "other stages.",
+    )
+    for stage in times.keys() - completions.keys():
+        experiment.host.warn(f"The control never completed {stage.name}, so it is left out.")
+    return completions
+
+
+def _plan(
+    experiment: Experiment, freezes: Freezes, control: StoredRun, stages: Sequence[Stage]
+) -> _Plan:
+    assert control.progress is not None
+    schedule, unit, end = experiment.schedule, experiment.unit, control.progress.step
+    completions = _completions(experiment, control.metrics, stages)
+    steps = _fork_steps(freezes.at, list(completions.values()), unit, end)
+    # A fork is measured at exactly the control's steps, or its delays would come from the grids.
+    # Past the control's end it keeps that pace: the live one, or that of the checkpoints.
+    grid = frozenset(common_steps(control.metrics, list(completions)).tolist())
+    pace, interval = experiment.cadence.checkpoints, schedule.checkpoint_every * unit
+    if schedule.measure_every and all(s in grid for s in experiment.cadence.measured if s <= end):
+        pace, interval = experiment.cadence.measured, schedule.measure_every * unit
+    last = schedule.steps
+    if freezes.max_delay:
+        wait = freezes.max_delay * unit + (PATIENCE - 1) * interval
         last = min(last, max(*completions.values(), *steps) + wait)
-    tolerance = settings.tolerance * unit or (_TOLERANCE_EPOCHS * unit if unit > 1 else interval)
-    return _Design(stages, steps, _fork_cadence(experiment, control, stages, last), tolerance)
+    return _Plan(
+        list(completions),
+        steps,
+        Cadence(last, grid.union(step for step in pace if step > end)),
+        freezes.tolerance * unit or (_TOLERANCE_EPOCHS * unit if unit > 1 else interval),
+        {stage.signal: control.keys[stage.signal] for stage in completions},
+    )
+
+
+def _check_earlier_forks(
+    folder: RunFolder, stages: Sequence[Stage], leaves: Mapping[str, list[str]]
+) -> None:
+    for manifest in (fork.manifest() for fork in folder.forks()):
+        old, layer = [Stage(*fields) for fields in manifest.stages], manifest.frozen
+        if old != list(stages):
+            raise Changed(
+                f"{folder.forks_path} times the stages {[s.name for s in old]}, not "
+                f"{[s.name for s in stages]}. Nothing was changed. Give the same stages, or move "
+                "that folder away."
+            )
+        if layer in leaves and manifest.frozen_leaves not in (None, leaves[layer]):
+            raise Changed(
+                f"In {folder.forks_path}, the layer {layer!r} stands for other parameters than it "
+                "does in this model. Nothing was changed. Give this group another name."
+            )
+
+
+def _first_unmeasured(fork: RunFolder, plan: _Plan, start: int) -> int:
+    """How far the fork has all the measurements that this plan asks of it."""
+    stored = StoredRun(fork)
+    have = [{r.step for r in stored.records(signal, key)} for signal, key in plan.keys.items()]
+    due = sorted(step for step in plan.cadence.measured if step > start)
+    return next((s for s in due if not all(s in steps for steps in have)), plan.cadence.last + 1)
+
+
+def _fork_job(
+    experiment: Experiment,
+    control: StoredRun,
+    plan: _Plan,
+    base: TrainState,
+    layer: str,
+    leaves: list[str],
+) -> Job:
+    step = int(base.step)
+    fork = control.folder.fork(layer, step)
+    fork.create(
+        dataclasses.replace(
+            control.manifest,
+            format_version=FORMAT_VERSION,
+            parent="../..",
+            fork_step=step,
+            frozen=layer,
+            frozen_leaves=leaves,
+            stages=[list(stage) for stage in plan.stages],
+        )
+    )
+    gap, stored = _first_unmeasured(fork, plan, step), StoredRun(fork)
+    if (progress := stored.progress) and (
+        gap <= min(progress.step, plan.cadence.last) or not stored.keys.items() >= plan.keys.items()
+    ):
+        # It ran under other settings. Its weights were not kept, so it must run again.
+        fork.write_progress(Progress(step, "training"))
+
+    def declare(journal: Journal) -> dict[str, Declaration]:
+        assert control.index.model is not None
+        journal.note_model(control.index.model)
+        declarations = {signal: control.index.signals[signal] for signal in plan.keys}
+        for declaration in declarations.values():
+            journal.declare(declaration)
+        return declarations
+
+    return Job(
+        folder=fork,
+        states=StateStore(fork, base, experiment.host.warn, [layer] * (layer != NOTHING)),
+        seed=experiment.schedule.seed,
+        cadence=plan.cadence,
+        stages=plan.stages,
+        stop_early=True,
+        unit=experiment.unit,
+        declare=declare,
+        resume_by=min(gap, plan.cadence.last),
+        inherited=[measured for measured in control.rows(plan.keys) if measured.step <= step],
+    )
 
 
 def _train_forks(
-    experiment: Experiment, control: Job, design: _Design, layers: Sequence[str], together: int
+    experiment: Experiment,
+    control: StoredRun,
+    plan: _Plan,
+    leaves: Mapping[str, list[str]],
+    together: int,
 ) -> None:
-    run, stages, unit = Run.read(experiment.folder), design.stages, control.stage_unit
-    trainer = pipeline.trainer_for(experiment)
-    live = LiveSignals(experiment.study, experiment.stage_signals(stages))
-    history = list(run.index.rows(run.folder))
-    for step in design.steps:
-        base, jobs = _state_at(trainer, control, step), []
-        inherited = [entry for entry in history if entry[0] <= step]
-        for layer in layers:
-            fork = _claim_fork(run, layer, step, stages)
-            states = StateStore(fork, base, () if layer == "none" else (layer,))
-            jobs.append(
-                Job(fork, states, control.seed, design.cadence, stages, True, unit, inherited)
-            )
-        for start in range(0, len(jobs), together):
-            group = jobs[start : start + together]
-            label = f"freeze {', '.join(layers[start : start + together])} at {step // unit}"
-            for job, error in driver.train_jobs(trainer, group, live, label).items():
-                warn(f"{job.folder.path.name} diverged at step {error.step}, so it is censored.")
-            for job in group:
-                write_csv(job.folder, Index.read(job.folder))
+    study, trainer, layers = experiment.study, pipeline.trainer_for(experiment), list(leaves)
+    live = LiveSignals(study, experiment.selection.for_stages(study.task, plan.stages))
+    original = pipeline.job_for(experiment, live)
+    for step in plan.steps:
+        # From the nearest kept state, trained on exactly as the control was.
+        (base,) = next(trainer.train([Lane(original.states.newest(step), original.seed)], [step]))
+        for group in (
+            layers[start : start + together] for start in range(0, len(layers), together)
+        ):
+            jobs = [
+                _fork_job(experiment, control, plan, base, name, leaves[name]) for name in group
+            ]
+            label = f"freeze {', '.join(group)} at {step // experiment.unit}"
+            for job, error in driver.train_jobs(trainer, jobs, live, experiment, label).items():
+                experiment.host.warn(
+                    f"{job.folder.path.name} diverged at step {error.step}, so it is censored."
+                )
+            for job in jobs:
+                refresh_csv(job.folder)
 
 
-def freeze(experiment: Experiment, settings: FreezeConfig, together: int) -> None:
-    require(not experiment.config.run.checkpoints, "Freezing needs a run that trace-jax trained.")
-    folder, control = experiment.folder, pipeline.job_for(experiment)
-    require(control.finished, f"{folder.path} has not finished training. Finish it first.")
-    stages = parse_stages(settings.stages)
-    experiment.check_stages(stages)
-    stages = stages or experiment.stages
+def _leaves_to_freeze(experiment: Experiment, layers: Sequence[str]) -> dict[str, list[str]]:
+    groups, params = experiment.study.model.groups, experiment.shapes["params"]
+    layers = layers or [name for name in layer_names(groups, params) if name != "head"]
+    return {
+        layer: [] if layer == NOTHING else sorted(leaves_of_layer(groups, params, layer))
+        for layer in layers
+    }
+
+
+def run_forks(experiment: Experiment, freezes: Freezes, together: int) -> None:
+    folder, study, selection = experiment.folder, experiment.study, experiment.selection
+    require(experiment.checkpoints is None, "Freezing needs a run that trace-jax trained.")
+    check_training(experiment)
+    progress = folder.progress()
     require(
-        stages,
-        "This run has no stages. Give some, as in --stages='performance/token_accuracy>=0.9'.",
+        progress
+        and progress.status == "finished"
+        and (progress.stopped_early or progress.step >= experiment.schedule.steps),
+        f"{folder.path} has not finished training. Finish it first.",
     )
-    params = control.states.base.variables["params"]
-    layers = listed(settings.frozen) or [name for name in layer_names(params) if name != "head"]
-    trainable_mask(params, [layer for layer in layers if layer != "none"])
-    with folder.writing("training"):
-        design = _design(experiment, settings, control, _completions(experiment, stages, control))
-        _check_design(folder, design.stages)
-        stored = {"stages": design.stages, "tolerance": design.tolerance}
-        write_json(folder.path / "forks" / "design.json", stored)
-        _train_forks(experiment, control, design, layers, together)
+    selection.check_stages(study, freezes.stages)
+    stages = freezes.stages or experiment.stages
+    require(stages, "This run has no stages. Give some, such as 'performance/token_accuracy>=0.9'.")
+    leaves = _leaves_to_freeze(experiment, freezes.frozen)
+    timing = dataclasses.replace(
+        selection, signals=selection.for_stages(study.task, stages), skipped={}
+    )
+    with folder.training():
+        control = pipeline.measure(experiment, timing)
+        plan = _plan(experiment, freezes, control, stages)
+        _check_earlier_forks(folder, plan.stages, leaves)
+        folder.write_design(
+            Design([list(stage) for stage in plan.stages], plan.tolerance, plan.keys)
+        )
+        _train_forks(experiment, control, plan, leaves, together)

@@ -1,103 +1,125 @@
-"""The stages of a run: train, replay, report."""
+"""The parts of a run, which the library's functions and the commands put together."""
 
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
+import jax
+
+from trace_analysis import analysing
 from trace_analysis.replay.live import LiveSignals
-from trace_analysis.replay.loop import replay
-from trace_analysis.report import write_report
-from trace_analysis.signals.signal import Signal
-from trace_analysis.store.index import Index
+from trace_analysis.selection import Selection
+from trace_analysis.store import saved
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.schemas import Declaration
+from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver
-from trace_experiments.cadence import cadence_of
-from trace_experiments.experiment import Experiment
+from trace_experiments.claiming import check_training, claim
+from trace_experiments.experiment import Experiment, initial_variables
 from trace_experiments.recorder import Job, adam_of
 from trace_experiments.states import StateStore
 from trace_jax import Trajectory
-from trace_jax.checkpoints import files
-from trace_jax.checkpoints.matching import find_second_moment
-from trace_jax.checkpoints.trajectory import AdamState, open_expecting, open_for
+from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax.errors import require
 from trace_jax.training.loop import Diverged, Trainer
-from trace_jax.training.optimiser import initial_state
-from trace_launch.console import say, warn
+
+_ALL_LANES = 64
+
+
+def lanes(together: int | None) -> int:
+    """How many runs to train side by side. On a CPU that gains nothing."""
+    require(together is None or together >= 1, "together must be at least 1.")
+    return together or (1 if jax.default_backend() == "cpu" else _ALL_LANES)
 
 
 def trainer_for(experiment: Experiment) -> Trainer:
-    study = experiment.study
-    return Trainer(study.model, study.task.splits["train"], experiment.config.training)
+    study, schedule = experiment.study, experiment.schedule
+    return Trainer(
+        study.model,
+        study.task.splits["train"],
+        experiment.updater,
+        schedule.batch_size,
+        share_support=schedule.share_support,
+    )
 
 
-def job_for(experiment: Experiment) -> Job:
-    run = experiment.config.run
+def trajectory_of(experiment: Experiment) -> Trajectory:
+    if experiment.checkpoints is not None:
+        return experiment.checkpoints
+    folder, like = experiment.folder, experiment.study.like
+
+    def adam(step: int) -> AdamState | None:
+        if step not in saved.state_steps(folder):
+            return None
+        try:
+            state = saved.state_tree(saved.read_state(folder, step))
+        except DamagedCheckpoint as error:
+            experiment.host.warn(f"{error}. Adam's sharpness is undefined there.")
+            return None
+        return adam_of(experiment.recipe, step, state, like["params"])
+
+    return dataclasses.replace(saved.own_checkpoints(folder, like), optimiser_state=adam)
+
+
+def job_for(experiment: Experiment, live: LiveSignals) -> Job:
+    folder, schedule = experiment.folder, experiment.schedule
+    start = experiment.updater.initial_state(
+        initial_variables(experiment.study.model, schedule.seed)
+    )
+
+    def declare(journal: Journal) -> dict[str, Declaration]:
+        if saved.has_checkpoints(folder):
+            return live.declarations(journal, trajectory_of(experiment))
+        return live.declarations(journal, Trajectory([], lambda step: {}))
+
     return Job(
-        experiment.folder,
-        StateStore(experiment.folder, initial_state(experiment.initial_variables())),
-        run.seed,
-        cadence_of(run, experiment.epoch_steps),
-        experiment.stages,
-        run.stop_early,
-        experiment.epoch_steps if run.time_unit == "epoch" else 1,
+        folder=folder,
+        states=StateStore(folder, start, experiment.host.warn),
+        seed=schedule.seed,
+        cadence=experiment.cadence,
+        stages=experiment.stages,
+        stop_early=schedule.stop_early,
+        unit=experiment.unit,
+        declare=declare,
+        resume_by=schedule.steps,
     )
 
 
 def train(experiments: Sequence[Experiment]) -> dict[Experiment, Diverged]:
     """Train runs that differ only in their seed, together. Returns those that diverged."""
-    first = experiments[0]
+    first, study = experiments[0], experiments[0].study
+    for experiment in experiments:
+        check_training(experiment)
+    if first.checkpoints is not None:
+        for experiment in experiments:
+            claim(experiment)
+        return {}
+    trainer = trainer_for(first)
+    live = LiveSignals(study, first.selection.for_stages(study.task, first.stages))
     with contextlib.ExitStack() as locks:
         for experiment in experiments if driver.is_writer() else ():
-            locks.enter_context(experiment.folder.writing("training"))
-            experiment.claim_folder()
-        if first.config.run.checkpoints:
-            return {}
-        jobs = {job_for(experiment): experiment for experiment in experiments}
-        live = LiveSignals(first.study, first.stage_signals(first.stages))
-        failed = driver.train_jobs(trainer_for(first), list(jobs), live, "train")
+            locks.enter_context(experiment.folder.training())
+            claim(experiment)
+        jobs = {job_for(experiment, live): experiment for experiment in experiments}
+        failed = driver.train_jobs(trainer, list(jobs), live, first, "train")
     return {jobs[job]: error for job, error in failed.items()}
 
 
-def trajectory_of(experiment: Experiment) -> Trajectory:
-    run, folder = experiment.config.run, experiment.folder
-    if run.checkpoints:
-        return open_for(experiment.study.model, run.checkpoints, run.subtree)
-    expected, like = folder.progress().get("checkpoints", ()), experiment.study.like
-    saved = open_expecting(folder.path / "checkpoints", expected, like)
-
-    def adam(step: int) -> AdamState | None:
-        if not (path := folder.path / "states" / str(step)).exists():
-            return None
-        try:
-            moment = find_second_moment(files.read_tree(path), like["params"])
-        except files.DamagedCheckpoint as error:
-            warn(f"{error}. Adam's sharpness is undefined there.")
-            return None
-        return adam_of(experiment.config.training, step, moment)
-
-    return dataclasses.replace(saved, optimiser_state=adam)
-
-
-def measure(
-    experiment: Experiment, *, wait: bool = False, signals: Sequence[Signal] | None = None
-) -> Index:
-    """Replay the experiment's signals, or `signals`, and say what was damaged or skipped."""
-    signals, skipped = (
-        experiment.signals(experiment.signal_names) if signals is None else (signals, {})
+def measure(experiment: Experiment, selection: Selection | None = None) -> StoredRun:
+    """Replay the experiment's signals, or `selection`."""
+    selection, host = selection or experiment.selection, experiment.host
+    # A folder that `analyse` made has no config to hold the stages.
+    unrecorded = experiment.thresholds and not experiment.folder.manifest().config
+    run = analysing.measure(
+        experiment.folder,
+        experiment.study,
+        trajectory_of(experiment),
+        selection,
+        host.warn,
+        caveats=experiment.caveats,
+        stages=[stage.name for stage in experiment.thresholds] if unrecorded else None,
     )
-    folder = experiment.folder
-    with folder.writing("replay", wait=wait):
-        if experiment.caveats:
-            dataclasses.replace(Index.read(folder), caveats=list(experiment.caveats)).write(folder)
-        index = replay(folder, experiment.study, trajectory_of(experiment), signals, skipped)
-    for name, reason in index.skipped.items():
-        if name in skipped or name in {signal.name for signal in signals}:
-            say(f"Skipped {name}: {reason}.")
-    for message in (*index.damaged.values(), *index.warnings()):
-        warn(message)
-    return index
-
-
-def replay_and_report(experiment: Experiment) -> tuple[Path, bool]:
-    """Returns the report, and whether every checkpoint was sound."""
-    index = measure(experiment, wait=True)
-    return write_report(experiment.folder), not index.damaged
+    for message in analysing.skip_messages(run):
+        host.skipped(message)
+    return run

@@ -3,20 +3,28 @@
 import concurrent.futures
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from trace_analysis.findings.stages import Stage
+from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.live import LiveLog, LiveSignals
-from trace_analysis.store.files import write_json
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index, Row
-from trace_analysis.store.metrics import collect
-from trace_experiments.cadence import Cadence
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Measured, collect
+from trace_analysis.store.schemas import Declaration, Progress
+from trace_analysis.store.stored_run import StoredRun
+from trace_experiments.schedule import Cadence
 from trace_experiments.states import StateStore
+from trace_jax import trees
+from trace_jax.checkpoints.matching import find_second_moment, widened
 from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.checkpoints.writing import StepWriter
-from trace_jax.training.optimiser import TrainConfig, TrainState, learning_rate
+from trace_jax.training.optimiser import OptimiserConfig, learning_rate
+from trace_jax.training.updates import TrainState
+from trace_jax.trees import Tree
 
 # At most this much training is lost to a kill.
 STATE_SECONDS = 30
@@ -32,60 +40,83 @@ class Job:
     cadence: Cadence
     stages: Sequence[Stage]
     stop_early: bool
-    stage_unit: int
-    inherited: Sequence[tuple[int, str, Row]] = ()  # the parent's measurements up to the fork
+    unit: int  # only measurements at multiples of this count towards a stage
+    # Notes the model in the job's journal, and says under which keys the stages are measured.
+    declare: Callable[[Journal], Mapping[str, Declaration]]
+    resume_by: int  # it may go on from a saved state up to this step
+    inherited: Sequence[Measured] = ()  # the parent's measurements up to the fork
 
     @property
     def finished(self) -> bool:
         progress = self.folder.progress()
-        long_enough = progress.get("stopped_early") or progress.get("step", -1) >= self.cadence.last
-        return progress.get("status") == "finished" and bool(long_enough)
+        return (
+            progress is not None
+            and progress.status == "finished"
+            and (progress.stopped_early or progress.step >= self.cadence.last)
+        )
 
 
-def adam_of(config: TrainConfig, step: int, second_moment: object) -> AdamState:
-    return AdamState(second_moment, float(learning_rate(config, max(0, step - 1))))
+def adam_of(recipe: OptimiserConfig, step: int, state: Any, params: Tree) -> AdamState | None:
+    """Adam's part of a state. The rate is known only for a named optimiser."""
+    if (recipe.is_named and not recipe.is_adam) or (
+        moment := find_second_moment(state, params)
+    ) is None:
+        return None
+    if not recipe.is_named:
+        return AdamState(moment)
+    return AdamState(moment, float(learning_rate(recipe, max(0, step - 1))))
 
 
 class Recorder:
     """Saves happen in order on one background thread, at most one step behind training."""
 
-    def __init__(self, job: Job, live: LiveSignals, config: TrainConfig, start: int) -> None:
-        self._job, self._config = job, config
-        self._live = LiveLog(job.folder, live)
+    def __init__(self, job: Job, live: LiveSignals, recipe: OptimiserConfig, start: int) -> None:
+        self._job, self._recipe = job, recipe
+        job.folder.amend()
+        self._journal = Journal(job.folder)
+        declarations = job.declare(self._journal)
+        self._follower = Follower(self._journal, job.states.warn, checked=True)
+        self._live = LiveLog(self._journal, self._follower, live, declarations)
         self._needs_adam = any(meter.signal.needs_adam for meter in live.meters.values())
-        self._watched = {(stage.signal, stage.metric) for stage in job.stages}
-        self._history = self._measured_before(start)
-        self._saved = set(job.folder.progress().get("checkpoints", ()))
-        self._checkpoints = (
-            StepWriter(job.folder.path / "checkpoints") if job.cadence.checkpoints else None
+        self._history = self._measured_before(start, declarations)
+        progress = job.folder.progress()
+        self._saved = (
+            {step for step in progress.checkpoints if step <= start} if progress else set()
         )
-        self._states, self._state_time = StepWriter(job.states.path), time.monotonic()
+        self._checkpoints = StepWriter(job.folder.checkpoints) if job.cadence.checkpoints else None
+        self._states, self._state_time = StepWriter(job.folder.states), time.monotonic()
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: concurrent.futures.Future[None] | None = None
 
-    def _measured_before(self, start: int) -> list[tuple[int, str, Row]]:
+    def _of_stages(self, measured: Iterable[Measured]) -> list[Measured]:
+        stages = self._job.stages
+        return [m for m in measured if any(stage.reads(m.row.key(m.signal)) for stage in stages)]
+
+    def _measured_before(
+        self, start: int, declarations: Mapping[str, Declaration]
+    ) -> list[Measured]:
         """The stages' measurements that a resumed run or a fork begins with."""
-        job = self._job
-        forked = max((step for step, _, _ in job.inherited), default=-1)
-        stored = Index.read(job.folder).rows(job.folder)
-        own = [entry for entry in stored if entry[0] > forked and entry[0] in job.cadence.measured]
-        return [
-            (step, signal, row)
-            for step, signal, row in (*job.inherited, *own)
-            if step < start and (signal, row.metric) in self._watched
-        ]
+        job, keys = self._job, {name: declared.key for name, declared in declarations.items()}
+        forked = max((m.step for m in job.inherited), default=-1)
+        own = [m for m in StoredRun(job.folder).rows(keys) if m.step > forked]
+        every = (*job.inherited, *own)
+        return self._of_stages(
+            m for m in every if m.step < start and m.step in job.cadence.measured
+        )
 
     def _stages_complete(self, state: TrainState) -> bool:
         job, step = self._job, int(state.step)
-        if not job.stages or step not in job.cadence.measured:
+        if step not in job.cadence.measured:
             return False
-        adam = adam_of(self._config, step, state.second_moment) if self._needs_adam else None
-        rows = self._live.measure(step, state.variables, adam)
-        self._history += [
-            (step, name, row) for name, row in rows if (name, row.metric) in self._watched
-        ]
+        variables = jax.tree.map(widened, state.variables)
+        if not job.stages:
+            if step in self._journal.index.weights:  # an earlier attempt got this far
+                self._follower.arrive(step, trees.digest(variables))
+            return False
+        adam = adam_of(self._recipe, step, state, variables["params"]) if self._needs_adam else None
+        self._history += self._of_stages(self._live.measure(step, variables, adam, reuse=True))
         metrics = collect(self._history)
-        return all(stage.completion(metrics, job.stage_unit) is not None for stage in job.stages)
+        return all(stage.completion(metrics, job.unit) is not None for stage in job.stages)
 
     def record(self, state: TrainState, *, leaving: bool = False) -> bool:
         """Do what is due at this state, and return whether the job is finished."""
@@ -96,34 +127,38 @@ class Recorder:
         resumable = finished or leaving or overdue or step in cadence.kept_states
         checkpoint = finished or step in cadence.checkpoints
         if resumable or checkpoint:
-            self.save(state, checkpoint, resumable, "finished" if finished else "training", early)
+            progress = Progress(step, "finished" if finished else "training", early)
+            self._save(state, progress, checkpoint, resumable)
         return finished
 
-    def save(
-        self, state: TrainState, checkpoint: bool, resumable: bool, status: str, early: bool = False
+    def abandon(self, state: TrainState, *, diverged: bool) -> None:
+        """Keep the last good state of a job that cannot go on now."""
+        progress = Progress(int(state.step), "diverged" if diverged else "training")
+        self._save(state, progress, checkpoint=False, resumable=True)
+
+    def _save(
+        self, state: TrainState, progress: Progress, checkpoint: bool, resumable: bool
     ) -> None:
         self.wait()
         self._state_time = time.monotonic() if resumable else self._state_time
-        progress = {"step": int(state.step), "status": status, "stopped_early": early}
-        self._pending = self._thread.submit(self._write, state, checkpoint, resumable, progress)
+        self._pending = self._thread.submit(self._write, state, progress, checkpoint, resumable)
 
     def _write(
-        self, state: TrainState, checkpoint: bool, resumable: bool, progress: dict[str, Any]
+        self, state: TrainState, progress: Progress, checkpoint: bool, resumable: bool
     ) -> None:
-        job, step = self._job, int(state.step)
+        job, step = self._job, progress.step
         if checkpoint and self._checkpoints:
             self._checkpoints.save(step, state.variables)
             self._saved.add(step)
         if resumable:
             self._states.save(step, job.states.to_tree(state))
-        saved = {"checkpoints": sorted(self._saved)}
-        write_json(job.folder.path / "progress.json", progress | saved)
+        job.folder.write_progress(dataclasses.replace(progress, checkpoints=sorted(self._saved)))
         if resumable:
             passing = sorted(
                 {s for s in self._states.steps() if s < step} - job.cadence.kept_states
             )
             # One spare is kept while training, in case the newest is damaged.
-            for old in passing if progress["status"] == "finished" else passing[:-1]:
+            for old in passing if progress.status == "finished" else passing[:-1]:
                 self._states.remove(old)
 
     def wait(self) -> None:
@@ -135,3 +170,4 @@ class Recorder:
     def close(self) -> None:
         self._thread.shutdown()
         self.wait()
+        self._live.close()

@@ -1,52 +1,56 @@
-"""Resumable states on disk. A fork stores only the leaves that can differ from its parent's."""
+"""Resumable states on disk. A fork stores only the leaves that have moved since it began."""
 
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from trace_analysis.store.folder import RunFolder
-from trace_jax import trees
-from trace_jax.checkpoints import files
-from trace_jax.models.model import layer_of
-from trace_jax.training.optimiser import TrainState
-from trace_launch.console import warn
+import numpy as np
 
-_BY_PARAMETER = ("variables/params/", "first_moment/", "second_moment/")
+from trace_analysis.store import saved
+from trace_analysis.store.folder import Changed, RunFolder
+from trace_jax import trees
+from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.training.updates import TrainState
 
 
 @dataclasses.dataclass(frozen=True)
 class StateStore:
-    """`base` is the state that training began from, which supplies the `frozen` layers."""
+    """`base` is the state that training began from. `frozen` is None for a run that is no fork."""
 
     folder: RunFolder
     base: TrainState
-    frozen: Sequence[str] = ()
-
-    @property
-    def path(self) -> Path:
-        return self.folder.path / "states"
-
-    def _is_frozen(self, name: str) -> bool:
-        return any(
-            name.startswith(p) and layer_of(name.removeprefix(p)) in self.frozen
-            for p in _BY_PARAMETER
-        )
+    warn: Callable[[str], None]
+    frozen: Sequence[str] | None = None
 
     def to_tree(self, state: TrainState) -> Any:
-        leaves = trees.named_leaves(state)
-        return trees.nested(
-            {tuple(n.split("/")): x for n, x in leaves.items() if not self._is_frozen(n)}
-        )
+        base = trees.named_leaves(self.base)
+
+        def is_needed(name: str, leaf: np.ndarray) -> bool:
+            unmoved = self.frozen is not None and leaf.tobytes() == base[name].tobytes()
+            return name == "step" or bool(leaf.size and not unmoved)  # orbax refuses empty arrays
+
+        leaves = {name: np.asarray(leaf) for name, leaf in trees.named_leaves(state).items()}
+        return saved.state_tree({name: x for name, x in leaves.items() if is_needed(name, x)})
+
+    def _filled(self, step: int, found: dict[str, Any]) -> TrainState:
+        base = trees.named_leaves(self.base)
+        unfit = [name for name, x in found.items() if np.shape(x) != np.shape(base.get(name, [0]))]
+        if self.frozen is None:
+            unfit += [name for name, leaf in base.items() if leaf.size and name not in found]
+        if unfit := list(dict.fromkeys([*unfit, *(found.keys() - base.keys())])):
+            raise Changed(
+                f"The state at step {step:,} of {self.folder.path} does not fit this model and "
+                f"optimiser, in {', '.join(unfit[:4])}. Nothing was changed. Use the code and the "
+                "version of optax that trained it (see run.json), or a new folder."
+            )
+        return trees.with_leaves(self.base, base | found)
 
     def newest(self, at_most: int) -> TrainState:
         """The latest sound state up to a step. Any earlier one leads to the same run."""
-        for step, path in reversed(files.list_steps(self.path).items()):
+        for step in reversed(saved.state_steps(self.folder)):
             if step <= at_most:
                 try:
-                    saved = trees.named_leaves(files.read_tree(path))
-                except files.DamagedCheckpoint as error:
-                    warn(f"{error}. Going on from an earlier state.")
-                    continue
-                return trees.with_leaves(self.base, trees.named_leaves(self.base) | saved)
+                    return self._filled(step, saved.read_state(self.folder, step))
+                except DamagedCheckpoint as error:
+                    self.warn(f"{error}. Going on from an earlier state.")
         return self.base

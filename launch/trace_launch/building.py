@@ -1,10 +1,12 @@
-"""From settings to a task and a model."""
+"""From settings to a task, a model and an optimiser."""
 
+import functools
 import inspect
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trace_analysis.imports import import_function
+from trace_analysis.signals.imports import import_function
 from trace_data import (
     FRAMES,
     Sentence,
@@ -22,7 +24,10 @@ from trace_data.task import at_last_position
 from trace_jax import Model
 from trace_jax.errors import require, unknown
 from trace_jax.models.transformer import transformer
+from trace_jax.training.optimiser import OptimiserConfig, clipped, learning_rate, named_optimiser
 from trace_launch.config import Config, DataConfig, listed
+
+_RATE_FLAGS = ("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_learning_rate")
 
 
 def source_of(data: DataConfig) -> str:
@@ -99,8 +104,33 @@ def build_model(config: Config, task: Task) -> Model:
         f"{config.run.model} must be a function from the task to a trace_jax.Model. Wrap your "
         "network with trace_jax.from_linen, from_nnx or from_function.",
     )
-    require(
-        model.init or config.run.checkpoints,
-        "Training needs a model with `init`. Give one, or --checkpoints.",
-    )
     return model
+
+
+def build_optimiser(recipe: OptimiserConfig, given: Collection[str]) -> Any:
+    """Your function gets the schedule of rates if it takes an argument, and `weight_decay` by name.
+
+    A flag among `given` that it could not receive is refused, so that none is quietly ignored.
+    """
+    if recipe.is_named:
+        return named_optimiser(recipe)
+    found = import_function(recipe.optimiser)
+    takes = inspect.signature(found).parameters if callable(found) else {}
+    takes_rate = bool(takes.keys() - {"weight_decay"})
+    unread = [flag for flag in _RATE_FLAGS if flag in given and not takes_rate]
+    unread += ["weight_decay"] * bool(recipe.weight_decay and "weight_decay" not in takes)
+    require(
+        not unread,
+        f"{recipe.optimiser} would ignore --{' and --'.join(unread)}. Leave that out, or make it a "
+        "function of (learning_rate, weight_decay).",
+    )
+    if callable(found):
+        rate = [functools.partial(learning_rate, recipe)] * takes_rate
+        found = found(
+            *rate, **{"weight_decay": recipe.weight_decay} if "weight_decay" in takes else {}
+        )
+    require(
+        hasattr(found, "init") and hasattr(found, "update"),
+        f"{recipe.optimiser} must give an optax transformation, not {type(found).__name__}.",
+    )
+    return clipped(recipe, found)

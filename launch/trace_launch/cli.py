@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 
 from trace_launch import interruption, runtime
-from trace_launch.console import say
 
 
 def execute(words: Sequence[str]) -> int:
@@ -18,6 +17,7 @@ def execute(words: Sequence[str]) -> int:
     from trace_jax.errors import unknown
     from trace_jax.training.loop import Diverged
     from trace_launch import commands, flags
+    from trace_launch.console import say
     from trace_launch.help_text import help_text
 
     try:
@@ -53,6 +53,8 @@ def main() -> None:
         with interruption.raising():
             sys.exit(execute(sys.argv[1:]))
     except interruption.Interrupted as interrupted:
-        say(f"Stopped by {interrupted}. Repeat the command to go on.")
+        print(
+            f"\nStopped by {interrupted}. Repeat the command to go on.", file=sys.stderr, flush=True
+        )
         # All that matters is on disk, and a worker may be deep in a long computation.
         os._exit(128 + interrupted.number)

@@ -8,28 +8,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
-
 from trace_analysis import write_tensorboard
 from trace_analysis.report import write_comparison, write_report
 from trace_analysis.store.files import atomic_write
-from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.folder import Changed, RunFolder, distinct_names
 from trace_data.alchemy import published
 from trace_data.corpus import assign_splits, describe_corpus, json_lines
 from trace_data.corpus_readers import corpus_of
 from trace_data.files import read_document
-from trace_experiments import driver, freezing, pipeline, sweeping
+from trace_experiments import driver, pipeline
 from trace_experiments.experiment import Experiment
+from trace_experiments.freezing import run_forks
+from trace_experiments.sweeping import run_sweep
 from trace_jax import trees
 from trace_jax.errors import require
-from trace_launch import building
+from trace_launch import building, studies
 from trace_launch.config import FIELDS, listed, make_config
-from trace_launch.console import say
+from trace_launch.console import TERMINAL, say, warn
 from trace_launch.planning import Request, plan
 from trace_launch.presets import preset
 
 OK, FAILED, REFUSED, DAMAGED = range(4)
-_ALL_LANES = 64
 Flags = dict[str, Any]  # only those that the user gave
 T = TypeVar("T")
 
@@ -66,11 +65,6 @@ def _out(flags: Flags) -> Path:
     return Path(flags["out"]).expanduser().resolve()
 
 
-def _together(flags: Flags) -> int:
-    require(flags.get("together", 1) >= 1, "--together must be at least 1.")
-    return flags.get("together", 1 if jax.default_backend() == "cpu" else _ALL_LANES)
-
-
 def _existing(path: str) -> RunFolder:
     folder = RunFolder.at(path)
     folder.manifest()
@@ -92,9 +86,10 @@ def _trained(flags: Flags) -> Experiment:
 
 def run(flags: Flags) -> int:
     """Make the data, train, replay and report. Run again, it goes on where it stopped."""
-    report, sound = pipeline.replay_and_report(_trained(flags))
-    print(report)
-    return OK if sound else DAMAGED
+    experiment = _trained(flags)
+    damaged = pipeline.measure(experiment).index.damaged
+    print(write_report(experiment.folder))
+    return DAMAGED if damaged else OK
 
 
 def train(flags: Flags) -> int:
@@ -105,51 +100,52 @@ def train(flags: Flags) -> int:
 
 def replay(flags: Flags, folder: str) -> int:
     """Measure signals on a run's checkpoints; only what is missing is computed."""
-    index = pipeline.measure(plan(_existing(folder), _request(flags)))
+    measured = pipeline.measure(plan(_existing(folder), _request(flags), trains=False))
     say(f"`trace-jax report {shlex.quote(folder)}` draws these results.")
-    print(RunFolder.at(folder).path / "metrics.csv")
-    return DAMAGED if index.damaged else OK
+    print(measured.folder.metrics_csv)
+    return DAMAGED if measured.index.damaged else OK
 
 
 def report(flags: Flags, *folders: str) -> int:
     """Write a run's report, or compare several runs. A sweep's folder stands for its runs."""
     runs: list[RunFolder] = []
     for given in map(RunFolder.at, folders):
-        inside = [] if given.exists else sorted(given.path.glob("*/run.json"))
-        runs += [RunFolder(path.parent) for path in inside] or [_existing(str(given.path))]
+        runs += ([] if given.exists else given.runs_inside()) or [_existing(str(given.path))]
     runs = list(dict.fromkeys(runs))
-    for one in runs if flags.get("tensorboard") else ():
-        write_tensorboard(one.path, Path(flags["tensorboard"]) / one.path.name)
+    for one, name in distinct_names(runs).items() if flags.get("tensorboard") else ():
+        write_tensorboard(one.path, Path(flags["tensorboard"]) / name)
     if len(runs) == 1:
         require("out" not in flags, "One run's report goes into its own folder; leave out --out.")
         print(write_report(runs[0]))
     else:
         parent = Path(os.path.commonpath([one.path for one in runs]))
         beside = parent if len(folders) == 1 else parent / "comparison"
-        print(write_comparison(runs, _out(flags) if "out" in flags else beside))
+        print(write_comparison(runs, _out(flags) if "out" in flags else beside, warn))
     return OK
 
 
 def freeze(flags: Flags, folder: str) -> int:
     """Fork a finished run with one layer frozen at a time, and report each layer's window."""
-    settings = _settings(freezing.FreezeConfig, flags)
+    freezes = studies.freezes_of(_settings(studies.FreezeFlags, flags))
     experiment = plan(_existing(folder), _request(flags, without=["stages"]))
-    freezing.freeze(experiment, settings, _together(flags))
+    run_forks(experiment, freezes, pipeline.lanes(flags.get("together")))
     print(write_report(experiment.folder))
     return OK
 
 
 def sweep(flags: Flags) -> int:
     """Run a grid of sizes, ablations, seeds or any settings, and compare the runs."""
-    settings, grid = _settings(sweeping.SweepConfig, flags), _pairs(flags, "grid", "hops=2,3")
-    comparison, failures = sweeping.sweep(
-        _out(flags), _request(flags), settings, grid, _together(flags)
-    )
+    out, settings = _out(flags), _settings(studies.SweepFlags, flags)
+    groups = studies.sweep_points(out, _request(flags), settings, _pairs(flags, "grid", "hops=2,3"))
+    together = pipeline.lanes(flags.get("together"))
+    comparison, failures = run_sweep(out, groups, studies.shard_of(settings), together, TERMINAL)
     for name, cause in failures.items():
         say(f"failed: {name}: {cause}")
     if comparison:
         print(comparison)
-    return FAILED if failures else OK
+    if not failures:
+        return OK
+    return REFUSED if all(isinstance(error, Changed) for error in failures.values()) else FAILED
 
 
 def generate(flags: Flags) -> int:

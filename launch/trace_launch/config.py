@@ -1,7 +1,7 @@
 """All settings of a run. Each field is a flag, and an entry of `config` in `run.json`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trace_analysis.findings.stages import parse_stages
@@ -9,10 +9,11 @@ from trace_data.absynth.lexicon import SIZES as LEXICONS
 from trace_data.alchemy.encoding import ENCODINGS, SUPPORT_ORDERS
 from trace_data.alchemy.episodes import MAX_HOPS
 from trace_data.language import MAX_WORDS, OBJECTIVES
+from trace_experiments.schedule import Schedule
 from trace_jax.errors import require, unknown
 from trace_jax.models.transformer import TransformerConfig
 from trace_jax.settings import Settings, parse_like, setting
-from trace_jax.training.optimiser import TrainConfig
+from trace_jax.training.optimiser import OptimiserConfig
 
 SIZES = {
     "small": {"layers": 1, "width": 64, "heads": 2, "ffn": 128},
@@ -59,31 +60,17 @@ class DataConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Settings):
-    seed: int = setting(0, "Seed of the weights, the batches and dropout.", least=0, below=2**31)
-    steps: int = setting(0, "Steps to train. Raise it to extend a run.", least=0, below=2**31)
     epochs: int = setting(0, "The length in epochs, where steps is not given.", least=0)
     model: str = setting(
         "", "Your module:function from a task to a Model, in place of the transformer."
     )
     size: str = setting("", "One of TRACE's models.", choices=("", *SIZES))
     ablation: str = setting("none", "A part to take out of the transformer.", choices=ABLATIONS)
-    time_unit: str = setting(
-        "step", "What the cadences and the report count in.", choices=("step", "epoch")
-    )
-    checkpoint_every: int = setting(500, "Time between checkpoints.", least=1)
-    early_checkpoints: int = setting(
-        8, "Log-spaced checkpoints before the first regular one.", least=0, below=1000
-    )
-    state_every: int = setting(
-        10, "Keep the optimiser's state at every n-th checkpoint; 0 for none.", least=0
-    )
-    measure_every: int = setting(
-        0, "Time between measurements of the stages; 0 is at checkpoints.", least=0
-    )
     stages: str = setting(
-        "", "Thresholds to time, with commas, such as 'performance/token_accuracy>=0.9'."
+        "",
+        "Thresholds to time, with commas, such as 'performance/token_accuracy>=0.9'. A split may "
+        "follow the metric, as in token_accuracy/train.",
     )
-    stop_early: bool = setting(False, "Stop once every stage is complete.")
     checkpoints: str = setting(
         "", "A folder of your own checkpoints to replay; nothing is trained."
     )
@@ -96,9 +83,10 @@ def listed(text: str) -> list[str]:
 
 SECTIONS = {
     "data": DataConfig,
+    "schedule": Schedule,
     "run": RunConfig,
     "transformer": TransformerConfig,
-    "training": TrainConfig,
+    "recipe": OptimiserConfig,
 }
 FIELDS = {
     field.name: field for section in SECTIONS.values() for field in dataclasses.fields(section)
@@ -108,12 +96,13 @@ FIELDS = {
 @dataclasses.dataclass(frozen=True)
 class Config:
     data: DataConfig
+    schedule: Schedule
     run: RunConfig
     transformer: TransformerConfig
-    training: TrainConfig
+    recipe: OptimiserConfig
 
-    def flat(self) -> dict[str, Any]:
-        return {k: v for section in dataclasses.asdict(self).values() for k, v in section.items()}
+    def flat(self, sections: Iterable[str] = SECTIONS) -> dict[str, Any]:
+        return {k: v for name in sections for k, v in vars(getattr(self, name)).items()}
 
 
 def make_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
@@ -133,6 +122,8 @@ def make_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
             for section in SECTIONS.values()
         )
     )
-    require(config.run.steps or config.run.epochs, "A run needs --steps or --epochs of at least 1.")
+    require(
+        config.schedule.steps or config.run.epochs, "A run needs --steps or --epochs of at least 1."
+    )
     parse_stages(config.run.stages)
     return config

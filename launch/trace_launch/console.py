@@ -4,6 +4,9 @@ import sys
 
 import tqdm
 
+from trace_experiments.host import Host
+from trace_launch import interruption
+
 
 def say(text: str) -> None:
     tqdm.tqdm.write(text, file=sys.stderr)
@@ -11,3 +14,6 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}")
+
+
+TERMINAL = Host(say=say, warn=warn, skipped=say, stop_requests=interruption.deferred)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
-from trace_experiments.freezing import FreezeConfig
-from trace_experiments.sweeping import SweepConfig
 from trace_jax import TraceError
 from trace_jax.errors import unknown
 from trace_jax.settings import parse_like
 from trace_launch import commands
 from trace_launch.config import FIELDS, SECTIONS
+from trace_launch.studies import FreezeFlags, SweepFlags
 
 
 class Flag(NamedTuple):
@@ -52,7 +51,7 @@ _SIGNALS = [
     ),
 ]
 _TOGETHER = Flag(
-    "together", 0, "Runs to train as one vmapped program. Default: 1 on a CPU, all elsewhere."
+    "together", 0, "Runs to train side by side in one program. Default: 1 on a CPU, else all."
 )
 _HOSTS = [
     Flag(
@@ -64,11 +63,12 @@ _HOSTS = [
     Flag("host_index", 0, "Which this one is, from 0."),
 ]
 _CONFIG = flags_of(list(FIELDS.values()))
-_OWN_CODE = flags_of([FIELDS[name] for name in ("model", "checkpoints", "subtree")])
+_REPLAYED = flags_of([FIELDS[name] for name in ("model", "checkpoints", "subtree")])
+_TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
 COMMANDS = {
     "run": Command(commands.run, "", [*_WHERE, *_SIGNALS, *_CONFIG]),
     "train": Command(commands.train, "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
-    "replay": Command(commands.replay, "DIR", [*_SIGNALS, *_OWN_CODE]),
+    "replay": Command(commands.replay, "DIR", [*_SIGNALS, *_REPLAYED]),
     "report": Command(
         commands.report,
         "DIR...",
@@ -80,14 +80,14 @@ COMMANDS = {
     "freeze": Command(
         commands.freeze,
         "DIR",
-        [*flags_of(dataclasses.fields(FreezeConfig)), _TOGETHER, _OWN_CODE[0], *_SIGNALS],
+        [*flags_of(dataclasses.fields(FreezeFlags)), _TOGETHER, *_TRAINED_BY, *_SIGNALS],
     ),
     "sweep": Command(
         commands.sweep,
         "",
         [
             *_WHERE,
-            *flags_of(dataclasses.fields(SweepConfig)),
+            *flags_of(dataclasses.fields(SweepFlags)),
             Flag("grid", [], "Another axis, such as hops=2,3,4,5. May be repeated."),
             _TOGETHER,
             *_SIGNALS,

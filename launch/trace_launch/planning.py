@@ -1,26 +1,29 @@
-"""What the user asked for, checked against the run folder and turned into an experiment."""
+"""What the command line asked for, checked against the run folder and made an experiment."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from trace_analysis.findings.stages import parse_stages
+from trace_analysis.selection import select
 from trace_analysis.signals import registry
-from trace_analysis.signals.study import Study, check_model
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index
+from trace_analysis.store.journal import read_index
+from trace_analysis.store.schemas import FROM_PYTHON, names_code
 from trace_data import Task
-from trace_experiments.experiment import Experiment, check_same, initial_variables
-from trace_jax import trees
-from trace_jax.batches import sampling
-from trace_jax.batches.packing import make_layout
-from trace_jax.checkpoints.trajectory import last_sound_variables, open_for
+from trace_experiments.claiming import check_record
+from trace_experiments.experiment import (
+    Experiment,
+    checked_study,
+    epoch_steps,
+    remembered_settings,
+    select_for_training,
+)
+from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
-from trace_jax.models.model import is_packed
 from trace_launch import building
 from trace_launch.config import FIELDS, Config, DataConfig, make_config
+from trace_launch.console import TERMINAL
 from trace_launch.presets import preset
 
 
@@ -33,109 +36,118 @@ class Request(NamedTuple):
     signal_settings: Mapping[str, str] = {}
 
 
+class _Start(NamedTuple):
+    """What the request changes: a preset, or an existing run."""
+
+    config: Mapping[str, Any]
+    signals: Sequence[str]
+    signal_settings: Mapping[str, Any]
+
+
 def _with_length(config: Config, epoch_steps: int) -> Config:
     """With the number of steps and the schedule's length written out, as they are stored."""
-    steps, training = config.run.steps or config.run.epochs * epoch_steps, config.training
-    if training.schedule != "constant" and not training.decay_steps:
-        cycles = 4 if training.schedule == "cosine_restarts" else 1
-        training = dataclasses.replace(
-            training, decay_steps=max(1, (steps - training.warmup_steps) // cycles)
-        )
+    steps, recipe = config.schedule.steps or config.run.epochs * epoch_steps, config.recipe
+    if recipe.schedule != "constant" and not recipe.decay_steps:
+        cycles = 4 if recipe.schedule == "cosine_restarts" else 1
+        decay_steps = max(1, (steps - recipe.warmup_steps) // cycles)
+        recipe = dataclasses.replace(recipe, decay_steps=decay_steps)
     return dataclasses.replace(
-        config, run=dataclasses.replace(config.run, steps=steps, epochs=0), training=training
+        config,
+        run=dataclasses.replace(config.run, epochs=0),
+        schedule=dataclasses.replace(config.schedule, steps=steps),
+        recipe=recipe,
     )
 
 
-def _stored_start(
-    folder: RunFolder, request: Request
-) -> tuple[Mapping[str, Any], Sequence[str], Mapping[str, Any]]:
-    """The config, signals and signal settings of an existing run, less any code that it names."""
-    manifest = folder.manifest()
-    require(not manifest["parent"], f"{folder.path} is a fork. Give the run that it came from.")
+def _require_given(
+    folder: RunFolder, name: str, config: Mapping[str, Any], request: Request
+) -> None:
+    stored = config.get(name, "")
+    made = f"from Python. Give --{name} as module:function, or go on from Python"
+    if not stored.startswith(FROM_PYTHON):
+        made = f"with --{name}={stored}. A folder is never trusted to name code, so give that flag again"
     require(
-        manifest["config"] or {"model", "checkpoints"} <= request.changes.keys(),
+        not names_code(name, stored) or name in request.changes, f"{folder.path} was made {made}."
+    )
+
+
+def _start(folder: RunFolder, request: Request) -> _Start:
+    if request.preset or not folder.exists:
+        chosen = preset(request.preset or "quick")
+        return _Start(chosen.config, chosen.signals, chosen.signal_settings)
+    manifest = folder.manifest()
+    require(not manifest.parent, f"{folder.path} is a fork. Give the run that it came from.")
+    require(
+        manifest.config or {"model", "checkpoints"} <= request.changes.keys(),
         f"{folder.path} was made from Python. Call analyse again, or give --model and "
         "--checkpoints.",
     )
-    config = manifest["config"] or {"steps": 1}
-    require(
-        not config.get("model") or "model" in request.changes,
-        f"{folder.path} was made with --model={config.get('model')}. A folder is never trusted to "
-        "name code, so give that flag again.",
-    )
-    names = dict.fromkeys([*manifest.get("signals", ()), *Index.read(folder).signals])
-    return (
-        config,
+    _require_given(folder, "model", manifest.config, request)
+    names = dict.fromkeys([*manifest.signals, *read_index(folder).latest])
+    return _Start(
+        {k: v for k, v in manifest.config.items() if k in FIELDS} or {"steps": 1},
         [name for name in names if name in registry.BUILT_IN],
-        manifest.get("signal_settings", {}),
+        {},
     )
 
 
-def _task(folder: RunFolder, config: Config, request: Request) -> Task:
+def _task(
+    folder: RunFolder, config: Config, request: Request, build: Callable[[Config], Task]
+) -> Task:
     about_data = {field.name for field in dataclasses.fields(DataConfig)} & request.changes.keys()
-    if folder.exists and not request.preset and not about_data:
-        if (folder.path / "data.npz").exists():
-            return folder.task()
-        require(":" not in config.data.task, f"{folder.path} lacks its data. Give --task again.")
-    require(
-        ":" not in config.data.task or "task" in request.changes,
-        f"Give --task={config.data.task} again: a folder is never trusted to name code.",
-    )
-    return building.build_task(config)
+    if folder.exists and folder.has_task and not request.preset and not about_data:
+        return folder.task()
+    _require_given(folder, "task", config.flat(), request)
+    return build(config)
 
 
-def _study(config: Config, task: Task) -> tuple[Study, list[str]]:
-    model = building.build_model(config, task)
-    if config.run.checkpoints:
-        variables = last_sound_variables(
-            open_for(model, config.run.checkpoints, config.run.subtree)
-        )
-    elif config.run.model:
-        variables = initial_variables(model, config.run.seed)
-    else:
-        return Study(model, task, jax.eval_shape(model.init, jax.random.key(0))), []  # type: ignore[arg-type]
-    study = Study(model, task, trees.shapes(variables))
-    return study, check_model(study, variables) if config.run.model else []
-
-
-def plan(folder: RunFolder, request: Request) -> Experiment:
-    """Everything is checked here, before anything is written."""
+def plan(
+    folder: RunFolder,
+    request: Request,
+    *,
+    trains: bool = True,
+    build_task: Callable[[Config], Task] = building.build_task,
+) -> Experiment:
+    """Nothing is written. Unless the experiment `trains`, its optimiser is not built."""
     folder.check_free()
-    if folder.exists and not request.preset:
-        base, names, settings = _stored_start(folder, request)
-    else:
-        _, base, names, settings = preset(request.preset or "quick")
-    config = make_config({k: v for k, v in base.items() if k in FIELDS}, request.changes)
+    start = _start(folder, request)
+    config = make_config(start.config, request.changes)
     for name in request.signals or ():
         registry.find(name)
-    task = _task(folder, config, request)
-    study, caveats = _study(config, task)
-    layout = make_layout(
-        task.splits["train"], packed=is_packed(study.model), share=config.training.share_support
+    task = _task(folder, config, request, build_task)
+    model, run = building.build_model(config, task), config.run
+    checkpoints = open_for(model, run.checkpoints, run.subtree) if run.checkpoints else None
+    study, caveats = checked_study(model, task, config.schedule.seed, checkpoints)
+    config = _with_length(config, epoch_steps(study, config.schedule))
+    optimiser, thresholds = None, parse_stages(run.stages)
+    if trains and checkpoints is None:
+        _require_given(folder, "optimiser", config.flat(), request)
+        optimiser = building.build_optimiser(config.recipe, request.changes.keys())
+    names = request.signals or list(
+        dict.fromkeys([*["events"] * bool(task.events), *start.signals])
     )
-    epoch_steps = sampling.steps_per_epoch(layout, config.training.batch_size)
-    config = _with_length(config, epoch_steps)
-    remembered = {}
-    if folder.exists:
-        check_same(folder, config.flat(), task)
-        entries = {n: e for n, e in Index.read(folder).signals.items() if n in registry.BUILT_IN}
-        remembered = {
-            f"{n}.{k}": v for n, entry in entries.items() for k, v in entry["settings"].items()
-        }
-    names = request.signals or list(dict.fromkeys([*["events"] * bool(task.events), *names]))
-    settings = {**settings, **remembered, **request.signal_settings}
-    experiment = Experiment(folder, config, study, epoch_steps, names, settings, caveats)
-    mentioned = [
-        name
-        for key in request.signal_settings
-        if (name := key.partition(".")[0]) in registry.BUILT_IN
-    ]
-    registry.check_setting_names(
-        request.signal_settings, experiment.signals([*names, *mentioned])[0]
+    settings = remembered_settings(folder, start.signal_settings) | dict(request.signal_settings)
+    if checkpoints is None:
+        selection = select_for_training(task, names, settings, config.recipe, thresholds)
+    else:
+        selection = select(task, names, settings).with_stages(task, thresholds * trains)
+    described = config.flat(("data", "run", "transformer"))
+    experiment = Experiment(
+        folder=folder,
+        study=study,
+        schedule=config.schedule,
+        selection=selection,
+        thresholds=thresholds,
+        recipe=config.recipe,
+        optimiser=optimiser,
+        checkpoints=checkpoints,
+        caveats=caveats,
+        described=described,
+        defaults={name: FIELDS[name].default for name in described},
+        safe_settings=start.signal_settings,
+        host=TERMINAL,
     )
-    experiment.check_stages([] if folder.exists else parse_stages(config.run.stages))
-    require(
-        experiment.stages or not config.run.stop_early,
-        "--stop_early needs stages. Give --stages, or --nostop_early.",
-    )
+    check_record(experiment)
+    if not (folder.exists and folder.manifest().config):
+        selection.check_stages(study, thresholds)
     return experiment

@@ -12,6 +12,7 @@ from trace_jax import trees
 from trace_jax.batches.packing import Batch
 from trace_jax.estimators import Matvec
 from trace_jax.estimators.hessian import linearised
+from trace_jax.models.groups import owners_of
 from trace_jax.models.model import Model, Variables, weighted_sum
 from trace_jax.trees import Tree
 
@@ -84,9 +85,9 @@ class Groups(NamedTuple):
         return jnp.concatenate([jnp.full(size, members[i]) for i, size in enumerate(self.sizes)])
 
 
-def group_parameters(params: Tree, group_of: Callable[[str], str]) -> Groups:
+def group_parameters(model: Model, params: Tree, kind: str) -> Groups:
     leaves = trees.named_leaves(params)
-    owners = [group_of(name) for name in leaves]
+    owners = list(owners_of(model.groups, kind, params).values())
     names = tuple(dict.fromkeys(owners))
     members = np.array([[owner == name for owner in owners] for name in names])
     return Groups(names, tuple(leaf.size for leaf in leaves.values()), members)

@@ -9,6 +9,7 @@ import jax
 from trace_jax import trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import TraceError, require, unknown
+from trace_jax.models.groups import Groups
 from trace_jax.models.model import Criterion, Model, Variables, cross_entropy, weighted_sum
 from trace_jax.trees import Tree
 
@@ -32,10 +33,25 @@ def from_function(
     hidden: Sequence[str] | None = None,
     criterion: Criterion = cross_entropy,
     causal: bool | None = None,
+    groups: Groups | None = None,
 ) -> Model:
-    """`function(params, inputs)` returns outputs, or outputs and a dict of hidden states.
+    """A `Model` from a plain function.
 
-    `init(key)` returns fresh parameters. `hidden` picks states by name; by default all are used.
+    Args:
+        function: `(params, inputs)` to outputs, or to outputs and a dict of hidden states.
+        init: `key` to fresh parameters. Only training needs it.
+        hidden: the names of the states to measure, from input to output. By default all.
+        criterion: outputs and targets to one loss for each weight. By default cross-entropy.
+        causal: whether to check that no position sees a later one, as in `Model`.
+        groups: the parameters of each layer and component, as in `Model`. By default guessed.
+
+    Example:
+        >>> import jax, trace_jax
+        >>> model = trace_jax.from_function(
+        ...     lambda w, x: x @ w, lambda key: jax.random.normal(key, (3, 2))
+        ... )
+        >>> model.init(jax.random.key(0))["params"].shape
+        (3, 2)
     """
     _check_hidden(hidden)
 
@@ -44,9 +60,8 @@ def from_function(
         outputs, states = result if isinstance(result, tuple) else (result, {})
         return outputs, _chosen(states, list(states) if hidden is None else hidden)
 
-    return Model(
-        apply, init and (lambda key: {"params": init(key)}), criterion=criterion, causal=causal
-    )
+    initial = init and (lambda key: {"params": init(key)})
+    return Model(apply, initial, criterion=criterion, causal=causal, groups=groups or {})
 
 
 def from_linen(
@@ -58,11 +73,28 @@ def from_linen(
     train_kwargs: Mapping[str, Any] | None = None,
     criterion: Criterion = cross_entropy,
     causal: bool | None = None,
+    groups: Groups | None = None,
 ) -> Model:
-    """`example` is a batch of inputs, from which the module takes its shapes.
+    """A `Model` from a Flax Linen module.
 
-    `hidden` names submodules by path (`Block_0/Dense_1`), or sown intermediates. `eval_kwargs`,
-    such as `{"train": False}`, go to every measuring call, and `train_kwargs` to training steps.
+    Args:
+        module: called as `module(inputs, **kwargs)`. Its dropout draws from the stream `dropout`.
+        example: a batch of inputs, from which the module takes its shapes.
+        hidden: submodules by path (`Block_0/Dense_1`), or sown intermediates, from input to output.
+        eval_kwargs: for every measuring call, such as `{"train": False}`.
+        train_kwargs: for training steps. By default `eval_kwargs`.
+        criterion: outputs and targets to one loss for each weight. By default cross-entropy.
+        causal: whether to check that no position sees a later one, as in `Model`.
+        groups: the parameters of each layer and component, as in `Model`. By default guessed.
+
+    Example:
+        >>> import flax.linen as nn, jax, numpy as np, trace_jax
+        >>> x = np.ones((5, 3), np.float32)
+        >>> network = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
+        >>> model = trace_jax.from_linen(network, x, hidden=["layers_0"])
+        >>> outputs, hidden = model.apply(model.init(jax.random.key(0)), x, None)
+        >>> outputs.shape, hidden["layers_0"].shape
+        ((5, 2), (5, 8))
     """
     _check_hidden(hidden)
     eval_kwargs = dict(eval_kwargs or {})
@@ -92,7 +124,9 @@ def from_linen(
         )
         return weighted_sum(criterion, outputs, batch), dict(updated)
 
-    return Model(apply, init, criterion=criterion, causal=causal, learner=learner)
+    return Model(
+        apply, init, criterion=criterion, causal=causal, learner=learner, groups=groups or {}
+    )
 
 
 def _record_calls(submodule: Any, name: str, states: dict[str, Any]) -> None:
@@ -114,10 +148,23 @@ def from_nnx(
     hidden: Sequence[str] = (),
     criterion: Criterion = cross_entropy,
     causal: bool | None = None,
+    groups: Groups | None = None,
 ) -> Model:
-    """`hidden` names submodules by path (`blocks/0`). `module` itself is never changed.
+    """A `Model` from a Flax NNX module.
 
-    Its present weights are what `init` returns, whatever the key.
+    Args:
+        module: never changed. Its present weights are what `init` returns, whatever the key.
+        hidden: submodules by path (`blocks/0`), from input to output.
+        criterion: outputs and targets to one loss for each weight. By default cross-entropy.
+        causal: whether to check that no position sees a later one, as in `Model`.
+        groups: the parameters of each layer and component, as in `Model`. By default guessed.
+
+    Example:
+        >>> import jax, trace_jax
+        >>> from flax import nnx
+        >>> model = trace_jax.from_nnx(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        >>> sorted(model.init(jax.random.key(0))["params"])
+        ['bias', 'kernel']
     """
     _check_hidden(hidden)
     try:
@@ -155,9 +202,7 @@ def from_nnx(
     def learner(variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, Variables]:
         leaves, structure = jax.tree.flatten(streams)
         rekeyed = [
-            jax.random.fold_in(key, index)
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            else leaf
+            jax.random.fold_in(key, index) if trees.is_key(leaf) else leaf
             for index, leaf in enumerate(leaves)
         ]
         copy = rebuilt(variables, jax.tree.unflatten(structure, rekeyed))
@@ -166,4 +211,6 @@ def from_nnx(
         updated = nnx.split(copy, nnx.Param, nnx.RngState, ...)[-1]
         return total, {"state": pure(updated)} if "state" in variables else {}
 
-    return Model(apply, init, criterion=criterion, causal=causal, learner=learner)
+    return Model(
+        apply, init, criterion=criterion, causal=causal, learner=learner, groups=groups or {}
+    )

@@ -1,7 +1,6 @@
 """A model is a handful of pure functions."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from trace_jax.batches.packing import Batch
+from trace_jax.models.groups import Groups, check_declaration
 from trace_jax.trees import Tree
 
 Variables = dict[str, Tree]  # "params" is differentiated; other collections are carried along
@@ -26,7 +26,7 @@ def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """What training and replay need of a network.
+    """What training and replay need of a network. The adapters make one from Flax or a function.
 
     Attributes:
         apply: `(variables, inputs, key)` to outputs and hidden states by name, from input to
@@ -37,7 +37,21 @@ class Model:
             where each target is the next input.
         learner: `(variables, batch, key)` to the weighted loss sum and the collections that a
             training step updates, such as batch statistics.
-        identity: what keys stored results. Left empty, the traced computation is hashed.
+        identity: text that stands for the computation in a run folder, and that you must change
+            when the computation does. Left empty, the computation itself is compared.
+        groups: which parameters make up each `"layer"` and each `"component"`. A group is a list
+            of paths under `params`, which may hold `*`. Parameters in no group are in `other`. A
+            kind that is left out is guessed from the names.
+
+    Example:
+        >>> import jax.numpy as jnp, trace_jax
+        >>> def apply(variables, x, key):
+        ...     hidden = jnp.tanh(x @ variables["params"]["w1"])
+        ...     return hidden @ variables["params"]["w2"], {"hidden": hidden}
+        >>> model = trace_jax.Model(apply, groups={"layer": {"body": ["w1"], "head": ["w2"]}})
+        >>> params = {"w1": jnp.ones((3, 4)), "w2": jnp.ones((4, 2))}
+        >>> model.apply({"params": params}, jnp.ones((5, 3)), None)[0].shape
+        (5, 2)
     """
 
     apply: Apply
@@ -47,11 +61,29 @@ class Model:
     causal: bool | None = None
     learner: Callable[[Variables, Batch, jax.Array], tuple[jax.Array, Variables]] | None = None
     identity: str = ""
+    groups: Groups = dataclasses.field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        check_declaration(self.groups)
 
     def loss(
         self, variables: Variables, batch: Batch, key: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """The weighted sum of losses and the total weight, so that batches combine exactly."""
+        """The weighted sum of losses and the total weight, so that batches combine exactly.
+
+        Args:
+            variables: a dict with the key `params`.
+            batch: the inputs, targets and weights.
+            key: passed to `apply`. None turns dropout off.
+
+        Example:
+            >>> import jax.numpy as jnp, trace_jax
+            >>> model = trace_jax.from_function(lambda w, x: x @ w)
+            >>> batch = trace_jax.Batch(jnp.ones((4, 3)), jnp.zeros(4, int), jnp.ones(4), None)
+            >>> total, weight = model.loss({"params": jnp.zeros((3, 2))}, batch)
+            >>> round(float(total / weight), 3)
+            0.693
+        """
         outputs, _ = self.apply(variables, batch.inputs, key)
         return weighted_sum(self.criterion, outputs, batch), batch.weights.sum()
 
@@ -72,29 +104,16 @@ def is_packed(model: Model) -> bool:
     return isinstance(model, PackedModel)
 
 
+def training_loss(
+    model: Model, variables: Variables, batch: Batch, key: jax.Array
+) -> tuple[jax.Array, Variables]:
+    """The weighted loss sum in training mode, and the collections that the step updates."""
+    if model.learner is not None:
+        return model.learner(variables, batch, key)
+    return model.loss(variables, batch, key)[0], {}
+
+
 def weighted_sum(criterion: Criterion, outputs: jax.Array, batch: Batch) -> jax.Array:
     losses = criterion(outputs, batch.targets)
     chex.assert_equal_shape([losses, batch.weights])
     return jnp.sum(losses * batch.weights)
-
-
-def layer_of(leaf: str) -> str:
-    """The layer that holds a parameter: its path up to the first numbered part, else its root."""
-    parts = leaf.split("/")
-    numbered = [i for i, part in enumerate(parts[:-1]) if re.search(r"(^|[_.])\d+$", part)]
-    return "/".join(parts[: numbered[0] + 1 if numbered else 1])
-
-
-_COMPONENTS = {
-    "norm": r"norm|(^|/)ln",
-    "attention": r"attention|attn",
-    "feed_forward": r"feed_forward|ffn|mlp",
-    "embedding": r"embed|wte|wpe",
-    "head": r"head|output",
-}
-
-
-def component_of(leaf: str) -> str:
-    """The kind of a parameter, read from the names that most transformers use."""
-    matches = (name for name, hint in _COMPONENTS.items() if re.search(hint, leaf.lower()))
-    return next(matches, "other")

@@ -8,6 +8,7 @@ from trace_jax.batches.packing import Batch
 from trace_jax.errors import TraceError, require
 from trace_jax.estimators import full_precision
 from trace_jax.estimators.derivative_check import check_second_derivative
+from trace_jax.models.groups import owners_of
 from trace_jax.models.model import Model, Variables, cross_entropy, is_packed
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
@@ -79,12 +80,14 @@ def _check_causal(model: Model, variables: Variables, batch: Batch) -> None:
 def preflight(model: Model, variables: Variables, batch: Batch, classes: int = 0) -> list[str]:
     """Raise `TraceError`, saying what to change, unless the model can be measured on `batch`.
 
-    Checks shapes, determinism, causality and one Hessian-vector product. Returns any caveats.
+    Checks groups, shapes, determinism, causality and one Hessian-vector product. Returns caveats.
     """
     require(
         isinstance(variables, dict) and "params" in variables,
         "Variables must be a dict with the key 'params'. Pass {'params': your_parameters}.",
     )
+    for kind in model.groups:
+        owners_of(model.groups, kind, variables["params"])
     _check_shapes(model, variables, batch, classes)
     variables = jax.device_put(variables)
     # Each call is traced afresh, so that randomness on the Python side shows.

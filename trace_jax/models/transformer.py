@@ -17,9 +17,23 @@ from flax import linen as nn
 from trace_jax.batches.packing import Batch, Packed
 from trace_jax.errors import require
 from trace_jax.models.dropout import dropout
+from trace_jax.models.groups import Groups
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
 from trace_jax.models.tiled_head import TILE_LOGITS, head_loss
-from trace_jax.settings import Settings, setting
+from trace_jax.settings import Settings, identifying, setting
+
+# Stored results are keyed by these, in this order. Never change the list: see `identifying`.
+_IDENTITY_FIELDS = (
+    "layers",
+    "width",
+    "heads",
+    "ffn",
+    "dropout",
+    "embedding_scale",
+    "identical_layers",
+    "mask",
+    "precision",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +194,19 @@ def _one_to_a_row(tokens: jax.Array) -> Packed:
     return Packed(tokens, zeros + jnp.arange(length), zeros, zeros, jnp.arange(rows * length))
 
 
+def _groups(config: TransformerConfig) -> Groups:
+    layers = ["embedding", *(f"layer_{layer}" for layer in range(config.layers)), "head"]
+    components = {
+        "embedding": ["embedding"],
+        "attention": ["layer_*/attention"],
+        "norm": ["layer_*/*_norm"],
+        "head": ["head"],
+    }
+    if config.ffn:
+        components["feed_forward"] = ["layer_*/feed_forward"]
+    return {"layer": {name: [name] for name in layers}, "component": components}
+
+
 def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Model:
     """The built-in model. Its `apply` reads `Packed` rows, or plain token ids [B, T]."""
     trunk = Trunk(config, vocabulary)
@@ -218,6 +245,8 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
             return head_loss(states_SD, head["kernel"], head["bias"], batch.targets, batch.weights)
         return jnp.sum(cross_entropy(logits(variables, states_SD), batch.targets) * batch.weights)
 
-    identity = f"transformer {dataclasses.asdict(config)} {vocabulary} {classes}"
+    identity = f"transformer {identifying(config, _IDENTITY_FIELDS)} {vocabulary} {classes}"
     causal = config.mask == "causal"
-    return PackedModel(apply, init, causal=causal, scorer=scorer, identity=identity)
+    return PackedModel(
+        apply, init, causal=causal, scorer=scorer, identity=identity, groups=_groups(config)
+    )

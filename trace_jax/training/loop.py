@@ -1,4 +1,9 @@
-"""The one training loop: a generator of states, many steps to a dispatch."""
+"""The one training loop: a generator of states.
+
+A dispatch is one call of the compiled program, which runs many steps. A lane is one training in
+that program. Several seeds of a sweep, or several forks of a run, advance side by side as lanes:
+their states are stacked, and `jax.vmap` runs the same step on each.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,10 +15,10 @@ import numpy as np
 
 from trace_jax import devices, trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import Batch, Examples, Plan, Table, make_layout
-from trace_jax.errors import TraceError, require, unknown
-from trace_jax.models.model import Model, Variables, is_packed, layer_of
-from trace_jax.training.optimiser import TrainConfig, TrainState, apply_gradients
+from trace_jax.batches.packing import Examples, Plan, Table, make_layout
+from trace_jax.errors import TraceError, require
+from trace_jax.models.model import Model, Variables, is_packed, training_loss
+from trace_jax.training.updates import TrainState, Updater, trainable_mask
 from trace_jax.trees import Tree
 
 # A dispatch covers about this many tokens: enough to hide its cost, and soon over for Ctrl-C.
@@ -25,38 +30,33 @@ class Diverged(TraceError):
     def __init__(self, step: int, lane: int) -> None:
         super().__init__(
             f"The loss stopped being finite at step {step}. The last good state is kept. "
-            "Train into a new folder with a lower --learning_rate, or with --clip_norm."
+            "Train into a new folder with a lower learning rate, or with a clipped gradient "
+            "(--learning_rate, --clip_norm)."
         )
         self.step, self.lane = step, lane
 
 
 class Lane(NamedTuple):
-    """One of the runs that advance together: a seed of a sweep, or a fork with layers frozen."""
+    """Where one training starts, the seed of its batches and dropout, and its frozen layers."""
 
     state: TrainState
     seed: int
     frozen: tuple[str, ...] = ()
 
 
-def layer_names(params: Tree) -> list[str]:
-    return list(dict.fromkeys(layer_of(leaf) for leaf in trees.named_leaves(params)))
+def _finite_leaves(state: TrainState) -> np.ndarray:
+    return np.array([np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)])
 
 
-def trainable_mask(params: Tree, frozen: Sequence[str]) -> Tree:
-    for layer in frozen:
-        if layer not in layer_names(params):
-            raise unknown("layer", layer, layer_names(params))
-    flags = {leaf: np.bool_(layer_of(leaf) not in frozen) for leaf in trees.named_leaves(params)}
-    return trees.with_leaves(params, flags)
-
-
-def _check_finite(losses: Sequence[tuple[int, jax.Array]], states: Sequence[TrainState]) -> None:
+def _check_finite(
+    losses: Sequence[tuple[int, jax.Array]], states: Sequence[TrainState], watched: np.ndarray
+) -> None:
     """`losses` has each dispatch's first step and its losses [lanes, steps]."""
     for start, loss in losses:
         for offset, lane in np.argwhere(~np.isfinite(np.asarray(loss).reshape(len(states), -1).T)):
             raise Diverged(start + int(offset), int(lane))
     for lane, state in enumerate(states):
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+        if not _finite_leaves(state)[watched].all():
             raise Diverged(int(state.step), lane)
 
 
@@ -67,28 +67,24 @@ class Trainer:
     program and are themselves dealt out over the devices.
     """
 
-    def __init__(self, model: Model, examples: Examples, config: TrainConfig) -> None:
-        self.model, self.config = model, config
-        self.layout = make_layout(examples, packed=is_packed(model), share=config.share_support)
-        self.batch_size = min(config.batch_size, len(self.layout))
+    def __init__(
+        self,
+        model: Model,
+        examples: Examples,
+        updater: Updater,
+        batch_size: int,
+        *,
+        share_support: bool = False,
+    ) -> None:
+        self.model, self.updater = model, updater
+        self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
+        self.batch_size = min(batch_size, len(self.layout))
         self.steps_per_epoch = sampling.steps_per_epoch(self.layout, self.batch_size)
         self._tight, self._roomy = sampling.capacities(self.layout, self.batch_size)
         tokens = self._tight.chunks * self._tight.rows * self.layout.row_length
         budget = _DISPATCH_TOKENS["cpu" if jax.default_backend() == "cpu" else "accelerator"]
         self.dispatch_steps = int(np.clip(budget // tokens, 1, _MAX_DISPATCH_STEPS))
         self._program = functools.cache(self._compile)
-
-    def _gradient(
-        self, variables: Variables, batch: Batch, key: jax.Array, weight: jax.Array
-    ) -> Any:
-        def loss(params: Tree) -> tuple[jax.Array, Variables]:
-            current = {**variables, "params": params}
-            if self.model.learner is not None:
-                total, updated = self.model.learner(current, batch, key)
-                return total / weight, updated
-            return self.model.loss(current, batch, key)[0] / weight, {}
-
-        return jax.value_and_grad(loss, has_aux=True)(variables["params"])
 
     def _step(
         self,
@@ -102,26 +98,38 @@ class Trainer:
         step_key = jax.random.fold_in(jax.random.key(seed), state.step)
         weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
 
-        def add_chunk(chunk: Any, sums: Any) -> Any:
+        def chunk_loss(params: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
             part = trees.take(plan, chunk)
             if rows is not None:
-                part = Plan._make([*jax.lax.with_sharding_constraint(part[:3], rows), part.readout])
-            key = jax.random.fold_in(step_key, chunk)
-            batch = self.layout.gather(table, part)
-            (loss, updated), gradients = self._gradient(sums[0], batch, key, weight)
-            if sums[1] is not None:
-                loss, gradients = jax.tree.map(jnp.add, sums[1], (loss, gradients))
-            return {**sums[0], **updated}, (loss, gradients)
+                spread = {name: getattr(part, name) for name in ("cells", "sources", "segments")}
+                part = part._replace(**jax.lax.with_sharding_constraint(spread, rows))
+            batch, key = self.layout.gather(table, part), jax.random.fold_in(step_key, chunk)
+            total, updated = training_loss(self.model, {**variables, "params": params}, batch, key)
+            return total / weight, {**variables, **updated}
+
+        def loss_at(params: Tree) -> jax.Array:
+            chunks = jnp.arange(len(plan.cells))
+            return jax.lax.map(lambda c: chunk_loss(params, state.variables, c)[0], chunks).sum()
+
+        params, differentiated = (
+            state.variables["params"],
+            jax.value_and_grad(chunk_loss, has_aux=True),
+        )
+
+        def add_chunk(chunk: Any, carry: tuple[Variables, Any]) -> tuple[Variables, Any]:
+            variables, sums = carry
+            (loss, variables), gradients = differentiated(variables["params"], variables, chunk)
+            return variables, jax.tree.map(jnp.add, sums, (loss, gradients))
 
         if len(plan.cells) == 1:
-            variables, (loss, gradients) = add_chunk(0, (state.variables, None))
+            (loss, variables), gradients = differentiated(params, state.variables, 0)
         else:
-            zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, state.variables["params"])
+            zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
             variables, (loss, gradients) = jax.lax.fori_loop(
                 0, len(plan.cells), add_chunk, (state.variables, zeros)
             )
-        state = state._replace(variables=variables)
-        return apply_gradients(self.config, state, gradients, trainable), loss
+        stepped = state._replace(variables=variables)
+        return self.updater.apply(stepped, loss, gradients, trainable, loss_at), loss
 
     def _compile(self, lanes: int) -> tuple[Any, Any, Any, Table]:
         used = jax.devices() if lanes == 1 else devices.dividing(jax.devices(), lanes)
@@ -133,9 +141,9 @@ class Trainer:
         ) -> Any:
             # The count is data, so that any number of steps runs the same compiled step.
             def body(index: jax.Array, carry: Any) -> Any:
-                plan = trees.take(plans, index)
-                state, loss = self._step(carry[0], seed, trainable, table, plan, rows)
-                return state, carry[1].at[index].set(loss)
+                (state, losses), plan = carry, trees.take(plans, index)
+                state, loss = self._step(state, seed, trainable, table, plan, rows)
+                return state, losses.at[index].set(loss)
 
             return jax.lax.fori_loop(0, count, body, (state, jnp.zeros(len(plans.cells))))
 
@@ -147,10 +155,21 @@ class Trainer:
         )
         return compiled, collect, home, devices.put(self.layout.table, whole)
 
-    def _plans(self, seeds: Sequence[int], start: int, stop: int) -> tuple[list[Plan], int]:
-        """Plans for the next dispatch, and its length. A rare oversized batch goes by itself."""
-        steps = range(start, min(stop, start + self.dispatch_steps))
+    def _plans(
+        self, seeds: Sequence[int], start: int, stop: int, unpadded: bool
+    ) -> tuple[list[Plan], int]:
+        """Plans for the next dispatch, and its length. A rare oversized batch goes by itself.
+
+        So does an epoch's short last batch if it must be `unpadded`, in a program of its own size.
+        """
         plan = functools.partial(sampling.plan_steps, self.layout, self.batch_size)
+        if unpadded and (short := len(self.layout) % self.batch_size):
+            last_of_epoch = start + -(start + 1) % self.steps_per_epoch
+            if start == last_of_epoch:
+                exact = sampling.capacities(self.layout, short)[1]
+                return [plan(seed, range(start, start + 1), exact)[0] for seed in seeds], 1
+            stop = min(stop, last_of_epoch)
+        steps = range(start, min(stop, start + self.dispatch_steps))
         planned = {seed: plan(seed, steps, self._tight) for seed in set(seeds)}
         fits = np.all([fit for _, fit in planned.values()], axis=0)
         if not fits[0]:
@@ -169,17 +188,22 @@ class Trainer:
 
         state = together([lane.state for lane in lanes])
         seeds = together([np.uint32(lane.seed) for lane in lanes])
+        variables = lanes[0].state.variables
         trainable = together(
-            [trainable_mask(lane.state.variables["params"], lane.frozen) for lane in lanes]
+            [trainable_mask(self.model, variables["params"], lane.frozen) for lane in lanes]
         )
+        # Padding rows have no weight in the loss, but they would enter batch statistics.
+        unpadded = set(variables) != {"params"}
+        # Some optimisers start from an infinity, such as the best loss so far.
+        watched = _finite_leaves(self.updater.initial_state(variables))
         for stop in stops:
             losses = []
             while step < stop:
-                plans, count = self._plans([lane.seed for lane in lanes], step, stop)
+                plans, count = self._plans([lane.seed for lane in lanes], step, stop, unpadded)
                 state, loss = program(state, seeds, trainable, together(plans), table, count)
                 losses.append((step, loss))
                 step += count
             copy = jax.tree.map(np.array, collect(state))
             states = [copy] if len(lanes) == 1 else [trees.take(copy, i) for i in range(len(lanes))]
-            _check_finite(losses, states)
+            _check_finite(losses, states, watched)
             yield states

@@ -1,26 +1,34 @@
-"""AdamW with a schedule, clipping and freezing, on a state that is plain to store."""
+"""The optimisers that can be named in a flag, as optax transformations."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from trace_jax.errors import require
-from trace_jax.models.model import Variables
+from trace_jax.checkpoints.trajectory import BETA_1, BETA_2, EPSILON
+from trace_jax.errors import require, unknown
 from trace_jax.settings import Settings, setting
 from trace_jax.trees import Tree
 
-BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
+# Each name, with the settings of its own that it reads.
+NAMED = {
+    "adamw": ("beta_1", "beta_2"),
+    "adam": ("beta_1", "beta_2"),
+    "sgd": ("momentum",),
+    "muon": ("momentum", "beta_1", "beta_2"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainConfig(Settings):
+class OptimiserConfig(Settings):
     """The defaults are TRACE's."""
 
-    batch_size: int = setting(128, "Examples in a step.", least=1)
+    optimiser: str = setting(
+        "adamw", f"{', '.join(NAMED)}, or a module:function that returns an optax transformation."
+    )
     learning_rate: float = setting(1e-3, "Peak learning rate.", above=0)
     warmup_steps: int = setting(1000, "Steps of linear warm-up.", least=0)
     schedule: str = setting(
@@ -30,37 +38,40 @@ class TrainConfig(Settings):
         0, "Length of one cosine. 0 is the whole run, or a quarter of it with restarts.", least=0
     )
     final_learning_rate: float = setting(0.0, "The rate at the bottom of a cosine.", least=0)
-    weight_decay: float = setting(0.0, "AdamW's decoupled decay.", least=0)
-    clip_norm: float = setting(0.0, "Limit on the gradient's norm; 0 is none.", least=0)
-    share_support: bool = setting(
-        False, "Train a chemistry's queries behind one support; batch_size then counts chemistries."
+    weight_decay: float = setting(
+        0.0, "Decoupled for adamw and muon; added to the gradient for adam and sgd.", least=0
     )
+    clip_norm: float = setting(0.0, "Limit on the gradient's norm; 0 is none.", least=0)
+    beta_1: float = setting(BETA_1, "Adam's decay of gradients.", least=0, below=1)
+    beta_2: float = setting(BETA_2, "Adam's decay of squared gradients.", least=0, below=1)
+    momentum: float = setting(0.9, "The momentum of sgd and muon.", least=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.is_named and self.optimiser not in NAMED:
+            raise unknown("optimiser", self.optimiser, [*NAMED, "module:function"])
+        for name in ("beta_1", "beta_2", "momentum"):
+            require(
+                name in NAMED.get(self.optimiser, ())
+                or getattr(self, name) == getattr(OptimiserConfig, name),
+                f"The optimiser {self.optimiser} does not read {name}. Leave it out.",
+            )
         require(
             self.schedule == "constant" or self.final_learning_rate <= self.learning_rate,
             f"final_learning_rate ({self.final_learning_rate}) is above learning_rate "
             f"({self.learning_rate}); lower it.",
         )
 
+    @property
+    def is_named(self) -> bool:
+        return ":" not in self.optimiser
 
-class TrainState(NamedTuple):
-    """Everything that a step reads: with the seed, it fixes the rest of the run."""
-
-    step: Any
-    variables: Variables
-    first_moment: Tree
-    second_moment: Tree
-
-
-def initial_state(variables: Variables) -> TrainState:
-    variables = jax.tree.map(np.asarray, variables)
-    zeros = jax.tree.map(np.zeros_like, variables["params"])
-    return TrainState(np.zeros((), np.int32), variables, zeros, zeros)
+    @property
+    def is_adam(self) -> bool:
+        return self.optimiser in ("adamw", "adam")
 
 
-def learning_rate(config: TrainConfig, step: Any) -> jax.Array:
+def learning_rate(config: OptimiserConfig, step: Any) -> jax.Array:
     """The rate of the update that takes `step` to `step + 1`."""
     warm = jnp.minimum(1.0, (step + 1) / max(1, config.warmup_steps))
     if config.schedule == "constant":
@@ -74,30 +85,54 @@ def learning_rate(config: TrainConfig, step: Any) -> jax.Array:
     return jnp.asarray(cosine(elapsed)) * warm
 
 
-def apply_gradients(
-    config: TrainConfig, state: TrainState, gradients: Tree, trainable: Tree
-) -> TrainState:
-    """One update. Leaves that are not `trainable` keep their weights and moments to the bit."""
+class AdamMoments(NamedTuple):
+    """Run folders store these names, so they must not follow the layout of optax's own states."""
 
-    def where_trainable(new: Tree, old: Tree) -> Tree:
-        return jax.tree.map(jnp.where, trainable, new, old)
+    count: Any
+    first_moment: Tree
+    second_moment: Tree
 
-    params = state.variables["params"]
-    if config.clip_norm:
-        # A frozen layer's gradient must not use up the others' share of the norm.
-        gradients = where_trainable(gradients, jax.tree.map(jnp.zeros_like, gradients))
-        gradients, _ = optax.clip_by_global_norm(config.clip_norm).update(
-            gradients, optax.EmptyState()
-        )
-    moments: Any = optax.ScaleByAdamState(state.step, state.first_moment, state.second_moment)
-    direction, moments = optax.scale_by_adam(BETA_1, BETA_2, EPSILON).update(gradients, moments)
-    rate = learning_rate(config, state.step)
-    moved = jax.tree.map(
-        lambda w, d: (w - rate * (d + config.weight_decay * w)).astype(w.dtype), params, direction
+
+def _adam(config: OptimiserConfig) -> optax.GradientTransformation:
+    scale = optax.scale_by_adam(config.beta_1, config.beta_2, EPSILON)
+    decay = config.weight_decay if config.optimiser == "adamw" else 0.0
+
+    def update(gradients: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        if config.clip_norm:
+            gradients, _ = optax.clip_by_global_norm(config.clip_norm).update(gradients, ())
+        if config.optimiser == "adam":
+            gradients = optax.tree_utils.tree_add_scale(gradients, config.weight_decay, params)
+        moments: Any = optax.ScaleByAdamState(*state)
+        direction, moments = scale.update(gradients, moments)
+        rate = learning_rate(config, state.count)
+        change = jax.tree.map(lambda w, d: -(rate * (d + decay * w)), params, direction)
+        return change, AdamMoments(*moments)
+
+    def init(params: Tree) -> Any:
+        moments: Any = scale.init(params)
+        return AdamMoments(*moments)
+
+    return optax.GradientTransformation(init, update)
+
+
+def clipped(config: OptimiserConfig, optimiser: Any) -> optax.GradientTransformation:
+    if not config.clip_norm:
+        return optimiser
+    return optax.chain(optax.clip_by_global_norm(config.clip_norm), optimiser)
+
+
+def named_optimiser(config: OptimiserConfig) -> optax.GradientTransformation:
+    if config.is_adam:
+        return _adam(config)
+    rate = functools.partial(learning_rate, config)
+    if config.optimiser == "sgd":
+        decay = optax.add_decayed_weights(config.weight_decay)
+        return clipped(config, optax.chain(decay, optax.sgd(rate, config.momentum or None)))
+    muon = optax.contrib.muon(
+        rate,
+        beta=config.momentum,
+        weight_decay=config.weight_decay,
+        adam_b1=config.beta_1,
+        adam_b2=config.beta_2,
     )
-    return TrainState(
-        state.step + 1,
-        {**state.variables, "params": where_trainable(moved, params)},
-        where_trainable(moments.mu, state.first_moment),
-        where_trainable(moments.nu, state.second_moment),
-    )
+    return clipped(config, muon)

@@ -1,66 +1,196 @@
-"""Runs grouped by their settings, so that only the seed differs within a group."""
+"""Which runs are seeds of one experiment, and may be averaged."""
 
-import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from trace_analysis.findings.seeds import seed_error
-from trace_analysis.store.metrics import Metrics, Series
-from trace_analysis.store.stored_run import Run
+from trace_analysis.store.schemas import FROM_PYTHON, LOCATIONS, names_code
+from trace_analysis.store.stored_run import StoredRun
+from trace_jax.computation import Computation, changed_parts
+from trace_jax.errors import require
 
 # A name for a choice describes a group better than the numbers that follow from it.
 _NAMED_FIRST = ("size", "ablation", "task", "hops", "objective", "mask")
+# The order of TRACE's grid: ablations down, sizes across.
+_ROWS, _COLUMNS = ("none", "no_ffn", "single_head"), ("small", "medium", "large")
+Names = Mapping[StoredRun, str]
 
 
 class Group(NamedTuple):
     name: str
-    settings: dict[str, Any]
-    runs: list[Run]
+    runs: list[StoredRun]
+    cautions: list[str]
+
+    @property
+    def grid_place(self) -> tuple[int, int]:
+        config = self.runs[0].manifest.config
+        named = (_ROWS, config.get("ablation")), (_COLUMNS, config.get("size"))
+        row, column = (order.index(name) if name in order else 0 for order, name in named)
+        return row, column
 
 
-def _settings(run: Run) -> dict[str, Any]:
-    config = run.manifest["config"] or {"run": run.folder.path.name}
-    return {k: str(v) for k, v in config.items() if k != "seed"} | {
-        "data": run.manifest["data_hash"][:8]
-    }
+def _is_same_training(one: StoredRun, other: StoredRun) -> bool:
+    """As a run and its copy are, even if one has been extended since.
+
+    Seeds may start from the same weights, so the first step proves nothing.
+    """
+    first, second = one.index.weights, other.index.weights
+    later = sorted(first.keys() & second.keys())[1:]
+    return first == second or any(first[step] == second[step] for step in later)
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Each group is named by the few settings that tell it from the others."""
-    members: dict[tuple[Any, ...], list[Run]] = {}
+def _differ(one: Computation | None, other: Computation | None) -> bool:
+    return bool(one and other and changed_parts(one, other))
+
+
+def _training_differences(one: StoredRun, other: StoredRun) -> Iterator[str]:
+    """The settings that differ, of two runs that were trained here, but for the seed."""
+    manifests = one.manifest, other.manifest
+    defaults = one.manifest.defaults | other.manifest.defaults
+    first, second = (defaults | manifest.config for manifest in manifests)
+    recorded = {"task", *one.manifest.trained_by.keys() & other.manifest.trained_by.keys()}
+    for name in first | second:
+        values = first.get(name), second.get(name)
+        is_label = name in recorded and all(names_code(name, str(value)) for value in values)
+        if (
+            first.get(name) != second.get(name)
+            and name not in ("seed", *LOCATIONS)
+            and not is_label
+        ):
+            yield name
+    for part in ("model", "optimiser"):
+        if _differ(*(manifest.computation(part) for manifest in manifests)):
+            yield part
+
+
+def _subject_differences(one: StoredRun, other: StoredRun) -> Iterator[str]:
+    if one.manifest.data_hash != other.manifest.data_hash:
+        yield "data"
+    if one.index.model and other.index.model and not one.index.model.computes_as(other.index.model):
+        yield "model"
+
+
+def _signal_differences(one: StoredRun, other: StoredRun) -> Iterator[str]:
+    """In the signals that both have."""
+    for name, ours in one.index.signals.items():
+        if theirs := other.index.signals.get(name):
+            for setting in ours.settings | theirs.settings:
+                if ours.settings.get(setting) != theirs.settings.get(setting):
+                    yield f"{name}.{setting}"
+            if ours.version and theirs.version and ours.version != theirs.version:
+                yield f"the version of {name}"
+
+
+def _code_differences(one: StoredRun, other: StoredRun) -> Iterator[str]:
+    """In users' signals, and in what their models expose."""
+    for name, ours in one.index.signals.items():
+        codes = [
+            {d.code for d in run.index.declarations[name] if d.key == run.keys[name] and d.code}
+            for run in (one, other)
+            if name in run.keys
+        ]
+        if len(codes) == 2 and all(codes) and not set.intersection(*codes):
+            yield f"the code of {ours.name}"
+    exposed = [run.index.model.exposes for run in (one, other) if run.index.model]
+    if len(exposed) == 2 and all(exposed) and exposed[0] != exposed[1]:
+        yield "the model's hidden states or groups"
+
+
+def _are_seeds(one: StoredRun, other: StoredRun) -> bool:
+    """Only a run that was trained here has a record of what else could differ."""
+    checks = _training_differences, _subject_differences, _signal_differences, _code_differences
+    return (
+        one.manifest.trained_here
+        and other.manifest.trained_here
+        and one.manifest.config["seed"] != other.manifest.config["seed"]
+        and not _is_same_training(one, other)
+        and not any(any(check(one, other)) for check in checks)
+    )
+
+
+def _shared_start(runs: Sequence[StoredRun], name: str) -> list[str]:
+    starts = {run.index.weights.get(0) for run in runs}
+    if len(runs) < 2 or len(starts) > 1 or None in starts:
+        return []
+    return [f"The runs of {name} start from the same weights, so its intervals leave those out."]
+
+
+def _descriptions(runs: Sequence[StoredRun]) -> list[dict[str, str]]:
+    """Of each run, what a group could be named by."""
+    defaults: dict[str, Any] = {k: v for run in runs for k, v in run.manifest.defaults.items()}
+    shared = [name for name in runs[0].keys if all(name in run.keys for run in runs)]
+    described = []
     for run in runs:
-        members.setdefault(tuple(sorted(_settings(run).items())), []).append(run)
-    settings = [_settings(group[0]) for group in members.values()]
-    telling: list[str] = []
+        config = defaults | run.manifest.config if run.manifest.trained_here else {}
+        signals = {f"{n}.{k}": v for n in shared for k, v in run.index.signals[n].settings.items()}
+        facts = config | signals | {"data": run.manifest.data_hash[:8]}
+        described.append(
+            {k: str(v).removeprefix(FROM_PYTHON) for k, v in facts.items() if k != "seed"}
+        )
+    return described
+
+
+def _group_names(members: Sequence[Sequence[StoredRun]], names: Names) -> list[str]:
+    """By the few settings that tell the groups apart, or by their runs where settings cannot."""
+    described, telling = _descriptions([runs[0] for runs in members]), list[str]()
 
     def kinds(keys: Sequence[str]) -> int:
-        return len({tuple(one.get(key) for key in keys) for one in settings})
+        return len({tuple(one.get(key) for key in keys) for one in described})
 
-    for key in dict.fromkeys([*_NAMED_FIRST, *(key for one in settings for key in one)]):
-        telling += [key] if kinds([*telling, key]) > kinds(telling) else []
+    for key in dict.fromkeys([*_NAMED_FIRST, *(key for one in described for key in one)]):
+        if all(key in one for one in described) and kinds([*telling, key]) > kinds(telling):
+            telling.append(key)
+    titles = [", ".join(f"{key} {one[key]}" for key in telling) for one in described]
+    if len(members) == 1:
+        return [members[0][0].manifest.name]
     return [
-        Group(
-            ", ".join(f"{key} {one.get(key)}" for key in telling) or group[0].manifest["name"],
-            one,
-            group,
-        )
-        for one, group in zip(settings, members.values(), strict=True)
+        title
+        if titles.count(title) == 1 and runs[0].manifest.trained_here
+        else names[runs[0]] + f" and {len(runs) - 1} more" * (len(runs) > 1)
+        for title, runs in zip(titles, members, strict=True)
     ]
 
 
-def mean_over_seeds(runs: Sequence[Run]) -> Metrics:
-    """At the steps that every seed has, with the standard error over seeds and all their notes."""
-    if len(runs) == 1:
-        return runs[0].metrics
-    mean = {}
-    for key in runs[0].metrics:
-        if all(key in run.metrics for run in runs):
-            every = [run.metrics[key] for run in runs]
-            steps = functools.reduce(np.intersect1d, (series.steps for series in every))
-            values = np.stack([series.values[np.isin(series.steps, steps)] for series in every])
-            notes = {step: note for series in every for step, note in series.notes.items()}
-            if len(steps):
-                mean[key] = Series(steps, values.mean(0), seed_error(values), notes)
-    return mean
+def found_groups(runs: Sequence[StoredRun], names: Names) -> list[Group]:
+    """Runs are pooled only where their folders show that nothing but the seed differs."""
+    members: list[list[StoredRun]] = []
+    for run in runs:
+        if home := next((g for g in members if all(_are_seeds(run, seed) for seed in g)), None):
+            home.append(run)
+        else:
+            members.append([run])
+    groups = []
+    for name, seeds in zip(_group_names(members, names), members, strict=True):
+        copies = [
+            f"{names[run]} and {names[earlier]} hold the same weights: they are one training."
+            for run in seeds
+            for earlier in runs[: runs.index(run)]
+            if _is_same_training(run, earlier)
+        ]
+        groups.append(Group(name, seeds, [*copies, *_shared_start(seeds, name)]))
+    return groups
+
+
+def declared_group(name: str, runs: Sequence[StoredRun], names: Names) -> Group:
+    """The user vouches for how the runs were trained. What the folders contradict is said."""
+    require(runs, f"The group {name!r} has no runs. Give it some, or leave it out.")
+    differences: dict[str, None] = {}
+    for one, other in itertools.combinations(runs, 2):
+        pair = f"{names[one]} and {names[other]}, in the group {name!r},"
+        require(
+            not _is_same_training(one, other),
+            f"{pair} hold the same weights, so they are one training and not two seeds. Leave "
+            "one out.",
+        )
+        settings = list(_signal_differences(one, other))
+        require(
+            not settings,
+            f"{pair} were measured with other settings ({', '.join(settings)}), so their values "
+            "cannot be averaged. Replay them with the same.",
+        )
+        found = [*_subject_differences(one, other), *_code_differences(one, other)]
+        if one.manifest.trained_here and other.manifest.trained_here:
+            found += _training_differences(one, other)
+        differences |= dict.fromkeys(found)
+    caution = f"The runs of {name} are pooled as declared, but differ in: {', '.join(differences)}."
+    return Group(name, list(runs), [caution] * bool(differences) + _shared_start(runs, name))

@@ -1,117 +1,135 @@
-"""Plasticity windows: how long each layer had to stay trainable for each stage to come on time."""
+"""Plasticity windows: how long each layer had to stay trainable for each stage to come on time.
 
-from collections.abc import Sequence
-from typing import Any
+A fork is compared with its control under one key and at the same steps. Otherwise a delay could
+come from the settings of a signal, or from one of the two having been measured more often.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from trace_analysis.findings.records import Delay, Fork, Plasticity, Window
 from trace_analysis.findings.stages import Stage
-from trace_analysis.store.files import read_json
-from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Metrics, Series
-from trace_analysis.store.stored_run import Run
+from trace_analysis.store.metrics import Metrics, Series, collect
+from trace_analysis.store.stored_run import StoredRun
 
 
-def joined(parent: Metrics, fork: Metrics, fork_step: int) -> Metrics:
-    """A fork's whole history: its parent's up to the fork, and its own after."""
-    whole = {}
-    for key, series in parent.items():
-        parts = [[part[series.steps <= fork_step] for part in series[:3]]]
-        if key in fork:
-            parts.append([part[fork[key].steps > fork_step] for part in fork[key][:3]])
-        steps, values, errors = map(np.concatenate, zip(*parts, strict=True))
-        whole[key] = Series(steps, values, errors, {})
-    return whole
+def common_steps(metrics: Metrics, stages: Sequence[Stage]) -> np.ndarray:
+    """Those at which all the stages were measured."""
+    keys = [key for stage in stages if (key := stage.key(metrics)) is not None]
+    return functools.reduce(np.intersect1d, [metrics[key].steps for key in keys] or [np.array([])])
 
 
-def _delays(run: Run, fork: Run, stages: Sequence[Stage]) -> dict[str, Any]:
-    step, every = fork.manifest["fork_step"], run.unit[1]
-    history, reached = joined(run.metrics, fork.metrics, step), fork.folder.progress()["step"]
-    delays = {}
-    for stage in stages:
-        control, frozen = (stage.completion(metrics, every) for metrics in (run.metrics, history))
-        if control is not None:
-            # A stage that never came is censored: its delay is at least what the fork ran for.
-            delay = (reached if frozen is None else frozen) - control
-            delays[stage.name] = {"delay": delay, "censored": frozen is None}
-    return {"layer": fork.manifest["frozen"], "step": step, "stages": delays}
+def _paired(control: Series, fork: Series | None, fork_step: int) -> tuple[Series, Series]:
+    """The control, and the fork's whole history: the control's up to the fork, then its own.
 
-
-def window(forks: Sequence[dict[str, Any]], stage: str, tolerance: float) -> dict[str, Any]:
-    """The last freeze that delayed `stage` and the first from which none did, or None."""
-    late = [
-        f["step"]
-        for f in forks
-        if f["stages"][stage]["censored"] or f["stages"][stage]["delay"] > tolerance
-    ]
-    safe = [fork["step"] for fork in forks if fork["step"] > max(late, default=-1)]
-    return {"last_delayed": max(late, default=None), "safe_from": min(safe, default=None)}
-
-
-def plasticity(run: Run) -> dict[str, Any] | None:
-    """From the finished forks of a run, in steps; None if it has none."""
-    design = read_json(run.folder.path / "forks" / "design.json")
-    folders = [RunFolder(path.parent) for path in sorted(run.folder.path.glob("forks/*/run.json"))]
-    finished = [
-        Run.read(f) for f in folders if f.progress().get("status") in ("finished", "diverged")
-    ]
-    if not design or not finished:
-        return None
-    stages = [Stage(*fields) for fields in design["stages"]]
-    control = {stage.name: stage.completion(run.metrics, run.unit[1]) for stage in stages}
-    forks = sorted(
-        (_delays(run, fork, stages) for fork in finished), key=lambda f: (f["layer"], f["step"])
+    While both were running, only the steps that both were measured at are kept.
+    """
+    if fork is None:
+        return control, control.where(control.steps <= fork_step)
+    alone = (fork.steps > control.steps[-1]) | np.isin(fork.steps, control.steps)
+    after = fork.where(alone & (fork.steps > fork_step))
+    outside = (control.steps <= fork_step) | (control.steps > fork.steps[-1])
+    control = control.where(outside | np.isin(control.steps, fork.steps))
+    before = control.where(control.steps <= fork_step)
+    steps, values, errors = (
+        np.concatenate([getattr(part, field) for part in (before, after)])
+        for field in ("steps", "values", "errors")
     )
-    layers = dict.fromkeys(fork["layer"] for fork in forks)
-    return {
-        "anchor": stages[0].name,
-        "control": control,
-        "tolerance": design["tolerance"],
-        "forks": forks,
-        "windows": {
-            name: {
-                layer: window([f for f in forks if f["layer"] == layer], name, design["tolerance"])
-                for layer in layers
-            }
-            for name, step in control.items()
-            if step is not None
-        },
+    return control, Series(steps, values, errors, {})
+
+
+def _delays(
+    control: Metrics, fork: StoredRun, fork_metrics: Metrics, stages: Sequence[Stage]
+) -> Fork:
+    step, every, delays = fork.manifest.fork_step, fork.steps_per_unit, {}
+    assert step is not None and fork.progress is not None
+    for stage in stages:
+        if (key := stage.key(control)) is not None:
+            pair = _paired(control[key], fork_metrics.get(key), step)
+            on_time, frozen = (stage.completion({key: series}, every) for series in pair)
+            if on_time is not None:
+                # A stage that never came is censored: its delay is at least what the fork ran for.
+                end = fork.progress.step if frozen is None else frozen
+                delays[stage.name] = Delay(end - on_time, frozen is None)
+    return Fork(fork.manifest.frozen, step, delays)
+
+
+def window(forks: Iterable[Fork], stage: str, tolerance: float) -> Window:
+    delays = {fork.step: fork.stages[stage] for fork in forks if stage in fork.stages}
+    late = [step for step, found in delays.items() if found.censored or found.delay > tolerance]
+    safe = [step for step in delays if step > max(late, default=-1)]
+    return Window(max(late, default=None), min(safe, default=None))
+
+
+def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], list[StoredRun]]:
+    """The keys that the study is measured under, the forks that have them, and the others."""
+    design, forks = run.folder.design(), map(StoredRun, run.folder.forks())
+    finished = [fork for fork in forks if fork.progress and fork.progress.status != "training"]
+    if design is None or not finished:
+        return {}, [], []
+    keys = design.keys or finished[0].keys  # format 1 left them to the forks
+    fitting = [fork for fork in finished if fork.keys.items() >= keys.items()]
+    return keys, fitting, [fork for fork in finished if fork not in fitting]
+
+
+def forks_left_out(run: StoredRun) -> list[str]:
+    *_, others = _finished_forks(run)
+    return [fork.folder.path.name for fork in others]
+
+
+def plasticity(run: StoredRun) -> Plasticity | None:
+    """From the finished forks of a run; None if it has none."""
+    (keys, finished, _), design = _finished_forks(run), run.folder.design()
+    if design is None or not finished:
+        return None
+    stages, control = [Stage(*fields) for fields in design.stages], collect(run.rows(keys))
+    grid = common_steps(control, stages)
+    control = {key: series.where(np.isin(series.steps, grid)) for key, series in control.items()}
+    on_time = {stage.name: stage.completion(control, run.steps_per_unit) for stage in stages}
+    forks = [_delays(control, fork, collect(fork.rows(keys)), stages) for fork in finished]
+    forks.sort(key=lambda fork: (fork.layer, fork.step))
+    windows = {
+        name: {
+            layer: window((f for f in forks if f.layer == layer), name, design.tolerance)
+            for layer in dict.fromkeys(fork.layer for fork in forks)
+        }
+        for name, step in on_time.items()
+        if step is not None
     }
+    return Plasticity(stages[0].name, on_time, design.tolerance, forks, windows)
 
 
-def averaged(studies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _mean_delay(seeds: Sequence[Sequence[Fork]], stage: str, time: int) -> Delay:
+    """Each seed's forks are in order of time, and are interpolated to `time`."""
+
+    def mean(field: str) -> float:
+        curves = [[(f.step, getattr(f.stages[stage], field)) for f in forks] for forks in seeds]
+        return float(np.mean([np.interp(time, *zip(*curve, strict=True)) for curve in curves]))
+
+    return Delay(mean("delay"), mean("censored") > 0)
+
+
+def averaged(studies: Sequence[Plasticity]) -> Plasticity:
     """The mean over seeds, with each seed's time counted from its own anchor stage.
 
     Seeds froze at different relative times, so each is interpolated, within the span that all
     cover. A mean is censored if any delay that went into it is.
     """
-    anchor, forks = studies[0]["anchor"], []
+    first, means = studies[0], []
     stages = [
-        name
-        for name in studies[0]["control"]
-        if all(s["control"].get(name) is not None for s in studies)
+        name for name in first.control if all(name in f.stages for s in studies for f in s.forks)
     ]
-    for layer in dict.fromkeys(fork["layer"] for fork in studies[0]["forks"]):
-        own = [[fork for fork in study["forks"] if fork["layer"] == layer] for study in studies]
-        times = [
-            np.array([fork["step"] - (study["control"][anchor] or 0) for fork in group])
-            for group, study in zip(own, studies, strict=True)
+    for layer in dict.fromkeys(fork.layer for fork in first.forks):
+        seeds = [
+            [dataclasses.replace(f, step=f.step - s.origin) for f in s.forks if f.layer == layer]
+            for s in studies
         ]
-        for time in np.unique(np.concatenate(times)):
-            if all(len(t) and t[0] <= time <= t[-1] for t in times):
-                means = {
-                    (stage, fact): np.mean(
-                        [
-                            np.interp(time, t, [f["stages"][stage][fact] for f in group])
-                            for t, group in zip(times, own, strict=True)
-                        ]
-                    )
-                    for stage in stages
-                    for fact in ("delay", "censored")
-                }
-                delays = {
-                    s: {"delay": float(means[s, "delay"]), "censored": bool(means[s, "censored"])}
-                    for s in stages
-                }
-                forks.append({"layer": layer, "step": int(time), "stages": delays})
-    return studies[0] | {"control": studies[0]["control"] | {anchor: 0}, "forks": forks}
+        for time in sorted({fork.step for forks in seeds for fork in forks}):
+            if all(forks and forks[0].step <= time <= forks[-1].step for forks in seeds):
+                means.append(Fork(layer, time, {s: _mean_delay(seeds, s, time) for s in stages}))
+    return dataclasses.replace(
+        first, control=first.control | {first.anchor: 0}, forks=means, windows={}
+    )

@@ -1,11 +1,58 @@
 """Across seeds: an interval for each transition, and for the lead of one signal over another."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
+
+from trace_analysis.findings.records import Findings
+from trace_analysis.store.metrics import Metrics, Series
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """A mean and its 95% t interval, which takes at least two seeds."""
+
+    seeds: int
+    mean: float
+    low: float | None
+    high: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Time(Interval):
+    resolution: float  # the mean half-width of the gaps between checkpoints that hold the change
+
+
+@dataclasses.dataclass(frozen=True)
+class Lag(Interval):
+    """Paired within each seed, and positive when `second` comes later.
+
+    Seeds share one grid of checkpoints, so their agreement says nothing about where in a gap a
+    change lies. A lag is `clear` only if its interval excludes 0 and it exceeds the resolution.
+    """
+
+    first: str
+    second: str
+    clear: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class AcrossSeeds:
+    """In steps."""
+
+    runs: int
+    times: dict[str, Time]
+    lags: list[Lag]
+
+
+class _Turn(NamedTuple):
+    middle: float
+    half_width: float
 
 
 def seed_error(values: Any) -> Any:
@@ -13,53 +60,61 @@ def seed_error(values: Any) -> Any:
     return np.std(values, 0, ddof=1) / len(values) ** 0.5 if len(values) > 1 else np.nan
 
 
-def interval(values: Sequence[float]) -> dict[str, Any]:
-    """The mean and its 95% t interval, which takes at least two values."""
-    mean = float(np.mean(values)) if len(values) else None
-    if mean is None or len(values) < 2:
-        return {"seeds": len(values), "mean": mean, "low": None, "high": None}
+def interval(values: Sequence[float]) -> Interval:
+    mean = float(np.mean(values))
+    if len(values) < 2:
+        return Interval(len(values), mean, None, None)
     reach = float(scipy.special.stdtrit(len(values) - 1, 0.975) * seed_error(values))
-    return {"seeds": len(values), "mean": mean, "low": mean - reach, "high": mean + reach}
+    return Interval(len(values), mean, mean - reach, mean + reach)
 
 
-def _turns(findings: dict[str, Any]) -> dict[str, tuple[float, float]]:
-    """Middle and half-width of each series' largest rise and fall, and of each stage."""
-    turns = {}
-    for series in findings["transitions"]:
-        for change in sorted(series["changes"], key=lambda change: abs(change["size"])):
-            name = f"{series['title']} {'rises' if change['size'] > 0 else 'falls'}"
-            turns[name] = (
-                (change["before"] + change["after"]) / 2,
-                (change["after"] - change["before"]) / 2,
-            )
-    stages = {
-        f"{name} is complete": (step, 0)
-        for name, step in findings["stages"].items()
-        if step is not None
-    }
-    return turns | stages
+def mean_over_seeds(seeds: Sequence[Metrics]) -> Metrics:
+    """At the steps that every seed has, with the standard error over seeds and all their notes."""
+    if len(seeds) == 1:
+        return seeds[0]
+    mean = {}
+    for key in seeds[0]:
+        if all(key in seed for seed in seeds):
+            every = [seed[key] for seed in seeds]
+            steps = functools.reduce(np.intersect1d, (series.steps for series in every))
+            values = np.stack([series.values[np.isin(series.steps, steps)] for series in every])
+            notes = {step: note for series in every for step, note in series.notes.items()}
+            if len(steps):
+                mean[key] = Series(steps, values.mean(0), seed_error(values), notes)
+    return mean
 
 
-def across_seeds(findings: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """In steps. A lag is paired within each seed, and is positive when `second` comes later.
+def _turns(findings: Findings, every: Sequence[Findings]) -> dict[str, _Turn]:
+    """Each series' largest rise and fall, and each stage.
 
-    Seeds share one grid of checkpoints, so their agreement says nothing about where in a gap a
-    change lies. `resolution` is the mean half-width of the gaps; a lag is `clear` only if its
-    interval excludes 0 and its mean exceeds that.
+    What some seed never measured is left out, or that seed would count as one where it never came.
     """
-    turns = [_turns(one) for one in findings]
-    names = list(dict.fromkeys(itertools.chain(*turns)))
-    times = {
-        name: interval([t[name][0] for t in turns if name in t])
-        | {"resolution": float(np.mean([t[name][1] for t in turns if name in t]))}
-        for name in names
-    }
-    names.sort(key=lambda name: times[name]["mean"])
+    turns = {}
+    for series in findings.transitions:
+        if all(series.title in {other.title for other in one.transitions} for one in every):
+            for change in sorted(series.changes, key=lambda change: abs(change.size)):
+                name = f"{series.title} {'rises' if change.size > 0 else 'falls'}"
+                ends = change.before, change.after
+                turns[name] = _Turn(sum(ends) / 2, (change.after - change.before) / 2)
+    for stage, step in findings.stages.items():
+        if step is not None and all(stage in one.stages for one in every):
+            turns[f"{stage} is complete"] = _Turn(step, 0)
+    return turns
+
+
+def across_seeds(findings: Sequence[Findings]) -> AcrossSeeds:
+    seeds, times = [_turns(one, findings) for one in findings], {}
+    for name in dict.fromkeys(itertools.chain(*seeds)):
+        middles, half_widths = zip(*(turns[name] for turns in seeds if name in turns), strict=True)
+        times[name] = Time(**vars(interval(middles)), resolution=float(np.mean(half_widths)))
+    times = dict(sorted(times.items(), key=lambda item: item[1].mean))
     lags = []
-    for first, second in itertools.combinations(names, 2):
-        lag = interval([t[second][0] - t[first][0] for t in turns if first in t and second in t])
-        if lag["seeds"] >= 2:
-            resolution = max(times[first]["resolution"], times[second]["resolution"])
-            clear = lag["low"] * lag["high"] > 0 and abs(lag["mean"]) > resolution
-            lags.append({"first": first, "second": second, **lag, "clear": bool(clear)})
-    return {"runs": len(findings), "times": {name: times[name] for name in names}, "lags": lags}
+    for first, second in itertools.combinations(times, 2):
+        gaps = [t[second].middle - t[first].middle for t in seeds if first in t and second in t]
+        if len(gaps) >= 2:
+            lag = interval(gaps)
+            assert lag.low is not None and lag.high is not None
+            resolution = max(times[first].resolution, times[second].resolution)
+            clear = lag.low * lag.high > 0 and abs(lag.mean) > resolution
+            lags.append(Lag(**vars(lag), first=first, second=second, clear=clear))
+    return AcrossSeeds(len(findings), times, lags)

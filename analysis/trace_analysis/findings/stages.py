@@ -6,31 +6,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.store.index import Index
 from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
 
 THRESHOLD, PATIENCE = 0.95, 3
-_STAGE = re.compile(r"(\w+)/(.+?)(?:@(.+?))?(>=|<=)(-?\d*\.?\d+(?:e-?\d+)?)")
+_STAGE = re.compile(r"(\w+)/(.+?)(?:@(.+?))?(>=|<=)(-?\d*\.?\d+(?:[eE][-+]?\d+)?)")
 
 
 class Stage(NamedTuple):
     name: str
     signal: str
-    metric: str
+    metric: str  # or `metric/split`
     layer: str | None = None  # by default the last
     threshold: float = THRESHOLD
     falling: bool = False
 
-    def key(self, known: Iterable[Key]) -> Key | None:
-        """On validation rows, where the metric has them."""
-        keys = [
-            key
-            for key in known
-            if key[:2] == (self.signal, self.metric)
+    def reads(self, key: Key) -> bool:
+        """Whether it could be timed on this series."""
+        named = self.metric in (key.metric, f"{key.metric}/{key.split}")
+        return (
+            key.signal == self.signal
+            and named
             and not key.label
             and self.layer in (None, key.layer)
-        ]
+        )
+
+    def key(self, known: Iterable[Key]) -> Key | None:
+        """Where it names no split, the validation rows if the metric has them."""
+        keys = [key for key in known if self.reads(key)]
         keys = [key for key in keys if key.split == "val"] or keys
         return keys[-1] if keys else None
 
@@ -38,8 +42,7 @@ class Stage(NamedTuple):
         """None if it is not complete. Only measurements at multiples of `every` steps count."""
         if (key := self.key(metrics)) is None:
             return None
-        series = metrics[key]
-        steps, values = (part[series.steps % every == 0] for part in series[:2])
+        steps, values, *_ = metrics[key].where(metrics[key].steps % every == 0)
         passed = values <= self.threshold if self.falling else values >= self.threshold
         if len(passed) < PATIENCE:
             return None
@@ -50,8 +53,9 @@ class Stage(NamedTuple):
 def _parse_stage(text: str) -> Stage:
     if (parts := _STAGE.fullmatch(text.replace(" ", ""))) is None:
         raise TraceError(
-            f"The stage {text!r} must read signal/metric>=value or signal/metric@layer<=value, as "
-            "in 'performance/token_accuracy>=0.9'. Quote it for the shell."
+            f"The stage {text!r} must read signal/metric>=value or <=value, as in "
+            "'performance/token_accuracy>=0.9'. After the metric may come /split and @layer. "
+            "Quote it for the shell."
         )
     signal, metric, layer, sign, threshold = parts.groups()
     return Stage(text, signal, metric, layer, float(threshold), sign == "<=")
@@ -61,9 +65,12 @@ def parse_stages(text: str) -> list[Stage]:
     return [_parse_stage(part.strip()) for part in text.split(",") if part.strip()]
 
 
-def stages_of(index: Index, extra: str) -> list[Stage]:
+def stages_of(run: StoredRun) -> list[Stage]:
     """Those that the signals declare, and those that a user wrote as thresholds."""
     declared = [
-        Stage(m, signal, m) for signal, entry in index.signals.items() for m in entry["stages"]
+        Stage(metric, signal, metric)
+        for signal, declaration in run.index.signals.items()
+        for metric in declaration.stages
     ]
-    return declared + parse_stages(extra)
+    written = parse_stages(",".join([run.manifest.config.get("stages", ""), *run.index.stages]))
+    return list(dict.fromkeys([*declared, *written]))

@@ -1,74 +1,114 @@
-"""The findings of one run, as `findings.json` holds them."""
+"""The findings of one run."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trace_analysis.findings import roles
 from trace_analysis.findings.change_points import change_points
-from trace_analysis.findings.plasticity import plasticity
-from trace_analysis.findings.stages import stages_of
-from trace_analysis.store.metrics import Key, Series
-from trace_analysis.store.stored_run import Run
+from trace_analysis.findings.plasticity import forks_left_out, plasticity
+from trace_analysis.findings.records import Change, Course, Crossing, Findings, Point, Watched
+from trace_analysis.findings.shown import watched_in
+from trace_analysis.findings.stages import Stage, stages_of
+from trace_analysis.store.metrics import Metrics, Series
+from trace_analysis.store.stored_run import StoredRun
 
-CURVATURE = Key("curvature", "score", "train")
-DIMENSION = Key("dimension", "two_nn", "val", "mean")
-NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its maximum"
+_NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its maximum"
 _MIN_ERRORS = 2
 
 
-def crossing(curvature: Series, dimension: Series) -> dict[str, Any]:
-    """Where falling curvature passes below dimension for the last time, if it then stays there."""
-    steps, *places = np.intersect1d(curvature.steps, dimension.steps, return_indices=True)
-    pair = np.stack(
-        [series.values[at] for series, at in zip((curvature, dimension), places, strict=True)]
-    )
+def last_fall_below(falling: Series, rising: Series) -> tuple[float | None, int]:
+    """Where the first passes below the second for good, if it does, and how often they cross."""
+    steps = np.intersect1d(falling.steps, rising.steps)
+    pair = np.stack([series.values[np.isin(series.steps, steps)] for series in (falling, rising)])
     steps, pair = steps[np.isfinite(pair).all(0)], pair[:, np.isfinite(pair).all(0)]
-    result: dict[str, Any] = {"step": None, "crossings": 0, "normalisation": NORMALISATION}
     if len(steps) < 2 or not np.ptp(pair, axis=1).all():
-        return result
-    scaled = (pair - pair.min(1, keepdims=True)) / np.ptp(pair, axis=1, keepdims=True)
-    lead = scaled[0] - scaled[1]
+        return None, 0
+    upper, lower = (pair - pair.min(1, keepdims=True)) / np.ptp(pair, axis=1, keepdims=True)
+    lead = upper - lower
     flips = np.flatnonzero(np.diff(lead > 0))
-    result["crossings"] = len(flips)
-    if len(flips) and lead[-1] <= 0:
-        at = flips[-1]
-        result["step"] = float(np.interp(0, -lead[at : at + 2], steps[at : at + 2]))
-    return result
+    if not len(flips) or lead[-1] > 0:
+        return None, len(flips)
+    around = slice(flips[-1], flips[-1] + 2)
+    return float(np.interp(0, -lead[around], steps[around])), len(flips)
 
 
-def changes(series: Series) -> list[dict[str, Any]]:
+def crossing(metrics: Metrics) -> Crossing | None:
+    if roles.FALLING.key not in metrics or roles.RISING.key not in metrics:
+        return None
+    step, count = last_fall_below(metrics[roles.FALLING.key], metrics[roles.RISING.key])
+    return Crossing(roles.FALLING, roles.RISING, step, count, _NORMALISATION)
+
+
+def changes(series: Series) -> tuple[Change, ...]:
     """Checkpoints share their rows, so a series can turn within its own error. That is left out."""
     found = []
     for change in change_points(series.steps, series.values):
-        ends = np.searchsorted(series.steps, change[:2])
+        ends = np.searchsorted(series.steps, [change.before, change.after])
         if abs(change.size) > _MIN_ERRORS * np.nan_to_num(series.errors[ends]).max():
-            values = dict(zip(("from", "to"), series.values[ends].tolist(), strict=True))
             flagged = change.before in series.notes or change.after in series.notes
-            found.append(change._asdict() | values | {"flagged": flagged})
-    return found
+            first, last = series.values[ends].tolist()
+            found.append(
+                Change(**change._asdict(), value_before=first, value_after=last, flagged=flagged)
+            )
+    return tuple(found)
 
 
-def transitions(run: Run) -> list[dict[str, Any]]:
-    return [
-        {
-            "title": title,
-            **key._asdict(),
-            "points": int(np.isfinite(run.metrics[key].values).sum()),
-            "changes": changes(run.metrics[key]),
-        }
-        for title, key in run.watched().items()
-    ]
+def _transitions(run: StoredRun) -> Iterator[Watched]:
+    for title, key in watched_in(run).items():
+        series = run.metrics[key]
+        yield Watched(title, key, int(np.isfinite(series.values).sum()), changes(series))
 
 
-def summarise(run: Run) -> dict[str, Any]:
-    stages = stages_of(run.index, run.manifest["config"].get("stages", ""))
-    both = CURVATURE in run.metrics and DIMENSION in run.metrics
-    return {
-        "stages": {stage.name: stage.completion(run.metrics, run.unit[1]) for stage in stages},
-        "transitions": transitions(run),
-        "crossing": crossing(run.metrics[CURVATURE], run.metrics[DIMENSION]) if both else None,
-        "plasticity": plasticity(run),
-        "damaged": run.index.damaged,
-        "skipped": run.index.skipped,
-        "warnings": run.index.warnings(),
-    }
+def _loss(metrics: Metrics) -> Course | None:
+    if (loss := metrics.get(roles.LOSS)) is None or not np.isfinite(loss.values).any():
+        return None
+    first, last, lowest = (
+        Point(int(loss.steps[at]), float(loss.values[at]))
+        for at in (0, -1, np.nanargmin(loss.values))
+    )
+    rose = last.value > 1.05 * lowest.value + 2 * loss.errors[-1]
+    return Course(roles.LOSS_TITLE, first, last, lowest if rose else None)
+
+
+def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
+    yield from run.index.damaged.values()
+    yield from run.warnings
+    if run.progress and run.progress.status == "training":
+        yield f"Training has not finished: it had reached step {run.progress.step:,}."
+    if run.progress and run.progress.status == "diverged":
+        yield (
+            "Training stopped when the loss was no longer finite, after step "
+            f"{run.progress.step:,}."
+        )
+    if run.manifest.config.get("mask") == "inverted":
+        yield (
+            "This is the inverted-mask control: the model sees the tokens that it is asked to "
+            "predict."
+        )
+    loss, floor = run.metrics.get(roles.LOSS), run.metrics.get(roles.LOSS_FLOOR)
+    if loss and floor and np.any(loss.values + 3 * loss.errors < floor.values):
+        yield "Validation loss is below the generator's floor, so the model is seeing its targets."
+    for stage in stages:
+        if stage.key(run.metrics) is None:
+            yield f"The stage {stage.name} has no measurements, so it could not be timed."
+    if outdated := forks_left_out(run):
+        yield (
+            f"The forks {', '.join(outdated)} were measured with other settings than the latest "
+            "ones, and are left out. Freeze at those times again."
+        )
+
+
+def summarise(run: StoredRun) -> Findings:
+    stages = stages_of(run)
+    return Findings(
+        stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
+        transitions=tuple(_transitions(run)),
+        crossing=crossing(run.metrics),
+        plasticity=plasticity(run),
+        loss=_loss(run.metrics),
+        damaged=run.index.damaged,
+        skipped=run.index.skipped,
+        warnings=tuple(run.warnings),
+        cautions=tuple(_cautions(run, stages)),
+    )

@@ -1,13 +1,14 @@
-"""A hash of what a user's function computes, so that changing it recomputes its results."""
+"""A hash of a user's function and of the values that it reads, so that an edit recomputes it."""
 
 import dataclasses
-import dis
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterator, Mapping
+import sys
+import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -15,37 +16,29 @@ import numpy as np
 
 from trace_jax import trees
 
-_MUTATORS = ("append", "extend", "setdefault")
-_OUR_PACKAGES = ("trace_jax", "trace_data", "trace_analysis")
+_OUR_PACKAGES = ("trace_jax", "trace_data", "trace_analysis", "trace_experiments")
+_ATOMS = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
 
 
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested_code(constant)
+def _is_library_file(file: str, module_name: str) -> bool:
+    """A library's code is taken as fixed, and is known by its name."""
+    return (
+        module_name.partition(".")[0] in (*_OUR_PACKAGES, *sys.builtin_module_names)
+        or bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+        or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+        or file.startswith("<frozen")
+    )
 
 
-def _written_names(codes: list[CodeType]) -> set[str]:
-    """What a function changes, such as a log or a cache, is no input to it."""
-    steps = [step for code in codes for step in dis.get_instructions(code)]
+def _is_library(module_name: str) -> bool:
+    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    return module_name != "__main__" and _is_library_file(file, module_name)
 
-    def start(step: dis.Instruction) -> Any:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
 
-    # In `log.append(x)` and `cache[key] = x`, the write starts in the column of the name.
-    writes = {
-        start(step)
-        for step in steps
-        if step.opname in ("STORE_SUBSCR", "STORE_ATTR")
-        or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _MUTATORS)
-    }
-    return {
-        step.argval
-        for step in steps
-        if step.opname in ("STORE_DEREF", "STORE_GLOBAL")
-        or (step.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and start(step) in writes)
-    }
+def _names_used(code: CodeType) -> set[str]:
+    """Globals and attributes alike, also in the functions that it defines."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*map(_names_used, inner))
 
 
 def _cell_value(cell: CellType) -> Any:
@@ -55,42 +48,71 @@ def _cell_value(cell: CellType) -> Any:
         return None
 
 
+def _with_members(values: list[Any], names: list[str]) -> list[Any]:
+    """`values`, and whichever of `names` a user's modules among them hold, as in `config.SCALE`."""
+    found = list(values)
+    for value in found:  # it grows as submodules turn up
+        if isinstance(value, ModuleType) and not _is_library(value.__name__):
+            members = [vars(value)[name] for name in names if name in vars(value)]
+            found += [
+                m for m in members if not any(m is seen for seen in found if inspect.ismodule(m))
+            ]
+    return found
+
+
 def _function_parts(function: FunctionType) -> list[Any]:
-    """Its text and the values that it reads. A library's text and globals are taken as fixed."""
-    file, codes = Path(function.__code__.co_filename), list(_nested_code(function.__code__))
-    written = _written_names(codes)
-    captured = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    cells = [_cell_value(cell) for name, cell in captured if name not in written]
-    parts = [function.__qualname__, function.__defaults__, function.__kwdefaults__, cells]
-    package = (function.__module__ or "").partition(".")[0]
-    if {"site-packages", "dist-packages"} & set(file.parts) or package in _OUR_PACKAGES:
-        return parts
-    # A notebook's function has no file.
-    bytecode = [
-        (c.co_code, c.co_names, [k for k in c.co_consts if not isinstance(k, CodeType)])
-        for c in codes
-    ]
-    names = sorted({name for code in codes for name in code.co_names} & function.__globals__.keys())
-    text = file.read_bytes() if file.is_file() else bytecode
-    return [*parts, text, [function.__globals__[name] for name in names if name not in written]]
+    captured = [_cell_value(cell) for cell in function.__closure__ or ()]
+    defaults = [function.__defaults__, function.__kwdefaults__]
+    if _is_library_file(function.__code__.co_filename, function.__globals__.get("__name__", "")):
+        return [function.__qualname__, defaults, captured]
+    names = sorted(_names_used(function.__code__))
+    read = [function.__globals__[name] for name in names if name in function.__globals__]
+    return [function.__code__, defaults, vars(function), _with_members([*captured, *read], names)]
 
 
-def _parts(value: Any) -> list[Any] | None:
-    """What `value` is made of, or None if its `repr` must stand for it."""
-    if inspect.isclass(value) or inspect.ismodule(value):
-        return [value.__name__]
+def _class_parts(kind: type) -> list[Any]:
+    if _is_library(kind.__module__):
+        return [kind.__qualname__]
+    special = ("__init__", "__post_init__", "__call__", "__getitem__", "__getattr__")
+    members = {k: v for k, v in vars(kind).items() if not k.startswith("__") or k in special}
+    return [kind.__name__, kind.__bases__, members]
+
+
+def _state_parts(value: Any) -> list[Any]:
+    """Any other object, as Python would copy it. A `repr` may leave most of a table out."""
+    try:
+        recipe = value.__reduce_ex__(2)
+    except TypeError:  # it cannot be copied, as a lock or a file cannot
+        return [type(value), repr(value).partition(" at 0x")[0], getattr(value, "__dict__", None)]
+    if isinstance(recipe, str):
+        return [recipe]
+    # The parts of a recipe after the first three are iterators.
+    return [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]
+
+
+def _parts(value: Any) -> list[Any]:
+    """What `value` is made of."""
+    if inspect.ismodule(value):
+        return [value.__name__ if _is_library(value.__name__) else "module"]
+    if inspect.isclass(value):
+        return _class_parts(value)
     if isinstance(value, FunctionType):
         return _function_parts(value)
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if callable(value) and hasattr(value, "__wrapped__"):
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod) or (
+        callable(value) and hasattr(value, "__wrapped__")
+    ):
         return [value.__wrapped__]
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return [jax.random.key_data(value)]
     if isinstance(value, np.ndarray | jax.Array):
-        return [value.tolist() if value.dtype == object else trees.digest(value)]
+        array = np.asarray(trees.without_keys(value))
+        return [array.tolist() if array.dtype == object else trees.digest(array)]
     if dataclasses.is_dataclass(value):
         return [type(value), *(getattr(value, f.name, None) for f in dataclasses.fields(value))]
     if isinstance(value, Mapping):
@@ -99,27 +121,24 @@ def _parts(value: Any) -> list[Any] | None:
         return sorted(value, key=repr)
     if isinstance(value, list | tuple):
         return list(value)
-    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
-        return [type(value), type(value).__call__ if callable(value) else None, vars(value)]
-    return None
+    return _state_parts(value)
 
 
 def fingerprint(value: Any) -> str:
     hasher = hashlib.sha256()
-    visited: dict[int, Any] = {}  # holding each object keeps its id from being reused
-
-    def add(item: Any) -> None:
-        if id(item) in visited:
-            hasher.update(f"@{list(visited).index(id(item))}".encode())
-        elif (parts := _parts(item)) is None:
+    places: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being reused
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, _ATOMS):
             hasher.update(f"{item!r};".encode())
+        elif id(item) in places:
+            hasher.update(f"@{places[id(item)][0]};".encode())
         else:
-            # Only these can lead back to themselves, and equal tuples may or may not be one object.
-            if not isinstance(item, tuple):
-                visited[id(item)] = item
+            # Equal tuples may or may not be one object, and cannot hold themselves.
+            if not isinstance(item, tuple | frozenset):
+                places[id(item)] = len(places), item
+            parts = _parts(item)
             hasher.update(f"{len(parts)}:".encode())
-            for part in parts:
-                add(part)
-
-    add(value)
+            waiting += parts
     return hasher.hexdigest()[:16]

@@ -1,64 +1,95 @@
-"""Signals measured while a model trains, into the same logs that replay fills."""
+"""Signals measured while a model trains, into the same store that replay fills."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
-from trace_analysis.replay.meter import Meter, signal_key, snapshot_for
+from trace_analysis.replay import identity
+from trace_analysis.replay.lineage import Follower
+from trace_analysis.replay.meter import Meter, adam_digest, snapshot_for
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study
-from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index, Row, SignalLog
-from trace_analysis.store.metrics import Key
-from trace_jax import trees
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Key, Measured
+from trace_analysis.store.schemas import Declaration
+from trace_jax import Trajectory, trees
 from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.errors import require
 from trace_jax.models.model import Variables
+
+
+def reads_other_checkpoints(signal: Signal) -> bool:
+    return signal.anchors is not None and bool(signal.anchors([0], signal.settings))
 
 
 class LiveSignals:
     """Signals compiled for one checkpoint at a time. Seeds and forks of a study share them."""
 
     def __init__(self, study: Study, signals: Sequence[Signal]) -> None:
-        self._zeros = zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
         for signal in signals:
             require(
-                signal.anchors is None or not signal.anchors([0], signal.settings),
+                not reads_other_checkpoints(signal),
                 f"The signal {signal.name!r} reads other checkpoints, so it cannot be measured "
                 "during training. Replay it afterwards.",
             )
-        self.meters = {signal_key(s, study): Meter(s, study, zeros, chunk=1) for s in signals}
+        self._study = study
+        self._zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
+        self.meters = {s.name: Meter(s, study, self._zeros, chunk=1) for s in signals}
 
     def metric_keys(self) -> list[Key]:
         """The series without labels that these signals will give."""
         return [
-            Key(meter.signal.name, reading.metric, reading.split, reading.layer)
-            for meter in self.meters.values()
+            Key(name, reading.metric, reading.split, reading.layer)
+            for name, meter in self.meters.items()
             for reading in meter.outline(snapshot_for(meter.signal, self._zeros, 0, None))
-            if not reading.labels
+            if not reading.labels and not reading.dims
         ]
+
+    def declarations(self, journal: Journal, at_hand: Trajectory) -> dict[str, Declaration]:
+        """Notes the model. `at_hand` has the weights on which old results can be checked."""
+        journal.note_model(identity.identify_model(journal, self._study, at_hand))
+        return {
+            name: identity.declaration_for(journal, meter.signal, lambda _, m=meter: m, at_hand, {})  # type: ignore[misc]
+            for name, meter in self.meters.items()
+        }
 
 
 class LiveLog:
-    """Where one run's live measurements go. The caller holds the folder's lock."""
+    """Where one run's live measurements go. The caller holds the folder's `training` lock."""
 
-    def __init__(self, folder: RunFolder, signals: LiveSignals) -> None:
-        index = Index.read(folder)
-        for key, meter in signals.meters.items():
-            index.register(meter.signal, key)
-        index.write(folder)
-        self._logs = [
-            (m, SignalLog(folder, m.signal.name, key)) for key, m in signals.meters.items()
-        ]
+    def __init__(
+        self,
+        journal: Journal,
+        follower: Follower,
+        signals: LiveSignals,
+        declarations: Mapping[str, Declaration],
+    ) -> None:
+        self._journal, self._follower = journal, follower
+        self._meters, self._declarations = signals.meters, declarations
+        self._declared: set[str] = set()
 
     def measure(
-        self, step: int, variables: Variables, adam: AdamState | None = None
-    ) -> list[tuple[str, Row]]:
-        """Measure and store. Returns each row with its signal's name."""
-        weights, found = trees.digest(variables), []
-        for meter, log in self._logs:
-            (rows,) = meter.rows([snapshot_for(meter.signal, variables, step, adam)])
-            log.add(step, weights, rows, live=True)
-            found += [(meter.signal.name, row) for row in rows]
+        self, step: int, variables: Variables, adam: AdamState | None, *, reuse: bool = False
+    ) -> list[Measured]:
+        """Measure and store. With `reuse`, a result that is already stored stands as it is."""
+        journal, weights, found = self._journal, trees.digest(variables), []
+        self._follower.arrive(step, weights)
+        for name, meter in self._meters.items():
+            results, key = journal.results(name), self._declarations[name].key
+            if reuse and (record := results.find(key, step, weights)):
+                rows = record.rows()
+            else:
+                (result,) = meter.results([snapshot_for(meter.signal, variables, step, adam)])
+                state, rows = adam_digest(meter.signal, adam), result.rows
+                results.add(journal.writer, key, step, weights, result, adam=state, live=True)
+            if name not in self._declared:
+                journal.declare(self._declarations[name])
+                self._declared.add(name)
+            found += [Measured(step, name, row) for row in rows]
         return found
+
+    def close(self) -> None:
+        for name in self._declared:
+            signal = self._meters[name].signal
+            identity.declare_after_use(self._journal, signal, self._declarations[name])

@@ -1,25 +1,26 @@
 """The replay loop: run signals over a trajectory, computing only what is missing."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from trace_analysis.progress import progress_bar
-from trace_analysis.replay.meter import Meter, signal_key, snapshot_for
+from trace_analysis.replay import identity, lineage
+from trace_analysis.replay.checkpoints import Checkpoints
+from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
 from trace_analysis.signals.registry import BUILT_IN
 from trace_analysis.signals.signal import Signal, Unavailable
 from trace_analysis.signals.study import Study
-from trace_analysis.store.export import write_csv
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index, Row, SignalLog
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Result
 from trace_jax import Trajectory, devices, trees
-from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.trajectory import adam_in
 from trace_jax.errors import require
 from trace_jax.models.model import Variables
 
@@ -27,49 +28,84 @@ _MAX_WORKERS = 4
 _COPIES_IN_A_JOB = 64  # of the parameters, in the hungriest signal
 
 
-@dataclasses.dataclass
-class _Checkpoints:
-    """A trajectory, with what the index already knows of each step."""
+class _Place(NamedTuple):
+    """What a result is stored under, beside its signal's key."""
 
-    trajectory: Trajectory
-    index: Index
+    step: int
+    weights: str
+    adam: str | None
 
-    def load(self, step: int) -> Variables | None:
-        stamp = self.trajectory.stamp(step) if self.trajectory.stamp else ""
+
+class _Job:
+    """One signal's part of a replay, with the checkpoints that wait to fill its next chunk.
+
+    Its settings become the folder's own only with their first result. Settings that cannot be
+    measured therefore leave the earlier ones standing.
+    """
+
+    def __init__(self, signal: Signal, study: Study, checkpoints: Checkpoints) -> None:
+        self.signal, self._journal = signal, checkpoints.journal
+        self._trajectory, self._results = checkpoints.trajectory, self._journal.results(signal.name)
+        self.waiting: dict[_Place, Variables] = {}
+        self.meter: Meter | None = None
+        self._declared = False
+        anchors = checkpoints.anchors(signal)
+        loaders = {step: functools.partial(self._trajectory.load, step) for step in anchors}
+        self._study = dataclasses.replace(study, anchors=loaders)
+        digests = {str(step): self._journal.index.weights[step] for step in anchors}
+        self._declaration = identity.declaration_for(
+            self._journal, signal, self._meter_for, self._trajectory, digests
+        )
+        if any(record.key == self._declaration.key for record in self._results):
+            self._declare()
+
+    def _declare(self) -> None:
+        if not self._declared:
+            self._journal.declare(self._declaration)
+            self._declared = True
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If it fails with no result, the settings that the trainer was given for it are dropped."""
         try:
-            variables = jax.device_get(self.trajectory.load(step))
-        except DamagedCheckpoint as error:
-            self.index.damaged[str(step)] = str(error)
-            return None
-        self.index.checkpoints[str(step)] = {"stamp": stamp, "weights": trees.digest(variables)}
-        return variables
+            yield
+        except Exception:
+            if not self._declared:
+                requested, prefix = self._journal.index.requested.items(), f"{self.signal.name}."
+                self._journal.note_requested(
+                    {k: v for k, v in requested if not k.startswith(prefix)}
+                )
+            raise
 
-    def unchanged(self, step: int) -> bool:
-        known, stamp = self.index.checkpoints.get(str(step)), self.trajectory.stamp
-        return known is not None and stamp is not None and known["stamp"] == stamp(step)
+    def _meter_for(self, snapshot: Variables) -> Meter:
+        with self.attempt():
+            self.meter = self.meter or Meter(self.signal, self._study, snapshot)
+        return self.meter
 
-    def weights(self, step: int) -> str:
-        return self.index.checkpoints[str(step)]["weights"]
+    def lacks(self, step: int) -> bool:
+        record = self._results.find(self._declaration.key, step, self._journal.index.weights[step])
+        if record is None or record.adam is None:
+            return record is None
+        # A state that is gone since, as older ones are, leaves the result standing.
+        adam = adam_at(self.signal, self._trajectory, step, self._study.like)
+        return adam is not None and adam_digest(self.signal, adam) != record.adam
 
-    def anchors(self, signal: Signal) -> list[int]:
-        """The signal's choice among the steps that can be read."""
-        while signal.anchors is not None:
-            sound = [step for step in self.trajectory.steps if str(step) not in self.index.damaged]
-            chosen = list(signal.anchors(sound, signal.settings)) if sound else []
-            if all(self.unchanged(step) or self.load(step) is not None for step in chosen):
-                return chosen
-        return []
+    def enqueue(self, step: int, variables: Variables) -> bool:
+        """Returns whether the chunk is full."""
+        adam = adam_at(self.signal, self._trajectory, step, variables)
+        snapshot = snapshot_for(self.signal, variables, step, adam)
+        chunk, weights = self._meter_for(snapshot).chunk, self._journal.index.weights[step]
+        self.waiting[_Place(step, weights, adam_digest(self.signal, adam))] = snapshot
+        return len(self.waiting) == chunk
 
+    def store(self, place: _Place, result: Result) -> None:
+        writer, key = self._journal.writer, self._declaration.key
+        self._results.add(writer, key, place.step, place.weights, result, adam=place.adam)
+        self._declare()
 
-@dataclasses.dataclass
-class _Queue:
-    """One signal's checkpoints that wait to fill a chunk."""
-
-    signal: Signal
-    study: Study
-    log: SignalLog
-    waiting: list[tuple[int, str, Variables]] = dataclasses.field(default_factory=list)
-    meter: Meter | None = None
+    def finish(self) -> None:
+        if self._declared:
+            identity.declare_after_use(self._journal, self.signal, self._declaration)
 
 
 def _workers(study: Study) -> int:
@@ -83,97 +119,96 @@ def _workers(study: Study) -> int:
     return max(1, min(cores, _MAX_WORKERS, room))
 
 
-def _chunks(
-    queues: list[_Queue], checkpoints: _Checkpoints, bar: Any
-) -> Iterator[tuple[_Queue, list[tuple[int, str, Variables]]]]:
-    """Load each checkpoint that some signal lacks, once, and yield chunks as they fill."""
-    trajectory, index = checkpoints.trajectory, checkpoints.index
-    for step in trajectory.steps:
-        done = checkpoints.unchanged(step) and all(
-            q.log.has(step, checkpoints.weights(step)) for q in queues
-        )
+def _full_jobs(jobs: list[_Job], checkpoints: Checkpoints, bar: Any) -> Iterator[_Job]:
+    """Load each checkpoint that some signal lacks, once, and yield each job as its chunk fills."""
+    for step in checkpoints.steps:
+        done = checkpoints.unchanged(step) and not any(job.lacks(step) for job in jobs)
         variables = None if done else checkpoints.load(step)
-        for queue in list(queues):
-            if variables is None or queue.log.has(step, weights := checkpoints.weights(step)):
+        for job in list(jobs):
+            if variables is None or not job.lacks(step):
                 bar.update()
                 continue
-            load_adam = trajectory.optimiser_state if queue.signal.needs_adam else None
-            adam = adam_in(load_adam(step), variables["params"]) if load_adam else None
-            snapshot = snapshot_for(queue.signal, variables, step, adam)
             try:
-                queue.meter = queue.meter or Meter(queue.signal, queue.study, snapshot)
+                if job.enqueue(step, variables):
+                    yield job
             except Unavailable as reason:
-                queues.remove(queue)
-                del index.signals[queue.signal.name]
-                index.skipped[queue.signal.name] = str(reason)
-                bar.total -= len(trajectory.steps)
-                continue
-            queue.waiting.append((step, weights, snapshot))
-            if len(queue.waiting) == queue.meter.chunk:
-                yield queue, queue.waiting
-                queue.waiting = []
-    yield from ((queue, queue.waiting) for queue in queues if queue.waiting)
+                jobs.remove(job)
+                checkpoints.journal.note_skip(job.signal.name, str(reason))
+                bar.total -= len(checkpoints.steps)
+    yield from (job for job in jobs if job.waiting)
 
 
-def _measure(queues: list[_Queue], checkpoints: _Checkpoints, workers: int) -> None:
+def _measure(jobs: list[_Job], checkpoints: Checkpoints, workers: int) -> None:
     """Workers measure while this thread loads. Only a few chunks are ever held in memory."""
-    running: dict[concurrent.futures.Future[list[list[Row]]], Any] = {}
+    running: dict[concurrent.futures.Future[list[Result]], tuple[_Job, list[_Place]]] = {}
 
     def collect(leave: int) -> None:
         while len(running) > leave:
             finished, _ = concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
             for future in finished:
-                log, names = running.pop(future)
-                for (step, weights), rows in zip(names, future.result(), strict=True):
-                    log.add(step, weights, rows)
-                bar.update(len(names))
+                job, places = running.pop(future)
+                with job.attempt():
+                    results = future.result()
+                for place, result in zip(places, results, strict=True):
+                    job.store(place, result)
+                bar.update(len(places))
 
-    total = len(queues) * len(checkpoints.trajectory.steps)
     pool = concurrent.futures.ThreadPoolExecutor(workers)
     try:
-        with progress_bar("replay", total, "result") as bar:
-            for queue, entries in _chunks(queues, checkpoints, bar):
-                assert queue.meter is not None
-                if queue.signal.name not in BUILT_IN:
+        with progress_bar("replay", len(jobs) * len(checkpoints.steps), "result") as bar:
+            for job in _full_jobs(jobs, checkpoints, bar):
+                assert job.meter is not None
+                if job.signal.name not in BUILT_IN:
                     # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
                     collect(leave=0)
-                future = pool.submit(queue.meter.rows, [entry[2] for entry in entries])
-                running[future] = queue.log, [entry[:2] for entry in entries]
+                chunk, job.waiting = job.waiting, {}
+                running[pool.submit(job.meter.results, list(chunk.values()))] = job, list(chunk)
                 collect(leave=workers)
             collect(leave=0)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def replay(
+def begin(
     folder: RunFolder,
     study: Study,
     trajectory: Trajectory,
-    signals: Sequence[Signal],
-    skipped: Mapping[str, str],
-) -> Index:
-    """Bring the folder's results up to date. The caller holds its lock."""
-    index = Index.read(folder)
-    index.damaged = {}
+    warn: lineage.Warn,
+    continues: bool | None = None,
+) -> Checkpoints:
+    """Make sure that the folder is about this trajectory and this model. Workers take turns here."""
+    with folder.claiming():
+        checkpoints = Checkpoints(trajectory, journal := Journal(folder))
+        if folder.manifest().trained_here:
+            lineage.check_own(checkpoints, study.like)
+        else:
+            lineage.take_up(checkpoints, continues, warn)
+        journal.note_model(identity.identify_model(journal, study, trajectory))
+    return checkpoints
+
+
+def replay(
+    checkpoints: Checkpoints, study: Study, signals: Sequence[Signal], skipped: Mapping[str, str]
+) -> None:
+    """Bring the signals' results up to date. Other replays and a trainer may be at work too."""
+    journal = checkpoints.journal
+    for step in journal.index.damaged.keys() - set(checkpoints.steps):
+        journal.note_damage(step, "")
     # Your own signals are not remembered by name, so nothing else would ever clear their notes.
-    index.skipped = {name: why for name, why in index.skipped.items() if name in BUILT_IN} | {
-        **skipped
-    }
-    checkpoints, queues = _Checkpoints(trajectory, index), []
+    for name in [*(name for name in journal.index.skips if name not in BUILT_IN), *skipped]:
+        journal.note_skip(name, skipped.get(name, ""))
+    journal.note_signals([signal.name for signal in signals])
+    jobs = []
     for signal in signals:
-        anchors = checkpoints.anchors(signal)
-        key = signal_key(signal, study, [f"{step}:{checkpoints.weights(step)}" for step in anchors])
-        index.register(signal, key)
-        loaders = {step: functools.partial(trajectory.load, step) for step in anchors}
-        own_study = dataclasses.replace(study, anchors=loaders)
-        queues.append(_Queue(signal, own_study, SignalLog(folder, signal.name, key)))
-    try:
-        _measure(queues, checkpoints, _workers(study))
-    finally:
-        index.write(folder)
+        try:
+            jobs.append(_Job(signal, study, checkpoints))
+        except Unavailable as reason:
+            journal.note_skip(signal.name, str(reason))
+    _measure(jobs, checkpoints, _workers(study))
+    for job in jobs:
+        job.finish()
+    damaged = journal.index.damaged
     require(
-        len(index.damaged) < len(trajectory.steps),
-        f"No checkpoint can be read. {next(iter(index.damaged.values()), '')}",
+        len(damaged) < len(checkpoints.steps),
+        f"No checkpoint can be read. {next(iter(damaged.values()), '')}",
     )
-    write_csv(folder, index)
-    return index

@@ -1,22 +1,20 @@
 """One signal on one study: prepared once, compiled once, run on chunks of checkpoints."""
 
-import functools
-import hashlib
-import math
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.extend
 import numpy as np
 
-from trace_analysis.signals.signal import Reading, Signal, settings_of
+from trace_analysis.replay import memory
+from trace_analysis.replay.readings import as_readings, as_result
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
-from trace_analysis.store.index import Row
-from trace_jax import devices, trees
-from trace_jax.checkpoints.trajectory import AdamState
+from trace_analysis.store.metrics import Result
+from trace_jax import Trajectory, devices, trees
+from trace_jax.checkpoints.trajectory import AdamState, adam_in
 from trace_jax.errors import TraceError, require
 from trace_jax.estimators import full_precision
 from trace_jax.models.model import Variables
@@ -25,10 +23,15 @@ from trace_jax.models.model import Variables
 _MAX_CHUNK = {"cpu": 2, "accelerator": 64}
 
 
-def signal_key(signal: Signal, study: Study, anchors: Sequence[str] = ()) -> str:
-    """Stands for all that a result depends on, but for its own checkpoint."""
-    facts = (signal.name, signal.version, settings_of(signal), study.identity, tuple(anchors))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+def adam_at(signal: Signal, trajectory: Trajectory, step: int, like: Variables) -> AdamState | None:
+    """Where the signal needs it and the trajectory has it."""
+    if not signal.needs_adam or trajectory.optimiser_state is None:
+        return None
+    return adam_in(trajectory.optimiser_state(step), like["params"])
+
+
+def adam_digest(signal: Signal, adam: AdamState | None) -> str | None:
+    return trees.digest(adam) if signal.needs_adam else None
 
 
 def snapshot_for(
@@ -47,64 +50,6 @@ def snapshot_for(
     return {**variables, "adam": state}
 
 
-def _number(value: Any) -> float:
-    """With no more digits than the value has."""
-    return float(str(value)) if value.dtype.kind == "f" else float(value)
-
-
-def _rows(reading: Reading) -> Iterator[Row]:
-    labels = reading.labels or ("",)
-    require(
-        np.size(reading.value) == len(labels),
-        f"The metric {reading.metric!r} has shape {np.shape(reading.value)} and "
-        f"{len(reading.labels)} labels. Give a scalar, or a Reading with a label for each entry.",
-    )
-
-    def each(values: Any) -> np.ndarray:
-        return np.broadcast_to(np.reshape(values, -1), len(labels))
-
-    values, errors = each(reading.value), each(np.nan if reading.stderr is None else reading.stderr)
-    flags = {note: each(raised) for note, raised in reading.flags.items()}
-    for index, label in enumerate(labels):
-        value, stderr = _number(values[index]), _number(errors[index])
-        notes = [note for note, raised in flags.items() if raised[index]]
-        if not math.isfinite(value):
-            value, stderr, notes = math.nan, math.nan, [f"undefined: {reading.undefined}"]
-        yield Row(
-            reading.metric,
-            reading.split,
-            reading.layer,
-            str(label),
-            value,
-            stderr,
-            "; ".join(notes),
-        )
-
-
-def _readings(signal: Signal, result: Any) -> list[Reading]:
-    if isinstance(result, Mapping):
-        return [
-            Reading(name, *(v if isinstance(v, tuple) else (v,))[:2]) for name, v in result.items()
-        ]
-    readings = [result] if isinstance(result, Reading) else result
-    require(
-        isinstance(readings, list | tuple | Iterator),
-        f"The signal {signal.name!r} must return a dict of scalars or a list of Readings.",
-    )
-    return list(readings)
-
-
-def _working_bytes(jaxpr: Any) -> int:
-    """An upper estimate of a computation's memory: every intermediate, as if none were reused."""
-    own = sum(
-        math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
-        for equation in jaxpr.eqns
-        for variable in equation.outvars
-        if hasattr(variable.aval, "shape")
-    )
-    return own + max(map(_working_bytes, jax.extend.core.subjaxprs(jaxpr)), default=0)
-
-
 class Meter:
     """`chunk` fixes how many checkpoints run at once; by default memory and the devices do."""
 
@@ -112,7 +57,8 @@ class Meter:
         self, signal: Signal, study: Study, example: Variables, chunk: int | None = None
     ) -> None:
         self.signal = signal
-        prepared = full_precision(signal.prepare)(study, signal.settings)
+        with memory.refusing_when_out(signal.name):
+            prepared = full_precision(signal.prepare)(study, signal.settings)
         require(
             isinstance(prepared, tuple | list) and len(prepared) == 2,
             f"The `prepare` of {signal.name!r} must return a pair: the batch and the context.",
@@ -133,7 +79,7 @@ class Meter:
             batch, context = jax.tree.unflatten(structure, merged)
             key = jax.random.key(zlib.crc32(signal.name.encode()))
             try:
-                return _readings(
+                return as_readings(
                     signal, signal.measure(study.model, variables, batch, context, key)
                 )
             except jax.errors.JAXTypeError as error:
@@ -146,20 +92,21 @@ class Meter:
         self._measure: Any = jax.jit(measure) if signal.jit else measure
         self.chunk = (chunk or self._affordable_chunk(example)) if signal.jit else 1
         self._lock = threading.Lock()
-        self._program = functools.cache(self._compile)
+        self._programs: dict[str, Any] = {}
 
     def _affordable_chunk(self, example: Variables) -> int:
         on_cpu = jax.default_backend() == "cpu"
         if on_cpu and not self.signal.vectorise:
             return jax.local_device_count()
-        each = _working_bytes(self._measure.trace(example, self._arrays).jaxpr.jaxpr)
+        each = memory.working_bytes(self._measure.trace(example, self._arrays).jaxpr.jaxpr)
         most = _MAX_CHUNK["cpu" if on_cpu else "accelerator"]
         return (
             int(np.clip(devices.memory_budget() // max(1, each), 1, most))
             * jax.local_device_count()
         )
 
-    def _compile(self) -> Any:
+    def _compile(self, like: Variables) -> Any:
+        """For stacks of checkpoints with the shapes `like`. It is refused if it would not fit."""
         used = devices.dividing(jax.local_devices(), self.chunk)
         split, whole = devices.sharding(used, split=True), devices.sharding(used, split=False)
         arrays = devices.put(self._arrays, whole)
@@ -175,22 +122,33 @@ class Meter:
             program = jax.shard_map(
                 on_device, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False
             )
-        compiled = jax.jit(program)
-        return lambda stack: compiled(devices.put(stack, split), arrays)
+        placed = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), like
+        )
+        with memory.refusing_when_out(self.signal.name):
+            compiled = jax.jit(program).lower(placed, arrays).compile()
+        memory.check_fits(self.signal.name, needed := memory.needed_bytes(compiled))
+
+        def run(stack: Variables) -> Any:
+            with memory.refusing_when_out(self.signal.name, needed):
+                return jax.device_get(compiled(devices.put(stack, split), arrays))
+
+        return run
 
     def outline(self, example: Variables) -> list[Reading]:
         """The readings that it gives, with shapes for values where it can be traced."""
         measure = self._measure.eval_shape if self.signal.jit else self._measure
         return measure(example, self._arrays)
 
-    def rows(self, snapshots: Sequence[Variables]) -> list[list[Row]]:
+    def results(self, snapshots: Sequence[Variables]) -> list[Result]:
         """For up to `chunk` checkpoints. A short chunk is padded, so all run the same program."""
         if not self.signal.jit:
-            results = [self._measure(variables, self._arrays) for variables in snapshots]
-        else:
-            with self._lock:
-                program = self._program()
-            padded = [*snapshots, *[snapshots[-1]] * (self.chunk - len(snapshots))]
-            stacked = jax.device_get(program(trees.stack(padded)))
-            results = [trees.take(stacked, index) for index in range(len(snapshots))]
-        return [[row for reading in readings for row in _rows(reading)] for readings in results]
+            with memory.refusing_when_out(self.signal.name):
+                return [as_result(self._measure(v, self._arrays)) for v in snapshots]
+        stack = trees.stack([*snapshots, *[snapshots[-1]] * (self.chunk - len(snapshots))])
+        like = trees.shapes(stack)
+        with self._lock:
+            if str(like) not in self._programs:
+                self._programs[str(like)] = self._compile(like)
+        stacked = self._programs[str(like)](stack)
+        return [as_result(trees.take(stacked, index)) for index in range(len(snapshots))]

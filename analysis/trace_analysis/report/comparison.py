@@ -1,7 +1,9 @@
 """The report over several runs: means and bands over seeds, and intervals for what turned when."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,209 +11,191 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from trace_analysis.findings.groups import Group, group_runs, mean_over_seeds
-from trace_analysis.findings.seeds import across_seeds, seed_error
-from trace_analysis.findings.summary import CURVATURE, DIMENSION, NORMALISATION, crossing, summarise
-from trace_analysis.report import overview, prose, style
-from trace_analysis.report.page import Cell, Page
+from trace_analysis.findings import groups
+from trace_analysis.findings.comparison import Pooled, pool
+from trace_analysis.findings.records import Plasticity
+from trace_analysis.findings.roles import HEADLINE_TITLE
+from trace_analysis.findings.seeds import Interval, seed_error
+from trace_analysis.findings.shown import plots_of
+from trace_analysis.report import overview, page, style
+from trace_analysis.report.document import Cell, Document
 from trace_analysis.report.plots import add_plot
 from trace_analysis.report.windows import add_windows
-from trace_analysis.store.files import write_json
-from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Key, Metrics
-from trace_analysis.store.stored_run import Run
+from trace_analysis.store.folder import RunFolder, distinct_names
+from trace_analysis.store.outputs import Outputs
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
-_HEADLINE = ("exact_match", "token_accuracy", "bleu", "perplexity")
-_SIZES, _ABLATIONS = ("small", "medium", "large"), ("none", "no_ffn", "single_head")
 
+class _Entry(NamedTuple):
+    """A group's findings, with its time axis."""
 
-class _Summary(NamedTuple):
-    group: Group
-    mean: Metrics
-    findings: list[dict[str, Any]]
-    seeds: dict[str, Any]
+    name: str
+    pooled: Pooled
     time: style.Timeline
 
 
-def _summary(group: Group, in_epochs: bool) -> _Summary:
-    findings = [summarise(run) for run in group.runs]
+def _entry(group: groups.Group, in_epochs: bool) -> _Entry:
+    first = group.runs[0]
     steps = np.unique(np.concatenate([s.steps for run in group.runs for s in run.metrics.values()]))
-    time = style.Timeline(*(group.runs[0].unit if in_epochs else ("step", 1)), steps)
-    return _Summary(group, mean_over_seeds(group.runs), findings, across_seeds(findings), time)
+    unit = (first.unit, first.steps_per_unit) if in_epochs else ("step", 1)
+    return _Entry(group.name, pool(group), style.Timeline(*unit, steps))
 
 
-def _grid_place(summary: _Summary) -> tuple[int, int]:
-    """The paper's order: ablations down, sizes across."""
-    named = zip(
-        (_ABLATIONS, _SIZES), map(summary.group.settings.get, ("ablation", "size")), strict=True
-    )
-    row, column = (order.index(name) if name in order else 0 for order, name in named)
-    return row, column
-
-
-def _geometry_grid(summaries: Sequence[_Summary]) -> Figure:
-    sizes = len({_grid_place(summary)[1] for summary in summaries})
-    figure, grid = style.panel_grid(len(summaries), columns=sizes if sizes > 1 else 0)
-    figure.set_figwidth(figure.get_figwidth() * (1.25 if len(summaries) > 2 else 1))
-    entries: dict[str, Any] = {}
-    for axes, summary in zip(grid, summaries, strict=True):
-        step = crossing(summary.mean[CURVATURE], summary.mean[DIMENSION])["step"]
-        entries |= overview.curvature_and_dimension(axes, summary.mean, summary.time, step)
-        axes.set_title(style.wrapped(summary.group.name, 40))
-    style.legend(figure, entries)
-    return figure
-
-
-def _overlay(summaries: Sequence[_Summary]) -> Figure:
-    watched = [summary.group.runs[0].watched() for summary in summaries]
-    titles = list(dict.fromkeys(title for one in watched for title in one))
+def _overlay(entries: Sequence[_Entry]) -> Figure:
+    watched = [{s.title: s.key for s in e.pooled.findings[0].transitions} for e in entries]
+    titles = list(dict.fromkeys(itertools.chain(*watched)))
     figure, grid = style.panel_grid(len(titles))
-    entries: dict[str, Any] = {
-        s.group.name: Line2D([], [], **style.line_style(i)) for i, s in enumerate(summaries)
+    legend: dict[str, Any] = {
+        entry.name: Line2D([], [], **style.line_style(i)) for i, entry in enumerate(entries)
     }
-    longest = max(
-        (summary.time for summary in summaries), key=lambda t: t.steps.max() / t.steps_per_unit
-    )
+    longest = max((e.time for e in entries), key=lambda t: t.steps.max() / t.steps_per_unit)
     for axes, title in zip(grid, titles, strict=True):
-        for index, (summary, keys) in enumerate(zip(summaries, watched, strict=True)):
-            if (key := keys.get(title)) in summary.mean:
-                look, time = style.line_style(index), summary.time
-                for series in (run.metrics[key] for run in summary.group.runs):
-                    style.draw_seed(axes, series, time, **look)
-                entries |= style.draw_series(axes, summary.mean[key], time, **look)
+        for index, ((_, pooled, time), keys) in enumerate(zip(entries, watched, strict=True)):
+            if (key := keys.get(title)) in pooled.mean:
+                look = style.line_style(index)
+                for run in pooled.group.runs:
+                    style.draw_seed(axes, run.metrics[key], time, **look)
+                legend |= style.draw_series(axes, pooled.mean[key], time, **look)
         style.time_axis(axes, longest)
         axes.set_ylabel(style.wrapped(title, 28))
-    style.legend(figure, entries)
+    style.legend(figure, legend)
     return figure
 
 
-def _span(estimate: dict[str, Any], time: style.Timeline) -> list[Any]:
-    return [
-        "" if estimate[k] is None else estimate[k] / time.steps_per_unit
-        for k in ("mean", "low", "high")
-    ]
+def _span(estimate: Interval, time: style.Timeline) -> list[Any]:
+    steps = estimate.mean, estimate.low, estimate.high
+    return ["" if step is None else step / time.steps_per_unit for step in steps]
 
 
-def _headline(summary: _Summary) -> str:
-    unit, runs = summary.time.unit, summary.seeds["runs"]
+def _headline(entry: _Entry) -> str:
+    seeds, time = entry.pooled.seeds, entry.time
     usual = [
-        f"{name} at {unit} {style.number(found['mean'] / summary.time.steps_per_unit)} "
-        f"({found['seeds']} of {runs})"
-        for name, found in summary.seeds["times"].items()
-        if 2 * found["seeds"] > runs
+        f"{name} at {time.unit} {time.when(found.mean)} ({found.seeds} of {seeds.runs})"
+        for name, found in seeds.times.items()
+        if 2 * found.seeds > seeds.runs
     ]
-    return f"{summary.group.name}: {'; '.join(usual) or 'no transition is found in most seeds'}."
+    return f"{entry.name}: {'; '.join(usual) or 'no transition is found in most seeds'}."
 
 
-def _final(summary: _Summary, metric: str) -> Cell | str:
-    key = Key("performance", metric, "val")
-    values = [run.metrics[key].values[-1] for run in summary.group.runs if key in run.metrics]
-    return Cell(float(np.mean(values)), float(seed_error(values))) if values else ""
-
-
-def _timing_tables(page: Page, summary: _Summary) -> None:
-    name, time, seeds = summary.group.name, summary.time, summary.seeds
-    interval = [f"mean {time.unit}", "95% from", "to"]
-    times = [
-        [
-            what,
-            f"{found['seeds']} of {seeds['runs']}",
-            *_span(found, time),
-            found["resolution"] / time.steps_per_unit,
+def _final_table(document: Document, entries: Sequence[_Entry]) -> None:
+    rows = []
+    for name, pooled, time in entries:
+        cells = [
+            Cell(float(np.mean(values)), float(seed_error(values))) if values else ""
+            for values in pooled.finals.values()
         ]
-        for what, found in seeds["times"].items()
+        # Runs that stop early, or are not finished, end at different times.
+        ends = sorted({min(pooled.last_steps, default=0), max(pooled.last_steps, default=0)})
+        rows.append([name, len(pooled.group.runs), *cells, " to ".join(map(time.when, ends))])
+    if any(values for entry in entries for values in entry.pooled.finals.values()):
+        header = ["group", "seeds", *entries[0].pooled.finals, entries[0].time.unit]
+        document.table(HEADLINE_TITLE, header, rows)
+
+
+def _timing_tables(document: Document, entry: _Entry) -> None:
+    name, time, seeds = entry.name, entry.time, entry.pooled.seeds
+    times = [
+        [what, f"{at.seeds} of {seeds.runs}", *_span(at, time), at.resolution / time.steps_per_unit]
+        for what, at in seeds.times.items()
     ]
     lags = [
-        [
-            lag["first"],
-            lag["second"],
-            lag["seeds"],
-            *_span(lag, time),
-            "yes" if lag["clear"] else "no",
-        ]
-        for lag in seeds["lags"]
+        [lag.first, lag.second, lag.seeds, *_span(lag, time), "yes" if lag.clear else "no"]
+        for lag in seeds.lags
     ]
     if times:
-        page.table(
-            f"When each series turned: {name}", ["what", "seeds", *interval, "± grid"], times
-        )
+        header = ["what", "seeds", f"mean {time.unit}", "95% from", "to", "± grid"]
+        document.table(f"When each series turned: {name}", header, times)
     if lags:
-        page.table(
-            f"Leads and lags: {name}",
-            ["first", "second", "seeds", f"lag in {time.unit}s", *interval[1:], "clear"],
-            lags,
-            folded=True,
-        )
+        header = ["first", "second", "seeds", f"lag in {time.unit}s", "95% from", "to", "clear"]
+        document.table(f"Leads and lags: {name}", header, lags, folded=True)
 
 
-def _group_section(page: Page, summary: _Summary) -> None:
-    group = summary.group
-    page.section(group.name)
-    page.paragraph("Runs: " + ", ".join(run.folder.path.name for run in group.runs), "aside")
-    _timing_tables(page, summary)
-    studies = {
-        r.folder.path.name: f["plasticity"]
-        for r, f in zip(group.runs, summary.findings, strict=True)
-        if f["plasticity"]
-    }
-    if studies:
-        add_windows(page, studies, summary.time, f"Plasticity windows: {group.name}")
-    for signal, plot in group.runs[0].plots():
+def _group_section(document: Document, entry: _Entry, names: groups.Names) -> None:
+    runs, pooled = entry.pooled.group.runs, entry.pooled
+    document.section(entry.name)
+    document.paragraph("Runs: " + ", ".join(names[run] for run in runs), "aside")
+    _timing_tables(document, entry)
+    # Delays are averaged only over studies that count from one stage and share a tolerance.
+    designs: dict[tuple[str, float], dict[str, Plasticity]] = {}
+    for run, findings in zip(runs, pooled.findings, strict=True):
+        if study := findings.plasticity:
+            designs.setdefault((study.anchor, study.tolerance), {})[names[run]] = study
+    for studies in designs.values():
+        whose = ", ".join(studies) if len(designs) > 1 else entry.name
+        add_windows(document, studies, entry.time, f"Plasticity windows: {whose}")
+    for signal, plot in plots_of(runs[0]):
         if plot.compare:
-            titled = dataclasses.replace(plot, title=f"{plot.title}: {group.name}")
-            add_plot(
-                page,
-                summary.mean,
-                signal,
-                titled,
-                summary.time,
-                [run.metrics for run in group.runs],
-            )
+            titled = dataclasses.replace(plot, title=f"{plot.title}: {entry.name}")
+            add_plot(document, pooled.mean, signal, titled, entry.time, [r.metrics for r in runs])
 
 
-def write_comparison(folders: Sequence[RunFolder], out: Path) -> Path:
-    """Runs that differ only in their seed are averaged."""
+def _document(entries: Sequence[_Entry], names: groups.Names, subtitle: str) -> Document:
+    document = Document(f"Comparison of {len(names)} runs", subtitle)
+    document.section("Findings")
+    for _, pooled, _ in entries:
+        for caution in pooled.group.cautions:
+            document.paragraph(caution, "warning")
+        for run, findings in zip(pooled.group.runs, pooled.findings, strict=True):
+            for caution in findings.cautions:
+                document.paragraph(f"{names[run]}: {caution}", "warning")
+    document.bullets(map(_headline, entries))
+    crossed = [entry for entry in entries if entry.pooled.crossing]
+    if panels := [
+        overview.Panel(pooled.crossing, pooled.mean, time, name)
+        for name, pooled, time in crossed
+        if pooled.crossing
+    ]:
+        columns = len({column for _, column in (e.pooled.group.grid_place for e in crossed)})
+        caption = (
+            "Means over seeds, with bands of one standard error. A crossing is found with "
+            f"{panels[0].crossing.normalisation}."
+        )
+        draw = functools.partial(overview.crossings, panels, columns if columns > 1 else 0)
+        document.figure(panels[0].crossing.title, draw, caption)
+    if any(entry.pooled.findings[0].transitions for entry in entries):
+        caption = (
+            "Faint lines are single seeds. A mean and its band cover the steps that all its seeds "
+            "reached."
+        )
+        document.figure("Every signal", functools.partial(_overlay, entries), caption)
+    _final_table(document, entries)
+    for entry in entries:
+        _group_section(document, entry, names)
+    return document
+
+
+def write_comparison(
+    folders: Mapping[str, Sequence[RunFolder]] | Sequence[RunFolder],
+    out: Path,
+    warn: Callable[[str], None],
+) -> Path:
+    """Of groups that the user declares by name, or of runs whose groups are found."""
     require(not RunFolder(out).exists, f"{out} is a run folder. Give the comparison another --out.")
-    runs = [Run.read(folder) for folder in folders]
-    for run in runs:
+    every = list(itertools.chain(*folders.values()) if isinstance(folders, Mapping) else folders)
+    require(every, "There are no runs to compare. Give some folders.")
+    runs = {folder: StoredRun(folder) for folder in every}
+    names = {runs[folder]: name for folder, name in distinct_names(list(runs)).items()}
+    for run in names:
         require(
             run.metrics,
             f"{run.folder.path} has no measurements. Run `trace-jax replay` on it first.",
         )
-    in_epochs = all(run.unit[0] == "epoch" for run in runs)
-    summaries = sorted((_summary(group, in_epochs) for group in group_runs(runs)), key=_grid_place)
-    write_json(out / "findings.json", {"groups": {s.group.name: s.seeds for s in summaries}})
-    page = Page(
-        out,
-        f"Comparison of {len(runs)} runs",
-        "Runs that differ only in their seed are averaged",
-    )
-    page.section("Findings")
-    for run in runs:
-        for caution in prose.cautions(run):
-            page.paragraph(f"{run.folder.path.name}: {caution}", "warning")
-    page.bullets(map(_headline, summaries))
-    with style.styled():
-        if measured := [s for s in summaries if CURVATURE in s.mean and DIMENSION in s.mean]:
-            caption = (
-                "Means over seeds, with bands of one standard error. A crossing is "
-                f"found with {NORMALISATION}."
-            )
-            page.figure("Curvature and dimension", _geometry_grid(measured), caption)
-        caption = (
-            "Faint lines are single seeds. A mean and its band cover the steps that "
-            "all its seeds reached."
-        )
-        page.figure("Every signal", _overlay(summaries), caption)
-        rows = [
-            [s.group.name, len(s.group.runs), *(_final(s, metric) for metric in _HEADLINE)]
-            for s in summaries
+    if isinstance(folders, Mapping):
+        subtitle = "The runs of each declared group are averaged"
+        grouped = [
+            groups.declared_group(name, [runs[folder] for folder in members], names)
+            for name, members in folders.items()
         ]
-        if any(row[-1] for row in rows):
-            page.table(
-                "Validation performance at the last step", ["group", "seeds", *_HEADLINE], rows
-            )
-        for summary in summaries:
-            _group_section(page, summary)
-    return page.write()
+    else:
+        subtitle = "Runs that differ only in their seed are averaged"
+        grouped = sorted(groups.found_groups(list(names), names), key=lambda g: g.grid_place)
+    for caution in (caution for group in grouped for caution in group.cautions):
+        warn(caution)
+    # Seeds are averaged step by step, so a group needs one length of epoch to be counted in them.
+    in_epochs = all(run.unit == "epoch" for run in names) and all(
+        len({run.steps_per_unit for run in group.runs}) == 1 for group in grouped
+    )
+    entries, outputs = [_entry(group, in_epochs) for group in grouped], Outputs(out)
+    outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
+    return page.write(_document(entries, names, subtitle), outputs)

@@ -1,7 +1,7 @@
-"""The figures that set signals side by side: the timeline, and curvature against dimension."""
+"""The figures that set signals side by side: the timeline, and two series that cross."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,15 +9,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from trace_analysis.findings.summary import CURVATURE, DIMENSION
+from trace_analysis.findings.records import Crossing, Watched
 from trace_analysis.report import style
 from trace_analysis.report.style import Timeline
-from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.metrics import Metrics
 
 _RISE, _FALL = style.COLOURS[4], style.COLOURS[5]
 
 
-def timeline(metrics: Metrics, transitions: Sequence[dict[str, Any]], time: Timeline) -> Figure:
+def timeline(metrics: Metrics, transitions: Sequence[Watched], time: Timeline) -> Figure:
     """A strip for each watched series, on one time axis, with its transitions shaded."""
     figure = Figure(figsize=(style.WIDTH, 0.9 + 0.5 * len(transitions)), layout="constrained")
     figure.get_layout_engine().set(h_pad=0.02, hspace=0)  # type: ignore[union-attr,call-arg]
@@ -27,16 +27,16 @@ def timeline(metrics: Metrics, transitions: Sequence[dict[str, Any]], time: Time
         "transition down": Patch(facecolor=_FALL, edgecolor="white", alpha=0.5, hatch="///"),
     }
     for axes, found in zip(strips, transitions, strict=True):
-        series = metrics[Key(*(found[field] for field in Key._fields))]
+        series = metrics[found.key]
         entries |= style.draw_series(axes, series, time, color="black", linewidth=1.1)
-        for change in found["changes"]:
-            span = change["before"] / time.steps_per_unit, change["after"] / time.steps_per_unit
+        for change in found.changes:
+            span = change.before / time.steps_per_unit, change.after / time.steps_per_unit
             look: dict[str, Any] = (
-                {"facecolor": _RISE} if change["size"] > 0 else {"facecolor": _FALL, "hatch": "///"}
+                {"facecolor": _RISE} if change.size > 0 else {"facecolor": _FALL, "hatch": "///"}
             )
             axes.axvspan(*span, alpha=0.5, edgecolor="white", linewidth=0, **look)
         style.time_axis(axes, time, name_stages=False)
-        axes.set_ylabel(style.wrapped(found["title"], 26), rotation=0, ha="right", va="center")
+        axes.set_ylabel(style.wrapped(found.title, 26), rotation=0, ha="right", va="center")
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
         axes.label_outer(remove_inner_ticks=True)
@@ -66,18 +66,23 @@ def timeline(metrics: Metrics, transitions: Sequence[dict[str, Any]], time: Time
     return figure
 
 
-def curvature_and_dimension(
-    axes: Axes, metrics: Metrics, time: Timeline, crossing: float | None
+class Panel(NamedTuple):
+    crossing: Crossing
+    metrics: Metrics
+    time: Timeline
+    title: str = ""
+
+
+def _draw_crossing(
+    axes: Axes, crossing: Crossing, metrics: Metrics, time: Timeline
 ) -> dict[str, Any]:
     """Each axis spans its own series, so the lines cross where the stated normalisation says."""
     twin = axes.twinx()
     twin.grid(False)
     twin.spines["right"].set_visible(True)
     entries: dict[str, Any] = {}
-    for side, key, label, index in (
-        (axes, CURVATURE, "Curvature score", 0),
-        (twin, DIMENSION, "Mean dimension", 1),
-    ):
+    for index, (side, curve) in enumerate(((axes, crossing.falling), (twin, crossing.rising))):
+        key, label = curve.key, curve.label
         colour, values = style.COLOURS[index], metrics[key].values
         entries[label] = Line2D([], [], color=colour)
         entries |= style.draw_series(side, metrics[key], time, color=colour)  # type: ignore[arg-type]
@@ -85,8 +90,19 @@ def curvature_and_dimension(
         if (finite := values[np.isfinite(values)]).size and (margin := 0.12 * np.ptp(finite)):
             side.set_ylim(finite.min() - margin, finite.max() + margin)
     style.time_axis(axes, time)
-    if crossing is not None:
+    if crossing.step is not None:
         entries["crossing"] = axes.axvline(
-            crossing / time.steps_per_unit, color="black", linewidth=0.8, linestyle="--"
+            crossing.step / time.steps_per_unit, color="black", linewidth=0.8, linestyle="--"
         )
     return entries
+
+
+def crossings(panels: Sequence[Panel], columns: int = 0) -> Figure:
+    figure, grid = style.panel_grid(len(panels), columns)
+    figure.set_figwidth(figure.get_figwidth() * (1.25 if len(panels) > 2 else 1))
+    entries: dict[str, Any] = {}
+    for axes, panel in zip(grid, panels, strict=True):
+        entries |= _draw_crossing(axes, panel.crossing, panel.metrics, panel.time)
+        axes.set_title(style.wrapped(panel.title, 40))
+    style.legend(figure, entries)
+    return figure

@@ -1,18 +1,24 @@
-"""The HTML page. All text passes through `html.escape` here, and nowhere else builds markup."""
+"""A document as an HTML page. All text is escaped here, and nowhere else builds markup."""
 
 import base64
 import html
 import io
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from matplotlib.figure import Figure
-
-from trace_analysis.report.style import number
-from trace_analysis.store.export import write_table
-from trace_analysis.store.files import atomic_write
+from trace_analysis.report import style
+from trace_analysis.report.document import (
+    Block,
+    Bullets,
+    Cell,
+    Document,
+    Heading,
+    Paragraph,
+    Picture,
+    Table,
+)
+from trace_analysis.store.outputs import Outputs, figure_file
 
 _DPI = 170
 _CSS = """
@@ -35,108 +41,71 @@ summary { cursor: pointer; font-weight: 600; margin-top: .7rem; }
 """
 
 
-class Cell(NamedTuple):
-    """A measured value in a table."""
-
-    value: float
-    error: float = float("nan")
-    note: str = ""
-
-    def __str__(self) -> str:
-        flagged = " †" if self.note and self.value == self.value else ""
-        return number(self.value) + (f" ± {self.error:.2g}" if self.error > 0 else "") + flagged
-
-
-class Page:
-    """Collects a report in order, writing each figure and table beside it as it comes."""
-
-    def __init__(self, folder: Path, title: str, subtitle: str) -> None:
-        self._folder, self._title, self._subtitle = folder, title, subtitle
-        self._body: list[str] = []
-        self._sections: list[str] = []
-        self._names: set[str] = set()
-
-    def _file_name(self, title: str) -> str:
-        name = stem = (
-            re.sub(r"[^a-z0-9]+", "-", title.lower().replace("'", "")).strip("-")[:80] or "figure"
-        )
-        while name in self._names:
-            name = f"{stem}-{len(self._names)}" if name == stem else f"{name}x"
-        self._names.add(name)
-        return name
-
-    def section(self, title: str) -> None:
-        self._body.append(f'<h2 id="s{len(self._sections)}">{html.escape(title)}</h2>')
-        self._sections.append(title)
-
-    def paragraph(self, text: str, kind: str = "") -> None:
-        self._body.append(f'<p class="{kind}">{html.escape(text)}</p>')
-
-    def bullets(self, items: Iterable[str]) -> None:
-        self._body.append(f"<ul>{''.join(f'<li>{html.escape(item)}</li>' for item in items)}</ul>")
-
-    def figure(self, title: str, figure: Figure, caption: str = "", name: str = "") -> None:
-        name, png = self._file_name(name or title), io.BytesIO()
+def _picture(picture: Picture, outputs: Outputs) -> str:
+    png, pdf = io.BytesIO(), io.BytesIO()
+    with style.styled():
+        figure = picture.draw()
         figure.savefig(png, format="png", dpi=_DPI)
         figure.set_layout_engine("none")  # the layout is settled, and working it out again is slow
-        with atomic_write(self._folder / "figures" / f"{name}.png", "wb") as file:
-            file.write(png.getvalue())
-        with atomic_write(self._folder / "figures" / f"{name}.pdf", "wb") as file:
-            figure.savefig(file, format="pdf", metadata={"CreationDate": None})
-        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-        self._body.append(
-            f"<h3>{html.escape(title)}</h3><figure>"
-            f'<img alt="{html.escape(title)}" width="{figure.get_figwidth() * 102:.0f}" '
-            f'src="{source}">'
-            f"<figcaption>{html.escape(caption)} (figures/{name}.pdf)</figcaption></figure>"
-        )
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    outputs.figure(picture.name, "png", png.getvalue())
+    outputs.figure(picture.name, "pdf", pdf.getvalue())
+    title, source = html.escape(picture.title), base64.b64encode(png.getvalue()).decode()
+    caption = html.escape(f"{picture.caption} ({figure_file(picture.name, 'pdf')})")
+    return (
+        f'<h3>{title}</h3><figure><img alt="{title}" width="{figure.get_figwidth() * 102:.0f}" '
+        f'src="data:image/png;base64,{source}"><figcaption>{caption}</figcaption></figure>'
+    )
 
-    def table(
-        self,
-        title: str,
-        header: Sequence[str],
-        rows: Sequence[Sequence[Any]],
-        *,
-        folded: bool = False,
-        save: bool = True,
-    ) -> None:
-        def row(tag: str, cells: Sequence[Any]) -> str:
-            texts = (number(cell) if isinstance(cell, float) else str(cell) for cell in cells)
-            return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in texts)}</tr>"
 
-        body = "".join(row("td", cells) for cells in rows)
-        table = f'<div class="scroll"><table>{row("th", header)}{body}</table></div>'
-        if notes := sorted(
-            {
-                c.note.removeprefix("undefined: ")
-                for r in rows
-                for c in r
-                if isinstance(c, Cell) and c.note
-            }
-        ):
-            reasons = html.escape("; ".join(notes))
-            table += f'<p class="aside">Notes on † and undefined values: {reasons}.</p>'
-        if save:
-            values = ([cell.value if isinstance(cell, Cell) else cell for cell in r] for r in rows)
-            write_table(self._folder / "tables" / f"{self._file_name(title)}.csv", header, values)
-        heading = html.escape(title)
-        self._body.append(
-            f"<details><summary>{heading}</summary>{table}</details>"
-            if folded
-            else f"<h3>{heading}</h3>{table}"
-        )
+def _row(tag: str, cells: Sequence[Any]) -> str:
+    texts = (style.number(cell) if isinstance(cell, float) else str(cell) for cell in cells)
+    return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in texts)}</tr>"
 
-    def write(self) -> Path:
-        links = " ".join(
-            f'<a href="#s{i}">{html.escape(s)}</a>' for i, s in enumerate(self._sections)
-        )
-        title = html.escape(self._title)
-        with atomic_write(self._folder / "report.html") as file:
-            file.write(
-                '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-                '<meta name="viewport" content="width=device-width, initial-scale=1">'
-                f"<title>{title}</title><style>{_CSS}</style></head><body><h1>{title}</h1>"
-                f'<div class="aside">{html.escape(self._subtitle)}</div><nav>{links}</nav>\n'
-            )
-            file.write("\n".join(self._body) + "</body></html>\n")
-        return self._folder / "report.html"
+
+def _table(table: Table, outputs: Outputs) -> str:
+    if table.name:
+        values = ([c.value if isinstance(c, Cell) else c for c in row] for row in table.rows)
+        outputs.table(table.name, table.header, values)
+    rows = _row("th", table.header) + "".join(_row("td", cells) for cells in table.rows)
+    body = f'<div class="scroll"><table>{rows}</table></div>'
+    cells = [cell for row in table.rows for cell in row if isinstance(cell, Cell)]
+    if notes := sorted({cell.note.removeprefix("undefined: ") for cell in cells if cell.note}):
+        reasons = html.escape("; ".join(notes))
+        body += f'<p class="aside">Notes on † and undefined values: {reasons}.</p>'
+    title = html.escape(table.title)
+    if table.folded:
+        return f"<details><summary>{title}</summary>{body}</details>"
+    return f"<h3>{title}</h3>{body}"
+
+
+def _markup(block: Block, index: int, outputs: Outputs) -> str:
+    match block:
+        case Heading(text):
+            return f'<h2 id="s{index}">{html.escape(text)}</h2>'
+        case Paragraph(text, kind):
+            return f'<p class="{kind}">{html.escape(text)}</p>'
+        case Bullets(items):
+            return f"<ul>{''.join(f'<li>{html.escape(item)}</li>' for item in items)}</ul>"
+        case Picture():
+            return _picture(block, outputs)
+        case Table():
+            return _table(block, outputs)
+
+
+def write(document: Document, outputs: Outputs) -> Path:
+    """The page, with each figure and table also in a file beside it."""
+    blocks, title = list(enumerate(document.blocks)), html.escape(document.title)
+    links = " ".join(
+        f'<a href="#s{index}">{html.escape(block.text)}</a>'
+        for index, block in blocks
+        if isinstance(block, Heading)
+    )
+    body = "\n".join(_markup(block, index, outputs) for index, block in blocks)
+    return outputs.page(
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_CSS}</style></head><body><h1>{title}</h1>"
+        f'<div class="aside">{html.escape(document.subtitle)}</div><nav>{links}</nav>\n'
+        f"{body}</body></html>\n"
+    )

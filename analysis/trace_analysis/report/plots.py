@@ -1,5 +1,6 @@
 """A signal's `Plot` as a figure or a table."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,33 +10,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from trace_analysis.findings.roles import spelled
 from trace_analysis.report import style
-from trace_analysis.report.page import Cell, Page
+from trace_analysis.report.document import Cell, Document
 from trace_analysis.report.style import Timeline
-from trace_analysis.signals.registry import BUILT_IN
-from trace_analysis.signals.signal import Plot
+from trace_analysis.signals.display import Plot
 from trace_analysis.store.metrics import Key, Metrics
 
 _MAX_LINES, _MAX_PANELS = 16, 24
-_COLUMNS = ("metric", "split", "layer", "label")
+_PLACE = ("split", "layer", "label")
+_COLUMNS = ("metric", *_PLACE)
 
 
 def _keys(metrics: Metrics, signal: str, name: str) -> list[Key]:
     name = name.removesuffix("@first")
-    own = [key for key in metrics if key[:2] == (signal, name)]
+    own = [key for key in metrics if (key.signal, key.metric) == (signal, name)]
     return own or [key for key in metrics if f"{key.signal}:{key.metric}" == name]
-
-
-def _words(metric: str) -> str:
-    words = metric.rpartition("/")[2].replace("_", " ").replace("@first", " at the first step")
-    return {"bleu": "BLEU", "llc": "LLC", "r hat": "R-hat"}.get(
-        words, words.replace("f1", "F1").replace("cka", "CKA")
-    )
 
 
 def _name(key: Key, columns: Sequence[str]) -> str:
     parts = (
-        _words(key.metric) if column == "metric" else getattr(key, column) for column in columns
+        spelled(key.metric) if column == "metric" else getattr(key, column) for column in columns
     )
     return ", ".join(filter(None, parts))
 
@@ -52,7 +47,8 @@ def _varying(groups: Sequence[Sequence[Key]], among: Sequence[str] = _COLUMNS) -
 
 
 def _belongs(reference: Key, key: Key) -> bool:
-    return all(own in ("", other) for own, other in zip(reference[2:], key[2:], strict=True))
+    """Whether the reference is for this series' split, layer and label, or for any."""
+    return all(getattr(reference, c) in ("", getattr(key, c)) for c in _PLACE)
 
 
 def _log_scale(axes: Axes, values: np.ndarray) -> None:
@@ -77,7 +73,7 @@ def _lines(
     keys: list[Key],
     time: Timeline,
     seeds: Sequence[Metrics],
-) -> tuple[Figure, str]:
+) -> Figure:
     panels = _by_panel(keys, plot)
     columns = _varying(list(panels.values()))
     heights = {_name(k, columns): np.nanmax(metrics[k].values, initial=-np.inf) for k in keys}
@@ -111,7 +107,7 @@ def _lines(
                 color=colour,
                 linewidth=0.9,
             )
-            entries[_words(key.metric).partition("(")[0]] = Line2D(
+            entries[spelled(key.metric).partition("(")[0]] = Line2D(
                 [], [], color=style.GREY, linestyle="--", linewidth=0.9
             )
         if plot.log_y:
@@ -120,12 +116,13 @@ def _lines(
         axes.set_ylabel(style.short(plot.y_label or (title[:1].upper() + title[1:])))
         axes.set_title(style.short(title) if plot.y_label else "")
     style.legend(figure, entries)
-    cut = (
-        f"The {_MAX_LINES} highest of {len(heights)} lines are drawn."
-        if len(heights) > _MAX_LINES
-        else ""
-    )
-    return figure, cut
+    return figure
+
+
+def _lines_left_out(plot: Plot, keys: Sequence[Key]) -> str:
+    columns = _varying(list(_by_panel(keys, plot).values()))
+    count = len({_name(key, columns) for key in keys})
+    return f"The {_MAX_LINES} highest of {count} lines are drawn." * (count > _MAX_LINES)
 
 
 def _heatmap(metrics: Metrics, plot: Plot, keys: list[Key], time: Timeline) -> Figure:
@@ -166,7 +163,7 @@ def _heatmap(metrics: Metrics, plot: Plot, keys: list[Key], time: Timeline) -> F
             ylabel=plot.y_label,
             title=style.short(title),
         )
-    style.plain_ticks(figure.colorbar(drawn, ax=grid, label=_words(plot.metrics[0])).ax.yaxis)
+    style.plain_ticks(figure.colorbar(drawn, ax=grid, label=spelled(plot.metrics[0])).ax.yaxis)
     return figure
 
 
@@ -177,10 +174,10 @@ def cell(metrics: Metrics, key: Key, at: int = -1) -> Cell:
     )
 
 
-def _tables(page: Page, metrics: Metrics, signal: str, plot: Plot) -> None:
+def _tables(document: Document, metrics: Metrics, signal: str, plot: Plot) -> None:
     columns = {name: keys for name in plot.metrics if (keys := _keys(metrics, signal, name))}
     for panel, members in _by_panel(next(iter(columns.values())), plot).items():
-        naming = _varying([members], _COLUMNS[1:]) or ["split"]
+        naming = _varying([members], _PLACE) or ["split"]
         rows = []
         for member in members:
             row: list[Any] = [_name(member, naming)]
@@ -191,40 +188,37 @@ def _tables(page: Page, metrics: Metrics, signal: str, plot: Plot) -> None:
                 )
             rows.append(row)
         title = ", ".join(filter(None, (plot.title, panel)))
-        page.table(
-            title, [", ".join(naming), *map(_words, columns)], rows, folded=bool(plot.panels)
+        document.table(
+            title, [", ".join(naming), *map(spelled, columns)], rows, folded=bool(plot.panels)
         )
 
 
+def lacks_metrics(metrics: Metrics, signal: str, plot: Plot) -> bool:
+    return not any(_keys(metrics, signal, name) for name in plot.metrics)
+
+
 def add_plot(
-    page: Page,
+    document: Document,
     metrics: Metrics,
     signal: str,
     plot: Plot,
     time: Timeline,
     seeds: Sequence[Metrics] = (),
 ) -> None:
-    """`seeds` are drawn faintly behind. A built-in plot whose metrics do not apply is left out."""
+    """`seeds` are drawn faintly behind. A plot that has none of its metrics is left out."""
     keys = [key for name in plot.metrics for key in _keys(metrics, signal, name)]
     if not keys:
-        if signal not in BUILT_IN:
-            known = sorted({key.metric for key in metrics if key.signal == signal})
-            page.paragraph(
-                f"{plot.title} draws {list(plot.metrics)}, but the signal's metrics are {known}. "
-                "Mend the Plot and replay.",
-                "warning",
-            )
         return
     if plot.kind == "table":
-        _tables(page, metrics, signal, plot)
+        _tables(document, metrics, signal, plot)
         return
-    figure, cut = (
-        (_heatmap(metrics, plot, keys, time), "")
-        if plot.kind == "heatmap"
-        else _lines(metrics, signal, plot, keys, time, seeds)
-    )
+    if plot.kind == "heatmap":
+        draw, cut = functools.partial(_heatmap, metrics, plot, keys, time), ""
+    else:
+        draw = functools.partial(_lines, metrics, signal, plot, keys, time, seeds)
+        cut = _lines_left_out(plot, keys)
     notes = sorted(
         {note for key in keys for text in metrics[key].notes.values() for note in text.split("; ")}
     )
     marked = f"Marked values: {'; '.join(notes)}." if notes else ""
-    page.figure(plot.title, figure, " ".join(filter(None, (plot.caption, cut, marked))))
+    document.figure(plot.title, draw, " ".join(filter(None, (plot.caption, cut, marked))))

@@ -1,115 +1,131 @@
 """The report of one run: what was found, the figures, then the settings."""
 
+import functools
 import itertools
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from trace_analysis.findings.records import Crossing, Findings
+from trace_analysis.findings.shown import plots_of
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import overview, prose, style
-from trace_analysis.report.page import Page
-from trace_analysis.report.plots import add_plot
+from trace_analysis.report import overview, page, prose, style
+from trace_analysis.report.document import Document
+from trace_analysis.report.plots import add_plot, lacks_metrics
 from trace_analysis.report.windows import add_windows
 from trace_analysis.store.export import write_csv
-from trace_analysis.store.files import write_json
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.stored_run import Run
+from trace_analysis.store.labelled import array_names
+from trace_analysis.store.outputs import Outputs
+from trace_analysis.store.stored_run import StoredRun
+
+_TIMELINE_CAPTION = (
+    "A transition is a stretch where a series moves faster than on either side of it, beyond its "
+    "noise. About 1 in 20 series of pure noise gets one. Here and below, bands are one standard "
+    "error."
+)
 
 
-def _crossing_caption(run: Run, crossing: dict[str, Any]) -> str:
-    verdict = "there is no lasting fall of curvature below dimension"
-    if crossing["step"] is not None:
-        verdict = (
-            f"curvature last falls below dimension at {run.unit[0]} "
-            f"{style.number(crossing['step'] / run.unit[1])}"
-        )
+def _crossing_caption(crossing: Crossing, time: style.Timeline) -> str:
+    falling, rising = crossing.falling.noun, crossing.rising.noun
+    verdict = f"there is no lasting fall of {falling} below {rising}"
+    if crossing.step is not None:
+        verdict = f"{falling} last falls below {rising} at {time.unit} {time.when(crossing.step)}"
     return (
-        f"With {crossing['normalisation']}, {verdict}. "
-        f"Times that the lines cross: {crossing['crossings']}. "
+        f"With {crossing.normalisation}, {verdict}. "
+        f"Times that the lines cross: {crossing.crossings}. "
         "Other axes would move a crossing, so the findings rest on change points."
     )
 
 
-def _findings(page: Page, run: Run, findings: dict[str, Any], time: style.Timeline) -> None:
-    page.section("Findings")
-    for caution in prose.cautions(run):
-        page.paragraph(caution, "warning")
-    page.bullets(prose.sentences(run, findings))
-    if findings["transitions"]:
-        caption = (
-            "A transition is a stretch where a series moves faster than on either side of it, "
-            "beyond its noise. About 1 in 20 series of pure noise gets one. Here and below, bands "
-            "are one standard error."
+def _findings(document: Document, run: StoredRun, findings: Findings, time: style.Timeline) -> None:
+    document.section("Findings")
+    for caution in findings.cautions:
+        document.paragraph(caution, "warning")
+    if not run.metrics:
+        document.bullets(
+            ["No series has been measured yet. Run `trace-jax replay` on this folder."]
         )
-        page.figure(
-            "Which signal turned when",
-            overview.timeline(run.metrics, findings["transitions"], time),
-            caption,
-            "timeline",
-        )
-    if findings["crossing"]:
-        figure, (axes,) = style.panel_grid(1)
-        style.legend(
-            figure,
-            overview.curvature_and_dimension(axes, run.metrics, time, findings["crossing"]["step"]),
-        )
-        page.figure("Curvature and dimension", figure, _crossing_caption(run, findings["crossing"]))
-    if findings["plasticity"]:
-        add_windows(page, {"": findings["plasticity"]}, time)
+        return
+    document.bullets(prose.sentences(findings, time))
+    if findings.transitions:
+        draw = functools.partial(overview.timeline, run.metrics, findings.transitions, time)
+        document.figure("Which signal turned when", draw, _TIMELINE_CAPTION, "timeline")
+    if crossing := findings.crossing:
+        draw = functools.partial(overview.crossings, [overview.Panel(crossing, run.metrics, time)])
+        document.figure(crossing.title, draw, _crossing_caption(crossing, time))
+    if findings.plasticity:
+        add_windows(document, {"": findings.plasticity}, time)
 
 
-def _settings(page: Page, run: Run) -> None:
-    page.section("Data and settings")
-    page.bullets(
+def _signals(document: Document, run: StoredRun, time: style.Timeline) -> None:
+    for signal, plots in itertools.groupby(plots_of(run), key=lambda item: item[0]):
+        document.section(signal.replace("_", " ").capitalize())
+        for _, plot in plots:
+            add_plot(document, run.metrics, signal, plot, time)
+            # A built-in plot may be of metrics that do not apply to this task.
+            if lacks_metrics(run.metrics, signal, plot) and not run.index.signals[signal].built_in:
+                known = sorted({key.metric for key in run.metrics if key.signal == signal})
+                document.paragraph(
+                    f"{plot.title} draws {list(plot.metrics)}, but the signal's metrics that can "
+                    f"be drawn are {known}. Mend the Plot and replay.",
+                    "warning",
+                )
+    if arrays := array_names(run):
+        document.section("Arrays")
+        rows = [
+            [k.signal, k.metric, k.split, k.layer, ", ".join(dims)] for k, dims in arrays.items()
+        ]
+        document.table(
+            "Not drawn: read each with trace_analysis.open_run(folder).array(signal, metric)",
+            ["signal", "metric", "split", "layer", "dimensions"],
+            rows,
+            save=False,
+        )
+
+
+def _settings(document: Document, run: StoredRun) -> None:
+    manifest = run.manifest
+    document.section("Data and settings")
+    document.bullets(
         [
-            *run.manifest["notes"],
+            *manifest.notes,
             *(f"Skipped {name}: {why}." for name, why in run.index.skipped.items()),
             "Every setting is listed, also those that do not apply to this data or model.",
         ]
     )
     signals = {
-        f"{name}.{k}": v
-        for name, entry in run.index.signals.items()
-        for k, v in entry["settings"].items()
+        f"{name}.{setting}": value
+        for name, declared in run.index.signals.items()
+        for setting, value in declared.settings.items()
     }
-    versions = run.manifest["versions"] | {"data hash": run.manifest["data_hash"]}
-    for title, values in (
-        ("Run", run.manifest["config"]),
-        ("Signals", signals),
-        ("Versions", versions),
-    ):
-        if values:
-            page.table(
-                title,
-                ("name", "value"),
-                [(k, str(v)) for k, v in values.items()],
-                folded=True,
-                save=False,
-            )
+    versions = manifest.versions | {"data hash": manifest.data_hash}
+    for title, values in (("Run", manifest.config), ("Signals", signals), ("Versions", versions)):
+        if rows := [(name, str(value)) for name, value in values.items()]:
+            document.table(title, ("name", "value"), rows, folded=True, save=False)
+
+
+def document_of(run: StoredRun, findings: Findings) -> Document:
+    gaps = tuple(findings.damaged)
+    steps = np.unique(
+        np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
+    )
+    time = style.Timeline(run.unit, run.steps_per_unit, steps, findings.stages, gaps)
+    facts = run.manifest.name, f"{run.manifest.parameters:,} parameters"
+    document = Document(
+        run.folder.path.name, " · ".join([*facts, f"{len(steps):,} points in time"])
+    )
+    _findings(document, run, findings, time)
+    _signals(document, run, time)
+    _settings(document, run)
+    return document
 
 
 def write_report(folder: RunFolder) -> Path:
     """Write `metrics.csv`, `findings.json`, the figures and the page from the stored results."""
-    run = Run.read(folder)
-    findings = summarise(run)
-    write_csv(folder, run.index)
-    write_json(folder.path / "findings.json", findings)
-    gaps = tuple(map(int, run.index.damaged))
-    steps = np.unique(
-        np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
-    )
-    time = style.Timeline(*run.unit, steps, findings["stages"], gaps)
-    subtitle = (
-        f"{run.manifest['name']} · {run.manifest['parameters']:,} parameters · "
-        f"{len(steps):,} points in time"
-    )
-    page = Page(folder.path, folder.path.name, subtitle)
-    with style.styled():
-        _findings(page, run, findings, time)
-        for signal, plots in itertools.groupby(run.plots(), key=lambda item: item[0]):
-            page.section(signal.replace("_", " ").capitalize())
-            for _, plot in plots:
-                add_plot(page, run.metrics, signal, plot, time)
-    _settings(page, run)
-    return page.write()
+    with folder.exporting():
+        run, outputs = StoredRun(folder), Outputs(folder.path)
+        findings = summarise(run)
+        write_csv(run)
+        outputs.findings(findings.as_json())
+        return page.write(document_of(run, findings), outputs)

@@ -32,7 +32,6 @@ _RC = {
     "legend.frameon": False,
     "lines.linewidth": 1.4,
     "pdf.fonttype": 42,
-    "text.parse_math": False,  # a user's word may hold a dollar sign
 }
 
 
@@ -45,10 +44,18 @@ class Timeline(NamedTuple):
     stages: Mapping[str, int | None] = {}
     gaps: tuple[int, ...] = ()
 
+    def when(self, step: float) -> str:
+        return number(step / self.steps_per_unit)
+
+
+def literal_text() -> contextlib.AbstractContextManager[None]:
+    """A user's word may hold a dollar sign, which matplotlib would read as mathematics."""
+    return mpl.rc_context({"text.parse_math": False})
+
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    with mpl.rc_context(_RC), warnings.catch_warnings():  # type: ignore[arg-type]
+    with mpl.rc_context(_RC), literal_text(), warnings.catch_warnings():  # type: ignore[arg-type]
         # A word in a script that the font lacks shows as boxes; the tables have it as text.
         warnings.filterwarnings(
             "ignore", "Glyph .* missing from|Matplotlib currently does not support"

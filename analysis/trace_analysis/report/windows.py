@@ -1,15 +1,19 @@
 """The plasticity section: each stage's delay against the time of freezing."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from trace_analysis.findings.plasticity import averaged, window
+from trace_analysis.findings.records import Fork, Plasticity
 from trace_analysis.report import style
-from trace_analysis.report.page import Page
+from trace_analysis.report.document import Document
 from trace_analysis.report.style import Timeline
 
 _CAPTION = (
@@ -17,20 +21,20 @@ _CAPTION = (
     "time on the x axis. A triangle is censored: the stage never came, so the delay is "
     "at least that."
 )
+Studies = Mapping[str, Plasticity]
 
 
-def _draw(
-    axes: Axes, study: dict[str, Any], stage: str, layers: Sequence[str], time: Timeline
-) -> None:
-    origin, unit = study["control"][study["anchor"]] or 0, time.steps_per_unit
+def _forks(study: Plasticity, stage: str, layer: str) -> list[Fork]:
+    return [fork for fork in study.forks if fork.layer == layer and stage in fork.stages]
+
+
+def _draw(axes: Axes, study: Plasticity, stage: str, layers: Sequence[str], time: Timeline) -> None:
+    unit = time.steps_per_unit
     for index, layer in enumerate(layers):
-        forks = [
-            fork for fork in study["forks"] if fork["layer"] == layer and stage in fork["stages"]
-        ]
-        x = np.array([fork["step"] - origin for fork in forks]) / unit
-        y = np.array([fork["stages"][stage]["delay"] for fork in forks]) / unit
-        censored = np.array([fork["stages"][stage]["censored"] for fork in forks], bool)
-        look = style.line_style(index)
+        forks, look = _forks(study, stage, layer), style.line_style(index)
+        x = np.array([fork.step - study.origin for fork in forks]) / unit
+        y = np.array([fork.stages[stage].delay for fork in forks]) / unit
+        censored = np.array([fork.stages[stage].censored for fork in forks], bool)
         axes.plot(x, y, **look, marker="o", markersize=3.5, markevery=(~censored).tolist())
         axes.plot(
             x[censored],
@@ -40,57 +44,58 @@ def _draw(
             markerfacecolor="none",
             markersize=7 + 1.5 * index,
         )
-    axes.axhline(study["tolerance"] / unit, color=style.GREY, linestyle="--", linewidth=0.9)
-    axes.set_xlabel(style.wrapped(f"Freeze {time.unit}, from completion of {study['anchor']}", 44))
+    axes.axhline(study.tolerance / unit, color=style.GREY, linestyle="--", linewidth=0.9)
+    axes.set_xlabel(style.wrapped(f"Freeze {time.unit}, from completion of {study.anchor}", 44))
     axes.set_ylabel(f"Delay ({time.unit}s)")
 
 
-def add_windows(
-    page: Page,
-    studies: Mapping[str, dict[str, Any]],
-    time: Timeline,
-    title: str = "Plasticity windows",
-) -> None:
-    """`studies` are the plasticity findings of one run, or of several seeds by name."""
-    if len(studies) > 1:
-        studies = {"mean of seeds": averaged(list(studies.values())), **studies}
-    first = next(iter(studies.values()))
-    stages = [s for s in first["control"] if s != first["anchor"]] or [first["anchor"]]
-    layers = list(
-        dict.fromkeys(fork["layer"] for study in studies.values() for fork in study["forks"])
-    )
+def _figure(
+    studies: Studies, stages: Sequence[str], layers: Sequence[str], time: Timeline
+) -> Figure:
     figure, grid = style.panel_grid(len(studies) * len(stages), columns=len(stages))
-    rows = []
-    for axes, (name, stage) in zip(grid, ((n, s) for n in studies for s in stages), strict=True):
-        study = studies[name]
-        _draw(axes, study, stage, layers, time)
+    for axes, (name, stage) in zip(grid, itertools.product(studies, stages), strict=True):
+        _draw(axes, studies[name], stage, layers, time)
         axes.set_title(style.short(", ".join(filter(None, (stage, name))), 56))
-        for layer in layers:
-            if forks := [f for f in study["forks"] if f["layer"] == layer and stage in f["stages"]]:
-                origin = study["control"][study["anchor"]] or 0
-                ends = window(forks, stage, study["tolerance"]).values()
-                rows.append(
-                    [
-                        name,
-                        stage,
-                        layer,
-                        *(
-                            "none" if e is None else (e - origin) / time.steps_per_unit
-                            for e in ends
-                        ),
-                    ]
-                )
     entries = {layer: Line2D([], [], **style.line_style(i)) for i, layer in enumerate(layers)}
     entries["tolerance"] = Line2D([], [], color=style.GREY, linestyle="--", linewidth=0.9)
     entries["censored"] = Line2D(
         [], [], color=style.GREY, marker="^", markerfacecolor="none", linestyle="none"
     )
     style.legend(figure, entries)
-    page.figure(title, figure, _CAPTION)
-    header = ["run", "stage", "layer", "last freeze that delayed it", "no delay from"]
-    skip = int(len(studies) == 1)
-    page.table(
-        f"{title}, in {time.unit}s from completion of {first['anchor']}",
-        header[skip:],
-        [r[skip:] for r in rows],
+    return figure
+
+
+def _rows(
+    studies: Studies, stages: Sequence[str], layers: Sequence[str], time: Timeline
+) -> Iterator[list[Any]]:
+    for (name, study), stage, layer in itertools.product(studies.items(), stages, layers):
+        if forks := _forks(study, stage, layer):
+            found = window(forks, stage, study.tolerance)
+            ends = [
+                "none" if step is None else (step - study.origin) / time.steps_per_unit
+                for step in (found.last_delayed, found.safe_from)
+            ]
+            yield [*[name] * (len(studies) > 1), stage, layer, *ends]
+
+
+def add_windows(
+    document: Document, studies: Studies, time: Timeline, title: str = "Plasticity windows"
+) -> None:
+    """`studies` are of one run, or of several seeds by name, which all timed the same stages."""
+    if len(studies) > 1:
+        studies = {"mean of seeds": averaged(list(studies.values())), **studies}
+    first = next(iter(studies.values()))
+    stages = [stage for stage in first.control if stage != first.anchor] or [first.anchor]
+    layers = list(dict.fromkeys(fork.layer for study in studies.values() for fork in study.forks))
+    document.figure(title, functools.partial(_figure, studies, stages, layers, time), _CAPTION)
+    document.table(
+        f"{title}, in {time.unit}s from completion of {first.anchor}",
+        [
+            *["run"] * (len(studies) > 1),
+            "stage",
+            "layer",
+            "last freeze that delayed it",
+            "no delay from",
+        ],
+        list(_rows(studies, stages, layers, time)),
     )

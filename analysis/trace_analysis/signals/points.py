@@ -190,4 +190,4 @@ def states_of(study: Study, points: Points) -> Callable[[Variables], OrderedDict
     compiled = jax.jit(
         lambda v, *arrays: hidden_points(study.model, v, Points._make([*arrays, points.parts]))
     )
-    return lambda variables: compiled(variables, *points[:3])
+    return lambda variables: compiled(variables, points.batches, points.owners, points.scale)

@@ -1,4 +1,4 @@
-"""The built-in signals. The module `x` here has a function `x(task)` that returns its `Signal`."""
+"""From the names and functions that a user gives to `Signal`s with their settings."""
 
 import dataclasses
 import importlib
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trace_analysis.imports import import_function
-from trace_analysis.replay.fingerprint import fingerprint
 from trace_analysis.signals import built_in
+from trace_analysis.signals.imports import import_function
 from trace_analysis.signals.signal import Signal, Unavailable
 from trace_data import Event, Split, Task
 from trace_data.task import EXACT
@@ -53,13 +52,11 @@ def _build(spec: SignalSpec, task: Task) -> Signal:
     else:
         signal = source(task)
     require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
-    if spec in BUILT_IN:
-        return signal
     require(
-        signal.name not in BUILT_IN, f"A built-in signal is named {signal.name!r}. Rename yours."
+        spec in BUILT_IN or signal.name not in BUILT_IN,
+        f"A built-in signal is named {signal.name!r}. Rename yours.",
     )
-    code = fingerprint((signal.measure, signal.prepare))
-    return dataclasses.replace(signal, version=f"{signal.version} {code}")
+    return signal
 
 
 def _configured(signal: Signal, changes: Mapping[str, Any]) -> Signal:
@@ -68,7 +65,9 @@ def _configured(signal: Signal, changes: Mapping[str, Any]) -> Signal:
     require(
         dataclasses.is_dataclass(signal.settings), f"The signal {signal.name!r} has no settings."
     )
-    defaults = dataclasses.asdict(signal.settings)
+    defaults = {
+        f.name: getattr(signal.settings, f.name) for f in dataclasses.fields(signal.settings)
+    }
     for name in changes.keys() - defaults.keys():
         raise unknown(f"{signal.name} setting", name, defaults)
     parsed = {k: parse_like(defaults[k], f"{signal.name}.{k}", v) for k, v in changes.items()}
@@ -79,7 +78,7 @@ def resolve(
     specs: Sequence[SignalSpec], task: Task, settings: Mapping[str, Any]
 ) -> tuple[list[Signal], dict[str, str]]:
     """The signals with `settings` (`signal.field` to value) applied, and why any are skipped."""
-    signals, skipped = {}, {}
+    signals, skipped, sources = {}, {}, dict[str, SignalSpec]()
     for spec in specs:
         try:
             signal = _build(spec, task)
@@ -88,13 +87,20 @@ def resolve(
             continue
         prefix = f"{signal.name}."
         own = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
+        require(
+            sources.setdefault(signal.name, spec) == spec,
+            f"Two of the signals are named {signal.name!r}. Rename one.",
+        )
         signals[signal.name] = _configured(signal, own)
     return list(signals.values()), skipped
 
 
-def check_setting_names(settings: Mapping[str, Any], signals: Sequence[Signal]) -> None:
+def check_settings(settings: Mapping[str, Any], signals: Sequence[Signal], task: Task) -> None:
+    """Also those of built-in signals that are not measured now, since a run remembers them."""
     known = [*BUILT_IN, *(signal.name for signal in signals)]
     for key in settings:
         require("." in key, f"The setting {key!r} must read signal.field, as in curvature.k.")
         if key.partition(".")[0] not in known:
             raise unknown("signal", key.partition(".")[0], known)
+    named = {key.partition(".")[0] for key in settings} - {signal.name for signal in signals}
+    resolve(sorted(named), task, settings)

@@ -1,16 +1,20 @@
-"""What a signal is: a measurement of one checkpoint, and how to show it."""
+"""What a signal is: a measurement of one checkpoint."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.study import Study, bounded_batch
 from trace_jax import Model, TraceError
 from trace_jax.errors import require
 from trace_jax.models.model import Variables
+
+# `Run.array` gives these names to its own dimensions and coordinates.
+_RESERVED_DIMS = {"step", "split", "layer", "label", "value", "stderr", "flagged", "note"}
 
 
 class Unavailable(TraceError):
@@ -24,10 +28,31 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """Rows of `metrics.csv`: one for a scalar `value`, or one for each of `labels`.
+    """A value that a signal measured: a scalar, one for each of `labels`, or an array with `dims`.
 
-    `flags` maps a note to where it applies, and the report marks those values. `undefined` is the
-    note for a NaN.
+    Scalars and labelled values are rows of `metrics.csv`. Arrays are kept beside them, and
+    `Run.array` gives either kind over steps.
+
+    Attributes:
+        metric: its name.
+        value: the number or numbers.
+        stderr: its standard error, of the same shape, if it has one.
+        flags: a note, such as "unconverged", to whether it applies to each value. The report marks
+            those values.
+        split: the split that it was measured on, if one.
+        layer: the layer that it describes, if one.
+        labels: a name for each entry of a vector.
+        undefined: the note for a value that is not finite.
+        dims: a name for each axis of an array.
+        coords: for any of `dims`, a number or a name for each of its entries.
+
+    Example:
+        >>> import numpy as np
+        >>> from trace_analysis import Reading
+        >>> scalar = Reading("norm", 3.0, 0.1, layer="layer_0")
+        >>> heads = {"head": ["L0H0", "L0H1"]}
+        >>> Reading("entropy", np.ones((2, 16)), dims=("head", "position"), coords=heads).dims
+        ('head', 'position')
     """
 
     metric: str = dataclasses.field(metadata={"static": True})
@@ -39,38 +64,27 @@ class Reading:
     layer: str = _static("")
     labels: tuple[str, ...] = _static(())
     undefined: str = _static("the estimate is not finite")
+    dims: tuple[str, ...] = _static(())
+    coords: Any = _static(())
 
-
-@dataclasses.dataclass(frozen=True)
-class Plot:
-    """A figure or table, as data, so that a report needs none of the signal's code.
-
-    `metrics` may name another signal's as `signal:metric`. There is a panel for each value of the
-    columns `panels`, and a line for each value of the rest. `references` are drawn dashed, each in
-    the colour of the metric that it maps to, or in grey. A heat map has a row for each label; a
-    table shows the last step, or the first for `metric@first`. `compare` repeats the figure
-    in reports over several runs.
-    """
-
-    title: str
-    metrics: Sequence[str]
-    _: dataclasses.KW_ONLY
-    y_label: str = ""
-    caption: str = ""
-    kind: Literal["lines", "heatmap", "table"] = "lines"
-    panels: Sequence[str] = ()
-    references: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    log_y: bool = False
-    compare: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Watch:
-    """A series to search for change points. Where several layers have it, the last one's."""
-
-    title: str
-    metric: str
-    split: str = ""
+    def __post_init__(self) -> None:
+        # JAX hashes these three when it compiles, so each is made a tuple.
+        dims = (self.dims,) if isinstance(self.dims, str) else tuple(self.dims)
+        coords = tuple(
+            (dim, ticks if isinstance(ticks, tuple) else tuple(np.asarray(ticks).tolist()))
+            for dim, ticks in dict(self.coords).items()
+        )
+        for name, value in (("labels", tuple(self.labels)), ("dims", dims), ("coords", coords)):
+            object.__setattr__(self, name, value)
+        require(
+            not (dims and self.labels) and {dim for dim, _ in coords} <= set(dims),
+            f"The metric {self.metric!r} needs either labels, or dims with coords for some of them.",
+        )
+        require(
+            len(set(dims) - _RESERVED_DIMS) == len(dims),
+            f"The dims of {self.metric!r} must differ from each other and from "
+            f"{', '.join(sorted(_RESERVED_DIMS))}. Rename them.",
+        )
 
 
 def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
@@ -83,22 +97,34 @@ def _validation_batch(study: Study, settings: Any) -> tuple[Any, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Signal:
-    """A name, frozen settings and a pure function of one checkpoint.
+    """A measurement of one checkpoint. It needs only a name and a function; the rest is optional.
 
     Attributes:
+        name: letters, digits and `_`.
         measure: `(model, variables, batch, context, key)` to `Reading`s, or to a dict of scalars.
             Every checkpoint gets the same batch, context and key.
         settings: a frozen dataclass, whose fields `--set` can change.
         prepare: `(study, settings)` to the batch and the context, called once. By default these are
             up to 256 validation examples, and the settings. `study` is a `Study`.
         jit: False lets `measure` use NumPy or scikit-learn, one checkpoint at a time.
-        vectorise: False keeps checkpoints out of `vmap` on a CPU, where loops of unequal length
-            would wait for each other.
-        anchors: picks, from all steps, the checkpoints that `prepare` reads as `study.anchors`.
+        vectorise: False measures one checkpoint at a time on a CPU. That is faster for a loop that
+            runs until it converges, since in a `vmap` every checkpoint waits for the slowest.
+        anchors: `(steps, settings)` to the steps of the other checkpoints that `prepare` reads, as
+            `study.anchors`.
         needs_adam: adds the optimiser's state to the variables, as `variables["adam"]`.
-        stages: metrics whose completion times go into the findings.
-        plots, watch: by default, a figure and a search for change points for each metric.
-        version: keys stored results, with the settings. Raise it when the method changes.
+        stages: metrics to time: each is complete once it stays at or above 0.95.
+        plots: by default, a figure for each metric.
+        watch: by default, each metric is searched for transitions.
+        version: results are computed again when your function is edited, or a variable that it
+            reads. A file that it opens is not watched, so change `version` when that file changes.
+
+    Example:
+        >>> import optax
+        >>> from trace_analysis import Signal
+        >>> def measure(model, variables, batch, context, key):
+        ...     return {"l2": optax.tree_utils.tree_norm(variables["params"])}
+        >>> Signal("weight_norm", measure).name
+        'weight_norm'
     """
 
     name: str
@@ -128,10 +154,3 @@ class Signal:
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
         )
-
-
-def settings_of(signal: Signal) -> dict[str, Any]:
-    if dataclasses.is_dataclass(signal.settings):
-        fields = dataclasses.asdict(signal.settings)  # type: ignore[arg-type]
-        return {k: v if isinstance(v, int | float | str) else repr(v) for k, v in fields.items()}
-    return {} if signal.settings is None else {"settings": repr(signal.settings)}

@@ -1,17 +1,12 @@
 """The rows that signals measure: the same ones at every checkpoint."""
 
 import dataclasses
-import functools
-import hashlib
-import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from trace_data import Split, Task
-from trace_data.storage import task_digest
 from trace_jax import Batch, Model, trees
 from trace_jax.batches.packing import Layout, Plan, fixed_batches, make_layout
 from trace_jax.errors import require, unknown
@@ -59,10 +54,18 @@ def at_cells(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Study:
-    """What a signal's `prepare` receives: the `model`, the `task`, and batches of its examples.
+    """What a signal's `prepare` receives, to choose its examples from.
 
-    `like` has the shapes of the variables. `anchors` maps the steps that the signal asked for to
-    functions that load them.
+    Attributes:
+        model: the model that is measured.
+        task: its data.
+        like: the shapes of its variables.
+        anchors: for each step that the signal's `anchors` asked for, a function that loads it.
+
+    Example:
+        >>> import trace_analysis
+        >>> def prepare(study: trace_analysis.Study, settings):
+        ...     return study.batch("train", 100), study.task.classes
     """
 
     model: Model
@@ -71,26 +74,39 @@ class Study:
     anchors: Mapping[int, Callable[[], Variables]] = dataclasses.field(default_factory=dict)
 
     def batch(self, split: str, examples: int) -> Batch:
-        """The first `examples` of one fixed shuffle of a split, as one batch."""
+        """The first `examples` of one fixed shuffle of a split, as one batch.
+
+        Args:
+            split: such as `train` or `val`.
+            examples: how many; all of them if the split has fewer.
+
+        Example:
+            >>> import numpy as np, trace_analysis, trace_data, trace_jax
+            >>> split = trace_data.Split(np.ones((64, 3)), np.zeros(64, int))
+            >>> task = trace_data.Task({"train": split, "val": split})
+            >>> study = trace_analysis.Study(trace_jax.from_function(np.dot), task, {})
+            >>> study.batch("val", 10).inputs.shape
+            (10, 3)
+        """
         return trees.take(sample_of(self, split, examples, None).batches, 0)
 
     def batches(self, split: str, examples: int, *, tokens: int = CHUNK_TOKENS) -> Batch:
-        """The same examples as a stack of batches of about `tokens` each, for `jax.lax.map`."""
-        return sample_of(self, split, examples, tokens).batches
+        """The examples of `batch` as a stack of small batches, for `jax.lax.map` to go through.
 
-    @functools.cached_property
-    def identity(self) -> str:
-        """Changes with the data or the model's computation, and so keys stored results."""
-        model = self.model.identity
-        if not model:
-            batch = self.batch("val", 2)
-            traced = jax.make_jaxpr(
-                lambda v, b: (self.model.apply(v, b.inputs, None), self.model.loss(v, b)),
-                return_shape=True,
-            )(self.like, batch)
-            model = re.sub(r"0x[0-9a-f]+| at \S+:\d+", "", str(traced))
-            model += trees.digest([c for c in traced[0].consts if isinstance(c, np.ndarray)])
-        return hashlib.sha256((task_digest(self.task) + model).encode()).hexdigest()[:32]
+        Args:
+            split: such as `train` or `val`.
+            examples: how many in all. The last batch is padded with rows of weight 0.
+            tokens: about how many positions one batch holds. Fewer take less memory.
+
+        Example:
+            >>> import numpy as np, trace_analysis, trace_data, trace_jax
+            >>> split = trace_data.Split(np.ones((64, 3)), np.zeros(64, int))
+            >>> task = trace_data.Task({"train": split, "val": split})
+            >>> study = trace_analysis.Study(trace_jax.from_function(np.dot), task, {})
+            >>> study.batches("val", 40, tokens=10).inputs.shape
+            (4, 10, 3)
+        """
+        return sample_of(self, split, examples, tokens).batches
 
 
 def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUNK_TOKENS) -> Sample:

@@ -10,7 +10,8 @@ from typing import Any
 
 from trace_analysis.store.files import atomic_write
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index, Row
+from trace_analysis.store.metrics import Row
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
 
 COLUMNS = ("step", "signal", *Row._fields)
@@ -31,15 +32,28 @@ def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]
         writer.writerows(map(spreadsheet_text, row) for row in rows)
 
 
-def write_csv(folder: RunFolder, index: Index) -> None:
+def write_csv(run: StoredRun) -> None:
+    """The caller has held the folder's `exporting` lock since it read the run."""
     rows = (
-        (step, signal, *row[:5], row.stderr if math.isfinite(row.stderr) else "", row.note)
-        for step, signal, row in index.rows(folder)
+        (
+            step,
+            *row.key(signal),
+            row.value,
+            row.stderr if math.isfinite(row.stderr) else "",
+            row.note,
+        )
+        for step, signal, row in run.rows()
     )
-    write_table(folder.path / "metrics.csv", COLUMNS, rows)
+    write_table(run.folder.metrics_csv, COLUMNS, rows)
 
 
-def _optional(module: str, extra: str) -> Any:
+def refresh_csv(folder: RunFolder) -> StoredRun:
+    with folder.exporting():
+        write_csv(run := StoredRun(folder))
+    return run
+
+
+def optional_module(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -48,32 +62,60 @@ def _optional(module: str, extra: str) -> Any:
         ) from error
 
 
-def _rows_of(path: str | Path) -> Iterable[tuple[int, str, Row]]:
-    folder = RunFolder.at(path)
-    folder.manifest()
-    return Index.read(folder).rows(folder)
+def metrics_frame(run: StoredRun) -> Any:
+    rows = [(step, signal, *row) for step, signal, row in run.rows()]
+    return optional_module("pandas", "pandas").DataFrame(rows, columns=COLUMNS)
+
+
+def superseded_frame(run: StoredRun) -> Any:
+    rows = [
+        (record.step, signal, *row, record.key, record.weights)
+        for signal, record in run.superseded()
+        for row in record.rows()
+    ]
+    return optional_module("pandas", "pandas").DataFrame(rows, columns=[*COLUMNS, "key", "weights"])
 
 
 def load_metrics(run: str | Path) -> Any:
-    """A run's measurements as a pandas DataFrame with the columns of `metrics.csv`."""
-    rows = [(step, signal, *row) for step, signal, row in _rows_of(run)]
-    return _optional("pandas", "pandas").DataFrame(rows, columns=COLUMNS)
+    """A run's measurements as a pandas DataFrame with the columns of `metrics.csv`.
+
+    Args:
+        run: a run folder.
+
+    Example:
+        >>> import trace_analysis
+        >>> frame = trace_analysis.load_metrics("runs/example")
+        >>> frame.query("metric == 'loss' and split == 'val'").step.tolist()
+        [0, 10, 20]
+    """
+    return metrics_frame(StoredRun(RunFolder.at(run)))
 
 
 def write_tensorboard(run: str | Path, out: str | Path) -> None:
-    """Write a run's defined values as scalars, tagged `signal/metric/split/layer/label`."""
-    rows = _rows_of(run)
+    """Write a run's defined values as TensorBoard scalars, tagged `signal/metric/split/layer/label`.
+
+    Args:
+        run: a run folder.
+        out: the folder for the events. Writing there again replaces them, so give each run its own.
+
+    Example:
+        >>> import os, trace_analysis
+        >>> trace_analysis.write_tensorboard("runs/example", "board/example")
+        >>> os.listdir("board/example")
+        ['events.out.tfevents.trace-jax']
+    """
+    rows = StoredRun(RunFolder.at(run)).rows()
     # One name, so that writing again replaces the events and does not double them.
-    records = _optional("tensorboardX.record_writer", "tensorboard")
+    records = optional_module("tensorboardX.record_writer", "tensorboard")
     events, summaries = (
-        _optional(f"tensorboardX.proto.{m}_pb2", "tensorboard") for m in ("event", "summary")
+        optional_module(f"tensorboardX.proto.{m}_pb2", "tensorboard") for m in ("event", "summary")
     )
     Path(out).mkdir(parents=True, exist_ok=True)
     writer = records.RecordWriter(str(Path(out) / "events.out.tfevents.trace-jax"))
     writer.write(events.Event(file_version="brain.Event:2").SerializeToString())
     for step, signal, row in rows:
         if math.isfinite(row.value):
-            tag = "/".join(filter(None, (signal, *row[:4])))
+            tag = row.key(signal).path
             summary = summaries.Summary(
                 value=[summaries.Summary.Value(tag=tag, simple_value=row.value)]
             )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +15,7 @@ from trace_jax.errors import TraceError, require
 def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Readers see the old file until the new one is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
     try:
         with draft.open(mode, **text) as file:

@@ -1,22 +1,25 @@
-"""The run folder: its manifest, its data and its locks."""
+"""The run folder: where each thing lies, and its locks."""
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import platform
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import filelock
 
 from trace_analysis.store.files import atomic_write, read_json, write_json
+from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progress, parse
 from trace_data import Task
-from trace_data.storage import load_task, save_task, task_digest
+from trace_data.storage import load_task, save_task, task_differences, task_digest
 from trace_jax.errors import TraceError, require
 
-FORMAT_VERSION = 1
-_LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_MANIFEST = "run.json"
+
+
+class Changed(TraceError):
+    """The folder holds a run of other settings, data or code."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,38 +32,26 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return (self.path / "run.json").exists()
+        return (self.path / _MANIFEST).exists()
 
-    def manifest(self) -> dict[str, Any]:
-        require(
-            self.exists, f"{self.path} is not a run folder: it has no run.json. Check the path."
-        )
-        manifest = read_json(self.path / "run.json", "Restore it from a copy.")
-        version = manifest.get("format_version")
-        require(isinstance(version, int), f"{self.path}/run.json was not written by trace-jax.")
-        require(
-            version <= FORMAT_VERSION,  # type: ignore[operator]
-            f"{self.path} has format version {version}, and this trace-jax reads up to "
-            f"{FORMAT_VERSION}. Upgrade trace-jax.",
-        )
-        return manifest
+    @property
+    def results(self) -> Path:
+        return self.path / "results"
 
-    def progress(self) -> dict[str, Any]:
-        """How far training has got: `step`, `status`, and the `checkpoints` saved by then."""
-        return read_json(self.path / "progress.json")
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
 
-    def task(self) -> Task:
-        task = load_task(self.path / "data.npz")
-        self.check_task(task)
-        return task
+    @property
+    def states(self) -> Path:
+        return self.path / "states"
 
-    def check_task(self, task: Task) -> None:
-        old, new = self.manifest()["data_hash"], task_digest(task)
-        require(
-            old == new,
-            f"{self.path} was made from other data (hash {old[:8]}, now {new[:8]}). Nothing was "
-            "changed. Give the same data, or a new --out folder.",
-        )
+    @property
+    def metrics_csv(self) -> Path:
+        return self.path / "metrics.csv"
+
+    def runs_inside(self) -> list["RunFolder"]:
+        return [RunFolder(path.parent) for path in sorted(self.path.glob(f"*/{_MANIFEST}"))]
 
     def check_free(self) -> None:
         """A new run never mixes its files with someone else's."""
@@ -71,40 +62,135 @@ class RunFolder:
             f"{self.path} is not a run folder and is not empty. Give a new or empty folder.",
         )
 
-    def create(self, task: Task, config: Mapping[str, Any], **facts: Any) -> None:
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "name": task.name,
-            "notes": list(task.notes),
-            "config": dict(config),
-            "data_hash": task_digest(task),
-            "versions": {"python": platform.python_version()}
-            | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-            "epoch_steps": None,
-            "parent": None,
-            "fork_step": None,
-        }
-        write_json(self.path / "run.json", manifest | facts)
+    def manifest(self) -> Manifest:
+        require(
+            self.exists, f"{self.path} is not a run folder: it has no run.json. Check the path."
+        )
+        content = read_json(self.path / _MANIFEST, "Restore it from a copy.")
+        version = content.get("format_version")
+        require(isinstance(version, int), f"{self.path}/run.json was not written by trace-jax.")
+        require(
+            version <= FORMAT_VERSION,  # type: ignore[operator]
+            f"{self.path} has format version {version}, and this trace-jax reads up to "
+            f"{FORMAT_VERSION}. Upgrade trace-jax.",
+        )
+        return parse(Manifest, content, self.path / _MANIFEST)
+
+    def create(self, manifest: Manifest) -> None:
+        """Does nothing if the run is there, so that workers may race to it."""
+        with self._lock("manifest", wait=True):
+            if not self.exists:
+                write_json(self.path / _MANIFEST, dataclasses.asdict(manifest))
+
+    def amend(self, **changes: Any) -> None:
+        """Change fields of the manifest, and mark the folder as of today's format.
+
+        A release that knows only an older format then refuses it, and does not show a part of it.
+        """
+        changes["format_version"] = FORMAT_VERSION
+        if dataclasses.replace(self.manifest(), **changes) != self.manifest():
+            with self._lock("manifest", wait=True):
+                amended = dataclasses.replace(self.manifest(), **changes)
+                write_json(self.path / _MANIFEST, dataclasses.asdict(amended))
+
+    def progress(self) -> Progress | None:
+        """None before training has saved anything."""
+        path = self.path / "progress.json"
+        return parse(Progress, content, path) if (content := read_json(path)) else None
+
+    def write_progress(self, progress: Progress) -> None:
+        write_json(self.path / "progress.json", dataclasses.asdict(progress))
+
+    @property
+    def _data(self) -> Path:
+        return self.path / "data.npz"
+
+    @property
+    def has_task(self) -> bool:
+        return self._data.exists()
+
+    def task(self) -> Task:
+        task = load_task(self._data)
+        require(
+            task_digest(task) == self.manifest().data_hash,
+            f"{self._data} is not this run's data. Delete it and repeat the command that made "
+            "the run.",
+        )
+        return task
+
+    def check_task(self, task: Task) -> None:
+        old, new = self.manifest().data_hash, task_digest(task)
+        if old != new:
+            details = task_differences(self.task(), task) if self.has_task else []
+            raise Changed(
+                f"{self.path} was made from other data: "
+                f"{'; '.join([*details, f'the hash was {old[:8]} and is {new[:8]}'])}. "
+                "Nothing was changed. Give the same data, or a new --out folder."
+            )
 
     def keep_task(self, task: Task) -> None:
         self.check_task(task)
-        if not (self.path / "data.npz").exists():
-            with atomic_write(self.path / "data.npz", "wb") as file:
+        if not self.has_task:
+            with atomic_write(self._data, "wb") as file:
                 save_task(task, file)  # type: ignore[arg-type]
 
+    @property
+    def forks_path(self) -> Path:
+        return self.path / "forks"
+
+    def fork(self, layer: str, step: int) -> "RunFolder":
+        return RunFolder(self.forks_path / f"{layer.replace('/', '.')}@{step}")
+
+    def forks(self) -> list["RunFolder"]:
+        return RunFolder(self.forks_path).runs_inside()
+
+    def design(self) -> Design | None:
+        path = self.forks_path / "design.json"
+        return parse(Design, content, path) if (content := read_json(path)) else None
+
+    def write_design(self, design: Design) -> None:
+        write_json(self.forks_path / "design.json", dataclasses.asdict(design))
+
+    def sweep_request(self) -> dict[str, Any]:
+        """What a sweep asked of this run, once that is done."""
+        return read_json(self.path / "sweep.json")
+
+    def write_sweep_request(self, request: dict[str, Any]) -> None:
+        write_json(self.path / "sweep.json", request)
+
+    def training(self) -> contextlib.AbstractContextManager[None]:
+        """Held while the weights move on. Two trainings cannot share a folder."""
+        return self._lock("training", wait=False)
+
+    def claiming(self) -> contextlib.AbstractContextManager[None]:
+        """Held while a replay checks that its checkpoints are of the folder's training."""
+        return self._lock("claim", wait=True)
+
+    def exporting(self) -> contextlib.AbstractContextManager[None]:
+        """Held from reading the results to writing what shows them, so the newest view wins."""
+        return self._lock("export", wait=True)
+
     @contextlib.contextmanager
-    def writing(self, work: Literal["training", "replay"], *, wait: bool = False) -> Iterator[None]:
-        """Refuses a second writer of the same kind. A lock dies with its holder."""
+    def _lock(self, name: str, *, wait: bool) -> Iterator[None]:
+        """A lock dies with its holder."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / f".{work}.lock")
+        lock = filelock.FileLock(self.path / f".{name}.lock")
         try:
             lock.acquire(blocking=wait)
         except filelock.Timeout:
             raise TraceError(
-                f"Another process is writing to {self.path} ({work}). Wait for it or stop it; "
-                "`trace-jax report` works meanwhile."
+                f"Another process is writing to {self.path} ({name}). Wait for it or stop it; "
+                "`trace-jax replay` and `trace-jax report` work meanwhile."
             ) from None
         try:
             yield
         finally:
             lock.release()
+
+
+def distinct_names(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
+    """Each run's own name, or its path from their common parent if two names are the same."""
+    if len({folder.path.name for folder in folders}) == len(set(folders)):
+        return {folder: folder.path.name for folder in folders}
+    parent = os.path.commonpath([folder.path.parent for folder in folders])
+    return {folder: folder.path.relative_to(parent).as_posix() for folder in folders}

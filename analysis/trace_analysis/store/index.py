@@ -1,143 +1,125 @@
-"""Results as they are measured: a log for each signal, and an index that says which still hold.
-
-A record is keyed by its signal's key (settings, data, model) and its checkpoint's digest. Records
-are only ever added, so going back to old settings finds their results again.
-"""
+"""The index: which results hold. It is never stored, but worked out from the writers' journals."""
 
 import dataclasses
-import json
-import math
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from trace_analysis.signals.signal import Signal, settings_of
-from trace_analysis.store.files import read_json, write_json
-from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.schemas import Declaration, ModelRecord
+from trace_jax.computation import Computation
+
+LIVE = "live"  # the stamp of weights that were seen during training, and not read from a checkpoint
 
 
-class Row(NamedTuple):
-    """A line of `metrics.csv`, less its step and signal."""
-
-    metric: str
-    split: str
-    layer: str
-    label: str
-    value: float
-    stderr: float
-    note: str
-
-
-class _Record(NamedTuple):
-    offset: int
-    live: bool
-
-
-class SignalLog:
-    """One signal's records under one key. Only their places are held in memory."""
-
-    def __init__(self, folder: RunFolder, name: str, key: str) -> None:
-        self.path: Path = folder.path / "results" / f"{name}.jsonl"
-        self.key = key
-        self._records: dict[int, dict[str, _Record]] = {}
-        for offset, record in self._scan():
-            if record["key"] == key:
-                self._note(record, offset)
-
-    def _scan(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as file:
-            offset = 0
-            for line in file:
-                try:
-                    record = json.loads(line)
-                except ValueError:
-                    record = None  # cut short by a kill or a full disk; it is measured again
-                if record is not None:
-                    yield offset, record
-                offset += len(line)
-
-    def _note(self, record: dict[str, Any], offset: int) -> None:
-        by_weights = self._records.setdefault(record["step"], {})
-        by_weights[record["weights"]] = _Record(offset, record["live"])
-
-    def has(self, step: int, weights: str) -> bool:
-        return weights in self._records.get(step, ())
-
-    def add(self, step: int, weights: str, rows: Sequence[Row], *, live: bool = False) -> None:
-        cells = [
-            [None if isinstance(x, float) and not math.isfinite(x) else x for x in row]
-            for row in rows
-        ]
-        record = {"step": step, "key": self.key, "weights": weights, "live": live, "rows": cells}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a+b") as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                file.write(b"" if file.read(1) == b"\n" else b"\n")
-            offset = file.tell()
-            file.write(json.dumps(record).encode() + b"\n")
-        self._note(record, offset)
-
-    def current(self, checkpoints: dict[int, str]) -> Iterator[tuple[int, list[Row]]]:
-        """By step: the record of that step's checkpoint, else the last one made during training."""
-        if not self._records:
-            return
-        with self.path.open("rb") as file:
-            for step, by_weights in sorted(self._records.items()):
-                live = [record for record in by_weights.values() if record.live]
-                record = by_weights.get(checkpoints.get(step, ""), max(live, default=None))
-                if record is not None:
-                    file.seek(record.offset)
-                    rows = json.loads(file.readline())["rows"]
-                    yield step, [Row(*(math.nan if x is None else x for x in row)) for row in rows]  # type: ignore[arg-type]
+def _empty(kind: type) -> Any:
+    return dataclasses.field(default_factory=kind)
 
 
 @dataclasses.dataclass
 class Index:
-    """`results/index.json`. Steps are keys of JSON objects there, so they are text."""
+    # The one training that the folder shows: the digest of the weights at each of its steps.
+    weights: dict[int, str] = _empty(dict)
+    stamps: dict[int, str] = _empty(dict)  # of the checkpoints that those were read from
+    damaged: dict[int, str] = _empty(dict)
+    source: str = ""  # where a user's checkpoints were last read
+    # Counts the times that steps were set aside. A writer that has not seen the latest is still at
+    # work on the training before, so what it says about steps is ignored.
+    generation: int = 0
+    models: dict[str, ModelRecord] = _empty(dict)  # by id; the last is the current one
+    first_model: ModelRecord | None = None
+    declarations: dict[str, list[Declaration]] = _empty(dict)  # by signal, oldest first
+    skips: dict[str, str] = _empty(dict)
+    caveats: dict[str, list[str]] = _empty(dict)  # by topic
+    stages: list[str] = _empty(list)  # thresholds, beside those in the run's config
+    requested: dict[str, Any] = _empty(dict)  # signals' settings that were given to the trainer
 
-    signals: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
-    checkpoints: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
-    damaged: dict[str, str] = dataclasses.field(default_factory=dict)
-    caveats: list[str] = dataclasses.field(default_factory=list)
+    def apply(self, event: dict[str, Any]) -> None:
+        """`Journal` has a method that writes each kind."""
+        if event.get("generation", self.generation) != self.generation:
+            return
+        match event:
+            case {"kind": "weights", "step": step, "weights": weights, "stamp": stamp}:
+                self.weights[step], self.stamps[step] = weights, stamp
+                self.damaged.pop(step, None)
+            case {"kind": "damaged", "step": step, "message": message}:
+                _set_or_clear(self.damaged, step, message)
+            case {"kind": "set_aside", "steps": steps}:
+                self.generation += 1
+                for facts in (self.weights, self.stamps, self.damaged):
+                    for step in steps:
+                        facts.pop(step, None)
+            case {"kind": "source", "source": source}:
+                self.source = source
+            case {"kind": "model", "model": fields}:
+                model = ModelRecord(
+                    **fields | {"computation": Computation(**fields["computation"])}
+                )
+                self.models.pop(model.id, None)
+                self.models[model.id] = model
+                if self.first_model is None and not model.contradicts_format_1:
+                    self.first_model = model
+            case {"kind": "signals", "names": names}:
+                for name in names:
+                    self.declarations.setdefault(name, [])
+            case {"kind": "declaration", "declaration": fields}:
+                self.declarations.setdefault(fields["name"], []).append(Declaration(**fields))
+                self.skips.pop(fields["name"], None)
+            case {"kind": "skipped", "name": name, "reason": reason}:
+                _set_or_clear(self.skips, name, reason)
+            case {"kind": "caveats", "topic": topic, "texts": texts}:
+                _set_or_clear(self.caveats, topic, texts)
+            case {"kind": "stages", "stages": stages}:
+                self.stages = stages
+            case {"kind": "requested", "settings": settings}:
+                self.requested = settings
 
-    @classmethod
-    def read(cls, folder: RunFolder) -> "Index":
-        return cls(**read_json(folder.path / "results" / "index.json"))
+    @property
+    def model(self) -> ModelRecord | None:
+        return next(reversed(self.models.values()), None)
 
-    def write(self, folder: RunFolder) -> None:
-        write_json(folder.path / "results" / "index.json", dataclasses.asdict(self))
+    @property
+    def latest(self) -> dict[str, Declaration]:
+        """Each signal as it was last measured."""
+        return {name: history[-1] for name, history in self.declarations.items() if history}
 
-    def register(self, signal: Signal, key: str) -> None:
-        self.skipped.pop(signal.name, None)
-        self.signals[signal.name] = {
-            "key": key,
-            "settings": settings_of(signal),
-            "stages": list(signal.stages),
-            "plots": [dataclasses.asdict(plot) for plot in signal.plots],
-            "watch": [dataclasses.asdict(watch) for watch in signal.watch],
-        }
+    def is_of_current_model(self, declaration: Declaration) -> bool:
+        if self.model is None:
+            return True
+        if declaration.model not in self.models:
+            return not self.model.contradicts_format_1
+        return self.models[declaration.model].computes_as(self.model)
 
-    def digests(self) -> dict[int, str]:
-        return {int(step): facts["weights"] for step, facts in self.checkpoints.items()}
+    def _outdated(self, declaration: Declaration) -> str:
+        """Why its results may not be shown beside the others, if so."""
+        if not self.is_of_current_model(declaration):
+            return "its results are of another model or loss; replay it with this one"
+        if any(self.weights.get(int(s)) != digest for s, digest in declaration.anchors.items()):
+            return "its results read checkpoints that have since been replaced; replay it"
+        return ""
+
+    @property
+    def signals(self) -> dict[str, Declaration]:
+        """Those whose results hold."""
+        return {name: d for name, d in self.latest.items() if not self._outdated(d)}
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The others, and those that could not be measured, each with the reason."""
+        return {n: why for n, d in self.latest.items() if (why := self._outdated(d))} | self.skips
 
     def warnings(self) -> list[str]:
         twins: dict[str, list[int]] = {}
-        for step, weights in sorted(self.digests().items()):
-            twins.setdefault(weights, []).append(step)
-        return self.caveats + [
+        for step, weights in sorted(self.weights.items()):
+            if self.stamps[step] != LIVE:
+                twins.setdefault(weights, []).append(step)
+        return [text for texts in self.caveats.values() for text in texts] + [
             f"Steps {', '.join(map(str, steps[:-1]))} and {steps[-1]} hold the same weights. "
             "One may have been copied over another."
             for steps in twins.values()
             if len(steps) > 1
         ]
 
-    def rows(self, folder: RunFolder) -> Iterator[tuple[int, str, Row]]:
-        digests = self.digests()
-        for name, entry in self.signals.items():
-            for step, rows in SignalLog(folder, name, entry["key"]).current(digests):
-                yield from ((step, name, row) for row in rows)
+
+def _set_or_clear(facts: dict[Any, Any], name: Any, value: Any) -> None:
+    if value:
+        facts[name] = value
+    else:
+        facts.pop(name, None)

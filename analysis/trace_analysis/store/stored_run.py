@@ -1,64 +1,74 @@
 """A run as findings and reports read it. Nothing here is unpickled, and no named code imported."""
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Iterator, Mapping
 
-from trace_analysis.signals.signal import Plot, Watch
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.index import Index
-from trace_analysis.store.metrics import Key, Metrics, collect
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Measured, Metrics, collect
+from trace_analysis.store.results import Record
 
-_MAX_DEFAULT_METRICS = 12
 
+class StoredRun:
+    """The folder as it was when this was made."""
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    folder: RunFolder
-    manifest: dict[str, Any]
-    index: Index
-    metrics: Metrics
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "Run":
-        manifest, index = folder.manifest(), Index.read(folder)
-        return cls(folder, manifest, index, collect(index.rows(folder)))
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.manifest, self.progress = folder, folder.manifest(), folder.progress()
+        journal = Journal(folder)
+        self.index = journal.index
+        self._results = {name: journal.results(name) for name in self.index.latest}
+        self.keys = {name: declared.key for name, declared in self.index.signals.items()}
 
     @property
-    def unit(self) -> tuple[str, int]:
-        """What time is counted in, and how many steps that is."""
-        steps = self.manifest["epoch_steps"]
-        return ("epoch", steps) if steps else ("step", 1)
+    def unit(self) -> str:
+        """What time is counted in."""
+        return "epoch" if self.manifest.epoch_steps else "step"
 
-    def _own_metrics(self, signal: str) -> list[Key]:
-        return list({key.metric: key for key in self.metrics if key.signal == signal}.values())[
-            :_MAX_DEFAULT_METRICS
+    @property
+    def steps_per_unit(self) -> int:
+        return self.manifest.epoch_steps or 1
+
+    def records(self, signal: str, key: str | None = None) -> list[Record]:
+        """By step, those of the folder's training; by default under the signal's current key."""
+        if signal not in self._results or not (key := key or self.keys.get(signal)):
+            return []
+        results, steps = self._results[signal], sorted(self.index.weights.items())
+        return [record for step, weights in steps if (record := results.find(key, step, weights))]
+
+    def rows(self, keys: Mapping[str, str] | None = None) -> Iterator[Measured]:
+        for signal, key in (self.keys if keys is None else keys).items():
+            for record in self.records(signal, key):
+                yield from (Measured(record.step, signal, row) for row in record.rows())
+
+    @functools.cached_property
+    def metrics(self) -> Metrics:
+        return collect(self.rows())
+
+    def superseded(self) -> Iterator[tuple[str, Record]]:
+        """The records of other settings, models or weights, each with its signal's name."""
+        for signal, results in self._results.items():
+            shown = set(self.records(signal))
+            yield from ((signal, record) for record in results if record not in shown)
+
+    def _live_steps_left_out(self) -> dict[str, set[int]]:
+        """By signal, the steps of this training that were measured only live, under another key."""
+        shown = {signal: {record.step for record in self.records(signal)} for signal in self.keys}
+        left_out: dict[str, set[int]] = {}
+        for signal, record in self.superseded():
+            of_this_training = self.index.weights.get(record.step) == record.weights
+            if record.live and of_this_training and record.step not in shown.get(signal, ()):
+                left_out.setdefault(signal, set()).add(record.step)
+        return left_out
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        found = self.index.warnings() + [
+            f"{signal} was measured during training at {len(steps):,} more steps, with other "
+            "settings, code or model. Those values are kept, and return if you go back."
+            for signal, steps in self._live_steps_left_out().items()
         ]
-
-    def plots(self) -> Iterator[tuple[str, Plot]]:
-        """Of the signals that have results."""
-        measured = {key.signal for key in self.metrics}
-        for signal, entry in self.index.signals.items():
-            plots = [Plot(**plot) for plot in entry["plots"]]
-            plots = plots or [
-                Plot(f"{signal}: {k.metric}", [k.metric], y_label=k.metric)
-                for k in self._own_metrics(signal)
-            ]
-            yield from ((signal, plot) for plot in plots if signal in measured)
-
-    def watched(self) -> dict[str, Key]:
-        """By title, the series that are searched for change points."""
-        found: dict[str, Key] = {}
-        for signal, entry in self.index.signals.items():
-            watch = [Watch(**item) for item in entry["watch"]]
-            watch = watch or [
-                Watch(f"{signal}: {k.metric}", k.metric, k.split) for k in self._own_metrics(signal)
-            ]
-            for item in watch:
-                keys = [
-                    k
-                    for k in self.metrics
-                    if k[:3] == (signal, item.metric, item.split) and not k.label
-                ]
-                found |= {item.title: keys[-1]} if keys else {}
+        if self.manifest.trained_here and (current := self.index.model):
+            trained = self.index.first_model or current
+            if current.contradicts_format_1 or not trained.computes_as(current):
+                found.append("These values are of another model or loss than was trained.")
         return found

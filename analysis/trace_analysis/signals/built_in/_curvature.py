@@ -12,10 +12,7 @@ from trace_jax import Batch, trees
 from trace_jax.estimators import Matvec
 from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
 from trace_jax.estimators.operators import OPERATORS
-from trace_jax.models.model import component_of, layer_of
 from trace_jax.settings import Settings, setting
-
-GROUPINGS = {"component": component_of, "layer": layer_of}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from trace_analysis.signals.built_in import _curvature as shared
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Batch, Model
 from trace_jax.estimators import operators
 from trace_jax.estimators.hessian import hutchinson
+from trace_jax.models.groups import KINDS
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
@@ -26,10 +28,7 @@ def _measure(
     lanczos_key, trace_key = jax.random.split(key)
     gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
     top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
-    groups = {
-        by: operators.group_parameters(variables["params"], of)
-        for by, of in shared.GROUPINGS.items()
-    }
+    groups = {by: operators.group_parameters(model, variables["params"], by) for by in KINDS}
     traces = hutchinson(
         matvec,
         gradient,

@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from trace_analysis.signals.built_in import _curvature as shared
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Batch, Model
 from trace_jax.estimators import operators
 from trace_jax.estimators.hessian import hutchinson
+from trace_jax.models.groups import KINDS
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
@@ -33,10 +35,7 @@ def _blocks(
     model: Model, variables: Variables, batches: Batch, settings: DetailSettings, key: jax.Array
 ) -> list[Reading]:
     gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
-    groups = {
-        by: operators.group_parameters(variables["params"], of)
-        for by, of in shared.GROUPINGS.items()
-    }
+    groups = {by: operators.group_parameters(model, variables["params"], by) for by in KINDS}
     # The embedding is both a component and a layer; it is solved once.
     members, solved_as = np.unique(
         np.concatenate([g.members for g in groups.values()]), axis=0, return_inverse=True
@@ -98,7 +97,7 @@ def curvature_detail(task: Task) -> Signal:
                 y_label="Eigenvalue",
                 panels=("layer",),
             )
-            for by in shared.GROUPINGS
+            for by in KINDS
         ),
     ]
     watch = [Watch("Validation curvature score", "score", "val")]

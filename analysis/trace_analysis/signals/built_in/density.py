@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in import _curvature as shared
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Batch, Model
 from trace_jax.estimators import mean_and_stderr, operators

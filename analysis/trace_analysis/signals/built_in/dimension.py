@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
@@ -12,11 +13,12 @@ from trace_analysis.signals.points import (
     hidden_points,
     map_layers,
 )
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, two_nn
-from trace_jax.models.model import Variables, component_of
+from trace_jax.models.groups import guess_component
+from trace_jax.models.model import Variables
 
 _UNDEFINED = "too few distinct points, or all neighbours are equally far"
 
@@ -48,7 +50,7 @@ def _measure(
         ]
     # The paper averages over transformer layers. Their errors are correlated, as they share their
     # rows, so the mean error is the honest bound.
-    blocks = [r for name, r in results.items() if component_of(name) != "embedding"] or list(
+    blocks = [r for name, r in results.items() if guess_component(name) != "embedding"] or list(
         results.values()
     )
     value, stderr, _ = (jnp.mean(jnp.stack(parts)) for parts in zip(*blocks, strict=True))

@@ -5,6 +5,7 @@ import itertools
 
 import jax
 
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
@@ -13,7 +14,7 @@ from trace_analysis.signals.points import (
     hidden_points,
     map_layers,
 )
-from trace_analysis.signals.signal import Plot, Reading, Signal, Unavailable, Watch
+from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, mutual_information

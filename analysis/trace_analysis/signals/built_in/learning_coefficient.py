@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch, evenly_spread
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal, evenly_spread
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Batch, Model

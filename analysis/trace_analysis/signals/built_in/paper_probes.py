@@ -19,8 +19,9 @@ from trace_analysis.signals.built_in._labels import (
     detection_scores,
     labelled_tokens,
 )
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import Points, hidden_points, map_layers, states_of
-from trace_analysis.signals.signal import Plot, Reading, Signal, Unavailable, Watch, evenly_spread
+from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_spread
 from trace_analysis.signals.study import Study, at_cells
 from trace_data import Task
 from trace_jax import Model

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, at_cells, sample_of
 from trace_data import Task
 from trace_jax import Batch, Model

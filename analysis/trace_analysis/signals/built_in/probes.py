@@ -15,8 +15,9 @@ from trace_analysis.signals.built_in._labels import (
     detection_scores,
     labelled_tokens,
 )
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import Points, hidden_points, map_layers
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
@@ -11,7 +12,7 @@ from trace_analysis.signals.points import (
     hidden_points,
     map_layers,
 )
-from trace_analysis.signals.signal import Plot, Reading, Signal, Unavailable, Watch
+from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
@@ -47,7 +48,8 @@ def _measure(
         readings += [
             Reading(
                 "gride",
-                *scaled[:2],
+                scaled.value,
+                scaled.stderr,
                 split="val",
                 layer=layer,
                 labels=labels,

@@ -12,24 +12,23 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from trace_analysis.signals.built_in import _curvature as shared
-from trace_analysis.signals.signal import Plot, Reading, Signal, Watch
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Batch, Model
+from trace_jax.checkpoints.trajectory import BETA_1, BETA_2, EPSILON
 from trace_jax.estimators import operators
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
-from trace_jax.training import optimiser
 
 
 @dataclasses.dataclass(frozen=True)
 class SharpnessSettings(shared.LanczosSettings):
     k: int = setting(2, "Eigenvalues of largest magnitude, of which the highest is taken.", least=1)
     learning_rate: float = setting(0.0, "The rate, for checkpoints that do not record it.", least=0)
-    beta_1: float = setting(optimiser.BETA_1, "Adam's momentum.", least=0, below=1)
-    beta_2: float = setting(
-        optimiser.BETA_2, "Adam's decay of squared gradients.", least=0, below=1
-    )
-    epsilon: float = setting(optimiser.EPSILON, "Adam's epsilon.", above=0)
+    beta_1: float = setting(BETA_1, "Adam's momentum.", least=0, below=1)
+    beta_2: float = setting(BETA_2, "Adam's decay of squared gradients.", least=0, below=1)
+    epsilon: float = setting(EPSILON, "Adam's epsilon.", above=0)
 
 
 def _measure(

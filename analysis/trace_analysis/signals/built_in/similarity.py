@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
@@ -15,7 +16,7 @@ from trace_analysis.signals.points import (
     map_layers,
     states_of,
 )
-from trace_analysis.signals.signal import Plot, Reading, Signal, Unavailable, Watch, evenly_spread
+from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_spread
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees

@@ -1,0 +1,145 @@
+"""What was found in a run, as typed records. All times are in steps."""
+
+import dataclasses
+from typing import Any
+
+from trace_analysis.store.metrics import Key
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A transition, which lies in the steps (`before`, `after`]."""
+
+    before: int
+    after: int
+    size: float
+    score: float  # in standard errors
+    value_before: float
+    value_after: float
+    flagged: bool  # one of those two values has a note
+
+    def as_json(self) -> dict[str, Any]:
+        names = {"value_before": "from", "value_after": "to"}
+        return {names.get(name, name): value for name, value in vars(self).items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Watched:
+    """A series that was searched for transitions."""
+
+    title: str
+    key: Key
+    points: int  # that have a value
+    changes: tuple[Change, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        changes = [change.as_json() for change in self.changes]
+        return {
+            "title": self.title,
+            **self.key._asdict(),
+            "points": self.points,
+            "changes": changes,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    key: Key
+    noun: str  # for a sentence
+    label: str  # for an axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Crossing:
+    """Where one series last falls below another, if it then stays there."""
+
+    falling: Curve
+    rising: Curve
+    step: float | None
+    crossings: int
+    normalisation: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.falling.noun.capitalize()} and {self.rising.noun}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"step": self.step, "crossings": self.crossings, "normalisation": self.normalisation}
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    step: int
+    value: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """How a series that should fall went. `lowest` is given if it ended clearly above that."""
+
+    title: str
+    first: Point
+    last: Point
+    lowest: Point | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Delay:
+    """How much later a stage came than in the control. If `censored`, it never came: at least this."""
+
+    delay: float
+    censored: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Fork:
+    layer: str  # frozen from `step` on
+    step: int
+    stages: dict[str, Delay]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The last freeze that delayed a stage, and the first from which none did."""
+
+    last_delayed: int | None
+    safe_from: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plasticity:
+    anchor: str  # the stage from whose completion freezing times are counted
+    control: dict[str, int | None]  # when the unfrozen run completed each stage
+    tolerance: float  # a delay that does not count
+    forks: list[Fork]
+    windows: dict[str, dict[str, Window]]  # by stage, then by layer
+
+    @property
+    def origin(self) -> int:
+        return self.control[self.anchor] or 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    stages: dict[str, int | None]  # when each was complete, or None
+    transitions: tuple[Watched, ...]
+    crossing: Crossing | None
+    plasticity: Plasticity | None
+    loss: Course | None
+    damaged: dict[int, str]
+    skipped: dict[str, str]
+    warnings: tuple[str, ...]  # about the measurements
+    cautions: tuple[str, ...]  # all that a reader must know first: those, the damage, and more
+
+    def as_json(self) -> dict[str, Any]:
+        """As `findings.json` holds them."""
+        return {
+            "stages": self.stages,
+            "transitions": [watched.as_json() for watched in self.transitions],
+            "crossing": self.crossing and self.crossing.as_json(),
+            "plasticity": self.plasticity and dataclasses.asdict(self.plasticity),
+            "damaged": self.damaged,
+            "skipped": self.skipped,
+            "warnings": self.warnings,
+            "cautions": self.cautions,
+        }

@@ -1,0 +1,23 @@
+"""The built-in series that have a part of their own in the findings. Reports name none."""
+
+from trace_analysis.findings.records import Curve
+from trace_analysis.store.metrics import Key
+
+LOSS = Key("performance", "loss", "val")
+LOSS_TITLE = "Validation loss"
+LOSS_FLOOR = LOSS._replace(metric="floor_loss")
+# TRACE marks its phase shift where the first falls below the second.
+FALLING = Curve(Key("curvature", "score", "train"), "curvature", "Curvature score")
+RISING = Curve(Key("dimension", "two_nn", "val", "mean"), "dimension", "Mean dimension")
+# What a comparison tabulates at the last step.
+HEADLINE_TITLE = "Validation performance at the last step"
+HEADLINE = [
+    LOSS._replace(metric=m) for m in ("exact_match", "token_accuracy", "bleu", "perplexity")
+]
+
+
+def spelled(metric: str) -> str:
+    """A metric's name in words."""
+    words = metric.rpartition("/")[2].replace("_", " ").replace("@first", " at the first step")
+    whole = {"bleu": "BLEU", "llc": "LLC", "r hat": "R-hat"}
+    return whole.get(words, words.replace("f1", "F1").replace("cka", "CKA"))

@@ -1,0 +1,63 @@
+"""A trajectory, with what the folder already knows of each step."""
+
+import dataclasses
+
+import jax
+
+from trace_analysis.signals.signal import Signal
+from trace_analysis.store.journal import Journal
+from trace_jax import Trajectory, trees
+from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.models.model import Variables
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoints:
+    trajectory: Trajectory
+    journal: Journal
+
+    @property
+    def steps(self) -> list[int]:
+        return [int(step) for step in self.trajectory.steps]
+
+    def _stamp(self, step: int) -> str:
+        return str(self.trajectory.stamp(step)) if self.trajectory.stamp else ""
+
+    def unchanged(self, step: int) -> bool:
+        """Whether the index's digest is known to be that of the checkpoint, without loading it."""
+        index = self.journal.index
+        stamped = self.trajectory.stamp is not None and step not in index.damaged
+        return stamped and index.stamps.get(step) == self._stamp(step)
+
+    def peek(self, step: int) -> str | None:
+        """The digest of its weights, or None if it is damaged. Nothing is noted."""
+        if self.unchanged(step):
+            return self.journal.index.weights[step]
+        try:
+            return trees.digest(self.trajectory.load(step))
+        except DamagedCheckpoint:
+            return None
+
+    def load(self, step: int) -> Variables | None:
+        """Notes its digest, or its damage."""
+        stamp = self._stamp(step)
+        try:
+            variables = jax.device_get(self.trajectory.load(step))
+        except DamagedCheckpoint as error:
+            self.journal.note_damage(step, str(error))
+            return None
+        self.journal.note_weights(step, trees.digest(variables), stamp)
+        return variables
+
+    def is_sound(self, step: int) -> bool:
+        return self.unchanged(step) or self.load(step) is not None
+
+    def anchors(self, signal: Signal) -> list[int]:
+        """The other checkpoints that a signal reads: its choice among those that can be read."""
+        sound = self.steps
+        while signal.anchors is not None and sound:
+            chosen = [int(step) for step in signal.anchors(sound, signal.settings)]
+            if not (damaged := {step for step in chosen if not self.is_sound(step)}):
+                return chosen
+            sound = [step for step in sound if step not in damaged]
+        return []

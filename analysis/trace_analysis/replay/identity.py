@@ -1,0 +1,198 @@
+"""Which stored results are measurements of this model by this signal."""
+
+import dataclasses
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from trace_analysis.replay.fingerprint import fingerprint
+from trace_analysis.replay.meter import Meter, adam_at, snapshot_for
+from trace_analysis.signals import registry
+from trace_analysis.signals.signal import Signal
+from trace_analysis.signals.study import Study, bounded_batch
+from trace_analysis.store import keys
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Result
+from trace_analysis.store.schemas import Declaration, ModelRecord
+from trace_jax import Batch, Trajectory, trees
+from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.computation import Program, changed_parts, declared
+from trace_jax.models.groups import KINDS, Groups, owners_of
+from trace_jax.models.model import Variables
+
+PROBE_EXAMPLES = 4
+_ROUNDING = 1e-4
+MeterFor = Callable[[Variables], Meter]  # given a checkpoint, for its shapes
+
+
+def _agree(stored: Result, fresh: Result) -> bool:
+    def numbers(result: Result) -> dict[Any, Any]:
+        arrays = {(a.metric, a.split, a.layer): a.value for a in result.arrays}
+        return {row.key(""): row.value for row in result.rows} | arrays
+
+    old, new = numbers(stored), numbers(fresh)
+    return old.keys() == new.keys() and all(
+        np.shape(old[name]) == np.shape(new[name])
+        and np.allclose(old[name], new[name], rtol=_ROUNDING, atol=0, equal_nan=True)
+        for name in old
+    )
+
+
+def _reproduces(
+    journal: Journal, key: str, signal: Signal, meter_for: MeterFor, trajectory: Trajectory
+) -> bool | None:
+    """Whether the latest result under `key` that can be measured again comes out the same.
+
+    None if the trajectory has none of the weights that were measured.
+    """
+    results = journal.results(signal.name)
+    measured = {record.step for record in results if record.key == key}
+    for step in sorted(measured.intersection(trajectory.steps), reverse=True):
+        try:
+            variables = jax.device_get(trajectory.load(step))
+        except DamagedCheckpoint:
+            continue  # replay names it
+        if record := results.find(key, step, trees.digest(variables)):
+            adam = adam_at(signal, trajectory, step, variables)
+            snapshot = snapshot_for(signal, variables, step, adam)
+            return _agree(record.result(), *meter_for(snapshot).results([snapshot]))
+    return None
+
+
+def contradicts_format_1(journal: Journal, study: Study, trajectory: Trajectory) -> bool:
+    """Format 1 kept no record of a user's model, so the loss that it stored stands witness."""
+    for old in journal.index.declarations.get("performance", [])[:1]:
+        if old.model is None:
+            settings = {f"performance.{name}": value for name, value in old.settings.items()}
+            (signal,), _ = registry.resolve(["performance"], study.task, settings)
+            same = _reproduces(
+                journal, old.key, signal, lambda v: Meter(signal, study, v, chunk=1), trajectory
+            )
+            return same is False
+    return False
+
+
+def _measuring_program(study: Study) -> Program:
+    def parts(variables: Variables, batch: Batch) -> Mapping[str, Any]:
+        outputs, hidden = study.model.apply(variables, batch.inputs, None)
+        loss, gradient = jax.value_and_grad(
+            lambda params: study.model.loss({**variables, "params": params}, batch)[0]
+        )(variables["params"])
+        states = {f"hidden state {name}": state for name, state in hidden.items()}
+        return OrderedDict(outputs=outputs, loss=loss, gradient=gradient, **states)
+
+    return Program(parts, study.like, bounded_batch(study, "val", PROBE_EXAMPLES))
+
+
+def _grouping(groups: Groups, study: Study) -> str:
+    return fingerprint([owners_of(groups, kind, study.like["params"]) for kind in KINDS])
+
+
+def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> ModelRecord:
+    """The folder's record of this model, or a new one."""
+    model, grouping = study.model, _grouping(study.model.groups, study)
+    if model.identity:
+        regrouped = f" {grouping}" * (grouping != _grouping({}, study))
+        return ModelRecord(model.identity + regrouped, declared(model.identity))
+    program = _measuring_program(study)
+    exposes = [*program.traced.hashes, grouping]
+    alike = [known for known in reversed(journal.index.models.values()) if known.exposes == exposes]
+    for known in alike:
+        if known.computation.hashes == program.traced.hashes:
+            return known
+    for known in alike:
+        if not changed_parts(known.computation, program.sampled):
+            return dataclasses.replace(known, computation=program.sampled)
+    contradicts = contradicts_format_1(journal, study, trajectory)
+    return ModelRecord(
+        fingerprint([program.traced.hashes, exposes]), program.sampled, exposes, contradicts
+    )
+
+
+def code_of(signal: Signal) -> str:
+    """Empty for a built-in signal, whose `version` stands for its code."""
+    if signal.name in registry.BUILT_IN:
+        return ""
+    return fingerprint((signal.measure, signal.prepare, signal.settings))
+
+
+def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str]) -> Declaration:
+    assert journal.index.model is not None
+    built_in, code, model = (
+        signal.name in registry.BUILT_IN,
+        code_of(signal),
+        journal.index.model.id,
+    )
+    settings = keys.keyed_settings(signal.name, signal.settings, built_in=built_in)
+    identity: dict[str, Any] = {
+        "version": signal.version,
+        "code": code,
+        "settings": settings,
+        "model": model,
+        "anchors": dict(anchors),
+    }
+    data_hash = journal.folder.manifest().data_hash
+    return Declaration(
+        name=signal.name,
+        key=keys.result_key(signal=signal.name, data_hash=data_hash, **identity),
+        built_in=built_in,
+        python="" if built_in else sys.implementation.cache_tag,
+        stages=list(signal.stages),
+        plots=[dataclasses.asdict(plot) for plot in signal.plots],
+        watch=[dataclasses.asdict(watch) for watch in signal.watch],
+        **identity,
+    )
+
+
+def _could_be(journal: Journal, old: Declaration, new: Declaration) -> bool:
+    """Whether nothing on record shows that their results differ."""
+    model = journal.index.model
+    if old.model is None:
+        # Where the model names itself and the signal is ours, format 1's key has already told.
+        decided = new.built_in and model is not None and "identity" in model.computation.hashes
+        return not decided and journal.index.is_of_current_model(old)
+    same_code = old.code == new.code or old.python != new.python
+    return same_code and old.anchors == new.anchors and journal.index.is_of_current_model(old)
+
+
+def declaration_for(
+    journal: Journal,
+    signal: Signal,
+    meter_for: MeterFor,
+    trajectory: Trajectory,
+    anchors: Mapping[str, str],
+) -> Declaration:
+    """For the journal's current model, under an earlier key if that key's results still hold.
+
+    Sometimes the record cannot say: it is in format 1, another Python read the signal's code, or
+    the model names other hidden states now. One result is then measured again and compared.
+    """
+    new = _new_declaration(journal, signal, anchors)
+    earlier = [
+        old
+        for old in journal.index.declarations.get(signal.name, ())
+        if old.settings == new.settings and old.version in (None, new.version)
+    ]
+    for old in reversed(earlier):
+        if (old.model, old.code, old.anchors) == (new.model, new.code, new.anchors):
+            return dataclasses.replace(new, key=old.key)
+    if any(record.key == new.key for record in journal.results(signal.name)):
+        return new
+    for old in reversed({old.key: old for old in earlier}.values()):
+        if _could_be(journal, old, new):
+            same = _reproduces(journal, old.key, signal, meter_for, trajectory)
+            # Live results cannot be made again, so they stay where no change is in sight.
+            unchecked = same is None and not anchors and old.model in (None, new.model)
+            if same or unchecked:
+                return dataclasses.replace(new, key=old.key)
+    return new
+
+
+def declare_after_use(journal: Journal, signal: Signal, declaration: Declaration) -> None:
+    """A signal may change what it reads, as one that counts its calls does. That is no edit."""
+    if (code := code_of(signal)) != declaration.code:
+        journal.declare(dataclasses.replace(declaration, code=code))

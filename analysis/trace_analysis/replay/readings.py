@@ -1,0 +1,100 @@
+"""From what a signal returns to what the store holds."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.store.metrics import Array, Result, Row
+from trace_jax.errors import require
+
+
+def _named_reading(metric: str, found: Any) -> Reading:
+    """`found` is a value, or an estimate that starts with a value and its error."""
+    value, stderr, *_ = (*found, None) if isinstance(found, tuple) else (found, None)
+    return Reading(metric, value, stderr)
+
+
+def as_readings(signal: Signal, returned: Any) -> list[Reading]:
+    if isinstance(returned, Mapping):
+        return [_named_reading(metric, found) for metric, found in returned.items()]
+    readings = [returned] if isinstance(returned, Reading) else returned
+    require(
+        isinstance(readings, list | tuple | Iterator),
+        f"The signal {signal.name!r} must return a dict of scalars or a list of Readings.",
+    )
+    return list(readings)
+
+
+def _number(value: Any) -> float:
+    """With no more digits than the value has."""
+    return float(str(value)) if value.dtype.kind == "f" else float(value)
+
+
+def _rows(reading: Reading) -> Iterator[Row]:
+    labels = reading.labels or ("",)
+    require(
+        np.size(reading.value) == len(labels),
+        f"The metric {reading.metric!r} has shape {np.shape(reading.value)} and "
+        f"{len(reading.labels)} labels. Give a scalar, or a Reading with a label for each entry, "
+        "or with dims that name its axes.",
+    )
+
+    def each(values: Any) -> np.ndarray:
+        return np.broadcast_to(np.reshape(values, -1), len(labels))
+
+    values, errors = each(reading.value), each(np.nan if reading.stderr is None else reading.stderr)
+    flags = {note: each(raised) for note, raised in reading.flags.items()}
+    for index, label in enumerate(labels):
+        value, stderr = _number(values[index]), _number(errors[index])
+        notes = [note for note, raised in flags.items() if raised[index]]
+        if not math.isfinite(value):
+            value, stderr, notes = math.nan, math.nan, [f"undefined: {reading.undefined}"]
+        where = reading.metric, reading.split, reading.layer, str(label)
+        yield Row(*where, value, stderr, "; ".join(notes))
+
+
+def _storable(values: Any) -> np.ndarray:
+    """NumPy's files have no bfloat16."""
+    array = np.asarray(values)
+    return array if array.dtype.kind in "biufc" else array.astype(np.float32)
+
+
+def _array(reading: Reading) -> Array:
+    value, dims = _storable(reading.value), reading.dims
+    require(
+        value.ndim == len(dims),
+        f"The metric {reading.metric!r} has shape {value.shape} and the dims {dims}. Name each "
+        "axis once.",
+    )
+    coords = {dim: np.array(ticks) for dim, ticks in reading.coords}
+    for dim, ticks in coords.items():
+        size = value.shape[dims.index(dim)]
+        require(
+            ticks.shape == (size,) and ticks.dtype != object and len(set(ticks)) == size,
+            f"The axis {dim!r} of {reading.metric!r} has {size} entries. Give it as many distinct "
+            "numbers or strings in coords.",
+        )
+    raised = {note: np.broadcast_to(flag, value.shape) for note, flag in reading.flags.items()}
+    notes = [note for note, flag in raised.items() if flag.any()]
+    if not (finite := np.isfinite(value)).all():
+        value, notes = np.where(finite, value, np.nan), [*notes, f"undefined: {reading.undefined}"]
+    stderr = reading.stderr
+    return Array(
+        reading.metric,
+        reading.split,
+        reading.layer,
+        dims,
+        coords,
+        value,
+        stderr=None if stderr is None else np.broadcast_to(_storable(stderr), value.shape),
+        flagged=np.any(list(raised.values()), axis=0) if raised else None,
+        note="; ".join(notes),
+    )
+
+
+def as_result(readings: Sequence[Reading]) -> Result:
+    rows = [row for reading in readings if not reading.dims for row in _rows(reading)]
+    return Result(rows, [_array(reading) for reading in readings if reading.dims])

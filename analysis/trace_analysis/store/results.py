@@ -1,0 +1,127 @@
+"""One signal's results: `results/SIGNAL/WRITER.jsonl`, with arrays in files beside the logs.
+
+A record is found by its key, its step and the digest of the weights that were measured. Records
+are only ever added, so going back to old settings or old weights finds their results again.
+"""
+
+import math
+import uuid
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trace_analysis.store import logs
+from trace_analysis.store.files import atomic_write
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.metrics import Array, Result, Row
+from trace_jax.errors import TraceError
+
+_ARRAY_LABELS = ("metric", "split", "layer", "dims", "note")
+_ARRAY_PARTS = ("value", "stderr", "flagged")
+
+
+class Record(NamedTuple):
+    """Where a result lies, and what it was measured on."""
+
+    key: str
+    step: int
+    weights: str
+    adam: str | None  # the digest of Adam's state, for a signal that reads it
+    live: bool  # made during training, perhaps of weights that were never saved
+    order: int
+    log: Path
+    offset: int
+
+    def rows(self) -> list[Row]:
+        rows = logs.read_at(self.log, self.offset)["rows"]
+        return [Row._make(math.nan if cell is None else cell for cell in row) for row in rows]
+
+    def array_labels(self) -> list[dict[str, Any]]:
+        """Of each array, without reading it."""
+        return logs.read_at(self.log, self.offset).get("arrays", [])
+
+    def array(self, labels: dict[str, Any]) -> Array:
+        path = self.log.parent / labels["file"]
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                saved = dict(file)
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            raise TraceError(f"{path} cannot be read ({error}). Delete it and replay.") from error
+        return Array(
+            **{name: labels[name] for name in _ARRAY_LABELS},
+            **{name: saved.get(name) for name in _ARRAY_PARTS},  # type: ignore[arg-type]
+            coords={d: saved[f"coords.{d}"] for d in labels["dims"] if f"coords.{d}" in saved},
+        )
+
+    def result(self) -> Result:
+        return Result(self.rows(), [self.array(labels) for labels in self.array_labels()])
+
+
+def _record(entry: dict[str, Any], log: Path, offset: int) -> Record:
+    identity = entry["key"], entry["step"], entry["weights"], entry.get("adam")
+    return Record(*identity, entry["live"], entry.get("order", 0), log, offset)
+
+
+class SignalResults:
+    """All of one signal's records. Only their places are held in memory."""
+
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self._path = folder.results / name
+        self._records: dict[tuple[str, int, str], Record] = {}
+        format_1 = folder.results.glob(f"{name}.jsonl")
+        found = [
+            _record(entry, log, offset)
+            for log in (*format_1, *sorted(self._path.glob("*.jsonl")))
+            for offset, entry in logs.scan(log)
+            if all((log.parent / array["file"]).exists() for array in entry.get("arrays", ()))
+        ]
+        for record in sorted(found, key=lambda record: record.order):
+            self._keep(record)
+
+    def _keep(self, record: Record) -> None:
+        place = record.key, record.step, record.weights
+        self._records.pop(place, None)  # so that the newest comes last
+        self._records[place] = record
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self._records.values())
+
+    def find(self, key: str, step: int, weights: str) -> Record | None:
+        return self._records.get((key, step, weights))
+
+    def _save_array(self, array: Array) -> dict[str, Any]:
+        name = f"arrays/{uuid.uuid4().hex}.npz"
+        parts = {part: x for part in _ARRAY_PARTS if (x := getattr(array, part)) is not None}
+        parts |= {f"coords.{dim}": ticks for dim, ticks in array.coords.items()}
+        with atomic_write(self._path / name, "wb") as file:
+            np.savez(file, **parts)
+        return {label: getattr(array, label) for label in _ARRAY_LABELS} | {"file": name}
+
+    def add(
+        self,
+        writer: logs.Writer,
+        key: str,
+        step: int,
+        weights: str,
+        result: Result,
+        *,
+        adam: str | None = None,
+        live: bool = False,
+    ) -> None:
+        if replaced := self.find(key, step, weights):
+            writer.saw(replaced.order)
+        rows = [
+            [None if isinstance(x, float) and not math.isfinite(x) else x for x in row]
+            for row in result.rows
+        ]
+        entry = {"step": step, "key": key, "weights": weights, "live": live, "rows": rows}
+        if adam is not None:
+            entry["adam"] = adam
+        if result.arrays:
+            entry["arrays"] = [self._save_array(array) for array in result.arrays]
+        log = self._path / f"{writer.name}.jsonl"
+        offset, entry = writer.append(log, entry)
+        self._keep(_record(entry, log, offset))

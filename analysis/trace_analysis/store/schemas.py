@@ -1,0 +1,128 @@
+"""The records that a run folder holds as JSON. A field that is added needs a default."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from trace_data import Task
+from trace_data.storage import task_digest
+from trace_jax.computation import Computation, changed_parts
+from trace_jax.errors import TraceError
+
+FORMAT_VERSION = 2
+# In a config, where a flag would name code, this and a label say that an object came from Python.
+FROM_PYTHON = "python:"
+# Settings that say where something lay. Hashes say whether it is the same, so it may move.
+LOCATIONS = ("corpus", "episodes", "frames", "checkpoints")
+_LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+T = TypeVar("T")
+
+
+def _empty(kind: type) -> Any:
+    return dataclasses.field(default_factory=kind)
+
+
+def parse(schema: type[T], content: dict[str, Any], source: Path) -> T:
+    names = {field.name for field in dataclasses.fields(schema)}  # type: ignore[arg-type]
+    try:
+        return schema(**{name: value for name, value in content.items() if name in names})
+    except TypeError as error:
+        raise TraceError(f"{source} is damaged ({error}). Restore it from a copy.") from error
+
+
+def names_code(setting: str, value: Any) -> bool:
+    """Such a setting, like a location, is a label: what the code computes is compared instead."""
+    return setting in ("task", "model", "optimiser") and ":" in value
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """`run.json`."""
+
+    format_version: int
+    name: str
+    notes: list[str]
+    config: dict[str, Any]  # every setting; empty for `analyse` and `Monitor`
+    data_hash: str
+    versions: dict[str, str]
+    parameters: int
+    epoch_steps: int | None = None  # where the run counts time in epochs
+    defaults: dict[str, Any] = _empty(dict)  # of the settings, for comparing with older runs
+    # The `Computation`s of the "model" and the "optimiser" that trained it, where a user gave them.
+    trained_by: dict[str, dict[str, Any]] = _empty(dict)
+    signals: list[str] = _empty(list)  # the built-in ones that a plain replay measures
+    signal_settings: dict[str, Any] = _empty(dict)
+    # Only a fork has these.
+    parent: str | None = None
+    fork_step: int | None = None
+    frozen: str = ""
+    frozen_leaves: list[str] | None = None
+    stages: list[list[Any]] = _empty(list)
+
+    @classmethod
+    def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
+        versions = {"python": platform.python_version()}
+        versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        data = task.name, list(task.notes), config, task_digest(task)
+        return cls(FORMAT_VERSION, *data, versions, parameters, **rest)
+
+    @property
+    def trained_here(self) -> bool:
+        return bool(self.config) and not self.config.get("checkpoints")
+
+    def computation(self, of: str) -> Computation | None:
+        return Computation(**self.trained_by[of]) if of in self.trained_by else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """`progress.json`: how far training has got, and the checkpoints saved by then."""
+
+    step: int
+    status: Literal["training", "finished", "diverged"]
+    stopped_early: bool = False
+    checkpoints: list[int] = _empty(list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """`forks/design.json`: what the forks time."""
+
+    stages: list[list[Any]]  # the fields of each `Stage`
+    tolerance: float  # in steps
+    keys: dict[str, str] = _empty(dict)  # under which each of the stages' signals is measured
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRecord:
+    """A model that was measured in the folder. Keys hold its `id`, which survives upgrades."""
+
+    id: str
+    computation: Computation
+    # The names of its hidden states and a hash of its groups. They change what is reported of it,
+    # and not what it computes.
+    exposes: list[str] = _empty(list)
+    contradicts_format_1: bool = False  # its loss is not the one that format 1 stored
+
+    def computes_as(self, other: "ModelRecord") -> bool:
+        return self.id == other.id or not changed_parts(self.computation, other.computation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """What the results under one `key` are measurements of, and how to show them."""
+
+    name: str
+    key: str
+    built_in: bool
+    settings: dict[str, Any]
+    version: str | None  # None where format 1 did not record it
+    model: str | None  # a `ModelRecord.id`; likewise
+    code: str = ""  # the fingerprint of a user's signal
+    python: str = ""  # the version whose bytecode that fingerprint read
+    anchors: dict[str, str] = _empty(dict)  # the other checkpoints that it read: step to digest
+    stages: list[str] = _empty(list)
+    plots: list[dict[str, Any]] = _empty(list)
+    watch: list[dict[str, Any]] = _empty(list)

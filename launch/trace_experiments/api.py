@@ -1,0 +1,302 @@
+"""The library's functions."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trace_analysis import Run, open_run
+from trace_analysis.report import write_report
+from trace_analysis.selection import as_stages
+from trace_analysis.signals.registry import SignalSpec
+from trace_analysis.store.folder import RunFolder
+from trace_data import Task
+from trace_experiments import driver, pipeline, preparing, sweeping
+from trace_experiments.freezing import Freezes, run_forks
+from trace_experiments.host import Host
+from trace_experiments.preparing import Arguments, as_list, whole
+from trace_experiments.schedule import Schedule
+from trace_jax import Batch, Model, TraceError, trees
+from trace_jax.batches import sampling
+from trace_jax.batches.packing import make_layout
+from trace_jax.errors import require, unknown
+
+
+def train(
+    model: Model,
+    task: Task,
+    out: str | Path,
+    steps: int,
+    *,
+    optimiser: Any = None,
+    batch_size: int = 128,
+    checkpoint_every: int | None = None,
+    seed: int = 0,
+    signals: Sequence[SignalSpec] | None = None,
+    stages: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    measure_every: int = 0,
+    early_checkpoints: int = 0,
+    state_every: int = 10,
+    stop_early: bool = False,
+) -> Run:
+    """Train a model into a run folder, replay its checkpoints, and write the report.
+
+    It starts from `model.init(jax.random.key(seed))`, and each step descends the weighted mean loss
+    of the next of `batches`. Call it again to go on after an interruption, or with more `steps`:
+    the result is that of one unbroken run. A call with any other model, data, optimiser or
+    schedule is refused, with the difference.
+
+    Args:
+        model: from `trace_jax.from_linen`, `from_nnx` or `from_function`.
+        task: its `train` split is trained on.
+        out: the run folder.
+        steps: the updates to make in all.
+        optimiser: any optax transformation of the tree under `params`. By default Adam at 0.001.
+        batch_size: the examples in a step.
+        checkpoint_every: the steps between checkpoints. By default a twentieth of the run.
+        seed: of the weights, the order of the batches, and dropout.
+        signals: to measure on the checkpoints, as for `trace_analysis.analyse`.
+        stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`. Their
+            signals are measured during training.
+        settings: of the signals, such as `{"curvature.k": 5}`. The run remembers them.
+        measure_every: the steps between measurements of the stages, to time them more finely than
+            the checkpoints do. 0 measures at the checkpoints only.
+        early_checkpoints: how many more to save before the first regular one, log-spaced.
+        state_every: keep the optimiser's state at every n-th checkpoint. Forks start sooner from
+            more of them, at the cost of disk.
+        stop_early: end the run once every stage is complete.
+
+    Returns:
+        The run, as `trace_analysis.open_run` gives it.
+
+    Example:
+        >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
+        >>> split = trace_data.Split(np.eye(2), np.arange(2))
+        >>> task = trace_data.Task({"train": split, "val": split})
+        >>> model = trace_jax.from_function(lambda w, x: x @ w, lambda key: np.zeros((2, 2)))
+        >>> run = trace_experiments.train(
+        ...     model, task, "sgd", steps=40, optimiser=optax.sgd(1.0), checkpoint_every=5,
+        ...     signals=[], stages=["performance/loss<=0.1"],
+        ... )
+        >>> run.findings.stages
+        {'performance/loss<=0.1': 10}
+    """
+    given = Arguments(
+        model=model,
+        task=task,
+        steps=steps,
+        optimiser=optimiser,
+        batch_size=batch_size,
+        checkpoint_every=checkpoint_every,
+        seed=seed,
+        signals=signals,
+        stages=stages,
+        settings=settings,
+        measure_every=measure_every,
+        early_checkpoints=early_checkpoints,
+        state_every=state_every,
+        stop_early=stop_early,
+    )
+    experiment = preparing.for_training(RunFolder.at(out), given)
+    for error in pipeline.train([experiment]).values():
+        raise error
+    if driver.is_writer():
+        pipeline.measure(experiment)
+        write_report(experiment.folder)
+    return open_run(out)
+
+
+def freeze(
+    model: Model,
+    task: Task,
+    out: str | Path,
+    *,
+    optimiser: Any = None,
+    at: Sequence[int] | None = None,
+    frozen: Sequence[str] | None = None,
+    replicates: int = 1,
+    stages: Sequence[str] = (),
+    tolerance: float = 0.0,
+    max_delay: int = 0,
+    signals: Sequence[SignalSpec] = (),
+    settings: Mapping[str, Any] | None = None,
+    together: int | None = None,
+) -> Run:
+    """Fork a finished run with one layer frozen at a time, and report how late each stage comes.
+
+    A fork keeps the run's optimiser state, batches and dropout, so one that freezes nothing repeats
+    the run. A frozen layer keeps every bit, whatever the momentum or decay. Call it again to go
+    on, or to add forks.
+
+    Args:
+        model: the one that was trained. Another is refused.
+        task: likewise.
+        out: the folder that `train` wrote.
+        optimiser: likewise, if `train` was given one.
+        at: the times to freeze from, in the run's unit. By default five across the stages.
+        frozen: layers of the model's `groups`, one to a fork; `"none"` freezes nothing. By default
+            every layer but one named `head`.
+        replicates: forks for each layer and time. Only 1 is supported, so judge a delay against
+            the spread between seeds.
+        stages: thresholds to time in place of the run's own. Times are counted from the first.
+        tolerance: a delay that does not count. 0 is the interval between measurements, or 10 in a
+            run that counts epochs.
+        max_delay: end a fork this long after the run's last stage. 0 is the run's whole length.
+        signals: those of your own that the stages name.
+        settings: of the stages' signals. By default the run's.
+        together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
+
+    Returns:
+        The run. `findings.plasticity` has the delays, in steps.
+
+    Example:
+        >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
+        >>> split = trace_data.Split(np.eye(2), np.arange(2))
+        >>> task = trace_data.Task({"train": split, "val": split})
+        >>> model = trace_jax.from_function(
+        ...     lambda p, x: x @ p["w"], lambda key: {"w": np.zeros((2, 2))}
+        ... )
+        >>> sgd, stage = optax.sgd(1.0), "performance/loss<=0.1"
+        >>> run = trace_experiments.train(
+        ...     model, task, "forked", steps=40, optimiser=sgd, signals=[], stages=[stage]
+        ... )
+        >>> run = trace_experiments.freeze(model, task, run, optimiser=sgd, at=[4], frozen=["w"])
+        >>> run.findings.plasticity.forks[0].stages[stage].censored
+        True
+    """
+    require(replicates == 1, f"replicates is {replicates!r}, and only 1 is supported.")
+    freezes = Freezes(
+        at=[whole("a time in `at`", time) for time in as_list("at", at)],
+        frozen=as_list("frozen", frozen),
+        stages=as_stages(stages),
+        tolerance=float(tolerance),
+        max_delay=whole("max_delay", max_delay),
+    )
+    given = Arguments(model, task, 0, optimiser=optimiser, signals=signals, settings=settings)
+    experiment = preparing.for_freezing(RunFolder.at(out), given)
+    run_forks(experiment, freezes, pipeline.lanes(together))
+    write_report(experiment.folder)
+    return open_run(out)
+
+
+def _labelled(axis: str, values: Any) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        values = as_list(f"the grid's {axis}", values)
+        require(
+            all(isinstance(value, int | np.integer) for value in values),
+            f"Name each {axis} of the grid, as in {{'{axis}': {{'first': ..., 'second': ...}}}}.",
+        )
+        values = {value: value for value in values}
+    require(values, f"The grid's {axis} has no values. Give it some.")
+    return {str(label): value for label, value in values.items()}
+
+
+def sweep(
+    model: Model | None,
+    task: Task | None,
+    out: str | Path,
+    *,
+    seeds: Sequence[int] = (0,),
+    grid: Mapping[str, Any] | None = None,
+    shard: tuple[int, int] = (0, 1),
+    together: int | None = None,
+    **options: Any,
+) -> Path | None:
+    """Train every combination of a grid with each seed, and write one report that compares them.
+
+    Finished runs are checked and skipped. A run that fails does not stop the others; the error is
+    raised at the end.
+
+    Args:
+        model: as for `train`; None if the grid has it.
+        task: likewise.
+        out: the folder that holds a run folder for each point, and the comparison.
+        seeds: each combination is trained with each, and they are averaged.
+        grid: for `model`, `task` or any argument of `train`, the values to try: a list of whole
+            numbers, or a dict from a name to each value.
+        shard: `(i, n)` does the i-th of n shares, for n processes on one folder.
+        together: seeds to train side by side. By default 1 on a CPU, and all elsewhere.
+        **options: the other arguments of `train`, such as `steps`.
+
+    Returns:
+        The path of the comparison's `report.html`, or None while other shards are at work.
+
+    Example:
+        >>> import jax, numpy as np, optax, trace_data, trace_experiments, trace_jax
+        >>> split = trace_data.Split(np.eye(2), np.arange(2))
+        >>> task = trace_data.Task({"train": split, "val": split})
+        >>> model = trace_jax.from_function(lambda w, x: x @ w, lambda k: jax.random.normal(k, (2, 2)))
+        >>> rates = {"slow": optax.sgd(0.1), "fast": optax.sgd(1.0)}
+        >>> report = trace_experiments.sweep(
+        ...     model, task, "rates", seeds=[0, 1], grid={"optimiser": rates},
+        ...     steps=2, signals=["performance"],
+        ... )
+        >>> sorted(path.name for path in report.parent.glob("*seed0"))
+        ['optimiser=fast-seed0', 'optimiser=slow-seed0']
+    """
+    axes = {axis: _labelled(axis, values) for axis, values in (grid or {}).items()}
+    known = [field.name for field in dataclasses.fields(Arguments) if field.name != "seed"]
+    for name in (*axes, *options):
+        require(name != "seed", "Give the sweep `seeds`, not `seed`.")
+        if name not in known:
+            raise unknown("argument of train", name, known)
+    require("steps" in axes.keys() | options.keys(), "Give the sweep `steps`.")
+    seeds = [whole("a seed", seed) for seed in as_list("seeds", seeds)]
+    require(seeds, "Give the sweep at least one seed.")
+
+    def point(folder: RunFolder, choice: sweeping.Choice, seed: int) -> sweeping.Point:
+        chosen = {axis: axes[axis][label] for axis, label in choice.items()}
+        given = Arguments(**{"model": model, "task": task, **options, **chosen}, seed=seed)
+        request = {
+            "steps": whole("steps", given.steps),
+            "signals": given.signals and [s for s in given.signals if isinstance(s, str)],
+            "settings": {name: repr(value) for name, value in (given.settings or {}).items()},
+        }
+        return sweeping.Point(
+            folder, request, lambda: preparing.for_training(folder, given, choice)
+        )
+
+    path, labels = RunFolder.at(out).path, {axis: list(values) for axis, values in axes.items()}
+    groups = sweeping.grid_points(path, labels, seeds, point)
+    report, failures = sweeping.run_sweep(path, groups, shard, pipeline.lanes(together), Host())
+    for name, error in failures.items():
+        others = f" So did {', '.join(list(failures)[1:])}." * (len(failures) > 1)
+        raise TraceError(f"The run {name} failed: {error}{others}") from error
+    return report
+
+
+def batches(task: Task, *, batch_size: int = 128, seed: int = 0) -> Iterator[Batch]:
+    """The batches that `train` takes, from step 0 on and without end.
+
+    Each epoch shows every training example once, in a new order, so its last batch may be short.
+
+    Args:
+        task: as given to `train`.
+        batch_size: likewise.
+        seed: likewise.
+
+    Example:
+        >>> import itertools, numpy as np, trace_data, trace_experiments
+        >>> split = trace_data.Split(np.ones((10, 3)), np.zeros(10, int))
+        >>> task = trace_data.Task({"train": split, "val": split})
+        >>> stream = trace_experiments.batches(task, batch_size=4)
+        >>> [len(batch.inputs) for batch in itertools.islice(stream, 4)]
+        [4, 4, 2, 4]
+    """
+    schedule = Schedule(seed=whole("seed", seed), batch_size=whole("batch_size", batch_size))
+    layout = make_layout(task.splits["train"], packed=False)
+    size = min(schedule.batch_size, len(layout))
+    whole_batch = sampling.Capacity(chunks=1, rows=size, slots=size * layout.row_length)
+
+    def batch_at(step: int) -> Batch:
+        plans, _ = sampling.plan_steps(
+            layout, size, schedule.seed, range(step, step + 1), whole_batch
+        )
+        plan = trees.take(plans, (0, 0))
+        return trees.take(layout.gather(layout.table, plan), plan.cells[:, 0] >= 0)
+
+    return map(batch_at, itertools.count())

@@ -1,0 +1,219 @@
+"""Whether two JAX functions compute the same thing, told from a record that a file can hold.
+
+A function here returns named parts, such as outputs and a gradient. Each part gets a hash of the
+operations and constants that lead to it, so names, comments and unused code do not count. A new
+JAX may spell the same function differently, so each part also gets a sample: a few numbers that
+sum up its value on made-up weights.
+"""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import math
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from trace_jax import trees
+from trace_jax.estimators import full_precision
+from trace_jax.models.dropout import mix
+from trace_jax.trees import Tree
+
+_PROJECTIONS = 4
+_TOLERANCE = 1e-4  # of a part's root mean square: above rounding, and below any real change
+_MOST_LISTED = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Computation:
+    """`toolchain` stands for the libraries that traced it. `samples` may be left for later."""
+
+    hashes: dict[str, str]
+    operations: dict[str, int] = dataclasses.field(default_factory=dict)
+    constants: list[str] = dataclasses.field(default_factory=list)
+    toolchain: str = ""
+    samples: dict[str, list[float | None]] = dataclasses.field(default_factory=dict)
+
+
+def declared(identity: str) -> Computation:
+    """For a function that names itself, and is taken at its word."""
+    return Computation({"identity": identity})
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _library_versions() -> str:
+    """Our adapters are traced with the model, so their text counts as a library's version."""
+    ours = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("[mb]*/*.py"))]
+    return _digest(ours, [importlib.metadata.version(name) for name in ("jax", "flax", "optax")])
+
+
+class _Hasher:
+    """Hashes each value of a jaxpr from its operation and the hashes of its operands."""
+
+    def __init__(self) -> None:
+        self.operations: collections.Counter[str] = collections.Counter()
+        self.constants: set[str] = set()
+
+    def constant(self, value: Any) -> str:
+        array = np.asarray(trees.without_keys(value))
+        digest = trees.digest(array)
+        self.constants.add(
+            str(array.reshape(-1).tolist() if array.ndim else array)
+            if array.size <= _MOST_LISTED
+            else f"an array {list(array.shape)} ({digest[:8]})"
+        )
+        return digest
+
+    def option(self, value: Any) -> Any:
+        """An operation's static argument, such as an axis or the body of a loop."""
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            inputs = getattr(value, "jaxpr", value).invars
+            return self.results(value, [f"{n}:{var.aval}" for n, var in enumerate(inputs)])
+        if isinstance(value, tuple | list):
+            return [self.option(item) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        # A function here is a derivative rule, which shows in the gradient's own operations.
+        if callable(value) or hasattr(value, "call_wrapped"):
+            return None
+        return re.sub(r"0x[0-9a-f]+", "", repr(value))
+
+    def results(self, program: Any, inputs: Sequence[str]) -> list[str]:
+        jaxpr = getattr(program, "jaxpr", program)
+        constants = map(self.constant, getattr(program, "consts", ()))
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(var: Any) -> str:
+            return self.constant(var.val) if isinstance(var, core.Literal) else known[var]
+
+        for equation in jaxpr.eqns:
+            name, operands = equation.primitive.name, [read(var) for var in equation.invars]
+            if name == "jit":
+                results = self.results(equation.params["jaxpr"], operands)
+            else:
+                self.operations[name] += 1
+                options = [(k, self.option(v)) for k, v in sorted(equation.params.items())]
+                step = _digest(name, operands, options)
+                results = [_digest(step, index) for index in range(len(equation.outvars))]
+            known.update(zip(equation.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+
+def _noise(size: int, seed: int) -> jax.Array:
+    """[size] in [-1, 1), from integer arithmetic, so the same under every JAX."""
+    bits = mix(jnp.arange(size, dtype=jnp.uint32) + jnp.uint32(seed))
+    return (bits >> 8).astype(jnp.float32) / 2**23 - 1
+
+
+def _made_up(like: Tree) -> Tree:
+    """Weights of an ordinary scale. Vectors are positive, since some are variances."""
+
+    def leaf(name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        noise = _noise(math.prod(shape), zlib.crc32(name.encode())).reshape(shape)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            return jnp.ones(shape, dtype)
+        fan_in = max(1, math.prod(shape[:-1]))
+        return (noise * fan_in**-0.5 if len(shape) > 1 else 0.3 + 0.2 * noise).astype(dtype)
+
+    leaves = trees.named_leaves(like).items()
+    return trees.with_leaves(like, {name: leaf(name, x.shape, x.dtype) for name, x in leaves})
+
+
+def _summary(part: Tree) -> jax.Array:
+    """The root mean square, and then projections of about that size."""
+    leaves = [jnp.ravel(x).real.astype(jnp.float32) for x in jax.tree.leaves(part)]
+    flat = jnp.concatenate([*leaves, jnp.zeros(1)])
+    along = [flat @ _noise(flat.size, 2**24 * seed) for seed in range(_PROJECTIONS)]
+    return jnp.stack([jnp.linalg.norm(flat), *along]) / flat.size**0.5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """`function(weights, data)` gives trees by name. `like` has the shapes of the weights."""
+
+    function: Callable[[Tree, Tree], Mapping[str, Tree]]
+    like: Tree
+    data: Tree = None
+
+    @functools.cached_property
+    def traced(self) -> Computation:
+        """Without samples, so nothing is compiled."""
+        arguments = trees.shapes(self.like), self.data
+        jaxpr, shapes = jax.make_jaxpr(self.function, return_shape=True)(*arguments)
+        inputs = [f"{n}:{x}" for n, x in trees.named_leaves(trees.shapes(arguments)).items()]
+        hasher = _Hasher()
+        results = jax.tree.unflatten(jax.tree.structure(shapes), hasher.results(jaxpr, inputs))
+        return Computation(
+            {name: _digest(jax.tree.leaves(part)) for name, part in results.items()},
+            dict(hasher.operations),
+            sorted(hasher.constants),
+            _digest(_library_versions(), jax.default_backend()),
+        )
+
+    @functools.cached_property
+    def sampled(self) -> Computation:
+        like = trees.shapes(self.like)
+
+        @jax.jit
+        @full_precision
+        def sample(data: Tree) -> dict[str, jax.Array]:
+            parts = self.function(_made_up(like), data)
+            return {name: _summary(trees.without_keys(part)) for name, part in parts.items()}
+
+        samples = {
+            name: [x if math.isfinite(x) else None for x in numbers.tolist()]
+            for name, numbers in sample(self.data).items()
+        }
+        return dataclasses.replace(self.traced, samples=samples)
+
+
+def _samples_agree(old: Computation, new: Computation, part: str) -> bool:
+    before, after = (np.array(c.samples.get(part, [None]), float) for c in (old, new))
+    return bool(np.all(np.abs(before - after) <= _TOLERANCE * before[0]))
+
+
+def changed_parts(old: Computation, new: Computation, *, strict: bool = False) -> list[str]:
+    """Of the parts that both have. Equal samples excuse other operations after an upgrade.
+
+    Unless `strict`, they also excuse a rewrite that keeps every constant. A changed constant is
+    never excused then: the sample may not reach it, as with the weight of a rare class.
+    """
+    shared = [part for part in old.hashes if part in new.hashes]
+    excusable = old.toolchain != new.toolchain or (not strict and old.constants == new.constants)
+    if not shared:
+        return ["identity"]
+    return [
+        part
+        for part in shared
+        if old.hashes[part] != new.hashes[part]
+        and not (excusable and _samples_agree(old, new, part))
+    ]
+
+
+def describe_change(old: Computation, new: Computation, parts: Sequence[str]) -> str:
+    """Such as `its update differs (constant -0.1 is gone; constant -0.2 is new)`."""
+    if "identity" in parts:
+        before, after = (c.hashes.get("identity", "not given") for c in (old, new))
+        return f"its identity was {before!r} and is {after!r}"
+    details = []
+    for kind, first, second in (
+        ("operation", old.operations.keys(), new.operations.keys()),
+        ("constant", set(old.constants), set(new.constants)),
+    ):
+        for verdict, names in (("gone", first - second), ("new", second - first)):
+            if names and old.toolchain == new.toolchain:
+                details.append(f"{kind}s {verdict}: {', '.join(sorted(names)[:_MOST_LISTED])}")
+    return f"it differs in its {', '.join(parts)}" + (f" ({'; '.join(details)})" * bool(details))

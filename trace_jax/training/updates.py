@@ -1,0 +1,136 @@
+"""One update by any optax transformation, with some leaves frozen."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from trace_jax import trees
+from trace_jax.errors import TraceError, require
+from trace_jax.models.groups import leaves_of_layer
+from trace_jax.models.model import Model, Variables
+from trace_jax.trees import Tree
+
+_EXAMPLE = "such as optax.sgd(0.1, momentum=0.9)"
+
+
+class TrainState(NamedTuple):
+    """Everything that a step reads: with the seed, it fixes the rest of the run."""
+
+    step: Any
+    variables: Variables
+    optimiser_state: Tree
+
+
+def trainable_mask(model: Model, params: Tree, frozen: Sequence[str]) -> Tree:
+    """A boolean for each leaf. It is an argument of the compiled step, so forks share one."""
+    fixed = {leaf for layer in frozen for leaf in leaves_of_layer(model.groups, params, layer)}
+    flags = {leaf: np.bool_(leaf not in fixed) for leaf in trees.named_leaves(params)}
+    return trees.with_leaves(params, flags)
+
+
+def _stand_in_loss(params: Tree) -> jax.Array:
+    return sum(jnp.sum(jnp.abs(leaf).astype(jnp.float32) ** 2) for leaf in jax.tree.leaves(params))
+
+
+class Updater:
+    """An optax transformation whose state is plain arrays of fixed types, fit to loop and to save.
+
+    Nothing here depends on what the state holds. `params` gives the shapes.
+    """
+
+    def __init__(self, optimiser: Any, params: Tree) -> None:
+        require(
+            callable(getattr(optimiser, "init", None))
+            and callable(getattr(optimiser, "update", None)),
+            f"The optimiser is {optimiser!r:.60}. Give an optax transformation, {_EXAMPLE}.",
+        )
+        self._optimiser = optax.with_extra_args_support(optimiser)
+        try:
+            # An update may widen a type, as when a state starts as the integer 0.
+            self._like = jax.eval_shape(
+                lambda p: self._trial(self._optimiser.init(p), p, p)[1], trees.shapes(params)
+            )
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            cause = str(error).partition("\n")[0][:300]
+            raise TraceError(
+                f"The optimiser cannot update this model ({type(error).__name__}: {cause}). It is "
+                "given the tree under 'params', its gradient, and the extra arguments value, grad "
+                "and value_fn. Match its masks and labels to that tree."
+            ) from error
+
+    def _trial(self, state: Tree, params: Tree, gradients: Tree) -> tuple[Tree, Tree]:
+        extra = {"value": _stand_in_loss(params), "grad": gradients, "value_fn": _stand_in_loss}
+        return self._optimiser.update(gradients, state, params, **extra)
+
+    def _plain(self, state: Tree) -> Tree:
+        def plain(leaf: Any, like: Any) -> jax.Array:
+            return jax.random.key_data(leaf) if trees.is_key(like) else jnp.array(leaf, like.dtype)
+
+        return jax.tree.map(plain, state, self._like)
+
+    def _typed(self, state: Tree) -> Tree:
+        def typed(leaf: Any, like: Any) -> jax.Array:
+            if trees.is_key(like):
+                return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
+            return leaf
+
+        return jax.tree.map(typed, state, self._like)
+
+    def init(self, params: Tree) -> Tree:
+        return self._plain(self._optimiser.init(params))
+
+    def initial_state(self, variables: Variables) -> TrainState:
+        state = TrainState(np.int32(0), variables, jax.jit(self.init)(variables["params"]))
+        return jax.tree.map(np.asarray, state)
+
+    def trial_updates(self, params: Tree, gradients: Tree, counts: jax.Array) -> Tree:
+        """Two updates from each of `counts`, to which every counter in the state is set.
+
+        Optimisers that give the same here behave alike, early in a schedule and late.
+        """
+
+        def from_count(count: jax.Array) -> Tree:
+            def advanced(leaf: jax.Array) -> jax.Array:
+                return count if leaf.shape == () and leaf.dtype == count.dtype else leaf
+
+            state = self._typed(jax.tree.map(advanced, self.init(params)))
+            first, state = self._trial(state, params, gradients)
+            second, state = self._trial(state, params, jax.tree.map(jnp.square, gradients))
+            return first, second
+
+        return jax.lax.map(from_count, counts)
+
+    def apply(
+        self,
+        state: TrainState,
+        loss: jax.Array,
+        gradients: Tree,
+        trainable: Tree,
+        loss_at: Callable[[Tree], jax.Array],
+    ) -> TrainState:
+        """Leaves that are not `trainable` keep every bit, whatever the momentum or decay.
+
+        `loss_at(params)` is this batch's loss elsewhere, which only a line search calls.
+        """
+        params = state.variables["params"]
+
+        def where_trainable(new: Tree, old: Tree) -> Tree:
+            return jax.tree.map(jnp.where, trainable, new, old)
+
+        # A frozen layer's gradient must not use up the others' share of a clipped norm.
+        gradients = where_trainable(gradients, jax.tree.map(jnp.zeros_like, gradients))
+        change, optimiser_state = self._optimiser.update(
+            gradients,
+            self._typed(state.optimiser_state),
+            params,
+            value=loss,
+            grad=gradients,
+            value_fn=lambda tried: loss_at(where_trainable(tried, params)),
+        )
+        moved = where_trainable(optax.apply_updates(params, change), params)
+        variables = {**state.variables, "params": moved}
+        return TrainState(state.step + 1, variables, self._plain(optimiser_state))
