@@ -13,7 +13,26 @@ SPLITS = {"train": 0.8, "val": 0.1, "test": 0.1}
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Sentence:
-    """`labels` and `logprobs` have an entry for each token. None is an unknown label."""
+    """The words of one sentence, with what is known about them.
+
+    Attributes:
+        tokens: The words.
+        labels: For each annotation, such as `pos` or `roles`, one label for each word. None is an
+            unknown label.
+        split: `train`, `val` or `test`. Set it on every sentence of a corpus, or on none to have
+            `language_task` split them at random.
+        logprobs: The natural logarithm of each word's true probability given the words before it,
+            where a generator knows it. With `end_logprob`, it gives the loss of a perfect model.
+        end_logprob: The same for the sentence ending after its last word.
+        details: Facts about the whole sentence, such as its frame. They are written out with a
+            generated corpus, and do not reach the task.
+
+    Example:
+        >>> from trace_data import Sentence
+        >>> sentence = Sentence(["dogs", "bark"], {"pos": ["NOUN", None]}, split="train")
+        >>> list(zip(sentence.tokens, sentence.labels["pos"]))
+        [('dogs', 'NOUN'), ('bark', None)]
+    """
 
     tokens: Sequence[str]
     labels: Mapping[str, Sequence[str | None]] = dataclasses.field(default_factory=dict)

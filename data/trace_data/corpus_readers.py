@@ -177,5 +177,33 @@ def corpus_of(document: Document) -> list[Sentence]:
 
 
 def read_corpus(path: str | Path) -> list[Sentence]:
-    """From plain text, JSON Lines, JSON or CoNLL-U, gzipped or not."""
+    """Read the sentences of a plain text, JSON Lines, JSON or CoNLL-U file.
+
+    The format is told from the file's extension and from how its text opens:
+
+    - Plain text has a sentence on each line, split at white space, and no labels.
+    - JSON Lines has an object on each line, with a `tokens` list or a `text` string, and perhaps
+      `split`, `logprobs` and `end_logprob`. Every other list holds a label for each word.
+    - JSON is a list of such objects, or a corpus in a format that ABSynth's authors publish.
+    - CoNLL-U gives the labels `upos` and `deprel`. Multiword ranges and empty nodes are not words.
+
+    Args:
+        path: The file, in UTF-8, -16 or -32, gzipped or not, of up to 512 MiB once decompressed.
+
+    Returns:
+        A `Sentence` for each of the file's, in order, with its text in Unicode's composed form
+        (NFC). `split` is empty unless the file gives it.
+
+    Raises:
+        DataError: If the file cannot be read, is malformed or holds no sentence, or if only some of
+            its sentences have a `split`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from trace_data import read_corpus
+        >>> _ = Path("pets.jsonl").write_text('{"text": "dogs bark", "pos": ["NOUN", null]}')
+        >>> (sentence,) = read_corpus("pets.jsonl")
+        >>> sentence.tokens, sentence.labels
+        (['dogs', 'bark'], {'pos': ['NOUN', None]})
+    """
     return corpus_of(read_document(path))

@@ -2,7 +2,11 @@
 
 
 class DataError(ValueError):
-    """A file or task that cannot be used. The message names the place, the cause and the remedy."""
+    """A file or task that cannot be used.
+
+    The message is meant for the user. It gives the cause and, for a fault in a file, the file's
+    name and usually the line.
+    """
 
 
 def require(condition: object, message: str) -> None:

@@ -114,7 +114,45 @@ def language_task(
     seed: int = 0,
     name: str = "corpus",
 ) -> Task:
-    """Longer sentences are cut into pieces. The vocabulary is the commonest training words."""
+    """Turn sentences into a task: predict the next word, or write out the sentence's frame.
+
+    Ids 0 to 4 are padding, the unknown word, START, END and SEPARATOR. The words follow from the
+    commonest down, and then, for the frame objective, the roles.
+
+    Args:
+        sentences: The corpus. If the first sentence has no `split`, all are split 80/10/10 at
+            random, with all copies of one in the same split.
+        objective: `next_token` reads `START words END` and scores everything after START. `frame`
+            reads `words SEPARATOR role word role word ... END` and scores everything after
+            SEPARATOR. It needs `roles` labels, and leaves out of the frame the words whose role is
+            unknown, ACTION, RELATION, CONNECTOR, MODIFIER or OTHER.
+        max_words: Longer sentences are cut into pieces of at most this many words; up to 2,048. A
+            larger value keeps more context, but a split is padded to its longest example.
+        max_vocabulary: How many of the commonest training words get an id. The rest are read as
+            the unknown word. A larger value loses less text, and needs a larger embedding and head.
+        seed: Decides the random split. It is not used if the sentences have theirs.
+        name: What to call the corpus. The task's name is this, then the objective.
+
+    Returns:
+        A `Task` whose annotations are the sentences' labels, except `tiers` and any annotation with
+        over 256 distinct labels. Its `notes` say what was cut or left out. Its splits have
+        `logprobs` if the objective is `next_token`, every sentence has them, none was cut and every
+        training word has an id.
+
+    Raises:
+        DataError: If `objective` or `max_words` is not allowed, if `train` or `val` would be empty,
+            or if the frame objective finds no roles.
+
+    Example:
+        >>> from trace_data import Sentence, language_task
+        >>> train = Sentence(["dogs", "bark"], split="train")
+        >>> val = Sentence(["cats", "bark"], split="val")
+        >>> task = language_task([train, val])
+        >>> task.splits["train"].inputs.tolist(), task.splits["train"].targets.tolist()
+        ([[2, 5, 6]], [[5, 6, 3]])
+        >>> task.splits["val"].inputs.tolist()  # "cats" is not a training word
+        [[2, 1, 6]]
+    """
     require(objective in OBJECTIVES, f"Unknown objective {objective!r}. Choose from {OBJECTIVES}.")
     require(1 <= max_words <= MAX_WORDS, f"max_words is {max_words}; give 1 to {MAX_WORDS}.")
     notes = []

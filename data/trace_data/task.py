@@ -17,19 +17,40 @@ EXACT = "C"  # the candidate set that holds only the target
 class Split:
     """Examples with a prediction at each position (weights [N, T]) or one each (weights [N]).
 
+    N counts the examples and T the positions, of which there may be 8,192. Inputs and targets of 64
+    bits are narrowed to 32, as JAX will hold them.
+
     Attributes:
         inputs: [N, T] token ids, [N, T, F] feature ids, or any [N, ...] that the model reads.
-        targets: what the model's criterion compares with its outputs.
-        weights: each prediction's weight in the loss. By default 1 for every integer target.
-        annotations: for probes, a label id for each input position, or -1; shaped like weights.
-        target_annotations: the same for each target, to break accuracy down by.
-        candidates: sets of classes [S, K] by name, padded with -1: a row for each prediction that
-            has a weight, in order. Events are defined on them.
-        lengths: [N] real positions of each example, where the rest is padding.
-        branches: in place of `lengths`: -1 for padding, 0 for the trunk, then 1, 2, ... for
-            continuations that see the trunk but not each other.
-        exchangeable: (count, length) of the blocks at the start that training reorders.
-        logprobs: each target's true log-probability, where a generator knows it.
+        targets: What the model's criterion compares with its outputs. Its shape starts with that
+            of `weights`.
+        weights: Each prediction's weight in the loss; one with weight 0 is not scored. By default 1
+            for each integer target, or for each example of other targets, and 0 for padding.
+        annotations: For probes: by name, a label id for each input position, or -1 for none. Each
+            is shaped like `weights`, and `Task.labels` names the ids.
+        target_annotations: The same for each target, to break accuracy down by.
+        candidates: By name, a set of classes for each scored prediction: [S, K], with the rows in
+            the order of `targets[weights > 0]` and padded with -1. An `Event` is defined on them.
+        lengths: [N], how many positions of each example are real, where the rest is padding. It is
+            a short way to give `branches`, and is not kept.
+        branches: Shaped like `weights`, for examples in which several continuations share a prefix,
+            the trunk: 0 for the trunk, 1, 2, ... for the continuations, and -1 for padding. In
+            `[0, 0, 1, 2, -1]`, the third and fourth tokens see the first two but not each other.
+        exchangeable: (count, length): each example starts with `count` blocks of `length` tokens,
+            whose order training shuffles afresh each time that it draws the example.
+        logprobs: Each target's true log-probability, where a generator knows it.
+
+    Raises:
+        DataError: If the shapes disagree, a weight is negative or not finite, every weight is 0,
+            or padding has a weight.
+
+    Example:
+        >>> import numpy as np
+        >>> from trace_data import Split
+        >>> tokens = np.array([[1, 2, 3, 4], [5, 6, 7, 0]])
+        >>> split = Split(tokens[:, :-1], tokens[:, 1:], lengths=np.array([3, 2]))
+        >>> split.weights.tolist()
+        [[1.0, 1.0, 1.0], [1.0, 1.0, 0.0]]
     """
 
     inputs: np.ndarray
@@ -116,10 +137,32 @@ def _narrowed(array: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """P(the prediction is in the candidate set `inside` | it is in the set `given`).
+    """A rate to follow over training: how often the predicted class is in a set of candidates.
 
-    `stage` asks for its completion time. `by` names a target annotation to break it down by, and
-    events with the same `figure` are drawn together.
+        P(prediction in `inside` | prediction in `given`)
+
+    The `events` signal measures it on the `val` split. The sets are named in `Split.candidates`,
+    except for `C`, which is always there and holds only the target.
+
+    Attributes:
+        name: The name of the metric, such as `B|A`.
+        inside: The candidate set that counts as a hit.
+        given: Only predictions in this candidate set are counted. Left empty, all are.
+        stage: Whether the event is a stage of learning, whose completion time is to be reported.
+            For a stage, `inside` must lie within `given`.
+        by: A target annotation. The rate is then measured for each of its labels separately.
+        figure: The title of the event's figure. Events with the same title are drawn together.
+
+    Example:
+        Where the prediction has the right parity, how often is it exactly right?
+
+        >>> import numpy as np
+        >>> from trace_data import Event, Split, Task
+        >>> digits = np.arange(4)
+        >>> split = Split(digits[:, None], digits, candidates={"parity": [[0, 2], [1, 3]] * 2})
+        >>> exact = Event("exact|parity", inside="C", given="parity", stage=True)
+        >>> Task({"train": split, "val": split}, events=[exact]).events[0].name
+        'exact|parity'
     """
 
     name: str
@@ -132,9 +175,23 @@ class Event:
 
 
 def nested_events(*sets: str) -> tuple[Event, ...]:
-    """The chain rule over ever smaller candidate sets, ending at the target, which is `C`.
+    """Factorise the accuracy by the chain rule over ever smaller candidate sets.
 
-    `nested_events("A", "B")` gives the stages A, B|A and C|AB, and their product C.
+    If A contains B, and B contains the set C that holds only the target, then
+
+        P(C) = P(A) P(B | A) P(C | A, B).
+
+    Args:
+        *sets: Names from `Split.candidates`, from the largest set to the smallest. Each must
+            contain the next, and the last must contain the target. `Task` checks that.
+
+    Returns:
+        An `Event` for each factor, marked as a stage, and then one for their product, `C`.
+
+    Example:
+        >>> from trace_data import nested_events
+        >>> [(event.name, event.stage) for event in nested_events("A", "B")]
+        [('A', True), ('B|A', True), ('C|AB', True), ('C', False)]
     """
     chain = (*sets, EXACT)
     stages = [Event(chain[0], chain[0], stage=True)]
@@ -145,10 +202,33 @@ def nested_events(*sets: str) -> tuple[Event, ...]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
-    """Splits `train` and `val`, and perhaps others, with the names of their labels.
+    """The data that a model is trained and measured on, with its ground truth.
 
-    `vocabulary` and `classes` count the input ids and the output classes; left at 0, they are read
-    from the arrays. `notes` tell the report's reader what was done to the data.
+    Attributes:
+        splits: A `Split` for `train`, one for `val`, and perhaps others.
+        name: What the report calls the task.
+        labels: For each annotation of the splits, the names of its label ids, in order.
+        events: The rates that the `events` signal measures on `val`; see `nested_events`.
+        vocabulary: The number of input ids. Left at 0, it is one more than the largest in any
+            split, or stays 0 if the inputs are not integers.
+        classes: The number of output classes. Left at 0, it is read from the targets likewise.
+        notes: Sentences that tell the report's reader what was done to the data.
+
+    Raises:
+        DataError: If `train` or `val` is missing, an id is out of range or has no name, or an event
+            needs a set or an annotation that `val` lacks, or the sets of a stage do not nest.
+
+    Example:
+        Addition modulo 5, with one prediction for each pair of numbers:
+
+        >>> import numpy as np
+        >>> from trace_data import Split, Task
+        >>> pairs = np.array([(a, b) for a in range(5) for b in range(5)])
+        >>> sums = pairs.sum(1) % 5
+        >>> train, val = Split(pairs[:20], sums[:20]), Split(pairs[20:], sums[20:])
+        >>> task = Task({"train": train, "val": val}, name="addition")
+        >>> task.vocabulary, task.classes
+        (5, 5)
     """
 
     splits: Mapping[str, Split]

@@ -44,7 +44,33 @@ class Packed(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`targets` and `weights` line up with a model's outputs, and `real` with its hidden states."""
+    """Examples as a model reads them, padded to a fixed shape.
+
+    Padding holds real-looking values, so weight anything computed from the outputs by `weights`,
+    and mask anything computed from the hidden states by `real`.
+
+    Attributes:
+        inputs: What the model's `apply` reads: the inputs of B examples, [B, ...]. The built-in
+            transformer instead gets a record of arrays with several examples packed into each row.
+        targets: What the model's criterion compares with its outputs.
+        weights: Each prediction's weight in the loss: [B, T] with one at each position, [B] with
+            one for each example, or flat where examples are packed. It is 0 for padding.
+        real: Booleans that line up with the hidden states, and are False for padding. A position
+            can be real and have no weight, as in a prompt that is read but not scored.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from trace_jax import Batch
+        >>> batch = Batch(
+        ...     inputs=jnp.array([[5, 6, 0]]),
+        ...     targets=jnp.array([[6, 7, 0]]),
+        ...     weights=jnp.array([[1.0, 1.0, 0.0]]),
+        ...     real=jnp.array([[True, True, False]]),
+        ... )
+        >>> predicted = jnp.array([[6, 9, 0]])
+        >>> float(jnp.average(predicted == batch.targets, weights=batch.weights))
+        0.5
+    """
 
     inputs: Any
     targets: jax.Array

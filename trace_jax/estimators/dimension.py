@@ -40,9 +40,36 @@ def _two_nn(points: jax.Array) -> Dimension:
 
 
 def two_nn(points: Any) -> Dimension:
-    """N / sum(log(r2 / r1)) over the distinct rows of `points` [N, D] (Facco et al. 2017).
+    """Estimate the intrinsic dimension of points by TwoNN (Facco et al. 2017).
 
-    This is the maximum-likelihood form, and the standard error is its asymptotic one, d / sqrt(N).
+    With r1 and r2 the distances from a point to its two nearest neighbours, the maximum-likelihood
+    estimate over the N distinct points is
+
+        d = N / sum(log(r2 / r1)).
+
+    It describes the scale of the nearest neighbours, so noise at that scale counts as dimensions.
+
+    Args:
+        points: [N, D], or [N] for points on a line. Neighbours are found exactly, so the time grows
+            with N^2, and the memory with N.
+
+    Returns:
+        A named tuple of `value`, its asymptotic `stderr`, d / sqrt(N), and `duplicates`, the number
+        of rows left out because they repeat another. `value` is NaN with fewer than 3 distinct
+        points, if a coordinate is not finite, or if r1 = r2 for every point.
+
+    Raises:
+        TraceError: If `points` has no rows, or is not a vector or a matrix.
+
+    Example:
+        A plane within ten dimensions:
+
+        >>> import numpy as np
+        >>> from trace_jax import two_nn
+        >>> rng = np.random.default_rng(0)
+        >>> found = two_nn(rng.random((500, 2)) @ rng.standard_normal((2, 10)))
+        >>> round(float(found.value)), int(found.duplicates)
+        (2, 0)
     """
     return _two_nn(as_points(points))
 

@@ -24,10 +24,37 @@ def _checked(loss: Loss, params: Tree, check: bool) -> Tree:
 
 @full_precision
 def hvp(loss: Loss, params: Tree, vector: Tree, *, check: bool = True) -> Tree:
-    """H v = d/dt grad loss(params + t v) at t = 0, by forward over reverse differentiation.
+    """Multiply a vector by the Hessian of a loss, exactly and without forming the Hessian.
 
-    Outside `jit`, `check` first refuses a loss that is random or hides its second derivative.
-    That costs a few gradients, so turn it off in a loop.
+        H v = d/dt grad loss(params + t v) at t = 0
+
+    This is forward-mode over reverse-mode differentiation, at the cost of a few gradients.
+
+    Args:
+        loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout
+            off.
+        params: Where to take the Hessian: an array, or any pytree of them. Leaves are promoted to
+            at least float32.
+        vector: The direction v, with the structure and shapes of `params`.
+        check: Whether to test first that `loss` is deterministic and that one product agrees with
+            finite differences, which catches a `custom_vjp` rule that hides the second derivative.
+            That costs a compilation and a few products, so turn it off in a loop. Under `jit` there
+            are no values to test, and it is skipped.
+
+    Returns:
+        H v, with the structure and shapes of `params`.
+
+    Raises:
+        TraceError: If `check` finds that the loss is not a finite scalar, changes from call to
+            call, or has a wrong second derivative or none.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from trace_jax import hvp
+        >>> def loss(params):
+        ...     return jnp.sum(params["w"] ** 3)  # the Hessian is diag(6 w)
+        >>> hvp(loss, {"w": jnp.array([1.0, 2.0])}, {"w": jnp.ones(2)})["w"].tolist()
+        [6.0, 12.0]
     """
     params = _checked(loss, params, check)
     vector = jax.tree.map(lambda v, p: jnp.asarray(v, p.dtype), vector, params)
@@ -52,10 +79,47 @@ def top_eigenvalues(
     max_iterations: int = 300,
     check: bool = True,
 ) -> Eigenpairs:
-    """The Hessian's `k` eigenvalues of largest magnitude, signed, with their residuals.
+    """Find the Hessian's `k` eigenvalues of largest magnitude, by thick-restart Lanczos.
 
-    `converged` is False if `max_iterations` products did not bring every residual below
-    `tolerance` times its eigenvalue. Vectors are flat, in `ravel_pytree` order.
+    A value and its unit vector v are accepted once their residual is small:
+
+        |H v - value * v| <= tolerance * max(|value|, |largest value| / 100).
+
+    Some eigenvalue of H lies within that residual of the value. A search from a fresh start then
+    looks for anything larger that was missed, so a repeated eigenvalue is found as often as it
+    occurs.
+
+    Args:
+        loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout
+            off.
+        params: Where to take the Hessian: an array, or any pytree of them. Leaves are promoted to
+            at least float32.
+        k: How many eigenvalues, from 1 to the number of parameters P. More need more products, and
+            the search keeps about 2 k + 8 vectors of size P, twice over at a restart.
+        key: The random key for the starting vectors.
+        tolerance: The relative residual to reach. A smaller one needs more products.
+        max_iterations: The most Hessian-vector products to spend. It bounds the time, and if it is
+            too low the result is marked as not converged.
+        check: Whether to test `loss` first, as `hvp` does. That costs a compilation and a few
+            products, so turn it off for a loss that has passed.
+
+    Returns:
+        A named tuple of `values` [k], signed and by falling magnitude; their `residuals` [k];
+        `converged`, which is False if the products ran out or a value is not finite; `vectors`
+        [k, P], flat in the order of `jax.flatten_util.ravel_pytree`; and the number of `products`.
+
+    Raises:
+        TraceError: If `k` or `max_iterations` is out of range, or `check` refuses the loss.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from trace_jax import top_eigenvalues
+        >>> def loss(w):
+        ...     return 0.5 * jnp.sum(jnp.array([1.0, -5.0, 3.0, 0.5]) * w**2)
+        >>> found = top_eigenvalues(loss, jnp.ones(4), k=2, key=jax.random.key(0))
+        >>> [round(value, 2) for value in found.values.tolist()], bool(found.converged)
+        ([-5.0, 3.0], True)
     """
 
     def solve(params: Tree) -> Eigenpairs:
@@ -102,7 +166,38 @@ def hutchinson(
 def hessian_trace(
     loss: Loss, params: Tree, *, key: jax.Array, samples: int = 128, check: bool = True
 ) -> Estimate:
-    """The whole Hessian's trace from a fixed number of products, with its standard error."""
+    """Estimate the trace of the Hessian, the sum of all its eigenvalues, by Hutchinson's method.
+
+        tr(H) = E[z' H z], where each entry of z is +1 or -1 at random
+
+    Args:
+        loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout
+            off.
+        params: Where to take the Hessian: an array, or any pytree of them. Leaves are promoted to
+            at least float32.
+        key: The random key for the signs.
+        samples: How many z to draw, at least 2. Each costs one Hessian-vector product, and the
+            error falls as 1 / sqrt(samples). With no more parameters than this, the diagonal is
+            summed exactly instead.
+        check: Whether to test `loss` first, as `hvp` does. That costs a compilation and a few
+            products, so turn it off for a loss that has passed.
+
+    Returns:
+        A named tuple of the unbiased `value` and its `stderr`, which is 0 where the sum is exact.
+
+    Raises:
+        TraceError: If `samples` is under 2, or `check` refuses the loss.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from trace_jax import hessian_trace
+        >>> def loss(w):
+        ...     return jnp.sum(w**2) + jnp.sum(w[1:] * w[:-1])  # 2 all along the diagonal
+        >>> found = hessian_trace(loss, jnp.ones(500), key=jax.random.key(0))
+        >>> bool(abs(found.value - 1000) < 4 * found.stderr < 20)
+        True
+    """
 
     def solve(params: Tree) -> Estimate:
         gradient, matvec = linearised(loss, params)

@@ -109,7 +109,48 @@ def mutual_information(
     width: int = 128,
     learning_rate: float = 1e-3,
 ) -> Information:
-    """I(x; z) from paired rows `x` [N, D] and `z` [N, E], whatever the units of their columns."""
+    """Estimate a lower bound on the mutual information of paired rows, by MINE.
+
+    A small network T, the critic, is fitted to the Donsker-Varadhan bound
+
+        I(x; z) >= E[T(x, z)] - log E[exp T(x, z')], where z' is drawn independently of x.
+
+    It is fitted on 60% of the rows. Its stopping point and scale are chosen on 15%, and the bound
+    is reported on the last 25%, so memorising pairs cannot raise it. Each column is standardised
+    first, so its units do not matter.
+
+    Args:
+        x: [N, D], or [N] for one feature. N must be at least 20.
+        z: [N, E] or [N], whose rows are paired with those of `x`.
+        key: The random key for the splits, the critics and their batches.
+        restarts: How many critics to average over, each with its own split. The time grows in
+            proportion. A standard error needs at least 2, and is NaN with 1.
+        steps: Adam steps for each critic, rounded up to a multiple of 5. Too few leave the bound
+            loose. The critic is kept at the best of 5 evenly spaced stopping points.
+        batch_size: Rows in a step, drawn with replacement. More give a steadier, dearer gradient.
+        width: Units in each of the critic's two hidden layers. A wider one can fit a more
+            intricate dependence, but costs more and overfits sooner.
+        learning_rate: Adam's. A higher one needs fewer steps, and is less stable.
+
+    Returns:
+        A named tuple of `value`, in nats; `stderr`, over the restarts, which share the same rows;
+        `ceiling`, log(N // 4), the most that the scored rows can show; and `at_ceiling`, whether
+        `value` is within a nat of that, where the truth may be any amount higher.
+
+    Raises:
+        TraceError: If the two differ in their number of rows, or have fewer than 20.
+
+    Example:
+        A Gaussian plus as much independent noise shares log(2) / 2 = 0.35 nats with it:
+
+        >>> import jax
+        >>> import numpy as np
+        >>> from trace_jax import mutual_information
+        >>> x, noise = np.random.default_rng(0).standard_normal((2, 2000))
+        >>> found = mutual_information(x, x + noise, key=jax.random.key(0), width=32)
+        >>> 0.25 < float(found.value) < 0.45, bool(found.at_ceiling)
+        (True, False)
+    """
     x, z = _standardised(as_points(x)), _standardised(as_points(z))
     require(
         len(x) == len(z) >= MIN_ROWS,

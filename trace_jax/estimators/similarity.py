@@ -36,10 +36,34 @@ def _hsic(x: jax.Array, y: jax.Array) -> jax.Array:
 
 @full_precision
 def cka(x: Any, y: Any) -> jax.Array:
-    """Debiased linear CKA of `x` [N, D] and `y` [N, E], whose rows are the same N examples.
+    """Measure how alike two representations of the same examples are, by debiased linear CKA.
 
-    It is 1 for features that differ by a rotation and a scale, about 0 (perhaps just below) for
-    independent ones at any width, and NaN for constant ones.
+        CKA(x, y) = HSIC(x, y) / sqrt(HSIC(x, x) HSIC(y, y))
+
+    HSIC is the unbiased estimator of Song et al. (2012). With K = x x' and L = y y', both with their
+    diagonals set to 0, it is proportional to
+
+        tr(K L) + sum(K) sum(L) / ((N - 1) (N - 2)) - 2 sum(K L) / (N - 2).
+
+    Args:
+        x: [N, D] features of N examples, or [N] for one feature. N must be at least 4.
+        y: [N, E] or [N], other features of the same examples in the same order.
+
+    Returns:
+        A scalar. It is 1 for features that differ by a rotation, a shift and one overall scale,
+        about 0 (perhaps just below) for independent ones at any width, and NaN for constant ones.
+
+    Raises:
+        TraceError: If the two differ in their number of rows, or have fewer than 4.
+
+    Example:
+        >>> import numpy as np
+        >>> from trace_jax import cka
+        >>> x, unrelated = np.random.default_rng(0).standard_normal((2, 200, 8))
+        >>> round(float(cka(x, 3 * x[:, ::-1] + 1)), 3)
+        1.0
+        >>> abs(float(cka(x, unrelated))) < 0.05
+        True
     """
     x, y = _standardised(as_points(x)), _standardised(as_points(y))
     require(

@@ -150,9 +150,37 @@ def _extent(y: np.ndarray, start: int, stop: int, left: int, right: int) -> tupl
 def change_points(
     steps: Sequence[int] | np.ndarray, values: Sequence[float] | np.ndarray
 ) -> list[ChangePoint]:
-    """The transitions of a series, in order. About 5% of series of pure noise get one.
+    """Find the transitions of a series: stretches where it moves faster than on either side.
 
-    Values that are not finite are left out. A transition needs 3 points on each side of it.
+    A line is fitted on each side of every candidate stretch. With `rise` the difference of the two
+    sides' means and `run` the distance between their centres, the stretch scores
+
+        sign(rise) * (rise - slope * run) / standard error
+
+    with the slope of whichever side explains more, so a steady trend is not a transition. The
+    score must pass a threshold that about 5% of series of pure noise pass, and the unexplained
+    jump must be at least 5% of the series' range.
+
+    Args:
+        steps: Strictly rising steps, evenly spaced or not. The threshold is simulated for each new
+            set of steps, so the first series on them takes longest.
+        values: One for each step. Those that are not finite are left out. A transition needs 3
+            points on each side of it.
+
+    Returns:
+        A named tuple for each transition, in order. The change lies in the steps (`before`,
+        `after`], `size` is the value at `after` less that at `before`, and `score` is in standard
+        errors. The list is empty for a constant series, or one with fewer than 6 finite values.
+
+    Raises:
+        TraceError: If the steps do not rise, or there is not one value for each.
+
+    Example:
+        >>> from trace_analysis import change_points
+        >>> steps = range(0, 200, 10)
+        >>> (drop,) = change_points(steps, [2.0 if step <= 100 else 0.5 for step in steps])
+        >>> drop.before, drop.after, drop.size
+        (100, 110, -1.5)
     """
     grid, y = np.asarray(steps), np.asarray(values, float)
     require(

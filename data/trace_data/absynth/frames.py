@@ -36,11 +36,33 @@ def _slots(text: str) -> tuple[Slot, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """An event: a subject noun with the role `subject`, a verb of category `verb`, then `core`.
+    """A kind of event that ABSynth writes sentences about, such as motion or transfer.
 
-    `core` and `extension` are slots written `POS:ROLE:tier` with spaces between. The extension
-    appears in some sentences of medium complexity. Frames with one verb category divide its words
-    among them, so a verb always tells its frame.
+    A bare sentence is a subject noun, a verb, then the slots of `core`. A slot is a place for one
+    word, written `POS:ROLE:tier`: a category of the lexicon, the role that the word is labelled
+    with, and how hard the word is to predict from the one before it. The tiers are `low` (0.5 to
+    1.5 bits of entropy), `medium` (1.5 to 3) and `high` (3 to 4.5).
+
+    Attributes:
+        name: What the frame is called. The frames of one corpus need distinct names.
+        verb: The verb's category, such as `MOTION_VERB`. Frames with the same category divide its
+            words among them, so a verb always tells its frame, and more frames leave each fewer.
+        subject: The role of the subject noun, such as `AGENT`.
+        core: The slots that always follow the verb, with spaces between.
+        extension: More slots, which follow the core in some sentences of medium complexity. The
+            core and the extension may have 8 slots between them.
+        weight: How often the frame is chosen, relative to the others. Steering towards the
+            `tier_profile` of `generate_corpus` shifts the shares.
+
+    Raises:
+        DataError: If a slot is malformed, a category is unknown or the weight is not positive.
+
+    Example:
+        >>> from trace_data import FRAMES, Frame, generate_corpus
+        >>> seeing = Frame("seeing", "COMMUNICATION_VERB", "EXPERIENCER", "NOUN:STIMULUS:high")
+        >>> corpus = generate_corpus(200, lexicon="compact", frames=[*FRAMES, seeing])
+        >>> any("STIMULUS" in sentence.labels["roles"] for sentence in corpus)
+        True
     """
 
     name: str

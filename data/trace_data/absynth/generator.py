@@ -105,7 +105,44 @@ def generate_corpus(
     tier_profile: Sequence[float] = TIER_PROFILE,
     seed: int = 0,
 ) -> list[Sentence]:
-    """An ABSynth corpus with its splits. `lexicon` is `full` (9,000 words) or `compact` (600)."""
+    """Sample an ABSynth corpus: synthetic sentences whose labels and probabilities are known.
+
+    Each sentence fills a template, which is a sequence of slots made from a `Frame`. About 55% are
+    simple (a bare clause), 35% medium (with modifiers or the frame's extension) and 10% complex
+    (with a second clause). The text does not show its template t, so a word's probability is
+
+        p(w_i | w_<i) = sum_t p(t) p(w_<=i | t) / sum_t p(t) p(w_<i | t).
+
+    Args:
+        sentences: How many to sample, at least 10. A sentence may occur more than once.
+        lexicon: `full` (9,000 words) or `compact` (600). The compact one gives a model a smaller
+            embedding and head, but has too few words in some categories for a slot of high entropy.
+        frames: The kinds of event to write about.
+        tier_profile: The target shares of words in the low, medium and high entropy tiers, which
+            should sum to 1. The choice of templates is steered towards it every 250 sentences, so a
+            small corpus, or a profile that the frames cannot supply, will miss it.
+        seed: Decides the lexicon, the sentences and the splits. Two seeds give two different
+            languages, not two samples of one.
+
+    Returns:
+        The sentences, split 80/10/10 into `train`, `val` and `test`, with all copies of one in the
+        same split. Each has the labels `pos`, `roles` and `tiers`, its `logprobs` and
+        `end_logprob`, and the details `frame` and `complexity`.
+
+    Raises:
+        DataError: If the lexicon is unknown or has too few words for a slot, if two frames share a
+            name, or if `sentences` is under 10.
+
+    Example:
+        >>> from trace_data import generate_corpus
+        >>> corpus = generate_corpus(100, lexicon="compact")
+        >>> sum(sentence.split == "train" for sentence in corpus)
+        80
+        >>> sorted(corpus[0].labels)
+        ['pos', 'roles', 'tiers']
+        >>> len(corpus[0].logprobs) == len(corpus[0].tokens)
+        True
+    """
     require(lexicon in SIZES, f"Unknown lexicon {lexicon!r}. Choose from {list(SIZES)}.")
     require(sentences >= 10, f"{sentences} sentences cannot be split 80/10/10; ask for 10 or more.")
     rng = np.random.default_rng([seed, 0])

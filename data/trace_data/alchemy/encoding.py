@@ -77,7 +77,38 @@ def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
 def alchemy_task(
     train: Episodes, val: Episodes, *, encoding: str = "features", support_order: str = "fixed"
 ) -> Task:
-    """`features` is the paper's encoding. `stones` and `transitions` have one token for each."""
+    """Turn Alchemy episodes into a task: name the stone that each query ends at, out of 108.
+
+    An example is one episode: its support, then all its queries. Each query sees the support and
+    no other query (see `Split.branches`), and is scored at its last token.
+
+    Args:
+        train: The training episodes, from `generate_episodes` or `read_episodes`.
+        val: The validation episodes, with the same numbers of hops.
+        encoding: What a token is. `features` is the paper's encoding, with a token for each feature
+            of a stone, each potion and each separator: 11 for a single hop of the support. `stones`
+            has one for each stone and potion (3), and `transitions` one for the whole transition.
+            Those two give a token several feature ids. Their shorter sequences cost less, but the
+            model no longer has to learn which features belong together.
+        support_order: `fixed` keeps each support in its order. `reshuffled` has training reorder
+            it each time that it is drawn, so that the order cannot be memorised.
+
+    Returns:
+        A `Task` with the events that factorise its accuracy, the annotation `answer_corner` and the
+        target annotation `reward`, which is that of the query's first stone. A note warns if the
+        two sets of episodes share a chemistry.
+
+    Raises:
+        DataError: If an option is unknown, or the two sets differ in their hops.
+
+    Example:
+        >>> from trace_data import alchemy_task, generate_episodes
+        >>> task = alchemy_task(*generate_episodes("withheld"))
+        >>> task.splits["val"].inputs.shape  # 16 transitions of 11 tokens, and 8 queries of 5
+        (154, 216)
+        >>> [event.name for event in task.events if event.stage]
+        ['A', 'B|A', 'C|AB']
+    """
     require(encoding in ENCODINGS, f"Unknown encoding {encoding!r}. Choose from {ENCODINGS}.")
     require(support_order in SUPPORT_ORDERS, f"support_order must be one of {SUPPORT_ORDERS}.")
     require(

@@ -53,7 +53,34 @@ def _episode(kind: str, hops: int, rng: np.random.Generator) -> tuple[np.ndarray
 
 
 def generate_episodes(kind: str, hops: int = 2, *, seed: int = 0) -> tuple[Episodes, Episodes]:
-    """Training and validation episodes, one for each chemistry, split 90/10."""
+    """Generate an Alchemy episode for each of the 1,536 chemistries, and split them 90/10.
+
+    A chemistry puts 8 stones on the corners of a cube, and three pairs of opposite potions move a
+    stone along its edges. A hop is one such move. An episode shows transitions of one chemistry,
+    the support, and its queries ask which stone some potions turn another into.
+
+    Args:
+        kind: The task. `withheld` shows the 16 single hops of two potion pairs, and asks for the 8
+            of the third. `composition` shows all 24 single hops, and asks for 48 walks of `hops`
+            hops. `decomposition` shows every walk of `hops` hops, and asks for the 24 single ones.
+        hops: The length of a walk, from 2 to 5; no walk visits a stone twice. `withheld` ignores
+            it. The support of `decomposition` grows with it, from 48 walks to 240.
+        seed: Decides the split, the order of each support, and which pair or walks are asked for.
+
+    Returns:
+        The 1,382 training and 154 validation episodes, for `alchemy_task`. They share no chemistry.
+        Each set has `stones` [episodes, 8], the stone on each corner, and `support` and `queries`
+        [episodes, transitions, hops + 2], whose rows are a start corner, potions and an end corner.
+
+    Raises:
+        DataError: If `kind` is unknown or `hops` is out of range.
+
+    Example:
+        >>> from trace_data import generate_episodes
+        >>> train, val = generate_episodes("composition", hops=3)
+        >>> len(train.stones), val.support.shape, val.queries.shape
+        (1382, (154, 24, 3), (154, 48, 5))
+    """
     require(kind in KINDS, f"Unknown Alchemy task {kind!r}. Choose from {KINDS}.")
     require(kind == "withheld" or 2 <= hops <= MAX_HOPS, f"hops is {hops}; give 2 to {MAX_HOPS}.")
     rng = np.random.default_rng([seed, 3])

@@ -136,7 +136,45 @@ def episodes_of(document: Document) -> Episodes:
 
 
 def read_episodes(path: str | Path) -> Episodes:
-    """From the JSON that the Alchemy study publishes, for `alchemy_task`."""
+    """Read episodes from the JSON that the Alchemy study publishes.
+
+    The file's `episodes` maps each name to the lists `support` and `query`, whose entries read
+    `{stone} POTION ... -> {stone}`. The paper's spellings (pink, violet, turquoise, +15) are
+    accepted beside those of its files (red, purple, CYAN, 3).
+
+    Args:
+        path: The file, in UTF-8, -16 or -32, gzipped or not, of up to 512 MiB once decompressed.
+
+    Returns:
+        The episodes, for `alchemy_task`, with the arrays that `generate_episodes` describes. Their
+        `kind` and their `hops` (of the support, and of the queries) are read from the transitions.
+
+    Raises:
+        DataError: If the file cannot be read or is malformed, if an episode's transitions do not
+            fit one cube, or if episodes differ in their numbers of transitions or hops.
+
+    Example:
+        One episode, in which the potions change the colour, the size and the roundness:
+
+        >>> import itertools, json
+        >>> from pathlib import Path
+        >>> from trace_data import read_episodes
+        >>> stone = "{{color: {}, size: {}, roundness: {}, reward: 1}}".format
+        >>> colors, sizes, shapes = ("red", "blue"), ("small", "large"), ("pointy", "round")
+        >>> support, query = [], []
+        >>> for c, s, r in itertools.product(colors, sizes, shapes):
+        ...     if c == "red":
+        ...         support.append(f"{stone(c, s, r)} GREEN -> {stone('blue', s, r)}")
+        ...     if s == "small":
+        ...         support.append(f"{stone(c, s, r)} ORANGE -> {stone(c, 'large', r)}")
+        ...     if r == "pointy":
+        ...         query.append(f"{stone(c, s, r)} CYAN -> {stone(c, s, 'round')}")
+        >>> content = {"episodes": {"first": {"support": support, "query": query}}}
+        >>> _ = Path("episodes.json").write_text(json.dumps(content))
+        >>> episodes = read_episodes("episodes.json")
+        >>> episodes.kind, episodes.support.shape
+        ('withheld', (1, 8, 3))
+    """
     return episodes_of(read_document(path))
 
 
