@@ -113,19 +113,23 @@ def _conllu_word(line: str, expected: int) -> dict[str, Any] | None:
         f"a CoNLL-U row has {_CONLLU_COLUMNS} columns between tabs, with _ for a blank one; this "
         f"has {sum(bool(column.strip()) for column in columns)} filled.",
     )
+    word_id, form, _lemma, upos, _xpos, _features, _head, deprel, _deps, _misc = columns
     try:
-        number = conllu.parser.parse_id_value(columns[0].strip())
+        number = conllu.parser.parse_id_value(word_id.strip())
     except (conllu.exceptions.ParseException, ValueError):
         number = None
     if isinstance(number, tuple):
         return None
     require(
         number == expected,
-        f"the id is {columns[0][:20]!r} where {expected} is due. Number words from 1, and leave a "
+        f"the id is {word_id[:20]!r} where {expected} is due. Number words from 1, and leave a "
         "blank line between sentences.",
     )
-    upos, relation = (conllu.parser.parse_nullable_value(columns[i].strip()) for i in (3, 7))
-    return {"form": columns[1].strip(), "upos": upos, "deprel": relation}
+    return {
+        "form": form.strip(),
+        "upos": conllu.parser.parse_nullable_value(upos.strip()),
+        "deprel": conllu.parser.parse_nullable_value(deprel.strip()),
+    }
 
 
 def _read_conllu(document: Document) -> Iterator[Sentence]:

@@ -3,6 +3,10 @@
 The host decides which cell of the data goes where (a `Plan`, integers only), and the device gathers
 the data that it already holds. A cell is a flat index into the [N, T] grid of examples by
 positions. Shapes: M chunks of R rows of L cells, S scored cells in a chunk, F features of a token.
+
+An example may have a trunk, which is a shared prefix, and branches that each continue it: an
+Alchemy support and its queries, say. A unit is what a batch draws: a whole example, or one branch
+with its own copy of the trunk. A segment is the part of a row that one unit fills.
 """
 
 import dataclasses
@@ -247,11 +251,13 @@ def fixed_batches(
 ) -> tuple[Batch, Plan]:
     """The units `chosen` [B] as a stack of M batches, and the plan that says what is where."""
     cells, segments = place(layout, chosen[None])
-    # Best fit puts like with like. Dealing the rows out evens the scored cells of the chunks.
     rows = cells.shape[1]
-    shape = split_evenly(rows, rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens))
+    most = rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens)
+    count, chunk_rows = split_evenly(rows, most)
+    # Best fit puts sequences of like length in neighbouring rows. Dealing the rows out like cards,
+    # one to each chunk in turn, gives the chunks about the same number of scored cells.
     cells, segments = (
-        into_chunks(part, shape[1], shape[0])[0].swapaxes(0, 1) for part in (cells, segments)
+        into_chunks(part, chunk_rows, count)[0].swapaxes(0, 1) for part in (cells, segments)
     )
     scored = scored_mask(layout, cells)
     plan = Plan(cells, cells, segments, readout_of(scored, max(1, scored.sum(-1).max())))

@@ -52,13 +52,36 @@ def full_precision(function: Callable[P, R]) -> Callable[P, R]:
     return wrapped
 
 
+def replace_if(
+    needed: jax.Array, value: jax.Array, replacement: Callable[[], jax.Array]
+) -> jax.Array:
+    """`replacement() if needed else value`, for a replacement that is costly and seldom needed.
+
+    Under `vmap`, `lax.cond` computes both branches every time. A loop that runs once or not at all
+    computes the replacement only when some member of the batch needs it.
+    """
+
+    def pending(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+        _, needed = carry
+        return needed
+
+    value, _ = jax.lax.while_loop(
+        pending, lambda _: (replacement(), jnp.array(False)), (value, needed)
+    )
+    return value
+
+
 def at_least_float32(x: jax.Array) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def as_points(points: Any) -> jax.Array:
-    """[N, D] floats. A host array is moved to the origin first, while it has all its digits."""
+    """[N, D] floats, perhaps all shifted by the same vector.
+
+    A NumPy array that is not yet float32 has its first row subtracted in float64. Otherwise points
+    far from the origin would lose their differences when they are rounded to float32.
+    """
     require(
         np.ndim(points) in (1, 2) and len(points),
         f"Points have shape {np.shape(points)}; give one row for each point.",

@@ -48,7 +48,8 @@ def quadrature(
             nodes, vectors = jnp.linalg.eigh(matrix)
             return nodes, vectors[0] ** 2
 
-        # One node carries most of the weight near zero, and swings from one order to the next.
+        # The many eigenvalues near zero share one heavy node, whose position swings from one order
+        # of the rule to the next. Averaging over the last orders steadies it.
         nodes, weights = jax.lax.map(gauss, steps - jnp.arange(1 + steps // 4))
         return nodes.reshape(-1), weights.reshape(-1) / len(weights)
 
@@ -73,11 +74,16 @@ def spectrum_summary(rule: Quadrature) -> tuple[Estimate, Estimate]:
     moments = jnp.sum(terms * rule.weights, axis=-1)  # [3, Z]
     left_out = (moments.sum(1, keepdims=True) - moments) / (moments.shape[1] - 1)
 
-    def rank(m: jax.Array) -> jax.Array:
-        return rule.dimension * m[0] * jnp.exp(-m[1] / m[0])
+    def rank(means: jax.Array) -> jax.Array:
+        magnitude, magnitude_log_magnitude, _ = means
+        return rule.dimension * magnitude * jnp.exp(-magnitude_log_magnitude / magnitude)
+
+    def negative_share(means: jax.Array) -> jax.Array:
+        magnitude, _, negative_magnitude = means
+        return negative_magnitude / magnitude
 
     pooled = moments.mean(1)
     return (
         _jackknife(rank(pooled), rank(left_out)),
-        _jackknife(pooled[2] / pooled[0], left_out[2] / left_out[0]),
+        _jackknife(negative_share(pooled), negative_share(left_out)),
     )

@@ -93,9 +93,10 @@ def gride(points: jax.Array, ranks: tuple[int, ...]) -> Dimension:
         return jnp.sum(terms * counts, axis=0)
 
     def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        middle = jnp.sqrt(bounds[0] * bounds[1])
+        low, high = bounds
+        middle = jnp.sqrt(low * high)
         rising = score(middle) > 0
-        return jnp.where(rising, middle, bounds[0]), jnp.where(rising, bounds[1], middle)
+        return jnp.where(rising, middle, low), jnp.where(rising, high, middle)
 
     value, _ = jax.lax.fori_loop(0, 40, halve, (jnp.full_like(n, 1e-3), jnp.full_like(n, 1e5)))
     information = -jax.jvp(score, (value,), (jnp.ones_like(value),))[1]

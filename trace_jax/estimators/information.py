@@ -86,8 +86,9 @@ def _restart(
 
     def fit_and_rate(carry: Any, batches: jax.Array) -> Any:
         carry, _ = jax.lax.scan(update, carry, batches)
-        scores = _held_out(carry[0], x[choosing], z[choosing], _SELECTION_PAIRS)
-        return carry, (carry[0], jax.vmap(lambda t: _bound(t * scores))(jnp.array(_TEMPERATURES)))
+        critic, _ = carry
+        scores = _held_out(critic, x[choosing], z[choosing], _SELECTION_PAIRS)
+        return carry, (critic, jax.vmap(lambda t: _bound(t * scores))(jnp.array(_TEMPERATURES)))
 
     critic = init_mlp(init_key, (x.shape[1] + z.shape[1], width, width, 1))
     batches = jax.random.choice(batch_key, fitting, (_CHECKS, -(-steps // _CHECKS), batch_size))

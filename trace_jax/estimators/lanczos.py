@@ -5,21 +5,26 @@ shrinks to the best Ritz vectors and goes on, so memory does not grow with the i
 sequence sees only one direction of a repeated eigenvalue, so the result is then checked: a fresh
 sequence, orthogonal to it, must find nothing larger.
 
+A Ritz pair is an eigenpair of the operator restricted to the basis, and estimates a true one. Rows
+of the basis are locked if they hold the result being checked, and active if they belong to the
+current search. A sequence has closed when the operator maps its vectors into their own span.
+
 Shapes: P parameters, K eigenpairs, B basis vectors.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from trace_jax.errors import require
-from trace_jax.estimators import Matvec, full_precision
+from trace_jax.estimators import Matvec, full_precision, replace_if
 
 # A missed copy of a large eigenvalue grows by a factor of 3 or more with each product, so this many
 # lift it out of a random start in millions of dimensions.
 _CHECK_PRODUCTS = 8
-# A residual is judged against at least this share of the largest eigenvalue, where rounding ends.
+# Rounding errors scale with the largest eigenvalue, so a far smaller one could never meet a
+# tolerance relative to itself. Its residual is judged against this share of the largest instead.
 _SMALL_EIGENVALUE = 1e-2
 
 
@@ -42,19 +47,27 @@ class _Krylov(NamedTuple):
     done: jax.Array
 
 
+class _Sweep(NamedTuple):
+    """Gram-Schmidt so far. A sweep that removes most of a vector leaves it inexact."""
+
+    rest: jax.Array
+    parts: jax.Array
+    inexact: jax.Array
+    sweeps: jax.Array
+
+
 def _orthogonalised(basis: jax.Array, rows: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`w` less its parts along the first `rows` rows, and those parts. Repeats if much was lost."""
     used = jnp.arange(len(basis)) < rows
 
-    def sweep(carry: Any) -> Any:
-        w, parts, _, sweeps = carry
-        found = jnp.where(used, basis @ w, 0)
-        w = w - found @ basis
-        return w, parts + found, found @ found > w @ w, sweeps + 1
+    def sweep(last: _Sweep) -> _Sweep:
+        found = jnp.where(used, basis @ last.rest, 0)
+        rest = last.rest - found @ basis
+        return _Sweep(rest, last.parts + found, found @ found > rest @ rest, last.sweeps + 1)
 
-    start = (w, jnp.zeros(len(basis), w.dtype), jnp.array(True), jnp.array(0))
-    w, parts, _, _ = jax.lax.while_loop(lambda c: c[2] & (c[3] < 3), sweep, start)
-    return w, parts
+    start = _Sweep(w, jnp.zeros(len(basis), w.dtype), jnp.array(True), jnp.array(0))
+    end = jax.lax.while_loop(lambda last: last.inexact & (last.sweeps < 3), sweep, start)
+    return end.rest, end.parts
 
 
 def _unit(w: jax.Array) -> jax.Array:
@@ -64,7 +77,8 @@ def _unit(w: jax.Array) -> jax.Array:
 
 def _fresh(basis: jax.Array, rows: jax.Array, key: jax.Array) -> jax.Array:
     noise = jax.random.uniform(key, basis.shape[1:], basis.dtype, -1, 1)
-    return _unit(_orthogonalised(basis, rows, noise)[0])
+    rest, _ = _orthogonalised(basis, rows, noise)
+    return _unit(rest)
 
 
 def _extend(matvec: Matvec, state: _Krylov, key: jax.Array) -> _Krylov:
@@ -79,11 +93,10 @@ def _extend(matvec: Matvec, state: _Krylov, key: jax.Array) -> _Krylov:
     parts = parts.at[row].add(diagonal).at[previous].add(state.coupling)[:-1]
     norm = jnp.linalg.norm(w)
     closed = norm <= 8 * jnp.finfo(w.dtype).eps * scale
-    # A loop, because under vmap a cond would draw the random vector at every step.
-    following, _ = jax.lax.while_loop(
-        lambda carry: carry[1],
-        lambda _: (_fresh(basis, row + 1, jax.random.fold_in(key, state.products)), False),
-        (w / jnp.where(closed, 1, norm), closed),
+    following = replace_if(
+        closed,
+        w / jnp.where(closed, 1, norm),
+        lambda: _fresh(basis, row + 1, jax.random.fold_in(key, state.products)),
     )
     return state._replace(
         basis=basis.at[row + 1].set(following),
@@ -134,8 +147,16 @@ class _Found(NamedTuple):
     residuals: jax.Array
     products: jax.Array
     searches: jax.Array
-    unchecked: jax.Array  # no search has yet failed to find something larger
+    unchecked: jax.Array  # the last search changed the result, so another must check it
     done: jax.Array  # the last search ended before it ran out of products
+
+
+class _Cycle(NamedTuple):
+    """A search after a restart, with the Ritz values and residuals [B] from just before it."""
+
+    state: _Krylov
+    values: jax.Array
+    residuals: jax.Array
 
 
 def _search(
@@ -145,6 +166,7 @@ def _search(
     k, size, dtype = len(found.values), len(found.basis) - 1, found.basis.dtype
     first, known = found.searches == 0, jnp.abs(found.values)
     locked, wanted = jnp.where(first, 0, k), jnp.where(first, k, 1)
+    # What a value must exceed to displace the least of those known, beyond tolerance and rounding.
     bar = known[-1] * (1 + tolerance) + 8 * jnp.finfo(dtype).eps * known[0]
 
     def going(state: _Krylov) -> jax.Array:
@@ -159,16 +181,17 @@ def _search(
         checked = ~first & (state.products - found.products >= _CHECK_PRODUCTS) & (sizes[0] <= bar)
         return state._replace(done=settled | checked | ~jnp.isfinite(state.coupling))
 
-    def cycle(carry: Any) -> Any:
-        state = jax.lax.while_loop(lambda s: going(s) & (s.size < size), step, carry[0])
+    def cycle(last: _Cycle) -> _Cycle:
+        state = jax.lax.while_loop(lambda s: going(s) & (s.size < size), step, last.state)
         values, residuals, _ = _ritz(state, locked)
-        return _restarted(state, locked, wanted + (size - locked - wanted) // 3), values, residuals
+        keep = wanted + (size - locked - wanted) // 3
+        return _Cycle(_restarted(state, locked, keep), values, residuals)
 
     start = _fresh(found.basis, locked, jax.random.fold_in(key, max_iterations + found.searches))
     basis, zeros = found.basis.at[locked].set(start), jnp.zeros((size, size), dtype)
     state = _Krylov(basis, zeros, locked, zeros[0, 0], found.products, jnp.array(False))
     state, values, residuals = jax.lax.while_loop(
-        lambda carry: going(carry[0]), cycle, (state, zeros[0], zeros[0] + jnp.inf)
+        lambda last: going(last.state), cycle, _Cycle(state, zeros[0], zeros[0] + jnp.inf)
     )
     larger = ~first & (jnp.abs(values[0]) > bar)
     values, residuals = (
@@ -201,8 +224,9 @@ def lanczos(
 ) -> Eigenpairs:
     """The `k` eigenpairs of largest magnitude of `matvec`, on vectors such as `like` [P].
 
-    It stops when every residual is below `tolerance` times its eigenvalue. A larger `basis_size`
-    needs fewer products, and memory for twice that many vectors.
+    It stops when every residual is below `tolerance` times its eigenvalue, or times a hundredth of
+    the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice
+    that many vectors.
     """
     dimension, dtype = like.size, like.dtype
     require(1 <= k <= dimension, f"k is {k}; give 1 to {dimension}, the number of parameters.")
@@ -216,7 +240,15 @@ def lanczos(
     found = jax.lax.while_loop(
         lambda found: unfinished(found) & (found.products < max_iterations),
         lambda found: _search(matvec, found, key, tolerance, max_iterations),
-        _Found(jnp.zeros((size + 1, dimension), dtype), none, none, zero, zero, true, true),
+        _Found(
+            basis=jnp.zeros((size + 1, dimension), dtype),
+            values=none,
+            residuals=none,
+            products=zero,
+            searches=zero,
+            unchecked=true,
+            done=true,
+        ),
     )
     values = jnp.where(jnp.isfinite(found.residuals), found.values, jnp.nan)
     converged = found.done & ~unfinished(found) & jnp.all(jnp.isfinite(values))

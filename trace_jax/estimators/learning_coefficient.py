@@ -33,6 +33,12 @@ class LearningCoefficient(NamedTuple):
     step_size: jax.Array
 
 
+class _Attempt(NamedTuple):
+    draws: jax.Array  # [chains, kept steps]
+    step_size: jax.Array
+    number: jax.Array  # from 1
+
+
 @full_precision
 def calibrate_step(
     loss: BatchLoss,
@@ -96,21 +102,24 @@ def learning_coefficient(
             return (offset, noise), n_beta * (value - baselines[index])
 
         zeros = jnp.zeros_like(origin)
-        return jax.lax.scan(step, (zeros, zeros), jax.random.split(key, steps))[1][steps // 2 :]
+        _, draws = jax.lax.scan(step, (zeros, zeros), jax.random.split(key, steps))
+        return draws[steps // 2 :]
 
     def blown_up(draws: jax.Array) -> jax.Array:
         # The coefficient is at most half the number of parameters, so this is far beyond any.
         return ~jnp.all(jnp.abs(draws) < 1e3 + 100.0 * origin.size)
 
-    def attempt(carry: Any) -> Any:
-        size = carry[1] / 4
-        return jax.vmap(chain, (0, None))(jax.random.split(key, chains), size), size, carry[2] + 1
+    def attempt(last: _Attempt) -> _Attempt:
+        size = last.step_size / 4
+        draws = jax.vmap(chain, (0, None))(jax.random.split(key, chains), size)
+        return _Attempt(draws, size, last.number + 1)
 
+    # The loop starts as if an attempt at 4 times the step had diverged.
     untried = jnp.full((chains, steps - steps // 2), jnp.nan, baselines.dtype)
     draws, size, _ = jax.lax.while_loop(
-        lambda carry: blown_up(carry[0]) & (carry[2] <= _RETRIES),
+        lambda last: blown_up(last.draws) & (last.number <= _RETRIES),
         attempt,
-        (untried, 4 * jnp.asarray(step_size, origin.dtype), jnp.array(0)),
+        _Attempt(untried, 4 * jnp.asarray(step_size, origin.dtype), jnp.array(0)),
     )
     value, stderr = mean_and_stderr(jnp.where(blown_up(draws), jnp.nan, draws.mean(1)))
     return LearningCoefficient(value, stderr, split_r_hat(draws), blown_up(draws), size)

@@ -25,4 +25,5 @@ def apply_mlp(
 ) -> jax.Array:
     for site, (kernel, bias) in enumerate(layers[:-1]):
         x = dropout(jax.nn.relu(x @ kernel + bias), rate, key, site)
-    return x @ layers[-1][0] + layers[-1][1]
+    kernel, bias = layers[-1]
+    return x @ kernel + bias

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from trace_jax.batches.packing import split_evenly
+from trace_jax.estimators import replace_if
 from trace_jax.models.dropout import mix
 
 _BLOCK_DISTANCES = 2**20
@@ -65,17 +66,14 @@ def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Arr
         queries = jnp.pad(centred[rows], ((0, 0), (0, 1)), constant_values=1)
         scores, columns = _smallest(queries @ keys, k + _SPARE + 1)
         squares = jax.vmap(exactly)(rows, columns)
+        # The least squared distance that a point left off the shortlist could have.
         unlisted = scores[:, -1] + norms[rows] * (1 - rounding)
         doubtful = jnp.any((unlisted < squares[:, -1] * 0.9999) & (barred[rows] == 0))
-        # A loop, because under vmap a cond would take the slow path every time.
-        return jax.lax.while_loop(
-            lambda carry: carry[1],
-            lambda _: (
-                jax.lax.map(lambda row: exactly(row, jnp.arange(padded)), rows),
-                jnp.array(False),
-            ),
-            (squares, doubtful),
-        )[0]
+        return replace_if(
+            doubtful,
+            squares,
+            lambda: jax.lax.map(lambda row: exactly(row, jnp.arange(padded)), rows),
+        )
 
     blocks, size = split_evenly(count, max(128, _BLOCK_DISTANCES // padded))
     rows = jnp.arange(blocks * size).clip(max=count - 1).reshape(blocks, size)

@@ -29,6 +29,14 @@ class _Fit(NamedTuple):
     iteration: jax.Array
 
 
+class _Trial(NamedTuple):
+    """One step length tried by the line search."""
+
+    length: jax.Array
+    shares: jax.Array  # [C, N], the softmax after that step
+    overshoots: jax.Array
+
+
 def _inverse(matrix: jax.Array) -> jax.Array:
     """Of a positive definite matrix, by Gauss-Jordan sweeps.
 
@@ -80,15 +88,18 @@ def fit_linear_probe(
         bend = jnp.sum(fit.shares * (moved - mean) ** 2, 0) @ share + jnp.vdot(pull, fit.direction)
         slope = jnp.vdot(fit.gradient, fit.direction)
 
-        def halved(trial: Any) -> Any:
-            size = trial[0] / 2
+        def halved(trial: _Trial) -> _Trial:
+            size = trial.length / 2
             shares = jax.nn.softmax(fit.logits + size * moved, axis=0)
             change = jnp.sum((shares - fit.shares) * moved, 0) @ share
-            # Slopes keep their digits near the minimum, where losses no longer differ.
-            return size, shares, change + size * jnp.vdot(pull, fit.direction) > -1.5 * slope
+            # Judged by the change in slope: near the minimum, two losses round to the same float.
+            overshoots = change + size * jnp.vdot(pull, fit.direction) > -1.5 * slope
+            return _Trial(size, shares, overshoots)
 
-        start = -2 * slope / jnp.maximum(bend, jnp.finfo(x.dtype).tiny), fit.shares, slope < 0
-        size, shares, _ = jax.lax.while_loop(lambda trial: trial[2], halved, start)
+        # Twice the Newton step, so that the first halving tries the Newton step itself.
+        doubled = -2 * slope / jnp.maximum(bend, jnp.finfo(x.dtype).tiny)
+        start = _Trial(doubled, fit.shares, slope < 0)
+        size, shares, _ = jax.lax.while_loop(lambda trial: trial.overshoots, halved, start)
         weights = fit.weights + size * fit.direction
         gradient, scaled = descent(weights, shares)
         memory = jnp.maximum(jnp.vdot(scaled, gradient - fit.gradient) / fit.error, 0)
@@ -140,4 +151,5 @@ def fit_presence_probe(
 
     layers = init_mlp(init_key, (features.shape[1], width, width, present.shape[1]))
     keys = jax.random.split(dropout_key, len(batches))
-    return jax.lax.scan(update, (layers, optimiser.init(layers)), (batches, keys))[0][0]
+    (layers, _), _ = jax.lax.scan(update, (layers, optimiser.init(layers)), (batches, keys))
+    return layers

@@ -26,7 +26,8 @@ def _hsic(x: jax.Array, y: jax.Array) -> jax.Array:
         off_diagonal = jnp.sum((x @ x.T) * (y @ y.T) * (1 - jnp.eye(n)))
     else:
         off_diagonal = jnp.sum((x.T @ y) ** 2) - own_x @ own_y
-    # With centred features, a row of the Gram matrix sums, without its diagonal, to minus that.
+    # Centring makes each row of the Gram matrix sum to 0. Without its diagonal entry, a row thus
+    # sums to minus that entry, so the estimator's other two terms need only the diagonals.
     return (
         off_diagonal
         + own_x.sum() * own_y.sum() / ((n - 1.0) * (n - 2.0))
@@ -40,8 +41,8 @@ def cka(x: Any, y: Any) -> jax.Array:
 
         CKA(x, y) = HSIC(x, y) / sqrt(HSIC(x, x) HSIC(y, y))
 
-    HSIC is the unbiased estimator of Song et al. (2012). With K = x x' and L = y y', both with their
-    diagonals set to 0, it is proportional to
+    HSIC is the unbiased estimator of Song et al. (2012). With K = x x' and L = y y', both with
+    their diagonals set to 0, it is proportional to
 
         tr(K L) + sum(K) sum(L) / ((N - 1) (N - 2)) - 2 sum(K L) / (N - 2).
 

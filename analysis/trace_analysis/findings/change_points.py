@@ -7,6 +7,9 @@ or slow down throughout, so one of their lines always carries enough and they ha
 That must hold against the step and against the checkpoint's number alike, so the spacing of the
 grid cannot make one. The threshold is the 95th percentile of the largest statistic in simulated
 noise on the same grid, which leaves nothing to tune.
+
+A window is one candidate: a gap, with a run of points on each side of it, its flanks.
+Shapes: R series, N points, W windows.
 """
 
 import functools
@@ -43,21 +46,27 @@ class _Windows(NamedTuple):
     stop: np.ndarray
 
 
+class _Flank(NamedTuple):
+    """The least-squares line through one flank of each window."""
+
+    size: np.ndarray  # [W], the number of points
+    centre: np.ndarray  # [W], their mean position on the axis
+    spread: np.ndarray  # [W], the sum of their squared distances from the centre
+    mean: np.ndarray  # [R, W], of the values
+    slope: np.ndarray  # [R, W]
+    misfit: np.ndarray  # [R, W], the sum of squared residuals
+
+
 def _windows(count: int) -> _Windows:
+    """The windows to try on `count` points. Gaps and flanks grow geometrically, to keep W small."""
     found = []
     for gap in np.unique(np.round(1.6 ** np.arange(20)).astype(int)):
         for flank in MIN_FLANK * 2 ** np.arange(max(1, count // MIN_FLANK).bit_length()):
             if flank >= gap / 2:
                 left = np.arange(MIN_FLANK - 1, count - gap - MIN_FLANK + 1, max(1, gap // 2))
                 right = left + gap
-                found.append(
-                    [
-                        (left - flank + 1).clip(0),
-                        left,
-                        right,
-                        (right + flank - 1).clip(max=count - 1),
-                    ]
-                )
+                start, stop = (left - flank + 1).clip(0), (right + flank - 1).clip(max=count - 1)
+                found.append(_Windows(start, left, right, stop))
     return _Windows(*np.unique(np.concatenate(found, axis=1), axis=1))
 
 
@@ -81,10 +90,8 @@ def _noise(axis: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.maximum(level(squares)[:, None], nearby[:, centred])
 
 
-def _flank(
-    axis: np.ndarray, y: np.ndarray, first: np.ndarray, last: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """Size, centre and spread of the axis [W]; mean, slope and squared residuals of `y` [R, W]."""
+def _flank(axis: np.ndarray, y: np.ndarray, first: np.ndarray, last: np.ndarray) -> _Flank:
+    """Fit `y` [R, N] against `axis` [N] over the points `first` to `last` [W], ends included."""
 
     def total(values: np.ndarray) -> np.ndarray:
         sums = np.cumsum(np.insert(values, 0, 0, axis=-1), axis=-1)
@@ -94,7 +101,8 @@ def _flank(
     centre, mean = total(axis) / size, total(y) / size
     spread = np.maximum(total(axis**2) - size * centre**2, 1e-300)
     slope = (total(axis * y) - size * centre * mean) / spread
-    return size, centre, spread, mean, slope, total(y**2) - size * mean**2 - slope**2 * spread
+    misfit = total(y**2) - size * mean**2 - slope**2 * spread
+    return _Flank(size, centre, spread, mean, slope, misfit)
 
 
 def _evidence(steps: np.ndarray, y: np.ndarray, windows: _Windows) -> tuple[np.ndarray, np.ndarray]:
@@ -104,14 +112,17 @@ def _evidence(steps: np.ndarray, y: np.ndarray, windows: _Windows) -> tuple[np.n
     noise = np.maximum(noise[:, windows.left], noise[:, windows.right])
     scores, jumps = [], []
     for axis in axes:
-        left, right = _flank(axis, y, *windows[:2]), _flank(axis, y, *windows[2:])
-        rise, run = right[3] - left[3], right[1] - left[1]
-        # A noisy stretch is judged by its own scatter.
-        local = np.sqrt(np.maximum(left[5] + right[5], 0) / (left[0] + right[0] - 4))
-        for _, _, spread, _, slope, _ in (left, right):
-            jumps.append(np.sign(rise) * (rise - slope * run))
-            error = np.maximum(noise, local) * np.sqrt(1 / left[0] + 1 / right[0] + run**2 / spread)
-            scores.append(jumps[-1] / error)
+        left = _flank(axis, y, windows.start, windows.left)
+        right = _flank(axis, y, windows.right, windows.stop)
+        rise, run = right.mean - left.mean, right.centre - left.centre
+        # A noisy stretch is judged by its own scatter. The two lines use up 4 degrees of freedom.
+        local = np.sqrt(np.maximum(left.misfit + right.misfit, 0) / (left.size + right.size - 4))
+        for flank in (left, right):
+            jump = np.sign(rise) * (rise - flank.slope * run)
+            # The jump's variance under noise of variance 1: from the two means, and from the slope.
+            variance = 1 / left.size + 1 / right.size + run**2 / flank.spread
+            jumps.append(jump)
+            scores.append(jump / (np.maximum(noise, local) * np.sqrt(variance)))
     return np.min(scores, axis=0), np.minimum(np.min(jumps, axis=0), np.abs(rise))
 
 
@@ -119,17 +130,18 @@ def _evidence(steps: np.ndarray, y: np.ndarray, windows: _Windows) -> tuple[np.n
 def _threshold(steps: tuple[float, ...]) -> float:
     rng, windows = np.random.default_rng(0), _windows(len(steps))
     simulations = _SIMULATIONS if len(steps) <= 200 else _SIMULATIONS // 4
-    largest = [
-        _evidence(np.array(steps), rng.standard_normal((10, len(steps))), windows)[0].max(1)
-        for _ in range(simulations // 10)
-    ]
+    largest = []
+    for _ in range(simulations // 10):
+        scores, _jumps = _evidence(np.array(steps), rng.standard_normal((10, len(steps))), windows)
+        largest.append(scores.max(1))
     return float(np.quantile(largest, 1 - FALSE_ALARMS))
 
 
 def _extent(y: np.ndarray, start: int, stop: int, left: int, right: int) -> tuple[int, int]:
     """The ramp between two levels that best fits points `start` to `stop`, near the window's gap.
 
-    The ends of a ramp that fit almost as well widen it, so that the interval holds the change.
+    Returns its first and last point. Where several ramps of one width fit almost as well, the
+    interval covers them all, so that it holds the change.
     """
     index, values = np.arange(start, stop + 1), y[start : stop + 1]
     reach, stride = right - left + 2, max(1, (right - left) // 8)
@@ -140,7 +152,8 @@ def _extent(y: np.ndarray, start: int, stop: int, left: int, right: int) -> tupl
     ramps = np.clip((index - begin[:, None]) / (end - begin)[:, None], 0, 1)
     ramps -= ramps.mean(1, keepdims=True)
     misfit = values.var() * len(values) - (ramps @ values) ** 2 / (ramps**2).sum(1)
-    # A wider ramp must earn its width, or noise alone would blur a sharp step.
+    # Of the ramps that fit within noise of the best, only the narrowest count. Otherwise noise
+    # alone would blur a sharp step.
     variance = max(misfit.min(), 0) / max(1, len(values) - 4)
     plausible = misfit <= misfit.min() + 6 * variance + 1e-12
     narrowest = plausible & (end - begin == (end - begin)[plausible].min())
@@ -196,9 +209,8 @@ def change_points(
     found = []
     while live.any():
         # The narrowest window goes first: a wide one could span two transitions.
-        best = np.lexsort(
-            (-scores, windows.stop - windows.start, windows.right - windows.left, ~live)
-        )[0]
+        gaps, spans = windows.right - windows.left, windows.stop - windows.start
+        best = np.lexsort((-scores, spans, gaps, ~live))[0]  # the last key sorts first
         start, left, right, stop = (int(part[best]) for part in windows)
         before, after = _extent(scaled, start, stop, left, right)
         found.append(
@@ -209,6 +221,7 @@ def change_points(
                 float(scores[best]),
             )
         )
+        # Windows that reach across this transition would only find it again.
         live &= (windows.stop <= min(before, left) + 1) | (windows.start >= max(after, right) - 1)
         live &= (windows.right <= before) | (windows.left >= after)
         live[best] = False

@@ -51,7 +51,8 @@ class Choices:
         rng, pool = self._rng(before, pos, frame), self.pool(pos, frame)
         appeal = self.lexicon.collocation(self._category(before), pool, rng)
         appeal *= self.lexicon.frequency[pool].astype(np.float32)
-        # A race of exponential clocks draws without replacement, in proportion to appeal.
+        # Sorting by exponential noise over appeal is the same as drawing words one by one, without
+        # replacement, in proportion to their appeal.
         arrival = rng.standard_exponential(appeal.shape, np.float32) / appeal
         count = min(_CANDIDATES, len(pool))
         first = np.argpartition(arrival, count - 1, axis=1)[:, :count]
@@ -65,20 +66,18 @@ class Choices:
             len(pool), f"The lexicon has too few {pos} words for every frame. Use the full one."
         )
         if not before:  # the opening word has no context, and follows Zipf's law alone
-            return pool[None], self.lexicon.frequency[None, pool] / self.lexicon.frequency[
-                pool
-            ].sum()
+            frequency = self.lexicon.frequency[pool]
+            return pool[None], frequency[None] / frequency.sum()
         words = self._candidates(before, pos, frame)
-        low, high = TIERS[tier][0] + _MARGIN, min(TIERS[tier][1], np.log2(words.shape[1])) - _MARGIN
+        (least, most), count = TIERS[tier], words.shape[1]
+        low, high = least + _MARGIN, min(most, np.log2(count)) - _MARGIN
         require(
             low < high,
             f"{len(pool)} {pos} words cannot give the {tier} entropy tier. Use a lower tier for "
             "that slot, fewer frames with that verb, or the full lexicon.",
         )
         entropy = self._rng(before, pos, frame, tier).uniform(low, high, len(words))
-        return words, _geometric(
-            np.interp(entropy, *_entropy_by_ratio(words.shape[1])), words.shape[1]
-        )
+        return words, _geometric(np.interp(entropy, *_entropy_by_ratio(count)), count)
 
     def after(self, previous: np.ndarray, before: str, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
         """Words and probabilities [N, K] for `slot` after the N words `previous`."""

@@ -24,14 +24,16 @@ class Slot(NamedTuple):
 
 
 def _slots(text: str) -> tuple[Slot, ...]:
-    parts = [item.split(":") for item in text.split()]
-    for part in parts:
+    slots = []
+    for item in text.split():
+        pos, role, tier = item.split(":") if item.count(":") == 2 else ("", "", "")
         require(
-            len(part) == 3 and part[0] in CATEGORIES and part[1] and part[2] in TIERS,
-            f"the slot {':'.join(part)!r} must read POS:ROLE:tier, with a tier from {list(TIERS)} "
+            pos in CATEGORIES and role and tier in TIERS,
+            f"the slot {item!r} must read POS:ROLE:tier, with a tier from {list(TIERS)} "
             f"and a POS from {list(CATEGORIES)}.",
         )
-    return tuple(Slot(*part) for part in parts)
+        slots.append(Slot(pos, role, tier))
+    return tuple(slots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +75,10 @@ class Frame:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        texts = (self.name, self.verb, self.subject, self.core, self.extension)
+        required = (self.name, self.verb, self.subject)
+        texts = (*required, self.core, self.extension)
         require(
-            all(isinstance(text, str) and text.isprintable() for text in texts) and all(texts[:3]),
+            all(isinstance(text, str) and text.isprintable() for text in texts) and all(required),
             "name, verb, subject, core and extension must be text, and the first three not empty.",
         )
         require(
@@ -187,12 +190,14 @@ def read_frames(path: str | Path) -> tuple[Frame, ...]:
     if not isinstance(records, list) or len(records) > MAX_FRAMES:
         raise document.error(1, f"expected a list of up to {MAX_FRAMES} frames.")
     frames = {frame.name: frame for frame in FRAMES}
-    fields = [field.name for field in dataclasses.fields(Frame)]
+    fields = dataclasses.fields(Frame)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    optional = [field.name for field in fields if field.name not in required]
     for index, record in enumerate(records, 1):
         try:
             require(
-                isinstance(record, dict) and set(fields[:3]) <= set(record) <= set(fields),
-                f"give an object with {fields[:3]}, and optionally {fields[3:]}.",
+                isinstance(record, dict) and set(required) <= set(record) <= {*required, *optional},
+                f"give an object with {required}, and optionally {optional}.",
             )
             frame = Frame(**record)
         except DataError as error:

@@ -24,8 +24,9 @@ def _choose_templates(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Algorithm 1: each sentence's template [N], and the probabilities used [blocks, templates].
 
-    After each block, templates that supply the tiers in arrears gain weight within their
-    complexity. The shares of the complexities themselves never move.
+    A tier is in arrears by the number of words that it lacks to have its share of `profile`. After
+    each block, templates rich in such tiers gain weight among those of the same complexity. The
+    shares of the complexities themselves never move.
     """
     tiers = np.array(
         [[sum(s.tier == tier for s in form.slots) for tier in TIERS] for form in forms]

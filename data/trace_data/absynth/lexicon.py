@@ -59,7 +59,8 @@ def make_lexicon(size: int, rng: np.random.Generator) -> Lexicon:
     counts = np.diff(np.round(np.cumsum(shares) * size / shares.sum()).astype(int), prepend=0)
     numbers = np.concatenate([np.arange(1, count + 1) for count in counts])
     pos = np.repeat(list(CATEGORIES), counts)
-    words = np.array([f"{CATEGORIES[p][0]}{n}" for p, n in zip(pos, numbers, strict=True)])
+    stems = {category: stem for category, (stem, _) in CATEGORIES.items()}
+    words = np.array([f"{stems[p]}{n}" for p, n in zip(pos, numbers, strict=True)])
     # Ranks are dealt to categories in proportion to size, so each category is Zipfian in itself.
     rank = 1 + np.argsort(np.argsort(numbers / np.repeat(counts, counts), kind="stable"))
     frequency = rank**-ZIPF_EXPONENT * np.exp(rng.normal(0, ZIPF_NOISE, size))

@@ -1,7 +1,9 @@
 """Stones, potions and the 1,536 chemistries.
 
-A corner is three bits, one for each potion pair: bit a is set on the side that potion 2a + 1 leads
-to. Corners are then fixed by what the potions do, so they can be read off any episode.
+A chemistry puts a stone on each corner of a cube. A corner is three bits, one for each axis, and
+each axis a has two potions: potion 2a clears bit a, and potion 2a + 1 sets it. So GREEN (1) leads
+from corner 0b100 to 0b101, and RED (0) leads back. As corners are numbered by what the potions do,
+they can be read off any episode.
 """
 
 import functools

@@ -34,16 +34,18 @@ class Episodes:
 def _spread_queries(hops: int, rng: np.random.Generator) -> np.ndarray:
     """Six walks from each corner, taking each reachable end in turn."""
     every = rng.permutation(walks(hops))
-    pair = every[:, 0] * CORNERS + every[:, -1]
-    turn = np.tril(pair[:, None] == pair, -1).sum(1)
-    order = np.lexsort((turn, every[:, 0])).reshape(CORNERS, -1)
+    start, end = every[:, 0], every[:, -1]
+    pair = start * CORNERS + end
+    turn = np.tril(pair[:, None] == pair, -1).sum(1)  # how many earlier walks have the same ends
+    order = np.lexsort((turn, start)).reshape(CORNERS, -1)
     return every[order[:, :_QUERIES_PER_START].reshape(-1)]
 
 
 def _episode(kind: str, hops: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     single = walks(1)
     if kind == "withheld":
-        withheld = single[:, 1] // 2 == rng.integers(AXES)
+        _, potion, _ = single.T
+        withheld = potion // 2 == rng.integers(AXES)
         return rng.permutation(single[~withheld]), single[withheld]
     if kind == "composition":
         return rng.permutation(single), _spread_queries(hops, rng)

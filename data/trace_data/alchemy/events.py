@@ -33,8 +33,12 @@ def candidate_sets(episodes: Episodes) -> dict[str, np.ndarray]:
     corners, stones = np.arange(CORNERS), episodes.stones[:, None]
     start, potion = episodes.queries[..., :1], episodes.queries[..., -2:-1]
     reachable = np.zeros((CORNERS, CORNERS), bool)
-    reachable[walks(episodes.hops[1])[:, 0], walks(episodes.hops[1])[:, -1]] = True
-    half = corners >> potion // 2 & 1 == potion % 2
+    _, query_hops = episodes.hops
+    every_walk = walks(query_hops)
+    reachable[every_walk[:, 0], every_walk[:, -1]] = True
+    # The half of the cube that the query's last potion leads to.
+    axis, side = potion // 2, potion % 2
+    half = ((corners >> axis) & 1) == side
     adjacent = np.bitwise_count(corners ^ start) == 1
     reward = reward_level(np.take_along_axis(stones, start, 2))
     members = {

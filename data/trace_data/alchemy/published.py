@@ -56,7 +56,12 @@ def _transition(text: Any) -> list[int]:
 
 
 def _corners(texts: list[str], transitions: list[list[int]]) -> dict[int, int]:
-    """Each stone's corner. A potion fixes a side at both its ends; the others carry over."""
+    """Each stone's corner, from which side of the cube it is on along each of the three axes.
+
+    Along an axis that a transition's potions move on, they give the sides of its start and its end.
+    Along any other, the two stones share a side, so what is known of one passes to the other. That
+    is repeated until nothing new is learnt.
+    """
     sides: dict[tuple[int, int], int] = {}
     while True:
         known = len(sides)
@@ -97,11 +102,11 @@ def _episode(record: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     corners = _corners(texts, transitions)
     rows = [[corners[start], *potions, corners[end]] for start, *potions, end in transitions]
     support, queries = rows[: len(record["support"])], rows[len(record["support"]) :]
-    hops = [{len(row) - 2 for row in part} for part in (support, queries)]
+    support_hops, query_hops = ({len(row) - 2 for row in part} for part in (support, queries))
     require(
-        len(hops[0]) == len(hops[1]) == 1 and {1} in hops,
-        f"its support has {sorted(hops[0])} hops and its queries {sorted(hops[1])}. Each needs one "
-        "length, and one of the two must be 1.",
+        len(support_hops) == len(query_hops) == 1 and {1} in (support_hops, query_hops),
+        f"its support has {sorted(support_hops)} hops and its queries {sorted(query_hops)}. Each "
+        "needs one length, and one of the two must be 1.",
     )
     return np.array(sorted(corners, key=corners.__getitem__)), np.array(support), np.array(queries)
 
@@ -121,9 +126,9 @@ def episodes_of(document: Document) -> Episodes:
     for name, record in records.items():
         try:
             episodes.append(_episode(record))
-            shapes = [[part.shape for part in episodes[i][1:]] for i in (0, -1)]
+            (_, first_support, first_queries), (_, support, queries) = episodes[0], episodes[-1]
             require(
-                shapes[0] == shapes[1],
+                (support.shape, queries.shape) == (first_support.shape, first_queries.shape),
                 "its number of transitions or hops differs from the first episode's. Keep one task "
                 "to a file.",
             )
@@ -179,11 +184,12 @@ def read_episodes(path: str | Path) -> Episodes:
 
 
 def describe_episodes(episodes: Episodes) -> dict[str, Any]:
+    support_hops, query_hops = episodes.hops
     return {
         "episodes": len(episodes.stones),
         "task": episodes.kind,
-        "support_hops": episodes.hops[0],
-        "query_hops": episodes.hops[1],
+        "support_hops": support_hops,
+        "query_hops": query_hops,
         "supports": episodes.support.shape[1],
         "queries": episodes.queries.shape[1],
         "chemistries": len(np.unique(episodes.stones, axis=0)),
@@ -216,10 +222,11 @@ def episodes_json(episodes: Episodes, split: str) -> str:
                 {"start_node": nodes[a], "end_node": nodes[b], "potions": potions}
                 for a, potions, b in walked
             ]
+    support_hops, query_hops = episodes.hops
     metadata = {
         "num_episodes": len(records),
-        "support-steps": episodes.hops[0],
-        "query-steps": episodes.hops[1],
+        "support-steps": support_hops,
+        "query-steps": query_hops,
         "dataset_type": split,
     }
     return json.dumps({"metadata": metadata, "episodes": records})
