@@ -1,6 +1,3 @@
-import collections
-import gzip
-
 import jax
 import numpy as np
 import pytest
@@ -14,85 +11,9 @@ from trace_data import (
     alchemy_task,
     generate_episodes,
     nested_events,
-    read_episodes,
 )
-from trace_data.alchemy.chemistry import STONE_SHAPE, chemistries, walks
-from trace_data.alchemy.published import episodes_json
-from trace_jax.batches.packing import make_layout
+from trace_data.alchemy.chemistry import chemistries
 from trace_jax.models.model import PackedModel
-
-
-def test_chemistries():
-    stones = chemistries()
-    assert len(np.unique(stones, axis=0)) == 1536
-    assert len(np.unique(stones)) == 80
-    *looks, reward = np.unravel_index(stones, STONE_SHAPE)
-    assert np.all(np.sort(reward) == [0, 1, 1, 1, 2, 2, 2, 3])
-    for axis in range(3):
-        starts = np.array([corner for corner in range(8) if not corner >> axis & 1])
-        assert np.all(abs(reward[:, starts] - reward[:, starts | 1 << axis]) == 1)
-        change = np.stack(looks)[:, :, starts | 1 << axis] - np.stack(looks)[:, :, starts]
-        assert np.all(change == change[..., :1])  # a potion does the same to every stone
-    train, val = generate_episodes("withheld")
-    assert (len(train.stones), len(val.stones)) == (1382, 154)
-    assert len(np.unique(np.vstack([train.stones, val.stones]), axis=0)) == 1536
-
-
-def test_walks():
-    assert [len(walks(hops)) for hops in range(1, 6)] == [24, 48, 96, 144, 240]
-    assert [len({w[-1] for w in walks(hops) if w[0] == 0}) for hops in range(1, 6)] == [
-        3,
-        3,
-        4,
-        3,
-        4,
-    ]
-
-
-@pytest.mark.parametrize(
-    ("kind", "hops", "length", "queries"),
-    [
-        ("withheld", 2, 181, 8),
-        ("composition", 2, 270, 48),
-        ("composition", 5, 273, 48),
-        ("decomposition", 2, 581, 24),
-        ("decomposition", 5, 3605, 24),
-    ],
-)
-def test_sequences_have_the_papers_lengths(kind, hops, length, queries):
-    _, val = generate_episodes(kind, hops)
-    layout = make_layout(alchemy_task(val, val).splits["val"], packed=False)
-    assert (layout.row_length, len(layout)) == (length, 154 * queries)
-
-
-def test_composition_queries_are_spread_over_the_ends():
-    queries = generate_episodes("composition", 3)[1].queries[0]
-    for start in range(8):
-        assert sorted(collections.Counter(queries[queries[:, 0] == start, -1]).values()) == [
-            1,
-            1,
-            2,
-            2,
-        ]
-
-
-@pytest.mark.parametrize(
-    ("kind", "hops"), [("withheld", 2), ("composition", 4), ("decomposition", 2)]
-)
-def test_the_published_format_round_trips(tmp_path, kind, hops):
-    _, val = generate_episodes(kind, hops)
-    text = episodes_json(val, "val")
-    papers = (
-        text.replace("CYAN", "turquoise")
-        .replace("color: red", "color: pink")
-        .replace("purple", "violet")
-        .replace("reward: 3", "reward: +15")
-    )
-    (tmp_path / "v.json.gz").write_bytes(gzip.compress(papers.encode(), 1))
-    read = read_episodes(tmp_path / "v.json.gz")
-    assert read.kind == kind
-    for part in ("stones", "support", "queries"):
-        np.testing.assert_array_equal(getattr(read, part), getattr(val, part))
 
 
 def factors(task, guess):

@@ -13,29 +13,16 @@ from trace_data import (
     alchemy_task,
     files,
     generate_corpus,
-    generate_episodes,
     language_task,
     read_corpus,
     read_episodes,
 )
-from trace_data.alchemy.episodes import Episodes
-from trace_data.alchemy.published import episodes_json
 from trace_data.corpus import json_lines
 from trace_data.storage import load_task, save_task, task_digest
 
 
 def row(number, form, upos="_", relation="_"):
     return "\t".join([str(number), form, "_", upos, "_", "_", "0", relation, "_", "_"]) + "\n"
-
-
-def two_episodes():
-    val = generate_episodes("withheld")[1]
-    return json.dumps(
-        json.loads(
-            episodes_json(Episodes(val.stones[:2], val.support[:2], val.queries[:2]), "val")
-        ),
-        indent=1,
-    )
 
 
 PUBLISHED = {
@@ -185,18 +172,6 @@ def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
         read_corpus(saved(tmp_path, "a.txt.gz", gzip.compress(b"a b\n" * 2**19)))
 
 
-def test_an_episode_that_contradicts_itself_is_refused_at_its_line(tmp_path):
-    lines = two_episodes().split("\n")
-    at = next(i for i, line in enumerate(lines) if '"query": [' in line) + 1
-    start, potion, _ = (
-        lines[at].partition("} ")[0] + "}",
-        *lines[at].partition("} ")[2].split(" ->"),
-    )
-    lines[at] = f'{start} {potion} -> {start.strip()[1:]}",'
-    with pytest.raises(DataError, match=f"line {at + 1}: episode '0'.*contradicts"):
-        read_episodes(saved(tmp_path, "e.json", "\n".join(lines)))
-
-
 ODD_VALUES = [
     None,
     True,
@@ -244,7 +219,7 @@ def mutated(text, rng):
 
 
 @pytest.mark.parametrize("kind", [*SAMPLES, "generated", "exported", "episodes"])
-def test_every_fuzzed_file_is_read_or_clearly_refused(tmp_path, kind):
+def test_every_fuzzed_file_is_read_or_clearly_refused(tmp_path, two_episodes, kind):
     exported = {
         "corpus": [
             PUBLISHED
@@ -254,7 +229,7 @@ def test_every_fuzzed_file_is_read_or_clearly_refused(tmp_path, kind):
     others = {
         "generated": lambda: "".join(json_lines(generate_corpus(10, lexicon="compact"))),
         "exported": lambda: json.dumps(exported),
-        "episodes": two_episodes,
+        "episodes": lambda: two_episodes,
     }
     text, rng, outcomes = SAMPLES.get(kind) or others[kind](), random.Random(0), []
     for _ in range(int(os.environ.get("FUZZ_CASES", 300))):

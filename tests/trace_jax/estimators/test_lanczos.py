@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import trace_jax
+from helpers import planted, quadratic
+from trace_jax.estimators.lanczos import effective_rank
+
+KEY = jax.random.key(0)
+
+
+def top(matrix, k, **options):
+    return trace_jax.top_eigenvalues(*quadratic(matrix), k=k, key=KEY, check=False, **options)
+
+
+@pytest.mark.parametrize(
+    "leading",
+    [[9, -8, 7, 5, -4], [10, 10, 10, 5, 5], [5.02, 5.01, 5, 3, 2], [1e4, 1e2, 10, 5, 2]],
+    ids=["signed", "repeated", "clustered", "spread"],
+)
+def test_planted_spectra_with_true_residuals(leading):
+    matrix = planted([*leading, *np.linspace(-1, 1, 295)])
+    found = top(matrix, 5, tolerance=1e-4)
+    assert found.converged
+    np.testing.assert_allclose(found.values, leading, rtol=1e-3)
+    vectors = np.asarray(found.vectors, float)
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(5), atol=1e-4)
+    true = np.linalg.norm(vectors @ matrix - np.asarray(found.values)[:, None] * vectors, axis=1)
+    np.testing.assert_allclose(found.residuals, true, atol=2e-4 * leading[0])
+
+
+def test_breakdown_keeps_a_repeated_eigenvalue():
+    found = top(np.diag([6, 6, 2] + [0] * 47), 3)
+    assert found.converged
+    np.testing.assert_allclose(found.values, [6, 6, 2], rtol=1e-5)
+    assert effective_rank(found.values) == pytest.approx(2.73, abs=0.005)
+
+
+def test_zero_hessian_gives_zeros():
+    found = trace_jax.top_eigenvalues(jnp.sum, jnp.ones(50), k=3, key=KEY)
+    assert found.converged
+    assert found.values.tolist() == [0, 0, 0]
+
+
+def test_too_few_iterations_are_marked():
+    found = top(np.diag(np.arange(1, 101)), 3, max_iterations=4)
+    assert not found.converged
+    assert found.products == 4
+    assert np.all(found.residuals > 1)
+
+
+def test_restarts_reach_a_flat_spectrum_at_any_scale():
+    for scale in (1e-12, 1e12):
+        found = top(scale * np.diag(np.arange(1, 101)), 10)
+        assert found.converged
+        np.testing.assert_allclose(found.values / scale, np.arange(100, 90, -1), rtol=1e-3)
+
+
+def test_negative_curvature():
+    matrix = [[-1, 4], [4, -1]]
+    np.testing.assert_allclose(top(matrix, 2).values, [-5, 3], rtol=1e-5)
+    for seed in range(3):
+        assert trace_jax.hessian_trace(*quadratic(matrix), key=jax.random.key(seed)).value == -2
