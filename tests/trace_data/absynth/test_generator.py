@@ -53,9 +53,8 @@ def test_complexity_mix_frames_and_splits(corpus):
     assert mix == pytest.approx({"simple": 0.55, "medium": 0.35, "complex": 0.1}, abs=0.01)
     assert {s.details["frame"] for s in corpus} == {frame.name for frame in FRAMES}
     assert shares(s.split for s in corpus) == {"train": 0.8, "val": 0.1, "test": 0.1}
-    assert len({(tuple(s.tokens), s.split) for s in corpus}) == len(
-        {tuple(s.tokens) for s in corpus}
-    )
+    distinct = {tuple(s.tokens) for s in corpus}
+    assert len({(tuple(s.tokens), s.split) for s in corpus}) == len(distinct) < len(corpus)
     roles = {
         role
         for s in corpus
@@ -71,9 +70,8 @@ def test_each_tier_has_its_entropy_in_the_text(corpus):
         for before, word, pos, tier in zip(
             s.tokens, s.tokens[1:], s.labels["pos"][1:], s.labels["tiers"][1:], strict=False
         ):
-            if (
-                pos != "TRANSITIVE_VERB"
-            ):  # three frames divide these, and the text does not name a clause's
+            # Three frames divide these verbs, and the labels do not say which a clause has.
+            if pos != "TRANSITIVE_VERB":
                 following[tier, before, pos][word] += 1
     for tier, (low, high) in TIERS.items():
         counts = [

@@ -17,13 +17,15 @@ from trace_data.alchemy.published import episodes_json
 def test_the_published_format_round_trips(tmp_path, kind, hops):
     _, val = generate_episodes(kind, hops)
     text = episodes_json(val, "val")
-    papers = (
-        text.replace("CYAN", "turquoise")
-        .replace("color: red", "color: pink")
-        .replace("purple", "violet")
-        .replace("reward: 3", "reward: +15")
-    )
-    (tmp_path / "v.json.gz").write_bytes(gzip.compress(papers.encode(), 1))
+    for in_files, in_paper in {
+        "CYAN": "turquoise",
+        "color: red": "color: pink",
+        "purple": "violet",
+        "reward: 3": "reward: +15",
+    }.items():
+        assert in_files in text
+        text = text.replace(in_files, in_paper)
+    (tmp_path / "v.json.gz").write_bytes(gzip.compress(text.encode(), 1))
     read = read_episodes(tmp_path / "v.json.gz")
     assert read.kind == kind
     for part in ("stones", "support", "queries"):

@@ -32,5 +32,7 @@ def test_a_shared_support_gives_the_logits_of_separate_ones(encoding):
     separate, _ = fixed_batches(make_layout(task.splits["val"], packed=False), np.arange(16), 10**6)
     apply = jax.jit(model.apply)
     alone = apply(variables, separate.inputs[0])[0][:, -1]
-    np.testing.assert_allclose(apply(variables, trees.take(shared.inputs, 0))[0], alone, atol=1e-5)
+    together = apply(variables, trees.take(shared.inputs, 0))[0]
+    assert alone.std(0).min() > 1e-3  # not NaN, and not the same for every query
+    np.testing.assert_allclose(together, alone, atol=1e-5)
     np.testing.assert_array_equal(shared.targets[0], separate.targets[0][:, -1])

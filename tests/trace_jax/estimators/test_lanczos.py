@@ -10,6 +10,11 @@ from trace_jax.estimators.lanczos import effective_rank
 KEY = jax.random.key(0)
 
 
+def true_residuals(matrix, found):
+    vectors, values = np.asarray(found.vectors, float), np.asarray(found.values, float)
+    return np.linalg.norm(vectors @ matrix - values[:, None] * vectors, axis=1)
+
+
 def top(matrix, k, **options):
     return trace_jax.top_eigenvalues(*quadratic(matrix), k=k, key=KEY, check=False, **options)
 
@@ -26,8 +31,10 @@ def test_planted_spectra_with_true_residuals(leading):
     np.testing.assert_allclose(found.values, leading, rtol=1e-3)
     vectors = np.asarray(found.vectors, float)
     np.testing.assert_allclose(vectors @ vectors.T, np.eye(5), atol=1e-4)
-    true = np.linalg.norm(vectors @ matrix - np.asarray(found.values)[:, None] * vectors, axis=1)
-    np.testing.assert_allclose(found.residuals, true, atol=2e-4 * leading[0])
+    # Only rounding is allowed for: at the solver's own tolerance, residuals of 0 would pass.
+    np.testing.assert_allclose(
+        found.residuals, true_residuals(matrix, found), atol=4e-6 * leading[0]
+    )
 
 
 def test_breakdown_keeps_a_repeated_eigenvalue():
@@ -44,10 +51,12 @@ def test_zero_hessian_gives_zeros():
 
 
 def test_too_few_iterations_are_marked():
-    found = top(np.diag(np.arange(1, 101)), 3, max_iterations=4)
+    matrix = np.diag(np.arange(1, 101))
+    found = top(matrix, 3, max_iterations=4)
     assert not found.converged
     assert found.products == 4
-    assert np.all(found.residuals > 1)
+    assert found.residuals.min() > 1
+    assert found.residuals.tolist() == pytest.approx(true_residuals(matrix, found), rel=1e-3)
 
 
 def test_restarts_reach_a_flat_spectrum_at_any_scale():

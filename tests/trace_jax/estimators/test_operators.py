@@ -68,4 +68,4 @@ def test_batches_combine_by_their_tokens_and_padding_changes_nothing():
     for count in (2, 3):
         batches = Batch(a[:count], a[:count], weights[:count], weights[:count] > 0)
         curvature = operators.curvature(model, {"params": jnp.ones(())}, batches, "hessian")
-        assert curvature.matvec(jnp.ones(1)) == pytest.approx(3)
+        assert curvature.matvec(jnp.ones(1)).tolist() == pytest.approx([3])

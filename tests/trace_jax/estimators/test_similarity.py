@@ -32,4 +32,6 @@ def test_cka_is_unbiased_on_wide_features_and_undefined_on_constant_ones():
 def test_cka_error_matches_its_spread():
     x, noise = np.random.default_rng(0).standard_normal((2, 200, 128, 4))
     found = jax.vmap(cka_with_error)(x, x + noise)
+    # Each feature shares half its variance. A constant would have no spread, and no error either.
+    assert found.value.mean() == pytest.approx(0.5, abs=0.02)
     assert found.stderr.mean() == pytest.approx(float(found.value.std()), rel=0.25)

@@ -23,7 +23,13 @@ def factors(task, guess):
     )
     truth = batches.targets.reshape(-1)[context.outputs]
     readings = jax.jit(lambda p: list(factorise(p, context)))(guess(truth, context))
-    return {reading.metric: np.asarray(reading.value) for reading in readings}
+    found = {reading.metric: np.asarray(reading.value) for reading in readings}
+    # An empty array would pass every comparison with a number.
+    for event in task.events:
+        groups = len(task.labels[event.by]) if event.by else 1
+        for metric in (event.name, f"chance({event.name})", f"trials({event.name})"):
+            assert found[metric].shape == (groups,), metric
+    return found
 
 
 CHANCE = {
