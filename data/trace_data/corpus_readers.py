@@ -113,19 +113,23 @@ def _conllu_word(line: str, expected: int) -> dict[str, Any] | None:
         f"a CoNLL-U row has {_CONLLU_COLUMNS} columns between tabs, with _ for a blank one; this "
         f"has {sum(bool(column.strip()) for column in columns)} filled.",
     )
+    word_id, form, _lemma, upos, _xpos, _features, _head, deprel, _deps, _misc = columns
     try:
-        number = conllu.parser.parse_id_value(columns[0].strip())
+        number = conllu.parser.parse_id_value(word_id.strip())
     except (conllu.exceptions.ParseException, ValueError):
         number = None
     if isinstance(number, tuple):
         return None
     require(
         number == expected,
-        f"the id is {columns[0][:20]!r} where {expected} is due. Number words from 1, and leave a "
+        f"the id is {word_id[:20]!r} where {expected} is due. Number words from 1, and leave a "
         "blank line between sentences.",
     )
-    upos, relation = (conllu.parser.parse_nullable_value(columns[i].strip()) for i in (3, 7))
-    return {"form": columns[1].strip(), "upos": upos, "deprel": relation}
+    return {
+        "form": form.strip(),
+        "upos": conllu.parser.parse_nullable_value(upos.strip()),
+        "deprel": conllu.parser.parse_nullable_value(deprel.strip()),
+    }
 
 
 def _read_conllu(document: Document) -> Iterator[Sentence]:
@@ -177,5 +181,33 @@ def corpus_of(document: Document) -> list[Sentence]:
 
 
 def read_corpus(path: str | Path) -> list[Sentence]:
-    """From plain text, JSON Lines, JSON or CoNLL-U, gzipped or not."""
+    """Read the sentences of a plain text, JSON Lines, JSON or CoNLL-U file.
+
+    The format is told from the file's extension and from how its text opens:
+
+    - Plain text has a sentence on each line, split at white space, and no labels.
+    - JSON Lines has an object on each line, with a `tokens` list or a `text` string, and perhaps
+      `split`, `logprobs` and `end_logprob`. Every other list holds a label for each word.
+    - JSON is a list of such objects, or a corpus in a format that ABSynth's authors publish.
+    - CoNLL-U gives the labels `upos` and `deprel`. Multiword ranges and empty nodes are not words.
+
+    Args:
+        path: The file, in UTF-8, -16 or -32, gzipped or not, of up to 512 MiB once decompressed.
+
+    Returns:
+        A `Sentence` for each of the file's, in order, with its text in Unicode's composed form
+        (NFC). `split` is empty unless the file gives it.
+
+    Raises:
+        DataError: If the file cannot be read, is malformed or holds no sentence, or if only some of
+            its sentences have a `split`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from trace_data import read_corpus
+        >>> _ = Path("pets.jsonl").write_text('{"text": "dogs bark", "pos": ["NOUN", null]}')
+        >>> (sentence,) = read_corpus("pets.jsonl")
+        >>> sentence.tokens, sentence.labels
+        (['dogs', 'bark'], {'pos': ['NOUN', None]})
+    """
     return corpus_of(read_document(path))

@@ -3,6 +3,10 @@
 The host decides which cell of the data goes where (a `Plan`, integers only), and the device gathers
 the data that it already holds. A cell is a flat index into the [N, T] grid of examples by
 positions. Shapes: M chunks of R rows of L cells, S scored cells in a chunk, F features of a token.
+
+An example may have a trunk, which is a shared prefix, and branches that each continue it: an
+Alchemy support and its queries, say. A unit is what a batch draws: a whole example, or one branch
+with its own copy of the trunk. A segment is the part of a row that one unit fills.
 """
 
 import dataclasses
@@ -44,7 +48,33 @@ class Packed(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`targets` and `weights` line up with a model's outputs, and `real` with its hidden states."""
+    """Examples as a model reads them, padded to a fixed shape.
+
+    Padding holds real-looking values, so weight anything computed from the outputs by `weights`,
+    and mask anything computed from the hidden states by `real`.
+
+    Attributes:
+        inputs: What the model's `apply` reads: the inputs of B examples, [B, ...]. The built-in
+            transformer instead gets a record of arrays with several examples packed into each row.
+        targets: What the model's criterion compares with its outputs.
+        weights: Each prediction's weight in the loss: [B, T] with one at each position, [B] with
+            one for each example, or flat where examples are packed. It is 0 for padding.
+        real: Booleans that line up with the hidden states, and are False for padding. A position
+            can be real and have no weight, as in a prompt that is read but not scored.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from trace_jax import Batch
+        >>> batch = Batch(
+        ...     inputs=jnp.array([[5, 6, 0]]),
+        ...     targets=jnp.array([[6, 7, 0]]),
+        ...     weights=jnp.array([[1.0, 1.0, 0.0]]),
+        ...     real=jnp.array([[True, True, False]]),
+        ... )
+        >>> predicted = jnp.array([[6, 9, 0]])
+        >>> float(jnp.average(predicted == batch.targets, weights=batch.weights))
+        0.5
+    """
 
     inputs: Any
     targets: jax.Array
@@ -221,11 +251,13 @@ def fixed_batches(
 ) -> tuple[Batch, Plan]:
     """The units `chosen` [B] as a stack of M batches, and the plan that says what is where."""
     cells, segments = place(layout, chosen[None])
-    # Best fit puts like with like. Dealing the rows out evens the scored cells of the chunks.
     rows = cells.shape[1]
-    shape = split_evenly(rows, rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens))
+    most = rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens)
+    count, chunk_rows = split_evenly(rows, most)
+    # Best fit puts sequences of like length in neighbouring rows. Dealing the rows out like cards,
+    # one to each chunk in turn, gives the chunks about the same number of scored cells.
     cells, segments = (
-        into_chunks(part, shape[1], shape[0])[0].swapaxes(0, 1) for part in (cells, segments)
+        into_chunks(part, chunk_rows, count)[0].swapaxes(0, 1) for part in (cells, segments)
     )
     scored = scored_mask(layout, cells)
     plan = Plan(cells, cells, segments, readout_of(scored, max(1, scored.sum(-1).max())))

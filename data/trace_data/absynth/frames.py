@@ -24,23 +24,47 @@ class Slot(NamedTuple):
 
 
 def _slots(text: str) -> tuple[Slot, ...]:
-    parts = [item.split(":") for item in text.split()]
-    for part in parts:
+    slots = []
+    for item in text.split():
+        pos, role, tier = item.split(":") if item.count(":") == 2 else ("", "", "")
         require(
-            len(part) == 3 and part[0] in CATEGORIES and part[1] and part[2] in TIERS,
-            f"the slot {':'.join(part)!r} must read POS:ROLE:tier, with a tier from {list(TIERS)} "
+            pos in CATEGORIES and role and tier in TIERS,
+            f"the slot {item!r} must read POS:ROLE:tier, with a tier from {list(TIERS)} "
             f"and a POS from {list(CATEGORIES)}.",
         )
-    return tuple(Slot(*part) for part in parts)
+        slots.append(Slot(pos, role, tier))
+    return tuple(slots)
 
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """An event: a subject noun with the role `subject`, a verb of category `verb`, then `core`.
+    """A kind of event that ABSynth writes sentences about, such as motion or transfer.
 
-    `core` and `extension` are slots written `POS:ROLE:tier` with spaces between. The extension
-    appears in some sentences of medium complexity. Frames with one verb category divide its words
-    among them, so a verb always tells its frame.
+    A bare sentence is a subject noun, a verb, then the slots of `core`. A slot is a place for one
+    word, written `POS:ROLE:tier`: a category of the lexicon, the role that the word is labelled
+    with, and how hard the word is to predict from the one before it. The tiers are `low` (0.5 to
+    1.5 bits of entropy), `medium` (1.5 to 3) and `high` (3 to 4.5).
+
+    Attributes:
+        name: What the frame is called. The frames of one corpus need distinct names.
+        verb: The verb's category, such as `MOTION_VERB`. Frames with the same category divide its
+            words among them, so a verb always tells its frame, and more frames leave each fewer.
+        subject: The role of the subject noun, such as `AGENT`.
+        core: The slots that always follow the verb, with spaces between.
+        extension: More slots, which follow the core in some sentences of medium complexity. The
+            core and the extension may have 8 slots between them.
+        weight: How often the frame is chosen, relative to the others. Steering towards the
+            `tier_profile` of `generate_corpus` shifts the shares.
+
+    Raises:
+        DataError: If a slot is malformed, a category is unknown or the weight is not positive.
+
+    Example:
+        >>> from trace_data import FRAMES, Frame, generate_corpus
+        >>> seeing = Frame("seeing", "COMMUNICATION_VERB", "EXPERIENCER", "NOUN:STIMULUS:high")
+        >>> corpus = generate_corpus(200, lexicon="compact", frames=[*FRAMES, seeing])
+        >>> any("STIMULUS" in sentence.labels["roles"] for sentence in corpus)
+        True
     """
 
     name: str
@@ -51,9 +75,10 @@ class Frame:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        texts = (self.name, self.verb, self.subject, self.core, self.extension)
+        required = (self.name, self.verb, self.subject)
+        texts = (*required, self.core, self.extension)
         require(
-            all(isinstance(text, str) and text.isprintable() for text in texts) and all(texts[:3]),
+            all(isinstance(text, str) and text.isprintable() for text in texts) and all(required),
             "name, verb, subject, core and extension must be text, and the first three not empty.",
         )
         require(
@@ -165,12 +190,14 @@ def read_frames(path: str | Path) -> tuple[Frame, ...]:
     if not isinstance(records, list) or len(records) > MAX_FRAMES:
         raise document.error(1, f"expected a list of up to {MAX_FRAMES} frames.")
     frames = {frame.name: frame for frame in FRAMES}
-    fields = [field.name for field in dataclasses.fields(Frame)]
+    fields = dataclasses.fields(Frame)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    optional = [field.name for field in fields if field.name not in required]
     for index, record in enumerate(records, 1):
         try:
             require(
-                isinstance(record, dict) and set(fields[:3]) <= set(record) <= set(fields),
-                f"give an object with {fields[:3]}, and optionally {fields[3:]}.",
+                isinstance(record, dict) and set(required) <= set(record) <= {*required, *optional},
+                f"give an object with {required}, and optionally {optional}.",
             )
             frame = Frame(**record)
         except DataError as error:
