@@ -17,7 +17,7 @@ timed() {  # seconds allowed, then a command
 }
 
 XLA_FLAGS='' XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_DEFAULT_MATMUL_PRECISION=highest \
-    timed 120 python -m pytest --numprocesses=8 tests/test_{curvature,representations,model,training}.py
+    timed 120 python -m pytest --numprocesses=8 tests/trace_jax
 timed 80 python -m benchmarks step-large eigenvalues-large two-nn-20000 --ours_only
 for preset in trace-large alchemy-withheld; do
     early=$([ $preset = trace-large ] || echo --stop_early)

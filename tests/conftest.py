@@ -1,9 +1,11 @@
 import atexit
+import functools
 import importlib.metadata
 import os
 import shutil
 import tempfile
 
+import numpy as np
 import pytest
 
 # Tests and the processes that they start share compilations, and leave the user's cache alone.
@@ -19,10 +21,34 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILATION)
 
 
+@pytest.fixture(autouse=True)
+def no_empty_comparisons(monkeypatch):
+    """An empty array is close to anything, so a comparison with one would always pass."""
+
+    def guarded(compare, position):
+        @functools.wraps(compare)
+        def checked(*args, **kwargs):
+            assert np.size(args[position]), "an empty array was compared"
+            return compare(*args, **kwargs)
+
+        return checked
+
+    for kind in (type(pytest.approx(0)), type(pytest.approx(np.zeros(1)))):
+        monkeypatch.setattr(kind, "__eq__", guarded(kind.__eq__, 1))
+    for name in ("assert_allclose", "assert_array_equal"):
+        monkeypatch.setattr(np.testing, name, guarded(getattr(np.testing, name), 0))
+
+
 @pytest.fixture
 def unrendered(monkeypatch):
     """Figures are built but left blank. Rendering is slow, and the module fixtures cover it."""
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For tests that write many reports and read only their text: no figure is even built."""
+    monkeypatch.setattr("trace_analysis.report.page._picture", lambda picture, _: picture.caption)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 
 import trace_analysis
 import trace_data
+import trace_experiments
 import trace_jax
 from trace_analysis.signals import registry as signals
 from trace_data.storage import task_digest
@@ -19,7 +20,7 @@ from trace_launch.flags import COMMANDS
 from trace_launch.presets import PRESETS
 
 RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
-PACKAGES = (trace_jax, trace_data, trace_analysis)
+PACKAGES = (trace_jax, trace_data, trace_analysis, trace_experiments)
 
 
 def arguments(function):

@@ -229,7 +229,9 @@ def sweep(
         >>> import jax, numpy as np, optax, trace_data, trace_experiments, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
-        >>> model = trace_jax.from_function(lambda w, x: x @ w, lambda k: jax.random.normal(k, (2, 2)))
+        >>> model = trace_jax.from_function(
+        ...     lambda w, x: x @ w, lambda key: jax.random.normal(key, (2, 2))
+        ... )
         >>> rates = {"slow": optax.sgd(0.1), "fast": optax.sgd(1.0)}
         >>> report = trace_experiments.sweep(
         ...     model, task, "rates", seeds=[0, 1], grid={"optimiser": rates},

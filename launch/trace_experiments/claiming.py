@@ -1,28 +1,21 @@
 """Making an experiment's folder, or making sure that the one there holds this very experiment."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
-from trace_analysis.replay.identity import PROBE_EXAMPLES, contradicts_format_1
+from trace_analysis.replay.identity import contradicts_format_1
 from trace_analysis.signals.registry import BUILT_IN
-from trace_analysis.signals.study import bounded_batch
 from trace_analysis.store.folder import Changed
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.saved import has_checkpoints, own_checkpoints
 from trace_analysis.store.schemas import FROM_PYTHON, LOCATIONS, Manifest, names_code
 from trace_experiments.experiment import Experiment, of_built_in
 from trace_experiments.schedule import Schedule
-from trace_jax import Batch, trees
-from trace_jax.computation import Computation, Program, changed_parts, declared, describe_change
-from trace_jax.models.model import Variables, is_packed, training_loss
+from trace_jax import trees
+from trace_jax.computation import Computation, changed_parts, declared, describe_change
+from trace_jax.models.model import is_packed
 from trace_jax.training.optimiser import OptimiserConfig
 
-_TRIAL_COUNTS = np.array([0, 30, 1000, 30_000], np.int32)
 _NEW_FOLDER = "Nothing was changed. Go back to it, or give a new --out folder."
 
 
@@ -44,52 +37,13 @@ def _defaults(experiment: Experiment) -> dict[str, Any]:
     return {**experiment.defaults, **ours}
 
 
-def _model_program(experiment: Experiment) -> Program:
-    model = experiment.study.model
-
-    def parts(variables: Variables, batch: Batch) -> Mapping[str, Any]:
-        key = jax.random.key(0)
-        (loss, updated), gradient = jax.value_and_grad(
-            lambda params: training_loss(model, {**variables, "params": params}, batch, key),
-            has_aux=True,
-        )(variables["params"])
-        return {
-            "initial weights": model.init(key),  # type: ignore[misc]
-            "loss": loss,
-            "gradient": gradient,
-            "running statistics": updated,
-        }
-
-    return Program(
-        parts, experiment.shapes, bounded_batch(experiment.study, "train", PROBE_EXAMPLES)
-    )
-
-
-def _optimiser_program(experiment: Experiment) -> Program:
-    def parts(made_up: Mapping[str, Any], counts: jax.Array) -> Mapping[str, Any]:
-        updater = experiment.updater
-        return {"updates": updater.trial_updates(made_up["params"], made_up["gradient"], counts)}
-
-    params = experiment.shapes["params"]
-    return Program(parts, {"params": params, "gradient": params}, _TRIAL_COUNTS)
-
-
-@functools.lru_cache(maxsize=1)
 def _computations(experiment: Experiment) -> dict[str, Computation]:
     """Of the model and the optimiser, where settings do not say all about them."""
-    manifest, model = (
-        experiment.folder.exists and experiment.folder.manifest(),
-        experiment.study.model,
-    )
-    found, programs = {}, {}
-    if not model.identity:
-        programs["model"] = _model_program(experiment)
-    elif not is_packed(model):
+    folder, model, found = experiment.folder, experiment.study.model, {}
+    if model.identity and not is_packed(model):
         found["model"] = declared(model.identity)
-    if not experiment.recipe.is_named:
-        programs["optimiser"] = _optimiser_program(experiment)
-    for name, program in programs.items():
-        old = manifest.computation(name) if manifest else None
+    for name, program in experiment.programs.items():
+        old = folder.manifest().computation(name) if folder.exists else None
         found[name] = old if old and old.hashes == program.traced.hashes else program.sampled
     return found
 

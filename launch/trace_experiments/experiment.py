@@ -15,12 +15,14 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_data import Task
 from trace_experiments.host import Host
+from trace_experiments.programs import model_program, optimiser_program
 from trace_experiments.schedule import Cadence, Schedule, cadence_of
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.packing import make_layout
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.trajectory import last_sound
+from trace_jax.computation import Program
 from trace_jax.errors import require
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.training.optimiser import OptimiserConfig
@@ -75,6 +77,16 @@ class Experiment:
     @functools.cached_property
     def updater(self) -> Updater:
         return Updater(self.optimiser, self.shapes["params"])
+
+    @functools.cached_property
+    def programs(self) -> dict[str, Program]:
+        """Of the model and the optimiser, for each that has no name to be known by."""
+        programs = {}
+        if not self.study.model.identity:
+            programs["model"] = model_program(self.study, self.shapes)
+        if not self.recipe.is_named:
+            programs["optimiser"] = optimiser_program(self.updater, self.shapes["params"])
+        return programs
 
 
 def epoch_steps(study: Study, schedule: Schedule) -> int:

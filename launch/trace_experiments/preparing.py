@@ -1,4 +1,4 @@
-"""From the arguments of the library's functions to an experiment. All is checked, and nothing written."""
+"""From the arguments of the library's functions to an experiment. Nothing is written."""
 
 import dataclasses
 import numbers

@@ -111,7 +111,9 @@ def _run_together(points: Sequence[Point], host: Host) -> dict[str, Exception]:
     if checked:
         host.say(names if todo else f"{names}: already finished")
     diverged = attempt(list(todo.values()), pipeline.train, list(todo)) if todo else None
-    for experiment, point in todo.items() if diverged is not None else ():
+    if diverged is None:
+        return failures
+    for experiment, point in todo.items():
         if experiment in diverged:
             failures[point.folder.path.name] = diverged[experiment]
         else:

@@ -65,7 +65,10 @@ def _require_given(
     stored = config.get(name, "")
     made = f"from Python. Give --{name} as module:function, or go on from Python"
     if not stored.startswith(FROM_PYTHON):
-        made = f"with --{name}={stored}. A folder is never trusted to name code, so give that flag again"
+        made = (
+            f"with --{name}={stored}. A folder is never trusted to name code, "
+            "so give that flag again"
+        )
     require(
         not names_code(name, stored) or name in request.changes, f"{folder.path} was made {made}."
     )

@@ -11,6 +11,7 @@ import optax
 from trace_jax.checkpoints.trajectory import BETA_1, BETA_2, EPSILON
 from trace_jax.errors import require, unknown
 from trace_jax.settings import Settings, setting
+from trace_jax.training.updates import FreezesItself, where_trainable, without_frozen
 from trace_jax.trees import Tree
 
 # Each name, with the settings of its own that it reads.
@@ -94,25 +95,36 @@ class AdamMoments(NamedTuple):
 
 
 def _adam(config: OptimiserConfig) -> optax.GradientTransformation:
+    """Released runs repeat to the bit only if this keeps its operations, masking included.
+
+    The compiler fuses products with sums by what surrounds them, and so `optax.adamw` rounds
+    differently.
+    """
     scale = optax.scale_by_adam(config.beta_1, config.beta_2, EPSILON)
     decay = config.weight_decay if config.optimiser == "adamw" else 0.0
 
-    def update(gradients: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+    def update(gradients: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        trainable = extra.get("trainable", jax.tree.map(lambda _: True, params))
         if config.clip_norm:
-            gradients, _ = optax.clip_by_global_norm(config.clip_norm).update(gradients, ())
+            clip = optax.clip_by_global_norm(config.clip_norm)
+            gradients, _ = clip.update(without_frozen(trainable, gradients), ())
         if config.optimiser == "adam":
             gradients = optax.tree_utils.tree_add_scale(gradients, config.weight_decay, params)
         moments: Any = optax.ScaleByAdamState(*state)
         direction, moments = scale.update(gradients, moments)
         rate = learning_rate(config, state.count)
         change = jax.tree.map(lambda w, d: -(rate * (d + decay * w)), params, direction)
-        return change, AdamMoments(*moments)
+        return change, AdamMoments(
+            moments.count,
+            where_trainable(trainable, moments.mu, state.first_moment),
+            where_trainable(trainable, moments.nu, state.second_moment),
+        )
 
     def init(params: Tree) -> Any:
         moments: Any = scale.init(params)
         return AdamMoments(*moments)
 
-    return optax.GradientTransformation(init, update)
+    return FreezesItself(init, update)
 
 
 def clipped(config: OptimiserConfig, optimiser: Any) -> optax.GradientTransformation:

@@ -25,6 +25,19 @@ class TrainState(NamedTuple):
     optimiser_state: Tree
 
 
+class FreezesItself(optax.GradientTransformationExtraArgs):
+    """An optimiser that is given every gradient, and the mask as the extra argument `trainable`."""
+
+
+def where_trainable(trainable: Tree, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(jnp.where, trainable, new, old)
+
+
+def without_frozen(trainable: Tree, gradients: Tree) -> Tree:
+    """A frozen layer's gradient must not use up the others' share of a clipped norm."""
+    return where_trainable(trainable, gradients, jax.tree.map(jnp.zeros_like, gradients))
+
+
 def trainable_mask(model: Model, params: Tree, frozen: Sequence[str]) -> Tree:
     """A boolean for each leaf. It is an argument of the compiled step, so forks share one."""
     fixed = {leaf for layer in frozen for leaf in leaves_of_layer(model.groups, params, layer)}
@@ -33,7 +46,8 @@ def trainable_mask(model: Model, params: Tree, frozen: Sequence[str]) -> Tree:
 
 
 def _stand_in_loss(params: Tree) -> jax.Array:
-    return sum(jnp.sum(jnp.abs(leaf).astype(jnp.float32) ** 2) for leaf in jax.tree.leaves(params))
+    squares = [jnp.sum(jnp.abs(leaf) ** 2, dtype=jnp.float32) for leaf in jax.tree.leaves(params)]
+    return jnp.stack(squares).sum()
 
 
 class Updater:
@@ -116,21 +130,16 @@ class Updater:
 
         `loss_at(params)` is this batch's loss elsewhere, which only a line search calls.
         """
-        params = state.variables["params"]
-
-        def where_trainable(new: Tree, old: Tree) -> Tree:
-            return jax.tree.map(jnp.where, trainable, new, old)
-
-        # A frozen layer's gradient must not use up the others' share of a clipped norm.
-        gradients = where_trainable(gradients, jax.tree.map(jnp.zeros_like, gradients))
-        change, optimiser_state = self._optimiser.update(
-            gradients,
-            self._typed(state.optimiser_state),
-            params,
-            value=loss,
-            grad=gradients,
-            value_fn=lambda tried: loss_at(where_trainable(tried, params)),
-        )
-        moved = where_trainable(optax.apply_updates(params, change), params)
+        params, extra = state.variables["params"], {"trainable": trainable}
+        if not isinstance(self._optimiser, FreezesItself):
+            gradients = without_frozen(trainable, gradients)
+            extra = {
+                "value": loss,
+                "grad": gradients,
+                "value_fn": lambda tried: loss_at(where_trainable(trainable, tried, params)),
+            }
+        typed = self._typed(state.optimiser_state)
+        change, optimiser_state = self._optimiser.update(gradients, typed, params, **extra)
+        moved = where_trainable(trainable, optax.apply_updates(params, change), params)
         variables = {**state.variables, "params": moved}
         return TrainState(state.step + 1, variables, self._plain(optimiser_state))

@@ -85,7 +85,7 @@ class Course:
 
 @dataclasses.dataclass(frozen=True)
 class Delay:
-    """How much later a stage came than in the control. If `censored`, it never came: at least this."""
+    """How much later a stage came than in the control; a lower bound if `censored`."""
 
     delay: float
     censored: bool

@@ -1,6 +1,7 @@
 """Which stored results are measurements of this model by this signal."""
 
 import dataclasses
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -65,15 +66,13 @@ def _reproduces(
 
 def contradicts_format_1(journal: Journal, study: Study, trajectory: Trajectory) -> bool:
     """Format 1 kept no record of a user's model, so the loss that it stored stands witness."""
-    for old in journal.index.declarations.get("performance", [])[:1]:
-        if old.model is None:
-            settings = {f"performance.{name}": value for name, value in old.settings.items()}
-            (signal,), _ = registry.resolve(["performance"], study.task, settings)
-            same = _reproduces(
-                journal, old.key, signal, lambda v: Meter(signal, study, v, chunk=1), trajectory
-            )
-            return same is False
-    return False
+    old = next(iter(journal.index.declarations.get("performance", ())), None)
+    if old is None or old.model is not None:
+        return False
+    settings = {f"performance.{name}": value for name, value in old.settings.items()}
+    (signal,), _ = registry.resolve(["performance"], study.task, settings)
+    meter_for = functools.partial(Meter, signal, study, chunk=1)
+    return _reproduces(journal, old.key, signal, meter_for, trajectory) is False
 
 
 def _measuring_program(study: Study) -> Program:

@@ -66,7 +66,7 @@ def check_own(checkpoints: Checkpoints, like: Variables) -> None:
 
 def _compare(checkpoints: Checkpoints) -> tuple[float, list[int]]:
     """The last step whose weights are the known ones, and the later steps whose weights are not."""
-    known, conflicts = checkpoints.journal.index.weights, []
+    known, conflicts = checkpoints.journal.index.weights, list[int]()
     for step in sorted(known.keys() & set(checkpoints.steps), reverse=True):
         if (weights := checkpoints.peek(step)) == known[step]:
             return step, conflicts

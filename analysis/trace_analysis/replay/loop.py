@@ -66,7 +66,7 @@ class _Job:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If it fails with no result, the settings that the trainer was given for it are dropped."""
+        """If it fails with no result, the settings that the run was begun with are dropped."""
         try:
             yield
         except Exception:
@@ -176,7 +176,7 @@ def begin(
     warn: lineage.Warn,
     continues: bool | None = None,
 ) -> Checkpoints:
-    """Make sure that the folder is about this trajectory and this model. Workers take turns here."""
+    """Make sure that the folder is about this trajectory and model. Workers take turns here."""
     with folder.claiming():
         checkpoints = Checkpoints(trajectory, journal := Journal(folder))
         if folder.manifest().trained_here:

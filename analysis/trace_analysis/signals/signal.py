@@ -65,7 +65,7 @@ class Reading:
     labels: tuple[str, ...] = _static(())
     undefined: str = _static("the estimate is not finite")
     dims: tuple[str, ...] = _static(())
-    coords: Any = _static(())
+    coords: Any = dataclasses.field(default=(), metadata={"static": True})
 
     def __post_init__(self) -> None:
         # JAX hashes these three when it compiles, so each is made a tuple.
@@ -78,7 +78,7 @@ class Reading:
             object.__setattr__(self, name, value)
         require(
             not (dims and self.labels) and {dim for dim, _ in coords} <= set(dims),
-            f"The metric {self.metric!r} needs either labels, or dims with coords for some of them.",
+            f"The metric {self.metric!r} takes either labels, or dims and their coords.",
         )
         require(
             len(set(dims) - _RESERVED_DIMS) == len(dims),

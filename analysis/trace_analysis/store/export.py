@@ -92,7 +92,7 @@ def load_metrics(run: str | Path) -> Any:
 
 
 def write_tensorboard(run: str | Path, out: str | Path) -> None:
-    """Write a run's defined values as TensorBoard scalars, tagged `signal/metric/split/layer/label`.
+    """Write a run's values as TensorBoard scalars, tagged `signal/metric/split/layer/label`.
 
     Args:
         run: a run folder.

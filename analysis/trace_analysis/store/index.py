@@ -1,6 +1,7 @@
 """The index: which results hold. It is never stored, but worked out from the writers' journals."""
 
 import dataclasses
+from dataclasses import field
 from typing import Any
 
 from trace_analysis.store.schemas import Declaration, ModelRecord
@@ -9,27 +10,31 @@ from trace_jax.computation import Computation
 LIVE = "live"  # the stamp of weights that were seen during training, and not read from a checkpoint
 
 
-def _empty(kind: type) -> Any:
-    return dataclasses.field(default_factory=kind)
-
-
 @dataclasses.dataclass
 class Index:
     # The one training that the folder shows: the digest of the weights at each of its steps.
-    weights: dict[int, str] = _empty(dict)
-    stamps: dict[int, str] = _empty(dict)  # of the checkpoints that those were read from
-    damaged: dict[int, str] = _empty(dict)
+    weights: dict[int, str] = field(default_factory=dict)
+    stamps: dict[int, str] = field(
+        default_factory=dict
+    )  # of the checkpoints that those were read from
+    damaged: dict[int, str] = field(default_factory=dict)
     source: str = ""  # where a user's checkpoints were last read
     # Counts the times that steps were set aside. A writer that has not seen the latest is still at
     # work on the training before, so what it says about steps is ignored.
     generation: int = 0
-    models: dict[str, ModelRecord] = _empty(dict)  # by id; the last is the current one
+    models: dict[str, ModelRecord] = field(
+        default_factory=dict
+    )  # by id; the last is the current one
     first_model: ModelRecord | None = None
-    declarations: dict[str, list[Declaration]] = _empty(dict)  # by signal, oldest first
-    skips: dict[str, str] = _empty(dict)
-    caveats: dict[str, list[str]] = _empty(dict)  # by topic
-    stages: list[str] = _empty(list)  # thresholds, beside those in the run's config
-    requested: dict[str, Any] = _empty(dict)  # signals' settings that were given to the trainer
+    declarations: dict[str, list[Declaration]] = field(
+        default_factory=dict
+    )  # by signal, oldest first
+    skips: dict[str, str] = field(default_factory=dict)
+    caveats: dict[str, list[str]] = field(default_factory=dict)  # by topic
+    stages: list[str] = field(default_factory=list)  # thresholds, beside those in the run's config
+    requested: dict[str, Any] = field(
+        default_factory=dict
+    )  # signals' settings that were given to the trainer
 
     def apply(self, event: dict[str, Any]) -> None:
         """`Journal` has a method that writes each kind."""

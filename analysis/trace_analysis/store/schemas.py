@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -20,12 +21,8 @@ _LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint",
 T = TypeVar("T")
 
 
-def _empty(kind: type) -> Any:
-    return dataclasses.field(default_factory=kind)
-
-
 def parse(schema: type[T], content: dict[str, Any], source: Path) -> T:
-    names = {field.name for field in dataclasses.fields(schema)}  # type: ignore[arg-type]
+    names = {known.name for known in dataclasses.fields(schema)}  # type: ignore[arg-type]
     try:
         return schema(**{name: value for name, value in content.items() if name in names})
     except TypeError as error:
@@ -49,17 +46,21 @@ class Manifest:
     versions: dict[str, str]
     parameters: int
     epoch_steps: int | None = None  # where the run counts time in epochs
-    defaults: dict[str, Any] = _empty(dict)  # of the settings, for comparing with older runs
+    defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # of the settings, for comparing with older runs
     # The `Computation`s of the "model" and the "optimiser" that trained it, where a user gave them.
-    trained_by: dict[str, dict[str, Any]] = _empty(dict)
-    signals: list[str] = _empty(list)  # the built-in ones that a plain replay measures
-    signal_settings: dict[str, Any] = _empty(dict)
+    trained_by: dict[str, dict[str, Any]] = field(default_factory=dict)
+    signals: list[str] = field(
+        default_factory=list
+    )  # the built-in ones that a plain replay measures
+    signal_settings: dict[str, Any] = field(default_factory=dict)
     # Only a fork has these.
     parent: str | None = None
     fork_step: int | None = None
     frozen: str = ""
     frozen_leaves: list[str] | None = None
-    stages: list[list[Any]] = _empty(list)
+    stages: list[list[Any]] = field(default_factory=list)
 
     @classmethod
     def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
@@ -83,7 +84,7 @@ class Progress:
     step: int
     status: Literal["training", "finished", "diverged"]
     stopped_early: bool = False
-    checkpoints: list[int] = _empty(list)
+    checkpoints: list[int] = field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,9 @@ class Design:
 
     stages: list[list[Any]]  # the fields of each `Stage`
     tolerance: float  # in steps
-    keys: dict[str, str] = _empty(dict)  # under which each of the stages' signals is measured
+    keys: dict[str, str] = field(
+        default_factory=dict
+    )  # under which each of the stages' signals is measured
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +106,7 @@ class ModelRecord:
     computation: Computation
     # The names of its hidden states and a hash of its groups. They change what is reported of it,
     # and not what it computes.
-    exposes: list[str] = _empty(list)
+    exposes: list[str] = field(default_factory=list)
     contradicts_format_1: bool = False  # its loss is not the one that format 1 stored
 
     def computes_as(self, other: "ModelRecord") -> bool:
@@ -122,7 +125,9 @@ class Declaration:
     model: str | None  # a `ModelRecord.id`; likewise
     code: str = ""  # the fingerprint of a user's signal
     python: str = ""  # the version whose bytecode that fingerprint read
-    anchors: dict[str, str] = _empty(dict)  # the other checkpoints that it read: step to digest
-    stages: list[str] = _empty(list)
-    plots: list[dict[str, Any]] = _empty(list)
-    watch: list[dict[str, Any]] = _empty(list)
+    anchors: dict[str, str] = field(
+        default_factory=dict
+    )  # the other checkpoints that it read: step to digest
+    stages: list[str] = field(default_factory=list)
+    plots: list[dict[str, Any]] = field(default_factory=list)
+    watch: list[dict[str, Any]] = field(default_factory=list)

@@ -34,7 +34,7 @@ def finish(command, **options):
 
 def work_done(folder):
     """Checkpoints saved, results stored and figures drawn."""
-    results = sum(log.read_bytes().count(b"\n") for log in folder.glob("results/*.jsonl"))
+    results = sum(log.read_bytes().count(b"\n") for log in folder.glob("results/*/*.jsonl"))
     return (
         len(list(folder.glob("checkpoints/*0"))) + results + len(list(folder.glob("figures/*.pdf")))
     )
@@ -56,11 +56,12 @@ def interrupt(folder, number, after, delay=0.0):
 def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
     messages = finish([*RUN, f"--out={folder}"]).stderr.splitlines()
-    assert all(
-        line.startswith(("ABSynth", "The vocabulary", "train:", "replay:"))
-        for line in messages
-        if line
-    )
+    assert {line.split()[0] for line in messages if line} == {
+        "ABSynth,",
+        "The",
+        "train:",
+        "replay:",
+    }
     return folder
 
 
@@ -108,6 +109,7 @@ def assert_weights_close(folder, reference, step=20):
         trees.named_leaves(trace_jax.open_checkpoints(f / "checkpoints").load(step))
         for f in (folder, reference)
     )
+    assert ours.keys() == theirs.keys() != set()
     for name in ours:
         if not name.endswith(
             "qkv/bias"

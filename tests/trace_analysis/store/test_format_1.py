@@ -1,6 +1,5 @@
 """Folders that the first release wrote lose no row to anything that a later one does to them."""
 
-import json
 import runpy
 import shutil
 import tarfile
@@ -9,7 +8,7 @@ import pytest
 
 import trace_analysis
 import trace_jax
-from helpers import ROOT, read_rows
+from helpers import ROOT, findings, read_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 USERS_CODE = FIXTURES / "format-1" / "users_code.py"
@@ -45,10 +44,6 @@ def lost_rows(original, run, **wanted):
         for row in read_rows(original / table)
         if row not in kept and all(row[column] in values for column, values in wanted.items())
     ]
-
-
-def findings(run):
-    return json.loads((run / "findings.json").read_text())
 
 
 def copy_of(original, tmp_path):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from helpers import ROOT, TINY, digests, read_rows
+from helpers import TINY, digests, findings, read_rows
 from trace_analysis.store.folder import RunFolder
 from trace_jax import trees
 from trace_jax.checkpoints.files import read_tree, stamp
@@ -26,10 +26,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def run(original, tmp_path):
     return shutil.copytree(original, tmp_path / "moved")
-
-
-def findings(folder):
-    return json.loads((folder / "findings.json").read_text())
 
 
 def test_a_run_has_its_documented_files_and_learns(original):
@@ -53,11 +49,11 @@ def test_a_run_has_its_documented_files_and_learns(original):
 def test_a_repeated_run_computes_nothing_and_an_extended_one_equals_a_longer_one(
     cli, run, tmp_path
 ):
-    before = stamp(run / "checkpoints"), (run / "results" / "performance.jsonl").read_bytes()
+    before = stamp(run / "checkpoints"), stamp(run / "results")
     assert cli(*RUN, f"--out={run}")[0] == 0
     assert (
         stamp(run / "checkpoints"),
-        (run / "results" / "performance.jsonl").read_bytes(),
+        stamp(run / "results"),
     ) == before
     assert cli("train", "--steps=80", f"--out={run}")[0] == 0
     assert cli("train", *TINY, "--steps=80", f"--out={tmp_path / 'long'}")[0] == 0
@@ -100,6 +96,10 @@ def test_a_cosine_is_not_stretched(cli, tmp_path):
         (["run", *TINY, "--stop_early"], "needs stages"),
         (["run", *TINY, "--stages=performance/los<=1"], "Did you mean 'performance/loss'"),
         (["run", "--stages=loss"], "must read signal/metric"),
+        (["run", "--optimiser=adamm"], "Did you mean 'adam"),
+        (["run", "--optimiser=sgd", "--beta_2=0.95"], "does not read beta_2"),
+        (["run", *TINY, "--optimiser=optax:identity"], "would ignore --learning_rate"),
+        (["run", *TINY, "--stages=performance/loss/tran<=1"], "'performance/loss/train'"),
         (["sweep", "--sizes=small,huge"], "Unknown size 'huge'"),
     ],
 )
@@ -124,7 +124,7 @@ def test_a_folder_of_other_files_is_left_alone(cli, tmp_path):
 
 
 def test_a_second_writer_is_refused_and_readers_are_not(cli, run):
-    with RunFolder(run).writing("training"):
+    with RunFolder(run).training():
         assert "Another process is writing" in cli(*RUN, f"--out={run}")[2]
         assert cli("replay", run, "--signals=performance")[0] == cli("report", run)[0] == 0
 
@@ -159,7 +159,7 @@ def test_damage_is_named_and_the_rest_is_replayed(cli, run):
 
 
 def test_a_torn_result_is_measured_again(cli, run, original):
-    log = run / "results" / "performance.jsonl"
+    (log,) = run.glob("results/performance/*.jsonl")
     log.write_bytes(log.read_bytes()[:-50])
     assert cli("replay", run, "--signals=performance")[0] == 0
     assert read_rows(run) == read_rows(original)
@@ -175,37 +175,17 @@ def test_divergence_names_the_step_and_keeps_the_last_good_state(cli, tmp_path):
     )
     assert status == 1
     assert 0 <= step - kept <= 10 <= kept
-    assert all(
-        np.isfinite(x).all()
-        for x in trees.named_leaves(read_tree(tmp_path / "states" / str(kept))).values()
-    )
+    leaves = trees.named_leaves(read_tree(tmp_path / "states" / str(kept))).values()
+    assert np.isfinite(np.concatenate([np.ravel(leaf) for leaf in leaves])).all()
 
 
 def test_a_newer_format_and_code_named_by_a_folder_are_refused(cli, run):
     manifest = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (run / "run.json").write_text(json.dumps(manifest | {"format_version": 99}))
     assert "Upgrade trace-jax" in cli("report", run)[2]
     manifest["config"]["model"] = "this:s"
     (run / "run.json").write_text(json.dumps(manifest))
     assert "give that flag again" in cli("replay", run)[2]
-
-
-def test_a_version_1_run_opens_whole(cli, tmp_path):
-    fixture = ROOT / "tests" / "fixtures" / "run-v1"
-    run = shutil.copytree(fixture, tmp_path / "run")
-    (run / "metrics.csv").unlink()
-    assert cli("report", run)[0] == 0
-    assert read_rows(run) == read_rows(fixture)
-    assert findings(run)["stages"] == findings(fixture)["stages"]
-    assert findings(run)["plasticity"] == findings(fixture)["plasticity"] is not None
-    assert cli("train", "--steps=40", f"--out={run}")[0] == 0
-    assert cli("replay", run, "--signals=performance", "--set=performance.examples=999")[0] == 0
-    old, new = (
-        {row["step"]: float(row["value"]) for row in read_rows(f, metric="loss", split="val")}
-        for f in (fixture, run)
-    )
-    assert new.pop("40") < old["30"]
-    assert new == pytest.approx({step: old[step] for step in ("0", "10", "20", "30")}, rel=1e-4)
 
 
 def test_freezing(cli, run, monkeypatch):

@@ -1,26 +1,29 @@
-import dataclasses
-
 import jax
 import numpy as np
 import optax
 import pytest
 
 from helpers import small_model, small_task
-from trace_data import alchemy_task, generate_episodes
 from trace_jax import trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import make_layout
 from trace_jax.models.model import cross_entropy
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.optimiser import TrainConfig, initial_state, learning_rate
+from trace_jax.training.optimiser import OptimiserConfig, named_optimiser
+from trace_jax.training.updates import Updater
 
-CONFIG = TrainConfig(16, 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
+RECIPE = OptimiserConfig("adamw", 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
+
+
+def trainer_of(model, variables):
+    updater = Updater(named_optimiser(RECIPE), variables["params"])
+    return Trainer(model, small_task().splits["train"], updater, 16), updater.initial_state(
+        variables
+    )
 
 
 @pytest.fixture(scope="module")
 def setup():
-    model, variables = small_model(small_task(), layers=2)
-    return Trainer(model, small_task().splits["train"], CONFIG), initial_state(variables)
+    return trainer_of(*small_model(small_task(), layers=2))
 
 
 def final(trainer, lanes, stops):
@@ -40,7 +43,7 @@ def assert_close(first, second, atol=2e-4):
 def test_steps_equal_plain_optax_on_padded_batches(monkeypatch, chunk_tokens):
     monkeypatch.setattr(sampling, "TRAINING_CHUNK_TOKENS", chunk_tokens)
     split, (model, variables) = small_task().splits["train"], small_model(small_task(), dropout=0.0)
-    trainer = Trainer(model, split, CONFIG)
+    trainer, start = trainer_of(model, variables)
     adamw = optax.adamw(lambda step: 1e-2 * jax.numpy.minimum(1, (step + 1) / 4), weight_decay=0.1)
     optimiser = optax.chain(optax.clip_by_global_norm(0.5), adamw)
 
@@ -58,7 +61,7 @@ def test_steps_equal_plain_optax_on_padded_batches(monkeypatch, chunk_tokens):
     for number in range(12):
         rows = sampling.units_at(trainer.layout, 16, 3, number)
         plain = step(*plain, split.inputs[rows], split.targets[rows], split.weights[rows])
-    assert_close(final(trainer, [Lane(initial_state(variables), 3)], [12])[0].variables, plain[0])
+    assert_close(final(trainer, [Lane(start, 3)], [12])[0].variables, plain[0])
 
 
 def test_a_resumed_run_repeats_the_original_bit_for_bit(setup):
@@ -72,9 +75,9 @@ def test_frozen_weights_do_not_move_under_momentum_and_decay(setup):
     trainer, start = setup
     (warm,) = final(trainer, [Lane(start, 0)], [10])
     (after,) = final(trainer, [Lane(warm, 0, ("layer_0",))], [20])
-    before = trees.named_leaves(warm)
-    for name, leaf in trees.named_leaves(after).items():
-        assert np.array_equal(leaf, before[name]) == ("layer_0" in name), name
+    before, after = (trees.named_leaves(state.variables) for state in (warm, after))
+    unmoved = [name for name in after if np.array_equal(after[name], before[name])]
+    assert unmoved == [name for name in after if "layer_0" in name] != []
 
 
 def test_lanes_under_vmap_equal_runs_one_at_a_time(setup):
@@ -94,43 +97,9 @@ def test_an_oversized_batch_loses_nothing(setup, monkeypatch):
 def test_bfloat16_trains_close_to_float32_and_measures_in_float32(setup):
     trainer, start = setup
     model, _ = small_model(small_task(), layers=2, precision="bfloat16")
-    (half,) = final(Trainer(model, small_task().splits["train"], CONFIG), [Lane(start, 0)], [10])
+    (half,) = final(trainer_of(model, start.variables)[0], [Lane(start, 0)], [10])
     (full,) = final(trainer, [Lane(start, 0)], [10])
     inputs = small_task().splits["val"].inputs
     ours, theirs = (jax.jit(model.apply)(state.variables, inputs)[0] for state in (half, full))
     assert 0 < np.abs(ours - theirs).mean() < 0.02
     np.testing.assert_array_equal(theirs, jax.jit(trainer.model.apply)(full.variables, inputs)[0])
-
-
-def test_an_epoch_shows_every_example_once():
-    layout = make_layout(small_task().splits["train"], packed=True)
-    steps = range(sampling.steps_per_epoch(layout, 48))
-    plan, fits = sampling.plan_steps(layout, 48, 0, steps, sampling.capacities(layout, 48)[1])
-    assert fits.all()
-    np.testing.assert_array_equal(
-        np.sort(plan.cells[plan.cells >= 0]), np.flatnonzero(layout.table.branches == 0)
-    )
-
-
-def test_reshuffling_moves_whole_supports_and_no_query():
-    task = alchemy_task(*generate_episodes("withheld"), support_order="reshuffled")
-    layout = make_layout(task.splits["train"], packed=True)
-    plan, _ = sampling.plan_steps(layout, 1, 0, range(1), sampling.capacities(layout, 1)[0])
-    shown, stored = (layout.table.inputs[cells.ravel()] for cells in (plan.sources, plan.cells))
-    assert not np.array_equal(shown, stored)
-    assert sorted(shown[:176].reshape(16, 11).tolist()) == sorted(
-        stored[:176].reshape(16, 11).tolist()
-    )
-    np.testing.assert_array_equal(shown[176:], stored[176:])
-
-
-def test_schedules():
-    cosine = TrainConfig(1, 1.0, 0, "cosine", 100, 0.2)
-    assert [learning_rate(cosine, s) for s in (0, 50, 100, 150)] == pytest.approx(
-        [1, 0.6, 0.2, 0.2]
-    )
-    restarts = dataclasses.replace(cosine, schedule="cosine_restarts")
-    assert [learning_rate(restarts, s) for s in (50, 100, 150)] == pytest.approx([0.6, 1, 0.6])
-    assert [learning_rate(TrainConfig(), s) for s in (499, 999, 5000)] == pytest.approx(
-        [5e-4, 1e-3, 1e-3]
-    )
