@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, read_rows
+from helpers import ROOT, curve, read_rows
 
 EXAMPLES = ROOT / "examples"
 
@@ -67,3 +67,13 @@ def test_a_custom_task_with_custom_signals(cli, tmp_path):
     assert chance == pytest.approx([1 / 2, 1 / 3, 1 / 4])
     assert {row["value"] for row in read_rows(tmp_path, signal="activity")} == {"1.0"}
     assert (tmp_path / "figures" / "weight-norm-l2.png").exists()
+
+
+def test_modular_addition_is_memorised_long_before_it_is_grokked(tmp_path, undrawn):
+    script = runpy.run_path(str(EXAMPLES / "grokking.py"))
+    script["main"](str(tmp_path))
+    stages = json.loads((tmp_path / "findings.json").read_text())["stages"]
+    memorised, grokked = stages[script["MEMORISED"]], stages[script["GROKKED"]]
+    accuracy = curve(tmp_path, metric="token_accuracy", split="val")
+    assert 0 < 5 * memorised < grokked
+    assert accuracy[memorised] < 0.2 < 0.99 <= accuracy[grokked]

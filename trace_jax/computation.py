@@ -185,14 +185,13 @@ def _samples_agree(old: Computation, new: Computation, part: str) -> bool:
     return bool(np.all(np.abs(before - after) <= _TOLERANCE * before[0]))
 
 
-def changed_parts(old: Computation, new: Computation, *, strict: bool = False) -> list[str]:
-    """Of the parts that both have. Equal samples excuse other operations after an upgrade.
+def changed_parts(old: Computation, new: Computation) -> list[str]:
+    """Of the parts that both have. Equal samples excuse other operations only after an upgrade.
 
-    Unless `strict`, they also excuse a rewrite that keeps every constant. A changed constant is
-    never excused then: the sample may not reach it, as with the weight of a rare class.
+    A sample may not reach what an edit changed, such as a rare class or a late step of a schedule.
     """
     shared = [part for part in old.hashes if part in new.hashes]
-    excusable = old.toolchain != new.toolchain or (not strict and old.constants == new.constants)
+    excusable = old.toolchain != new.toolchain
     if not shared:
         return ["identity"]
     return [

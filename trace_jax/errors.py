@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 
 class TraceError(ValueError):
@@ -18,3 +21,10 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> TraceError:
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
     return TraceError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def whole(name: str, value: Any) -> int:
+    """Any scalar that is a whole number, such as `1e3` or an array of no dimensions."""
+    is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+    require(is_number and float(value).is_integer(), f"{name} is {value!r}; give a whole number.")
+    return int(value)

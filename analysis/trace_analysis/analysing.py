@@ -25,7 +25,8 @@ def warn_in_python(message: str) -> None:
     warnings.warn(message, stacklevel=3)
 
 
-def check_types(model: Model, task: Task) -> None:
+def check_types(model: Model, task: Task, continues: bool | None = None) -> None:
+    require(continues in (None, True, False), f"continues is {continues!r}; give True or False.")
     require(
         isinstance(model, Model),
         f"The first argument is a {type(model).__name__}, not a trace_jax.Model. Wrap your network "
@@ -119,7 +120,7 @@ def analyse(
         >>> trace_analysis.open_run("mine").findings.stages
         {'performance/loss<=0.1': 3}
     """
-    check_types(model, task)
+    check_types(model, task, continues)
     folder, timed = RunFolder.at(out), as_stages(stages or ())
     selection = select(task, signals, settings).with_stages(task, timed)
     folder.check_free()

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from trace_analysis.analysing import check_types, open_for_analysis, skip_messages, warn_in_python
+from trace_analysis.replay.identity import code_of
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.live import LiveLog, LiveSignals
 from trace_analysis.report import write_report
 from trace_analysis.selection import as_stages, select
 from trace_analysis.signals.registry import SignalSpec
+from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, check_model
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
@@ -22,7 +24,7 @@ from trace_data import Task
 from trace_jax import Model, Trajectory, trees
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.trajectory import adam_in
-from trace_jax.errors import require
+from trace_jax.errors import require, whole
 from trace_jax.models.model import Variables
 
 
@@ -67,7 +69,7 @@ class Monitor:
         stages: Sequence[str] | None = None,
         continues: bool | None = None,
     ) -> None:
-        check_types(model, task)
+        check_types(model, task, continues)
         self._model, self._task, self._folder = model, task, RunFolder.at(out)
         self._stages = None if stages is None else as_stages(stages)
         self._selection = select(task, signals, settings).with_stages(task, self._stages or ())
@@ -75,6 +77,8 @@ class Monitor:
         self._log: LiveLog | None = None
         self._held: contextlib.ExitStack | None = None
         self._said: set[str] = set()
+        self._codes: dict[str, str] = {}  # each signal's fingerprint, as its last use left it
+        self._edited: set[str] = set()
 
     def __enter__(self) -> "Monitor":
         folder = self._folder
@@ -110,6 +114,13 @@ class Monitor:
                 self._said.add(message)
                 warn_in_python(message)
 
+    def _newly_edited(self) -> list[Signal]:
+        """The signals that read something which the user's loop has changed since their use."""
+        used = [signal for signal in self._selection.signals if signal.name in self._codes]
+        edited = [signal for signal in used if code_of(signal) != self._codes[signal.name]]
+        self._edited |= {signal.name for signal in edited}
+        return edited
+
     def measure(
         self, step: int, variables: Variables, optimiser_state: Any = None
     ) -> dict[str, float]:
@@ -134,11 +145,22 @@ class Monitor:
             0.693
         """
         require(self._held is not None, "Use the Monitor in a `with` block.")
+        step = whole("step", step)
+        require(step >= 0, f"step is {step}; it counts updates, so it cannot be negative.")
+        for signal in self._newly_edited():
+            if signal.jit:
+                warn_in_python(
+                    f"The signal {signal.name} reads a variable that has changed. It was compiled "
+                    "with the first value, and keeps it. To follow the variable, make it a Signal "
+                    "with jit=False."
+                )
         variables = jax.tree.map(lambda leaf: widened(np.array(leaf)), variables)
         first = self._log is None
-        self._log = self._log or self._begin(int(step), variables)
+        self._log = self._log or self._begin(step, variables)
         adam = adam_in(optimiser_state, variables["params"])
-        measured = self._log.measure(int(step), variables, adam)
+        measured = self._log.measure(step, variables, adam)
+        unedited = [s for s in self._selection.signals if s.name not in self._edited]
+        self._codes = {signal.name: code_of(signal) for signal in unedited}
         if first:
             self._warn_once()
         return {row.key(signal).path: row.value for _, signal, row in measured}
@@ -147,5 +169,6 @@ class Monitor:
         held, self._held = self._held, None
         with held or contextlib.nullcontext():
             if self._log is not None and error_type is None:
-                self._log.close()
+                self._newly_edited()
+                self._log.close(self._edited)
                 write_report(self._folder)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from trace_analysis.findings.stages import Stage, parse_stages
 from trace_analysis.replay.live import LiveSignals, reads_other_checkpoints
 from trace_analysis.signals import registry
@@ -68,7 +70,9 @@ def select(
 ) -> Selection:
     """By default, the signals that suit any task."""
     require(not isinstance(specs, str), f"Give signals as a list, such as [{specs!r}].")
-    settings = dict(settings or {})
+    settings = {
+        k: v.item() if isinstance(v, np.generic) else v for k, v in (settings or {}).items()
+    }
     default = (*registry.DEFAULT, *["events"] * bool(task.events))
     signals, skipped = registry.resolve(default if specs is None else specs, task, settings)
     registry.check_settings(settings, signals, task)

@@ -17,12 +17,12 @@ from trace_data import Task
 from trace_experiments import driver, pipeline, preparing, sweeping
 from trace_experiments.freezing import Freezes, run_forks
 from trace_experiments.host import Host
-from trace_experiments.preparing import Arguments, as_list, whole
+from trace_experiments.preparing import Arguments, as_list
 from trace_experiments.schedule import Schedule
 from trace_jax import Batch, Model, TraceError, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.packing import make_layout
-from trace_jax.errors import require, unknown
+from trace_jax.errors import require, unknown, whole
 
 
 def train(
@@ -47,8 +47,9 @@ def train(
 
     It starts from `model.init(jax.random.key(seed))`, and each step descends the weighted mean loss
     of the next of `batches`. Call it again to go on after an interruption, or with more `steps`:
-    the result is that of one unbroken run. A call with any other model, data, optimiser or
-    schedule is refused, with the difference.
+    the weights are those of one unbroken run, and the earlier last step stays as one more
+    checkpoint. A call with any other model, data, optimiser or schedule is refused, with the
+    difference.
 
     Args:
         model: from `trace_jax.from_linen`, `from_nnx` or `from_function`.
@@ -57,7 +58,8 @@ def train(
         steps: the updates to make in all.
         optimiser: any optax transformation of the tree under `params`. By default Adam at 0.001.
         batch_size: the examples in a step.
-        checkpoint_every: the steps between checkpoints. By default a twentieth of the run.
+        checkpoint_every: the steps between checkpoints. By default a twentieth of the first
+            call's `steps`.
         seed: of the weights, the order of the batches, and dropout.
         signals: to measure on the checkpoints, as for `trace_analysis.analyse`.
         stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`. Their
@@ -129,8 +131,9 @@ def freeze(
     """Fork a finished run with one layer frozen at a time, and report how late each stage comes.
 
     A fork keeps the run's optimiser state, batches and dropout, so one that freezes nothing repeats
-    the run. A frozen layer keeps every bit, whatever the momentum or decay. Call it again to go
-    on, or to add forks.
+    the run. A frozen layer's parameters keep every bit, whatever the momentum or decay; running
+    statistics, such as BatchNorm's, go on following the data. Call it again to go on, or to add
+    forks.
 
     Args:
         model: the one that was trained. Another is refused.

@@ -106,8 +106,7 @@ def check_training(experiment: Experiment) -> None:
     manifest = folder.manifest()
     for name, new in _computations(experiment).items():
         old = manifest.computation(name)
-        # A sample cannot visit every step of a schedule, so no rewrite of an optimiser is excused.
-        if old and (parts := changed_parts(old, new, strict=name == "optimiser")):
+        if old and (parts := changed_parts(old, new)):
             raise Changed(
                 f"{folder.path} was trained with another {name}: "
                 f"{describe_change(old, new, parts)}. {_NEW_FOLDER}"

@@ -20,7 +20,7 @@ from trace_experiments.experiment import (
 )
 from trace_experiments.schedule import Schedule
 from trace_jax import Model
-from trace_jax.errors import require
+from trace_jax.errors import require, whole
 from trace_jax.training.optimiser import OptimiserConfig, named_optimiser
 
 _DEFAULT_CHECKPOINTS = 20
@@ -45,14 +45,6 @@ class Arguments:
     early_checkpoints: int = 0
     state_every: int = 10
     stop_early: bool = False
-
-
-def whole(name: str, value: Any) -> int:
-    require(
-        isinstance(value, numbers.Real) and float(value).is_integer(),
-        f"{name} is {value!r}; give a whole number.",
-    )
-    return int(value)
 
 
 def as_list(name: str, values: Any) -> list[Any]:

@@ -19,8 +19,8 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_experiments.schedule import Cadence
 from trace_experiments.states import StateStore
 from trace_jax import trees
-from trace_jax.checkpoints.matching import find_second_moment, widened
-from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax.checkpoints.matching import widened
+from trace_jax.checkpoints.trajectory import AdamState, adam_in
 from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.training.optimiser import OptimiserConfig, learning_rate
 from trace_jax.training.updates import TrainState
@@ -58,13 +58,11 @@ class Job:
 
 def adam_of(recipe: OptimiserConfig, step: int, state: Any, params: Tree) -> AdamState | None:
     """Adam's part of a state. The rate is known only for a named optimiser."""
-    if (recipe.is_named and not recipe.is_adam) or (
-        moment := find_second_moment(state, params)
-    ) is None:
-        return None
     if not recipe.is_named:
-        return AdamState(moment)
-    return AdamState(moment, float(learning_rate(recipe, max(0, step - 1))))
+        return adam_in(state, params)
+    if not recipe.is_adam or (adam := adam_in(state, params)) is None:
+        return None
+    return adam._replace(learning_rate=float(learning_rate(recipe, max(0, step - 1))))
 
 
 class Recorder:

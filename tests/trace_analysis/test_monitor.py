@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import trace_jax
-from helpers import X, read_rows
-from trace_analysis import Monitor
+from helpers import X, dense_model, dense_task, findings, read_rows, weights
+from trace_analysis import Monitor, Reading, analyse
 from trace_data import Split, Task
 from trace_jax import trees
 
@@ -49,3 +49,26 @@ def test_live_measurement_never_alters_training(tmp_path, unrendered):
         "3",
     ]
     assert (tmp_path / "report.html").exists()
+
+
+def test_live_and_replayed_stages_are_timed_on_the_split_that_they_name(tmp_path, undrawn):
+    def levels(model, variables, batch, context, key):
+        step = variables["params"]["head"][0, 0]
+        return [Reading("level", step, split="train"), Reading("level", step - 2, split="val")]
+
+    def at(step):
+        return jax.tree.map(lambda w: 0 * w + step, weights(0))
+
+    how = {"signals": [levels], "stages": ["levels/level/train>=1", "levels/level>=1"]}
+    with Monitor(dense_model(), dense_task(), tmp_path / "live", **how) as monitor:
+        for step in range(1, 7):
+            monitor.measure(step, at(step))
+    analyse(
+        dense_model(),
+        dense_task(),
+        trace_jax.Trajectory(range(1, 7), at),
+        tmp_path / "saved",
+        **how,
+    )
+    for name in ("live", "saved"):
+        assert findings(tmp_path / name)["stages"] == dict(zip(how["stages"], [1, 3], strict=True))

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from helpers import TINY, digests, findings, read_rows
+from helpers import TINY, digests, findings, read_rows, value
 from trace_analysis.store.folder import RunFolder
 from trace_jax import trees
 from trace_jax.checkpoints.files import read_tree, stamp
@@ -307,3 +307,28 @@ def test_a_plain_corpus_skips_the_probes_with_a_reason(cli, tmp_path):
     assert "--objective=next_token" in cli(*command)[2]
     status, _, messages = cli(*command, "--objective=next_token")
     assert (status, "Skipped probes: the data has no word labels" in messages) == (0, True)
+
+
+def test_sharpness_uses_the_runs_own_betas(cli, tmp_path, undrawn):
+    command = ["run", *TINY, "--steps=10", "--signals=sharpness", "--set=sharpness.examples=2"]
+    assert cli(*command, "--beta_1=0.5", "--beta_2=0.95", f"--out={tmp_path}")[0] == 0
+    assert value(tmp_path, step="10", metric="threshold") == pytest.approx(3 / (0.5 * 0.02))
+    right = value(tmp_path, step="10", metric="preconditioned")
+    assert cli("replay", tmp_path, "--set=sharpness.beta_2=0.999")[0] == 0
+    corrections = (1 - 0.95**10) / (1 - 0.999**10)
+    assert right / value(tmp_path, step="10", metric="preconditioned") == pytest.approx(
+        corrections**0.5, rel=0.02
+    )
+
+
+@pytest.mark.parametrize("optimiser", ["muon", "optax:lion"])
+def test_another_optimiser_resumes_and_freezes(cli, tmp_path, optimiser, undrawn):
+    command = ["train", *TINY, f"--optimiser={optimiser}", "--stages=performance/loss<=5.3"]
+    for out, steps in (("resumed", 20), ("resumed", 40), ("whole", 40)):
+        assert cli(*command, f"--steps={steps}", f"--out={tmp_path / out}")[0] == 0
+    run = tmp_path / "resumed"
+    assert digests(run / "states") == digests(tmp_path / "whole" / "states")
+    assert cli("freeze", run, f"--optimiser={optimiser}", "--at=5", "--frozen=none")[0] == 0
+    (fork,) = (run / "forks" / "none@5" / "states").iterdir()
+    ours, control = (read_tree(path)["variables"] for path in (fork, run / "states" / fork.name))
+    assert trees.digest(ours) == trees.digest(control)

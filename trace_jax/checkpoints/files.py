@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import safetensors.numpy
 from etils import epath
 
 from trace_jax import trees
+from trace_jax.checkpoints.library import leaving_logging_alone, ocp
 from trace_jax.errors import TraceError, require
 from trace_jax.trees import Tree
 
@@ -63,6 +63,7 @@ def _read_item(path: Path) -> Tree:
     return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=how))
 
 
+@leaving_logging_alone()
 def _read_orbax(path: Path) -> Tree:
     items = [file.parent for file in (*path.glob("_METADATA"), *path.glob("*/_METADATA"))]
     if not items:

@@ -114,10 +114,16 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
     return trees.with_leaves(like, found)
 
 
-def find_second_moment(tree: Tree, params: Tree) -> Tree | None:
-    """Adam's running mean of squared gradients, under optax's name or ours, if it was saved."""
+def find_second_moment(tree: Tree, params: Tree) -> tuple[Tree, int | None] | None:
+    """Adam's running mean of squared gradients, under optax's name or ours, if it was saved.
+
+    With it comes the count of updates that lies beside it, if one does.
+    """
     saved, names = _by_parts(tree), trees.named_leaves(params)
     roots = [root for root in _roots(saved, params) if {"nu", "second_moment"} & set(root)]
     if len(roots) != 1:
         return None
-    return trees.with_leaves(params, {n: widened(saved[roots[0] + _parts(n)]) for n in names})
+    (root,) = roots
+    moment = trees.with_leaves(params, {n: widened(saved[root + _parts(n)]) for n in names})
+    beside = [(*root[:cut], "count") for cut, part in enumerate(root) if part == "nu"]
+    return moment, next((int(saved[place]) for place in beside if place in saved), None)

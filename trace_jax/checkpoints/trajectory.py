@@ -20,14 +20,15 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # the defaults of Adam
 class AdamState(NamedTuple):
     second_moment: Tree
     learning_rate: float = float("nan")  # of the last update, where it is known
+    updates: int | None = None  # in the moment, which under accumulation is not the step
 
 
 def adam_in(optimiser_state: Any, params: Tree) -> AdamState | None:
     """Adam's part of any tree that holds an optimiser's state, if it has one."""
     if optimiser_state is None or isinstance(optimiser_state, AdamState):
         return optimiser_state
-    moment = find_second_moment(optimiser_state, params)
-    return None if moment is None else AdamState(moment)
+    found = find_second_moment(optimiser_state, params)
+    return None if found is None else AdamState(found[0], updates=found[1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 
 import jax
-import orbax.checkpoint as ocp
 
 from trace_jax import trees
 from trace_jax.checkpoints import files
+from trace_jax.checkpoints.library import leaving_logging_alone, ocp
 from trace_jax.trees import Tree
 
 
@@ -24,6 +24,7 @@ def _holds(path: Path, digest: str) -> bool:
 class StepWriter:
     """Writes `folder/<step>/`, with a digest that reading checks. The caller holds the lock."""
 
+    @leaving_logging_alone()
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -37,6 +38,7 @@ class StepWriter:
             options.multiprocessing_options = alone
         self._manager = ocp.CheckpointManager(self.folder, options=options)
 
+    @leaving_logging_alone()
     def remove(self, step: int) -> None:
         """Renamed first, so that a kill halfway leaves no step that looks damaged."""
         doomed = self.folder / ".removing"
@@ -46,6 +48,7 @@ class StepWriter:
         shutil.rmtree(doomed)
         self._manager.reload()
 
+    @leaving_logging_alone()
     def save(self, step: int, tree: Tree) -> None:
         """A step that a resumed run reaches again is written only if its copy is not sound."""
         path, digest = self.folder / str(step), trees.digest(tree)

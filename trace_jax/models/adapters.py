@@ -154,6 +154,8 @@ def from_nnx(
 
     Args:
         module: never changed. Its present weights are what `init` returns, whatever the key.
+            Training steps use a copy in `train()` mode, and measurements one in `eval()` mode,
+            whatever `deterministic` or `use_running_average` its layers were built with.
         hidden: submodules by path (`blocks/0`), from input to output.
         criterion: outputs and targets to one loss for each weight. By default cross-entropy.
         causal: whether to check that no position sees a later one, as in `Model`.

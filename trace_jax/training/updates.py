@@ -89,7 +89,9 @@ class Updater:
     def _typed(self, state: Tree) -> Tree:
         def typed(leaf: Any, like: Any) -> jax.Array:
             if trees.is_key(like):
-                return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
+                return jax.random.wrap_key_data(
+                    leaf, impl=jax.random.key_impl(jnp.zeros_like(like))
+                )
             return leaf
 
         return jax.tree.map(typed, state, self._like)
@@ -102,21 +104,24 @@ class Updater:
         return jax.tree.map(np.asarray, state)
 
     def trial_updates(self, params: Tree, gradients: Tree, counts: jax.Array) -> Tree:
-        """Two updates from each of `counts`, to which every counter in the state is set.
+        """Two updates from the start, and two with every counter set to each of `counts`.
 
         Optimisers that give the same here behave alike, early in a schedule and late.
         """
+
+        def two_updates(state: Tree) -> Tree:
+            first, state = self._trial(self._typed(state), params, gradients)
+            second, state = self._trial(state, params, jax.tree.map(jnp.square, gradients))
+            return first, second
 
         def from_count(count: jax.Array) -> Tree:
             def advanced(leaf: jax.Array) -> jax.Array:
                 return count if leaf.shape == () and leaf.dtype == count.dtype else leaf
 
-            state = self._typed(jax.tree.map(advanced, self.init(params)))
-            first, state = self._trial(state, params, gradients)
-            second, state = self._trial(state, params, jax.tree.map(jnp.square, gradients))
-            return first, second
+            return two_updates(jax.tree.map(advanced, self.init(params)))
 
-        return jax.lax.map(from_count, counts)
+        # An integer in the state may be a setting, which only the untouched start shows.
+        return two_updates(self.init(params)), jax.lax.map(from_count, counts)
 
     def apply(
         self,

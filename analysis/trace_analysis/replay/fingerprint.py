@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import flags
 
 from trace_jax import trees
 
@@ -35,6 +36,21 @@ def _is_library(module_name: str) -> bool:
     return module_name != "__main__" and _is_library_file(file, module_name)
 
 
+def file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+
+
+def users_sources() -> dict[str, str]:
+    """The digest of each of the user's own files that this process has imported, by path."""
+    modules = list(sys.modules.items())
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules}
+    return {
+        file: file_digest(file)
+        for name, file in files.items()
+        if isinstance(file, str) and not _is_library_file(file, name) and Path(file).is_file()
+    }
+
+
 def _names_used(code: CodeType) -> set[str]:
     """Globals and attributes alike, also in the functions that it defines."""
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -49,10 +65,12 @@ def _cell_value(cell: CellType) -> Any:
 
 
 def _with_members(values: list[Any], names: list[str]) -> list[Any]:
-    """`values`, and whichever of `names` a user's modules among them hold, as in `config.SCALE`."""
+    """`values`, and whichever of `names` they hold, as in `config.SCALE` or `FLAGS.scale`."""
     found = list(values)
     for value in found:  # it grows as submodules turn up
-        if isinstance(value, ModuleType) and not _is_library(value.__name__):
+        if isinstance(value, flags.FlagValues):
+            found += [value[name].value for name in names if name in value]
+        elif isinstance(value, ModuleType) and not _is_library(value.__name__):
             members = [vars(value)[name] for name in names if name in vars(value)]
             found += [
                 m for m in members if not any(m is seen for seen in found if inspect.ismodule(m))
@@ -73,8 +91,11 @@ def _function_parts(function: FunctionType) -> list[Any]:
 def _class_parts(kind: type) -> list[Any]:
     if _is_library(kind.__module__):
         return [kind.__qualname__]
-    special = ("__init__", "__post_init__", "__call__", "__getitem__", "__getattr__")
-    members = {k: v for k, v in vars(kind).items() if not k.startswith("__") or k in special}
+    members = {
+        name: member
+        for name, member in vars(kind).items()
+        if not name.startswith("__") or isinstance(member, FunctionType)
+    }
     return [kind.__name__, kind.__bases__, members]
 
 
@@ -94,6 +115,9 @@ def _parts(value: Any) -> list[Any]:
     """What `value` is made of."""
     if inspect.ismodule(value):
         return [value.__name__ if _is_library(value.__name__) else "module"]
+    # These hold the command line and the global random state, which differ in every process.
+    if isinstance(value, flags.FlagValues) or value is np.random.random.__self__:  # type: ignore[attr-defined]
+        return []
     if inspect.isclass(value):
         return _class_parts(value)
     if isinstance(value, FunctionType):
@@ -106,6 +130,10 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, property):
         return [value.fget]
+    if isinstance(value, jax.custom_jvp | jax.custom_vjp):
+        return [getattr(value, part, None) for part in ("fun", "jvp", "fwd", "bwd")]
+    if isinstance(value, np.ma.MaskedArray):
+        return [value.data, np.ma.getmaskarray(value)]
     if isinstance(value, staticmethod | classmethod) or (
         callable(value) and hasattr(value, "__wrapped__")
     ):
@@ -114,13 +142,14 @@ def _parts(value: Any) -> list[Any]:
         array = np.asarray(trees.without_keys(value))
         return [array.tolist() if array.dtype == object else trees.digest(array)]
     if dataclasses.is_dataclass(value):
-        return [type(value), *(getattr(value, f.name, None) for f in dataclasses.fields(value))]
+        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return [type(value), fields | getattr(value, "__dict__", {})]
     if isinstance(value, Mapping):
-        return [part for item in value.items() for part in item]
+        return [type(value), *(part for item in value.items() for part in item)]
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, list | tuple):
-        return list(value)
+        return [*value, *[type(value)] * (type(value) not in (list, tuple))]
     return _state_parts(value)
 
 

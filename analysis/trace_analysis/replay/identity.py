@@ -5,15 +5,16 @@ import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from trace_analysis.replay.fingerprint import fingerprint
+from trace_analysis.replay.fingerprint import file_digest, fingerprint, users_sources
 from trace_analysis.replay.meter import Meter, adam_at, snapshot_for
 from trace_analysis.signals import registry
-from trace_analysis.signals.signal import Signal
+from trace_analysis.signals.signal import Signal, evenly_spread
 from trace_analysis.signals.study import Study, bounded_batch
 from trace_analysis.store import keys
 from trace_analysis.store.journal import Journal
@@ -26,7 +27,7 @@ from trace_jax.models.groups import KINDS, Groups, owners_of
 from trace_jax.models.model import Variables
 
 PROBE_EXAMPLES = 4
-_ROUNDING = 1e-4
+_ROUNDING, _SPOT_CHECKS = 1e-4, 3
 MeterFor = Callable[[Variables], Meter]  # given a checkpoint, for its shapes
 
 
@@ -46,13 +47,14 @@ def _agree(stored: Result, fresh: Result) -> bool:
 def _reproduces(
     journal: Journal, key: str, signal: Signal, meter_for: MeterFor, trajectory: Trajectory
 ) -> bool | None:
-    """Whether the latest result under `key` that can be measured again comes out the same.
+    """Whether the first, middle and last results under `key` come out the same again.
 
     None if the trajectory has none of the weights that were measured.
     """
-    results = journal.results(signal.name)
-    measured = {record.step for record in results if record.key == key}
-    for step in sorted(measured.intersection(trajectory.steps), reverse=True):
+    results, verdict = journal.results(signal.name), None
+    held = journal.index.weights.items()
+    steps = sorted({s for s, w in held if results.find(key, s, w)}.intersection(trajectory.steps))
+    for step in evenly_spread(steps, _SPOT_CHECKS) if steps else ():
         try:
             variables = jax.device_get(trajectory.load(step))
         except DamagedCheckpoint:
@@ -60,8 +62,9 @@ def _reproduces(
         if record := results.find(key, step, trees.digest(variables)):
             adam = adam_at(signal, trajectory, step, variables)
             snapshot = snapshot_for(signal, variables, step, adam)
-            return _agree(record.result(), *meter_for(snapshot).results([snapshot]))
-    return None
+            if not (verdict := _agree(record.result(), *meter_for(snapshot).results([snapshot]))):
+                break
+    return verdict
 
 
 def contradicts_format_1(journal: Journal, study: Study, trajectory: Trajectory) -> bool:
@@ -140,11 +143,26 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
         key=keys.result_key(signal=signal.name, data_hash=data_hash, **identity),
         built_in=built_in,
         python="" if built_in else sys.implementation.cache_tag,
+        sources={} if built_in else users_sources(),
         stages=list(signal.stages),
         plots=[dataclasses.asdict(plot) for plot in signal.plots],
         watch=[dataclasses.asdict(watch) for watch in signal.watch],
         **identity,
     )
+
+
+def _edited_sources(old: Declaration) -> dict[str, str]:
+    """A function can read its files in ways that no fingerprint sees, as through `getattr`."""
+    now = {path: file_digest(path) for path in old.sources if Path(path).is_file()}
+    return {path: digest for path, digest in now.items() if digest != old.sources[path]}
+
+
+def _note_unchecked(journal: Journal, name: str) -> None:
+    text = (
+        f"The earlier values of {name} were stored with no record of the model or code, and their "
+        "weights are not at hand to check them. If either has changed, use a new folder."
+    )
+    journal.note_caveats(f"unchecked {name}", [text])
 
 
 def _could_be(journal: Journal, old: Declaration, new: Declaration) -> bool:
@@ -167,8 +185,9 @@ def declaration_for(
 ) -> Declaration:
     """For the journal's current model, under an earlier key if that key's results still hold.
 
-    Sometimes the record cannot say: it is in format 1, another Python read the signal's code, or
-    the model names other hidden states now. One result is then measured again and compared.
+    Sometimes the record cannot say: it is in format 1, another Python read the signal's code, one
+    of the user's files was edited, or the model names other hidden states now. A few results are
+    then measured again and compared.
     """
     new = _new_declaration(journal, signal, anchors)
     earlier = [
@@ -176,22 +195,34 @@ def declaration_for(
         for old in journal.index.declarations.get(signal.name, ())
         if old.settings == new.settings and old.version in (None, new.version)
     ]
-    for old in reversed(earlier):
-        if (old.model, old.code, old.anchors) == (new.model, new.code, new.anchors):
-            return dataclasses.replace(new, key=old.key)
-    if any(record.key == new.key for record in journal.results(signal.name)):
+    alike = {
+        old.key: old
+        for old in earlier
+        if (old.model, old.code, old.anchors) == (new.model, new.code, new.anchors)
+    }
+    for old in sorted(alike.values(), key=earlier.index, reverse=True):
+        edited = _edited_sources(old)
+        if not edited or _reproduces(journal, old.key, signal, meter_for, trajectory) is not False:
+            return dataclasses.replace(new, key=old.key, sources=old.sources | edited | new.sources)
+        new = dataclasses.replace(new, key=keys.variant(new.key, edited))
+    if alike or any(record.key == new.key for record in journal.results(signal.name)):
         return new
     for old in reversed({old.key: old for old in earlier}.values()):
         if _could_be(journal, old, new):
             same = _reproduces(journal, old.key, signal, meter_for, trajectory)
             # Live results cannot be made again, so they stay where no change is in sight.
             unchecked = same is None and not anchors and old.model in (None, new.model)
+            if unchecked and old.model is None and new.key != old.key:
+                _note_unchecked(journal, signal.name)
             if same or unchecked:
                 return dataclasses.replace(new, key=old.key)
     return new
 
 
 def declare_after_use(journal: Journal, signal: Signal, declaration: Declaration) -> None:
-    """A signal may change what it reads, as one that counts its calls does. That is no edit."""
-    if (code := code_of(signal)) != declaration.code:
-        journal.declare(dataclasses.replace(declaration, code=code))
+    """A signal may import more, or change what it reads, as one that counts its calls does."""
+    if not declaration.built_in:
+        # A file's digest from before its use stands, since it may have been edited meanwhile.
+        used = dataclasses.replace(declaration, sources=users_sources() | declaration.sources)
+        journal.declare(used)
+        journal.declare(dataclasses.replace(used, code=code_of(signal)))

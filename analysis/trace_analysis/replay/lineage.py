@@ -65,14 +65,23 @@ def check_own(checkpoints: Checkpoints, like: Variables) -> None:
 
 
 def _compare(checkpoints: Checkpoints) -> tuple[float, list[int]]:
-    """The last step whose weights are the known ones, and the later steps whose weights are not."""
-    known, conflicts = checkpoints.journal.index.weights, list[int]()
-    for step in sorted(known.keys() & set(checkpoints.steps), reverse=True):
-        if (weights := checkpoints.peek(step)) == known[step]:
-            return step, conflicts
-        if weights is not None:
-            conflicts.append(step)
-    return -float("inf"), conflicts
+    """The last step whose weights are the known ones, and the steps whose weights are not."""
+    known = checkpoints.journal.index.weights
+    found = {step: checkpoints.peek(step) for step in checkpoints.steps if step in known}
+    agreeing = [step for step, weights in found.items() if weights == known[step]]
+    conflicts = [step for step, weights in found.items() if weights not in (None, known[step])]
+    return max(agreeing, default=-float("inf")), conflicts
+
+
+def _check_overwritten(journal: Journal, steps: Collection[int], agreed: float) -> None:
+    """A second training into one checkpoint folder replaces the first one's steps one by one."""
+    fact = f"The checkpoints have new weights at {_span(steps)}, but the old ones at {agreed:,}"
+    require(
+        len(steps) == 1,
+        f"{fact}, so they seem to be of two trainings. Nothing was changed. Remove the earlier "
+        f"training's checkpoints. {_IF_ONE}",
+    )
+    journal.note_caveats("overwritten", [f"{fact}. They may be of two trainings."])
 
 
 def take_up(checkpoints: Checkpoints, continues: bool | None, warn: Warn) -> None:
@@ -81,7 +90,12 @@ def take_up(checkpoints: Checkpoints, continues: bool | None, warn: Warn) -> Non
     `continues` is the user's word on the known steps that the weights leave in doubt.
     """
     journal, source = checkpoints.journal, _source(checkpoints.trajectory)
-    index, (agreed, conflicts) = journal.index, _compare(checkpoints)
+    index, (agreed, changed) = journal.index, _compare(checkpoints)
+    if continues:
+        journal.note_caveats("overwritten", [])
+    elif overwritten := [step for step in changed if step < agreed]:
+        _check_overwritten(journal, overwritten, agreed)
+    conflicts = [step for step in changed if step > agreed]
     doubtful = {step for step in index.weights if step > agreed}
     new = [step for step in checkpoints.steps if step > agreed and step not in index.weights]
     aside, cause = set[int](), "of another training"
@@ -103,6 +117,8 @@ def take_up(checkpoints: Checkpoints, continues: bool | None, warn: Warn) -> Non
     if aside:
         with journal.folder.training():
             _set_aside(journal, aside, cause, warn)
+        if conflicts and not any(step < agreed for step in changed):
+            journal.note_caveats("overwritten", [])
     journal.note_source(source)
     # Noted before the lock is let go, so that the next worker has something to compare.
     next((step for step in reversed(checkpoints.steps) if checkpoints.is_sound(step)), None)

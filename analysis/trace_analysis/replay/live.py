@@ -1,6 +1,6 @@
 """Signals measured while a model trains, into the same store that replay fills."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -89,7 +89,8 @@ class LiveLog:
             found += [Measured(step, name, row) for row in rows]
         return found
 
-    def close(self) -> None:
-        for name in self._declared:
+    def close(self, edited: Collection[str] = ()) -> None:
+        """`edited` names the signals that read something which the user changed meanwhile."""
+        for name in self._declared.difference(edited):
             signal = self._meters[name].signal
             identity.declare_after_use(self._journal, signal, self._declarations[name])

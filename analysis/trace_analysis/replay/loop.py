@@ -142,6 +142,12 @@ def _measure(jobs: list[_Job], checkpoints: Checkpoints, workers: int) -> None:
     """Workers measure while this thread loads. Only a few chunks are ever held in memory."""
     running: dict[concurrent.futures.Future[list[Result]], tuple[_Job, list[_Place]]] = {}
 
+    wide = jax.dtypes.canonicalize_dtype(float).itemsize == 8
+
+    def in_this_precision(meter: Meter, snapshots: list[Variables]) -> list[Result]:
+        with jax.enable_x64(wide):  # a `with jax.enable_x64()` holds only for the caller's thread
+            return meter.results(snapshots)
+
     def collect(leave: int) -> None:
         while len(running) > leave:
             finished, _ = concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
@@ -162,7 +168,10 @@ def _measure(jobs: list[_Job], checkpoints: Checkpoints, workers: int) -> None:
                     # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
                     collect(leave=0)
                 chunk, job.waiting = job.waiting, {}
-                running[pool.submit(job.meter.results, list(chunk.values()))] = job, list(chunk)
+                running[pool.submit(in_this_precision, job.meter, list(chunk.values()))] = (
+                    job,
+                    list(chunk),
+                )
                 collect(leave=workers)
             collect(leave=0)
     finally:

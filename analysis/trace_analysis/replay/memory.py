@@ -35,8 +35,8 @@ def _size(count: int) -> str:
 
 def _refusal(signal: str, cause: str) -> TraceError:
     return TraceError(
-        f"The signal {signal!r} {cause}. Lower its settings, such as `examples` or `k` "
-        "(`trace-jax replay --help` lists them). Its earlier settings and results stand."
+        f"The signal {signal!r} {cause}. Lower its settings (`trace-jax replay --help` lists "
+        "them). Its earlier settings and results stand."
     )
 
 

@@ -40,10 +40,10 @@ def snapshot_for(
     """With the `adam` collection if the signal needs it. Its shapes are the same if unknown."""
     if not signal.needs_adam:
         return variables
-    moment, rate = adam or AdamState(jax.tree.map(np.zeros_like, variables["params"]))
+    moment, rate, updates = adam or AdamState(jax.tree.map(np.zeros_like, variables["params"]))
     state = {
         "saved": np.bool_(adam is not None),
-        "step": np.float32(step),
+        "step": np.float32(step if updates is None else updates),
         "learning_rate": np.float32(rate),
         "second_moment": moment,
     }

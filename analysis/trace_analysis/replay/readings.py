@@ -1,5 +1,7 @@
 """From what a signal returns to what the store holds."""
 
+import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.signals.signal import Reading, Signal
-from trace_analysis.store.metrics import Array, Result, Row
+from trace_analysis.store.metrics import Array, Key, Result, Row
 from trace_jax.errors import require
 
 
@@ -95,6 +97,30 @@ def _array(reading: Reading) -> Array:
     )
 
 
+def _real(reading: Reading) -> Reading:
+    """A masked entry is undefined. A complex value is real if its imaginary part is 0."""
+    value = reading.value
+    if np.ma.isMaskedArray(value):
+        value = np.ma.filled(value.astype(np.result_type(value, float)), np.nan)
+    if np.iscomplexobj(value) and not reading.dims:
+        require(
+            not np.nan_to_num(np.imag(value)).any(),
+            f"The metric {reading.metric!r} is complex. Give its real and imaginary parts, or its "
+            "magnitude.",
+        )
+        value = np.real(value)
+    return dataclasses.replace(reading, value=value)
+
+
 def as_result(readings: Sequence[Reading]) -> Result:
+    readings = [_real(reading) for reading in readings]
     rows = [row for reading in readings if not reading.dims for row in _rows(reading)]
-    return Result(rows, [_array(reading) for reading in readings if reading.dims])
+    arrays = [_array(reading) for reading in readings if reading.dims]
+    names = [row.key("") for row in rows] + [Key("", a.metric, a.split, a.layer) for a in arrays]
+    for name, count in collections.Counter(names).items():
+        require(
+            count == 1,
+            f"A signal gives {name.path} {count} times at one step. Tell the readings apart by "
+            "their metric, split, layer or labels.",
+        )
+    return Result(rows, arrays)

@@ -14,27 +14,19 @@ LIVE = "live"  # the stamp of weights that were seen during training, and not re
 class Index:
     # The one training that the folder shows: the digest of the weights at each of its steps.
     weights: dict[int, str] = field(default_factory=dict)
-    stamps: dict[int, str] = field(
-        default_factory=dict
-    )  # of the checkpoints that those were read from
+    stamps: dict[int, str] = field(default_factory=dict)  # of the checkpoints that held them
     damaged: dict[int, str] = field(default_factory=dict)
     source: str = ""  # where a user's checkpoints were last read
     # Counts the times that steps were set aside. A writer that has not seen the latest is still at
     # work on the training before, so what it says about steps is ignored.
     generation: int = 0
-    models: dict[str, ModelRecord] = field(
-        default_factory=dict
-    )  # by id; the last is the current one
+    models: dict[str, ModelRecord] = field(default_factory=dict)  # by id; the current one last
     first_model: ModelRecord | None = None
-    declarations: dict[str, list[Declaration]] = field(
-        default_factory=dict
-    )  # by signal, oldest first
+    declarations: dict[str, list[Declaration]] = field(default_factory=dict)  # oldest first
     skips: dict[str, str] = field(default_factory=dict)
     caveats: dict[str, list[str]] = field(default_factory=dict)  # by topic
     stages: list[str] = field(default_factory=list)  # thresholds, beside those in the run's config
-    requested: dict[str, Any] = field(
-        default_factory=dict
-    )  # signals' settings that were given to the trainer
+    requested: dict[str, Any] = field(default_factory=dict)  # signals' settings, from the trainer
 
     def apply(self, event: dict[str, Any]) -> None:
         """`Journal` has a method that writes each kind."""

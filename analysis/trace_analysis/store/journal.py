@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trace_analysis.store import format_1, logs
@@ -34,7 +35,7 @@ class Journal:
             self.index.apply(event)
 
     @functools.cached_property
-    def _path(self) -> Any:
+    def _path(self) -> Path:
         self.folder.amend()
         return self.folder.results / f"journal-{self.writer.name}.jsonl"
 

@@ -66,3 +66,8 @@ def result_key(
     method = f"{version} {code}" if code else version
     others = tuple(f"{step}:{weights}" for step, weights in anchors.items())
     return _digest(repr((signal, method, dict(settings), _digest(data_hash + model), others)))
+
+
+def variant(key: str, sources: Mapping[str, str]) -> str:
+    """For results that differ from those under `key` only through edits to these files."""
+    return _digest(repr((key, sorted(sources.values()))))

@@ -46,14 +46,11 @@ class Manifest:
     versions: dict[str, str]
     parameters: int
     epoch_steps: int | None = None  # where the run counts time in epochs
-    defaults: dict[str, Any] = field(
-        default_factory=dict
-    )  # of the settings, for comparing with older runs
+    # Of the settings, for comparing with older runs.
+    defaults: dict[str, Any] = field(default_factory=dict)
     # The `Computation`s of the "model" and the "optimiser" that trained it, where a user gave them.
     trained_by: dict[str, dict[str, Any]] = field(default_factory=dict)
-    signals: list[str] = field(
-        default_factory=list
-    )  # the built-in ones that a plain replay measures
+    signals: list[str] = field(default_factory=list)  # the built-in ones that a replay measures
     signal_settings: dict[str, Any] = field(default_factory=dict)
     # Only a fork has these.
     parent: str | None = None
@@ -93,9 +90,7 @@ class Design:
 
     stages: list[list[Any]]  # the fields of each `Stage`
     tolerance: float  # in steps
-    keys: dict[str, str] = field(
-        default_factory=dict
-    )  # under which each of the stages' signals is measured
+    keys: dict[str, str] = field(default_factory=dict)  # of each of the stages' signals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,9 +120,10 @@ class Declaration:
     model: str | None  # a `ModelRecord.id`; likewise
     code: str = ""  # the fingerprint of a user's signal
     python: str = ""  # the version whose bytecode that fingerprint read
-    anchors: dict[str, str] = field(
-        default_factory=dict
-    )  # the other checkpoints that it read: step to digest
+    # The digests of the user's files that were loaded, by path, and of the other checkpoints that
+    # the signal read, by step.
+    sources: dict[str, str] = field(default_factory=dict)
+    anchors: dict[str, str] = field(default_factory=dict)
     stages: list[str] = field(default_factory=list)
     plots: list[dict[str, Any]] = field(default_factory=list)
     watch: list[dict[str, Any]] = field(default_factory=list)

@@ -50,22 +50,23 @@ class StoredRun:
             shown = set(self.records(signal))
             yield from ((signal, record) for record in results if record not in shown)
 
-    def _live_steps_left_out(self) -> dict[str, set[int]]:
-        """By signal, the steps of this training that were measured only live, under another key."""
+    def _steps_left_out(self) -> dict[str, set[int]]:
+        """By signal, the steps of this training that were measured only under another key."""
         shown = {signal: {record.step for record in self.records(signal)} for signal in self.keys}
         left_out: dict[str, set[int]] = {}
         for signal, record in self.superseded():
             of_this_training = self.index.weights.get(record.step) == record.weights
-            if record.live and of_this_training and record.step not in shown.get(signal, ()):
+            missed = record.step not in shown[signal] if signal in shown else record.live
+            if of_this_training and missed:
                 left_out.setdefault(signal, set()).add(record.step)
         return left_out
 
     @functools.cached_property
     def warnings(self) -> list[str]:
         found = self.index.warnings() + [
-            f"{signal} was measured during training at {len(steps):,} more steps, with other "
-            "settings, code or model. Those values are kept, and return if you go back."
-            for signal, steps in self._live_steps_left_out().items()
+            f"{signal} was measured at {len(steps):,} more steps with other settings, code or "
+            "model. Those values are kept, and return if you go back."
+            for signal, steps in self._steps_left_out().items()
         ]
         if self.manifest.trained_here and (current := self.index.model):
             trained = self.index.first_model or current

@@ -14,3 +14,15 @@ def test_a_stage_needs_three_in_a_row_on_its_grid():
     assert completion([1, np.nan, 1, 1]) is None
     assert completion([0, 1, 1, 1, 1, 1, 1], every=2) == 2
     assert completion([3, 2, 1, 0, 0], *parse_stages("events/A<=2")) == 1
+
+
+def test_a_stage_can_name_its_split_and_its_layer():
+    metrics = {
+        Key("probes", "pos/accuracy", split, layer): series([0] * start + [1] * 3)
+        for start, (split, layer) in enumerate(
+            [("val", "a"), ("val", "b"), ("train", "a"), ("train", "b")]
+        )
+    }
+    names = ("", "@a", "/val", "/train", "/train@a", "/test")
+    stages = [parse_stages(f"probes/pos/accuracy{name}>=1e+0")[0] for name in names]
+    assert [stage.completion(metrics) for stage in stages] == [1, 0, 1, 3, 2, None]

@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax.numpy as jnp
 import pytest
 
 import trace_jax
@@ -44,7 +45,16 @@ def test_replay_computes_only_what_is_missing(tmp_path, unrendered):
     assert replay([0, 1, 2], "ab", settings={"b.times": 2}) == "bbb"
     assert value(tmp_path, step="2", signal="b") == 2 * value(tmp_path, step="2", signal="a") != 0
     stored[1] = stored[3]
-    with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same weights"):
+    with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same|of two trainings"):
         assert replay([0, 1, 2, 3], "ab") == "aabb"
     with pytest.raises(TraceError, match="Did you mean 'times'"):
         replay([0], "a", settings={"a.tims": 2})
+
+
+def test_the_callers_double_precision_reaches_the_workers(tmp_path, undrawn, float64):
+    def tiny(model, variables, batch, context, key):
+        return {"kept": (jnp.ones(()) + 1e-12) - 1}
+
+    model, signal = trace_jax.from_function(two_layers), Signal("tiny", tiny, jit=False)
+    analyse(model, dense_task(), Trajectory([0], weights), tmp_path, signals=[signal])
+    assert value(tmp_path, metric="kept") == pytest.approx(1e-12, rel=1e-3, abs=0)

@@ -1,5 +1,6 @@
 """Folders that the first release wrote lose no row to anything that a later one does to them."""
 
+import json
 import runpy
 import shutil
 import tarfile
@@ -102,7 +103,43 @@ def test_an_analysis_of_a_users_model_goes_on(released, tmp_path, unrendered):
 @pytest.mark.filterwarnings("ignore:.*same training")
 def test_a_monitor_goes_on(released, tmp_path, unrendered):
     run, task = copy_of(released / "monitored", tmp_path), USERS["task"]()
-    with trace_analysis.Monitor(USERS["model"](task), task, run, signals=["performance"]) as live:
-        live.measure(15, USERS["weights"](15))
+    monitor = trace_analysis.Monitor(USERS["model"](task), task, run, signals=["performance"])
+    with monitor, pytest.warns(UserWarning, match="no record of the model or code"):
+        monitor.measure(15, USERS["weights"](15))
     assert lost_rows(released / "monitored", run) == []
     assert steps_of(run, signal="performance") == [0, 5, 10, 15]
+
+
+def test_a_key_that_drifts_loses_rows(cli, released, tmp_path, monkeypatch):
+    """So the tests above can fail."""
+    monkeypatch.setattr(
+        "trace_jax.models.transformer.identifying", lambda config, _: vars(config) | {"new": 0}
+    )
+    run = copy_of(released / "run-v1", tmp_path)
+    assert "measured at 3 more steps" in cli("replay", run)[2]
+    assert {"5", "15", "25"} <= {row["step"] for row in lost_rows(released / "run-v1", run)}
+
+
+def test_another_model_is_told_from_the_one_that_it_stored(cli, released, tmp_path):
+    (edited := tmp_path / "edited.py").write_text(
+        USERS_CODE.read_text().replace("nn.tanh", "nn.relu")
+    )
+    run = copy_of(released / "own_model", tmp_path)
+    status, _, message = cli("train", f"--model={edited}:model", "--steps=40", f"--out={run}")
+    assert (status, "trained with another model" in message) == (2, True)
+    assert (
+        "another model or loss than was trained" in cli("replay", run, f"--model={edited}:model")[2]
+    )
+    assert steps_of(run) == [0, 10, 20, 30]
+    assert cli("replay", run, MODEL)[0] == 0
+    assert lost_rows(released / "own_model", run) == []
+
+
+def test_a_run_is_a_seed_beside_one_of_today(cli, released, tmp_path, undrawn):
+    config = json.loads((released / "run-v1" / "run.json").read_text())["config"]
+    flags = [
+        f"--{name}={value}" for name, value in (config | {"seed": 1}).items() if name != "epochs"
+    ]
+    assert cli("run", *flags, "--signals=performance", f"--out={tmp_path / 'new'}")[0] == 0
+    trace_analysis.compare([released / "run-v1", tmp_path / "new"], tmp_path / "both")
+    assert [group["runs"] for group in findings(tmp_path / "both")["groups"].values()] == [2]

@@ -1,0 +1,144 @@
+"""No stale value is served, and none that still holds is computed again."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import trace_jax
+from helpers import (
+    LABELS,
+    curve,
+    dense_model,
+    dense_task,
+    findings,
+    read_rows,
+    two_layers,
+    value,
+    weights,
+)
+from trace_analysis import Monitor, Signal, analyse
+from trace_jax import Trajectory
+from trace_jax.checkpoints.files import stamp
+from trace_jax.checkpoints.trajectory import AdamState
+from trace_jax.models.model import cross_entropy
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+SAVED = Trajectory([0, 10], weights)
+
+
+def weighted(class_weights, wrap=lambda function: function):
+    class_weights = jnp.array(class_weights)
+    return dense_model(criterion=wrap(lambda y, t: cross_entropy(y, t) * class_weights[t]))
+
+
+def replay(model, out, signals=("performance",), trajectory=SAVED):
+    analyse(model, dense_task(), trajectory, out, signals=signals)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit, jax.checkpoint])
+def test_another_constant_in_the_criterion_is_another_loss(tmp_path, wrap):
+    replay(weighted([1.0, 1.0], wrap), tmp_path, ["performance", "dimension"])
+    with pytest.warns(UserWarning, match="Skipped dimension: its results are of another model"):
+        replay(weighted([1.0, 9.0], wrap), tmp_path)
+    logits = two_layers(weights(10)["params"], dense_task().splits["val"].inputs)[0]
+    expected = np.mean(cross_entropy(logits, LABELS[48:]) * np.array([1, 9])[LABELS[48:]])
+    assert curve(tmp_path)[10] == pytest.approx(expected)
+    assert {row["signal"] for row in read_rows(tmp_path)} == {"performance"}
+    before = stamp(tmp_path / "results" / "performance")
+    replay(weighted([1.0, 1.0], wrap), tmp_path)
+    assert stamp(tmp_path / "results" / "performance") == before
+    assert findings(tmp_path)["skipped"] == {}
+
+
+def test_live_results_outlast_a_new_jax_and_other_hidden_states(tmp_path, monkeypatch):
+    with Monitor(
+        dense_model(hidden=[]), dense_task(), tmp_path, signals=["performance"]
+    ) as monitor:
+        for step in (0, 5, 10):
+            monitor.measure(step, weights(step))
+    before = stamp(tmp_path / "results" / "performance")
+
+    def respelled(params, x):
+        return (2 * jax.nn.sigmoid(2 * x @ params["layer_0"]) - 1) @ params["head"]
+
+    monkeypatch.setattr("trace_jax.computation._library_versions", lambda: "later")
+    for model in (trace_jax.from_function(respelled), dense_model()):
+        monkeypatch.setattr("trace_jax.computation._library_versions", lambda m=model: str(id(m)))
+        replay(model, tmp_path)
+        assert list(curve(tmp_path)) == [0, 5, 10]
+    assert stamp(tmp_path / "results" / "performance") == before
+
+
+def test_other_groups_are_measured_again(tmp_path):
+    replay(dense_model(), tmp_path, ["curvature"])
+    whole = value(tmp_path, step="10", metric="trace")
+    replay(dense_model(groups={"layer": {"all": ["*"]}}), tmp_path, ["curvature"])
+    assert value(tmp_path, step="10", metric="trace_by_layer", label="all") == pytest.approx(whole)
+
+
+def test_what_a_signal_changes_itself_is_no_edit_and_what_the_user_changes_is(tmp_path):
+    state = {"calls": 0, "scale": 1.0}
+
+    def counted(model, variables, batch, context, key):
+        state["calls"] += 1
+        return {"scale": state["scale"]}
+
+    for scale, calls in ((1.0, 2), (1.0, 2), (3.0, 4)):
+        state["scale"] = scale
+        replay(dense_model(), tmp_path, [Signal("counted", counted, jit=False)])
+        assert (curve(tmp_path, metric="scale"), state["calls"]) == ({0: scale, 10: scale}, calls)
+
+
+def test_a_result_follows_adams_state_and_outlasts_it(tmp_path):
+    def moment(model, variables, batch, context, key):
+        return {"mean": variables["adam"]["second_moment"]["head"].mean()}
+
+    for size, expected in ((None, 0), (2.0, 2), (3.0, 3), (None, 3)):
+        state = size and AdamState(jax.tree.map(lambda w, s=size: 0 * w + s, weights(0)["params"]))
+        trajectory = Trajectory([0], weights, optimiser_state=lambda _, state=state: state)
+        replay(dense_model(), tmp_path, [Signal("moment", moment, needs_adam=True)], trajectory)
+        assert value(tmp_path, metric="mean") == expected
+
+
+def test_an_edit_that_no_fingerprint_sees_is_found_by_measuring(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def capped(model, variables, batch, context, key):
+        import users_limits
+
+        return {"size": jnp.maximum(variables["params"]["head"][0, 0], users_limits.FLOOR)}
+
+    steps = Trajectory([0, 1, 2], lambda s: jax.tree.map(lambda w: 0 * w + s, weights(0)))
+    written = []
+    for text, first in (("0.0", 0), ("0.5", 0.5), ("0.5  # a comment", 0.5), ("0.0", 0)):
+        (tmp_path / "users_limits.py").write_text(f"FLOOR = {text}")
+        sys.modules.pop("users_limits", None)
+        replay(dense_model(), tmp_path / "run", [capped], steps)
+        assert curve(tmp_path / "run", metric="size") == {0: first, 1: 1, 2: 2}
+        written.append(stamp(tmp_path / "run" / "results" / "capped"))
+    assert written[0] != written[1] == written[2] == written[3]
+
+
+def test_a_variable_that_changed_under_a_monitor_is_named_and_measured_again(tmp_path):
+    state = {"scale": 1.0}
+
+    def scaled(model, variables, batch, context, key):
+        return {"scale": state["scale"]}
+
+    with Monitor(dense_model(), dense_task(), tmp_path, signals=[scaled]) as monitor:
+        monitor.measure(0, weights(0))
+        state["scale"] = 3.0
+        with pytest.warns(UserWarning, match="compiled with the first value"):
+            monitor.measure(10, weights(10))
+    replay(dense_model(), tmp_path, [scaled])
+    assert curve(tmp_path, metric="scale") == {0: 3, 10: 3}
+
+
+def test_steps_that_an_edited_model_cannot_measure_again_are_named(tmp_path):
+    replay(weighted([1.0, 1.0]), tmp_path)
+    with pytest.warns(UserWarning, match="performance was measured at 1 more steps"):
+        replay(weighted([1.0, 9.0]), tmp_path, trajectory=Trajectory([10], weights))

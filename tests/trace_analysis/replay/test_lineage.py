@@ -1,0 +1,128 @@
+import contextlib
+
+import numpy as np
+import pytest
+
+from helpers import curve, dense_model, dense_task, findings, true_loss, weights
+from trace_analysis import Monitor, analyse, open_run
+from trace_jax import TraceError, Trajectory
+
+pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def first(step):
+    return weights(step)
+
+
+def second(step):
+    """Another training from the same start."""
+    return weights(step and 1000 + step)
+
+
+def losses(training, steps):
+    return pytest.approx({step: true_loss(training(step)) for step in steps}, rel=1e-5)
+
+
+def analysed(out, training, steps, signals=("performance",), **options):
+    analyse(
+        dense_model(), dense_task(), Trajectory(steps, training), out, signals=signals, **options
+    )
+    return curve(out)
+
+
+def monitored(out, training, steps, **options):
+    with Monitor(dense_model(), dense_task(), out, signals=["performance"], **options) as monitor:
+        for step in steps:
+            monitor.measure(step, training(step))
+    return curve(out)
+
+
+def setting_aside():
+    return pytest.warns(UserWarning, match="set aside, not deleted")
+
+
+@pytest.mark.parametrize("steps", [[0, 10], [0, 15, 25], [5, 15], [40, 50]])
+def test_the_later_training_stands_alone_and_the_earlier_is_kept(tmp_path, steps):
+    analysed(tmp_path, first, [0, 10, 20, 30])
+    with setting_aside():
+        assert analysed(tmp_path, second, steps) == losses(second, steps)
+    kept = open_run(tmp_path).superseded.query("metric == 'loss' and split == 'val' and step > 0")
+    assert dict(zip(kept.step, kept.value, strict=True)) == losses(first, [10, 20, 30])
+
+
+def test_one_training_grows_and_a_part_of_it_removes_nothing(tmp_path):
+    analysed(tmp_path, first, [0, 10, 20])
+    assert analysed(tmp_path, first, [20, 30]) == losses(first, [0, 10, 20, 30])
+    assert analysed(tmp_path, first, [10]) == losses(first, [0, 10, 20, 30])
+    assert analysed(tmp_path, first, [40], continues=True) == losses(first, [0, 10, 20, 30, 40])
+
+
+def test_checkpoints_that_rotate_in_one_folder_are_joined_with_a_caution(tmp_path):
+    saved = tmp_path / "saved"
+    saved.mkdir()
+    for step, expectation in (
+        (10, contextlib.nullcontext()),
+        (20, pytest.warns(match="same training")),
+    ):
+        for old in saved.iterdir():
+            old.unlink()
+        np.savez(saved / f"{step}.npz", **first(step)["params"])
+        with expectation:
+            analyse(dense_model(), dense_task(), saved, tmp_path / "run", signals=["performance"])
+    assert curve(tmp_path / "run") == losses(first, [10, 20])
+    assert "Step 20 is taken to be" in findings(tmp_path / "run")["cautions"][0]
+
+
+def test_a_signal_that_read_the_earlier_trainings_checkpoints_is_withheld(tmp_path):
+    analysed(tmp_path, first, [0, 10], signals=["performance", "similarity"])
+    with pytest.warns(UserWarning) as warned:
+        analysed(tmp_path, second, [0, 10])
+    assert "Skipped similarity: its results read checkpoints" in str(warned[-1].message)
+    assert set(open_run(tmp_path).metrics.signal) == {"performance"}
+
+
+@pytest.mark.parametrize("steps", [[0, 10], [0, 15, 25], [5, 15], [0, 40]])
+def test_a_monitor_that_starts_again_stands_alone(tmp_path, steps):
+    monitored(tmp_path, first, [0, 10, 20, 30])
+    with setting_aside():
+        assert monitored(tmp_path, second, steps) == losses(second, steps)
+
+
+def test_a_monitor_that_resumes_keeps_its_past(tmp_path):
+    def resumed(step):
+        return first(step) if step <= 10 else second(step)
+
+    monitored(tmp_path, first, [0, 10, 20, 30])
+    with setting_aside():
+        assert monitored(tmp_path, resumed, [10, 20]) == losses(resumed, [0, 10, 20])
+    with setting_aside():
+        assert monitored(tmp_path, first, [15], continues=True) == losses(first, [0, 10, 15])
+    with pytest.warns(UserWarning, match="taken to be of the same training"):
+        assert monitored(tmp_path, first, [25]) == losses(first, [0, 10, 15, 25])
+    with setting_aside():
+        assert monitored(tmp_path, second, [35], continues=False) == losses(second, [35])
+    assert findings(tmp_path)["cautions"] == []
+
+
+def test_live_measurements_are_not_set_aside_on_a_doubt(tmp_path):
+    monitored(tmp_path, first, [0, 5, 10])
+    assert analysed(tmp_path, first, [0, 10]) == losses(first, [0, 5, 10])
+    with pytest.raises(TraceError, match="continues=True"):
+        analysed(tmp_path, first, [7])
+    assert analysed(tmp_path, first, [7], continues=True) == losses(first, [0, 5, 7, 10])
+
+
+def test_checkpoints_that_a_second_training_is_overwriting_are_not_spliced_in_silence(tmp_path):
+    def overwritten_to(last):
+        return lambda step: second(step) if step <= last else first(step)
+
+    steps = [0, 10, 20, 30]
+    analysed(tmp_path, first, steps)
+    with pytest.raises(TraceError, match="2 steps from 10 to 20, but the old ones at 30"):
+        analysed(tmp_path, overwritten_to(20), steps)
+    assert curve(tmp_path) == losses(first, steps)
+    with pytest.warns(UserWarning, match="may be of two trainings"):
+        analysed(tmp_path, overwritten_to(10), steps)
+    with setting_aside():
+        assert analysed(tmp_path, second, steps) == losses(second, steps)
+    assert findings(tmp_path)["cautions"] == []
