@@ -1,5 +1,6 @@
 """Spreading work over devices, and how much memory it may take."""
 
+import os
 from collections.abc import Sequence
 
 import jax
@@ -45,3 +46,10 @@ def put(tree: Tree, where: NamedSharding) -> Tree:
         return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
 
     return jax.tree.map(place, tree)
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

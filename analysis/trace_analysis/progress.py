@@ -21,3 +21,8 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> A
         smoothing=0.05,
         disable=initial >= total,
     )
+
+
+def say_beside_progress(text: str) -> None:
+    """On standard error, so that standard output holds only results."""
+    tqdm.tqdm.write(text, file=sys.stderr)

@@ -15,7 +15,8 @@ from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.store.folder import RunFolder
 from trace_data import Task
 from trace_experiments import driver, pipeline, preparing, sweeping
-from trace_experiments.freezing import Freezes, run_forks
+from trace_experiments.fork_plan import Freezes
+from trace_experiments.freezing import run_forks
 from trace_experiments.host import Host
 from trace_experiments.preparing import Arguments, as_list
 from trace_experiments.schedule import Schedule
@@ -130,10 +131,10 @@ def freeze(
 ) -> Run:
     """Fork a finished run with one layer frozen at a time, and report how late each stage comes.
 
-    A fork keeps the run's optimiser state, batches and dropout, so one that freezes nothing repeats
-    the run. A frozen layer's parameters keep every bit, whatever the momentum or decay; running
-    statistics, such as BatchNorm's, go on following the data. Call it again to go on, or to add
-    forks.
+    Each fork is compared with an unfrozen twin, which starts from the same state and takes the
+    same batches. A frozen layer's parameters keep every bit, whatever the momentum or decay;
+    running statistics, such as BatchNorm's, go on following the data. The cost is printed before
+    training starts. Call it again to go on, or to add forks or replicates.
 
     Args:
         model: the one that was trained. Another is refused.
@@ -143,18 +144,18 @@ def freeze(
         at: the times to freeze from, in the run's unit. By default five across the stages.
         frozen: layers of the model's `groups`, one to a fork; `"none"` freezes nothing. By default
             every layer but one named `head`.
-        replicates: forks for each layer and time. Only 1 is supported, so judge a delay against
-            the spread between seeds.
+        replicates: pairs of forks for each layer and time, each on a new order of batches. Use 3
+            or more to test a delay. With 1, the pair keeps the run's order, and is untested.
         stages: thresholds to time in place of the run's own. Times are counted from the first.
         tolerance: a delay that does not count. 0 is the interval between measurements, or 10 in a
             run that counts epochs.
-        max_delay: end a fork this long after the run's last stage. 0 is the run's whole length.
+        max_delay: give a fork up this long after its twin's last stage. 0 is the run's length.
         signals: those of your own that the stages name.
         settings: of the stages' signals. By default the run's.
         together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
 
     Returns:
-        The run. `findings.plasticity` has the delays, in steps.
+        The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict.
 
     Example:
         >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
@@ -171,13 +172,13 @@ def freeze(
         >>> run.findings.plasticity.forks[0].stages[stage].censored
         True
     """
-    require(replicates == 1, f"replicates is {replicates!r}, and only 1 is supported.")
     freezes = Freezes(
         at=[whole("a time in `at`", time) for time in as_list("at", at)],
         frozen=as_list("frozen", frozen),
         stages=as_stages(stages),
         tolerance=float(tolerance),
         max_delay=whole("max_delay", max_delay),
+        replicates=whole("replicates", replicates),
     )
     given = Arguments(model, task, 0, optimiser=optimiser, signals=signals, settings=settings)
     experiment = preparing.for_freezing(RunFolder.at(out), given)

@@ -40,10 +40,12 @@ def _advance(
     recorders: Mapping[Job, Recorder],
     host: Host,
     label: str,
+    width: int,
 ) -> None:
     """Train jobs that are at the same step. `states` keeps the latest of each unfinished one."""
     jobs = list(states)
     lanes = [Lane(states[job], job.seed, tuple(job.states.frozen or ())) for job in jobs]
+    lanes += lanes[-1:] * (width - len(lanes))
     start, cadence = int(lanes[0].state.step), jobs[0].cadence
     with (
         host.stop_requests() as received,
@@ -51,7 +53,7 @@ def _advance(
     ):
         for results in trainer.train(lanes, cadence.stops(start, trainer.dispatch_steps)):
             leaving = _largest_of_hosts(max(received, default=0))
-            for job, state in zip(jobs, results, strict=True):
+            for job, state in zip(jobs, results, strict=False):
                 # A finished lane runs on unrecorded: dropping it would mean compiling again.
                 if job in states:
                     states[job] = state
@@ -65,9 +67,18 @@ def _advance(
 
 
 def train_jobs(
-    trainer: Trainer, jobs: Sequence[Job], live: LiveSignals, experiment: Experiment, label: str
+    trainer: Trainer,
+    jobs: Sequence[Job],
+    live: LiveSignals,
+    experiment: Experiment,
+    label: str,
+    width: int = 0,
 ) -> dict[Job, Diverged]:
-    """Finish `jobs`, which share a cadence, as one program. Returns those that diverged."""
+    """Finish `jobs`, which share a cadence, as one program. Returns those that diverged.
+
+    A program rounds differently for each number of lanes. `width` fixes that number, by running
+    spare copies of the last job.
+    """
     jobs = [job for job in jobs if not _largest_of_hosts(is_writer() and job.finished)]
     states = {
         job: _from_writer(job.states.newest(job.resume_by) if is_writer() else job.states.base)
@@ -84,7 +95,7 @@ def train_jobs(
             level = {job: states.pop(job) for job in list(states) if int(states[job].step) == step}
             order = list(level)
             try:
-                _advance(trainer, level, recorders, experiment.host, label)
+                _advance(trainer, level, recorders, experiment.host, label, width)
             except KeyboardInterrupt:  # in a library, where no handler puts it off until a save
                 for job in level if is_writer() else ():
                     recorders[job].abandon(level[job], diverged=False)

@@ -9,7 +9,7 @@ from trace_analysis.analysing import warn_in_python
 
 @dataclasses.dataclass(frozen=True)
 class Host:
-    say: Callable[[str], None] = lambda text: None
+    say: Callable[[str], None] = lambda text: None  # what only a command would print
     warn: Callable[[str], None] = warn_in_python
     skipped: Callable[[str], None] = warn_in_python  # that a signal was
     # Entered around training. Once the list that it yields holds the number of a signal, training

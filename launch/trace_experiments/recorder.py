@@ -49,11 +49,7 @@ class Job:
     @property
     def finished(self) -> bool:
         progress = self.folder.progress()
-        return (
-            progress is not None
-            and progress.status == "finished"
-            and (progress.stopped_early or progress.step >= self.cadence.last)
-        )
+        return progress is not None and progress.reaches(self.cadence.last)
 
 
 def adam_of(recipe: OptimiserConfig, step: int, state: Any, params: Tree) -> AdamState | None:

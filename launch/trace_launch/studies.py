@@ -10,7 +10,7 @@ from trace_analysis.findings.stages import parse_stages
 from trace_analysis.store.folder import RunFolder
 from trace_data import Task
 from trace_experiments import sweeping
-from trace_experiments.freezing import Freezes
+from trace_experiments.fork_plan import Freezes
 from trace_jax import TraceError
 from trace_jax.errors import require
 from trace_jax.settings import Settings, parse_like, setting
@@ -37,8 +37,13 @@ class FreezeFlags(Settings):
     tolerance: float = setting(
         0.0, "A delay that does not count. 0 is 10 epochs, or one measuring interval.", least=0
     )
+    replicates: int = setting(
+        1,
+        "Pairs of forks on new orders of batches. 3 or more test a delay; 1 is untested.",
+        least=1,
+    )
     max_delay: int = setting(
-        0, "End a fork this long after the control's last stage; 0 is the run's budget.", least=0
+        0, "Give a fork up this long after its twin's last stage; 0 is the run's budget.", least=0
     )
 
 
@@ -67,7 +72,8 @@ def _times(text: str) -> list[int]:
 
 def freezes_of(flags: FreezeFlags) -> Freezes:
     stages = parse_stages(flags.stages)
-    return Freezes(_times(flags.at), listed(flags.frozen), stages, flags.tolerance, flags.max_delay)
+    limits = flags.tolerance, flags.max_delay, flags.replicates
+    return Freezes(_times(flags.at), listed(flags.frozen), stages, *limits)
 
 
 def shard_of(flags: SweepFlags) -> tuple[int, int]:

@@ -1,11 +1,15 @@
+import json
+
 import optax
 import pytest
 
-from helpers import dense_model, dense_task
+import trace_jax
+from helpers import dense_model, dense_task, digests, two_layer_init, two_layers
 from trace_analysis import analyse, open_run
 from trace_analysis.findings.records import Delay
 from trace_experiments import freeze, train
 from trace_jax import TraceError
+from trace_jax.checkpoints.files import stamp
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("ignore:.*more steps")]
 STAGE, SGD, FEWER = "performance/loss<=0.5", optax.sgd(0.04), {"performance.examples": 9}
@@ -73,3 +77,58 @@ def test_layers_are_the_models_own_groups(tmp_path):
         forked(tmp_path, grouped("head"), frozen=["body"])
     with pytest.raises(TraceError, match="Unknown layer 'head'"):
         forked(tmp_path, grouped("*"), frozen=["head"])
+
+
+def with_a_spare(key):
+    return two_layer_init(key) | {"spare": two_layer_init(key)["head"]}
+
+
+def noisy_run(out):
+    model = trace_jax.from_function(two_layers, with_a_spare)
+    how = {"checkpoint_every": 50, "measure_every": 2, "signals": [], "stages": [STAGE]}
+    train(model, dense_task(), out, 150, optimiser=SGD, batch_size=2, **how)
+    return model
+
+
+@pytest.mark.parametrize("together", [1, 3])
+def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path, together, capsys):
+    model = noisy_run(tmp_path)
+    how = {"at": [2], "frozen": ["spare", "layer_0", "none", "head"], "together": together}
+    found = forked(tmp_path, model, replicates=3, max_delay=20, **how)
+    assert "12 frozen and 3 unfrozen" in capsys.readouterr().err
+    effects = {effect.layer: effect for effect in found.plasticity.effects}
+    for unread in (effects["spare"], effects["none"]):
+        assert (unread.delay, unread.low, unread.high, unread.verdict) == (0, 0, 0, "no_effect")
+    assert effects["layer_0"].verdict == "delayed"
+    assert effects["layer_0"].low > found.plasticity.tolerance
+    # The order of the batches alone moves the stage, so pairing is what gave those zeros.
+    twins = sorted((tmp_path / "forks" / "twins").iterdir())
+    assert len({json.loads((twin / "progress.json").read_text())["step"] for twin in twins}) > 1
+    assert "was delayed by freezing" in (tmp_path / "report.html").read_text()
+
+    before = stamp(tmp_path / "forks" / "twins")
+    assert forked(tmp_path, model, replicates=3, max_delay=20, **how) == found
+    assert stamp(tmp_path / "forks" / "twins") == before
+
+
+def test_one_replicate_is_called_untested(tmp_path):
+    trained(tmp_path)
+    (effect,) = forked(tmp_path, frozen=["layer_0"]).plasticity.effects
+    assert (effect.verdict, effect.low, effect.high) == ("unresolved", None, None)
+    page = (tmp_path / "report.html").read_text()
+    assert "Untested" in page and "was delayed" not in page
+
+
+def test_a_fork_that_began_under_another_program_starts_again_with_a_new_twin(tmp_path):
+    for name in ("moved", "fresh"):
+        trained(tmp_path / name)
+    forked(tmp_path / "moved", frozen=["layer_0"], max_delay=1)
+    how = {"frozen": ["layer_0", "head"], "together": 2}
+    assert (
+        forked(tmp_path / "moved", **how).plasticity == forked(tmp_path / "fresh", **how).plasticity
+    )
+    moved, fresh = (tmp_path / name / "forks" / "layer_0@0" for name in ("moved", "fresh"))
+    assert digests(moved / "states") == digests(fresh / "states")
+    assert (
+        len({json.loads((fork / "run.json").read_text())["twin"] for fork in (moved, fresh)}) == 1
+    )

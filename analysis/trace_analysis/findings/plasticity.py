@@ -1,19 +1,23 @@
 """Plasticity windows: how long each layer had to stay trainable for each stage to come on time.
 
-A fork is compared with its control under one key and at the same steps. Otherwise a delay could
-come from the settings of a signal, or from one of the two having been measured more often.
+A fork is compared with its unfrozen twin under one key and at the same steps. Otherwise a delay
+could come from the settings of a signal, or from one of the two having been measured more often.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trace_analysis.findings.records import Delay, Fork, Plasticity, Window
+from trace_analysis.findings.effects import Pair, Time, effect
+from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity, Window
 from trace_analysis.findings.stages import Stage
-from trace_analysis.store.metrics import Metrics, Series, collect
+from trace_analysis.store.metrics import Key, Metrics, Series, collect
 from trace_analysis.store.stored_run import StoredRun
+
+Keys = Mapping[str, str]  # by signal
 
 
 def common_steps(metrics: Metrics, stages: Sequence[Stage]) -> np.ndarray:
@@ -41,27 +45,54 @@ def _paired(control: Series, fork: Series | None, fork_step: int) -> tuple[Serie
     return control, Series(steps, values, errors, {})
 
 
-def _delays(
-    control: Metrics, fork: StoredRun, fork_metrics: Metrics, stages: Sequence[Stage]
-) -> Fork:
-    step, every, delays = fork.manifest.fork_step, fork.steps_per_unit, {}
-    assert step is not None and fork.progress is not None
+def _time(stage: Stage, key: Key, series: Series, run: StoredRun) -> Time:
+    assert run.progress is not None
+    if (step := stage.completion({key: series}, run.steps_per_unit)) is not None:
+        return Time(step, False)
+    if run.progress.status == "diverged":  # so it would not have come in the time left either
+        return Time(run.manifest.horizon or run.progress.step, True)
+    return Time(stage.earliest(series, run.steps_per_unit, run.progress.step), True)
+
+
+def _pairs(
+    run: StoredRun, control: Metrics, fork: StoredRun, keys: Keys, stages: Sequence[Stage]
+) -> dict[str, Pair]:
+    """By stage. A fork of format 1 has no twin, and is compared with the run."""
+    step, pairs = fork.manifest.fork_step, {}
+    assert step is not None
+    twin = StoredRun(run.folder.twin(fork.manifest.twin)) if fork.manifest.twin else run
+    frozen, unfrozen = collect(fork.rows(keys)), collect(twin.rows(keys))
     for stage in stages:
         if (key := stage.key(control)) is not None:
-            pair = _paired(control[key], fork_metrics.get(key), step)
-            on_time, frozen = (stage.completion({key: series}, every) for series in pair)
-            if on_time is not None:
-                # A stage that never came is censored: its delay is at least what the fork ran for.
-                end = fork.progress.step if frozen is None else frozen
-                delays[stage.name] = Delay(end - on_time, frozen is None)
-    return Fork(fork.manifest.frozen, step, delays)
+            _, history = _paired(control[key], unfrozen.get(key), step)
+            theirs, ours = _paired(history, frozen.get(key), step)
+            pairs[stage.name] = Pair(_time(stage, key, ours, fork), _time(stage, key, theirs, twin))
+    return pairs
 
 
-def window(forks: Iterable[Fork], stage: str, tolerance: float) -> Window:
-    delays = {fork.step: fork.stages[stage] for fork in forks if stage in fork.stages}
-    late = [step for step, found in delays.items() if found.censored or found.delay > tolerance]
-    safe = [step for step in delays if step > max(late, default=-1)]
+def _counted(replicates: Sequence[StoredRun]) -> Sequence[StoredRun]:
+    """The run's own order of batches chose the times to freeze at, so it is left out of a test."""
+    fresh = [fork for fork in replicates if fork.manifest.replicate]
+    return fresh if len(fresh) > 1 else replicates[:1]
+
+
+def window(effects: Sequence[Effect], tolerance: float) -> Window:
+    """Of one layer and stage. An untested delay counts at its face value."""
+
+    def is_late(found: Effect) -> bool:
+        if found.tested:
+            return found.verdict == "delayed"
+        return bool(found.censored) or found.delay > tolerance
+
+    late = [found.step for found in effects if is_late(found)]
+    doubtful = [found.step for found in effects if found.tested and found.verdict == "unresolved"]
+    safe = [found.step for found in effects if found.step > max([*late, *doubtful], default=-1)]
     return Window(max(late, default=None), min(safe, default=None))
+
+
+def _is_finished(run: StoredRun, keys: Keys) -> bool:
+    ended = run.progress is not None and run.progress.status != "training"
+    return ended and run.keys.items() >= keys.items()
 
 
 def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], list[StoredRun]]:
@@ -71,7 +102,12 @@ def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], li
     if design is None or not finished:
         return {}, [], []
     keys = design.keys or finished[0].keys  # format 1 left them to the forks
-    fitting = [fork for fork in finished if fork.keys.items() >= keys.items()]
+
+    def has_twin(fork: StoredRun) -> bool:
+        twin = run.folder.twin(fork.manifest.twin)
+        return not fork.manifest.twin or (twin.exists and _is_finished(StoredRun(twin), keys))
+
+    fitting = [fork for fork in finished if _is_finished(fork, keys) and has_twin(fork)]
     return keys, fitting, [fork for fork in finished if fork not in fitting]
 
 
@@ -89,17 +125,25 @@ def plasticity(run: StoredRun) -> Plasticity | None:
     grid = common_steps(control, stages)
     control = {key: series.where(np.isin(series.steps, grid)) for key, series in control.items()}
     on_time = {stage.name: stage.completion(control, run.steps_per_unit) for stage in stages}
-    forks = [_delays(control, fork, collect(fork.rows(keys)), stages) for fork in finished]
-    forks.sort(key=lambda fork: (fork.layer, fork.step))
-    windows = {
-        name: {
-            layer: window((f for f in forks if f.layer == layer), name, design.tolerance)
-            for layer in dict.fromkeys(fork.layer for fork in forks)
-        }
-        for name, step in on_time.items()
-        if step is not None
-    }
-    return Plasticity(stages[0].name, on_time, design.tolerance, forks, windows)
+    replicates: dict[tuple[str, int], list[StoredRun]] = {}
+    for fork in sorted(finished, key=lambda fork: fork.manifest.replicate):
+        replicates.setdefault((fork.manifest.frozen, fork.manifest.fork_step or 0), []).append(fork)
+    forks, effects = [], []
+    for (layer, step), group in sorted(replicates.items()):
+        timed = [_pairs(run, control, fork, keys, stages) for fork in _counted(group)]
+        found = [
+            effect(layer, step, name, [pairs[name] for pairs in timed], design.tolerance)
+            for name, completion in on_time.items()
+            if completion is not None
+        ]
+        forks.append(Fork(layer, step, {e.stage: Delay(e.delay, e.censored > 0) for e in found}))
+        effects += found
+    effects.sort(key=lambda found: found.step)
+    windows: dict[str, dict[str, Window]] = {}
+    for name, layer in itertools.product(on_time, dict.fromkeys(fork.layer for fork in forks)):
+        if found := [e for e in effects if (e.stage, e.layer) == (name, layer)]:
+            windows.setdefault(name, {})[layer] = window(found, design.tolerance)
+    return Plasticity(stages[0].name, on_time, design.tolerance, forks, windows, effects)
 
 
 def _mean_delay(seeds: Sequence[Sequence[Fork]], stage: str, time: int) -> Delay:
@@ -131,5 +175,5 @@ def averaged(studies: Sequence[Plasticity]) -> Plasticity:
             if all(forks and forks[0].step <= time <= forks[-1].step for forks in seeds):
                 means.append(Fork(layer, time, {s: _mean_delay(seeds, s, time) for s in stages}))
     return dataclasses.replace(
-        first, control=first.control | {first.anchor: 0}, forks=means, windows={}
+        first, control=first.control | {first.anchor: 0}, forks=means, windows={}, effects=[]
     )

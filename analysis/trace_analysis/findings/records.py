@@ -1,7 +1,7 @@
 """What was found in a run, as typed records. All times are in steps."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from trace_analysis.store.metrics import Key
 
@@ -93,9 +93,38 @@ class Delay:
 
 @dataclasses.dataclass(frozen=True)
 class Fork:
+    """With several replicates, a delay is their mean, and is censored if any of them is."""
+
     layer: str  # frozen from `step` on
     step: int
     stages: dict[str, Delay]
+
+
+Verdict = Literal["delayed", "no_effect", "unresolved"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    """What freezing a layer from a step on did to a stage: the mean delay over replicates.
+
+    `low` to `high` is its 95% interval. An end is None where nothing bounds it: with one replicate,
+    or where some fork never completed the stage.
+    """
+
+    layer: str
+    step: int
+    stage: str
+    delay: float
+    low: float | None
+    high: float | None
+    verdict: Verdict
+    replicates: int
+    censored: int  # frozen forks that never completed the stage
+    twins_censored: int  # unfrozen ones
+
+    @property
+    def tested(self) -> bool:
+        return self.replicates > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +142,7 @@ class Plasticity:
     tolerance: float  # a delay that does not count
     forks: list[Fork]
     windows: dict[str, dict[str, Window]]  # by stage, then by layer
+    effects: list[Effect] = dataclasses.field(default_factory=list)  # in order of step
 
     @property
     def origin(self) -> int:

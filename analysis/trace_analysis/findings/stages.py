@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.metrics import Key, Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
 
@@ -38,12 +38,21 @@ class Stage(NamedTuple):
         keys = [key for key in keys if key.split == "val"] or keys
         return keys[-1] if keys else None
 
+    def _passed(self, series: Series, every: int) -> tuple[np.ndarray, np.ndarray]:
+        steps, values, *_ = series.where(series.steps % every == 0)
+        return steps, values <= self.threshold if self.falling else values >= self.threshold
+
+    def earliest(self, series: Series, every: int, end: int) -> int:
+        """The least that its completion can be, in a series that stops short of it at `end`."""
+        steps, passed = self._passed(series, every)
+        streak = steps[np.logical_and.accumulate(passed[::-1])[::-1]]
+        return int(streak[0]) if len(streak) else end
+
     def completion(self, metrics: Metrics, every: int = 1) -> int | None:
         """None if it is not complete. Only measurements at multiples of `every` steps count."""
         if (key := self.key(metrics)) is None:
             return None
-        steps, values, *_ = metrics[key].where(metrics[key].steps % every == 0)
-        passed = values <= self.threshold if self.falling else values >= self.threshold
+        steps, passed = self._passed(metrics[key], every)
         if len(passed) < PATIENCE:
             return None
         held = np.lib.stride_tricks.sliding_window_view(passed, PATIENCE).all(1)

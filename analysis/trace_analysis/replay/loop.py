@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -112,11 +111,8 @@ def _workers(study: Study) -> int:
     """XLA seldom fills a CPU's cores from one small computation, so several run side by side."""
     if jax.default_backend() != "cpu":
         return 1
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
     room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
-    return max(1, min(cores, _MAX_WORKERS, room))
+    return max(1, min(devices.cores(), _MAX_WORKERS, room))
 
 
 def _full_jobs(jobs: list[_Job], checkpoints: Checkpoints, bar: Any) -> Iterator[_Job]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from trace_analysis.findings.change_points import MIN_FLANK
-from trace_analysis.findings.records import Course, Findings, Plasticity, Watched
+from trace_analysis.findings.records import Course, Effect, Findings, Plasticity, Watched
 from trace_analysis.report.style import Timeline, number
 
 _MAX_TRANSITIONS = 6
@@ -55,17 +55,49 @@ def _transitions(watched: Sequence[Watched], time: Timeline) -> Iterator[str]:
         yield f"Too few values (under {2 * MIN_FLANK}) to look for transitions in: {_listed(few)}."
 
 
+def _delay(found: Effect, time: Timeline) -> str:
+    size = f"{'at least ' * bool(found.censored)}{time.when(found.delay)} {time.unit}s"
+    if found.low is not None:
+        high = "or more" if found.high is None else f"to {time.when(found.high)}"
+        size += f", 95% interval {time.when(found.low)} {high}"
+    return f"{found.layer} from {time.unit} {time.when(found.step)} ({size})"
+
+
+def _effects(
+    stage: str, effects: Sequence[Effect], tolerance: float, time: Timeline
+) -> Iterator[str]:
+    """Of each layer, the latest freeze that delayed the stage."""
+    tested = [found for found in effects if found.tested]
+    if late := {e.layer: _delay(e, time) for e in tested if e.verdict == "delayed"}:
+        yield f"{stage} was delayed by freezing {_listed(list(late.values()))}."
+    if harmless := [found for found in tested if found.verdict == "no_effect"]:
+        yield (
+            f"In {len(harmless)} of {len(tested)} tested freezes, any delay of {stage} is within "
+            f"the tolerance of {time.when(tolerance)} {time.unit}s."
+        )
+    if doubtful := [found for found in tested if found.verdict == "unresolved"]:
+        cut_short = any(found.censored or found.twins_censored for found in doubtful)
+        yield (
+            f"In {len(doubtful)} of {len(tested)} tested freezes, the effect on {stage} is "
+            "unresolved. Add replicates"
+            + ", or let the run and its forks go on for longer" * cut_short
+            + "."
+        )
+    if single := [found for found in effects if not found.tested]:
+        seen = {e.layer: _delay(e, time) for e in single if e.censored or e.delay > tolerance}
+        what = f"came later after freezing {_listed(list(seen.values()))}" if seen else ""
+        yield (
+            f"Untested, with one fork each: {stage} {what or 'came within the tolerance'}. One "
+            "fork cannot tell a delay from luck; freeze with 3 or more replicates."
+        )
+
+
 def _windows(plasticity: Plasticity, time: Timeline) -> Iterator[str]:
     for stage, layers in plasticity.windows.items():
-        late = [
-            f"{layer} (as late as {time.unit} {time.when(window.last_delayed)})"
-            for layer, window in layers.items()
-            if window.last_delayed is not None
-        ]
-        if late:
-            yield f"{stage} was delayed by freezing {_listed(late)}."
-        elif stage != plasticity.anchor or len(plasticity.windows) == 1:
-            yield f"No freeze delayed {stage} by more than the tolerance."
+        moved = any(window.last_delayed is not None for window in layers.values())
+        if moved or stage != plasticity.anchor or len(plasticity.windows) == 1:
+            effects = [found for found in plasticity.effects if found.stage == stage]
+            yield from _effects(stage, effects, plasticity.tolerance, time)
 
 
 def sentences(findings: Findings, time: Timeline) -> list[str]:

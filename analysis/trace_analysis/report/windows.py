@@ -10,16 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from trace_analysis.findings.plasticity import averaged, window
+from trace_analysis.findings.plasticity import averaged
 from trace_analysis.findings.records import Fork, Plasticity
 from trace_analysis.report import style
 from trace_analysis.report.document import Document
 from trace_analysis.report.style import Timeline
 
 _CAPTION = (
-    "How much later than in the control a stage was complete, when one layer was frozen from the "
-    "time on the x axis. A triangle is censored: the stage never came, so the delay is "
-    "at least that."
+    "How much later than in its unfrozen twin a stage was complete, when one layer was frozen from "
+    "the time on the x axis. A bar is the 95% interval over replicates, and a point without one is "
+    "untested or unbounded. A triangle is censored: in some fork the stage never came."
 )
 Studies = Mapping[str, Plasticity]
 
@@ -44,6 +44,11 @@ def _draw(axes: Axes, study: Plasticity, stage: str, layers: Sequence[str], time
             markerfacecolor="none",
             markersize=7 + 1.5 * index,
         )
+        for found in study.effects:
+            if (found.layer, found.stage) == (layer, stage):
+                ends = [found.delay if end is None else end for end in (found.low, found.high)]
+                at = (found.step - study.origin) / unit
+                axes.plot([at, at], np.divide(ends, unit), "_-", color=look["color"], alpha=0.6)
     axes.axhline(study.tolerance / unit, color=style.GREY, linestyle="--", linewidth=0.9)
     axes.set_xlabel(style.wrapped(f"Freeze {time.unit}, from completion of {study.anchor}", 44))
     axes.set_ylabel(f"Delay ({time.unit}s)")
@@ -69,13 +74,29 @@ def _rows(
     studies: Studies, stages: Sequence[str], layers: Sequence[str], time: Timeline
 ) -> Iterator[list[Any]]:
     for (name, study), stage, layer in itertools.product(studies.items(), stages, layers):
-        if forks := _forks(study, stage, layer):
-            found = window(forks, stage, study.tolerance)
+        if found := study.windows.get(stage, {}).get(layer):
             ends = [
                 "none" if step is None else (step - study.origin) / time.steps_per_unit
                 for step in (found.last_delayed, found.safe_from)
             ]
             yield [*[name] * (len(studies) > 1), stage, layer, *ends]
+
+
+def _effect_rows(studies: Studies, stages: Sequence[str], time: Timeline) -> Iterator[list[Any]]:
+    for name, study in studies.items():
+        for found in study.effects:
+            steps = found.step, found.delay, found.low, found.high
+            if found.stage in stages:
+                yield [
+                    *[name] * (len(studies) > 1),
+                    found.stage,
+                    found.layer,
+                    *("" if step is None else step / time.steps_per_unit for step in steps),
+                    found.replicates,
+                    found.censored,
+                    found.twins_censored,
+                    found.verdict.replace("_", " ") if found.tested else "untested",
+                ]
 
 
 def add_windows(
@@ -98,4 +119,10 @@ def add_windows(
             "no delay from",
         ],
         list(_rows(studies, stages, layers, time)),
+    )
+    columns = ["stage", "layer", "frozen from", "delay", "95% from", "to", "replicates"]
+    document.table(
+        f"{title}: each delay, in {time.unit}s",
+        [*["run"] * (len(studies) > 1), *columns, "censored", "twins censored", "verdict"],
+        list(_effect_rows(studies, stages, time)),
     )

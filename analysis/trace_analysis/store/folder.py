@@ -138,8 +138,13 @@ class RunFolder:
     def forks_path(self) -> Path:
         return self.path / "forks"
 
-    def fork(self, layer: str, step: int) -> "RunFolder":
-        return RunFolder(self.forks_path / f"{layer.replace('/', '.')}@{step}")
+    def fork(self, layer: str, step: int, replicate: int = 0) -> "RunFolder":
+        suffix = f"-r{replicate}" if replicate else ""
+        return RunFolder(self.forks_path / f"{layer.replace('/', '.')}@{step}{suffix}")
+
+    def twin(self, name: str) -> "RunFolder":
+        """An unfrozen fork, which frozen ones are compared with."""
+        return RunFolder(self.forks_path / "twins" / name)
 
     def forks(self) -> list["RunFolder"]:
         return RunFolder(self.forks_path).runs_inside()

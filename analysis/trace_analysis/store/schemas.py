@@ -58,6 +58,9 @@ class Manifest:
     frozen: str = ""
     frozen_leaves: list[str] | None = None
     stages: list[list[Any]] = field(default_factory=list)
+    replicate: int = 0  # 0 keeps the run's order of batches, and each other has one of its own
+    twin: str = ""  # the unfrozen fork that it is compared with; if none, the run itself
+    horizon: int | None = None  # the step at which it was to be given up
 
     @classmethod
     def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
@@ -82,6 +85,10 @@ class Progress:
     status: Literal["training", "finished", "diverged"]
     stopped_early: bool = False
     checkpoints: list[int] = field(default_factory=list)
+
+    def reaches(self, last: int) -> bool:
+        """Whether a training that is to end at `last` has nothing left to do."""
+        return self.status == "finished" and (self.stopped_early or self.step >= last)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,3 +26,9 @@ def test_a_stage_can_name_its_split_and_its_layer():
     names = ("", "@a", "/val", "/train", "/train@a", "/test")
     stages = [parse_stages(f"probes/pos/accuracy{name}>=1e+0")[0] for name in names]
     assert [stage.completion(metrics) for stage in stages] == [1, 0, 1, 3, 2, None]
+
+
+def test_a_stage_that_was_cut_short_may_have_begun_at_its_last_passes():
+    stage = Stage("s", "signal", "metric")
+    assert stage.earliest(series([0, 1, 0, 1, 1]), 1, end=4) == 3
+    assert stage.earliest(series([0, 1, 1, 0]), 1, end=4) == 4

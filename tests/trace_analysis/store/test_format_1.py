@@ -54,6 +54,13 @@ def copy_of(original, tmp_path):
     return run
 
 
+def holds(new, old):
+    """Whether `new` is `old`, but for keys that were added at any depth."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return new == old
+
+
 def steps_of(run, **wanted):
     return sorted({int(row["step"]) for row in read_rows(run, **wanted)})
 
@@ -63,7 +70,11 @@ def test_a_report_has_the_same_rows_and_findings(cli, released, tmp_path, name):
     run = copy_of(released / name, tmp_path)
     assert cli("report", run)[0] == 0
     assert read_rows(run) == read_rows(released / name)
-    assert findings(run).items() >= findings(released / name).items()
+    # Transitions are estimates, which a corrected method may move.
+    old = findings(released / name)
+    searched = [{k: v for k, v in one.items() if k != "changes"} for one in old.pop("transitions")]
+    assert holds(findings(run), old)
+    assert all(any(holds(new, one) for new in findings(run)["transitions"]) for one in searched)
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -78,7 +89,7 @@ def test_every_row_survives_replay_and_further_training(cli, released, tmp_path,
     assert lost_rows(original, run, signal=unmoved) == []
     assert steps_of(original)[-1] == length
     assert steps_of(run)[-1] == longer
-    assert findings(run)["plasticity"] == findings(original)["plasticity"]
+    assert holds(findings(run)["plasticity"], findings(original)["plasticity"])
 
 
 @pytest.mark.parametrize("name", ["live", "own_model"])

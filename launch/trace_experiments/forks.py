@@ -1,0 +1,185 @@
+"""Training forks. Each frozen fork has an unfrozen twin, which it is compared with.
+
+The two start from one state, take the same batches and run the same compiled program, so they
+differ only in what is frozen. The layers that are frozen at one step share their twin.
+"""
+
+import dataclasses
+import hashlib
+import shutil
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+
+from trace_analysis.replay.live import LiveSignals
+from trace_analysis.store.export import refresh_csv
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Measured, collect
+from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Progress
+from trace_analysis.store.stored_run import StoredRun
+from trace_experiments import driver, pipeline
+from trace_experiments.experiment import Experiment
+from trace_experiments.fork_plan import NOTHING, Plan
+from trace_experiments.recorder import Job
+from trace_experiments.states import StateStore
+from trace_jax import devices, trees
+from trace_jax.training.loop import Lane
+from trace_jax.training.updates import TrainState
+
+
+def _seed_of(seed: int, replicate: int) -> int:
+    """Of a replicate's batches and dropout."""
+    if not replicate:
+        return seed
+    return int(np.random.SeedSequence([seed, replicate]).generate_state(1)[0] >> 1)
+
+
+def _twin_name(base: TrainState, replicate: int, width: int) -> str:
+    """It stands for the state and for all that is known to change a program's rounding."""
+    machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count(), devices.cores()
+    program = hashlib.sha256(repr((trees.digest(base), width, machine)).encode()).hexdigest()
+    return f"{int(base.step)}-r{replicate}-{program[:12]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Forks:
+    """The forks of one study. `leaves` has the parameters of each layer that is to be frozen."""
+
+    experiment: Experiment
+    run: StoredRun
+    plan: Plan
+    leaves: Mapping[str, list[str]]
+
+    def _inherited(self, step: int) -> list[Measured]:
+        return [measured for measured in self.run.rows(self.plan.keys) if measured.step <= step]
+
+    def _horizon(self, twin: RunFolder, step: int) -> int:
+        """The step at which a frozen fork is given up."""
+        plan, own = self.plan, StoredRun(twin).rows(self.plan.keys)
+        history = [*self._inherited(step), *(measured for measured in own if measured.step > step)]
+        metrics = collect(m for m in history if m.step in plan.cadence.measured)
+        times = [stage.completion(metrics, self.experiment.unit) for stage in plan.stages]
+        if plan.wait is None or None in times:
+            return plan.cadence.last
+        return min(plan.cadence.last, max(step, *(time or 0 for time in times)) + plan.wait)
+
+    def _first_unmeasured(self, fork: StoredRun, last: int) -> int:
+        """How far the fork has all the measurements that the plan asks of it."""
+        have = [{r.step for r in fork.records(name, key)} for name, key in self.plan.keys.items()]
+        start = fork.manifest.fork_step or 0
+        due = sorted(step for step in self.plan.cadence.measured if start < step <= last)
+        return next((step for step in due if not all(step in steps for steps in have)), last + 1)
+
+    def _is_measured(self, fork: StoredRun, last: int) -> bool:
+        """Whether what it has run so far was measured as the plan asks."""
+        reached = min(fork.progress.step, last) if fork.progress else 0
+        under_these_keys = fork.keys.items() >= self.plan.keys.items()
+        return under_these_keys and self._first_unmeasured(fork, last) > reached
+
+    def _has_ended(self, folder: RunFolder, last: int) -> bool:
+        progress = folder.progress()
+        ended = progress is not None and progress.reaches(last)
+        return ended and self._is_measured(StoredRun(folder), last)
+
+    def _is_done(self, fork: RunFolder, step: int) -> bool:
+        if not fork.exists:
+            return False
+        if not (name := fork.manifest().twin):
+            return self._has_ended(fork, self._horizon(self.run.folder, step))
+        twin = self.run.folder.twin(name)
+        return self._has_ended(twin, self.plan.cadence.last) and self._has_ended(
+            fork, self._horizon(twin, step)
+        )
+
+    def missing(self) -> dict[tuple[int, int], list[str]]:
+        """By step and replicate, the layers whose forks are yet to be finished."""
+        folder, missing = self.run.folder, {}
+        for step in self.plan.steps:
+            for replicate in self.plan.replicates:
+                forks = {layer: folder.fork(layer, step, replicate) for layer in self.leaves}
+                if layers := [name for name, f in forks.items() if not self._is_done(f, step)]:
+                    missing[step, replicate] = layers
+        return missing
+
+    def _job(
+        self, fork: RunFolder, base: TrainState, layer: str, replicate: int, twin: str, last: int
+    ) -> Job:
+        """`twin` is empty for a twin itself."""
+        run, plan, step = self.run, self.plan, int(base.step)
+        fork.create(
+            dataclasses.replace(
+                run.manifest,
+                format_version=FORMAT_VERSION,
+                parent="../.." if twin else "../../..",
+                fork_step=step,
+                frozen=layer,
+                frozen_leaves=self.leaves.get(layer, []),
+                stages=[list(stage) for stage in plan.stages],
+                replicate=replicate,
+                twin=twin,
+            )
+        )
+        stored = StoredRun(fork)
+        begun_elsewhere = stored.manifest.twin != twin
+        if stored.progress and (begun_elsewhere or not self._is_measured(stored, last)):
+            # Its weights were not kept, so it must run again.
+            fork.write_progress(Progress(step, "training"))
+        if begun_elsewhere:
+            Journal(fork).set_aside(stored.index.weights)
+            if fork.states.exists():
+                shutil.rmtree(fork.states)
+        fork.amend(twin=twin, horizon=last)
+
+        def declare(journal: Journal) -> dict[str, Declaration]:
+            assert run.index.model is not None
+            journal.note_model(run.index.model)
+            declarations = {signal: run.index.signals[signal] for signal in plan.keys}
+            for declaration in declarations.values():
+                journal.declare(declaration)
+            return declarations
+
+        return Job(
+            folder=fork,
+            states=StateStore(fork, base, self.experiment.host.warn, [layer] * (layer != NOTHING)),
+            seed=_seed_of(self.experiment.schedule.seed, replicate),
+            cadence=plan.cadence._replace(last=last),
+            stages=plan.stages,
+            stop_early=True,
+            unit=self.experiment.unit,
+            declare=declare,
+            resume_by=min(self._first_unmeasured(stored, last), last),
+            inherited=self._inherited(step),
+        )
+
+    def train(self, missing: Mapping[tuple[int, int], Sequence[str]], together: int) -> None:
+        experiment, folder, study = self.experiment, self.run.folder, self.experiment.study
+        trainer, width = pipeline.trainer_for(experiment), min(together, len(self.leaves))
+        live = LiveSignals(study, experiment.selection.for_stages(study.task, self.plan.stages))
+        original = pipeline.job_for(experiment, live)
+
+        def finish(jobs: Sequence[Job], label: str) -> None:
+            diverged = driver.train_jobs(trainer, jobs, live, experiment, label, width)
+            for job, error in diverged.items():
+                experiment.host.warn(
+                    f"{job.folder.path.name} diverged at step {error.step}, so it is censored."
+                )
+            for job in jobs:
+                refresh_csv(job.folder)
+
+        base = None
+        for (step, replicate), layers in missing.items():
+            if base is None or base.step != step:
+                # From the nearest kept state, trained on as the run was.
+                start = Lane(original.states.newest(step), original.seed)
+                (base,) = next(trainer.train([start], [step]))
+            name, last = _twin_name(base, replicate, width), self.plan.cadence.last
+            where = f"at {step // experiment.unit}" + f", replicate {replicate}" * bool(replicate)
+            twin = self._job(folder.twin(name), base, NOTHING, replicate, "", last)
+            finish([twin], f"twin {where}")
+            last = self._horizon(twin.folder, step)
+            for group in (layers[at : at + width] for at in range(0, len(layers), width)):
+                forks = {layer: folder.fork(layer, step, replicate) for layer in group}
+                jobs = [self._job(f, base, x, replicate, name, last) for x, f in forks.items()]
+                finish(jobs, f"freeze {', '.join(group)} {where}")
