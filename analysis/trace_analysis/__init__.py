@@ -1,7 +1,7 @@
 """Signals, their replay over a trajectory, findings and reports."""
 
 from trace_analysis.analysing import analyse
-from trace_analysis.findings.change_points import change_points
+from trace_analysis.findings.landmarks.search import change_points, landmarks
 from trace_analysis.monitor import Monitor
 from trace_analysis.run import Run, compare, open_run
 from trace_analysis.signals.display import Plot, Watch
@@ -21,6 +21,7 @@ __all__ = [
     "analyse",
     "change_points",
     "compare",
+    "landmarks",
     "load_metrics",
     "open_run",
     "write_tensorboard",

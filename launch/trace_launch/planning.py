@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from trace_analysis.findings.stages import parse_stages
 from trace_analysis.selection import select
 from trace_analysis.signals import registry
@@ -77,7 +79,8 @@ def _require_given(
 def _start(folder: RunFolder, request: Request) -> _Start:
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
-        return _Start(chosen.config, chosen.signals, chosen.signal_settings)
+        further = {} if jax.default_backend() == "cpu" else chosen.on_accelerator
+        return _Start(chosen.config, chosen.signals, {**chosen.signal_settings, **further})
     manifest = folder.manifest()
     require(not manifest.parent, f"{folder.path} is a fork. Give the run that it came from.")
     require(

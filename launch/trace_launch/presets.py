@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from trace_analysis.signals.built_in.paper_probes import PAPERS_TOKENS
 from trace_jax.errors import unknown
 from trace_launch.config import SIZES
 
@@ -12,6 +13,7 @@ class Preset(NamedTuple):
     config: Mapping[str, Any]
     signals: tuple[str, ...]
     signal_settings: Mapping[str, Any] = {}
+    on_accelerator: Mapping[str, Any] = {}  # further settings, which a CPU has no time for
 
 
 _TRACE_SIGNALS = ("performance", "curvature", "dimension", "probes", "paper_probes", "information")
@@ -29,7 +31,9 @@ _ALCHEMY = {
 
 def _trace(size: str) -> Preset:
     config = {"size": size, **SIZES[size], "epochs": 500}
-    return Preset(f"TRACE's {size} model for 500 epochs of ABSynth.", config, _TRACE_SIGNALS)
+    description = f"TRACE's {size} model for 500 epochs of ABSynth."
+    fit = {"paper_probes.fit_tokens": PAPERS_TOKENS}
+    return Preset(description, config, _TRACE_SIGNALS, on_accelerator=fit)
 
 
 def _alchemy_settings(curvature_examples: int) -> dict[str, int]:

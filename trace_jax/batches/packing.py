@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_jax import trees
+
 # Rows this long leave little room unused, and attention within them is still cheap.
 MIN_PACKED_LENGTH = 16
 # Attention scores of one head in a chunk. Bounds memory where sequences are long.
@@ -246,20 +248,38 @@ def split_evenly(rows: int, most: int) -> tuple[int, int]:
     return chunks, -(-rows // chunks)
 
 
-def fixed_batches(
+def _stacked(
     layout: Layout, chosen: np.ndarray, chunk_tokens: int | None
-) -> tuple[Batch, Plan]:
-    """The units `chosen` [B] as a stack of M batches, and the plan that says what is where."""
-    cells, segments = place(layout, chosen[None])
+) -> tuple[list[Batch], Plan]:
+    """For each row of the units `chosen` [K, B], a stack of M batches; and one plan [K, M, ...]."""
+    cells, segments = place(layout, chosen)
     rows = cells.shape[1]
     most = rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens)
     count, chunk_rows = split_evenly(rows, most)
     # Best fit puts sequences of like length in neighbouring rows. Dealing the rows out like cards,
     # one to each chunk in turn, gives the chunks about the same number of scored cells.
     cells, segments = (
-        into_chunks(part, chunk_rows, count)[0].swapaxes(0, 1) for part in (cells, segments)
+        into_chunks(part, chunk_rows, count).swapaxes(1, 2) for part in (cells, segments)
     )
     scored = scored_mask(layout, cells)
     plan = Plan(cells, cells, segments, readout_of(scored, max(1, scored.sum(-1).max())))
-    chunks = [layout.gather(layout.table, Plan(*parts)) for parts in zip(*plan, strict=True)]
-    return jax.tree.map(lambda *parts: np.stack(parts), *chunks), plan
+    stacks = [
+        trees.stack([layout.gather(layout.table, Plan(*parts)) for parts in zip(*one, strict=True)])
+        for one in zip(*plan, strict=True)
+    ]
+    return stacks, plan
+
+
+def fixed_batches(
+    layout: Layout, chosen: np.ndarray, chunk_tokens: int | None
+) -> tuple[Batch, Plan]:
+    """The units `chosen` [B] as a stack of M batches, and the plan that says what is where."""
+    (batches,), plan = _stacked(layout, chosen[None], chunk_tokens)
+    return batches, trees.take(plan, 0)
+
+
+def fold_batches(layout: Layout, chosen: np.ndarray, folds: int, chunk_tokens: int) -> Batch:
+    """The units `chosen` dealt into F folds, at most `folds`, as batches [F, M, ...]."""
+    folds = min(folds, len(chosen))
+    dealt = np.pad(chosen, (0, -len(chosen) % folds), constant_values=-1).reshape(-1, folds).T
+    return trees.stack(_stacked(layout, dealt, chunk_tokens)[0])

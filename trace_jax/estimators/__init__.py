@@ -26,21 +26,6 @@ def mean_and_stderr(draws: jax.Array) -> Estimate:
     return Estimate(draws.mean(0), jnp.sqrt(draws.var(0, ddof=1) / len(draws)))
 
 
-def proportion(hits: jax.Array, total: jax.Array) -> Estimate:
-    """With its binomial standard error; NaN when `total` is 0."""
-    share = hits / total
-    return Estimate(share, jnp.sqrt(share * (1 - share) / total))
-
-
-def ratio(numerators: jax.Array, denominators: jax.Array) -> Estimate:
-    """A ratio of sums over independent examples [N, ...], whose own terms may be correlated."""
-    total = denominators.sum(0)
-    value = numerators.sum(0) / total
-    spread = jnp.sum((numerators - value * denominators) ** 2, axis=0)
-    examples = jnp.sum(denominators > 0, axis=0)
-    return Estimate(value, jnp.sqrt(spread * examples / (examples - 1)) / total)
-
-
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
     """Keep float32 products in float32, where a recent GPU would round them to TF32."""
 

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from trace_jax.estimators.sampling import Sampled, from_influences
+
 _ORDERS = 4
 
 
@@ -19,7 +21,7 @@ def _ngram_counts(predicted: jax.Array, reference: jax.Array, scored: jax.Array)
     return jnp.array(counts).T
 
 
-def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> jax.Array:
+def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> Sampled:
     """Unsmoothed, from 0 to 1, over the `scored` positions of [N, T] arrays.
 
     Both sides have the same length, so there is no brevity penalty. NaN if there is no 4-gram.
@@ -28,4 +30,6 @@ def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> jax.A
         lambda row: _ngram_counts(*row), (predicted, reference, scored), batch_size=256
     )
     matches, candidates = counts.sum(0)
-    return jnp.exp(jnp.mean(jnp.log(matches / candidates)))
+    value = jnp.exp(jnp.mean(jnp.log(matches / candidates)))
+    relative = jnp.mean(counts[:, 0] / matches.clip(1) - counts[:, 1] / candidates, axis=1)
+    return from_influences(value, value * relative)

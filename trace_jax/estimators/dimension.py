@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.estimators import Estimate, as_points, full_precision
+from trace_jax.estimators import as_points, full_precision
 from trace_jax.estimators.neighbours import first_occurrences, neighbour_distances
+from trace_jax.estimators.sampling import Sampled, from_influences
 
 
 class Dimension(NamedTuple):
@@ -19,24 +20,50 @@ class Dimension(NamedTuple):
     duplicates: jax.Array  # rows left out because they repeat another
 
 
-def _log_ratios(
-    points: jax.Array, ranks: tuple[int, ...]
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """log(r_2n / r_n) [N, ranks], which of them count, and the number of repeated rows."""
+class _Ratios(NamedTuple):
+    """Of N points, for R ranks n."""
+
+    logs: jax.Array  # [N, R], log(r_2n / r_n)
+    counts: jax.Array  # [N, R], which of those count
+    nearest: jax.Array  # [N], r_1
+    duplicates: jax.Array
+
+
+def _log_ratios(points: jax.Array, ranks: tuple[int, ...]) -> _Ratios:
     distinct = first_occurrences(points)
     distances = neighbour_distances(points, distinct, 2 * max(ranks))
     near = np.array(ranks)
     logs = jnp.log(distances[:, 2 * near - 1] / distances[:, near - 1])
     counts = distinct[:, None] & jnp.isfinite(logs) & jnp.all(jnp.isfinite(points))
-    return jnp.where(counts, logs, 0), counts, jnp.sum(~distinct)
+    return _Ratios(jnp.where(counts, logs, 0), counts, distances[:, 0], jnp.sum(~distinct))
+
+
+def _by_pair(influences: jax.Array, nearest: jax.Array) -> jax.Array:
+    """Two points that are each other's nearest share that distance, and count as one draw.
+
+    They are known by it, and the first of them gets the influences [N] of both.
+    """
+    order = jnp.argsort(nearest)
+    place = jnp.arange(len(order))
+    is_new = jnp.diff(nearest[order], prepend=-1) != 0
+    is_second = (place - jax.lax.cummax(place * is_new)) % 2
+    return jax.ops.segment_sum(influences[order], order[place - is_second], len(order))
+
+
+@full_precision
+def two_nn_influences(points: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The dimension, each point's influence on it [N], and the number of repeated rows."""
+    ratios = _log_ratios(points, (1,))
+    logs, counts = ratios.logs[:, 0], ratios.counts[:, 0]
+    value = jnp.where(logs.sum() > 0, counts.sum() / logs.sum(), jnp.nan)
+    influences = counts * (1 - value * logs) / logs.sum()
+    return value, _by_pair(influences, ratios.nearest), ratios.duplicates
 
 
 @jax.jit
-@full_precision
 def _two_nn(points: jax.Array) -> Dimension:
-    logs, counts, duplicates = _log_ratios(points, (1,))
-    value = jnp.where(logs.sum() > 0, counts.sum() / logs.sum(), jnp.nan)
-    return Dimension(value, value / jnp.sqrt(counts.sum()), duplicates)
+    value, influences, duplicates = two_nn_influences(points)
+    return Dimension(value, from_influences(value, influences).stderr, duplicates)
 
 
 def two_nn(points: Any) -> Dimension:
@@ -54,9 +81,10 @@ def two_nn(points: Any) -> Dimension:
             with N^2, and the memory with N.
 
     Returns:
-        A named tuple of `value`, its asymptotic `stderr`, d / sqrt(N), and `duplicates`, the number
-        of rows left out because they repeat another. `value` is NaN with fewer than 3 distinct
-        points, if a coordinate is not finite, or if r1 = r2 for every point.
+        A named tuple of `value`; its `stderr`, from the spread of the ratios over independent
+        points; and `duplicates`, the number of rows left out because they repeat another. `value`
+        is NaN with fewer than 3 distinct points, if a coordinate is not finite, or if r1 = r2 for
+        every point.
 
     Raises:
         TraceError: If `points` has no rows, or is not a vector or a matrix.
@@ -80,36 +108,37 @@ def gride(points: jax.Array, ranks: tuple[int, ...]) -> Dimension:
     """Maximum likelihood from the ratio of the 2n-th to the n-th distance, for each n of `ranks`.
 
     A ratio u has the density d (u^d - 1)^(n-1) / (u^((2n-1)d + 1) B(n, n)) (Denti et al. 2022).
-    The error comes from the Fisher information. It treats points as independent, so it is too
-    small for large n, where neighbourhoods overlap.
+    The error comes from the spread of the points' scores. Neighbourhoods of n points overlap, which
+    widens it by a factor from 1, in an even cloud, to sqrt(n), in clusters. It takes the middle.
     """
-    logs, counts, duplicates = _log_ratios(points, ranks)
+    logs, counts, nearest, duplicates = _log_ratios(points, ranks)
     n = jnp.array(ranks, logs.dtype)
     counts &= (logs > 0) | (n == 1)
     safe = jnp.where(logs > 0, logs, 1)
 
-    def score(d: jax.Array) -> jax.Array:
-        terms = 1 / d + (n - 1) * safe / -jnp.expm1(-d * safe) - (2 * n - 1) * logs
-        return jnp.sum(terms * counts, axis=0)
+    def scores(d: jax.Array) -> jax.Array:
+        return counts * (1 / d + (n - 1) * safe / -jnp.expm1(-d * safe) - (2 * n - 1) * logs)
 
     def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
         middle = jnp.sqrt(low * high)
-        rising = score(middle) > 0
+        rising = scores(middle).sum(0) > 0
         return jnp.where(rising, middle, low), jnp.where(rising, high, middle)
 
     value, _ = jax.lax.fori_loop(0, 40, halve, (jnp.full_like(n, 1e-3), jnp.full_like(n, 1e5)))
-    information = -jax.jvp(score, (value,), (jnp.ones_like(value),))[1]
+    terms, slopes = jax.jvp(scores, (value,), (jnp.ones_like(value),))
+    influences = jax.vmap(_by_pair, (1, None), 1)(terms / -slopes.sum(0), nearest)
     value = jnp.where(logs.sum(0) > 0, value, jnp.nan)
-    return Dimension(value, jnp.where(jnp.isnan(value), jnp.nan, information**-0.5), duplicates)
+    error = from_influences(value, influences).stderr * n**0.25
+    return Dimension(value, jnp.where(jnp.isnan(value), jnp.nan, error), duplicates)
 
 
 @full_precision
-def participation_ratio(points: jax.Array) -> Estimate:
+def participation_ratio(points: jax.Array) -> Sampled:
     """tr(C)^2 / tr(C^2) of the covariance C, with the delta method's standard error."""
     x = points - points.mean(0)
     covariance = x.T @ x / len(x)
     first, second = jnp.trace(covariance), jnp.sum(covariance**2)
     value = first**2 / second
     influence = 2 * value * (jnp.sum(x**2, 1) / first - jnp.sum((x @ covariance) * x, 1) / second)
-    return Estimate(value, influence.std() / len(x) ** 0.5)
+    return from_influences(value, influence / len(x))

@@ -1,1 +1,1 @@
-"""What the series say: change points, stages, the crossing, and their spread over seeds."""
+"""What the series say: landmarks, stages, the crossing, and their spread over seeds."""

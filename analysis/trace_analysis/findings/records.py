@@ -3,42 +3,65 @@
 import dataclasses
 from typing import Any, Literal
 
+from trace_analysis.findings.landmarks.shapes import Kind
 from trace_analysis.store.metrics import Key
 
 
 @dataclasses.dataclass(frozen=True)
-class Change:
-    """A transition, which lies in the steps (`before`, `after`]."""
+class Point:
+    step: int
+    value: float
 
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A landmark, which lies between the steps `before` and `after`."""
+
+    kind: Kind
     before: int
     after: int
     size: float
     score: float  # in standard errors
-    value_before: float
-    value_after: float
-    flagged: bool  # one of those two values has a note
+    p_value: float  # within its own series
+    course: tuple[Point, ...]  # where it sets out, where it turns if it does, and where it ends
+    flagged: bool  # one of those values has a note
 
     def as_json(self) -> dict[str, Any]:
-        names = {"value_before": "from", "value_after": "to"}
-        return {names.get(name, name): value for name, value in vars(self).items()}
+        ends = {"from": self.course[0].value, "to": self.course[1].value}
+        return dataclasses.asdict(self) | ends
 
 
 @dataclasses.dataclass(frozen=True)
 class Watched:
-    """A series that was searched for transitions."""
+    """A series that was searched for landmarks."""
 
     title: str
     key: Key
     points: int  # that have a value
-    changes: tuple[Change, ...]
+    landmarks: tuple[Change, ...] = ()
+    # These pass as the only series tested, but not among all that the report watches.
+    candidates: tuple[Change, ...] = ()
+    # The first, the extreme and the last value, where the points are too few to test that turn.
+    untested_turn: tuple[Point, ...] = ()
+    restates_loss: float | None = None  # if it does, the share of its variance that the loss gives
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return tuple(found for found in self.landmarks if found.kind == "transition")
 
     def as_json(self) -> dict[str, Any]:
-        changes = [change.as_json() for change in self.changes]
+        lists = {
+            "changes": self.changes,
+            "landmarks": self.landmarks,
+            "candidates": self.candidates,
+        }
         return {
             "title": self.title,
             **self.key._asdict(),
             "points": self.points,
-            "changes": changes,
+            **{name: [change.as_json() for change in found] for name, found in lists.items()},
+            "untested_turn": [vars(point) for point in self.untested_turn],
+            "restates_loss": self.restates_loss,
         }
 
 
@@ -65,12 +88,6 @@ class Crossing:
 
     def as_json(self) -> dict[str, Any]:
         return {"step": self.step, "crossings": self.crossings, "normalisation": self.normalisation}
-
-
-@dataclasses.dataclass(frozen=True)
-class Point:
-    step: int
-    value: float
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Across seeds: an interval for each transition, and for the lead of one signal over another."""
+"""Across seeds: an interval for each landmark, and for the lead of one signal over another."""
 
 import dataclasses
 import functools
@@ -11,6 +11,14 @@ import scipy.special
 
 from trace_analysis.findings.records import Findings
 from trace_analysis.store.metrics import Metrics, Series
+
+# For a landmark whose first leg goes down, and up.
+_VERBS = {
+    "transition": ("falls", "rises"),
+    "onset": ("starts to fall", "starts to rise"),
+    "spike": ("spikes down", "spikes"),
+    **dict.fromkeys(("peak", "trough"), ("has a trough", "peaks")),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,15 +93,15 @@ def mean_over_seeds(seeds: Sequence[Metrics]) -> Metrics:
 
 
 def _turns(findings: Findings, every: Sequence[Findings]) -> dict[str, _Turn]:
-    """Each series' largest rise and fall, and each stage.
+    """Each series' largest landmark of each kind and direction, and each stage.
 
     What some seed never measured is left out, or that seed would count as one where it never came.
     """
     turns = {}
     for series in findings.transitions:
         if all(series.title in {other.title for other in one.transitions} for one in every):
-            for change in sorted(series.changes, key=lambda change: abs(change.size)):
-                name = f"{series.title} {'rises' if change.size > 0 else 'falls'}"
+            for change in sorted(series.landmarks, key=lambda change: abs(change.size)):
+                name = f"{series.title} {_VERBS[change.kind][change.size > 0]}"
                 ends = change.before, change.after
                 turns[name] = _Turn(sum(ends) / 2, (change.after - change.before) / 2)
     for stage, step in findings.stages.items():

@@ -1,4 +1,4 @@
-"""Which of a run's series are drawn, and which are searched for transitions."""
+"""Which of a run's series are drawn, and which are searched for landmarks."""
 
 from collections.abc import Iterator
 
@@ -26,16 +26,24 @@ def plots_of(run: StoredRun) -> Iterator[tuple[str, Plot]]:
         yield from ((signal, plot) for plot in plots if signal in measured)
 
 
-def watched_in(run: StoredRun) -> dict[str, Key]:
-    """By title."""
-    found: dict[str, Key] = {}
+def _default_watches(run: StoredRun, signal: str) -> list[Watch]:
+    """Every metric on every split. The title names the split, unless it is the metric's last."""
+    pairs = dict.fromkeys((key.metric, key.split) for key in run.metrics if key.signal == signal)
+    last = dict(pairs.keys())
+    return [
+        Watch(f"{signal}: {metric}" + f" ({split})" * (split != last[metric]), metric, split)
+        for metric, split in pairs
+    ]
+
+
+def watched_in(run: StoredRun) -> dict[Key, str]:
+    """With their titles. Of a metric that several layers have, each label of the last layer."""
+    found: dict[Key, str] = {}
     for signal, declared in run.index.signals.items():
-        watches = [Watch(**watch) for watch in declared.watch] or [
-            Watch(f"{signal}: {key.metric}", key.metric, key.split)
-            for key in _default_metrics(run, signal)
-        ]
-        for watch in watches:
-            wanted = Key(signal, watch.metric, watch.split)
-            if layers := [key for key in run.metrics if key._replace(layer="") == wanted]:
-                found[watch.title] = layers[-1]
+        for watch in [Watch(**watch) for watch in declared.watch] or _default_watches(run, signal):
+            keys = [key for key in run.metrics if key[:3] == (signal, watch.metric, watch.split)]
+            for key in keys:
+                if key.layer == keys[-1].layer:
+                    title = watch.title + f": {key.label}" * bool(key.label)
+                    found[key] = title + f" ({key.path})" * (title in found.values())
     return found

@@ -5,16 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trace_analysis.findings import roles
-from trace_analysis.findings.change_points import change_points
 from trace_analysis.findings.plasticity import forks_left_out, plasticity
-from trace_analysis.findings.records import Change, Course, Crossing, Findings, Point, Watched
-from trace_analysis.findings.shown import watched_in
+from trace_analysis.findings.records import Course, Crossing, Findings, Point
 from trace_analysis.findings.stages import Stage, stages_of
+from trace_analysis.findings.watching import watch
 from trace_analysis.store.metrics import Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its maximum"
-_MIN_ERRORS = 2
 
 
 def last_fall_below(falling: Series, rising: Series) -> tuple[float | None, int]:
@@ -38,26 +36,6 @@ def crossing(metrics: Metrics) -> Crossing | None:
         return None
     step, count = last_fall_below(metrics[roles.FALLING.key], metrics[roles.RISING.key])
     return Crossing(roles.FALLING, roles.RISING, step, count, _NORMALISATION)
-
-
-def changes(series: Series) -> tuple[Change, ...]:
-    """Checkpoints share their rows, so a series can turn within its own error. That is left out."""
-    found = []
-    for change in change_points(series.steps, series.values):
-        ends = np.searchsorted(series.steps, [change.before, change.after])
-        if abs(change.size) > _MIN_ERRORS * np.nan_to_num(series.errors[ends]).max():
-            flagged = change.before in series.notes or change.after in series.notes
-            first, last = series.values[ends].tolist()
-            found.append(
-                Change(**change._asdict(), value_before=first, value_after=last, flagged=flagged)
-            )
-    return tuple(found)
-
-
-def _transitions(run: StoredRun) -> Iterator[Watched]:
-    for title, key in watched_in(run).items():
-        series = run.metrics[key]
-        yield Watched(title, key, int(np.isfinite(series.values).sum()), changes(series))
 
 
 def _loss(metrics: Metrics) -> Course | None:
@@ -103,7 +81,7 @@ def summarise(run: StoredRun) -> Findings:
     stages = stages_of(run)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
-        transitions=tuple(_transitions(run)),
+        transitions=watch(run),
         crossing=crossing(run.metrics),
         plasticity=plasticity(run),
         loss=_loss(run.metrics),

@@ -31,13 +31,14 @@ _ROUNDING, _SPOT_CHECKS = 1e-4, 3
 MeterFor = Callable[[Variables], Meter]  # given a checkpoint, for its shapes
 
 
-def _agree(stored: Result, fresh: Result) -> bool:
+def _agree(stored: Result, fresh: Result, *, built_in: bool) -> bool:
     def numbers(result: Result) -> dict[Any, Any]:
         arrays = {(a.metric, a.split, a.layer): a.value for a in result.arrays}
         return {row.key(""): row.value for row in result.rows} | arrays
 
     old, new = numbers(stored), numbers(fresh)
-    return old.keys() == new.keys() and all(
+    # A built-in signal may have gained metrics since format 1.
+    return (old.keys() <= new.keys() if built_in else old.keys() == new.keys()) and all(
         np.shape(old[name]) == np.shape(new[name])
         and np.allclose(old[name], new[name], rtol=_ROUNDING, atol=0, equal_nan=True)
         for name in old
@@ -62,7 +63,9 @@ def _reproduces(
         if record := results.find(key, step, trees.digest(variables)):
             adam = adam_at(signal, trajectory, step, variables)
             snapshot = snapshot_for(signal, variables, step, adam)
-            if not (verdict := _agree(record.result(), *meter_for(snapshot).results([snapshot]))):
+            (fresh,) = meter_for(snapshot).results([snapshot])
+            verdict = _agree(record.result(), fresh, built_in=signal.name in registry.BUILT_IN)
+            if not verdict:
                 break
     return verdict
 

@@ -16,6 +16,7 @@ from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_fo
 from trace_analysis.signals.registry import BUILT_IN
 from trace_analysis.signals.signal import Signal, Unavailable
 from trace_analysis.signals.study import Study
+from trace_analysis.store import format_1
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Result
@@ -83,11 +84,14 @@ class _Job:
 
     def lacks(self, step: int) -> bool:
         record = self._results.find(self._declaration.key, step, self._journal.index.weights[step])
-        if record is None or record.adam is None:
-            return record is None
+        if record is None:
+            return True
+        outdated = format_1.has_faulty_errors(self.signal.name, record)
+        if not self.signal.needs_adam or (record.adam is None and not outdated):
+            return outdated
         # A state that is gone since, as older ones are, leaves the result standing.
         adam = adam_at(self.signal, self._trajectory, step, self._study.like)
-        return adam is not None and adam_digest(self.signal, adam) != record.adam
+        return adam is not None and (outdated or adam_digest(self.signal, adam) != record.adam)
 
     def enqueue(self, step: int, variables: Variables) -> bool:
         """Returns whether the chunk is full."""

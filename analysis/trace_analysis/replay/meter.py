@@ -142,13 +142,14 @@ class Meter:
 
     def results(self, snapshots: Sequence[Variables]) -> list[Result]:
         """For up to `chunk` checkpoints. A short chunk is padded, so all run the same program."""
+        watch = self.signal.watch
         if not self.signal.jit:
             with memory.refusing_when_out(self.signal.name):
-                return [as_result(self._measure(v, self._arrays)) for v in snapshots]
+                return [as_result(self._measure(v, self._arrays), watch) for v in snapshots]
         stack = trees.stack([*snapshots, *[snapshots[-1]] * (self.chunk - len(snapshots))])
         like = trees.shapes(stack)
         with self._lock:
             if str(like) not in self._programs:
                 self._programs[str(like)] = self._compile(like)
         stacked = self._programs[str(like)](stack)
-        return [as_result(trees.take(stacked, index)) for index in range(len(snapshots))]
+        return [as_result(trees.take(stacked, index), watch) for index in range(len(snapshots))]

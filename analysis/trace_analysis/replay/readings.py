@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trace_analysis.signals.display import Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.store.metrics import Array, Key, Result, Row
 from trace_jax.errors import require
@@ -112,9 +113,30 @@ def _real(reading: Reading) -> Reading:
     return dataclasses.replace(reading, value=value)
 
 
-def as_result(readings: Sequence[Reading]) -> Result:
-    readings = [_real(reading) for reading in readings]
-    rows = [row for reading in readings if not reading.dims for row in _rows(reading)]
+def _parts(reading: Reading, first_row: int) -> dict[int, list[float]]:
+    """By the index of each row. Four digits are plenty for an error."""
+    parts, count = np.asarray(reading.parts, float), len(reading.labels) or 1
+    require(
+        parts.ndim and parts.size == count * parts.shape[-1],
+        f"The parts of {reading.metric!r} have shape {parts.shape}. Give the value's shape and "
+        "then an axis of groups.",
+    )
+    return {
+        first_row + index: [float(f"{part:.4g}") for part in row]
+        for index, row in enumerate(parts.reshape(count, -1))
+        if np.isfinite(row).all()
+    }
+
+
+def as_result(readings: Sequence[Reading], watch: Sequence[Watch] = ()) -> Result:
+    """Parts are kept for the series that are searched, which with no `watch` is all of them."""
+    readings, searched = [_real(r) for r in readings], {(w.metric, w.split) for w in watch}
+    rows: list[Row] = []
+    parts: dict[int, list[float]] = {}
+    for reading in (reading for reading in readings if not reading.dims):
+        if reading.parts is not None and (not watch or (reading.metric, reading.split) in searched):
+            parts |= _parts(reading, len(rows))
+        rows += _rows(reading)
     arrays = [_array(reading) for reading in readings if reading.dims]
     names = [row.key("") for row in rows] + [Key("", a.metric, a.split, a.layer) for a in arrays]
     for name, count in collections.Counter(names).items():
@@ -123,4 +145,4 @@ def as_result(readings: Sequence[Reading]) -> Result:
             f"A signal gives {name.path} {count} times at one step. Tell the readings apart by "
             "their metric, split, layer or labels.",
         )
-    return Result(rows, arrays)
+    return Result(rows, arrays, parts)

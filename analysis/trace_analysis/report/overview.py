@@ -14,27 +14,32 @@ from trace_analysis.report import style
 from trace_analysis.report.style import Timeline
 from trace_analysis.store.metrics import Metrics
 
-_RISE, _FALL = style.COLOURS[4], style.COLOURS[5]
+_SHADING: dict[str, Any] = {"alpha": 0.5, "edgecolor": "white", "linewidth": 0}
+_LOOKS: dict[str, dict[str, Any]] = {
+    "transition up": {"facecolor": style.COLOURS[4]},
+    "transition down": {"facecolor": style.COLOURS[5], "hatch": "///"},
+    "peak": {"facecolor": style.COLOURS[1], "hatch": "|||"},
+    "trough": {"facecolor": style.COLOURS[0], "hatch": "---"},
+    "onset": {"facecolor": style.COLOURS[2], "hatch": "..."},
+    "spike": {"facecolor": style.COLOURS[3], "hatch": "xxx"},
+}
 
 
 def timeline(metrics: Metrics, transitions: Sequence[Watched], time: Timeline) -> Figure:
-    """A strip for each watched series, on one time axis, with its transitions shaded."""
+    """A strip for each watched series, on one time axis, with its landmarks shaded."""
     figure = Figure(figsize=(style.WIDTH, 0.9 + 0.5 * len(transitions)), layout="constrained")
     figure.get_layout_engine().set(h_pad=0.02, hspace=0)  # type: ignore[union-attr,call-arg]
     strips = figure.subplots(len(transitions), 1, sharex=True, squeeze=False)[:, 0]
-    entries: dict[str, Any] = {
-        "transition up": Patch(color=_RISE, alpha=0.5),
-        "transition down": Patch(facecolor=_FALL, edgecolor="white", alpha=0.5, hatch="///"),
-    }
+    entries: dict[str, Any] = {}
     for axes, found in zip(strips, transitions, strict=True):
         series = metrics[found.key]
         entries |= style.draw_series(axes, series, time, color="black", linewidth=1.1)
-        for change in found.changes:
+        for change in found.landmarks:
             span = change.before / time.steps_per_unit, change.after / time.steps_per_unit
-            look: dict[str, Any] = (
-                {"facecolor": _RISE} if change.size > 0 else {"facecolor": _FALL, "hatch": "///"}
-            )
-            axes.axvspan(*span, alpha=0.5, edgecolor="white", linewidth=0, **look)
+            way = (" up" if change.size > 0 else " down") * (change.kind == "transition")
+            look = _SHADING | _LOOKS[change.kind + way]
+            axes.axvspan(*span, **look)
+            entries[change.kind + way] = Patch(**look)
         style.time_axis(axes, time, name_stages=False)
         axes.set_ylabel(style.wrapped(found.title, 26), rotation=0, ha="right", va="center")
         axes.set_yticks([])

@@ -211,6 +211,8 @@ def add_plot(
         return
     if plot.kind == "table":
         _tables(document, metrics, signal, plot)
+        if plot.caption:
+            document.paragraph(plot.caption, "aside")
         return
     if plot.kind == "heatmap":
         draw, cut = functools.partial(_heatmap, metrics, plot, keys, time), ""

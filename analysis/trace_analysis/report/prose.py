@@ -2,15 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from trace_analysis.findings.change_points import MIN_FLANK
-from trace_analysis.findings.records import Course, Effect, Findings, Plasticity, Watched
-from trace_analysis.report.style import Timeline, number
-
-_MAX_TRANSITIONS = 6
-
-
-def _listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+from trace_analysis.findings.records import Course, Effect, Findings, Plasticity
+from trace_analysis.report import landmark_prose
+from trace_analysis.report.style import Timeline, listed, number
 
 
 def _course(course: Course, time: Timeline) -> str:
@@ -29,30 +23,9 @@ def _stages(stages: dict[str, int | None], time: Timeline) -> Iterator[str]:
     reached = sorted((step, name) for name, step in stages.items() if step is not None)
     if reached:
         times = [f"{name} at {time.unit} {time.when(step)}" for step, name in reached]
-        yield f"Stages complete: {_listed(times)}."
+        yield f"Stages complete: {listed(times)}."
     if missed := [name for name, step in stages.items() if step is None]:
-        yield f"Not complete by the last measurement: {_listed(missed)}."
-
-
-def _transitions(watched: Sequence[Watched], time: Timeline) -> Iterator[str]:
-    largest = {s.title: max(s.changes, key=lambda c: abs(c.size)) for s in watched if s.changes}
-    for title in sorted(list(largest)[:_MAX_TRANSITIONS], key=lambda title: largest[title].before):
-        change = largest[title]
-        yield (
-            f"{title} {'rose' if change.size > 0 else 'fell'} from {number(change.value_before)} "
-            f"to {number(change.value_after)} in a transition between {time.unit}s "
-            f"{time.when(change.before)} and {time.when(change.after)}"
-            + (", where its values are flagged." if change.flagged else ".")
-        )
-    if others := list(largest)[_MAX_TRANSITIONS:]:
-        yield f"The timeline also shows transitions in: {_listed(others)}."
-    if steady := [s.title for s in watched if not s.changes and s.points >= 2 * MIN_FLANK]:
-        yield (
-            f"No transition with {MIN_FLANK} checkpoints on each side stands out from drift and "
-            f"noise in: {_listed(steady)}."
-        )
-    if few := [s.title for s in watched if s.points < 2 * MIN_FLANK]:
-        yield f"Too few values (under {2 * MIN_FLANK}) to look for transitions in: {_listed(few)}."
+        yield f"Not complete by the last measurement: {listed(missed)}."
 
 
 def _delay(found: Effect, time: Timeline) -> str:
@@ -69,7 +42,7 @@ def _effects(
     """Of each layer, the latest freeze that delayed the stage."""
     tested = [found for found in effects if found.tested]
     if late := {e.layer: _delay(e, time) for e in tested if e.verdict == "delayed"}:
-        yield f"{stage} was delayed by freezing {_listed(list(late.values()))}."
+        yield f"{stage} was delayed by freezing {listed(list(late.values()))}."
     if harmless := [found for found in tested if found.verdict == "no_effect"]:
         yield (
             f"In {len(harmless)} of {len(tested)} tested freezes, any delay of {stage} is within "
@@ -85,7 +58,7 @@ def _effects(
         )
     if single := [found for found in effects if not found.tested]:
         seen = {e.layer: _delay(e, time) for e in single if e.censored or e.delay > tolerance}
-        what = f"came later after freezing {_listed(list(seen.values()))}" if seen else ""
+        what = f"came later after freezing {listed(list(seen.values()))}" if seen else ""
         yield (
             f"Untested, with one fork each: {stage} {what or 'came within the tolerance'}. One "
             "fork cannot tell a delay from luck; freeze with 3 or more replicates."
@@ -104,6 +77,6 @@ def sentences(findings: Findings, time: Timeline) -> list[str]:
     return [
         *([_course(findings.loss, time)] if findings.loss else ()),
         *_stages(findings.stages, time),
-        *_transitions(findings.transitions, time),
+        *landmark_prose.sentences(findings.transitions, time),
         *(_windows(findings.plasticity, time) if findings.plasticity else ()),
     ]

@@ -9,7 +9,7 @@ import numpy as np
 from trace_analysis.findings.records import Crossing, Findings
 from trace_analysis.findings.shown import plots_of
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import overview, page, prose, style
+from trace_analysis.report import landmark_prose, overview, page, prose, style
 from trace_analysis.report.document import Document
 from trace_analysis.report.plots import add_plot, lacks_metrics
 from trace_analysis.report.windows import add_windows
@@ -20,10 +20,12 @@ from trace_analysis.store.outputs import Outputs
 from trace_analysis.store.stored_run import StoredRun
 
 _TIMELINE_CAPTION = (
-    "A transition is a stretch where a series moves faster than on either side of it, beyond its "
-    "noise. About 1 in 20 series of pure noise gets one. Here and below, bands are one standard "
-    "error."
+    "Shading marks where each confirmed landmark lies. Each was tested against noise that may "
+    "wander like a random walk, and against the error of the examples. The tests of all the series "
+    "together aim to keep false ones under 1 in 20 of those confirmed. Here and below, a band is "
+    "one standard error over the examples, unless a caption says otherwise."
 )
+_MAX_LABELLED_STRIPS = 12
 
 
 def _crossing_caption(crossing: Crossing, time: style.Timeline) -> str:
@@ -34,8 +36,23 @@ def _crossing_caption(crossing: Crossing, time: style.Timeline) -> str:
     return (
         f"With {crossing.normalisation}, {verdict}. "
         f"Times that the lines cross: {crossing.crossings}. "
-        "Other axes would move a crossing, so the findings rest on change points."
+        "Other axes would move a crossing, so the findings rest on landmarks."
     )
+
+
+def _landmarks(
+    document: Document, run: StoredRun, findings: Findings, time: style.Timeline
+) -> None:
+    labelled = [series for series in findings.transitions if series.key.label]
+    plain = [series for series in findings.transitions if not series.key.label]
+    marked = [series for series in labelled if series.landmarks or not plain][:_MAX_LABELLED_STRIPS]
+    if strips := [*plain, *marked]:
+        left_out = f" Of {len(labelled)} series by label, {len(marked)} are drawn." * bool(labelled)
+        draw = functools.partial(overview.timeline, run.metrics, strips, time)
+        document.figure("Which signal turned when", draw, _TIMELINE_CAPTION + left_out, "timeline")
+    header, rows = landmark_prose.table(findings.transitions, time)
+    if rows:
+        document.table("Landmarks", header, rows, folded=True)
 
 
 def _findings(document: Document, run: StoredRun, findings: Findings, time: style.Timeline) -> None:
@@ -48,9 +65,7 @@ def _findings(document: Document, run: StoredRun, findings: Findings, time: styl
         )
         return
     document.bullets(prose.sentences(findings, time))
-    if findings.transitions:
-        draw = functools.partial(overview.timeline, run.metrics, findings.transitions, time)
-        document.figure("Which signal turned when", draw, _TIMELINE_CAPTION, "timeline")
+    _landmarks(document, run, findings, time)
     if crossing := findings.crossing:
         draw = functools.partial(overview.crossings, [overview.Panel(crossing, run.metrics, time)])
         document.figure(crossing.title, draw, _crossing_caption(crossing, time))

@@ -4,7 +4,7 @@ import contextlib
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -61,6 +61,10 @@ def styled() -> Iterator[None]:
             "ignore", "Glyph .* missing from|Matplotlib currently does not support"
         )
         yield
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def number(value: float) -> str:

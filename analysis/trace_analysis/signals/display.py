@@ -43,7 +43,7 @@ class Plot:
 
 @dataclasses.dataclass(frozen=True)
 class Watch:
-    """A series to search for transitions. Where several layers have it, the last one's.
+    """A series to search for landmarks: the last layer's, and each of its labels, if it has those.
 
     Attributes:
         title: what the findings call it.

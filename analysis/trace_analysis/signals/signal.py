@@ -37,6 +37,9 @@ class Reading:
         metric: its name.
         value: the number or numbers.
         stderr: its standard error, of the same shape, if it has one.
+        parts: how far each of G disjoint groups of the examples pulls the value, as a last axis
+            that sums to 0. With it, a change between steps is tested by its paired error, which
+            is often far smaller. The groups must be the same at every step; 16 is a good G.
         flags: a note, such as "unconverged", to whether it applies to each value. The report marks
             those values.
         split: the split that it was measured on, if one.
@@ -58,6 +61,7 @@ class Reading:
     metric: str = dataclasses.field(metadata={"static": True})
     value: Any
     stderr: Any = None
+    parts: Any = None
     _: dataclasses.KW_ONLY
     flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     split: str = _static("")
@@ -114,7 +118,7 @@ class Signal:
         needs_adam: adds the optimiser's state to the variables, as `variables["adam"]`.
         stages: metrics to time: each is complete once it stays at or above 0.95.
         plots: by default, a figure for each metric.
-        watch: by default, each metric is searched for transitions.
+        watch: by default, each metric is searched for landmarks.
         version: results are computed again when your function is edited, or a variable that it
             reads. A file that it opens is not watched, so change `version` when that file changes.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from trace_data import Split, Task
 from trace_jax import Batch, Model, trees
-from trace_jax.batches.packing import Layout, Plan, fixed_batches, make_layout
+from trace_jax.batches.packing import Layout, Plan, fixed_batches, fold_batches, make_layout
 from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.models.preflight import preflight
@@ -109,16 +109,24 @@ class Study:
         return sample_of(self, split, examples, tokens).batches
 
 
-def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUNK_TOKENS) -> Sample:
-    """With the way back to the split's cells. `tokens` None makes one batch, however large."""
+def _chosen(study: Study, split: str, examples: int) -> tuple[Layout, np.ndarray]:
     if split not in study.task.splits:
         raise unknown("split", split, study.task.splits)
     require(examples >= 1, f"examples is {examples}; ask for at least 1.")
-    data = study.task.splits[split]
-    layout = make_layout(data, packed=is_packed(study.model))
-    chosen = np.random.default_rng(0).permutation(len(layout))[:examples]
+    layout = make_layout(study.task.splits[split], packed=is_packed(study.model))
+    return layout, np.random.default_rng(0).permutation(len(layout))[:examples]
+
+
+def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUNK_TOKENS) -> Sample:
+    """With the way back to the split's cells. `tokens` None makes one batch, however large."""
+    layout, chosen = _chosen(study, split, examples)
     batches, plan = fixed_batches(layout, chosen, tokens)
-    return Sample(data, layout, plan, batches)
+    return Sample(study.task.splits[split], layout, plan, batches)
+
+
+def folds_of(study: Study, split: str, examples: int, tokens: int, folds: int) -> Batch:
+    """The examples of `sample_of` in disjoint folds [F, M, ...], whose spread gives an error."""
+    return fold_batches(*_chosen(study, split, examples), folds, tokens)
 
 
 def bounded_batch(study: Study, split: str, examples: int) -> Batch:

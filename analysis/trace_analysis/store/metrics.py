@@ -1,7 +1,7 @@
 """Measured values: rows and arrays as a signal gives them, and series over steps."""
 
 import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class Result(NamedTuple):
 
     rows: list[Row]
     arrays: Sequence[Array] = ()
+    parts: Mapping[int, Sequence[float]] = {}  # by the row's index; see `Reading.parts`
 
 
 class Measured(NamedTuple):

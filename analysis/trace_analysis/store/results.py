@@ -16,7 +16,7 @@ import numpy as np
 from trace_analysis.store import logs
 from trace_analysis.store.files import atomic_write
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Array, Result, Row
+from trace_analysis.store.metrics import Array, Key, Result, Row
 from trace_jax.errors import TraceError
 
 _ARRAY_LABELS = ("metric", "split", "layer", "dims", "note")
@@ -38,6 +38,11 @@ class Record(NamedTuple):
     def rows(self) -> list[Row]:
         rows = logs.read_at(self.log, self.offset)["rows"]
         return [Row._make(math.nan if cell is None else cell for cell in row) for row in rows]
+
+    def parts(self, key: Key) -> np.ndarray | None:
+        entry = logs.read_at(self.log, self.offset)
+        stored = {tuple(entry["rows"][i][:4]): parts for i, parts in entry.get("parts", ())}
+        return np.array(stored[key[1:]]) if key[1:] in stored else None
 
     def array_labels(self) -> list[dict[str, Any]]:
         """Of each array, without reading it."""
@@ -120,6 +125,8 @@ class SignalResults:
         entry = {"step": step, "key": key, "weights": weights, "live": live, "rows": rows}
         if adam is not None:
             entry["adam"] = adam
+        if result.parts:
+            entry["parts"] = list(result.parts.items())
         if result.arrays:
             entry["arrays"] = [self._save_array(array) for array in result.arrays]
         log = self._path / f"{writer.name}.jsonl"

@@ -3,9 +3,12 @@
 import functools
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
+from trace_analysis.store import format_1
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Measured, Metrics, collect
+from trace_analysis.store.metrics import Key, Measured, Metrics, collect
 from trace_analysis.store.results import Record
 
 
@@ -40,6 +43,12 @@ class StoredRun:
             for record in self.records(signal, key):
                 yield from (Measured(record.step, signal, row) for row in record.rows())
 
+    def parts(self, key: Key, step: int) -> np.ndarray | None:
+        """Of one value of `metrics`, if its signal gave them."""
+        results, weights = self._results[key.signal], self.index.weights[step]
+        record = results.find(self.keys[key.signal], step, weights)
+        return record.parts(key) if record else None
+
     @functools.cached_property
     def metrics(self) -> Metrics:
         return collect(self.rows())
@@ -67,6 +76,12 @@ class StoredRun:
             f"{signal} was measured at {len(steps):,} more steps with other settings, code or "
             "model. Those values are kept, and return if you go back."
             for signal, steps in self._steps_left_out().items()
+        ]
+        found += [
+            f"At {count:,} steps, the errors of {signal} were stored by an earlier release and are "
+            f"too small: {fault}. Replay measures them again wherever a checkpoint was kept."
+            for signal, fault in format_1.FAULTY_ERRORS.items()
+            if (count := sum(format_1.has_faulty_errors(signal, r) for r in self.records(signal)))
         ]
         if self.manifest.trained_here and (current := self.index.model):
             trained = self.index.first_model or current

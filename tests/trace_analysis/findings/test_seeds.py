@@ -11,7 +11,12 @@ from trace_analysis.store.metrics import Key
 def test_lags_are_paired_within_seeds():
     def findings(first, second):
         turns = [
-            Watched(title, Key("", ""), 9, (Change(step - 5, step + 5, 1, 9, 0, 1, False),))
+            Watched(
+                title,
+                Key("", ""),
+                9,
+                (Change("transition", step - 5, step + 5, 1, 9, 0, (), False),),
+            )
             for title, step in (("x", first), ("y", second))
         ]
         return types.SimpleNamespace(transitions=turns, stages={"A": None})

@@ -2,14 +2,7 @@ import numpy as np
 import pytest
 
 from helpers import series
-from trace_analysis.findings.summary import changes, last_fall_below
-
-
-def test_a_turn_within_the_standard_error_is_not_reported():
-    step = series([0] * 8 + [1] * 8)
-    (change,) = changes(step._replace(errors=np.full(16, 0.4), notes={8: "unconverged"}))
-    assert (change.after, change.value_after, change.flagged) == (8, 1, True)
-    assert changes(step._replace(errors=np.full(16, 0.6))) == ()
+from trace_analysis.findings.summary import last_fall_below
 
 
 def test_the_crossing_does_not_depend_on_the_axes():

@@ -4,12 +4,14 @@ import json
 import runpy
 import shutil
 import tarfile
+from unittest import mock
 
 import pytest
 
 import trace_analysis
 import trace_jax
 from helpers import ROOT, findings, read_rows
+from trace_analysis.store.format_1 import FAULTY_ERRORS
 
 FIXTURES = ROOT / "tests" / "fixtures"
 USERS_CODE = FIXTURES / "format-1" / "users_code.py"
@@ -35,15 +37,28 @@ def released(tmp_path_factory):
     return folder
 
 
+def as_kept(row):
+    """Where a replay corrects the error, the value is measured again and may round differently."""
+    if row["signal"] not in FAULTY_ERRORS:
+        return row
+    value = pytest.approx(float(row["value"]), rel=1e-4, abs=1e-6, nan_ok=True)
+    return row | {"value": value, "stderr": mock.ANY}
+
+
+def with_number(row):
+    return row | {"value": float(row["value"])} if row["signal"] in FAULTY_ERRORS else row
+
+
 def lost_rows(original, run, **wanted):
     """Of the run and its forks. Values are compared as text, so a recomputed one may count too."""
     tables = [path.parent.relative_to(original) for path in original.rglob("metrics.csv")]
     return [
         row
         for table in tables
-        for kept in [read_rows(run / table)]
+        for kept in [[with_number(row) for row in read_rows(run / table)]]
         for row in read_rows(original / table)
-        if row not in kept and all(row[column] in values for column, values in wanted.items())
+        if as_kept(row) not in kept
+        and all(row[column] in values for column, values in wanted.items())
     ]
 
 
@@ -73,7 +88,9 @@ def test_a_report_has_the_same_rows_and_findings(cli, released, tmp_path, name):
     # Transitions are estimates, which a corrected method may move.
     old = findings(released / name)
     searched = [{k: v for k, v in one.items() if k != "changes"} for one in old.pop("transitions")]
-    assert holds(findings(run), old)
+    new = findings(run)
+    new["warnings"] = [text for text in new["warnings"] if "are too small" not in text]
+    assert holds(new, old)
     assert all(any(holds(new, one) for new in findings(run)["transitions"]) for one in searched)
 
 
@@ -90,6 +107,18 @@ def test_every_row_survives_replay_and_further_training(cli, released, tmp_path,
     assert steps_of(original)[-1] == length
     assert steps_of(run)[-1] == longer
     assert holds(findings(run)["plasticity"], findings(original)["plasticity"])
+
+
+def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(cli, released, tmp_path):
+    run, score = copy_of(released / "live", tmp_path), {"signal": "curvature", "metric": "score"}
+    cli("report", run)
+    assert any("errors of curvature" in text for text in findings(run)["cautions"])
+    assert [cli(command, run)[0] for command in ("replay", "report")] == [0, 0]
+    assert not any("errors of curvature" in text for text in findings(run)["cautions"])
+    for old, new in zip(
+        read_rows(released / "live", **score), read_rows(run, **score), strict=True
+    ):
+        assert float(new["stderr"]) > 10 * float(old["stderr"])
 
 
 @pytest.mark.parametrize("name", ["live", "own_model"])

@@ -1,12 +1,11 @@
+import jax
 import numpy as np
 import pytest
 import sacrebleu
-import scipy.optimize
-import scipy.spatial
 import scipy.stats
 
-from trace_jax.estimators import ratio
 from trace_jax.estimators.bleu import bleu
+from trace_jax.estimators.sampling import ratio
 
 
 def test_bleu_matches_sacrebleu():
@@ -20,9 +19,17 @@ def test_bleu_matches_sacrebleu():
     theirs = sacrebleu.corpus_bleu(
         texts[0], [texts[1]], tokenize="none", smooth_method="none"
     ).score
-    assert 100 * bleu(predicted, reference, np.arange(12) < lengths[:, None]) == pytest.approx(
-        theirs, rel=1e-5
-    )
+    assert 100 * bleu(
+        predicted, reference, np.arange(12) < lengths[:, None]
+    ).value == pytest.approx(theirs, rel=1e-5)
+
+
+def test_the_error_of_bleu_is_its_spread_over_other_sentences():
+    rng = np.random.default_rng(0)
+    reference = rng.integers(4, size=(100, 80, 12))
+    right = rng.random(reference.shape) < rng.uniform(0.4, 1, (100, 80, 1))
+    found = jax.vmap(bleu)(np.where(right, reference, 5), reference, np.ones_like(right))
+    assert found.stderr.mean() == pytest.approx(found.value.std(), rel=0.2)
 
 
 def test_ratio_counts_examples_not_their_correlated_tokens():

@@ -22,6 +22,19 @@ def tree_distances(points, k):
     return scipy.spatial.KDTree(points).query(points, k + 1)[0][:, 1:]
 
 
+@pytest.mark.parametrize("near_copies", [0, 30])
+def test_errors_are_the_spread_over_samples_even_where_some_points_nearly_repeat(near_copies):
+    rng = np.random.default_rng(0)
+    draws = rng.standard_normal((60, 400, 5)).astype(np.float32)
+    for points in draws:
+        count = rng.poisson(near_copies)
+        points[:count] = points[count : 2 * count] + 1e-3 * rng.standard_normal((count, 5))
+    plain, scaled = jax.lax.map(lambda x: (trace_jax.two_nn(x), gride(x, (1, 4, 16))), draws)
+    assert plain.stderr.mean() == pytest.approx(float(plain.value.std()), rel=0.3)
+    np.testing.assert_allclose(scaled.stderr[:, 0], plain.stderr, rtol=1e-3)
+    assert np.all(abs(np.log2(scaled.stderr.mean(0) / scaled.value.std(0))) < 1)
+
+
 @pytest.mark.parametrize("dimension", [1, 2, 4])
 def test_two_nn_on_manifolds_of_known_dimension(dimension):
     points = torus(dimension)

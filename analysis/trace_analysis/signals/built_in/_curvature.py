@@ -1,17 +1,21 @@
 """What the curvature signals share: their rows, their operator and the spectrum's summary."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from trace_analysis.signals.signal import Reading
-from trace_analysis.signals.study import Study
-from trace_jax import Batch, trees
-from trace_jax.estimators import Matvec
+from trace_analysis.signals.study import Study, folds_of, sample_of
+from trace_jax import Batch, Model, trees
+from trace_jax.estimators import Estimate, Matvec
+from trace_jax.estimators.fold_errors import by_rank
 from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
-from trace_jax.estimators.operators import OPERATORS
+from trace_jax.estimators.operators import OPERATORS, Curvature, curvature
+from trace_jax.estimators.sampling import PARTS, Sampled, from_influences
+from trace_jax.models.model import Variables
 from trace_jax.settings import Settings, setting
 
 
@@ -34,12 +38,34 @@ class LanczosSettings(OperatorSettings):
     basis_size: int = setting(0, "Lanczos vectors kept; 0 is 2k + 8.", least=0)
 
 
-def batches_of(study: Study, settings: OperatorSettings, split: str = "train") -> Batch:
-    return study.batches(split, settings.examples, tokens=settings.chunk_tokens)
+class Rows(NamedTuple):
+    """The same examples twice: as one stack of batches, and in folds for the error."""
+
+    batches: Batch
+    folds: Batch
 
 
-def prepare(study: Study, settings: OperatorSettings) -> tuple[Batch, OperatorSettings]:
-    return batches_of(study, settings), settings
+def rows_of(
+    study: Study, settings: OperatorSettings, split: str = "train", folds: int = PARTS
+) -> Rows:
+    asked = split, settings.examples, settings.chunk_tokens
+    return Rows(sample_of(study, *asked).batches, folds_of(study, *asked, folds))
+
+
+def prepare(study: Study, settings: OperatorSettings) -> tuple[Rows, OperatorSettings]:
+    return rows_of(study, settings), settings
+
+
+def curvature_of(
+    model: Model, variables: Variables, settings: OperatorSettings
+) -> Callable[[Batch], Curvature]:
+    return lambda batches: curvature(model, variables, batches, settings.operator)
+
+
+def with_both_errors(estimate: Estimate, influences: jax.Array) -> Sampled:
+    """Its error is that of the random vectors and that of the examples together."""
+    sampled = from_influences(estimate.value, influences)
+    return sampled._replace(stderr=jnp.hypot(sampled.stderr, estimate.stderr))
 
 
 def eigenpairs(
@@ -64,21 +90,21 @@ def ranks(count: int) -> tuple[str, ...]:
     return tuple(str(rank) for rank in range(1, count + 1))
 
 
-def spectrum_readings(top: Eigenpairs, split: str) -> list[Reading]:
-    """Errors are the Lanczos residuals, carried through each formula to first order."""
+def spectrum_readings(top: Eigenpairs, influences: jax.Array, split: str) -> list[Reading]:
+    """`influences` [F, K] are the folds' on the eigenvalues. A residual is the solver's doubt."""
     where: dict[str, Any] = {"split": split, "flags": unconverged(top.converged)}
     formulas: dict[str, Any] = {
         "top_sum": jnp.sum,
         "effective_rank": effective_rank,
         "score": lambda values: values.sum() / jnp.sqrt(effective_rank(values)),
     }
-    readings = [
-        Reading("eigenvalue", top.values, top.residuals, labels=ranks(len(top.values)), **where)
-    ]
+    labels, ranked = ranks(len(top.values)), by_rank(top.values, influences)
+    readings = [Reading("eigenvalue", *from_influences(top.values, ranked), labels=labels, **where)]
     for name, formula in formulas.items():
         value, slopes = jax.value_and_grad(formula)(top.values)
-        error = jnp.linalg.norm(jnp.where(top.residuals > 0, slopes * top.residuals, 0))
+        # The entropy has no slope at an eigenvalue of 0.
+        found = from_influences(value, influences @ jnp.where(top.values != 0, slopes, 0))
         readings.append(
-            Reading(name, value, error, undefined="the spectrum is zero or not finite", **where)
+            Reading(name, *found, undefined="the spectrum is zero or not finite", **where)
         )
-    return readings
+    return [*readings, Reading("residual", top.residuals, labels=labels, **where)]

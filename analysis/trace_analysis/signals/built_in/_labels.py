@@ -11,6 +11,7 @@ from trace_analysis.signals.points import Points, hidden_names, in_sample_order,
 from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
+from trace_jax.estimators.sampling import Sampled, ratio
 from trace_jax.models.model import is_packed
 from trace_jax.settings import Settings, setting
 
@@ -59,13 +60,28 @@ def labelled_tokens(study: Study, split: str, count: int) -> Tokens:
     return Tokens(sample, places, token_points(sample, places))
 
 
-def detection_scores(said: jax.Array, true: jax.Array) -> dict[str, jax.Array]:
-    """For each label, from [N, C] booleans. NaN where a denominator is empty."""
-    hits = jnp.sum(said & true, 0)
+class Sentences(NamedTuple):
+    """Which sentence each token is in. Errors count sentences, since their tokens are alike."""
+
+    owners: np.ndarray  # [N]
+    total: int
+
+    def share(self, hits: jax.Array, among: jax.Array) -> Sampled:
+        """The sum of `hits` [N, ...] over that of `among`; NaN where that is 0."""
+        tallies = (x.astype(jnp.float32) for x in jnp.broadcast_arrays(hits, among))
+        return ratio(*(jax.ops.segment_sum(x, self.owners, self.total) for x in tallies))
+
+
+def sentences_of(tokens: Tokens) -> Sentences:
+    return Sentences(tokens.examples, int(tokens.examples.max()) + 1)
+
+
+def detection_scores(said: jax.Array, true: jax.Array, sentences: Sentences) -> dict[str, Sampled]:
+    """For each label, from [N, C] booleans."""
+    hits = said & true
     return {
-        "count": true.sum(0),
-        "accuracy": jnp.mean(said == true, 0),
-        "precision": hits / said.sum(0),
-        "recall": hits / true.sum(0),
-        "f1": 2 * hits / (said.sum(0) + true.sum(0)),
+        "accuracy": sentences.share(said == true, jnp.ones(())),
+        "precision": sentences.share(hits, said),
+        "recall": sentences.share(hits, true),
+        "f1": sentences.share(2 * hits, 1 * said + true),
     }

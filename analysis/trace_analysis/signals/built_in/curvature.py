@@ -1,6 +1,7 @@
 """The top of the Hessian's spectrum, TRACE's score (equation 1), the trace and the gradient."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,12 @@ from trace_analysis.signals.built_in import _curvature as shared
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
-from trace_jax import Batch, Model
+from trace_jax import Model, trees
 from trace_jax.estimators import operators
+from trace_jax.estimators.fold_errors import Influences, curvature_influences
 from trace_jax.estimators.hessian import hutchinson
+from trace_jax.estimators.lanczos import Eigenpairs
+from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.groups import KINDS
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
@@ -22,53 +26,58 @@ class CurvatureSettings(shared.LanczosSettings):
     trace_samples: int = setting(16, "Random vectors for the full trace.", least=2)
 
 
+def _gradient_readings(gradient: jax.Array, top: Eigenpairs, pulls: Influences) -> list[Reading]:
+    norm, along = jnp.linalg.norm(gradient), top.vectors @ gradient
+    shares = (along / norm) ** 2
+    moved = 2 * (along * pulls.along / norm**2 - shares * pulls.gradient_norm[:, None] / norm)
+    where: dict[str, Any] = {
+        "split": "train",
+        "flags": shared.unconverged(top.converged),
+        "undefined": "the gradient is zero",
+    }
+    return [
+        Reading("gradient_norm", *from_influences(norm, pulls.gradient_norm), split="train"),
+        Reading("gradient_in_top_1", *from_influences(shares[0], moved[:, 0]), **where),
+        Reading("gradient_in_top_k", *from_influences(shares.sum(), moved.sum(1)), **where),
+    ]
+
+
 def _measure(
-    model: Model, variables: Variables, batches: Batch, settings: CurvatureSettings, key: jax.Array
+    model: Model,
+    variables: Variables,
+    rows: shared.Rows,
+    settings: CurvatureSettings,
+    key: jax.Array,
 ) -> list[Reading]:
     lanczos_key, trace_key = jax.random.split(key)
-    gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
+    curvature_of = shared.curvature_of(model, variables, settings)
+    gradient, matvec = curvature_of(rows.batches)
     top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
     groups = {by: operators.group_parameters(model, variables["params"], by) for by in KINDS}
-    traces = hutchinson(
-        matvec,
-        gradient,
-        key=trace_key,
-        samples=settings.trace_samples,
-        reduce=lambda diagonal: jnp.concatenate(
-            [diagonal.sum()[None], *(g.sums(diagonal) for g in groups.values())]
-        ),
-        known=top,
-    )
-    norm = jnp.linalg.norm(gradient)
-    along = (top.vectors @ gradient / norm) ** 2
+
+    def sums(diagonal: jax.Array) -> jax.Array:
+        return jnp.concatenate([diagonal.sum()[None], *(g.sums(diagonal) for g in groups.values())])
+
+    how: dict[str, Any] = {"key": trace_key, "samples": settings.trace_samples, "reduce": sums}
+    pulls = curvature_influences(curvature_of, rows.folds, gradient, top, **how)
+    traces = shared.with_both_errors(hutchinson(matvec, gradient, known=top, **how), pulls.sums)
+    norm, *shares = _gradient_readings(gradient, top, pulls)
     readings = [
-        *shared.spectrum_readings(top, "train"),
-        Reading("trace", traces.value[0], traces.stderr[0], split="train"),
-        Reading("gradient_norm", norm, split="train"),
+        *shared.spectrum_readings(top, pulls.values, "train"),
+        Reading("trace", *trees.take(traces, 0), split="train"),
+        norm,
         Reading("products", top.products, split="train"),
+        *shares,
     ]
-    flags = shared.unconverged(top.converged)
-    for metric, share in (("gradient_in_top_1", along[0]), ("gradient_in_top_k", along.sum())):
-        readings.append(
-            Reading(metric, share, split="train", flags=flags, undefined="the gradient is zero")
-        )
     start = 1
     for by, group in groups.items():
-        part = slice(start, start := start + len(group.names))
-        readings.append(
-            Reading(
-                f"trace_by_{by}",
-                traces.value[part],
-                traces.stderr[part],
-                split="train",
-                labels=group.names,
-            )
-        )
+        part = trees.take(traces, slice(start, start := start + len(group.names)))
+        readings.append(Reading(f"trace_by_{by}", *part, split="train", labels=group.names))
     return readings
 
 
 def curvature(task: Task) -> Signal:
-    """Top 10 Hessian eigenvalues, the score and the trace. About 70 Hessian-vector products."""
+    """Top 10 Hessian eigenvalues, the score and the trace. About 100 Hessian-vector products."""
     plots = [
         Plot(
             "Curvature",

@@ -11,9 +11,11 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
-from trace_jax import Batch, Model
+from trace_jax import Model, trees
 from trace_jax.estimators import operators
+from trace_jax.estimators.fold_errors import along_vectors, by_rank, curvature_influences
 from trace_jax.estimators.hessian import hutchinson
+from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.groups import KINDS
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
@@ -25,16 +27,15 @@ class DetailSettings(shared.LanczosSettings):
     trace_samples: int = setting(16, "Random vectors for the validation trace.", least=2)
 
 
-def _prepare(study: Study, settings: DetailSettings) -> tuple[dict[str, Batch], DetailSettings]:
-    return {
-        split: shared.batches_of(study, settings, split) for split in ("train", "val")
-    }, settings
+def _prepare(study: Study, settings: DetailSettings) -> tuple[dict[str, Any], DetailSettings]:
+    return {split: shared.rows_of(study, settings, split) for split in ("train", "val")}, settings
 
 
 def _blocks(
-    model: Model, variables: Variables, batches: Batch, settings: DetailSettings, key: jax.Array
+    model: Model, variables: Variables, rows: shared.Rows, settings: DetailSettings, key: jax.Array
 ) -> list[Reading]:
-    gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
+    curvature_of = shared.curvature_of(model, variables, settings)
+    gradient, matvec = curvature_of(rows.batches)
     groups = {by: operators.group_parameters(model, variables["params"], by) for by in KINDS}
     # The embedding is both a component and a layer; it is solved once.
     members, solved_as = np.unique(
@@ -45,20 +46,21 @@ def _blocks(
     def solve(member: jax.Array) -> tuple[Any, ...]:
         mask = groups["layer"].mask(member)
         top = shared.eigenpairs(lambda v: mask * matvec(mask * v), gradient, block_settings, key)
-        return top.values, top.residuals, top.converged
+        pulls = by_rank(top.values, along_vectors(curvature_of, rows.folds, mask * top.vectors))
+        return from_influences(top.values, pulls), top.residuals, top.converged
 
-    values, residuals, converged = jax.lax.map(solve, members)
+    found, residuals, converged = jax.lax.map(solve, members)
     blocks = [(by, name) for by, group in groups.items() for name in group.names]
     return [
         Reading(
-            f"eigenvalue_by_{by}",
-            values[index],
-            residuals[index],
+            f"{metric}_by_{by}",
+            *trees.take(values, index),
             flags=shared.unconverged(converged[index]),
             split="train",
             layer=name,
-            labels=shared.ranks(values.shape[1]),
+            labels=shared.ranks(residuals.shape[1]),
         )
+        for metric, values in (("eigenvalue", found), ("residual", (residuals,)))
         for (by, name), index in zip(blocks, solved_as, strict=True)
     ]
 
@@ -66,18 +68,21 @@ def _blocks(
 def _measure(
     model: Model,
     variables: Variables,
-    batches: dict[str, Batch],
+    rows: dict[str, shared.Rows],
     settings: DetailSettings,
     key: jax.Array,
 ) -> list[Reading]:
     lanczos_key, trace_key = jax.random.split(key)
-    gradient, matvec = operators.curvature(model, variables, batches["val"], settings.operator)
+    curvature_of = shared.curvature_of(model, variables, settings)
+    gradient, matvec = curvature_of(rows["val"].batches)
     top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
-    trace = hutchinson(matvec, gradient, key=trace_key, samples=settings.trace_samples, known=top)
+    how: dict[str, Any] = {"key": trace_key, "samples": settings.trace_samples}
+    pulls = curvature_influences(curvature_of, rows["val"].folds, gradient, top, **how)
+    trace = hutchinson(matvec, gradient, known=top, **how)
     return [
-        *shared.spectrum_readings(top, "val"),
-        Reading("trace", *trace, split="val"),
-        *_blocks(model, variables, batches["train"], settings, lanczos_key),
+        *shared.spectrum_readings(top, pulls.values, "val"),
+        Reading("trace", *shared.with_both_errors(trace, pulls.sums[:, 0]), split="val"),
+        *_blocks(model, variables, rows["train"], settings, lanczos_key),
     ]
 
 

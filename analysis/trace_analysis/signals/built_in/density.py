@@ -9,13 +9,16 @@ import numpy as np
 from trace_analysis.signals.built_in import _curvature as shared
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Batch, Model
-from trace_jax.estimators import mean_and_stderr, operators
+from trace_jax.estimators import Estimate, mean_and_stderr
 from trace_jax.estimators.density import histogram, quadrature, spectrum_summary
+from trace_jax.estimators.fold_errors import over_folds
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
+_FOLDS = 8
 # Three bins a decade on each side of zero, the same for every checkpoint.
 _MAGNITUDES = 10 ** (np.arange(-6, 13) / 3)
 _CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
@@ -29,13 +32,23 @@ class DensitySettings(shared.OperatorSettings):
     iterations: int = setting(64, "Lanczos steps for each.", least=2)
 
 
+def _prepare(study: Study, settings: DensitySettings) -> tuple[shared.Rows, DensitySettings]:
+    return shared.rows_of(study, settings, folds=_FOLDS), settings
+
+
 def _measure(
-    model: Model, variables: Variables, batches: Batch, settings: DensitySettings, key: jax.Array
+    model: Model, variables: Variables, rows: shared.Rows, settings: DensitySettings, key: jax.Array
 ) -> list[Reading]:
-    gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
-    rule = quadrature(matvec, gradient, key=key, probes=settings.samples, steps=settings.iterations)
-    rank, negative = spectrum_summary(rule)
-    shares = mean_and_stderr(histogram(rule, jnp.asarray(_EDGES)))
+    def summary(batches: Batch, probes: int) -> tuple[Estimate, Estimate, Estimate]:
+        gradient, matvec = shared.curvature_of(model, variables, settings)(batches)
+        rule = quadrature(matvec, gradient, key=key, probes=probes, steps=settings.iterations)
+        return mean_and_stderr(histogram(rule, jnp.asarray(_EDGES))), *spectrum_summary(rule)
+
+    # None of these is a mean over examples, so each fold gets a spectrum of its own.
+    found = summary(rows.batches, settings.samples)
+    by_fold = over_folds(lambda fold: [part.value for part in summary(fold, 2)], rows.folds)
+    # They give no parts, since the random vectors' error is too much of a change's to leave out.
+    shares, rank, negative = (x[:2] for x in map(shared.with_both_errors, found, by_fold))
     return [
         Reading("share", *shares, split="train", labels=_LABELS),
         Reading("effective_rank", *rank, split="train", undefined="the spectrum is zero"),
@@ -44,7 +57,7 @@ def _measure(
 
 
 def density(task: Task) -> Signal:
-    """The whole Hessian spectrum by Lanczos quadrature. 256 Hessian-vector products."""
+    """The whole Hessian spectrum by Lanczos quadrature. 384 Hessian-vector products."""
     plots = [
         Plot(
             "Spectral density",
@@ -69,7 +82,7 @@ def density(task: Task) -> Signal:
         "density",
         _measure,
         settings=DensitySettings(),
-        prepare=shared.prepare,
+        prepare=_prepare,
         vectorise=False,
         plots=plots,
         watch=watch,

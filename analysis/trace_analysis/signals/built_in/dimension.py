@@ -16,7 +16,9 @@ from trace_analysis.signals.points import (
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
-from trace_jax import Model, two_nn
+from trace_jax import Model
+from trace_jax.estimators.dimension import two_nn_influences
+from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.groups import guess_component
 from trace_jax.models.model import Variables
 
@@ -33,31 +35,25 @@ def _measure(
 ) -> list[Reading]:
     kind, repeats = context
     layers = hidden_points(model, variables, points)
-    results, count = map_layers(two_nn, layers), len(points.scale) // points.parts
+    results, count = map_layers(two_nn_influences, layers), len(points.scale) // points.parts
+
+    def two_nn(layer: str, value: jax.Array, influences: jax.Array) -> Reading:
+        found = from_influences(value, influences)
+        return Reading("two_nn", *found, split="val", layer=layer, undefined=_UNDEFINED)
+
     readings = []
-    for layer, result in results.items():
+    for layer, (value, influences, duplicates) in results.items():
         readings += [
-            Reading(
-                "two_nn",
-                result.value,
-                result.stderr,
-                split="val",
-                layer=layer,
-                undefined=_UNDEFINED,
-            ),
-            Reading("points", count - result.duplicates, split="val", layer=layer, labels=(kind,)),
-            Reading("duplicates", repeats + result.duplicates, split="val", layer=layer),
+            two_nn(layer, value, influences),
+            Reading("points", count - duplicates, split="val", layer=layer, labels=(kind,)),
+            Reading("duplicates", repeats + duplicates, split="val", layer=layer),
         ]
-    # The paper averages over transformer layers. Their errors are correlated, as they share their
-    # rows, so the mean error is the honest bound.
-    blocks = [r for name, r in results.items() if guess_component(name) != "embedding"] or list(
-        results.values()
+    # The paper averages over transformer layers.
+    blocks = [name for name in results if guess_component(name) != "embedding"] or list(results)
+    value, influences, _ = jax.tree.map(
+        lambda *parts: jnp.stack(parts).mean(0), *(results[name] for name in blocks)
     )
-    value, stderr, _ = (jnp.mean(jnp.stack(parts)) for parts in zip(*blocks, strict=True))
-    return [
-        *readings,
-        Reading("two_nn", value, stderr, split="val", layer="mean", undefined=_UNDEFINED),
-    ]
+    return [*readings, two_nn("mean", value, influences)]
 
 
 def dimension(task: Task) -> Signal:

@@ -14,7 +14,7 @@ from trace_analysis.signals.study import Study, at_cells, sample_of
 from trace_data import Event, Task
 from trace_data.task import EXACT
 from trace_jax import Batch, Model
-from trace_jax.estimators import ratio
+from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables
 from trace_jax.settings import Settings, setting
 
@@ -112,7 +112,8 @@ def events(task: Task) -> Signal:
         for title, group in figures.items()
     ]
     stages = [event.name for event in task.events if event.stage]
-    watch = [Watch(f"P({name})", name, "val") for name in dict.fromkeys([*stages, EXACT])]
+    watched = [*stages, EXACT, *(event.name for event in task.events if event.by)]
+    watch = [Watch(f"P({name})", name, "val") for name in dict.fromkeys(watched)]
     return Signal(
         "events",
         _measure,

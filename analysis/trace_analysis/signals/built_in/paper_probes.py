@@ -18,6 +18,7 @@ from trace_analysis.signals.built_in._labels import (
     annotations,
     detection_scores,
     labelled_tokens,
+    sentences_of,
 )
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import Points, hidden_points, map_layers, states_of
@@ -25,12 +26,13 @@ from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_s
 from trace_analysis.signals.study import Study, at_cells
 from trace_data import Task
 from trace_jax import Model
-from trace_jax.estimators import ratio
 from trace_jax.estimators.mlp import apply_mlp
 from trace_jax.estimators.probes import fit_presence_probe
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
+PAPERS_TOKENS = 279_984  # its table 4
+_ONE_FIT = "Bands are for this one probe. Fitting it again moves its confidence several times more."
 _UNDEFINED = "the label never occurs or is never predicted"
 
 
@@ -75,37 +77,35 @@ def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
         present = _present(fit, name, len(labels)).astype(np.float32)
         fitted = fit_layers(last, present), fit_layers(first, present)
         context[name] = labels, _present(test, name, len(labels)), *fitted
-    return test.points, (context, test.examples, int(test.examples.max()) + 1)
+    return test.points, (context, sentences_of(test), len(fit.places))
 
 
 def _measure(
     model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
 ) -> list[Reading]:
-    (fitted, sentence, sentences), readings = context, []
+    (fitted, sentences, fitted_on), one = context, jnp.ones(())
     layers = hidden_points(model, variables, points)
-
-    def by_sentence(values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values, sentence, sentences)
-
+    readings = [Reading("fitted_tokens", fitted_on, split="train")]
     for name, (labels, present, probes, controls) in fitted.items():
         where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _UNDEFINED}
-        always = detection_scores(jnp.ones_like(present), present)["f1"]
-        readings.append(Reading(f"{name}/always_yes_f1", always, **where))
+        always = detection_scores(jnp.ones_like(present), present, sentences)["f1"]
+        readings.append(Reading(f"{name}/always_yes_f1", *always, **where))
         beliefs = map_layers(
             lambda entry: [jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:]],
             {layer: (states, probes[layer], controls[layer]) for layer, states in layers.items()},
         )
         for layer, (belief, control) in beliefs.items():
-            for metric, values in (("confidence", belief), ("control_confidence", control)):
-                mean = ratio(by_sentence(values), by_sentence(jnp.ones_like(values)))
-                readings.append(Reading(f"{name}/{metric}", *mean, layer=layer, **where))
-            scores = detection_scores(belief > 0.5, present)
-            scores["control_f1"] = detection_scores(control > 0.5, present)["f1"]
-            readings += [Reading(f"{name}/{m}", v, layer=layer, **where) for m, v in scores.items()]
-            overall = ratio(
-                by_sentence(jnp.mean((belief > 0.5) == present, 1)),
-                by_sentence(jnp.ones(len(belief))),
-            )
+            scores: dict[str, Any] = {
+                "confidence": sentences.share(belief, one),
+                "control_confidence": sentences.share(control, one),
+                "count": (present.sum(0),),
+                **detection_scores(belief > 0.5, present, sentences),
+                "control_f1": detection_scores(control > 0.5, present, sentences)["f1"],
+            }
+            readings += [
+                Reading(f"{name}/{m}", *v, layer=layer, **where) for m, v in scores.items()
+            ]
+            overall = sentences.share(jnp.mean((belief > 0.5) == present, 1), one)
             readings.append(Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer))
     return readings
 
@@ -133,7 +133,7 @@ def paper_probes(task: Task) -> Signal:
                 caption="TRACE's probe, fitted on the last checkpoint: it shows how far each "
                 "step's states agree with the final ones, not what could be read from them then. "
                 "Each position is asked about its whole sentence, "
-                "so rare labels are seldom predicted.",
+                "so rare labels are seldom predicted. " + _ONE_FIT,
                 panels=("layer",),
                 compare=True,
             ),
@@ -142,12 +142,15 @@ def paper_probes(task: Task) -> Signal:
                 (f"{name}/control_confidence",),
                 y_label="Mean confidence",
                 caption="The same probe fitted on the first checkpoint, which at step 0 "
-                "is untrained.",
+                "is untrained. " + _ONE_FIT,
                 panels=("layer",),
             ),
             Plot(
                 f"TRACE's probe for {name} at the last step",
-                [f"{name}/{column}" for column in columns],
+                [*(f"{name}/{column}" for column in columns), "fitted_tokens"],
+                caption=f"The paper's table counts {PAPERS_TOKENS:,} positions. Fitted on far "
+                "fewer, the probe is undertrained, and its control most of all. Raise "
+                "paper_probes.fit_tokens before you compare the two.",
                 kind="table",
                 panels=("layer",),
             ),

@@ -13,8 +13,8 @@ from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, at_cells, sample_of
 from trace_data import Task
 from trace_jax import Batch, Model
-from trace_jax.estimators import ratio
 from trace_jax.estimators.bleu import bleu
+from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables, cross_entropy
 from trace_jax.settings import Settings, setting
 
@@ -104,12 +104,12 @@ def _split_readings(
     weights = by_example(batches.weights) * scored
     for prefix, values in (("", by_example(losses)), ("floor_", rows.floor)):
         if values is not None:
-            loss, error = ratio(jnp.sum(values * weights, 1), weights.sum(1))
-            yield Reading(f"{prefix}loss", loss, error, split=split)
+            loss = ratio(jnp.sum(values * weights, 1), weights.sum(1))
+            yield Reading(f"{prefix}loss", *loss, split=split)
             if model.criterion is cross_entropy:
-                yield Reading(
-                    f"{prefix}perplexity", jnp.exp(loss), jnp.exp(loss) * error, split=split
-                )
+                perplexity = jnp.exp(loss.value)
+                error = perplexity * loss.stderr
+                yield Reading(f"{prefix}perplexity", perplexity, error, split=split)
     if predicted is None:
         return
     predicted, targets = by_example(predicted), by_example(batches.targets)
@@ -119,7 +119,7 @@ def _split_readings(
         exact = jnp.all(right == scored, axis=1)
         yield Reading("exact_match", *ratio(exact, jnp.ones(len(exact))), split=split)
         score_ = bleu(predicted, targets, scored)
-        yield Reading("bleu", score_, split=split, undefined="no target has four tokens")
+        yield Reading("bleu", *score_, split=split, undefined="no target has four tokens")
     for name, category in rows.categories.items():
         yield from _by_category(name, category, predicted, right)
 
@@ -168,6 +168,9 @@ def performance(task: Task) -> Signal:
         Watch("Validation loss", "loss", "val"),
         Watch("Validation accuracy", "token_accuracy", "val"),
         Watch("Exact match", "exact_match", "val"),
+        Watch("Training loss", "loss", "train"),
+        Watch("Training accuracy", "token_accuracy", "train"),
+        *(Watch(f"Accuracy by {n}", f"{n}/token_accuracy", "val") for n in val.target_annotations),
     ]
     return Signal(
         "performance",

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in._labels import (
+    Sentences,
     Tokens,
     TokenSettings,
     annotations,
     detection_scores,
     labelled_tokens,
+    sentences_of,
 )
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import Points, hidden_points, map_layers
@@ -21,7 +23,6 @@ from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
-from trace_jax.estimators import proportion
 from trace_jax.estimators.probes import fit_linear_probe
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
@@ -41,6 +42,7 @@ class _Labels(NamedTuple):
     fit: np.ndarray  # [2, N]: the true labels and the control task's; -1 is unknown
     test: np.ndarray
     unseen: np.ndarray  # [N], validation tokens whose word the probe was not fitted on
+    sentences: Sentences  # of the validation tokens
 
 
 def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels:
@@ -53,7 +55,8 @@ def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels
     )
     both, cut = np.stack([true, np.where(true >= 0, drawn[words], -1)]), len(fit.places)
     unseen = ~np.isin(words[cut:], words[:cut][true[:cut] >= 0])
-    return _Labels(tuple(study.task.labels[annotation]), both[:, :cut], both[:, cut:], unseen)
+    names = tuple(study.task.labels[annotation])
+    return _Labels(names, both[:, :cut], both[:, cut:], unseen, sentences_of(test))
 
 
 def _prepare(study: Study, settings: ProbeSettings) -> tuple[tuple[Points, Points], Any]:
@@ -75,7 +78,7 @@ def _readings(
         return jax.vmap(lambda probe: probe.logits(states[1]).argmax(-1))(probes), probes.converged
 
     def accuracy(metric: str, right: jax.Array, among: jax.Array, **where: Any) -> Reading:
-        share = proportion(jnp.sum(right & among), among.sum())
+        share = labels.sentences.share(right & among, among)
         return Reading(f"{name}/{metric}", *share, split="val", undefined=_UNDEFINED, **where)
 
     majority = jax.nn.one_hot(labels.fit[0], classes).sum(0).argmax()
@@ -90,9 +93,9 @@ def _readings(
             (y[0, :, None] == jnp.arange(classes)) & known[:, None]
             for y in (predicted, labels.test)
         )
-        f1 = detection_scores(said, true)["f1"]
+        f1 = detection_scores(said, true, labels.sentences)["f1"]
         yield Reading(
-            f"{name}/f1", f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED
+            f"{name}/f1", *f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED
         )
 
 
@@ -116,7 +119,8 @@ def probes(task: Task) -> Signal:
                 y_label="Accuracy",
                 caption="What can be read off linearly at each step. Judge it against step 0, the "
                 "majority class, words that the probe never saw, and a control task that gives "
-                "each word a random label.",
+                "each word a random label. Bands are for the probes as fitted; other training "
+                "sentences move the control task about twice as far.",
                 panels=("layer",),
                 references={f"{name}/majority_class": ""},
             ),

@@ -15,9 +15,10 @@ from trace_analysis.signals.built_in import _curvature as shared
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
-from trace_jax import Batch, Model
+from trace_jax import Model
 from trace_jax.checkpoints.trajectory import BETA_1, BETA_2, EPSILON
-from trace_jax.estimators import operators
+from trace_jax.estimators.fold_errors import along_vectors, by_rank
+from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
@@ -32,17 +33,24 @@ class SharpnessSettings(shared.LanczosSettings):
 
 
 def _measure(
-    model: Model, variables: Variables, batches: Batch, settings: SharpnessSettings, key: jax.Array
+    model: Model,
+    variables: Variables,
+    rows: shared.Rows,
+    settings: SharpnessSettings,
+    key: jax.Array,
 ) -> list[Reading]:
     adam, variables = variables["adam"], {k: v for k, v in variables.items() if k != "adam"}
     known = adam["saved"] & (adam["step"] > 0)
     moment = ravel_pytree(adam["second_moment"])[0] / (1 - settings.beta_2 ** adam["step"])
     # P^-1 H is not symmetric, but has the eigenvalues of P^-1/2 H P^-1/2.
     scale = jnp.where(known, (jnp.sqrt(moment) + settings.epsilon) ** -0.5, 0)
-    gradient, matvec = operators.curvature(model, variables, batches, settings.operator)
+    curvature_of = shared.curvature_of(model, variables, settings)
+    gradient, matvec = curvature_of(rows.batches)
     top = shared.eigenpairs(lambda v: scale * matvec(scale * v), gradient, settings, key)
     highest = top.values.argmax()
-    value, residual = jnp.where(known, top.values[highest], jnp.nan), top.residuals[highest]
+    value = jnp.where(known, top.values[highest], jnp.nan)
+    pulls = along_vectors(curvature_of, rows.folds, scale * top.vectors)
+    pulls = by_rank(top.values, pulls)[:, highest]
     rate = settings.learning_rate or adam["learning_rate"]
     threshold = (2 + 2 * settings.beta_1) / ((1 - settings.beta_1) * rate)
     flags = shared.unconverged(top.converged) | {"the dominant curvature is negative": value < 0}
@@ -52,13 +60,18 @@ def _measure(
         "it needs Adam's state and rate; for your own checkpoints, set sharpness.learning_rate"
     )
     return [
-        Reading("preconditioned", value, residual, undefined=no_state, **where),
+        Reading("preconditioned", *from_influences(value, pulls), undefined=no_state, **where),
         Reading("threshold", threshold, split="train", undefined=no_rate),
         Reading(
             "over_threshold",
-            value / threshold,
-            residual / threshold,
+            *from_influences(value / threshold, pulls / threshold),
             undefined=no_rate,
+            **where,
+        ),
+        Reading(
+            "residual",
+            jnp.where(known, top.residuals[highest], jnp.nan),
+            undefined=no_state,
             **where,
         ),
     ]

@@ -1,0 +1,121 @@
+"""What a run's watched series did: their landmarks, and whether they only restate the loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import scipy.special
+
+from trace_analysis.findings import roles
+from trace_analysis.findings.discoveries import controlled
+from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS, Landmark, landmarks
+from trace_analysis.findings.records import Change, Point, Watched
+from trace_analysis.findings.shown import watched_in
+from trace_analysis.store.metrics import Series
+from trace_analysis.store.stored_run import StoredRun
+
+# Given a step, how much each of some disjoint groups of examples pulls the value there, if known.
+Parts = Callable[[int], np.ndarray | None]
+ENOUGH_POINTS = 60  # from here on, a turn that fails its test is not described either
+_TURN_SHARE, _TURN_STEPS = 0.25, 6  # of the range, and in typical steps of the series
+_RESTATED = 0.98
+
+
+def _point(series: Series, step: int) -> Point:
+    return Point(step, float(series.values[np.searchsorted(series.steps, step)]))
+
+
+def chance_by_sampling(series: Series, parts: Parts, start: int, stop: int) -> float:
+    """That the examples measured, and not the model, make the change between two steps.
+
+    Every step is measured on the same examples, so much of their error cancels in a change. Where
+    the groups' parts do not say how much, the larger of the two values' errors stands in.
+    """
+    ends = np.searchsorted(series.steps, [start, stop])
+    (change,), first, last = np.diff(series.values[ends]), parts(start), parts(stop)
+    if first is None or last is None or len(first) < 2:
+        error, dof = np.nan_to_num(series.errors[ends]).max(), np.inf
+    else:
+        error, dof = np.sqrt(len(first) * np.var(last - first, ddof=1)), len(first) - 1
+    return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error > 0 else 0.0
+
+
+def _change(series: Series, parts: Parts, found: Landmark) -> Change:
+    steps = [found.legs[0].start, *(leg.stop for leg in found.legs)]
+    by_sampling = [chance_by_sampling(series, parts, leg.start, leg.stop) for leg in found.legs]
+    return Change(
+        kind=found.kind,
+        before=found.before,
+        after=found.after,
+        size=found.size,
+        score=found.score,
+        p_value=max(found.p_value, *by_sampling),
+        course=tuple(_point(series, step) for step in steps),
+        flagged=any(step in series.notes for step in steps),
+    )
+
+
+def changes(series: Series, parts: Parts) -> tuple[Change, ...]:
+    """The landmarks that stand out from the noise of training and from that of the examples."""
+    found = (_change(series, parts, mark) for mark in landmarks(series.steps, series.values))
+    return tuple(change for change in found if change.p_value <= FALSE_ALARMS)
+
+
+def untested_turn(series: Series, parts: Parts) -> tuple[Point, ...]:
+    """The first, the extreme and the last of finite values, if the extreme is far from both."""
+    steps, values = series.steps.tolist(), series.values
+    least = max(_TURN_SHARE * np.ptp(values), _TURN_STEPS * np.median(np.abs(np.diff(values))))
+    top = max(values.argmax(), values.argmin(), key=lambda i: min(abs(values[[0, -1]] - values[i])))
+    legs = (steps[0], steps[top]), (steps[top], steps[-1])
+    is_far = min(abs(values[[0, -1]] - values[top])) > least
+    if not is_far or max(chance_by_sampling(series, parts, *leg) for leg in legs) > FALSE_ALARMS:
+        return ()
+    return tuple(_point(series, step) for step in (steps[0], steps[top], steps[-1]))
+
+
+def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> float | None:
+    """How much of a series a parabola in the loss, or in its logarithm, accounts for.
+
+    None unless that is nearly all of it, and most of each of its landmarks. Values are finite.
+    """
+    steps, ours, theirs = np.intersect1d(series.steps, loss.steps, return_indices=True)
+    y, x = series.values[ours], loss.values[theirs]
+    if len(steps) < 2 * MIN_POINTS or not np.ptp(y) or not np.ptp(x):
+        return None
+    fits = []
+    for scaled in (x, np.log(x)) if x.min() > 0 else (x,):
+        powers = np.vander((scaled - scaled.mean()) / scaled.std(), 3)
+        fits.append(powers @ np.linalg.lstsq(powers, y - y.mean())[0])
+    fitted = min(fits, key=lambda fit: np.var(y - fit))
+    for change in found:
+        start, stop = np.interp([point.step for point in change.course[:2]], steps, fitted)
+        if (stop - start) / change.size < 0.5:
+            return None
+    share = float(1 - np.var(y - fitted) / np.var(y))
+    return share if share >= _RESTATED else None
+
+
+def _finite(series: Series) -> Series:
+    return series.where(np.isfinite(series.values))
+
+
+def _described(run: StoredRun, watched: Watched) -> Watched:
+    series, loss = _finite(run.metrics[watched.key]), run.metrics.get(roles.LOSS)
+    turn: tuple[Point, ...] = ()
+    has_turn = any(len(found.course) > 2 for found in watched.landmarks)
+    if 3 <= watched.points < ENOUGH_POINTS and not has_turn and not watched.key.label:
+        turn = untested_turn(series, functools.partial(run.parts, watched.key))
+    share = None
+    if loss is not None and watched.key != roles.LOSS:
+        share = share_of_loss(series, _finite(loss), [*watched.landmarks, *watched.candidates])
+    return dataclasses.replace(watched, untested_turn=turn, restates_loss=share)
+
+
+def watch(run: StoredRun) -> tuple[Watched, ...]:
+    searched = []
+    for key, title in watched_in(run).items():
+        series = _finite(run.metrics[key])
+        found = changes(series, functools.partial(run.parts, key))
+        searched.append(Watched(title, key, len(series.steps), found))
+    return tuple(_described(run, watched) for watched in controlled(searched))

@@ -1,0 +1,1 @@
+"""How often findings are wrong, how often they are missed, and whether errors are honest."""

@@ -1,0 +1,88 @@
+"""Simulated series: grids, noise whose innovations have a deviation of 1, and planted shapes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.signal
+import scipy.special
+
+Rng = np.random.Generator
+GRIDS: dict[str, Callable[[int], np.ndarray]] = {
+    "even": lambda count: 50 * np.arange(count),
+    "logarithmic": lambda count: np.geomspace(1, 2e4, count).round().astype(int).cumsum(),
+}
+INNOVATIONS: dict[str, Callable[[Rng, int], np.ndarray]] = {
+    "Normal": lambda rng, count: rng.standard_normal(count),
+    "Heavy tails (t₃)": lambda rng, count: rng.standard_t(3, count) / np.sqrt(3),
+    "Growing tenfold": lambda rng, count: rng.standard_normal(count) * np.geomspace(1, 10, count),
+    "Dying tenfold": lambda rng, count: rng.standard_normal(count) * np.geomspace(10, 1, count),
+}
+
+
+def correlated(innovations: np.ndarray, rho: float) -> np.ndarray:
+    """AR(1) noise, which is stationary from its first point unless it is a random walk."""
+    first = innovations[0] / (np.sqrt(1 - rho**2) or 1)
+    return scipy.signal.lfilter([1], [1, -rho], [first, *innovations[1:]])
+
+
+def walk(rng: Rng, count: int) -> np.ndarray:
+    return rng.standard_normal(count).cumsum()
+
+
+def _in_bursts(rng: Rng, count: int) -> np.ndarray:
+    sizes = np.exp(0.5 * np.sqrt(1 - 0.9**2) * correlated(rng.standard_normal(count), 0.9))
+    return correlated(rng.standard_normal(count) * sizes, 0.8)
+
+
+def _changing(factor: float) -> Callable[[Rng, int], np.ndarray]:
+    def draw(rng: Rng, count: int) -> np.ndarray:
+        sizes = np.where(np.arange(count) < rng.uniform(0.3, 0.7) * count, 1, factor)
+        return correlated(rng.standard_normal(count) * sizes, 0.8)
+
+    return draw
+
+
+# Noise that real runs have, beyond the family that the targets were set for.
+OTHER_NOISE: dict[str, Callable[[Rng, int], np.ndarray]] = {
+    "A walk seen through errors 3 times its step": lambda rng, count: (
+        walk(rng, count) + 3 * rng.standard_normal(count)
+    ),
+    "A walk with momentum 0.5": lambda rng, n: correlated(rng.standard_normal(n), 0.5).cumsum(),
+    "ρ = 0.8, falling fivefold at once": _changing(0.2),
+    "ρ = 0.8, rising fivefold at once": _changing(5),
+    "ρ = 0.8, in bursts": _in_bursts,
+    "An accuracy near 98% on 200 examples": lambda rng, count: rng.binomial(200, 0.98, count) / 200,
+    "ρ = 0.8, smoothed by a moving average of 0.9": lambda rng, count: correlated(
+        correlated(rng.standard_normal(count), 0.8), 0.9
+    ),
+}
+# Of the share of the run that has passed. Each has a range of about 1.
+DRIFTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "Ramp": lambda time: time,
+    "Exponential decay": lambda time: np.exp(-8 * time),
+    "Power law": lambda time: (1 + 100 * time) ** -0.5,
+}
+
+
+class Planted(NamedTuple):
+    kind: str
+    shape: Callable[[np.ndarray], np.ndarray]  # of the number of points since it happened
+    from_end: int = 0  # how many points follow it; 0 puts it anywhere in the middle 60%
+
+
+def _s_curve(scale: float) -> Planted:
+    return Planted("transition", lambda since: 20 * scipy.special.expit(since / scale))
+
+
+PLANTED = {
+    "Jump of 8": Planted("transition", lambda since: 8.0 * (since > 0)),
+    "S-curve of 20 over 4 points": _s_curve(1),
+    "S-curve of 20 over 7 points": _s_curve(1.5),
+    "S-curve of 20 over 13 points": _s_curve(3),
+    "Peak of 20, 9 points wide": Planted("peak", lambda since: 20 * np.exp(-(since**2) / 32)),
+    "Trough of 20, 9 points wide": Planted("trough", lambda since: -20 * np.exp(-(since**2) / 32)),
+    "Spike of 10": Planted("spike", lambda since: 10.0 * (since == 0.5)),
+    "Onset of 2.5 a point, 10 from the end": Planted("onset", lambda x: 2.5 * x.clip(0), 10),
+    "Onset of 8 a point, 2 from the end": Planted("onset", lambda x: 8 * (x + 0.5).clip(0), 2),
+}

@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+
+from calibration import series
+from calibration.landmarks import ar1, false_alarms, power_and_coverage, seeded
+from trace_analysis import change_points, landmarks
+from trace_jax import TraceError
+
+GRIDS = {
+    "squares": np.arange(30) ** 2,
+    "even": np.arange(60) * 10,
+    "log then even": np.array([0, 1, 3, 9, 27, 81, *range(150, 3001, 150)]),
+    "logarithmic": series.GRIDS["logarithmic"](60),
+    "random": np.cumsum(np.random.default_rng(0).integers(1, 100, 40)),
+}
+
+
+on_every_grid = pytest.mark.parametrize("steps", GRIDS.values(), ids=GRIDS)
+
+
+def spans(steps, values):
+    return [(change.before, change.after) for change in change_points(steps, values)]
+
+
+def test_a_step_on_an_uneven_grid_in_any_units_and_with_gaps():
+    steps, values = GRIDS["squares"], np.array([0.0] * 13 + [1] * 17)
+    for changed in (
+        values,
+        1e9 - 1e3 * values,
+        1e-9 * values,
+        np.where(steps == 400, np.nan, values),
+    ):
+        assert spans(steps, changed) == [(144, 169)]
+    for wrong in (steps[::-1], steps[::-1].astype(np.uint32), steps[1:]):
+        with pytest.raises(TraceError, match="rising steps"):
+            change_points(wrong, values)
+    assert landmarks(steps[:5], values[10:15]) == []
+
+
+@on_every_grid
+def test_smooth_drifts_and_lone_spikes_have_no_transition(steps):
+    t, index = steps / steps[-1], np.arange(len(steps))
+    for values in (
+        0 * t,
+        t,
+        index,
+        np.exp(-5 * t),
+        np.log1p(steps),
+        t**0.5,
+        (t - 0.5) ** 2,
+        index == 14,
+    ):
+        assert spans(steps, values) == []
+
+
+@on_every_grid
+def test_a_gradual_transition_is_one_and_a_staircase_is_two(steps):
+    ((before, after),) = spans(steps, np.tanh(12 * (steps / steps[-1] - 0.5)))
+    assert before < steps[-1] / 2 <= after
+    first, second = len(steps) // 3, 2 * len(steps) // 3
+    stairs = 1.0 * (steps >= steps[first]) + (steps >= steps[second])
+    assert spans(steps, stairs) == [(steps[i - 1], steps[i]) for i in (first, second)]
+
+
+def kinds(steps, values):
+    return [found.kind for found in landmarks(steps, values)]
+
+
+@on_every_grid
+def test_ramps_power_laws_and_decays_have_no_landmark_of_any_kind(steps):
+    t = steps / steps[-1]
+    for values in (t, t**2, np.exp(3 * t), np.exp(-50 * t), (1 + 100 * t) ** -2, np.log1p(steps)):
+        assert kinds(steps, values) == []
+
+
+def test_a_ramp_across_a_hole_in_the_grid_is_no_jump():
+    steps, noise = np.r_[0:30, 50:80], np.random.default_rng(0).standard_normal(60)
+    assert kinds(steps, steps + 0.2 * noise) == []
+    assert kinds(np.arange(60), steps + 0.2 * noise) == ["transition"]
+
+
+def test_a_decay_after_a_rise_is_a_peak_and_no_transition():
+    steps = np.arange(0, 3001, 50)
+    values = np.where(steps < 150, 3.4 + 5.8 * steps / 150, 9.2 * np.exp(-(steps - 150) / 600))
+    (found,) = landmarks(steps, values)
+    assert (found.kind, found.legs[0]) == ("peak", (0, 150, pytest.approx(5.8)))
+    assert 50 <= found.before < 150 < found.after <= 400
+
+
+def test_a_loss_that_climbs_before_grokking_has_a_peak_and_then_a_fall():
+    steps, rng = np.arange(100), np.random.default_rng(0)
+    values = np.interp(steps, [0, 20, 70, 76, 99], [4, 9, 7, 0.2, 0.1]) + rng.normal(0, 0.05, 100)
+    peak, fall = landmarks(steps, values)
+    assert (peak.kind, fall.kind) == ("peak", "transition")
+    assert peak.before < 20 < peak.after < fall.before < 73 < fall.after
+
+
+def test_a_spike_is_found_on_a_steep_decay_and_leaves_a_transition_standing():
+    steps, rng = np.arange(80), np.random.default_rng(0)
+    values = 100 - steps + 12 * (steps == 20) - 30 * (steps > 55) + rng.normal(0, 0.3, 80)
+    found = [(x.kind, x.before, x.after) for x in landmarks(steps, values)]
+    assert found == [("spike", 19, 21), ("transition", 55, 56)]
+
+
+def test_stark_events_do_not_hide_each_other_by_passing_for_heavy_tails():
+    steps, walk = np.arange(120), series.walk(np.random.default_rng(0), 120)
+    assert kinds(steps, walk + 40 * np.isin(steps, [20, 50, 90])) == ["spike"] * 3
+    assert spans(steps, walk + 40 * (steps > 30) + 40 * (steps > 80)) == [(30, 31), (80, 81)]
+    assert spans(steps, 5 * np.exp(-steps / 8) + 0.3 * (steps > 45)) == [(45, 46)]
+
+
+def test_a_small_shift_in_many_noisy_points_is_found_where_it_is():
+    steps, noise = np.arange(1000), np.random.default_rng(0).standard_normal(1000)
+    (found,) = landmarks(steps, noise + 2 * (steps >= 400))
+    assert found.before < 400 <= found.after < found.before + 40
+    assert found.size > 0
+
+
+@pytest.mark.parametrize(
+    ("innovations", "rho", "grid", "count"),
+    [
+        ("Normal", 0.5, "even", 69),
+        ("Normal", 1.0, "logarithmic", 69),
+        ("Normal", 1.0, "even", 20),
+        ("Heavy tails (t₃)", 0.0, "even", 60),
+        ("Heavy tails (t₃)", 1.0, "even", 120),
+        ("Growing tenfold", 0.9, "even", 60),
+        ("Dying tenfold", 1.0, "logarithmic", 60),
+    ],
+)
+def test_false_alarms(innovations, rho, grid, count):
+    assert false_alarms(ar1(innovations, rho), series.GRIDS[grid](count), 150, seeded()) < 0.1
+
+
+def test_a_walk_seen_through_errors_is_still_a_walk():
+    noise = series.OTHER_NOISE["A walk seen through errors 3 times its step"]
+    assert false_alarms(noise, np.arange(200), 60, seeded()) <= 0.1
+
+
+@pytest.mark.parametrize("rho", [0.0, 1.0])
+@pytest.mark.parametrize("name", [name for name in series.PLANTED if "13" not in name])
+def test_power_and_coverage(name, rho):
+    planted = series.PLANTED[name]
+    power, coverage = power_and_coverage(planted, ar1("Normal", rho), np.arange(80), 40, seeded())
+    assert power >= (0.85 if planted.kind == "transition" else 0.7)
+    assert coverage >= 0.85
