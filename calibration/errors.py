@@ -68,8 +68,8 @@ def disjoint_tasks(task: Task, count: int) -> Iterator[Task]:
 def _reseeded(signal: Signal, seed: int) -> Signal:
     """An error covers the signal's random vectors and restarts too, so those must differ."""
 
-    def measure(*arguments: Any) -> Any:
-        return signal.measure(*arguments[:-1], jax.random.fold_in(arguments[-1], seed))
+    def measure(model: Any, variables: Any, batch: Any, context: Any, key: jax.Array) -> Any:
+        return signal.measure(model, variables, batch, context, jax.random.fold_in(key, seed))
 
     return dataclasses.replace(signal, measure=measure)
 

@@ -21,6 +21,7 @@ _SETTLED = {
     "next_token": "Next token, steps 10,000 to 20,000",
     "frame": "Frame, steps 10,000 to 20,000",
 }
+_CHEAP_CURVATURE = "curvature.trace_samples=4,curvature.examples=32"
 _MIN_DISTINCT = 10  # fewer values make a count or a constant, not a curve
 
 
@@ -61,8 +62,8 @@ _COLUMNS = {
 def tables(work: Path) -> Iterator[Table]:
     seeds = ",".join(map(str, _SEEDS))
     flags = ["--preset=alchemy-quick", "--checkpoint_every=2", f"--seeds={seeds}"]
-    command("sweep", *flags, "--signals=performance,events,dimension", f"--out={work}/withheld")
-    runs = [StoredRun(RunFolder(work / "withheld" / f"seed{seed}")) for seed in _SEEDS]
+    command("sweep", *flags, "--signals=performance,events,dimension", f"--out={work}/new_seeds")
+    runs = [StoredRun(RunFolder(work / "new_seeds" / f"seed{seed}")) for seed in _SEEDS]
     header = ["Run", "B\\|A passes ⅔ at epoch", "Landmark in B\\|A", "In the validation loss"]
     yield Table("plateaus", header, [_plateau_end(run) for run in runs])
 
@@ -70,7 +71,7 @@ def tables(work: Path) -> Iterator[Table]:
     for objective, name in _SETTLED.items():
         out = work / "settled" / objective
         flags = ["--preset=quick", f"--objective={objective}", "--steps=20000", f"--out={out}"]
-        measured = "--signals=performance,dimension,curvature", "--set=curvature.trace_samples=4"
+        measured = "--signals=performance,dimension,curvature", f"--set={_CHEAP_CURVATURE}"
         command("run", *flags, *measured, "--checkpoint_every=200", "--state_every=0")
         metrics = StoredRun(RunFolder(out)).metrics
         rows.append(_quiet(name, [s.where(s.steps >= 10_000) for s in metrics.values()]))

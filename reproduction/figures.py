@@ -15,12 +15,12 @@ FROM_REPORTS = {
     "objectives": "objectives/figures/every-signal.png",
     "grid": "grid/figures/curvature-and-dimension.png",
     "withheld-factors": "withheld/figures/factors-of-the-accuracy-alchemy-withheld.png",
-    "plasticity-windows": "withheld/figures/plasticity-windows-alchemy-withheld.png",
+    "plasticity-windows": "new_seeds/seed5/figures/plasticity-windows.png",
 }
 _ROWS = {
     "B|A": "P(B|A)",
     "dimension_last_layer": "Last layer's dimension",
-    "score": "Curvature score",
+    "loss": "Minus the validation loss",
 }
 _EPOCHS_SHOWN = 24
 
@@ -52,7 +52,7 @@ def main(folder: Path, out: Path) -> None:
     for name, source in FROM_REPORTS.items():
         if (folder / source).exists():
             shutil.copyfile(folder / source, out / f"{name}.png")
-    if runs := sorted(page.parent for page in folder.glob("withheld/*/report.html")):
+    if runs := sorted(page.parent for page in folder.glob("new_seeds/*/report.html")):
         leads(runs).savefig(out / "leads.png", dpi=130)
 
 

@@ -14,12 +14,16 @@ grid() {
     trace-jax sweep "${compact[@]}" --steps=2000 --checkpoint_every=200 --early_checkpoints=2 \
         --sizes=small,medium,large --ablations=none,no_ffn,single_head --seeds=0,1,2 --out="$out/grid"
 }
-probes() {
+information() {
     for run in "$out"/grid/medium-none-seed*; do
-        trace-jax replay "$run" --signals=probes,paper_probes,information --set=paper_probes.fit_tokens=4096
+        trace-jax replay "$run" --signals=information
         trace-jax report "$run"
     done
-    trace-jax report "$out/grid"
+}
+probes() {
+    trace-jax sweep --preset=trace-medium --lexicon=compact --state_every=0 --steps=2000 --checkpoint_every=32 \
+        --early_checkpoints=0 --seeds=0,1,2 --signals=performance,dimension,probes,paper_probes \
+        --set=paper_probes.fit_tokens=279984 --out="$out/probes"
 }
 objectives() {
     local flags=("${compact[@]}" --steps=4000 --checkpoint_every=250 --early_checkpoints=2 "--seeds=0,1,2")
@@ -47,18 +51,21 @@ long() {
     trace-jax report "$out/long"
 }
 withheld() { trace-jax sweep --preset=alchemy-quick --checkpoint_every=2 --seeds=0,1,2,3,4 --out="$out/withheld"; }
+new_seeds() {
+    trace-jax sweep --preset=alchemy-quick --checkpoint_every=2 --seeds=5,6,7,8,9 \
+        --signals=performance,events,dimension --out="$out/new_seeds"
+}
 plasticity() {
-    for seed in 1 3 4; do
-        trace-jax freeze "$out/withheld/seed$seed" --at=2,16,32 --max_delay=25
+    # The first two of the new seeds, each with the epoch ten before its last stage was complete.
+    for pair in 5:104 6:51; do
+        trace-jax freeze "$out/new_seeds/seed${pair%:*}" --at="${pair#*:}" --max_delay=20 --replicates=4
+        trace-jax freeze "$out/new_seeds/seed${pair%:*}" --at=2 --max_delay=20 --replicates=3
     done
-    # About ten epochs before the control's last stage, as 32 is for seed 1.
-    trace-jax freeze "$out/withheld/seed3" --at=56 --max_delay=25
-    trace-jax freeze "$out/withheld/seed4" --at=76 --max_delay=25
-    trace-jax report "$out/withheld"
 }
 composition() { trace-jax sweep "${hops[@]}" --task=composition --out="$out/composition"; }
 decomposition() { trace-jax sweep "${hops[@]}" --task=decomposition --out="$out/decomposition"; }
 
 studies=("${@:2}")
-((${#studies[@]})) || studies=(grid probes objectives flat leak long withheld plasticity composition decomposition)
+((${#studies[@]})) || studies=(grid information probes objectives flat leak long withheld new_seeds plasticity
+    composition decomposition)
 for study in "${studies[@]}"; do "$study"; done

@@ -48,24 +48,20 @@ def language(run: Path) -> Rows:
     return [row | {"crossing_step": crossing["step"], "crossings": crossing["crossings"]}]
 
 
-def transitions(run: Path) -> Rows:
-    unit = read(run, "run.json")["epoch_steps"] or 1
+def landmarks(run: Path) -> Rows:
+    columns = ("kind", "before", "after", "from", "to", "p_value")
     return [
-        {
-            "series": found["title"],
-            "before": change["before"] / unit,
-            "after": change["after"] / unit,
-        }
-        | {end: change[end] for end in ("from", "to")}
+        {"series": found["title"]} | {name: mark[name] for name in columns}
         for found in read(run, "findings.json")["transitions"]
-        for change in found["changes"]
+        for mark in found["landmarks"]
+        if not found["label"]
     ]
 
 
 def probes(run: Path) -> Rows:
     frame, rows = load_metrics(run), []
     layer = f"layer_{read(run, 'run.json')['config']['layers'] - 1}"
-    for name in ("pos", "roles") if "paper_probes" in set(frame.signal) else ():
+    for name in ("pos", "roles"):
         row: dict[str, Any] = {"annotation": name}
         for column, signal, metric, at in (
             ("linear_first", "probes", "accuracy", 0),
@@ -78,7 +74,7 @@ def probes(run: Path) -> Rows:
             ]
         for baseline in ("majority_class", "always_yes_f1"):
             row[baseline] = series(frame, metric=f"{name}/{baseline}").iloc[0]
-        rows.append(row)
+        rows.append(row | {"fitted_tokens": series(frame, metric="fitted_tokens").iloc[0]})
     return rows
 
 
@@ -126,7 +122,8 @@ def leading_series(run: Path) -> pd.DataFrame:
             "score": series(frame, metric="score"),
             "trace": series(frame, metric="trace"),
         }
-    ).dropna()
+    )
+    watched = watched.dropna(axis=1, how="all").dropna()
     return watched.set_axis(watched.index / manifest["epoch_steps"])
 
 
@@ -140,21 +137,23 @@ def onsets(run: Path) -> Rows:
 def delays(run: Path) -> Rows:
     unit, study = read(run, "run.json")["epoch_steps"], read(run, "findings.json")["plasticity"]
     return [
-        {"layer": fork["layer"], "epoch": fork["step"] / unit, "stage": stage}
-        | {"delay": found["delay"] / unit, "censored": found["censored"]}
-        for fork in (study["forks"] if study else ())
-        for stage, found in fork["stages"].items()
-        if stage != study["anchor"]
+        {"layer": found["layer"], "epoch": found["step"] / unit, "stage": found["stage"]}
+        | {name: found[name] and found[name] / unit for name in ("delay", "low", "high")}
+        | {name: found[name] for name in ("replicates", "censored", "verdict")}
+        for found in (study["effects"] if study else ())
+        if found["stage"] != study["anchor"]
     ]
 
 
 TABLES: dict[str, list[Callable[[Path], Rows]]] = {
-    "grid": [language, transitions, probes, information],
-    "objectives": [language, transitions],
-    "long": [language, transitions],
+    "grid": [language, information],
+    "probes": [landmarks, probes],
+    "objectives": [language],
+    "long": [language],
     "flat": [language],
     "leak": [language],
-    "withheld": [stages, onsets, delays],
+    "withheld": [stages, onsets],
+    "new_seeds": [stages, onsets, delays],
     "composition": [stages],
     "decomposition": [stages],
 }
