@@ -19,7 +19,7 @@ from trace_analysis.store.stored_run import StoredRun
 Parts = Callable[[int], np.ndarray | None]
 ENOUGH_POINTS = 60  # from here on, a turn that fails its test is not described either
 _TURN_SHARE, _TURN_STEPS = 0.25, 6  # of the range, and in typical steps of the series
-_RESTATED = 0.98
+_RESTATED, _ONE_WAY = 0.98, 0.9  # shares of a series' variance, and of its range
 
 
 def _point(series: Series, step: int) -> Point:
@@ -77,7 +77,8 @@ def untested_turn(series: Series, parts: Parts) -> tuple[Point, ...]:
 def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> float | None:
     """How much of a series a parabola in the loss, or in its logarithm, accounts for.
 
-    None unless that is nearly all of it, and most of each of its landmarks. Values are finite.
+    None unless it runs one way, and gives nearly all of the series and most of each landmark.
+    Values are finite.
     """
     steps, ours, theirs = np.intersect1d(series.steps, loss.steps, return_indices=True)
     y, x = series.values[ours], loss.values[theirs]
@@ -88,6 +89,10 @@ def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> floa
         powers = np.vander((scaled - scaled.mean()) / scaled.std(), 3)
         fits.append(powers @ np.linalg.lstsq(powers, y - y.mean())[0])
     fitted = min(fits, key=lambda fit: np.var(y - fit))
+    # A peak halfway down the loss is news, though a parabola fits it.
+    by_loss = fitted[np.argsort(x)]
+    if abs(by_loss[-1] - by_loss[0]) < _ONE_WAY * np.ptp(fitted):
+        return None
     for change in found:
         start, stop = np.interp([point.step for point in change.course[:2]], steps, fitted)
         if (stop - start) / change.size < 0.5:

@@ -70,7 +70,7 @@ def sentences(watched: Sequence[Watched], time: Timeline) -> Iterator[str]:
             f"Not confirmed: {_names(doubtful)} would have a landmark if tested alone, but not "
             f"among the {len(searched)} series that were searched. The table of landmarks has them."
         )
-    if steady := [s for s in searched if not s.landmarks and not s.candidates]:
+    if steady := [s for s in searched if not (s.landmarks or s.candidates or s.untested_turn)]:
         yield f"No landmark stands out from drift and noise in: {_names(steady)}."
     if few := [series for series in watched if series.points < MIN_POINTS]:
         yield f"Too few values (under {MIN_POINTS}) to look for landmarks in: {_names(few)}."
@@ -93,10 +93,10 @@ def table(watched: Sequence[Watched], time: Timeline) -> tuple[list[str], list[l
     rows: list[list[object]] = [
         [
             series.title,
-            change.kind,
+            change.kind + " †" * change.flagged,
             time.when(change.before),
             time.when(change.after),
-            number(change.size) + " †" * change.flagged,
+            change.size,
             p_text(change.p_value).removeprefix("p ").removeprefix("= "),
             "yes" if change in series.landmarks else "no",
         ]
