@@ -43,7 +43,7 @@ def study(rng: series.Rng, luck: str, delay: float, replicates: int) -> Effect:
         Pair(Time(min(late, twin + _MAX_DELAY), late > twin + _MAX_DELAY), Time(twin, False))
         for twin, late in zip(twins, frozen + delay, strict=True)
     ]
-    return effect("layer", 0, "stage", pairs, TOLERANCE)
+    return effect("layer", 0, "stage", pairs, TOLERANCE, resolution=1)
 
 
 def covers(found: Effect, delay: float) -> bool:

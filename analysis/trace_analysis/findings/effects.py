@@ -4,11 +4,14 @@ A fork that never completed a stage enters at the earliest time that it still co
 bounds the mean delay on one side only, so the interval's other end is left open.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import scipy.special
+
 from trace_analysis.findings.records import Effect, Verdict
-from trace_analysis.findings.seeds import interval
+from trace_analysis.findings.seeds import Interval, interval
 
 
 class Time(NamedTuple):
@@ -29,8 +32,22 @@ def _verdict(low: float | None, high: float | None, tolerance: float) -> Verdict
     return "no_effect" if high is not None and high <= tolerance else "unresolved"
 
 
-def effect(layer: str, step: int, stage: str, pairs: Sequence[Pair], tolerance: float) -> Effect:
-    found = interval([pair.frozen.step - pair.twin.step for pair in pairs])
+def _no_finer_than(found: Interval, resolution: float) -> Interval:
+    """Delays that were rounded to the same measuring step agree better than the true ones do."""
+    if found.low is None:
+        return found
+    rounding = resolution / math.sqrt(6 * found.seeds)  # the error of two even roundings' mean
+    by_rounding = min(resolution, scipy.special.stdtrit(found.seeds - 1, 0.975) * rounding)
+    reach = float(max(found.mean - found.low, by_rounding))
+    return Interval(found.seeds, found.mean, found.mean - reach, found.mean + reach)
+
+
+def effect(
+    layer: str, step: int, stage: str, pairs: Sequence[Pair], tolerance: float, resolution: float
+) -> Effect:
+    """`resolution` is the number of steps between two measurements of the stage."""
+    delays = [pair.frozen.step - pair.twin.step for pair in pairs]
+    found = _no_finer_than(interval(delays), resolution)
     censored = sum(pair.frozen.censored for pair in pairs)
     twins_censored = sum(pair.twin.censored for pair in pairs)
     low, high = None if twins_censored else found.low, None if censored else found.high

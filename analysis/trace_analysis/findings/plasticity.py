@@ -125,6 +125,11 @@ def plasticity(run: StoredRun) -> Plasticity | None:
     grid = common_steps(control, stages)
     control = {key: series.where(np.isin(series.steps, grid)) for key, series in control.items()}
     on_time = {stage.name: stage.completion(control, run.steps_per_unit) for stage in stages}
+    gaps = {
+        name: float(step - grid[grid < step].max(initial=0))
+        for name, step in on_time.items()
+        if step is not None
+    }
     replicates: dict[tuple[str, int], list[StoredRun]] = {}
     for fork in sorted(finished, key=lambda fork: fork.manifest.replicate):
         replicates.setdefault((fork.manifest.frozen, fork.manifest.fork_step or 0), []).append(fork)
@@ -132,9 +137,8 @@ def plasticity(run: StoredRun) -> Plasticity | None:
     for (layer, step), group in sorted(replicates.items()):
         timed = [_pairs(run, control, fork, keys, stages) for fork in _counted(group)]
         found = [
-            effect(layer, step, name, [pairs[name] for pairs in timed], design.tolerance)
-            for name, completion in on_time.items()
-            if completion is not None
+            effect(layer, step, name, [pairs[name] for pairs in timed], design.tolerance, gap)
+            for name, gap in gaps.items()
         ]
         forks.append(Fork(layer, step, {e.stage: Delay(e.delay, e.censored > 0) for e in found}))
         effects += found

@@ -165,6 +165,18 @@ class Plasticity:
     def origin(self) -> int:
         return self.control[self.anchor] or 0
 
+    @property
+    def worth_showing(self) -> list[str]:
+        """The stages, less the anchor where there are others and no freeze can have delayed it."""
+        doubted = any(
+            found.verdict != "no_effect"
+            if found.tested
+            else found.censored or found.delay > self.tolerance
+            for found in self.effects
+            if found.stage == self.anchor
+        )
+        return [name for name in self.control if name != self.anchor or doubted] or [self.anchor]
+
 
 @dataclasses.dataclass(frozen=True)
 class Findings:

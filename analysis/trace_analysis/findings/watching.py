@@ -19,7 +19,8 @@ from trace_analysis.store.stored_run import StoredRun
 Parts = Callable[[int], np.ndarray | None]
 ENOUGH_POINTS = 60  # from here on, a turn that fails its test is not described either
 _TURN_SHARE, _TURN_STEPS = 0.25, 6  # of the range, and in typical steps of the series
-_RESTATED, _ONE_WAY = 0.98, 0.9  # shares of a series' variance, and of its range
+_RESTATED, _RESTATED_IN_REST = 0.98, 0.9  # shares of a series' variance
+_ONE_WAY = 0.9  # of its range
 
 
 def _point(series: Series, step: int) -> Point:
@@ -74,6 +75,18 @@ def untested_turn(series: Series, parts: Parts) -> tuple[Point, ...]:
     return tuple(_point(series, step) for step in (steps[0], steps[top], steps[-1]))
 
 
+def _parabola(loss: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, float]:
+    """The better fit, in the loss or in its logarithm, and its share of the values' variance."""
+    if not np.ptp(values) or not np.ptp(loss):
+        return 0 * values, 0.0
+    fits = []
+    for scaled in (loss, np.log(loss)) if loss.min() > 0 else (loss,):
+        powers = np.vander((scaled - scaled.mean()) / scaled.std(), 3)
+        fits.append(powers @ np.linalg.lstsq(powers, values - values.mean())[0])
+    fitted = min(fits, key=lambda fit: np.var(values - fit))
+    return fitted, float(1 - np.var(values - fitted) / np.var(values))
+
+
 def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> float | None:
     """How much of a series a parabola in the loss, or in its logarithm, accounts for.
 
@@ -82,13 +95,12 @@ def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> floa
     """
     steps, ours, theirs = np.intersect1d(series.steps, loss.steps, return_indices=True)
     y, x = series.values[ours], loss.values[theirs]
-    if len(steps) < 2 * MIN_POINTS or not np.ptp(y) or not np.ptp(x):
+    if len(steps) < 2 * MIN_POINTS:
         return None
-    fits = []
-    for scaled in (x, np.log(x)) if x.min() > 0 else (x,):
-        powers = np.vander((scaled - scaled.mean()) / scaled.std(), 3)
-        fits.append(powers @ np.linalg.lstsq(powers, y - y.mean())[0])
-    fitted = min(fits, key=lambda fit: np.var(y - fit))
+    # The first few values can hold nearly all the variance of both, so the rest must agree too.
+    (fitted, share), rest = _parabola(x, y), x <= np.quantile(x, 0.9)
+    if share < _RESTATED or _parabola(x[rest], y[rest])[1] < _RESTATED_IN_REST:
+        return None
     # A peak halfway down the loss is news, though a parabola fits it.
     by_loss = fitted[np.argsort(x)]
     if abs(by_loss[-1] - by_loss[0]) < _ONE_WAY * np.ptp(fitted):
@@ -97,8 +109,7 @@ def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> floa
         start, stop = np.interp([point.step for point in change.course[:2]], steps, fitted)
         if (stop - start) / change.size < 0.5:
             return None
-    share = float(1 - np.var(y - fitted) / np.var(y))
-    return share if share >= _RESTATED else None
+    return share
 
 
 def _finite(series: Series) -> Series:
@@ -108,7 +119,8 @@ def _finite(series: Series) -> Series:
 def _described(run: StoredRun, watched: Watched) -> Watched:
     series, loss = _finite(run.metrics[watched.key]), run.metrics.get(roles.LOSS)
     turn: tuple[Point, ...] = ()
-    has_turn = any(len(found.course) > 2 for found in watched.landmarks)
+    moves = [np.diff([point.value for point in found.course]) for found in watched.landmarks]
+    has_turn = len({move > 0 for found in moves for move in found}) == 2
     if 3 <= watched.points < ENOUGH_POINTS and not has_turn and not watched.key.label:
         turn = untested_turn(series, functools.partial(run.parts, watched.key))
     share = None

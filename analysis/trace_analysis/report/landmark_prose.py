@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from trace_analysis.findings.landmarks.search import MIN_POINTS
 from trace_analysis.findings.records import Change, Watched
 from trace_analysis.findings.watching import ENOUGH_POINTS
-from trace_analysis.report.style import Timeline, listed, number
+from trace_analysis.report.style import Timeline, listed, numbers
 
 _MAX_SENTENCES, _MAX_NAMED = 8, 6
 
@@ -16,7 +16,7 @@ def p_text(p_value: float) -> str:
 
 
 def _sentence(title: str, change: Change, time: Timeline) -> str:
-    first, second, *_ = values = [number(point.value) for point in change.course]
+    first, second, *_ = values = numbers([point.value for point in change.course])
     span = f"between {time.unit}s {time.when(change.before)} and {time.when(change.after)}"
     up, back = change.size > 0, f"from {first} and back to {values[-1]}"
     what = {
@@ -52,12 +52,13 @@ def _tested(watched: Sequence[Watched], time: Timeline) -> Iterator[str]:
 
 
 def _untested(series: Watched, time: Timeline) -> str:
-    first, top, last = series.untested_turn
+    first, top, _ = series.untested_turn
+    start, extreme, end = numbers([point.value for point in series.untested_turn])
     return (
-        f"{series.title} had a {'peak' if top.value > first.value else 'trough'} of "
-        f"{number(top.value)} at {time.unit} {time.when(top.step)}, between {number(first.value)} "
-        f"at the start and {number(last.value)} at the end. This only describes the values: "
-        f"{series.points} points are too few to show by a test that it is not noise."
+        f"{series.title} had a {'peak' if top.value > first.value else 'trough'} of {extreme} at "
+        f"{time.unit} {time.when(top.step)}, between {start} at the start and {end} at the end. "
+        f"This only describes the values: {series.points} points are too few to show by a test "
+        "that it is not noise."
     )
 
 

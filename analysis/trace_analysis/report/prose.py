@@ -66,11 +66,9 @@ def _effects(
 
 
 def _windows(plasticity: Plasticity, time: Timeline) -> Iterator[str]:
-    for stage, layers in plasticity.windows.items():
-        moved = any(window.last_delayed is not None for window in layers.values())
-        if moved or stage != plasticity.anchor or len(plasticity.windows) == 1:
-            effects = [found for found in plasticity.effects if found.stage == stage]
-            yield from _effects(stage, effects, plasticity.tolerance, time)
+    for stage in plasticity.worth_showing:
+        effects = [found for found in plasticity.effects if found.stage == stage]
+        yield from _effects(stage, effects, plasticity.tolerance, time)
 
 
 def sentences(findings: Findings, time: Timeline) -> list[str]:

@@ -1,6 +1,7 @@
 """How every figure looks, and the pieces that figures share."""
 
 import contextlib
+import itertools
 import math
 import textwrap
 import warnings
@@ -71,6 +72,16 @@ def number(value: float) -> str:
     if not math.isfinite(value):
         return "undefined"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def numbers(values: Sequence[float]) -> list[str]:
+    """With enough digits to show how the finite `values` differ."""
+    gaps = [abs(b - a) for a, b in itertools.pairwise(values) if a != b]
+    largest = max(map(abs, values))
+    if not gaps or min(gaps) >= largest / 100:
+        return [number(value) for value in values]
+    digits = 2 + math.ceil(math.log10(largest / min(gaps)))
+    return [f"{value:,.{digits}g}" for value in values]
 
 
 def short(text: str, width: int = 36) -> str:

@@ -106,7 +106,7 @@ def add_windows(
     if len(studies) > 1:
         studies = {"mean of seeds": averaged(list(studies.values())), **studies}
     first = next(iter(studies.values()))
-    stages = [stage for stage in first.control if stage != first.anchor] or [first.anchor]
+    stages = list(dict.fromkeys(stage for s in studies.values() for stage in s.worth_showing))
     layers = list(dict.fromkeys(fork.layer for study in studies.values() for fork in study.forks))
     document.figure(title, functools.partial(_figure, studies, stages, layers, time), _CAPTION)
     document.table(

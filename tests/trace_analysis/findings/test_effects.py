@@ -4,10 +4,10 @@ import scipy.stats
 from trace_analysis.findings.effects import Pair, Time, effect
 
 
-def judged(frozen, twins):
+def judged(frozen, twins, resolution=1):
     """A negative time is censored."""
     pairs = [Pair(*(Time(abs(t), t < 0) for t in pair)) for pair in zip(frozen, twins, strict=True)]
-    return effect("layer", 0, "stage", pairs, tolerance=10)
+    return effect("layer", 0, "stage", pairs, tolerance=10, resolution=resolution)
 
 
 def test_the_interval_is_that_of_a_paired_t_test():
@@ -16,6 +16,12 @@ def test_the_interval_is_that_of_a_paired_t_test():
     expected = scipy.stats.ttest_rel(frozen, twins).confidence_interval()
     assert (found.low, found.high) == pytest.approx(tuple(expected))
     assert (found.delay, found.verdict) == (36.75, "delayed")
+
+
+def test_delays_that_tie_are_known_no_better_than_the_measuring_interval():
+    found = judged([120] * 3, [100] * 3, resolution=10)
+    assert (found.low, found.high, found.verdict) == (10, 30, "unresolved")
+    assert judged([100] * 3, [100] * 3, resolution=10).verdict == "no_effect"
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,43 @@ def test_stark_events_do_not_hide_each_other_by_passing_for_heavy_tails():
     assert spans(steps, 5 * np.exp(-steps / 8) + 0.3 * (steps > 45)) == [(45, 46)]
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, count: rng.binomial(200, 0.9995, count) / 200,
+        lambda rng, count: np.round(np.exp(-np.arange(count) / rng.uniform(10, 25)), 2),
+    ],
+    ids=["a saturated accuracy", "a decay logged to two decimals"],
+)
+def test_the_unit_of_a_rounded_series_is_no_event(draw):
+    assert false_alarms(draw, np.arange(100), 30, seeded()) < 0.15
+
+
+def test_a_walk_may_take_longer_strides_where_checkpoints_are_sparse():
+    steps = np.r_[0:1000:20, 1000:5000:200, 5000:6000:20]
+
+    def walk(rng, count):
+        return np.cumsum(rng.standard_normal(count) * np.diff(steps, prepend=-20) ** 0.5)
+
+    assert false_alarms(walk, steps, 30, seeded()) < 0.15
+
+
+def test_a_large_first_loss_hides_no_later_drop():
+    steps, noise = np.arange(100), np.random.default_rng(0).normal(0, 0.001, 100)
+    assert spans(steps, 0.1 + 10.7 * (steps == 0) - 0.05 * (steps > 50) + noise) == [(50, 51)]
+
+
+def test_a_spikes_tail_is_no_peak():
+    steps, noise = np.arange(100), np.random.default_rng(0).normal(0, 0.005, 100)
+    spike = 3 * (steps >= 50) * np.exp(-abs(steps - 50) / 3)
+    assert kinds(steps, np.exp(-steps / 20) + spike + noise) == ["spike"]
+
+
+def test_steps_and_values_at_the_ends_of_their_types():
+    steps = np.arange(-100, 100, 2, dtype=np.int8)
+    assert spans(steps, np.where(steps > 0, 8e307, -8e307)) == [(0, 2)]
+
+
 def test_a_small_shift_in_many_noisy_points_is_found_where_it_is():
     steps, noise = np.arange(1000), np.random.default_rng(0).standard_normal(1000)
     (found,) = landmarks(steps, noise + 2 * (steps >= 400))

@@ -58,6 +58,9 @@ def test_only_a_function_of_the_loss_restates_it():
         assert share_of_loss(series(echo), loss, ()) > 0.99
     assert share_of_loss(series(np.sin(steps / 5)), loss, ()) is None
     assert share_of_loss(series((loss.values - 2) ** 2), loss, ()) is None
+    first = 1.0 * (steps == 0)
+    shared_start = series(50 * first + np.sin(steps / 4)), series(100 * first + loss.values)
+    assert share_of_loss(*shared_start, ()) is None
     own_jump = series(loss.values + 0.3 * (steps > 45))
     assert share_of_loss(own_jump, loss, ()) is not None
     assert share_of_loss(own_jump, loss, changes(own_jump, unknown)) is None

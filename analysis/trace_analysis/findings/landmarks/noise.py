@@ -14,6 +14,8 @@ import scipy.signal
 # As a share of the series' range. Without it, rounding would count as evidence in a clean curve.
 FLOOR = 3e-4
 _SMOOTHEST = 0.4  # the mean product of the signs of neighbouring innovations
+# So many equal moves show a unit: fewer, all one way or both ways, may be a clean curve's steps.
+_UNIT_STAIRS, _UNIT_BLIPS, _STILL_SHARE = 5, 3, 0.2
 
 
 class Memory(NamedTuple):
@@ -61,6 +63,20 @@ def is_too_smooth(innovations: np.ndarray) -> bool:
     """Innovations that follow each other this closely are trend that the fit has yet to follow."""
     agreement = np.sign(innovations[1:-1] * innovations[2:])
     return bool(agreement.mean() > max(_SMOOTHEST, 2.5 / np.sqrt(len(agreement))))
+
+
+def dithered(values: np.ndarray) -> np.ndarray:
+    """Counts and rounded values stand still between moves of one unit, which pass for events.
+
+    If a series looks like that, noise of half a unit is added, from a fixed seed.
+    """
+    moves = np.diff(values)
+    unit = np.abs(moves[moves != 0]).min()
+    smallest = moves[(moves != 0) & (np.abs(moves) < 1.5 * unit)]
+    enough = _UNIT_STAIRS if np.ptp(np.sign(smallest)) == 0 else _UNIT_BLIPS
+    if len(smallest) < enough or np.mean(moves == 0) < _STILL_SHARE:
+        return values
+    return values + unit / 2 * np.random.default_rng(0).standard_normal(len(values))
 
 
 def tents(axis: np.ndarray, corners: np.ndarray) -> np.ndarray:

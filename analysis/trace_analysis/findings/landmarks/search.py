@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trace_analysis.findings.landmarks.noise import dithered
 from trace_analysis.findings.landmarks.shapes import MIN_FLANK, Kind, Shape, shapes_of
 from trace_analysis.findings.landmarks.trend import fit_trend
 from trace_jax.errors import require
@@ -69,7 +70,8 @@ def landmarks(
         onset       the start of a move out of a rest, where no end of the move is in sight
         spike       a move of one or two points, up or down, that is undone within eight
 
-    Ramps, power laws and decays have no landmark.
+    Ramps, power laws and decays have no landmark. A move under 0.2% of the range never counts, so
+    give the logarithm of a series that spans several orders of magnitude.
 
     Args:
         steps: Strictly rising steps, evenly spaced or not.
@@ -111,10 +113,11 @@ def landmarks(
     )
     require(0 < level <= 0.2, f"level is {level}; give one above 0 and at most 0.2.")
     grid, y = grid[np.isfinite(y)], y[np.isfinite(y)]
-    if len(y) < MIN_POINTS or np.ptp(y) <= 1e-12 * np.abs(y).max():
+    if len(y) < MIN_POINTS or np.ptp(y / (np.abs(y).max() or 1)) <= 1e-12:
         return []
-    trend = fit_trend((grid - grid[0]).astype(float), y)
-    line = trend.line * np.ptp(y)
+    scaled = dithered(y / np.abs(y).max())
+    trend = fit_trend(grid.astype(float) - float(grid[0]), scaled)
+    line = trend.line * np.ptp(scaled) * np.abs(y).max()
     return [_in_steps(shape, grid.tolist(), y, line) for shape in shapes_of(trend, level)]
 
 

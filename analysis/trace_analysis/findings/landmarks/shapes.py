@@ -19,7 +19,6 @@ Kind = Literal["transition", "peak", "trough", "onset", "spike"]
 Move = tuple[int, int]
 
 MIN_FLANK = 3  # points, with the one that it shares with the move
-_MIN_SHARE = 0.01  # of the series' range
 _SPIKE_RISE, _SPIKE_SPAN, _MIN_REST = 2, 8, 4  # in checkpoints
 _INDISTINCT = 10.0  # a shift that costs less than this in chi-squared cannot be ruled out
 
@@ -94,7 +93,7 @@ def _spike(trend: Trend, foot: int, top: int, end: int, alpha: float) -> Shape |
         for flank in flanks
     ]
     sizes = np.array(excesses) @ trend.heights[trend.likeliest]
-    if sizes.min() < max(_MIN_SHARE, sizes.max() / 2):
+    if sizes.min() < max(trend.least, sizes.max() / 2):
         return None
     for contrast in excesses[:2]:
         p_value = max(p_value, _searched(trend, contrast, (foot, top), alpha, end))
@@ -126,7 +125,7 @@ def _stands_out(trend: Trend, move: Move) -> bool:
         return False
     earlier = (line[max(0, first - 3 * reach) : first] - line[first]) / change
     later = (line[last] - line[last : last + 3 * reach + 1]) / change
-    return bool(abs(change) >= _MIN_SHARE and max(earlier.max(), later.max()) < 2 / 3)
+    return bool(abs(change) >= trend.least and max(earlier.max(), later.max()) < 2 / 3)
 
 
 def _slack(trend: Trend, move: Move, start: int, stop: int) -> int:
@@ -199,16 +198,26 @@ def _turn(trend: Trend, top: int, feet: Sequence[list[int]], sign: int, alpha: f
     )
 
 
+def _with_tail(trend: Trend, spike: Shape) -> range:
+    """The points that a spike holds up or down, until the line is level with its foot or turns."""
+    excess = np.sign(_change(trend, spike.moves[0])) * (trend.line - trend.line[spike.before])
+    end = spike.after
+    while end < len(excess) - 1 and excess[end] > max(0, excess[end + 1]):
+        end += 1
+    return range(spike.before + 1, end)
+
+
 def turns(trend: Trend, spiked: Sequence[Shape], alpha: float) -> Iterator[Shape]:
     """Peaks and troughs. Each is the extreme between the nearest knots that go beyond it."""
-    knots = [k for k in trend.knots.tolist() if not any(s.before < k < s.after for s in spiked)]
+    held = [_with_tail(trend, spike) for spike in spiked]
+    knots = [k for k in trend.knots.tolist() if not any(k in points for points in held)]
     for sign, (index, top) in itertools.product((1, -1), enumerate(knots)):
         depths = sign * (trend.line[top] - trend.line)
         # Of two knots at one height, the earlier stands for both.
         left, right = np.array(knots[:index][::-1], int), np.array(knots[index + 1 :], int)
         left = left[np.minimum.accumulate(depths[left]) > 0]
         right = right[np.minimum.accumulate(depths[right]) >= 0]
-        feet = [side[depths[side] >= _MIN_SHARE].tolist() for side in (left, right)]
+        feet = [side[depths[side] >= trend.least].tolist() for side in (left, right)]
         if all(feet) and (shape := _turn(trend, top, feet, sign, alpha)).p_value <= alpha:
             yield shape
 
@@ -216,7 +225,7 @@ def turns(trend: Trend, spiked: Sequence[Shape], alpha: float) -> Iterator[Shape
 def _onset(trend: Trend, move: Move, alpha: float) -> Shape | None:
     (first, last), change = move, _change(trend, move)
     reach = max(_MIN_REST, (last - first) // 4)
-    if first < reach or abs(change) < _MIN_SHARE:
+    if first < reach or abs(change) < trend.least:
         return None
     rest = int(trend.knots[trend.knots <= first - reach].max()), first
     stirring = np.ptp(trend.line[rest[0] : first + 1]) / np.ptp(trend.axis[list(rest)])

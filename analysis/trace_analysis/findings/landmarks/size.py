@@ -72,15 +72,26 @@ def _bends(axis: np.ndarray, values: np.ndarray) -> np.ndarray:
     return bends
 
 
-def size_of(axis: np.ndarray, values: np.ndarray) -> Size:
+def _spacing_effects(steps: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
+    """Logarithms of size [N - 2]: the same at each checkpoint, or that of a walk in the steps."""
+    usual = np.log(np.diff(steps) / np.diff(axis))
+    walking = np.maximum(usual[1:], usual[:-1]) / 2
+    return [0 * walking, *[walking - walking.mean()] * bool(np.ptp(walking) > 0.2)]
+
+
+def size_of(steps: np.ndarray, axis: np.ndarray, values: np.ndarray) -> Size:
     """The mean of several shapes, from a constant upward, weighed by how well each fits."""
     bends = _bends(axis, values)
     bends = np.maximum(bends, max(FLOOR, np.quantile(bends, 0.7) / _DEEPEST_CALM))
     choices = [2**k for k in range(6) if not k or 2**k * _POINTS_FOR_A_PIECE <= len(bends)]
     shapes = [*_EARLY_SHAPES, *(np.linspace(0, 1, pieces + 1).tolist() for pieces in [0, *choices])]
-    costs, fits = zip(*(_log_size(bends, joints) for joints in shapes), strict=True)
-    logs, doubts = np.log([fit.relative for fit in fits]), np.array([fit.doubt for fit in fits])
-    weights = scipy.special.softmax(-_OVERLAP * np.array(costs))
+    fitted = [
+        (cost, np.log(fit.relative) + effect, fit.doubt)
+        for effect in _spacing_effects(steps, axis)
+        for cost, fit in (_log_size(bends / np.exp(effect), joints) for joints in shapes)
+    ]
+    costs, logs, doubts = map(np.array, zip(*fitted, strict=True))
+    weights = scipy.special.softmax(-_OVERLAP * costs)
     mean = weights @ logs
     smooth = Size(np.exp(mean), np.minimum(weights @ (doubts + (logs - mean) ** 2), _MOST_DOUBT))
     # Noise also comes in bursts, too short for a piece of their own.

@@ -22,6 +22,7 @@ from trace_analysis.findings.landmarks.size import Size, size_of
 _SPACINGS = 7  # that are looked at for the usual one
 _NEEDLESS = 0.003  # a knot goes if the turn at it has a p-value above this
 _POLISHES = 2
+_LEAST_OF_RANGE, _LEAST_OF_BULK = 0.002, 0.01
 
 
 def axis_of(steps: np.ndarray) -> np.ndarray:
@@ -54,6 +55,11 @@ class Trend:
     def line(self) -> np.ndarray:
         """[N], under the likeliest memory."""
         return np.interp(self.axis, self.axis[self.knots], self.heights[self.likeliest])
+
+    @functools.cached_property
+    def least(self) -> float:
+        """The smallest move that matters. A few far values, such as a first loss, do not set it."""
+        return max(_LEAST_OF_RANGE, _LEAST_OF_BULK * np.ptp(np.quantile(self.values, [0.1, 0.9])))
 
     def whiten(self, columns: np.ndarray, start: int = 0) -> np.ndarray:
         """Under the likeliest memory. The last axis holds points from `start` on."""
@@ -131,7 +137,7 @@ def _better_placed(trend: Trend) -> np.ndarray:
 
 def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
     axis, values = axis_of(steps), (values - values.mean()) / np.ptp(values)
-    size = size_of(axis, values)
+    size = size_of(steps, axis, values)
     through = functools.partial(_through, steps=steps, axis=axis, values=values, size=size)
     trend = through(find_knots(axis, values, size.relative))
     for _ in range(_POLISHES):
