@@ -16,10 +16,11 @@ from trace_analysis.store.metrics import Key, Series
 
 PLAIN, LABELLED, _POINTS = 12, 24, 60
 TOLERANCE, _MAX_DELAY = 10, 25
-# How far luck moves one fork's stage, with a deviation of 6 epochs.
+# How far luck moves one fork's stage, in epochs.
 LUCK: dict[str, Callable[[series.Rng, int], np.ndarray]] = {
-    "Normal": lambda rng, count: rng.normal(0, 6, count),
-    "Skewed": lambda rng, count: rng.exponential(6, count),
+    "Normal, 6": lambda rng, count: rng.normal(0, 6, count),
+    "Skewed, 6": lambda rng, count: rng.exponential(6, count),
+    "Skewed, 20": lambda rng, count: rng.exponential(20, count),
 }
 
 

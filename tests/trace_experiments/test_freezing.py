@@ -98,7 +98,7 @@ def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path
     assert "12 frozen and 3 unfrozen" in capsys.readouterr().err
     effects = {effect.layer: effect for effect in found.plasticity.effects}
     for unread in (effects["spare"], effects["none"]):
-        assert (unread.delay, unread.low, unread.high, unread.verdict) == (0, 0, 0, "no_effect")
+        assert (unread.delay, unread.low, unread.high, unread.verdict) == (0, -2, 2, "no_effect")
     assert effects["layer_0"].verdict == "delayed"
     assert effects["layer_0"].low > found.plasticity.tolerance
     # The order of the batches alone moves the stage, so pairing is what gave those zeros.

@@ -113,7 +113,7 @@ def test_mistakes_get_one_message_before_any_work(cli, tmp_path, words, message)
 def test_help_gives_each_signals_cost_and_settings(cli):
     status, output, _ = cli("replay", "--help")
     assert status == 0
-    assert re.search(r"^  density .* 256 Hessian", output, re.MULTILINE)
+    assert re.search(r"^  density .* 384 Hessian", output, re.MULTILINE)
     assert re.search(r"^  paper_probes.epochs=30 +Passes", output, re.MULTILINE)
 
 

@@ -5,6 +5,7 @@ bounds the mean delay on one side only, so the interval's other end is left open
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import scipy.special
 
 from trace_analysis.findings.records import Effect, Verdict
 from trace_analysis.findings.seeds import Interval, interval
+
+_TAIL = 0.025  # on each side of a 95% interval
 
 
 class Time(NamedTuple):
@@ -42,6 +45,17 @@ def _no_finer_than(found: Interval, resolution: float) -> Interval:
     return Interval(found.seeds, found.mean, found.mean - reach, found.mean + reach)
 
 
+def _hidden_luck(others: Sequence[Time]) -> float:
+    """How far short of a bound the true delay may be, although every fork went past that bound.
+
+    Forks that were all given up at one delay show no spread, so it is read from the `others`.
+    """
+    count = len(others)
+    past = _TAIL ** (1 / count)  # the chance for each, if that for all is _TAIL
+    spread = math.sqrt(2) * statistics.stdev(float(time.step) for time in others)
+    return float(scipy.special.stdtrit(count - 1, 1 - past) * spread)
+
+
 def effect(
     layer: str, step: int, stage: str, pairs: Sequence[Pair], tolerance: float, resolution: float
 ) -> Effect:
@@ -51,6 +65,10 @@ def effect(
     censored = sum(pair.frozen.censored for pair in pairs)
     twins_censored = sum(pair.twin.censored for pair in pairs)
     low, high = None if twins_censored else found.low, None if censored else found.high
+    if censored and low is not None:
+        low = min(low, found.mean - _hidden_luck([pair.twin for pair in pairs]))
+    if twins_censored and high is not None:
+        high = max(high, found.mean + _hidden_luck([pair.frozen for pair in pairs]))
     return Effect(
         layer=layer,
         step=step,

@@ -18,6 +18,12 @@ def test_the_interval_is_that_of_a_paired_t_test():
     assert (found.delay, found.verdict) == (36.75, "delayed")
 
 
+def test_forks_that_were_all_given_up_prove_less_where_luck_is_great():
+    steady, lucky = ([100, 103, 97], [60, 100, 140])
+    found = [judged([-(time + 22) for time in twins], twins) for twins in (steady, lucky)]
+    assert [one.verdict for one in found] == ["delayed", "unresolved"]
+
+
 def test_delays_that_tie_are_known_no_better_than_the_measuring_interval():
     found = judged([120] * 3, [100] * 3, resolution=10)
     assert (found.low, found.high, found.verdict) == (10, 30, "unresolved")

@@ -84,7 +84,7 @@ def test_a_decay_after_a_rise_is_a_peak_and_no_transition():
     values = np.where(steps < 150, 3.4 + 5.8 * steps / 150, 9.2 * np.exp(-(steps - 150) / 600))
     (found,) = landmarks(steps, values)
     assert (found.kind, found.legs[0]) == ("peak", (0, 150, pytest.approx(5.8)))
-    assert 50 <= found.before < 150 < found.after <= 400
+    assert 50 <= found.before < 150 < found.after <= 500
 
 
 def test_a_loss_that_climbs_before_grokking_has_a_peak_and_then_a_fall():

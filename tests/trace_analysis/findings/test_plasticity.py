@@ -6,7 +6,9 @@ from trace_analysis.findings.records import Delay, Fork, Plasticity, Window
 def effects(by_step):
     """None is a fork that never completed the stage."""
     return [
-        effect("x", step, "B", [Pair(Time(d or 0, d is None), Time(0, False)) for d in delays], 10)
+        effect(
+            "x", step, "B", [Pair(Time(d or 0, d is None), Time(0, False)) for d in delays], 10, 1
+        )
         for step, delays in by_step.items()
     ]
 

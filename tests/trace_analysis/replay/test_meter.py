@@ -16,7 +16,7 @@ def test_vmapped_checkpoints_equal_one_at_a_time(name):
     snapshots, single = [weights(0), weights(1)], Meter(signal, study, weights(0), chunk=1)
     together = Meter(signal, study, weights(0), chunk=3).results(snapshots)
     assert together[0] != together[1]
-    for (rows, _), snapshot in zip(together, snapshots, strict=True):
+    for (rows, *_), snapshot in zip(together, snapshots, strict=True):
         np.testing.assert_allclose(
             [r.value for r in rows],
             [r.value for r in single.results([snapshot])[0].rows],

@@ -29,7 +29,7 @@ def test_the_error_of_bleu_is_its_spread_over_other_sentences():
     reference = rng.integers(4, size=(100, 80, 12))
     right = rng.random(reference.shape) < rng.uniform(0.4, 1, (100, 80, 1))
     found = jax.vmap(bleu)(np.where(right, reference, 5), reference, np.ones_like(right))
-    assert found.stderr.mean() == pytest.approx(found.value.std(), rel=0.2)
+    assert found.stderr.mean() == pytest.approx(float(found.value.std()), rel=0.2)
 
 
 def test_ratio_counts_examples_not_their_correlated_tokens():

@@ -26,7 +26,7 @@ def test_performance_equals_a_direct_count():
         np.bincount(split.targets[split.weights > 0], minlength=task.classes).astype(np.float32)
         / 40
     )
-    ((rows, _),) = Meter(registry.find("performance")(task), study, variables, chunk=1).results(
+    ((rows, *_),) = Meter(registry.find("performance")(task), study, variables, chunk=1).results(
         [variables]
     )
     found = {(row.metric, row.label): row.value for row in rows if row.split == "val"}
