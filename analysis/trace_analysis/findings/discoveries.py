@@ -11,6 +11,8 @@ from trace_analysis.findings.records import Watched
 # Series with a label can number hundreds. They share this much of the allowance between them, so
 # that they cannot drown the few without one.
 _LABELLED_SHARE = 0.25
+# Under heavy tails the smallest p-values are too small, and the rule at full level lets in 10%.
+LEVEL = FALSE_ALARMS / 2
 
 
 def thresholds(p_values: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -20,8 +22,8 @@ def thresholds(p_values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     held to the same threshold (Benjamini and Bogomolov 2014).
     """
     ranks = np.arange(1, len(p_values) + 1)
-    passing = np.sort(p_values / weights) <= FALSE_ALARMS * ranks
-    return np.minimum(FALSE_ALARMS * ranks[passing].max(initial=0) * weights, FALSE_ALARMS)
+    passing = np.sort(p_values / weights) <= LEVEL * ranks
+    return np.minimum(LEVEL * ranks[passing].max(initial=0) * weights, FALSE_ALARMS)
 
 
 def _weights(watched: Sequence[Watched]) -> np.ndarray:

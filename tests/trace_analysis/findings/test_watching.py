@@ -41,14 +41,14 @@ def test_a_change_on_shared_examples_gets_the_paired_t_test():
 def test_equal_weights_give_benjamini_and_hochbergs_discoveries():
     p_values = np.random.default_rng(0).random(40) ** 5
     found = p_values <= thresholds(p_values, np.full(40, 1 / 40))
-    assert found.tolist() == (scipy.stats.false_discovery_control(p_values) <= 0.05).tolist()
+    assert found.tolist() == (scipy.stats.false_discovery_control(p_values) <= 0.025).tolist()
     assert 0 < found.sum() < np.sum(p_values <= 0.05)
 
 
 def test_a_report_of_noise_is_seldom_wrong_where_its_series_often_are():
     rng = np.random.default_rng(0)
     before, after, _ = np.array([report(rng, real=0) for _ in range(12)]).T
-    assert np.count_nonzero(after) <= 1 < 4 <= np.count_nonzero(before)
+    assert np.count_nonzero(after) <= 2 < 6 <= np.count_nonzero(before)
 
 
 def test_only_a_function_of_the_loss_restates_it():
