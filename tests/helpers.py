@@ -14,10 +14,14 @@ import pytest
 from flax import linen as nn
 
 import trace_jax
+from trace_analysis.replay.meter import Meter
+from trace_analysis.selection import select
+from trace_analysis.signals.checking import checked_study
 from trace_analysis.store.metrics import Series
 from trace_data import Split, Task, generate_corpus, language_task
 from trace_jax import trees
-from trace_jax.checkpoints.files import list_steps, read_tree
+from trace_jax.checkpoints.files import read_tree
+from trace_jax.checkpoints.steps import numbered_folders
 from trace_jax.models.transformer import TransformerConfig, transformer
 
 ROOT = Path(__file__).parent.parent
@@ -83,12 +87,37 @@ def curve(folder, **wanted):
     return {int(row["step"]): float(row["value"]) for row in rows}
 
 
+def measured(model, task, variables, *signals, **settings):
+    """Each row by its path, as a `Monitor` would measure it, with no folder and no report."""
+    study, caveats = checked_study(model, task, variables)
+    settings = {name.replace("__", "."): value for name, value in settings.items()}
+    rows = {}
+    for signal in select(task, signals, settings).signals:
+        (result,) = Meter(signal, study, variables, chunk=1).results([variables])
+        rows |= {row.key(signal.name).path: row for row in result.rows}
+    return rows, caveats
+
+
+def assert_same_values(rows, expected, rel=1e-3):
+    assert rows.keys() == expected.keys()
+    values = {name: row.value for name, row in rows.items()}
+    wanted = {name: row.value for name, row in expected.items()}
+    assert values == pytest.approx(wanted, rel=rel, nan_ok=True)
+    assert np.isfinite(list(values.values())).mean() > 0.5
+
+
+def task_of(*arrays, **options):
+    split = Split(*arrays, **options)
+    labels = {name: list("abcdefghijklmnop") for name in split.annotations}
+    return Task({"train": split, "val": split}, labels=labels)
+
+
 def findings(folder):
     return json.loads((Path(folder) / "findings.json").read_text())
 
 
 def digests(folder):
-    steps = list_steps(Path(folder))
+    steps = numbered_folders(Path(folder))
     assert steps, f"{folder} has no steps"
     return {step: trees.digest(read_tree(path)) for step, path in steps.items()}
 

@@ -26,6 +26,7 @@ from jax.extend import core
 from trace_jax import trees
 from trace_jax.estimators import full_precision
 from trace_jax.models.dropout import mix
+from trace_jax.tracing.equations import is_jaxpr, opened
 from trace_jax.trees import Tree
 
 _PROJECTIONS = 4
@@ -56,7 +57,8 @@ def _digest(*parts: Any) -> str:
 @functools.cache
 def _library_versions() -> str:
     """Our adapters are traced with the model, so their text counts as a library's version."""
-    ours = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("[mb]*/*.py"))]
+    patterns = "batches/*.py", "models/*.py", "tracing/*.py", "parameters.py"
+    ours = [p.read_bytes() for glob in patterns for p in sorted(Path(__file__).parent.glob(glob))]
     return _digest(ours, [importlib.metadata.version(name) for name in ("jax", "flax", "optax")])
 
 
@@ -79,8 +81,8 @@ class _Hasher:
 
     def option(self, value: Any) -> Any:
         """An operation's static argument, such as an axis or the body of a loop."""
-        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            inputs = getattr(value, "jaxpr", value).invars
+        if is_jaxpr(value):
+            inputs = opened(value).invars
             return self.results(value, [f"{n}:{var.aval}" for n, var in enumerate(inputs)])
         if isinstance(value, tuple | list):
             return [self.option(item) for item in value]
@@ -92,7 +94,7 @@ class _Hasher:
         return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
     def results(self, program: Any, inputs: Sequence[str]) -> list[str]:
-        jaxpr = getattr(program, "jaxpr", program)
+        jaxpr = opened(program)
         constants = map(self.constant, getattr(program, "consts", ()))
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from trace_jax.errors import require
+
 Tree = Any
 
 
@@ -20,6 +22,28 @@ def with_leaves(template: Tree, leaves: dict[str, Any]) -> Tree:
     return jax.tree.unflatten(
         jax.tree.structure(template), [leaves[name] for name in named_leaves(template)]
     )
+
+
+def name_parts(name: str) -> tuple[str, ...]:
+    """The same for each way in which a saver may have spelled a leaf's path."""
+    parts = tuple(part for part in name.replace(".", "/").split("/") if part)
+    return parts[:-1] if parts[-1:] == ("value",) else parts  # NNX wraps each array in `value`
+
+
+def by_parts(tree: Tree) -> dict[tuple[str, ...], Any]:
+    return {name_parts(name): leaf for name, leaf in named_leaves(tree).items()}
+
+
+def arranged_as(template: Tree, tree: Tree) -> Tree:
+    """By name and never by order: a restored list has the keys "0", "1", "10", "2" and so on."""
+    given, names = by_parts(tree), named_leaves(template)
+    odd = sorted("/".join(parts) for parts in given.keys() ^ set(map(name_parts, names)))
+    require(
+        not odd,
+        f"The variables are not the model's: only one of the two has {', '.join(odd[:4])}. Give "
+        "them in the structure that `model.init` returns.",
+    )
+    return with_leaves(template, {name: given[name_parts(name)] for name in names})
 
 
 def digest(tree: Tree) -> str:

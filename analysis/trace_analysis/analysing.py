@@ -9,8 +9,9 @@ from trace_analysis.replay import loop
 from trace_analysis.replay.lineage import Warn
 from trace_analysis.report import write_report
 from trace_analysis.selection import Selection, as_stages, select
+from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import SignalSpec
-from trace_analysis.signals.study import Study, check_model
+from trace_analysis.signals.study import Study
 from trace_analysis.store.export import refresh_csv
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.schemas import Manifest
@@ -124,12 +125,8 @@ def analyse(
     folder, timed = RunFolder.at(out), as_stages(stages or ())
     selection = select(task, signals, settings).with_stages(task, timed)
     folder.check_free()
-    trajectory = (
-        checkpoints if isinstance(checkpoints, Trajectory) else open_for(model, checkpoints)
-    )
-    variables = last_sound(trajectory)
-    study = Study(model, task, trees.shapes(variables))
-    caveats = check_model(study, variables)
+    trajectory = open_for(model, checkpoints, warn_in_python)
+    study, caveats = checked_study(model, task, last_sound(trajectory))
     selection.check_stages(study, timed)
     open_for_analysis(folder, study)
     run = measure(

@@ -14,16 +14,15 @@ from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.live import LiveLog, LiveSignals
 from trace_analysis.report import write_report
 from trace_analysis.selection import as_stages, select
+from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.signals.signal import Signal
-from trace_analysis.signals.study import Study, check_model
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
-from trace_jax import Model, Trajectory, trees
-from trace_jax.checkpoints.matching import widened
-from trace_jax.checkpoints.trajectory import adam_in
+from trace_jax import Model, Trajectory
+from trace_jax.checkpoints.trajectory import as_measured, shapes_of
 from trace_jax.errors import require, whole
 from trace_jax.models.model import Variables
 
@@ -73,7 +72,7 @@ class Monitor:
         self._model, self._task, self._folder = model, task, RunFolder.at(out)
         self._stages = None if stages is None else as_stages(stages)
         self._selection = select(task, signals, settings).with_stages(task, self._stages or ())
-        self._continues = continues
+        self._continues, self._like = continues, shapes_of(model)
         self._log: LiveLog | None = None
         self._held: contextlib.ExitStack | None = None
         self._said: set[str] = set()
@@ -92,8 +91,10 @@ class Monitor:
         return self
 
     def _begin(self, step: int, variables: Variables) -> LiveLog:
-        study, selection = Study(self._model, self._task, trees.shapes(variables)), self._selection
-        caveats = check_model(study, variables)
+        (study, caveats), selection = (
+            checked_study(self._model, self._task, variables),
+            self._selection,
+        )
         selection.check_stages(study, self._stages or ())
         live = LiveSignals(study, selection.signals)
         open_for_analysis(self._folder, study)
@@ -154,11 +155,10 @@ class Monitor:
                     "with the first value, and keeps it. To follow the variable, make it a Signal "
                     "with jit=False."
                 )
-        variables = jax.tree.map(lambda leaf: widened(np.array(leaf)), variables)
+        variables = as_measured(jax.tree.map(np.array, variables), self._like)
         first = self._log is None
         self._log = self._log or self._begin(step, variables)
-        adam = adam_in(optimiser_state, variables["params"])
-        measured = self._log.measure(step, variables, adam)
+        measured = self._log.measure(step, variables, optimiser_state)
         unedited = [s for s in self._selection.signals if s.name not in self._edited]
         self._codes = {signal.name: code_of(signal) for signal in unedited}
         if first:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 SPLITS = {"train": 0.8, "val": 0.1, "test": 0.1}
+SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("dev", "valid", "validation"), "val")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -78,10 +79,11 @@ def label_counts(sentences: Sequence[Sentence]) -> dict[str, dict[str, int]]:
 
 
 def describe_corpus(sentences: Sequence[Sentence]) -> dict[str, Any]:
+    splits = dict(collections.Counter(sentence.split for sentence in sentences))
     return {
         "sentences": len(sentences),
         "words": sum(len(sentence.tokens) for sentence in sentences),
         "vocabulary": len({token for sentence in sentences for token in sentence.tokens}),
         "longest": max(len(sentence.tokens) for sentence in sentences),
         "labels": label_counts(sentences),
-    }
+    } | ({"splits": splits} if sentences[0].split else {})

@@ -1,206 +1,122 @@
-"""Corpora from plain text, JSON Lines, CoNLL-U and the JSON that ABSynth's authors publish."""
+"""A corpus from one file or several, in any format that is read."""
 
-import itertools
-import math
+import dataclasses
 import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import conllu
+from trace_data.corpus import SPLIT_NAMES, Sentence
+from trace_data.errors import require
+from trace_data.files import Document, read_document, suffix_of
+from trace_data.formats import records, rows, tables
+from trace_data.formats.telling import format_of
+from trace_data.formats.tokens import as_characters, is_unspaced
 
-from trace_data.absynth import published
-from trace_data.corpus import SPLITS, Sentence
-from trace_data.errors import DataError, require
-from trace_data.files import Document, read_document
-
-_TOKEN_KEYS = ("tokens", "words", "sentence", "text")
-_SPLIT_NAMES = {"dev": "val", "valid": "val", "validation": "val"} | {name: name for name in SPLITS}
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_CONLLU_COLUMNS = 10
+Files = str | Path | Sequence[str | Path] | Mapping[str, str | Path | Sequence[str | Path]]
 
 
-def _text(value: Any, what: str) -> str:
-    require(
-        isinstance(value, str | int) and not _SURROGATE.search(str(value)),
-        f"{what} holds {ascii(value)[:40]}, which is not a word or label. Give text.",
-    )
-    return unicodedata.normalize("NFC", str(value)).strip()
-
-
-def _texts(values: list[Any], what: str) -> list[Any]:
-    """Labels or words, with None for a blank. Most lists are plain ASCII and need no more look."""
-    if set(map(type, values)) == {str} and all(values):
-        joined = "".join(values)
-        if joined.isascii() and joined.isprintable() and " " not in joined:
-            return values
-    return [None if value is None else _text(value, what) or None for value in values]
-
-
-def _logprob(value: Any) -> float:
-    require(
-        isinstance(value, int | float) and -1e30 < value <= 1e-6 and math.isfinite(value),
-        f"{ascii(value)[:40]} is not a log-probability. Give natural logarithms, at most 0.",
-    )
-    return float(value)
-
-
-def _from_record(record: Any) -> Sentence:
-    if isinstance(record, str):
-        record = {"sentence": record}
-    key = next((k for k in _TOKEN_KEYS if isinstance(record, dict) and k in record), "")
-    require(key, "a sentence must be an object with a `tokens` list or a `text` string.")
-    words = record[key]
-    tokens = _texts(words, f"`{key}`") if isinstance(words, list) else _text(words, key).split()
-    require(tokens and all(tokens), f"`{key}` is empty or holds an empty word. Remove it.")
-    labels = published.labels_of(tokens, record) if key == "sentence" else {}
-    lists = {
-        name: value for name, value in record.items() if name != key and isinstance(value, list)
-    }
-    for name, values in lists.items():
-        require(
-            len(values) == len(tokens),
-            f"`{ascii(name)[1:-1]}` has {len(values)} entries for {len(tokens)} words. "
-            "Give one for each word, with null where it is unknown.",
-        )
-    logprobs, end = lists.pop("logprobs", None), record.get("end_logprob")
-    labels |= {_text(name, "a key"): _texts(v, f"`{name}`") for name, v in lists.items()}
-    split = _text(record.get("split") or "", "`split`").lower()
-    require(
-        not split or split in _SPLIT_NAMES, f"`split` is {split[:40]!r}. Use train, val or test."
-    )
-    return Sentence(
-        tokens,
-        labels,
-        _SPLIT_NAMES.get(split, ""),
-        logprobs=None if logprobs is None else [_logprob(value) for value in logprobs],
-        end_logprob=None if end is None else _logprob(end),
-    )
-
-
-def _read_json_lines(document: Document) -> Iterator[Sentence]:
-    for number, line in document.lines():
-        if line.strip():
-            record = document.parse_json(line, number)
-            try:
-                yield _from_record(record)
-            except DataError as error:
-                raise document.error(number, str(error)) from None
-
-
-def _read_json(document: Document) -> Iterator[Sentence]:
-    content = document.parse_json(document.text)
-    if isinstance(content, dict) and "episodes" in content:
-        raise document.error(1, "this file holds Alchemy episodes. Give it to --episodes.")
-    records = content.get("corpus", [content]) if isinstance(content, dict) else content
-    if not isinstance(records, list):
-        raise document.error(1, "expected a list of sentences.")
-    for index, record in enumerate(records, 1):
-        try:
-            yield _from_record(record)
-        except DataError as error:
-            values = record.values() if isinstance(record, dict) else [record]
-            line = document.line_of(*[value for value in values if isinstance(value, str)][:1])
-            raise document.error(line, f"sentence {index}: {error}") from None
-
-
-def _conllu_word(line: str, expected: int) -> dict[str, Any] | None:
-    """None for a multiword range or an empty node, which are not words."""
-    columns = line.strip().split("\t") if "\t" in line else line.split()
-    require(
-        len(columns) == _CONLLU_COLUMNS and all(column.strip() for column in columns),
-        f"a CoNLL-U row has {_CONLLU_COLUMNS} columns between tabs, with _ for a blank one; this "
-        f"has {sum(bool(column.strip()) for column in columns)} filled.",
-    )
-    word_id, form, _lemma, upos, _xpos, _features, _head, deprel, _deps, _misc = columns
-    try:
-        number = conllu.parser.parse_id_value(word_id.strip())
-    except (conllu.exceptions.ParseException, ValueError):
-        number = None
-    if isinstance(number, tuple):
-        return None
-    require(
-        number == expected,
-        f"the id is {word_id[:20]!r} where {expected} is due. Number words from 1, and leave a "
-        "blank line between sentences.",
-    )
-    return {
-        "form": form.strip(),
-        "upos": conllu.parser.parse_nullable_value(upos.strip()),
-        "deprel": conllu.parser.parse_nullable_value(deprel.strip()),
-    }
-
-
-def _read_conllu(document: Document) -> Iterator[Sentence]:
-    for blank, block in itertools.groupby(document.lines(), lambda line: not line[1].strip()):
-        words: list[dict[str, Any]] = []
-        for number, line in () if blank else block:
-            try:
-                word = None if line.lstrip()[0] == "#" else _conllu_word(line, len(words) + 1)
-            except DataError as error:
-                raise document.error(number, str(error)) from None
-            words += [word] if word else []
-        if words:
-            labels = {name: [word[name] for word in words] for name in ("upos", "deprel")}
-            yield Sentence([word["form"] for word in words], labels)
-
-
-def _read_plain(document: Document) -> Iterator[Sentence]:
+def _read_text(document: Document, text_column: str) -> Iterator[Sentence]:
+    if text_column:
+        raise document.error(1, f"there is no column {text_column!r}. Check --text_column.")
     return (Sentence(tokens) for _, line in document.lines() if (tokens := line.split()))
 
 
-def _reader(document: Document) -> Any:
-    """By extension. Where that does not settle it, by how the text opens."""
-    suffix, opening = document.suffix, document.text[:65536].lstrip()
-    if suffix in (".csv", ".tsv"):
-        raise document.error(1, "tables are not read. Save a sentence a line, or JSON Lines.")
-    one_record_a_line = re.match(r'\{[^\n]*\}\s*\n\s*\{\s*"', opening)
-    if (suffix in (".jsonl", ".ndjson") and not opening.startswith("[")) or one_record_a_line:
-        return _read_json_lines
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(
-        r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening
-    ):
-        return _read_json
-    if suffix in (".conllu", ".conll") or re.search(r"^1(\t[^\t\n]+){9}$", opening, re.MULTILINE):
-        return _read_conllu
-    return _read_plain
+_READERS = {
+    "text": _read_text,
+    "jsonl": records.read_json_lines,
+    "json": records.read_json,
+    "conllu": rows.read_conllu,
+    "columns": rows.read_columns,
+    "csv": tables.read_table,
+    "tsv": tables.read_table,
+    "table": tables.read_table,
+}
+FORMATS = (*_READERS, "parquet")
+TOKENS = ("words", "characters")
 
 
-def corpus_of(document: Document) -> list[Sentence]:
-    sentences = list(_reader(document)(document))
-    if not sentences:
-        raise document.error(1, "there are no sentences in the file.")
-    marked = sum(bool(sentence.split) for sentence in sentences)
+def is_parquet(path: str | Path, form: str) -> bool:
+    return form == "parquet" or (not form and suffix_of(Path(path)) in (".parquet", ".pq"))
+
+
+def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sentence]:
+    if is_parquet(path, form):
+        sentences = list(tables.read_parquet(path, text_column))
+    else:
+        document = read_document(path)
+        sentences = list(_READERS[form or format_of(document, text_column)](document, text_column))
+    require(sentences, f"{path}, line 1: there are no sentences in the file.")
     require(
-        marked in (0, len(sentences)),
-        f"{document.path}: {marked} of {len(sentences)} sentences have a `split`. Give "
-        "all or none.",
+        tokens or not is_unspaced(sentences),
+        f"{path}: the text has no spaces between its words, so whole clauses would be tokens. Give "
+        "--tokens=characters, or split it into words first. --tokens=words reads it as it is.",
     )
-    return sentences
+    return list(map(as_characters, sentences)) if tokens == "characters" else sentences
 
 
-def read_corpus(path: str | Path) -> list[Sentence]:
-    """Read the sentences of a plain text, JSON Lines, JSON or CoNLL-U file.
+def _split_in_name(path: Path) -> str:
+    """As a word of the file's name, or as the whole name of its folder."""
+    words = re.split(r"[^a-z]+", path.name.lower())
+    found = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return found.pop() if len(found) == 1 else SPLIT_NAMES.get(path.parent.name.lower(), "")
 
-    The format is told from the file's extension and from how its text opens:
 
-    - Plain text has a sentence on each line, split at white space, and no labels.
-    - JSON Lines has an object on each line, with a `tokens` list or a `text` string, and perhaps
+def _with_splits(files: Files) -> list[tuple[Path, str]]:
+    """Each file with the split that it is, or with none."""
+    if isinstance(files, str | Path):
+        return [(Path(files), "")]
+    if isinstance(files, Mapping):
+        for name in files:
+            require(name in SPLIT_NAMES, f"There is no split {name!r}. Use train, val or test.")
+        return [(p, SPLIT_NAMES[name]) for name in files for p, _ in _with_splits(files[name])]
+    named = [(path, _split_in_name(path)) for path in map(Path, files)]
+    # Parts of one split, such as train-1 and train-2, are a corpus that has yet to be split.
+    return named if len({split for _, split in named}) > 1 else [(path, "") for path, _ in named]
+
+
+def _in_split(sentences: Iterable[Sentence], split: str, path: Path) -> Iterator[Sentence]:
+    for sentence in sentences:
+        require(
+            not split or sentence.split in ("", split),
+            f"{path} is the {split} split, but holds a sentence whose `split` is {sentence.split}. "
+            "Mend one or the other.",
+        )
+        yield dataclasses.replace(sentence, split=split) if split else sentence
+
+
+def read_corpus(
+    path: Files, *, format: str = "", text_column: str = "", tokens: str = ""
+) -> list[Sentence]:
+    """Read the sentences of one file or several.
+
+    The format is told from a file's extension and from how its text opens. A file that could be
+    read in two ways is refused until `format` says which.
+
+    - `text` has a sentence on each line, split at white space, and no labels.
+    - `jsonl` has an object on each line, with a `tokens` list or a `text` string, and perhaps
       `split`, `logprobs` and `end_logprob`. Every other list holds a label for each word.
-    - JSON is a list of such objects, or a corpus in a format that ABSynth's authors publish.
-    - CoNLL-U gives the labels `upos` and `deprel`. Multiword ranges and empty nodes are not words.
+    - `json` is a list of such objects, or a corpus in a format that ABSynth's authors publish.
+      `parquet` is a table of them, and needs the `parquet` extra.
+    - `csv`, `tsv` or `table` has a header, a `text` or `sentence` column, and perhaps `split`.
+    - `conllu` gives the labels `upos` and `deprel`. Multiword ranges and empty nodes are not words.
+    - `columns` has a word and its labels on each line, and a blank line after each sentence.
 
     Args:
-        path: The file, in UTF-8, -16 or -32, gzipped or not, of up to 512 MiB once decompressed.
+        path: A file, in UTF-8, -16 or -32, compressed by gzip, bzip2 or xz or not, of up to 512 MiB
+            once decompressed. Or a list of files, whose names may say `train`, `dev` or `test`. Or
+            a dict from those splits to their files.
+        format: One of the above, for every file.
+        text_column: The column or key that holds the text. In `columns` it is a place, from 1.
+        tokens: `characters` makes each character a token, and each space one too. `words` is the
+            default, except that it must be asked for where the text puts no space between words.
 
     Returns:
-        A `Sentence` for each of the file's, in order, with its text in Unicode's composed form
-        (NFC). `split` is empty unless the file gives it.
+        A `Sentence` for each of the files', in order, with its text in Unicode's composed form
+        (NFC). `split` is empty unless the files give it. A label of -100 is unknown, so None.
 
     Raises:
-        DataError: If the file cannot be read, is malformed or holds no sentence, or if only some of
-            its sentences have a `split`.
+        DataError: If a file cannot be read, is malformed or holds no sentence, or if only some of
+            the sentences have a `split`.
 
     Example:
         >>> from pathlib import Path
@@ -210,4 +126,21 @@ def read_corpus(path: str | Path) -> list[Sentence]:
         >>> sentence.tokens, sentence.labels
         (['dogs', 'bark'], {'pos': ['NOUN', None]})
     """
-    return corpus_of(read_document(path))
+    for name, value, known in (("format", format, FORMATS), ("tokens", tokens, TOKENS)):
+        require(value in ("", *known), f"{name} is {value!r}. Choose from: {', '.join(known)}.")
+    named = _with_splits(path)
+    paths = [file.expanduser().resolve() for file, _ in named]
+    require(paths and len(set(paths)) == len(paths), "Give each file of the corpus, once.")
+    parts = {
+        file: list(_in_split(_read_file(file, format, str(text_column), tokens), split, file))
+        for file, split in named
+    }
+    sentences = [sentence for part in parts.values() for sentence in part]
+    marked = sum(bool(sentence.split) for sentence in sentences)
+    unmarked = next((file for file in parts if not all(s.split for s in parts[file])), None)
+    require(
+        marked in (0, len(sentences)),
+        f"{unmarked}: {marked} of {len(sentences)} sentences have a `split`. Give all or none."
+        + " Name a file's split as in --corpus=train=FILE." * (len(parts) > 1),
+    )
+    return sentences

@@ -1,9 +1,11 @@
 """The one place where bytes become text and JSON, however they were saved."""
 
+import bz2
 import codecs
 import dataclasses
 import gzip
 import json
+import lzma
 import re
 import unicodedata
 import zlib
@@ -25,8 +27,20 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_COMPRESSIONS: dict[str, tuple[bytes, Any]] = {  # by suffix: how the file opens, and its reader
+    ".gz": (b"\x1f\x8b", gzip.open),
+    ".bz2": (b"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    ".xz": (b"\xfd7zXZ", lzma.open),
+}
+_UNREAD = (".zip", ".zst", ".zstd", ".7z", ".tar", ".tgz", ".xlsx", ".xls", ".arrow", ".feather")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b]")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and that of the file inside if it is compressed."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +50,7 @@ class Document:
 
     @property
     def suffix(self) -> str:
-        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+        return suffix_of(self.path)
 
     def error(self, line: int, cause: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {cause}")
@@ -93,17 +107,31 @@ def _nesting(text: str) -> int:
     return int(np.cumsum(2 * opens - 1, dtype=np.int32).max(initial=0))
 
 
-def _read_bytes(path: Path) -> bytes:
+def check_size(path: Path, size: int) -> None:
+    require(
+        size <= MAX_BYTES, f"{path} holds over {MAX_BYTES >> 20} MiB, the limit. Use a part of it."
+    )
+
+
+def read_bytes(path: Path) -> bytes:
+    require(
+        suffix_of(path) not in _UNREAD,
+        f"{path}: {suffix_of(path)} files are not read. Unpack it, or save it as CSV.",
+    )
     try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            data = b"" if path.stat().st_size > MAX_BYTES else stream.read(MAX_BYTES + 1)
-            too_large = max(len(data), path.stat().st_size) > MAX_BYTES
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path}: the gzip data is damaged ({error}). Copy it again.") from error
-    except OSError as error:
-        raise DataError(f"{path}: {error.strerror}. Give the path of a readable file.") from error
-    require(not too_large, f"{path} holds over {MAX_BYTES >> 20} MiB, the limit. Use a part of it.")
+        with path.expanduser().open("rb") as file:
+            check_size(path, path.expanduser().stat().st_size)
+            readers = (
+                read for mark, read in _COMPRESSIONS.values() if re.match(mark, file.peek(10))
+            )
+            data = next(readers, lambda file: file)(file).read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if cause := getattr(error, "strerror", None):
+            raise DataError(f"{path}: {cause}. Give the path of a readable file.") from error
+        raise DataError(
+            f"{path}: the compressed data is damaged ({error}). Copy it again."
+        ) from error
+    check_size(path, len(data))
     return data
 
 
@@ -119,9 +147,9 @@ def _encoding(data: bytes) -> str:
 
 
 def read_document(path: str | Path) -> Document:
-    """UTF-8, -16 or -32, gzipped or not, as NFC text with plain newlines and no marks."""
+    """UTF-8, -16 or -32, compressed or not, as NFC text with plain newlines and no marks."""
     path = Path(path).expanduser()
-    data = _read_bytes(path)
+    data = read_bytes(path)
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)

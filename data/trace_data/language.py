@@ -1,13 +1,14 @@
 """A corpus as a task: predict the next word, or write out the sentence's frame."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trace_data.corpus import SPLITS, Sentence, assign_splits, label_counts
+from trace_data.corpus import SPLIT_NAMES, SPLITS, Sentence, assign_splits, label_counts
 from trace_data.errors import require
 from trace_data.task import MAX_SEQUENCE, Split, Task
 
@@ -15,6 +16,8 @@ OBJECTIVES = ("next_token", "frame")
 PAD, UNKNOWN, START, END, SEPARATOR = range(5)
 MAX_WORDS = MAX_SEQUENCE // 4  # a frame can triple a sentence
 MAX_LABELS = 256
+# Even a small sample of real text repeats its commonest words.
+_MOST_UNSEEN, _FEWEST_TO_JUDGE = 0.9, 5
 # Roles that hold a sentence together. Every other role is an argument, and goes into the frame.
 NOT_ARGUMENTS = frozenset({None, "ACTION", "RELATION", "CONNECTOR", "MODIFIER", "OTHER"})
 
@@ -94,13 +97,22 @@ def _split(
 
 
 def _with_splits(sentences: Sequence[Sentence], seed: int) -> Sequence[Sentence]:
+    require(len(sentences), "The corpus has no sentences.")
     if not sentences[0].split:
         sentences = assign_splits(sentences, seed)
+    if odd := {sentence.split for sentence in sentences} - SPLITS.keys():
+        require(
+            odd <= SPLIT_NAMES.keys(),
+            f"Some sentences have the split {min(odd - SPLIT_NAMES.keys(), default='')!r}. Give "
+            "every one train, val or test, or give none a split.",
+        )
+        sentences = [dataclasses.replace(s, split=SPLIT_NAMES[s.split]) for s in sentences]
     present = {sentence.split for sentence in sentences}
     require(
         {"train", "val"} <= present,
         f"The corpus gives only the splits {sorted(present)}. It needs train and val: give more "
-        "distinct sentences, or mend or remove the `split` fields.",
+        "distinct sentences, mend or remove the `split` fields, or name a file's split as in "
+        "--corpus=val=FILE.",
     )
     return sentences
 
@@ -141,7 +153,8 @@ def language_task(
 
     Raises:
         DataError: If `objective` or `max_words` is not allowed, if `train` or `val` would be empty,
-            or if the frame objective finds no roles.
+            if the frame objective finds no roles, or if over 90% of the validation words never
+            occur in training, which means that the corpus was misread.
 
     Example:
         >>> from trace_data import Sentence, language_task
@@ -166,6 +179,14 @@ def language_task(
     common = [word for word, _ in counts.most_common(max_vocabulary)]
     word_ids = {word: index for index, word in enumerate(common, SEPARATOR + 1)}
     held_out = [token for s in sentences if s.split == "val" for token in s.tokens]
+    unseen = [token for token in held_out if token not in counts]
+    require(
+        len(held_out) < _FEWEST_TO_JUDGE or len(unseen) <= _MOST_UNSEEN * len(held_out),
+        f"{len(unseen):,} of the {len(held_out):,} validation words never occur in training, "
+        f"such as {''.join(unseen[:1])[:40]!r}, so the corpus has probably been misread. See how "
+        "with `trace-jax inspect FILE`, and mend that with --corpus_format, --text_column or "
+        "--tokens.",
+    )
     notes.append(
         f"The vocabulary has {len(common):,} of the {len(counts):,} words in the training text; "
         f"{np.mean([token not in word_ids for token in held_out]):.1%} of validation words are "

@@ -1,5 +1,6 @@
 """A task as one `.npz` file: plain arrays and a JSON header, with nothing pickled."""
 
+import collections
 import dataclasses
 import hashlib
 import json
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from trace_data.errors import DataError
+from trace_data.inputs import arrays_of
 from trace_data.task import Event, Split, Task
 
 _GROUPS = ("annotations", "target_annotations", "candidates")
@@ -31,9 +33,13 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
     """The header, in which each array is replaced by its number, and the arrays."""
     arrays: list[np.ndarray] = []
 
-    def number(array: np.ndarray | None) -> int | None:
+    def number(array: Any) -> Any:
         if array is None:
             return None
+        if isinstance(array, dict):
+            return {"dict": {name: number(part) for name, part in array.items()}}
+        if isinstance(array, tuple):
+            return {"tuple": list(map(number, array)), "fields": getattr(array, "_fields", ())}
         arrays.append(np.ascontiguousarray(array))
         return len(arrays) - 1
 
@@ -41,6 +47,7 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
         name: {field: number(getattr(split, field)) for field in _ARRAYS}
         | {group: {k: number(v) for k, v in getattr(split, group).items()} for group in _GROUPS}
         | {"exchangeable": split.exchangeable}
+        | ({} if split.mask is None else {"mask": number(split.mask)})
         for name, split in task.splits.items()
     }
     header = {
@@ -65,6 +72,10 @@ def task_digest(task: Task) -> str:
     return hasher.hexdigest()[:32]
 
 
+def _bytes(arrays: Any) -> list[bytes]:
+    return [array.tobytes() for array in arrays_of(arrays) if array is not None]
+
+
 def task_differences(old: Task, new: Task) -> list[str]:
     """What tells two tasks apart, in words."""
     found = [
@@ -78,8 +89,8 @@ def task_differences(old: Task, new: Task) -> list[str]:
             found.append(f"{name} has {len(before):,} examples there and {len(after):,} here")
         elif fields := [
             field
-            for field in _ARRAYS
-            if not np.array_equal(getattr(before, field), getattr(after, field))
+            for field in (*_ARRAYS, "mask")
+            if _bytes(getattr(before, field)) != _bytes(getattr(after, field))
         ]:
             found.append(f"the {' and '.join(fields)} of {name} differ")
     return found or ["its labels, annotations or events differ"]
@@ -90,12 +101,22 @@ def save_task(task: Task, file: BinaryIO) -> None:
     np.savez_compressed(file, *arrays, header=np.frombuffer(json.dumps(header).encode(), np.uint8))
 
 
+def _restored(entry: Any, file: Any) -> Any:
+    if not isinstance(entry, dict):
+        return None if entry is None else file[f"arr_{entry}"]
+    if "dict" in entry:
+        return {name: _restored(part, file) for name, part in entry["dict"].items()}
+    parts = [_restored(part, file) for part in entry["tuple"]]
+    named: Any = entry["fields"] and collections.namedtuple("Inputs", entry["fields"])  # type: ignore[misc]
+    return named(*parts) if named else tuple(parts)
+
+
 def load_task(path: Path) -> Task:
     try:
         with np.load(path, allow_pickle=False) as file:
             header = json.loads(file["header"].tobytes())
             for name, split in header["splits"].items():
-                fields = {f: file[f"arr_{split[f]}"] for f in _ARRAYS if split[f] is not None}
+                fields = {f: _restored(split.get(f), file) for f in (*_ARRAYS, "mask")}
                 fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in _GROUPS}
                 header["splits"][name] = Split(**fields, exchangeable=split["exchangeable"])
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from trace_data.errors import require
+from trace_data.inputs import arrays_of, as_inputs, narrowed, own_mask
 
 MAX_SEQUENCE = 8192
+IGNORED = -100  # the label that PyTorch leaves out of a loss
 EXACT = "C"  # the candidate set that holds only the target
 
 
@@ -21,18 +23,23 @@ class Split:
     bits are narrowed to 32, as JAX will hold them.
 
     Attributes:
-        inputs: [N, T] token ids, [N, T, F] feature ids, or any [N, ...] that the model reads.
+        inputs: [N, T] token ids, [N, T, F] feature ids, or any [N, ...] that the model reads, or
+            a dict or a tuple of such arrays.
         targets: What the model's criterion compares with its outputs. Its shape starts with that
             of `weights`.
         weights: Each prediction's weight in the loss; one with weight 0 is not scored. By default 1
-            for each integer target, or for each example of other targets, and 0 for padding.
+            for each integer target, or for each example of other targets, and 0 for padding. A
+            target of -100 always has weight 0. One with weight 0 may be anything, even NaN.
         annotations: For probes: by name, a label id for each input position, or -1 for none. Each
             is shaped like `weights`, and `Task.labels` names the ids.
         target_annotations: The same for each target, to break accuracy down by.
         candidates: By name, a set of classes for each scored prediction: [S, K], with the rows in
             the order of `targets[weights > 0]` and padded with -1. An `Event` is defined on them.
         lengths: [N], how many positions of each example are real, where the rest is padding. It is
-            a short way to give `branches`, and is not kept.
+            a short way to give `mask`, and is not kept.
+        mask: [N, T], true for the real positions and false for padding, which may be on either
+            side. By default it is the inputs' own `attention_mask`, if they are a dict with one.
+            Where each position has a prediction, it is kept as `branches`.
         branches: Shaped like `weights`, for examples in which several continuations share a prefix,
             the trunk: 0 for the trunk, 1, 2, ... for the continuations, and -1 for padding. In
             `[0, 0, 1, 2, -1]`, the third and fourth tokens see the first two but not each other.
@@ -53,7 +60,7 @@ class Split:
         [[1.0, 1.0, 1.0], [1.0, 1.0, 0.0]]
     """
 
-    inputs: np.ndarray
+    inputs: Any
     targets: np.ndarray
     weights: np.ndarray = None  # type: ignore[assignment]
     _: dataclasses.KW_ONLY
@@ -64,33 +71,44 @@ class Split:
     branches: np.ndarray = None  # type: ignore[assignment]
     exchangeable: tuple[int, int] = (0, 0)
     logprobs: np.ndarray | None = None
+    mask: np.ndarray | None = None
 
     def __post_init__(self, lengths: np.ndarray | None) -> None:
-        inputs, targets = _narrowed(self.inputs), _narrowed(self.targets)
-        require(inputs.ndim and targets.ndim and len(inputs), "A split needs at least one example.")
-        weights, branches = self.weights, self.branches
+        require(
+            not isinstance(self.targets, Mapping),
+            "Targets are one array. Stack several along a last axis, for the criterion to part.",
+        )
+        targets = narrowed(self.targets)
+        require(targets.ndim and len(targets), "A split needs at least one example.")
+        inputs, weights, branches = (
+            as_inputs(self.inputs, len(targets)),
+            self.weights,
+            self.branches,
+        )
         shape = targets.shape if targets.dtype.kind in "iu" else targets.shape[:1]
         shape = shape if weights is None else np.shape(weights)
+        shapes = [array.shape for array in arrays_of(inputs)]
         require(
             len(shape) in (1, 2)
-            and inputs.shape[: len(shape)] == targets.shape[: len(shape)] == shape,
-            f"Inputs {inputs.shape} and targets {targets.shape} must both start with the weights' "
-            f"shape {shape}, which is [examples] or [examples, positions].",
+            and targets.shape[: len(shape)] == shape
+            and any(found[: len(shape)] == shape for found in shapes)
+            and all(found[:1] == shape[:1] for found in shapes),
+            f"Inputs {', '.join(map(str, shapes))} and targets {targets.shape} must both start "
+            f"with the weights' shape {shape}, which is [examples] or [examples, positions].",
         )
-        if branches is None and lengths is not None:
-            require(
-                len(shape) == 2 and np.shape(lengths) == shape[:1] and np.min(lengths) >= 1,
-                "lengths needs a target at each position, and one positive number for "
-                "each example.",
-            )
-            branches = np.where(np.arange(shape[1]) < np.asarray(lengths)[:, None], 0, -1)
+        mask = _mask_of(inputs, shape, self.mask, lengths)
+        if len(shape) == 2 and mask is not None:
+            branches, mask = np.where(mask, 0 if branches is None else branches, -1), None
         branches = np.zeros(shape, np.int16) if branches is None else np.asarray(branches, np.int16)
         weights = np.asarray(branches >= 0 if weights is None else weights, np.float32)
+        if targets.dtype.kind == "i" and targets.shape == shape:
+            weights = np.where(targets == IGNORED, 0, weights)
         filled = {
             "inputs": inputs,
             "targets": targets,
             "weights": weights,
             "branches": branches,
+            "mask": mask,
             "exchangeable": tuple(self.exchangeable),
         }
         for group in ("annotations", "target_annotations", "candidates"):
@@ -114,6 +132,12 @@ class Split:
             "Weights must be finite and not negative, and at least one must be positive.",
         )
         require(not self.weights[self.branches < 0].any(), "Padding must have weight 0.")
+        branches = self.branches.reshape(len(self), -1)
+        require(
+            not np.any((branches == 0) & (np.maximum.accumulate(branches, axis=1) > 0)),
+            "In `branches`, the trunk (0) must come before the continuations. To mark padding "
+            "with zeros and real positions with ones, give `mask`.",
+        )
         scored = np.count_nonzero(self.weights)
         for name, sets in self.candidates.items():
             require(
@@ -123,16 +147,34 @@ class Split:
             )
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.targets)
 
 
-def _narrowed(array: Any) -> np.ndarray:
-    """In 32 bits, as JAX will hold it."""
-    array = np.asarray(array)
+def _real(split: Split) -> np.ndarray:
+    return split.branches >= 0 if split.mask is None else split.mask
+
+
+def _mask_of(inputs: Any, shape: tuple[int, ...], mask: Any, lengths: Any) -> np.ndarray | None:
+    """[N, T], from whichever way it was given. `shape` is that of the weights."""
+    grids = {array.shape[:2] for array in arrays_of(inputs) if array.ndim > 1}
+    grids = {shape} if len(shape) == 2 else grids
+    if lengths is not None:
+        require(mask is None, "Give `lengths` or `mask`, not both.")
+        require(
+            len(grids) == 1 and np.shape(lengths) == shape[:1] and np.min(lengths) >= 1,
+            "lengths needs inputs with one number of positions, and one positive number for each "
+            "example.",
+        )
+        return np.arange(grids.pop()[1]) < np.asarray(lengths)[:, None]
+    if mask is None:
+        mask = own_mask(inputs)
+        return mask.astype(bool) if mask is not None and mask.shape in grids else None
     require(
-        array.dtype.kind in "biuf", f"Arrays of {array.dtype} cannot be trained on; give numbers."
+        np.shape(mask) in grids and np.isin(mask, (0, 1)).all(),
+        f"mask has shape {np.shape(mask)}. Give it the inputs' [examples, positions], with 1 for a "
+        "real position and 0 for padding.",
     )
-    return array.astype(f"{array.dtype.kind}4") if array.dtype.itemsize > 4 else array
+    return np.asarray(mask, bool)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,16 +291,9 @@ class Task:
             all(isinstance(split, Split) for split in self.splits.values()),
             "Give each split as a trace_data.Split(inputs, targets).",
         )
-        for field, part in (("vocabulary", "inputs"), ("classes", "targets")):
-            arrays = [getattr(split, part) for split in self.splits.values()]
-            if arrays[0].dtype.kind in "iu":
-                needed = 1 + max(int(array.max()) for array in arrays)
-                object.__setattr__(self, field, getattr(self, field) or needed)
-                require(
-                    needed <= getattr(self, field) and min(array.min() for array in arrays) >= 0,
-                    f"The {part} must lie from 0 to {getattr(self, field) - 1}, as {field} says. "
-                    "Mark a position that has no target with weight 0.",
-                )
+        splits = self.splits.values()
+        self._check_ids("vocabulary", "inputs", [(s.inputs, _real(s)) for s in splits])
+        self._check_ids("classes", "targets", [(s.targets, s.weights > 0) for s in splits])
         for split in self.splits.values():
             for name, ids in [*split.annotations.items(), *split.target_annotations.items()]:
                 require(
@@ -267,6 +302,18 @@ class Task:
                 )
         for event in self.events:
             self._check_event(event, self.splits["val"])
+
+    def _check_ids(self, field: str, part: str, arrays: Sequence[tuple[Any, np.ndarray]]) -> None:
+        """Each array comes with where it counts."""
+        if not all(isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" for ids, _ in arrays):
+            return
+        size = getattr(self, field) or 1 + max(int(ids.max()) for ids, _ in arrays)
+        object.__setattr__(self, field, size)
+        require(
+            all(ids[counts].min() >= 0 and int(ids[counts].max()) < size for ids, counts in arrays),
+            f"The {part} must lie from 0 to {size - 1}, as {field} says. Mark padding with `mask`, "
+            "and a position that has no target with weight 0.",
+        )
 
     @staticmethod
     def _check_event(event: Event, split: Split) -> None:
@@ -292,9 +339,11 @@ def at_last_position(task: Task) -> Task:
     """A task with one target for each token sequence, as one that a decoder can be trained on."""
 
     def convert(split: Split) -> Split:
+        ends = -1 if split.mask is None else -1 - split.mask[:, ::-1].argmax(1)
+
         def last(values: np.ndarray, fill: int) -> np.ndarray:
             spread = np.full(split.inputs.shape[:2], fill, values.dtype)
-            spread[:, -1] = values
+            spread[np.arange(len(split)), ends] = values
             return spread
 
         return Split(
@@ -306,6 +355,7 @@ def at_last_position(task: Task) -> Task:
                 name: last(ids, -1) for name, ids in split.target_annotations.items()
             },
             candidates=split.candidates,
+            mask=split.mask,
         )
 
     return dataclasses.replace(task, splits={k: convert(v) for k, v in task.splits.items()})

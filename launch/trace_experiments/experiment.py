@@ -9,8 +9,9 @@ import jax
 
 from trace_analysis.findings.stages import Stage
 from trace_analysis.selection import Selection, select
+from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import BUILT_IN, SignalSpec
-from trace_analysis.signals.study import Study, check_model
+from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_data import Task
@@ -100,7 +101,7 @@ def initial_variables(model: Model, seed: int) -> Variables:
     return jax.device_get(jax.jit(model.init)(jax.random.key(seed)))  # type: ignore[arg-type]
 
 
-def checked_study(
+def study_of(
     model: Model, task: Task, seed: int, checkpoints: Trajectory | None = None
 ) -> tuple[Study, list[str]]:
     """With the caveats of the model's preflight, which our own transformer does not need."""
@@ -110,8 +111,9 @@ def checked_study(
         return Study(model, task, jax.eval_shape(model.init, jax.random.key(0))), []  # type: ignore[arg-type]
     else:
         variables = jax.tree.map(widened, initial_variables(model, seed))
-    study = Study(model, task, trees.shapes(variables))
-    return study, [] if is_packed(model) else check_model(study, variables)
+    if is_packed(model):
+        return Study(model, task, trees.shapes(variables)), []
+    return checked_study(model, task, variables)
 
 
 def of_built_in(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,14 +147,10 @@ def select_for_training(
         return select(task, specs, betas | dict(settings))
     selection = select(task, specs, settings)
     wanted = "sharpness" in {*(s.name for s in selection.signals), *(s.signal for s in stages)}
-    if not wanted or (not recipe.is_named and float(settings.get("sharpness.learning_rate", 0))):
+    # The state of a user's optimiser shows what it is, as far as anything can.
+    if not wanted or not recipe.is_named:
         return selection
     reason = f"it is defined for Adam, and this run's optimiser is {recipe.optimiser}"
-    if not recipe.is_named:
-        reason = (
-            "it is defined for Adam, and cannot see into your optimiser. If that is Adam, set "
-            "sharpness.learning_rate, and sharpness.beta_1 and beta_2 unless they are the defaults"
-        )
     others = [signal for signal in selection.signals if signal.name != "sharpness"]
     return dataclasses.replace(
         selection, signals=others, skipped={**selection.skipped, "sharpness": reason}

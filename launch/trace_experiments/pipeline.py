@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -16,11 +17,10 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver
 from trace_experiments.claiming import check_training, claim
 from trace_experiments.experiment import Experiment, initial_variables
-from trace_experiments.recorder import Job, adam_of
+from trace_experiments.recorder import Job, with_known_constants
 from trace_experiments.states import StateStore
 from trace_jax import Trajectory
 from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.errors import require
 from trace_jax.training.loop import Diverged, Trainer
 
@@ -49,7 +49,7 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
         return experiment.checkpoints
     folder, like = experiment.folder, experiment.study.like
 
-    def adam(step: int) -> AdamState | None:
+    def adam(step: int) -> Any:
         if step not in saved.state_steps(folder):
             return None
         try:
@@ -57,7 +57,7 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
         except DamagedCheckpoint as error:
             experiment.host.warn(f"{error}. Adam's sharpness is undefined there.")
             return None
-        return adam_of(experiment.recipe, step, state, like["params"])
+        return with_known_constants(experiment.recipe, step, state, like["params"])
 
     return dataclasses.replace(saved.own_checkpoints(folder, like), optimiser_state=adam)
 

@@ -14,9 +14,9 @@ from trace_analysis.store.schemas import FROM_PYTHON
 from trace_data import Task
 from trace_experiments.experiment import (
     Experiment,
-    checked_study,
     remembered_settings,
     select_for_training,
+    study_of,
 )
 from trace_experiments.schedule import Schedule
 from trace_jax import Model
@@ -90,7 +90,7 @@ def _experiment(
     recipe = _recipe(folder, given.optimiser, label["optimiser"])
     settings = remembered_settings(folder, {}) | dict(given.settings or {})
     selection = select_for_training(given.task, given.signals, settings, recipe, thresholds)
-    study, caveats = checked_study(given.model, given.task, schedule.seed)
+    study, caveats = study_of(given.model, given.task, schedule.seed)
     return Experiment(
         folder=folder,
         study=study,

@@ -11,6 +11,7 @@ from trace_analysis.signals.study import Study, bounded_batch
 from trace_jax import Batch
 from trace_jax.computation import Program
 from trace_jax.models.model import Variables, training_loss
+from trace_jax.parameters import free_part, of_free_part
 from trace_jax.training.updates import Updater
 from trace_jax.trees import Tree
 
@@ -21,10 +22,14 @@ def model_program(study: Study, shapes: Variables) -> Program:
     def parts(variables: Variables, batch: Batch) -> Mapping[str, Any]:
         model, key = study.model, jax.random.key(0)
         assert model.init is not None
-        (loss, updated), gradient = jax.value_and_grad(
-            lambda params: training_loss(model, {**variables, "params": params}, batch, key),
-            has_aux=True,
-        )(variables["params"])
+
+        def loss_at(params: Tree) -> tuple[jax.Array, Variables]:
+            return training_loss(model, {**variables, "params": params}, batch, key)
+
+        differentiated = jax.value_and_grad(
+            of_free_part(loss_at, variables["params"]), has_aux=True
+        )
+        (loss, updated), gradient = differentiated(free_part(variables["params"]))
         return {
             "initial weights": model.init(key),
             "loss": loss,

@@ -19,8 +19,8 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_experiments.schedule import Cadence
 from trace_experiments.states import StateStore
 from trace_jax import trees
+from trace_jax.checkpoints.adam import adam_in
 from trace_jax.checkpoints.matching import widened
-from trace_jax.checkpoints.trajectory import AdamState, adam_in
 from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.training.optimiser import OptimiserConfig, learning_rate
 from trace_jax.training.updates import TrainState
@@ -52,13 +52,13 @@ class Job:
         return progress is not None and progress.reaches(self.cadence.last)
 
 
-def adam_of(recipe: OptimiserConfig, step: int, state: Any, params: Tree) -> AdamState | None:
-    """Adam's part of a state. The rate is known only for a named optimiser."""
+def with_known_constants(recipe: OptimiserConfig, step: int, state: Any, params: Tree) -> Any:
+    """An optimiser's state for `sharpness`. A named Adam's rate is known from its recipe."""
     if not recipe.is_named:
-        return adam_in(state, params)
+        return state
     if not recipe.is_adam or (adam := adam_in(state, params)) is None:
         return None
-    return adam._replace(learning_rate=float(learning_rate(recipe, max(0, step - 1))))
+    return adam._replace(learning_rate=float(learning_rate(recipe, max(0, step - 1))), certain=True)
 
 
 class Recorder:
@@ -107,7 +107,11 @@ class Recorder:
             if step in self._journal.index.weights:  # an earlier attempt got this far
                 self._follower.arrive(step, trees.digest(variables))
             return False
-        adam = adam_of(self._recipe, step, state, variables["params"]) if self._needs_adam else None
+        adam = (
+            with_known_constants(self._recipe, step, state, variables["params"])
+            if self._needs_adam
+            else None
+        )
         self._history += self._of_stages(self._live.measure(step, variables, adam, reuse=True))
         metrics = collect(self._history)
         return all(stage.completion(metrics, job.unit) is not None for stage in job.stages)

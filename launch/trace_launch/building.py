@@ -20,6 +20,8 @@ from trace_data import (
 )
 from trace_data.absynth.frames import read_frames
 from trace_data.alchemy.episodes import KINDS, Episodes
+from trace_data.corpus import SPLIT_NAMES
+from trace_data.corpus_readers import Files
 from trace_data.task import at_last_position
 from trace_jax import Model
 from trace_jax.errors import require, unknown
@@ -49,9 +51,26 @@ def source_of(data: DataConfig) -> str:
     return "alchemy" if data.episodes or (data.task in KINDS and not data.corpus) else "language"
 
 
+def corpus_files(text: str) -> Files:
+    """From files with commas between them, each perhaps after its split, as in `val=FILE`."""
+    items = [text] if Path(text).expanduser().is_file() else listed(text)
+    by_split: dict[str, list[str]] = {}
+    for item in items:
+        split, _, file = item.partition("=")
+        if split in SPLIT_NAMES and file:
+            by_split.setdefault(split, []).append(file)
+    require(
+        sum(map(len, by_split.values())) in (0, len(items)),
+        "Name the split of every --corpus file, as in --corpus=train=FILE, or of none.",
+    )
+    return by_split or items
+
+
 def build_sentences(data: DataConfig) -> list[Sentence]:
+    how = {"format": data.corpus_format, "text_column": data.text_column, "tokens": data.tokens}
     if data.corpus:
-        return read_corpus(data.corpus)
+        return read_corpus(corpus_files(data.corpus), **how)
+    require(not any(how.values()), "--corpus_format, --text_column and --tokens need a --corpus.")
     frames = read_frames(data.frames) if data.frames else FRAMES
     return generate_corpus(data.sentences, lexicon=data.lexicon, frames=frames, seed=data.data_seed)
 
@@ -77,7 +96,7 @@ def build_task(config: Config) -> Task:
             max_words=data.max_words,
             max_vocabulary=data.max_vocabulary,
             seed=data.data_seed,
-            name=Path(data.corpus).name or "ABSynth",
+            name=", ".join(Path(file).name for file in listed(data.corpus)) or "ABSynth",
         )
     task = import_function(data.task)()
     require(
@@ -87,7 +106,9 @@ def build_task(config: Config) -> Task:
     if config.run.model:
         return task
     require(
-        task.vocabulary and task.classes and task.splits["train"].inputs.ndim in (2, 3),
+        task.vocabulary
+        and task.classes
+        and getattr(task.splits["train"].inputs, "ndim", 0) in (2, 3),
         "The built-in transformer needs token ids [examples, positions] and integer targets. "
         "For this task, give your own --model.",
     )

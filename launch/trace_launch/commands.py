@@ -14,7 +14,7 @@ from trace_analysis.store.files import atomic_write
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
 from trace_data.alchemy import published
 from trace_data.corpus import assign_splits, describe_corpus, json_lines
-from trace_data.corpus_readers import corpus_of
+from trace_data.corpus_readers import is_parquet
 from trace_data.files import read_document
 from trace_experiments import driver, pipeline
 from trace_experiments.experiment import Experiment
@@ -22,8 +22,9 @@ from trace_experiments.freezing import run_forks
 from trace_experiments.sweeping import run_sweep
 from trace_jax import trees
 from trace_jax.errors import require
+from trace_jax.paths import local_path
 from trace_launch import building, studies
-from trace_launch.config import FIELDS, listed, make_config
+from trace_launch.config import FIELDS, DataConfig, listed, make_config
 from trace_launch.console import TERMINAL, say, warn
 from trace_launch.planning import Request, plan
 from trace_launch.presets import preset
@@ -45,7 +46,7 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
         name: value for name, value in flags.items() if name in FIELDS and name not in without
     }
     if changes.get("checkpoints"):
-        changes["checkpoints"] = str(Path(changes["checkpoints"]).expanduser().resolve())
+        changes["checkpoints"] = str(local_path(changes["checkpoints"]))
     signals = listed(flags["signals"]) if "signals" in flags else None
     require(signals != [], "--signals is empty. Name some, or use `trace-jax train`.")
     settings = _pairs(
@@ -62,7 +63,7 @@ def _settings(kind: type[T], flags: Flags) -> T:
 
 def _out(flags: Flags) -> Path:
     require(flags.get("out"), "Say where to write, with --out=DIR.")
-    return Path(flags["out"]).expanduser().resolve()
+    return local_path(flags["out"])
 
 
 def _existing(path: str) -> RunFolder:
@@ -113,7 +114,7 @@ def report(flags: Flags, *folders: str) -> int:
         runs += ([] if given.exists else given.runs_inside()) or [_existing(str(given.path))]
     runs = list(dict.fromkeys(runs))
     for one, name in distinct_names(runs).items() if flags.get("tensorboard") else ():
-        write_tensorboard(one.path, Path(flags["tensorboard"]) / name)
+        write_tensorboard(one.path, local_path(flags["tensorboard"]) / name)
     if len(runs) == 1:
         require("out" not in flags, "One run's report goes into its own folder; leave out --out.")
         print(write_report(runs[0]))
@@ -179,12 +180,15 @@ def generate(flags: Flags) -> int:
     return OK
 
 
-def inspect(flags: Flags, file: str) -> int:
+def inspect(flags: Flags, *files: str) -> int:
     """Print, as JSON, what is read from a corpus or an episode file."""
-    document = read_document(file)
-    if published.holds_episodes(document):
+    data = DataConfig(corpus=",".join(files), **flags)
+    is_text = building.corpus_files(data.corpus) == [*files[:1]] and not is_parquet(
+        files[0], data.corpus_format
+    )
+    if is_text and published.holds_episodes(document := read_document(files[0])):
         facts = published.describe_episodes(published.episodes_of(document))
     else:
-        facts = describe_corpus(corpus_of(document))
+        facts = describe_corpus(building.build_sentences(data))
     print(json.dumps(facts, indent=1))
     return OK

@@ -8,6 +8,7 @@ from trace_analysis.findings.stages import parse_stages
 from trace_data.absynth.lexicon import SIZES as LEXICONS
 from trace_data.alchemy.encoding import ENCODINGS, SUPPORT_ORDERS
 from trace_data.alchemy.episodes import MAX_HOPS
+from trace_data.corpus_readers import FORMATS, TOKENS
 from trace_data.language import MAX_WORDS, OBJECTIVES
 from trace_experiments.schedule import Schedule
 from trace_jax.errors import require, unknown
@@ -34,7 +35,16 @@ class DataConfig(Settings):
     )
     data_seed: int = setting(0, "Seed of the generated data and of the splits.", least=0)
     corpus: str = setting(
-        "", "A text, JSON Lines, JSON or CoNLL-U file to use in place of ABSynth."
+        "",
+        "A file of text to use in place of ABSynth. Repeat the flag for several. Their names may "
+        "say train, dev or test, or you can, as in val=FILE.",
+    )
+    corpus_format: str = setting(
+        "", "The corpus's format, where its name and opening do not tell.", choices=("", *FORMATS)
+    )
+    text_column: str = setting("", "The corpus's column or key that holds the text.")
+    tokens: str = setting(
+        "", "What a token of the corpus is; by default a word.", choices=("", *TOKENS)
     )
     objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
     sentences: int = setting(25_000, "ABSynth sentences to generate.", least=10, below=10**7)
@@ -75,6 +85,9 @@ class RunConfig(Settings):
         "", "A folder of your own checkpoints to replay; nothing is trained."
     )
     subtree: str = setting("", "Where in those the parameters are, if that is ambiguous.")
+    step_pattern: str = setting(
+        "", r"Where in their names the step is, as the group of a regular expression: 'ckpt_(\d+)'."
+    )
 
 
 def listed(text: str) -> list[str]:

@@ -63,8 +63,11 @@ _HOSTS = [
     Flag("host_index", 0, "Which this one is, from 0."),
 ]
 _CONFIG = flags_of(list(FIELDS.values()))
-_REPLAYED = flags_of([FIELDS[name] for name in ("model", "checkpoints", "subtree")])
+_REPLAYED = flags_of([FIELDS[name] for name in ("model", "checkpoints", "subtree", "step_pattern")])
 _TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
+_READING = flags_of([FIELDS[name] for name in ("corpus_format", "text_column", "tokens")])
+# Given again, these name one more file. Any other flag replaces its earlier value.
+_FILE_LISTS = ("corpus", "episodes")
 COMMANDS = {
     "run": Command(commands.run, "", [*_WHERE, *_SIGNALS, *_CONFIG]),
     "train": Command(commands.train, "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
@@ -99,7 +102,7 @@ COMMANDS = {
         "",
         [*_WHERE, *flags_of([*dataclasses.fields(SECTIONS["data"]), FIELDS["seed"]])],
     ),
-    "inspect": Command(commands.inspect, "FILE", []),
+    "inspect": Command(commands.inspect, "FILE...", _READING),
 }
 
 
@@ -117,7 +120,7 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             bool: absl_flags.DEFINE_boolean,
             list: absl_flags.DEFINE_multi_string,
         }
-        kinds.get(type(flag.like), absl_flags.DEFINE_string)(
+        kinds.get(list if flag.name in _FILE_LISTS else type(flag.like), absl_flags.DEFINE_string)(
             flag.name, None, flag.description, flag_values=values
         )
     try:
@@ -139,8 +142,9 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         len(arguments) > wanted and not command.arguments.endswith("...")
     ):
         raise TraceError(f"Usage: {usage(name)}. It got the arguments {arguments}.")
-    given = [flag for flag in command.flags if values[flag.name].present]
-    return {
-        flag.name: parse_like(flag.like, f"--{flag.name}", values[flag.name].value)
-        for flag in given
-    }, arguments
+    given = {}
+    for flag in (flag for flag in command.flags if values[flag.name].present):
+        value = values[flag.name].value
+        value = ",".join(dict.fromkeys(value)) if flag.name in _FILE_LISTS else value
+        given[flag.name] = parse_like(flag.like, f"--{flag.name}", value)
+    return given, arguments

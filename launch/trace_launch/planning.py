@@ -16,10 +16,10 @@ from trace_data import Task
 from trace_experiments.claiming import check_record
 from trace_experiments.experiment import (
     Experiment,
-    checked_study,
     epoch_steps,
     remembered_settings,
     select_for_training,
+    study_of,
 )
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
@@ -122,8 +122,10 @@ def plan(
         registry.find(name)
     task = _task(folder, config, request, build_task)
     model, run = building.build_model(config, task), config.run
-    checkpoints = open_for(model, run.checkpoints, run.subtree) if run.checkpoints else None
-    study, caveats = checked_study(model, task, config.schedule.seed, checkpoints)
+    checkpoints = None
+    if run.checkpoints:
+        checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, run.subtree, run.step_pattern)
+    study, caveats = study_of(model, task, config.schedule.seed, checkpoints)
     config = _with_length(config, epoch_steps(study, config.schedule))
     optimiser, thresholds = None, parse_stages(run.stages)
     if trains and checkpoints is None:

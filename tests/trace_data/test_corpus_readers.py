@@ -1,6 +1,8 @@
+import bz2
 import dataclasses
 import gzip
 import json
+import lzma
 import os
 import random
 import unicodedata
@@ -42,6 +44,10 @@ SAMPLES = {
     + "\n"
     + row(1, "#", "SYM")
     + "\n",
+    ".csv": 'id,text\n1,the café opens\n2,"a dog, barking"\n',
+    ".tsv": 'text\tid\nthe café opens\t1\n"a dog\t2\n',
+    ".conll": "the DET O\ncafé NOUN B-LOC\n\na DET O\n",
+    ".conllup": "# global.columns = FORM UPOS\nthe\tDET\ncafé\tNOUN\n",
     ".json": json.dumps([PUBLISHED], indent=1, ensure_ascii=False),
 }
 SAVED_AS = {
@@ -55,6 +61,8 @@ SAVED_AS = {
     "spaces": lambda text: text.replace(" ", "   ").replace("\n", " \n").encode(),
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bz2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
 }
 
 
@@ -66,7 +74,7 @@ def saved(tmp_path, name, content):
 @pytest.mark.parametrize("suffix", SAMPLES)
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_files_as_people_save_them(tmp_path, suffix, way):
-    name = f"mon été 2{suffix.upper()}{'.GZ' * (way == 'gzip')}"
+    name = f"mon été 2{suffix.upper()}" + {"gzip": ".GZ", "bz2": ".bz2", "xz": ".XZ"}.get(way, "")
     clean = read_corpus(saved(tmp_path, f"clean{suffix}", SAMPLES[suffix]))
     assert "café" in clean[0].tokens
     assert read_corpus(saved(tmp_path, name, SAVED_AS[way](SAMPLES[suffix]))) == clean
@@ -139,7 +147,9 @@ def test_any_words_survive_json_lines_and_text(tmp_path, seed):
         ("a.txt", " \n", "line 1: the file is empty"),
         ("a.txt", b"a\n\x00\x01\x02" + b"x" * 50, "line 2: control character"),
         ("a.txt", "x\n" + "y" * (files.MAX_LINE + 1), "line 2: the line is over"),
-        ("a.txt.gz", gzip.compress(b"some words")[:-6], "gzip data is damaged"),
+        ("a.txt.gz", gzip.compress(b"some words")[:-6], "compressed data is damaged"),
+        ("a.txt.bz2", bz2.compress(b"some words")[:-6], "compressed data is damaged"),
+        ("a.txt.xz", lzma.compress(b"some words")[:-6], "compressed data is damaged"),
         (
             "a.jsonl",
             '{"tokens": ["a"]}\n{"tokens": ["a"], "pos": ["X", "Y"]}',
@@ -166,10 +176,11 @@ def test_refusals_name_the_file_the_line_and_the_cause(tmp_path, name, content, 
     assert message in str(refusal.value)
 
 
-def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch, library):
     monkeypatch.setattr(files, "MAX_BYTES", 2**20)
     with pytest.raises(DataError, match="over 1 MiB"):
-        read_corpus(saved(tmp_path, "a.txt.gz", gzip.compress(b"a b\n" * 2**19)))
+        read_corpus(saved(tmp_path, "a.txt", library.compress(b"a b\n" * 2**19)))
 
 
 ODD_VALUES = [

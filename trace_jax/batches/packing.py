@@ -28,7 +28,7 @@ class Examples(Protocol):
     """The part of `trace_data.Split` that batching reads."""
 
     @property
-    def inputs(self) -> np.ndarray: ...
+    def inputs(self) -> Any: ...
     @property
     def targets(self) -> np.ndarray: ...
     @property
@@ -56,8 +56,9 @@ class Batch(NamedTuple):
     and mask anything computed from the hidden states by `real`.
 
     Attributes:
-        inputs: What the model's `apply` reads: the inputs of B examples, [B, ...]. The built-in
-            transformer instead gets a record of arrays with several examples packed into each row.
+        inputs: What the model's `apply` reads: the inputs of B examples, [B, ...], or a dict or
+            tuple of such. The built-in transformer instead gets a record of arrays with several
+            examples packed into each row.
         targets: What the model's criterion compares with its outputs.
         weights: Each prediction's weight in the loss: [B, T] with one at each position, [B] with
             one for each example, or flat where examples are packed. It is 0 for padding.
@@ -86,13 +87,13 @@ class Batch(NamedTuple):
 
 class Plan(NamedTuple):
     cells: np.ndarray  # [..., M, R, L], -1 for padding
-    sources: np.ndarray  # [..., M, R, L], the cell whose token is shown: `cells`, reshuffled
+    sources: np.ndarray  # [..., M, R, L], the cell whose token is shown, even a padding token
     segments: np.ndarray  # [..., M, R, L]
     readout: np.ndarray  # [..., M, S], flat positions in the chunk, -1 for padding
 
 
 class Table(NamedTuple):
-    """Examples flattened to one entry for each cell."""
+    """Examples flattened to one entry for each cell. An input without positions stays whole."""
 
     inputs: Any
     targets: Any
@@ -120,6 +121,9 @@ class Layout:
     per_position: bool
     row_length: int
     exchangeable: tuple[int, int]
+    width: int  # T
+    # Units count through an example's real cells first, and this gives the cell for each count.
+    order: np.ndarray | None
 
     def __len__(self) -> int:
         return len(self.units.length)
@@ -130,10 +134,19 @@ class Layout:
     def gather(self, table: Table, plan: Plan) -> Batch:
         """The batch for one chunk of a plan. `table` is `self.table`, perhaps on a device."""
         real, cells = plan.cells >= 0, plan.cells.clip(0)
-        inputs = table.inputs[plan.sources.clip(0)]
+        # An unused row shows the first example. A row of nothing but padding could give NaN.
+        spare = 0 if self.packed else np.arange(self.row_length)
+        sources = (plan.sources >= 0) * (plan.sources - spare) + spare
+
+        def shown(leaf: Any) -> Any:
+            if len(leaf) != len(table.weights):
+                return leaf[sources[:, 0] // self.width]
+            return leaf[sources] if self.per_position else leaf[sources[:, 0]]
+
+        inputs = jax.tree.map(shown, table.inputs)
         if not self.packed:
-            batch = Batch(inputs, table.targets[cells], table.weights[cells] * real, real)
-            return batch if self.per_position else Batch(*(part[:, 0] for part in batch))
+            rest = table.targets[cells], table.weights[cells] * real, real
+            return Batch(inputs, *(part if self.per_position else part[:, 0] for part in rest))
         readout = plan.readout.clip(0)
         scored = cells.reshape(-1)[readout]
         packed = Packed(
@@ -146,6 +159,15 @@ class Layout:
         weights = table.weights[scored] * (plan.readout >= 0)
         return Batch(packed, table.targets[scored], weights, real.reshape(-1))
 
+    def inputs_at(self, cells: np.ndarray) -> dict[str, np.ndarray]:
+        """[cells, features] for each input by name; that of its example if it has no positions."""
+        return {
+            name: leaf[
+                cells if len(leaf) == len(self.table.weights) else cells // self.width
+            ].reshape(len(cells), -1)
+            for name, leaf in trees.named_leaves(self.table.inputs).items()
+        }
+
     def output_cells(self, plan: Plan) -> np.ndarray:
         """The cell behind each output of a plan with M chunks, flattened; -1 for padding."""
         cells = plan.cells.reshape(len(plan.cells), -1)
@@ -154,40 +176,84 @@ class Layout:
         return cells.reshape(-1)
 
 
-def make_layout(examples: Examples, *, packed: bool, share: bool = True) -> Layout:
-    """With `share`, an example's branches sit behind one copy of its trunk; else one each."""
-    per_position = examples.weights.ndim == 2
-    branches = examples.branches.reshape(len(examples.weights), -1)
-    lead = examples.weights.ndim
+def _scoreable(targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """With a real target in place of a marker, such as -100 or NaN, that has no weight.
 
-    def flat(array: np.ndarray) -> np.ndarray:
-        return array.reshape(branches.size, *array.shape[lead:])
+    A criterion would make NaN of it, and a weight of 0 does not keep NaN out of a gradient.
+    """
+    scored = targets[weights > 0]
+    if targets.dtype.kind == "f":
+        marks = ~np.isfinite(targets)
+    else:
+        marks = (targets < scored.min(initial=0)) | (targets > scored.max())
+    marks = marks.reshape(len(targets), -1).any(1) & (weights == 0)
+    return np.where(marks.reshape(-1, *[1] * scored[0].ndim), scored[0], targets)
 
+
+def _units(branches: np.ndarray, *, apart: bool, whole: bool) -> tuple[Units, np.ndarray]:
+    """And each cell's position, for `branches` [N, T] whose padding is all at the end.
+
+    `apart` makes a unit of each branch. Else a unit is an example, and if `whole` its padding too.
+    """
     width = branches.shape[1]
     index = np.arange(width, dtype=np.int32)
     trunk = (branches == 0).sum(1)
     opens = (branches > 0) & (np.diff(branches, axis=1, prepend=0) != 0)
     opened_at = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
     positions = np.where(branches > 0, trunk[:, None] + index - opened_at, index).astype(np.int32)
-    if (share and packed) or not opens.any():
+    if not apart:
         origin = np.arange(len(branches)) * width
-        units = Units(origin, np.zeros_like(origin), origin, (branches >= 0).sum(1))
-    else:
-        example, start = np.nonzero(opens)
-        closes = (branches > 0) & (np.diff(branches, axis=1, append=-1) != 0)
-        length = positions[closes] + 1
-        units = Units(example * width, trunk[example], example * width + start, length)
-    longest = int(units.length.max())
-    unpacked_length = longest if opens.any() else width
-    row_length = max(longest, MIN_PACKED_LENGTH) if packed else unpacked_length
+        length = np.full(len(branches), width) if whole else (branches >= 0).sum(1)
+        return Units(origin, np.zeros_like(origin), origin, length), positions
+    example, start = np.nonzero(opens)
+    closes = (branches > 0) & (np.diff(branches, axis=1, append=-1) != 0)
+    units = Units(example * width, trunk[example], example * width + start, positions[closes] + 1)
+    return units, positions
+
+
+def make_layout(examples: Examples, *, packed: bool, share: bool = True) -> Layout:
+    """With `share`, an example's branches sit behind one copy of its trunk; else one each.
+
+    A model that is not `packed` sees each example as it was given, with its own padding.
+    """
+    shape = examples.weights.shape
+    branches = examples.branches.reshape(shape[0], -1)
+    width, padding = branches.shape[1], branches.reshape(-1) < 0
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        by_cell = array.shape[: len(shape)] == shape
+        return array.reshape(branches.size, *array.shape[len(shape) :]) if by_cell else array
+
+    def readable(leaf: np.ndarray) -> np.ndarray:
+        if leaf.dtype.kind != "f" or len(leaf) != len(padding) or not padding.any():
+            return leaf
+        return np.where(np.isnan(leaf) & padding.reshape(-1, *[1] * (leaf.ndim - 1)), 0, leaf)
+
+    apart = bool(branches.max() > 0) and not (share and packed)
+    whole, order = not packed and not apart, None
+    if not whole and np.any((branches[:, :-1] < 0) & (branches[:, 1:] >= 0)):
+        columns = np.argsort(branches < 0, axis=1, kind="stable")
+        order = (columns + width * np.arange(shape[0])[:, None]).reshape(-1)
+    ordered = branches if order is None else branches.reshape(-1)[order].reshape(branches.shape)
+    units, positions = _units(ordered, apart=apart, whole=whole)
+    positions = positions.reshape(-1)
+    if order is not None:
+        positions = positions[np.argsort(order)]
+    elif whole:
+        positions = (np.cumsum(branches >= 0, axis=1, dtype=np.int32) - 1).reshape(-1)
+    longest, weights = int(units.length.max()), flat(examples.weights).astype(np.float32)
     table = Table(
-        flat(examples.inputs),
-        flat(examples.targets),
-        flat(examples.weights).astype(np.float32),
-        positions.reshape(-1),
+        jax.tree.map(lambda leaf: readable(flat(leaf)), examples.inputs),
+        _scoreable(flat(examples.targets), weights),
+        weights,
+        positions,
         branches.reshape(-1),
     )
-    return Layout(table, units, packed, per_position, row_length, examples.exchangeable)
+    row_length = max(longest, MIN_PACKED_LENGTH) if packed else longest
+    per_position = len(shape) == 2
+    return Layout(
+        table, units, packed, per_position, row_length, examples.exchangeable, width, order
+    )
 
 
 def _best_fit(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
@@ -205,8 +271,8 @@ def _best_fit(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, offsets
 
 
-def place(layout: Layout, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cells and segments [K, rows, L] for the units `chosen` [K, B], where -1 is no unit."""
+def place(layout: Layout, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A plan's cells, sources and segments [K, rows, L] for the units `chosen` [K, B], or -1."""
     units = layout.units
     lengths = np.where(chosen >= 0, units.length[chosen], 0)
     if layout.packed:
@@ -219,9 +285,13 @@ def place(layout: Layout, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     cells = np.full((len(chosen), rows.max() + 1, layout.row_length), -1, np.int32)
     segments = cells.copy()
     where = batch, rows[batch, item], offsets[batch, item] + index
-    cells[where] = index + np.where(index < trunk, units.origin[unit], units.start[unit] - trunk)
+    counted = index + np.where(index < trunk, units.origin[unit], units.start[unit] - trunk)
+    cells[where] = counted if layout.order is None else layout.order[counted]
     segments[where] = item
-    return cells, segments
+    if layout.packed:
+        return cells, cells, segments
+    padding = layout.table.branches[cells] < 0
+    return np.where(padding, -1, cells), cells, np.where(padding, -1, segments)
 
 
 def into_chunks(rows: np.ndarray, chunks: int, chunk_rows: int) -> np.ndarray:
@@ -252,17 +322,15 @@ def _stacked(
     layout: Layout, chosen: np.ndarray, chunk_tokens: int | None
 ) -> tuple[list[Batch], Plan]:
     """For each row of the units `chosen` [K, B], a stack of M batches; and one plan [K, M, ...]."""
-    cells, segments = place(layout, chosen)
-    rows = cells.shape[1]
+    placed = place(layout, chosen)
+    rows = placed[0].shape[1]
     most = rows if chunk_tokens is None else layout.chunk_rows(chunk_tokens)
     count, chunk_rows = split_evenly(rows, most)
     # Best fit puts sequences of like length in neighbouring rows. Dealing the rows out like cards,
     # one to each chunk in turn, gives the chunks about the same number of scored cells.
-    cells, segments = (
-        into_chunks(part, chunk_rows, count).swapaxes(1, 2) for part in (cells, segments)
-    )
+    cells, sources, segments = (into_chunks(p, chunk_rows, count).swapaxes(1, 2) for p in placed)
     scored = scored_mask(layout, cells)
-    plan = Plan(cells, cells, segments, readout_of(scored, max(1, scored.sum(-1).max())))
+    plan = Plan(cells, sources, segments, readout_of(scored, max(1, scored.sum(-1).max())))
     stacks = [
         trees.stack([layout.gather(layout.table, Plan(*parts)) for parts in zip(*one, strict=True)])
         for one in zip(*plan, strict=True)

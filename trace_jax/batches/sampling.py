@@ -41,7 +41,7 @@ def capacities(layout: Layout, batch_size: int) -> tuple[Capacity, Capacity]:
     # Packing saves rows only where lengths differ, so long uniform examples need few draws.
     draws = _SIMULATED_BATCHES if np.ptp(layout.units.length) else 8
     chosen = np.random.default_rng(0).integers(len(layout), size=(draws, batch_size))
-    cells, _ = packing.place(layout, chosen)
+    cells, _, _ = packing.place(layout, chosen)
     spare = int(np.ptp(layout.units.length) > 0)
     chunks, rows = packing.split_evenly(min(batch_size, cells.shape[1] + spare), most)
     scored = packing.scored_mask(layout, packing.into_chunks(cells, chunks, rows)).sum(-1).max(-1)
@@ -66,13 +66,13 @@ def plan_steps(
 ) -> tuple[Plan, np.ndarray]:
     """Plans for K `steps`, stacked, and whether each step fits `capacity` [K]."""
     chosen = np.stack([units_at(layout, batch_size, seed, step) for step in steps])
-    cells, segments = packing.place(layout, chosen)
-    sources = cells
+    cells, sources, segments = packing.place(layout, chosen)
     if layout.exchangeable[0]:
-        sources = np.stack(
-            [_reshuffled(layout, cells[k], segments[k], [seed, s, 1]) for k, s in enumerate(steps)]
-        )
-    fits = (cells[:, capacity.chunks * capacity.rows :] < 0).all((1, 2))
+        moved = [
+            _reshuffled(layout, cells[k], segments[k], [seed, s, 1]) for k, s in enumerate(steps)
+        ]
+        sources = np.where(cells >= 0, moved, sources)
+    fits = (sources[:, capacity.chunks * capacity.rows :] < 0).all((1, 2))
     cells, sources, segments = (
         packing.into_chunks(part, capacity.chunks, capacity.rows)
         for part in (cells, sources, segments)

@@ -8,20 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.errors import require, unknown
+from trace_jax.errors import TraceError, require, unknown
 from trace_jax.models.model import Variables
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, by_parts, name_parts
 
 Parts = tuple[str, ...]
-
-
-def _parts(name: str) -> Parts:
-    parts = tuple(part for part in name.replace(".", "/").split("/") if part)
-    return parts[:-1] if parts[-1:] == ("value",) else parts  # NNX wraps each array in `value`
-
-
-def _by_parts(tree: Tree) -> dict[Parts, Any]:
-    return {_parts(name): leaf for name, leaf in trees.named_leaves(tree).items()}
 
 
 def _listed(names: Iterable[Parts | str]) -> str:
@@ -38,9 +29,9 @@ def widened(leaf: Any) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def _roots(saved: Mapping[Parts, Any], params: Tree) -> list[Parts]:
+def roots_of(saved: Mapping[Parts, Any], params: Tree) -> list[Parts]:
     """The places under which the most parameters are found."""
-    wanted, hits = set(_by_parts(params)), dict[Parts, int]()
+    wanted, hits = set(by_parts(params)), dict[Parts, int]()
     for name in saved:
         for cut in range(len(name) + 1):
             if name[cut:] in wanted:
@@ -49,11 +40,11 @@ def _roots(saved: Mapping[Parts, Any], params: Tree) -> list[Parts]:
 
 
 def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Parts:
-    roots = _roots({n: v for n, v in saved.items() if n[: len(subtree)] == subtree}, params)
+    roots = roots_of({n: v for n, v in saved.items() if n[: len(subtree)] == subtree}, params)
     require(
         roots,
         f"it holds none of the model's parameters. It has {_listed(saved)}; the model has "
-        f"{_listed(_by_parts(params))}. Give the model that saved it (--model), or the subtree.",
+        f"{_listed(by_parts(params))}. Give the model that saved it (--model), or the subtree.",
     )
     weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
     named = [root for root in weights if root[-1:] == ("params",)]
@@ -62,6 +53,10 @@ def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Pa
         len(roots) == 1, f"it holds the parameters at {_listed(roots)}. Name one as the subtree."
     )
     return roots[0]
+
+
+def _kind(dtype: Any) -> list[bool]:
+    return [jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.complexfloating)]
 
 
 def _as_variables(tree: Tree, subtree: Parts) -> Variables:
@@ -80,12 +75,12 @@ def _as_variables(tree: Tree, subtree: Parts) -> Variables:
 def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variables:
     """The saved arrays in the structure of `like`, or a refusal that names the leaves at fault."""
     if like is None:
-        return jax.tree.map(widened, _as_variables(tree, _parts(subtree)))
-    saved = _by_parts(tree)
-    root = _params_root(saved, like["params"], _parts(subtree))
+        return jax.tree.map(widened, _as_variables(tree, name_parts(subtree)))
+    saved = by_parts(tree)
+    root = _params_root(saved, like["params"], name_parts(subtree))
     found, used, missing, misshapen = {}, set(), [], []
     for name, leaf in trees.named_leaves(like).items():
-        collection, inner = _parts(name)[:1], _parts(name)[1:]
+        collection, inner = name_parts(name)[:1], name_parts(name)[1:]
         beside = [root[:cut] + collection + inner for cut in range(len(root), -1, -1)]
         places = [root + inner] if collection == ("params",) else [*beside, root + inner]
         if (place := next((place for place in places if place in saved), None)) is None:
@@ -93,9 +88,7 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
             continue
         used.add(place)
         array = found[name] = widened(saved[place])
-        if array.shape != leaf.shape or (array.dtype.kind == "f") != jnp.issubdtype(
-            leaf.dtype, jnp.floating
-        ):
+        if array.shape != leaf.shape or _kind(array.dtype) != _kind(leaf.dtype):
             misshapen.append(
                 f"{name} ({array.dtype}{list(array.shape)}, not {leaf.dtype}{list(leaf.shape)})"
             )
@@ -114,16 +107,11 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
     return trees.with_leaves(like, found)
 
 
-def find_second_moment(tree: Tree, params: Tree) -> tuple[Tree, int | None] | None:
-    """Adam's running mean of squared gradients, under optax's name or ours, if it was saved.
-
-    With it comes the count of updates that lies beside it, if one does.
-    """
-    saved, names = _by_parts(tree), trees.named_leaves(params)
-    roots = [root for root in _roots(saved, params) if {"nu", "second_moment"} & set(root)]
-    if len(roots) != 1:
-        return None
-    (root,) = roots
-    moment = trees.with_leaves(params, {n: widened(saved[root + _parts(n)]) for n in names})
-    beside = [(*root[:cut], "count") for cut, part in enumerate(root) if part == "nu"]
-    return moment, next((int(saved[place]) for place in beside if place in saved), None)
+def rearranged(variables: Variables, like: Variables) -> Variables:
+    """Variables that were read without `like`, in its structure if they hold all its leaves."""
+    if jax.tree.structure(variables) == jax.tree.structure(like):
+        return variables
+    try:
+        return find_variables(variables, like, "")
+    except TraceError:  # the model may read them all the same, and the preflight will tell
+        return variables

@@ -2,33 +2,21 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
 
+from trace_jax import trees
 from trace_jax.checkpoints import files
-from trace_jax.checkpoints.matching import find_second_moment, find_variables
-from trace_jax.errors import TraceError, require
+from trace_jax.checkpoints.matching import find_variables, rearranged, widened
+from trace_jax.checkpoints.steps import find_steps
+from trace_jax.errors import TraceError, require, whole
 from trace_jax.models.model import Model, Variables
-from trace_jax.trees import Tree
-
-BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # the defaults of Adam
-
-
-class AdamState(NamedTuple):
-    second_moment: Tree
-    learning_rate: float = float("nan")  # of the last update, where it is known
-    updates: int | None = None  # in the moment, which under accumulation is not the step
-
-
-def adam_in(optimiser_state: Any, params: Tree) -> AdamState | None:
-    """Adam's part of any tree that holds an optimiser's state, if it has one."""
-    if optimiser_state is None or isinstance(optimiser_state, AdamState):
-        return optimiser_state
-    found = find_second_moment(optimiser_state, params)
-    return None if found is None else AdamState(found[0], updates=found[1])
+from trace_jax.paths import local_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +54,21 @@ class SavedTrajectory(Trajectory):
 
 
 def open_checkpoints(
-    folder: str | Path, *, like: Variables | None = None, subtree: str = ""
+    folder: str | Path, *, like: Variables | None = None, subtree: str = "", step_pattern: str = ""
 ) -> Trajectory:
-    """Open step-numbered orbax checkpoints, or safetensors or npz files, read-only.
+    r"""Open a folder of orbax checkpoints, or of safetensors, npz or msgpack files, read-only.
+
+    A step is what a name calls the step, or else the one number in which the names differ, or else
+    the `step` that the checkpoint holds. A name with two readings is refused, and a checkpoint with
+    none is left out with a warning.
 
     Args:
-        folder: holds entries such as `100/`, `step_100/` or `model_100.safetensors`.
+        folder: holds entries such as `100/`, `step_1k/` or `model_100.safetensors`.
         like: the model's variables, or their shapes. They are then found wherever they lie in a
             checkpoint, and any difference is refused.
         subtree: where to look, such as `state/ema_params`, if a checkpoint holds several copies.
+        step_pattern: a regular expression whose one group is the step, such as `-(\d+)_`. Entries
+            that it does not fit are left out.
 
     Example:
         >>> import os, numpy as np, trace_jax
@@ -88,8 +82,24 @@ def open_checkpoints(
         like is None or (isinstance(like, Mapping) and "params" in like),
         "`like` must be a dict with the key 'params'. Pass {'params': your_parameters}.",
     )
-    folder = Path(folder).expanduser().resolve()
-    return open_paths(folder, files.list_steps(folder), like, subtree)
+    return _open(folder, like, subtree, step_pattern, warnings.warn)
+
+
+def _open(
+    folder: str | Path,
+    like: Variables | None,
+    subtree: str,
+    pattern: str,
+    warn: Callable[[str], None],
+) -> Trajectory:
+    folder = local_path(folder)
+    paths, left_out = find_steps(folder, pattern)
+    if left_out:
+        warn(
+            f"Left out {', '.join(path.name for path in left_out)} in {folder}: no step is named "
+            "or recorded. To replay such a checkpoint, put its step in its name, as in step_100."
+        )
+    return open_paths(folder, paths, like, subtree)
 
 
 def open_paths(
@@ -119,15 +129,56 @@ def open_paths(
     )
 
 
+def load_sound(trajectory: Trajectory, step: int) -> Variables:
+    """Raises `DamagedCheckpoint` if it is gone, or if the training had diverged by then."""
+    try:
+        variables = jax.device_get(trajectory.load(step))
+    except FileNotFoundError as error:
+        raise files.DamagedCheckpoint(f"Checkpoint {step} cannot be read: {error}") from error
+    params = variables.get("params") if isinstance(variables, Mapping) else None
+    for name, leaf in trees.named_leaves(params).items():
+        # Minus infinity is at home in a mask.
+        if np.any(np.isnan(leaf) | (leaf == np.inf)):
+            raise files.DamagedCheckpoint(
+                f"Checkpoint {step} is not measured: params/{name} holds NaN or infinity, as after "
+                "a training has diverged"
+            )
+    return variables
+
+
 def last_sound(trajectory: Trajectory) -> Variables:
-    """The last checkpoint that can be read."""
+    """The last checkpoint that can be measured."""
     require(len(trajectory.steps), "The trajectory has no steps.")
     for step in trajectory.steps[:0:-1]:
         with contextlib.suppress(files.DamagedCheckpoint):  # replay names it
-            return trajectory.load(step)
-    return trajectory.load(trajectory.steps[0])
+            return load_sound(trajectory, step)
+    return load_sound(trajectory, trajectory.steps[0])
 
 
-def open_for(model: Model, folder: str | Path, subtree: str = "") -> Trajectory:
-    like = model.init and jax.eval_shape(model.init, jax.random.key(0))
-    return open_checkpoints(folder, like=like, subtree=subtree)
+def shapes_of(model: Model) -> Variables | None:
+    return model.init and jax.eval_shape(model.init, jax.random.key(0))
+
+
+def as_measured(variables: Variables, like: Variables | None) -> Variables:
+    """On the host, in at least float32, and matched by name to the model's own variables."""
+    variables = jax.tree.map(widened, variables)
+    is_matchable = like is not None and isinstance(variables, Mapping) and "params" in variables
+    return rearranged(variables, like) if is_matchable else variables  # type: ignore[arg-type]
+
+
+def open_for(
+    model: Model,
+    checkpoints: Trajectory | str | Path,
+    warn: Callable[[str], None],
+    subtree: str = "",
+    step_pattern: str = "",
+) -> Trajectory:
+    """A user's checkpoints by rising step, as the model reads them."""
+    like = shapes_of(model)
+    if not isinstance(checkpoints, Trajectory):
+        return _open(checkpoints, like, subtree, step_pattern, warn)
+    steps = sorted(whole("A step", step) for step in checkpoints.steps)
+    require(len(set(steps)) == len(steps), "The trajectory has a step twice. Give each once.")
+    return dataclasses.replace(
+        checkpoints, steps=steps, load=lambda step: as_measured(checkpoints.load(step), like)
+    )

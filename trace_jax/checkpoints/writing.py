@@ -11,6 +11,7 @@ import jax
 from trace_jax import trees
 from trace_jax.checkpoints import files
 from trace_jax.checkpoints.library import leaving_logging_alone, ocp
+from trace_jax.checkpoints.steps import numbered_folders
 from trace_jax.trees import Tree
 
 
@@ -69,4 +70,4 @@ class StepWriter:
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
     def steps(self) -> list[int]:
-        return list(files.list_steps(self.folder))
+        return list(numbered_folders(self.folder))

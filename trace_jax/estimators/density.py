@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from trace_jax.estimators import Estimate, Matvec, full_precision
+from trace_jax.estimators import Estimate, Matvec, full_precision, norm, unit_of
 
 
 class Quadrature(NamedTuple):
@@ -28,13 +28,13 @@ def quadrature(
     def step(carry: Any, _: None) -> Any:
         vector, previous, coupling = carry
         w = matvec(vector)
-        scale, diagonal = jnp.linalg.norm(w), vector @ w
+        scale, diagonal = norm(w), vector @ w
         w = w - diagonal * vector - coupling * previous
-        norm = jnp.linalg.norm(w)
+        length = norm(w)
         # Once the sequence closes the rule is exact, and the remaining nodes get no weight.
-        closed = norm <= 32 * jnp.finfo(w.dtype).eps * scale
-        norm = jnp.where(closed, 0, norm)
-        return (jnp.where(closed, 0, w / norm), vector, norm), (diagonal, norm)
+        closed = length <= 32 * jnp.finfo(w.dtype).eps * scale
+        length = jnp.where(closed, 0, length)
+        return (jnp.where(closed, 0, w / length), vector, length), (diagonal, length)
 
     def rule(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         start = jax.random.rademacher(key, like.shape, like.dtype) / like.size**0.5
@@ -45,8 +45,8 @@ def quadrature(
         def gauss(order: jax.Array) -> tuple[jax.Array, jax.Array]:
             links = jnp.where(jnp.arange(1, steps) < order, beside[:-1], 0)
             matrix = jnp.diag(diagonal) + jnp.diag(links, 1) + jnp.diag(links, -1)
-            nodes, vectors = jnp.linalg.eigh(matrix)
-            return nodes, vectors[0] ** 2
+            nodes, vectors = jnp.linalg.eigh(matrix / unit_of(matrix))
+            return nodes * unit_of(matrix), vectors[0] ** 2
 
         # The many eigenvalues near zero share one heavy node, whose position swings from one order
         # of the rule to the next. Averaging over the last orders steadies it.
@@ -69,7 +69,7 @@ def _jackknife(pooled: jax.Array, left_out: jax.Array) -> Estimate:
 
 def spectrum_summary(rule: Quadrature) -> tuple[Estimate, Estimate]:
     """The effective rank of all eigenvalues, and the negative ones' share of the magnitude."""
-    size = jnp.abs(rule.nodes)
+    size = jnp.abs(rule.nodes) / unit_of(rule.nodes)
     terms = jnp.stack([size, jax.scipy.special.xlogy(size, size), size * (rule.nodes < 0)])
     moments = jnp.sum(terms * rule.weights, axis=-1)  # [3, Z]
     left_out = (moments.sum(1, keepdims=True) - moments) / (moments.shape[1] - 1)

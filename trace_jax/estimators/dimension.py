@@ -7,17 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.estimators import as_points, full_precision
-from trace_jax.estimators.neighbours import first_occurrences, neighbour_distances
+from trace_jax.estimators import as_points, centred_on_bulk, full_precision, unit_of
+from trace_jax.estimators.neighbours import first_occurrences, neighbour_distances, without_twins
 from trace_jax.estimators.sampling import Sampled, from_influences
+
+# Each tie adds a point and nothing to the sum of ratios, so this share bounds their bias.
+_MOST_TIES = 0.1
+UNDEFINED = "too few distinct points, or their distances tie, as on a grid or after heavy rounding"
 
 
 class Dimension(NamedTuple):
-    """`value` is NaN with too few distinct points, or where all neighbours are equally far."""
+    """`value` is NaN with too few distinct points, or where their distances often tie."""
 
     value: jax.Array
     stderr: jax.Array
-    duplicates: jax.Array  # rows left out because they repeat another
+    duplicates: jax.Array  # rows left out because they repeat another, up to rounding
 
 
 class _Ratios(NamedTuple):
@@ -27,15 +31,48 @@ class _Ratios(NamedTuple):
     counts: jax.Array  # [N, R], which of those count
     nearest: jax.Array  # [N], r_1
     duplicates: jax.Array
+    defined: jax.Array  # [R]
+
+
+class _Search(NamedTuple):
+    distinct: jax.Array  # [N]
+    distances: jax.Array  # [N, k]
+    again: jax.Array
+
+
+def _among_distinct(points: jax.Array, rounding: jax.Array, k: int) -> _Search:
+    """Two sums of the same terms differ by rounding, and would pass for very near neighbours.
+
+    Such twins are within a few dozen `rounding` [N] errors, and also far nearer than is usual.
+    """
+    spread = jnp.sqrt(jnp.mean(jnp.sum(centred_on_bulk(points) ** 2, axis=1)))
+
+    def search(last: _Search) -> _Search:
+        distances = neighbour_distances(points, last.distinct, k)
+        usual = jnp.mean(distances[:, 1], where=last.distinct & jnp.isfinite(distances[:, 1]))
+        far_nearer = jnp.maximum(1e-3 * usual, 4 * jnp.finfo(points.dtype).eps * spread)
+        within = jnp.minimum(64 * rounding, far_nearer)
+        suspects = last.distinct & (distances[:, 0] <= within)
+        distinct = without_twins(points, last.distinct, suspects, within)
+        return _Search(distinct, distances, jnp.any(distinct != last.distinct))
+
+    start = first_occurrences(points), jnp.zeros((len(points), k), points.dtype), jnp.array(True)
+    return jax.lax.while_loop(lambda last: last.again, search, _Search(*start))
 
 
 def _log_ratios(points: jax.Array, ranks: tuple[int, ...]) -> _Ratios:
-    distinct = first_occurrences(points)
-    distances = neighbour_distances(points, distinct, 2 * max(ranks))
-    near = np.array(ranks)
-    logs = jnp.log(distances[:, 2 * near - 1] / distances[:, near - 1])
+    points = points / (2 * unit_of(points - points[0]))
+    # A constant feature is the same for every point, so its rounding moves no distance.
+    varying = jnp.where(jnp.any(points != points[0], axis=0), points, 0)
+    rounding = jnp.finfo(points.dtype).eps * jnp.linalg.norm(varying, axis=1)
+    distinct, distances, _ = _among_distinct(points, rounding, 2 * max(ranks))
+    near, far = distances[:, np.array(ranks) - 1], distances[:, 2 * np.array(ranks) - 1]
+    logs = jnp.log(far / near)
     counts = distinct[:, None] & jnp.isfinite(logs) & jnp.all(jnp.isfinite(points))
-    return _Ratios(jnp.where(counts, logs, 0), counts, distances[:, 0], jnp.sum(~distinct))
+    doubt = 2 * rounding[:, None] + 8 * jnp.finfo(points.dtype).eps * far
+    clear = counts & (far - near > jnp.minimum(doubt, far / 100))
+    defined = clear.sum(0) > (1 - _MOST_TIES) * distinct.sum()
+    return _Ratios(jnp.where(counts, logs, 0), counts, distances[:, 0], jnp.sum(~distinct), defined)
 
 
 def _by_pair(influences: jax.Array, nearest: jax.Array) -> jax.Array:
@@ -55,7 +92,7 @@ def two_nn_influences(points: jax.Array) -> tuple[jax.Array, jax.Array, jax.Arra
     """The dimension, each point's influence on it [N], and the number of repeated rows."""
     ratios = _log_ratios(points, (1,))
     logs, counts = ratios.logs[:, 0], ratios.counts[:, 0]
-    value = jnp.where(logs.sum() > 0, counts.sum() / logs.sum(), jnp.nan)
+    value = jnp.where(ratios.defined[0], counts.sum() / logs.sum(), jnp.nan)
     influences = counts * (1 - value * logs) / logs.sum()
     return value, _by_pair(influences, ratios.nearest), ratios.duplicates
 
@@ -82,9 +119,9 @@ def two_nn(points: Any) -> Dimension:
 
     Returns:
         A named tuple of `value`; its `stderr`, from the spread of the ratios over independent
-        points; and `duplicates`, the number of rows left out because they repeat another. `value`
-        is NaN with fewer than 3 distinct points, if a coordinate is not finite, or if r1 = r2 for
-        every point.
+        points; and `duplicates`, the number of rows left out because they repeat another, up to
+        rounding. `value` is NaN with fewer than 3 distinct points, if a coordinate is not finite,
+        or if r1 = r2 up to rounding for a tenth of the points, as on a grid.
 
     Raises:
         TraceError: If `points` has no rows, or is not a vector or a matrix.
@@ -111,7 +148,7 @@ def gride(points: jax.Array, ranks: tuple[int, ...]) -> Dimension:
     The error comes from the spread of the points' scores. Neighbourhoods of n points overlap, which
     widens it by a factor from 1, in an even cloud, to sqrt(n), in clusters. It takes the middle.
     """
-    logs, counts, nearest, duplicates = _log_ratios(points, ranks)
+    logs, counts, nearest, duplicates, defined = _log_ratios(points, ranks)
     n = jnp.array(ranks, logs.dtype)
     counts &= (logs > 0) | (n == 1)
     safe = jnp.where(logs > 0, logs, 1)
@@ -128,7 +165,7 @@ def gride(points: jax.Array, ranks: tuple[int, ...]) -> Dimension:
     value, _ = jax.lax.fori_loop(0, 40, halve, (jnp.full_like(n, 1e-3), jnp.full_like(n, 1e5)))
     terms, slopes = jax.jvp(scores, (value,), (jnp.ones_like(value),))
     influences = jax.vmap(_by_pair, (1, None), 1)(terms / -slopes.sum(0), nearest)
-    value = jnp.where(logs.sum(0) > 0, value, jnp.nan)
+    value = jnp.where(defined, value, jnp.nan)
     error = from_influences(value, influences).stderr * n**0.25
     return Dimension(value, jnp.where(jnp.isnan(value), jnp.nan, error), duplicates)
 
@@ -136,7 +173,8 @@ def gride(points: jax.Array, ranks: tuple[int, ...]) -> Dimension:
 @full_precision
 def participation_ratio(points: jax.Array) -> Sampled:
     """tr(C)^2 / tr(C^2) of the covariance C, with the delta method's standard error."""
-    x = points - points.mean(0)
+    x = centred_on_bulk(points)
+    x = (x - x.mean(0)) / unit_of(x)
     covariance = x.T @ x / len(x)
     first, second = jnp.trace(covariance), jnp.sum(covariance**2)
     value = first**2 / second

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from trace_jax.batches.packing import Batch
+from trace_jax.estimators import norm, unit_of
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.operators import Curvature
 
@@ -50,7 +51,7 @@ def by_rank(values: jax.Array, influences: jax.Array) -> jax.Array:
     rank moves far less than its holder does. A rank therefore feels each eigenvalue in proportion
     to the normal density of that eigenvalue at its own.
     """
-    errors = jnp.maximum(jnp.linalg.norm(influences, axis=0), 1e-6 * jnp.abs(values).max())
+    errors = jnp.maximum(norm(influences, axis=0), 1e-6 * jnp.abs(values).max())
     shares = jax.nn.softmax(-(((values[:, None] - values) / errors) ** 2) / 2 - jnp.log(errors))
     return influences @ jnp.where(jnp.isfinite(shares), shares, jnp.eye(len(values))).T
 
@@ -80,7 +81,10 @@ def curvature_influences(
     """`top` and `gradient` are of all the folds. `samples` random vectors estimate the diagonal."""
     vectors, k = top.vectors, len(top.values)
     along = vectors @ gradient
-    beside = gradient - along @ vectors
+    # A product of two things that scale with the loss could vanish, so one is made a pure number.
+    length = norm(gradient)
+    heading = gradient / jnp.where(length > 0, length, 1)
+    beside = heading - (vectors @ heading) @ vectors
 
     def of_fold(fold: Batch) -> tuple[jax.Array, ...]:
         own_gradient, matvec = curvature_of(fold)
@@ -100,13 +104,15 @@ def curvature_influences(
             )
 
         within, outside, sums = jax.lax.map(product, jnp.arange(k + samples))
-        slopes = vectors @ own_gradient, gradient @ own_gradient / jnp.linalg.norm(gradient)
+        slopes = vectors @ own_gradient, heading @ own_gradient
         return within[:k], outside[:k], sums.sum(0), *slopes
 
-    within, outside, sums, pulls, norm = over_folds(of_fold, folds)
+    within, outside, sums, pulls, stretch = over_folds(of_fold, folds)
     # An eigenvector turns toward the others, and toward the rest, whose eigenvalues are taken as 0.
-    gaps = top.values[:, None] - top.values
-    least = _NEAREST * jnp.maximum(jnp.abs(top.values)[:, None], jnp.abs(top.values))
-    turns = jnp.nan_to_num(within * gaps / (gaps**2 + least**2)) @ along
-    turns += jnp.where(top.values != 0, outside / top.values, 0)
-    return Influences(jnp.diagonal(within, axis1=1, axis2=2), sums, norm, pulls + turns)
+    unit = unit_of(top.values)
+    values = top.values / unit
+    gaps = values[:, None] - values
+    least = _NEAREST * jnp.maximum(jnp.abs(values)[:, None], jnp.abs(values))
+    turns = jnp.nan_to_num(within / unit * gaps / (gaps**2 + least**2)) @ along
+    turns += jnp.where(top.values != 0, outside / top.values, 0) * length
+    return Influences(jnp.diagonal(within, axis1=1, axis2=2), sums, stretch, pulls + turns)

@@ -1,6 +1,7 @@
 """Exact curvature of a loss: Hessian-vector products, top eigenvalues and the trace."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,32 @@ from trace_jax.errors import require
 from trace_jax.estimators import Estimate, Matvec, at_least_float32, full_precision, mean_and_stderr
 from trace_jax.estimators.derivative_check import check_second_derivative
 from trace_jax.estimators.lanczos import Eigenpairs, lanczos
+from trace_jax.parameters import free_part, is_free, of_free_part, with_free_part
+from trace_jax.tracing.precision import without_half_precision
 from trace_jax.trees import Tree
 
 Loss = Callable[[Tree], jax.Array]
 
+# Unless the estimate is exact, this many draws all agree in under 1 case in 10,000.
+_DRAWS_THAT_PROVE_A_TIE = 32
 
-def _checked(loss: Loss, params: Tree, check: bool) -> Tree:
-    params = jax.tree.map(at_least_float32, params)
+
+def _promoted(params: Tree) -> Tree:
+    """Integers are weights, not masks or counters, if they are plain numbers or all there is."""
+    mixed = any(map(is_free, jax.tree.leaves(params)))
+
+    def promoted(leaf: Any) -> Any:
+        return at_least_float32(leaf) if is_free(leaf) or type(leaf) is int or not mixed else leaf
+
+    return jax.tree.map(promoted, params)
+
+
+def _checked(loss: Loss, params: Tree, check: bool) -> tuple[Loss, Tree]:
+    params = _promoted(params)
+    loss = without_half_precision(loss, params)
     if check:
         check_second_derivative(loss, params)
-    return params
+    return loss, params
 
 
 @full_precision
@@ -34,7 +51,8 @@ def hvp(loss: Loss, params: Tree, vector: Tree, *, check: bool = True) -> Tree:
         loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout
             off.
         params: Where to take the Hessian: an array, or any pytree of them. Leaves are promoted to
-            at least float32.
+            at least float32, and so is any half precision within `loss`. Integer and boolean arrays
+            beside the weights are held fixed. A complex weight counts as two real ones.
         vector: The direction v, with the structure and shapes of `params`.
         check: Whether to test first that `loss` is deterministic and that one product agrees with
             finite differences, which catches a `custom_vjp` rule that hides the second derivative.
@@ -56,15 +74,18 @@ def hvp(loss: Loss, params: Tree, vector: Tree, *, check: bool = True) -> Tree:
         >>> hvp(loss, {"w": jnp.array([1.0, 2.0])}, {"w": jnp.ones(2)})["w"].tolist()
         [6.0, 12.0]
     """
-    params = _checked(loss, params, check)
+    loss, params = _checked(loss, params, check)
     vector = jax.tree.map(lambda v, p: jnp.asarray(v, p.dtype), vector, params)
-    return jax.jvp(jax.grad(loss), (params,), (vector,))[1]
+    gradient = jax.grad(of_free_part(loss, params))
+    _, product = jax.jvp(gradient, (free_part(params),), (free_part(vector),))
+    return with_free_part(jax.tree.map(jnp.zeros_like, params), product)
 
 
 def linearised(loss: Loss, params: Tree) -> tuple[jax.Array, Matvec]:
     """The flat gradient and v -> H v. The forward and backward passes are made once and kept."""
-    _, unravel = ravel_pytree(params)
-    gradient, product = jax.linearize(jax.grad(loss), params)
+    free = free_part(params)
+    _, unravel = ravel_pytree(free)
+    gradient, product = jax.linearize(jax.grad(of_free_part(loss, params)), free)
     return ravel_pytree(gradient)[0], lambda v: ravel_pytree(product(unravel(v)))[0]
 
 
@@ -92,8 +113,7 @@ def top_eigenvalues(
     Args:
         loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout
             off.
-        params: Where to take the Hessian: an array, or any pytree of them. Leaves are promoted to
-            at least float32.
+        params: Where to take the Hessian: an array, or any pytree of them, as for `hvp`.
         k: How many eigenvalues, from 1 to the number of parameters P. More need more products, and
             the search keeps about 2 k + 8 vectors of size P, twice over at a restart.
         key: The random key for the starting vectors.
@@ -105,8 +125,9 @@ def top_eigenvalues(
 
     Returns:
         A named tuple of `values` [k], signed and by falling magnitude; their `residuals` [k];
-        `converged`, which is False if the products ran out or a value is not finite; `vectors`
-        [k, P], flat in the order of `jax.flatten_util.ravel_pytree`; and the number of `products`.
+        `converged`, which is False if the products ran out or underflowed, or a value is not
+        finite; `vectors` [k, P], flat in the order of `jax.flatten_util.ravel_pytree`, less the
+        fixed leaves; and the number of `products`.
 
     Raises:
         TraceError: If `k` or `max_iterations` is out of range, or `check` refuses the loss.
@@ -121,6 +142,7 @@ def top_eigenvalues(
         >>> [round(value, 2) for value in found.values.tolist()], bool(found.converged)
         ([-5.0, 3.0], True)
     """
+    loss, params = _checked(loss, params, check)
 
     def solve(params: Tree) -> Eigenpairs:
         gradient, matvec = linearised(loss, params)
@@ -128,7 +150,7 @@ def top_eigenvalues(
             matvec, gradient, k=k, key=key, tolerance=tolerance, max_iterations=max_iterations
         )
 
-    return jax.jit(solve)(_checked(loss, params, check))
+    return jax.jit(solve)(params)
 
 
 def hutchinson(
@@ -144,7 +166,8 @@ def hutchinson(
 
     The `known` eigenpairs are summed exactly and subtracted from each draw. That removes most of
     the variance and adds no bias, even if they have not converged. With no more dimensions than
-    `samples`, the diagonal is read off exactly.
+    `samples`, the diagonal is read off exactly. A few draws can agree by luck, so the error is then
+    NaN and not 0.
     """
     require(samples >= 2, f"samples is {samples}; a standard error needs at least 2.")
     if like.size <= samples:
@@ -159,7 +182,9 @@ def hutchinson(
         return reduce(signs * (matvec(signs) - (values * (vectors @ signs)) @ vectors))
 
     rest = mean_and_stderr(jax.lax.map(draw, jax.random.split(key, samples)))
-    return Estimate(rest.value + reduce(values @ vectors**2), rest.stderr)
+    tied = rest.stderr <= 4 * jnp.finfo(like.dtype).eps * jnp.abs(rest.value)
+    stderr = jnp.where(tied & (samples < _DRAWS_THAT_PROVE_A_TIE), jnp.nan, rest.stderr)
+    return Estimate(rest.value + reduce(values @ vectors**2), stderr)
 
 
 @full_precision
@@ -173,8 +198,7 @@ def hessian_trace(
     Args:
         loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout
             off.
-        params: Where to take the Hessian: an array, or any pytree of them. Leaves are promoted to
-            at least float32.
+        params: Where to take the Hessian: an array, or any pytree of them, as for `hvp`.
         key: The random key for the signs.
         samples: How many z to draw, at least 2. Each costs one Hessian-vector product, and the
             error falls as 1 / sqrt(samples). With no more parameters than this, the diagonal is
@@ -184,6 +208,7 @@ def hessian_trace(
 
     Returns:
         A named tuple of the unbiased `value` and its `stderr`, which is 0 where the sum is exact.
+        It is NaN where fewer than 32 draws all agree, since that may be luck.
 
     Raises:
         TraceError: If `samples` is under 2, or `check` refuses the loss.
@@ -198,9 +223,10 @@ def hessian_trace(
         >>> bool(abs(found.value - 1000) < 4 * found.stderr < 20)
         True
     """
+    loss, params = _checked(loss, params, check)
 
     def solve(params: Tree) -> Estimate:
         gradient, matvec = linearised(loss, params)
         return hutchinson(matvec, gradient, key=key, samples=samples)
 
-    return jax.jit(solve)(_checked(loss, params, check))
+    return jax.jit(solve)(params)

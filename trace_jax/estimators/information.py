@@ -18,6 +18,7 @@ from trace_jax.estimators.mlp import Layers, apply_mlp, init_mlp
 
 MIN_ROWS = 20
 _CHECKS = 5
+_FENCE = 10  # interquartile ranges from the median
 _TEMPERATURES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SELECTION_PAIRS = 1024
 _SCORING_PAIRS = 8192
@@ -33,7 +34,11 @@ class Information(NamedTuple):
 
 
 def _standardised(x: jax.Array) -> jax.Array:
-    x = x - x[0]
+    """Far outliers are drawn in, keeping their order, so that they do not flatten the rest."""
+    low, middle, high = jnp.quantile(x, jnp.array([0.25, 0.5, 0.75]), axis=0)
+    x, fence = x - middle, _FENCE * (high - low)
+    drawn_in = jnp.sign(x) * fence * (1 + jnp.log1p(jnp.log(jnp.abs(x) / fence)))
+    x = jnp.where((jnp.abs(x) > fence) & (fence > 0), drawn_in, x)
     x = x / jnp.maximum(jnp.abs(x).max(0), jnp.finfo(x.dtype).tiny)
     return (x - x.mean(0)) / jnp.where(x.std(0) > 0, x.std(0), 1)
 
@@ -118,7 +123,7 @@ def mutual_information(
 
     It is fitted on 60% of the rows. Its stopping point and scale are chosen on 15%, and the bound
     is reported on the last 25%, so memorising pairs cannot raise it. Each column is standardised
-    first, so its units do not matter.
+    first, so its units do not matter, and nor do a few huge values.
 
     Args:
         x: [N, D], or [N] for one feature. N must be at least 20.

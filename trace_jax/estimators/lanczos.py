@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from trace_jax.errors import require
-from trace_jax.estimators import Matvec, full_precision, replace_if
+from trace_jax.estimators import Matvec, full_precision, replace_if, unit_of
 
 # A missed copy of a large eigenvalue grows by a factor of 3 or more with each product, so this many
 # lift it out of a random start in millions of dimensions.
@@ -45,6 +45,7 @@ class _Krylov(NamedTuple):
     coupling: jax.Array  # how strongly the last active row feeds the next vector
     products: jax.Array
     done: jax.Array
+    unit: jax.Array  # what the operator is divided by, so that squares neither overflow nor vanish
 
 
 class _Sweep(NamedTuple):
@@ -86,6 +87,8 @@ def _extend(matvec: Matvec, state: _Krylov, key: jax.Array) -> _Krylov:
     basis, row = state.basis, state.size
     vector, previous = basis[row], jnp.maximum(row - 1, 0)
     w = matvec(vector)
+    unit = jax.lax.cond(state.products == 0, lambda: unit_of(w), lambda: state.unit)
+    w = w / unit
     scale, diagonal = jnp.linalg.norm(w), vector @ w
     # Taking the two known terms out first leaves so little that one sweep is nearly always enough.
     w = w - diagonal * vector - state.coupling * basis[previous]
@@ -104,6 +107,7 @@ def _extend(matvec: Matvec, state: _Krylov, key: jax.Array) -> _Krylov:
         size=row + 1,
         coupling=jnp.where(closed, 0, norm),
         products=state.products + 1,
+        unit=unit,
     )
 
 
@@ -149,6 +153,7 @@ class _Found(NamedTuple):
     searches: jax.Array
     unchecked: jax.Array  # the last search changed the result, so another must check it
     done: jax.Array  # the last search ended before it ran out of products
+    unit: jax.Array  # of the values and residuals
 
 
 class _Cycle(NamedTuple):
@@ -189,7 +194,7 @@ def _search(
 
     start = _fresh(found.basis, locked, jax.random.fold_in(key, max_iterations + found.searches))
     basis, zeros = found.basis.at[locked].set(start), jnp.zeros((size, size), dtype)
-    state = _Krylov(basis, zeros, locked, zeros[0, 0], found.products, jnp.array(False))
+    state = _Krylov(basis, zeros, locked, zeros[0, 0], found.products, jnp.array(False), found.unit)
     state, values, residuals = jax.lax.while_loop(
         lambda last: going(last.state), cycle, _Cycle(state, zeros[0], zeros[0] + jnp.inf)
     )
@@ -207,6 +212,7 @@ def _search(
         found.searches + 1,
         first | larger,
         state.done,
+        state.unit,
     )
 
 
@@ -226,7 +232,7 @@ def lanczos(
 
     It stops when every residual is below `tolerance` times its eigenvalue, or times a hundredth of
     the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice
-    that many vectors.
+    that many vectors. `like` is best the gradient, whose size shows whether products underflow.
     """
     dimension, dtype = like.size, like.dtype
     require(1 <= k <= dimension, f"k is {k}; give 1 to {dimension}, the number of parameters.")
@@ -248,11 +254,16 @@ def lanczos(
             searches=zero,
             unchecked=true,
             done=true,
+            unit=jnp.ones((), dtype),
         ),
     )
-    values = jnp.where(jnp.isfinite(found.residuals), found.values, jnp.nan)
-    converged = found.done & ~unfinished(found) & jnp.all(jnp.isfinite(values))
-    return Eigenpairs(values, found.residuals, converged, found.basis[:k], found.products)
+    values = jnp.where(jnp.isfinite(found.residuals), found.values * found.unit, jnp.nan)
+    # This near the least float, terms of a product are flushed to zero before they are summed.
+    largest, limits = jnp.maximum(jnp.abs(values[0]), jnp.abs(like).max()), jnp.finfo(dtype)
+    underflows = (largest > 0) & (largest < limits.tiny / limits.eps * dimension**0.5)
+    converged = found.done & ~unfinished(found) & jnp.all(jnp.isfinite(values)) & ~underflows
+    residuals = found.residuals * found.unit
+    return Eigenpairs(values, residuals, converged, found.basis[:k], found.products)
 
 
 def effective_rank(values: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from trace_jax import trees
 from trace_jax.estimators import full_precision, mean_and_stderr
 from trace_jax.estimators.hessian import linearised
 from trace_jax.estimators.lanczos import lanczos
+from trace_jax.parameters import free_part, of_free_part
 from trace_jax.trees import Tree
 
 BatchLoss = Callable[[Tree, Any], jax.Array]
@@ -81,6 +82,7 @@ def learning_coefficient(
     the step. Each step averages two successive noise draws (Leimkuhler and Matthews 2013), which
     removes the step size's bias on a quadratic.
     """
+    loss, params = of_free_part(loss, params), free_part(params)
     origin, unravel = ravel_pytree(params)
     baselines = jax.lax.map(lambda batch: loss(params, batch), batches)
     if step_size is None:

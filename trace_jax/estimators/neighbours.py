@@ -1,10 +1,13 @@
-"""Exact nearest-neighbour distances of N points [N, D], in memory linear in N."""
+"""Exact nearest-neighbour distances of N points [N, D], in memory linear in N.
+
+The points should spread over less than 1 in each feature, so that squares cannot overflow.
+"""
 
 import jax
 import jax.numpy as jnp
 
 from trace_jax.batches.packing import split_evenly
-from trace_jax.estimators import replace_if
+from trace_jax.estimators import centred_on_bulk, replace_if
 from trace_jax.models.dropout import mix
 
 _BLOCK_DISTANCES = 2**20
@@ -23,6 +26,20 @@ def first_occurrences(points: jax.Array) -> jax.Array:
     return jnp.ones(len(points), bool).at[order[1:]].set(~repeats)
 
 
+def without_twins(
+    points: jax.Array, usable: jax.Array, suspects: jax.Array, within: jax.Array
+) -> jax.Array:
+    """[N]: `usable`, less each of the `suspects` that lies `within` [N] of one that is kept."""
+    index, order = jnp.arange(len(points)), jnp.argsort(~suspects)
+
+    def keep(rank: jax.Array, usable: jax.Array) -> jax.Array:
+        row = order[rank]
+        near = jnp.sum((points - points[row]) ** 2, axis=1) <= within**2
+        return usable & ~(usable[row] & near & suspects & (index > row))
+
+    return jax.lax.fori_loop(0, suspects.sum(), keep, usable)
+
+
 def _smallest(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Values and columns of the `count` least of each row of `scores` [B, N].
 
@@ -39,17 +56,14 @@ def _smallest(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Array:
-    """[N, k]: each point's distances to its `k` nearest `usable` others, rising, up to one scale.
+    """[N, k]: each point's distances to its `k` nearest `usable` others, rising.
 
     Matrix products shortlist the neighbours, and differences then give their distances. Where
     rounding could have changed the shortlist, the block is done again with differences alone.
     """
     count, width = points.shape
-    # Scaling by a power of two is exact, and keeps squares from overflowing or vanishing.
-    _, exponent = jnp.frexp(jnp.max(jnp.abs(points - points[0])))
-    points = points * jnp.ldexp(jnp.ones((), points.dtype), -exponent)
     padded = -(-max(count, k + _SPARE + 1) // _GROUP) * _GROUP
-    centred = jnp.pad(points - points.mean(0), ((0, padded - count), (0, 0)))
+    centred = jnp.pad(centred_on_bulk(points), ((0, padded - count), (0, 0)))
     points = jnp.pad(points, ((0, padded - count), (0, 0)))
     barred = jnp.where(jnp.pad(usable, (0, padded - count)), 0, jnp.inf).astype(points.dtype)
     norms = jnp.sum(centred**2, axis=1)

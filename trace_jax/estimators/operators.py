@@ -14,6 +14,7 @@ from trace_jax.estimators import Matvec
 from trace_jax.estimators.hessian import linearised
 from trace_jax.models.groups import owners_of
 from trace_jax.models.model import Model, Variables, weighted_sum
+from trace_jax.parameters import free_part, of_free_part
 from trace_jax.trees import Tree
 
 OPERATORS = ("hessian", "gauss_newton")
@@ -26,16 +27,20 @@ class Curvature(NamedTuple):
 
 def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> tuple[jax.Array, Matvec]:
     """v -> J' H J v, with J the outputs' Jacobian and H the loss's Hessian in the outputs."""
-    params = variables["params"]
+    params = free_part(variables["params"])
     _, unravel = ravel_pytree(params)
-    outputs, push = jax.linearize(
-        lambda p: model.apply({**variables, "params": p}, batch.inputs, None)[0], params
-    )
-    slope, bend = jax.linearize(
-        jax.grad(lambda y: weighted_sum(model.criterion, y, batch)), outputs
-    )
 
-    def pull(cotangent: jax.Array) -> jax.Array:
+    def outputs_at(params: Tree) -> tuple[Tree, Tree]:
+        whole = model.apply({**variables, "params": params}, batch.inputs, None)[0]
+        return free_part(whole), whole
+
+    outputs, push, whole = jax.linearize(
+        of_free_part(outputs_at, variables["params"]), params, has_aux=True
+    )
+    loss = of_free_part(lambda y: weighted_sum(model.criterion, y, batch), whole)
+    slope, bend = jax.linearize(jax.grad(loss), outputs)
+
+    def pull(cotangent: Tree) -> jax.Array:
         return ravel_pytree(jax.linear_transpose(push, params)(cotangent))[0]
 
     return pull(slope), lambda v: pull(bend(push(unravel(v))))
@@ -62,7 +67,7 @@ def curvature(model: Model, variables: Variables, batches: Batch, operator: str)
         return Curvature(gradient / weight, lambda v: matvec(v) / weight)
 
     def mean(term: Callable[[Batch], jax.Array]) -> jax.Array:
-        zeros = jnp.zeros_like(ravel_pytree(variables["params"])[0])
+        zeros = jnp.zeros_like(ravel_pytree(free_part(variables["params"]))[0])
         return jax.lax.scan(lambda total, b: (total + term(b), None), zeros, batches)[0] / weight
 
     return Curvature(mean(lambda b: of_batch(b)[0]), lambda v: mean(lambda b: of_batch(b)[1](v)))
@@ -86,8 +91,8 @@ class Groups(NamedTuple):
 
 
 def group_parameters(model: Model, params: Tree, kind: str) -> Groups:
-    leaves = trees.named_leaves(params)
-    owners = list(owners_of(model.groups, kind, params).values())
-    names = tuple(dict.fromkeys(owners))
-    members = np.array([[owner == name for owner in owners] for name in names])
-    return Groups(names, tuple(leaf.size for leaf in leaves.values()), members)
+    sizes = {name: leaf.size for name, leaf in trees.named_leaves(free_part(params)).items()}
+    owners = owners_of(model.groups, kind, params)
+    names = tuple(dict.fromkeys(owner for leaf, owner in owners.items() if sizes[leaf]))
+    members = np.array([[owner == name for owner in owners.values()] for name in names])
+    return Groups(names, tuple(sizes.values()), members)

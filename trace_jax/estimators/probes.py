@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trace_jax.estimators import full_precision
+from trace_jax.estimators import full_precision, norm
 from trace_jax.estimators.mlp import Layers, apply_mlp, init_mlp
 
 
@@ -69,7 +69,7 @@ def fit_linear_probe(
     """
     share = (labels >= 0) / jnp.maximum(jnp.sum(labels >= 0), 1)
     centre = share @ features
-    spread = jnp.sqrt(share @ (features - centre) ** 2)
+    spread = norm(jnp.sqrt(share)[:, None] * (features - centre), axis=0)
     spread = jnp.where(spread > 1e-6 * jnp.abs(centre), spread, 1)
     x = jnp.pad((features - centre) / spread, ((0, 0), (0, 1)), constant_values=1)
     weighted = x * share[:, None]

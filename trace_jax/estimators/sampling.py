@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_jax.estimators import norm
+
 PARTS = 16
 
 
@@ -32,10 +34,8 @@ def from_influences(
 ) -> Sampled:
     """`influences` [N, ...] are of independent examples, of which `count` bear on the value."""
     examples = jnp.asarray(len(influences) if count is None else count)
-    variance = jnp.sum(influences**2, axis=0) * examples / (examples - 1)
-    return Sampled(
-        value, jnp.where(examples > 1, jnp.sqrt(variance), jnp.nan), parts_of(influences)
-    )
+    error = norm(influences, axis=0) * jnp.sqrt(examples / (examples - 1))
+    return Sampled(value, jnp.where(examples > 1, error, jnp.nan), parts_of(influences))
 
 
 def ratio(numerators: jax.Array, denominators: jax.Array) -> Sampled:

@@ -5,34 +5,60 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trace_jax.batches.packing import split_evenly
 from trace_jax.errors import require
-from trace_jax.estimators import Estimate, as_points, full_precision
+from trace_jax.estimators import Estimate, as_points, centred_on_bulk, full_precision, unit_of
 
 _JACKKNIFE_BLOCKS = 8
+_BLOCK_ROWS = 256
 
 
 def _standardised(x: jax.Array) -> jax.Array:
-    x = x - x[0]  # a constant feature is then exactly zero
-    x = x - x.mean(0)
-    return x / jnp.max(jnp.abs(x))
+    x = centred_on_bulk(x)
+    return x / unit_of(x)
+
+
+def _in_blocks(x: jax.Array) -> jax.Array:
+    """[N, D] to [blocks, rows, D], padded with zeros."""
+    blocks, rows = split_evenly(len(x), _BLOCK_ROWS)
+    return jnp.pad(x, ((0, blocks * rows - len(x)), (0, 0))).reshape(blocks, rows, -1)
+
+
+def _gram(blocks: jax.Array) -> jax.Array:
+    """[blocks, rows, rows], with zeros on the diagonal."""
+    return jnp.where(jnp.eye(blocks.shape[1], dtype=bool), 0, blocks @ blocks.mT)
+
+
+def _row_sums(blocks: jax.Array) -> jax.Array:
+    """[blocks, rows], of the whole Gram matrix less its diagonal."""
+    others = (1 - jnp.eye(len(blocks), dtype=blocks.dtype)) @ blocks.sum(1)
+    return _gram(blocks).sum(2) + jnp.einsum("brd,bd->br", blocks, others)
+
+
+def _between_blocks(x: jax.Array, y: jax.Array) -> jax.Array:
+    """The sum of K_ij L_ij over the pairs of rows that lie in different blocks."""
+
+    def add(earlier: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        cross = pair[0].T @ pair[1]
+        return earlier + cross, jnp.vdot(earlier, cross)
+
+    zeros = jnp.zeros((x.shape[2], y.shape[2]), jnp.result_type(x, y))
+    return 2 * jax.lax.scan(add, zeros, (x, y))[1].sum()
 
 
 def _hsic(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Up to a factor that cancels, for centred `x` [N, D] and `y` [N, E]."""
+    """Up to a factor that cancels, for `x` [N, D] and `y` [N, E].
+
+    No term ever holds a row's product with itself. For a row with a massive activation, or with
+    wide features, that would swamp the rest, and could not be subtracted again in float32.
+    """
     n = len(x)
-    own_x, own_y = jnp.sum(x**2, 1), jnp.sum(y**2, 1)
-    if n < max(x.shape[1], y.shape[1]):
-        # Wide features: the diagonal would swamp the rest, so it goes before the sum.
-        off_diagonal = jnp.sum((x @ x.T) * (y @ y.T) * (1 - jnp.eye(n)))
-    else:
-        off_diagonal = jnp.sum((x.T @ y) ** 2) - own_x @ own_y
-    # Centring makes each row of the Gram matrix sum to 0. Without its diagonal entry, a row thus
-    # sums to minus that entry, so the estimator's other two terms need only the diagonals.
-    return (
-        off_diagonal
-        + own_x.sum() * own_y.sum() / ((n - 1.0) * (n - 2.0))
-        - 2 * (own_x @ own_y) / (n - 2.0)
-    )
+    # With more features than rows, the Gram matrix is the smaller one, and is made whole.
+    x, y = (x[None], y[None]) if n * n <= x.shape[1] * y.shape[1] else map(_in_blocks, (x, y))
+    products = jnp.sum(_gram(x) * _gram(y)) + (_between_blocks(x, y) if len(x) > 1 else 0)
+    of_x, of_y = _row_sums(x), _row_sums(y)
+    totals = of_x.sum() * of_y.sum() / ((n - 1.0) * (n - 2.0))
+    return products + totals - 2 * jnp.vdot(of_x, of_y) / (n - 2.0)
 
 
 @full_precision

@@ -1,5 +1,8 @@
 """A `Model` from a plain function, a Flax Linen module or a Flax NNX module."""
 
+import functools
+import inspect
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +14,8 @@ from trace_jax.batches.packing import Batch
 from trace_jax.errors import TraceError, require, unknown
 from trace_jax.models.groups import Groups
 from trace_jax.models.model import Criterion, Model, Variables, cross_entropy, weighted_sum
+from trace_jax.models.outputs import part_of, state_in
+from trace_jax.tracing.tags import tag, with_tagged
 from trace_jax.trees import Tree
 
 
@@ -18,12 +23,41 @@ def _check_hidden(hidden: Sequence[str] | None) -> None:
     require(not isinstance(hidden, str), f"Give hidden as a list, such as [{hidden!r}].")
 
 
+def _owner(name: str) -> str:
+    """A state is named `module`, or `module:part` for one of several things that it returns."""
+    return name.partition(":")[0]
+
+
+def _state(returned: Any, name: str) -> jax.Array:
+    return state_in(part_of(returned, name.partition(":")[2] or None), name)
+
+
 def _chosen(states: Mapping[str, Any], names: Sequence[str]) -> OrderedDict[str, jax.Array]:
     for name in names:
-        if name not in states:
+        if name not in states and _owner(name) not in states:
             raise unknown("hidden state", name, states)
-    # A block that returns several things is taken to return its state first.
-    return OrderedDict((name, jax.tree.leaves(states[name])[0]) for name in names)
+    return OrderedDict(
+        (n, state_in(states[n], n) if n in states else _state(states[_owner(n)], n)) for n in names
+    )
+
+
+def _in_order(names: Sequence[str]) -> list[str]:
+    """`jit` sorts a dict's keys as text, which puts `layer_10` before `layer_2`."""
+
+    def natural(name: str) -> list[Any]:
+        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+    return sorted(names, key=natural) if list(names) == sorted(names) else list(names)
+
+
+def _arguments(module: Any, inputs: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A dict of the module's own argument names, or a tuple for several, is spread over them."""
+    taken = inspect.signature(type(module).__call__).parameters
+    _, *named = (p for p in taken.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    needed = [p for p in named if p.default is p.empty and p.name not in given]
+    if isinstance(inputs, Mapping) and {p.name for p in named} >= inputs.keys():
+        return (), {**inputs, **given}
+    return inputs if isinstance(inputs, tuple) and len(needed) > 1 else (inputs,), dict(given)
 
 
 def from_function(
@@ -34,16 +68,20 @@ def from_function(
     criterion: Criterion = cross_entropy,
     causal: bool | None = None,
     groups: Groups | None = None,
+    output: str | int | None = None,
 ) -> Model:
     """A `Model` from a plain function.
 
     Args:
         function: `(params, inputs)` to outputs, or to outputs and a dict of hidden states.
         init: `key` to fresh parameters. Only training needs it.
-        hidden: the names of the states to measure, from input to output. By default all.
+        hidden: the names of the states to measure, from input to output. By default all. Without
+            a dict of states, they are paths among the outputs, such as `hidden_states/0`.
         criterion: outputs and targets to one loss for each weight. By default cross-entropy.
         causal: whether to check that no position sees a later one, as in `Model`.
         groups: the parameters of each layer and component, as in `Model`. By default guessed.
+        output: the key, attribute or index of the output that the criterion gets. By default it
+            gets all, and cross-entropy takes the one named `logits`, or the only one that fits.
 
     Example:
         >>> import jax, trace_jax
@@ -57,11 +95,23 @@ def from_function(
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         result = function(variables["params"], inputs)
-        outputs, states = result if isinstance(result, tuple) else (result, {})
-        return outputs, _chosen(states, list(states) if hidden is None else hidden)
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+            outputs, states = result
+            names = _in_order(list(states)) if hidden is None else hidden
+        else:
+            outputs, states, names = result, trees.named_leaves(result), hidden or ()
+        return part_of(outputs, output), _chosen(states, names)
 
     initial = init and (lambda key: {"params": init(key)})
     return Model(apply, initial, criterion=criterion, causal=causal, groups=groups or {})
+
+
+def _tagging(names: Sequence[str], method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    result, path = method(*args, **kwargs), "/".join(context.module.path)
+    for name in names:
+        if context.method_name == "__call__" and _owner(name) == path:
+            tag(_state(result, name), name)
+    return result
 
 
 def from_linen(
@@ -74,11 +124,13 @@ def from_linen(
     criterion: Criterion = cross_entropy,
     causal: bool | None = None,
     groups: Groups | None = None,
+    output: str | int | None = None,
 ) -> Model:
     """A `Model` from a Flax Linen module.
 
     Args:
         module: called as `module(inputs, **kwargs)`. Its dropout draws from the stream `dropout`.
+            Inputs that are a dict of its arguments, or a tuple of those that it needs, are spread.
         example: a batch of inputs, from which the module takes its shapes.
         hidden: submodules by path (`Block_0/Dense_1`), or sown intermediates, from input to output.
         eval_kwargs: for every measuring call, such as `{"train": False}`.
@@ -86,6 +138,8 @@ def from_linen(
         criterion: outputs and targets to one loss for each weight. By default cross-entropy.
         causal: whether to check that no position sees a later one, as in `Model`.
         groups: the parameters of each layer and component, as in `Model`. By default guessed.
+        output: the key, attribute or index of the output that the criterion gets. By default it
+            gets all, and cross-entropy takes the one named `logits`, or the only one that fits.
 
     Example:
         >>> import flax.linen as nn, jax, numpy as np, trace_jax
@@ -100,42 +154,57 @@ def from_linen(
     eval_kwargs = dict(eval_kwargs or {})
 
     def init(key: jax.Array) -> Variables:
-        variables = module.init(key, example, **eval_kwargs)
+        args, kwargs = _arguments(module, example, eval_kwargs)
+        variables = module.init(key, *args, **kwargs)
         return {name: tree for name, tree in variables.items() if name != "intermediates"}
 
-    def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
-        outputs, captured = module.apply(
-            variables, inputs, capture_intermediates=True, mutable="intermediates", **eval_kwargs
+    def captured(variables: Variables, inputs: Any) -> tuple[Any, dict[str, Any]]:
+        args, kwargs = _arguments(module, inputs, eval_kwargs)
+        outputs, found = module.apply(
+            variables, *args, capture_intermediates=True, mutable="intermediates", **kwargs
         )
         calls = jax.tree_util.tree_leaves_with_path(
-            captured["intermediates"], is_leaf=lambda node: isinstance(node, tuple)
+            found["intermediates"], is_leaf=lambda node: isinstance(node, tuple)
         )
         states = {
             "/".join(part.key for part in path if part.key != "__call__"): values[-1]
             for path, values in calls
         }
-        return outputs, _chosen({name: state for name, state in states.items() if name}, hidden)
+        return part_of(outputs, output), {name: state for name, state in states.items() if name}
+
+    def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
+        outputs, states = captured(variables, inputs)
+        if missing := [name for name in hidden if not states.keys() & {name, _owner(name)}]:
+            # Flax drops the intermediates of an `nn.scan` that does not list them among its axes.
+            from flax import linen
+
+            with linen.intercept_methods(functools.partial(_tagging, missing)):
+                (outputs, states), tagged = with_tagged(lambda: captured(variables, inputs))
+            states |= tagged
+        return outputs, _chosen(states, hidden)
 
     def learner(variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, Variables]:
-        kwargs = eval_kwargs if train_kwargs is None else train_kwargs
+        mode = eval_kwargs if train_kwargs is None else train_kwargs
+        args, kwargs = _arguments(module, batch.inputs, mode)
         carried = [name for name in variables if name != "params"]
         outputs, updated = module.apply(
-            variables, batch.inputs, rngs={"dropout": key}, mutable=carried, **kwargs
+            variables, *args, rngs={"dropout": key}, mutable=carried, **kwargs
         )
-        return weighted_sum(criterion, outputs, batch), dict(updated)
+        return weighted_sum(criterion, part_of(outputs, output), batch), dict(updated)
 
     return Model(
         apply, init, criterion=criterion, causal=causal, learner=learner, groups=groups or {}
     )
 
 
-def _record_calls(submodule: Any, name: str, states: dict[str, Any]) -> None:
+def _tag_calls(submodule: Any, name: str) -> None:
     """NNX has no hook that every version shares, so a private copy gets a subclass."""
     original = type(submodule)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        states[name] = original.__call__(self, *args, **kwargs)
-        return states[name]
+        result = original.__call__(self, *args, **kwargs)
+        tag(_state(result, name), name)
+        return result
 
     object.__setattr__(
         submodule, "__class__", type(original.__name__, (original,), {"__call__": call})
@@ -149,6 +218,7 @@ def from_nnx(
     criterion: Criterion = cross_entropy,
     causal: bool | None = None,
     groups: Groups | None = None,
+    output: str | int | None = None,
 ) -> Model:
     """A `Model` from a Flax NNX module.
 
@@ -160,6 +230,8 @@ def from_nnx(
         criterion: outputs and targets to one loss for each weight. By default cross-entropy.
         causal: whether to check that no position sees a later one, as in `Model`.
         groups: the parameters of each layer and component, as in `Model`. By default guessed.
+        output: the key, attribute or index of the output that the criterion gets. By default it
+            gets all, and cross-entropy takes the one named `logits`, or the only one that fits.
 
     Example:
         >>> import jax, trace_jax
@@ -180,26 +252,39 @@ def from_nnx(
         return dict(nnx.to_pure_dict(state))
 
     def rebuilt(variables: Variables, streams: Any) -> Any:
-        states = [
-            jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(variables.get(name, {})))
-            for name, state in (("params", params), ("state", rest))
-        ]
+        def filled(name: str, state: Any) -> Any:
+            leaves = jax.tree.leaves(trees.arranged_as(pure(state), variables.get(name, {})))
+            return jax.tree.unflatten(jax.tree.structure(state), leaves)
+
+        states = filled("params", params), filled("state", rest)
         return nnx.merge(graph, *states, streams, copy=True)
 
     def init(key: jax.Array) -> Variables:
         return {"params": pure(params)} | ({"state": pure(rest)} if trees.count(rest) else {})
 
-    def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
-        copy, states = rebuilt(variables, streams), dict[str, Any]()
+    def call(copy: Any, inputs: Any) -> Any:
+        args, kwargs = _arguments(copy, inputs, {})
+        return part_of(copy(*args, **kwargs), output)
+
+    def evaluate(variables: Variables, inputs: Any) -> Any:
+        copy = rebuilt(variables, streams)
         copy.eval()
         submodules = {
             "/".join(map(str, path)): part for path, part in nnx.iter_modules(copy) if path
         }
         for name in hidden:
-            if name not in submodules:
+            if _owner(name) not in submodules:
                 raise unknown("hidden state", name, submodules)
-            _record_calls(submodules[name], name, states)
-        return copy(inputs), _chosen(states, hidden)
+            _tag_calls(submodules[_owner(name)], name)
+        return call(copy, inputs)
+
+    def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
+        if not hidden:
+            return evaluate(variables, inputs), OrderedDict()
+        outputs, states = with_tagged(lambda: evaluate(variables, inputs))
+        for name in hidden:
+            require(name in states, f"The module {name!r} is never called. Choose another state.")
+        return outputs, _chosen(states, hidden)
 
     def learner(variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, Variables]:
         leaves, structure = jax.tree.flatten(streams)
@@ -209,7 +294,7 @@ def from_nnx(
         ]
         copy = rebuilt(variables, jax.tree.unflatten(structure, rekeyed))
         copy.train()
-        total = weighted_sum(criterion, copy(batch.inputs), batch)
+        total = weighted_sum(criterion, call(copy, batch.inputs), batch)
         updated = nnx.split(copy, nnx.Param, nnx.RngState, ...)[-1]
         return total, {"state": pure(updated)} if "state" in variables else {}
 

@@ -10,15 +10,17 @@ import jax.numpy as jnp
 
 from trace_jax.batches.packing import Batch
 from trace_jax.models.groups import Groups, check_declaration
+from trace_jax.models.outputs import required_logits
 from trace_jax.trees import Tree
 
 Variables = dict[str, Tree]  # "params" is differentiated; other collections are carried along
-Apply = Callable[[Variables, Any, jax.Array | None], tuple[jax.Array, Mapping[str, jax.Array]]]
-Criterion = Callable[[jax.Array, jax.Array], jax.Array]
+Apply = Callable[[Variables, Any, jax.Array | None], tuple[Any, Mapping[str, jax.Array]]]
+Criterion = Callable[[Any, jax.Array], jax.Array]
 
 
-def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    """[..., V] and [...] to [...], in at least float32."""
+def cross_entropy(outputs: Any, targets: jax.Array) -> jax.Array:
+    """[..., V] and [...] to [...], in at least float32. The logits may be among other outputs."""
+    logits = required_logits(outputs, targets.shape)
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
     picked = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
     return jax.nn.logsumexp(logits, axis=-1) - picked
@@ -30,7 +32,8 @@ class Model:
 
     Attributes:
         apply: `(variables, inputs, key)` to outputs and hidden states by name, from input to
-            output. `key` is None for measurement, which must be deterministic.
+            output. `key` is None for measurement, which must be deterministic. Inputs and outputs
+            may be dicts or tuples. A state of stacked layers is measured layer by layer.
         init: `key` to fresh variables. Training needs it, and checkpoints are checked against it.
         criterion: outputs and targets to one loss for each weight of the batch.
         causal: whether the preflight checks that no position sees a later one. By default it does
@@ -104,6 +107,12 @@ def is_packed(model: Model) -> bool:
     return isinstance(model, PackedModel)
 
 
+def lost_in_rounding(model: Model, mean_loss: jax.Array) -> dict[str, jax.Array]:
+    """A flag for a cross-entropy so small that the right class's probability rounds to 1."""
+    lost = (mean_loss < 8 * jnp.finfo(mean_loss.dtype).eps) & (model.criterion is cross_entropy)
+    return {"the loss is so near 0 that rounding has changed this value": lost}
+
+
 def training_loss(
     model: Model, variables: Variables, batch: Batch, key: jax.Array
 ) -> tuple[jax.Array, Variables]:
@@ -113,7 +122,7 @@ def training_loss(
     return model.loss(variables, batch, key)[0], {}
 
 
-def weighted_sum(criterion: Criterion, outputs: jax.Array, batch: Batch) -> jax.Array:
+def weighted_sum(criterion: Criterion, outputs: Any, batch: Batch) -> jax.Array:
     losses = criterion(outputs, batch.targets)
     chex.assert_equal_shape([losses, batch.weights])
-    return jnp.sum(losses * batch.weights)
+    return jnp.sum(jnp.where(batch.weights > 0, losses, 0) * batch.weights)

@@ -1,27 +1,39 @@
 """Checks of a user's model that take seconds, before work that takes hours."""
 
+from collections.abc import Callable
+from typing import Any
+
 import flax.errors
 import jax
 import numpy as np
 
+from trace_jax import trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import TraceError, require
 from trace_jax.estimators import full_precision
 from trace_jax.estimators.derivative_check import check_second_derivative
 from trace_jax.models.groups import owners_of
+from trace_jax.models.measuring import for_measuring, resized
 from trace_jax.models.model import Model, Variables, cross_entropy, is_packed
+from trace_jax.models.outputs import described, logits_in, required_logits
+from trace_jax.parameters import is_free
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
+Forward = Callable[[Any], Any]  # inputs to outputs
 
 
-def _check_shapes(model: Model, variables: Variables, batch: Batch, classes: int) -> None:
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" (http")[0][:300]
+
+
+def _output_shapes(model: Model, variables: Variables, inputs: Any) -> Any:
     try:
-        result = jax.eval_shape(lambda v, x: model.apply(v, x, None), variables, batch.inputs)
+        result = jax.eval_shape(lambda v, x: model.apply(v, x, None), variables, inputs)
     except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
-        cause = str(error).partition(" (http")[0]
+        cause = _first_line(error)
         raise TraceError(f"The model is in training mode ({cause}). {_EVAL_MODE}") from error
     except jax.errors.JAXTypeError as error:
-        cause = str(error).partition("\n")[0]
+        cause = _first_line(error)
         raise TraceError(
             f"The model cannot be traced ({cause}). Use jax.numpy throughout."
         ) from error
@@ -30,85 +42,174 @@ def _check_shapes(model: Model, variables: Variables, batch: Batch, classes: int
         "apply must return (outputs, hidden states by name). trace_jax.from_function "
         "adds the second.",
     )
-    outputs, hidden = result
+    return result[0]
+
+
+def _check_shapes(model: Model, variables: Variables, batch: Batch, classes: int) -> None:
+    outputs, wanted = _output_shapes(model, variables, batch.inputs), batch.weights.shape
     if model.criterion is cross_entropy:
+        shape = required_logits(outputs, wanted).shape
         require(
-            outputs.shape[:-1] == batch.weights.shape and outputs.shape[-1] >= classes > 0,
-            f"The outputs have shape {outputs.shape}, and cross-entropy on these targets needs "
-            f"logits of shape {(*batch.weights.shape, classes or 'classes')}. Change the model's "
+            shape[:-1] == wanted == batch.targets.shape and shape[-1] >= classes > 0,
+            f"The outputs have shape {shape}, and cross-entropy on these targets needs "
+            f"logits of shape {(*wanted, classes or 'classes')}. Change the model's "
             "head or the task's targets, or give the model another criterion.",
         )
-    losses = jax.eval_shape(model.criterion, outputs, batch.targets)
-    require(
-        losses.shape == batch.weights.shape,
-        f"The criterion returns shape {losses.shape}. Return one loss for each weight, "
-        f"{batch.weights.shape}, with no mean.",
-    )
-    for name, state in hidden.items():
         require(
-            state.shape[: batch.real.ndim] == batch.real.shape and state.ndim > batch.real.ndim,
-            f"The hidden state {name!r} has shape {state.shape}. It must start with "
-            f"{batch.real.shape} and end with its features; choose another, or reshape it.",
+            shape[-1] > 1,
+            "The model has one logit, so its cross-entropy is always 0. Give it a criterion, such "
+            "as optax.sigmoid_binary_cross_entropy.",
         )
+    try:
+        losses = jax.eval_shape(model.criterion, outputs, batch.targets)
+    except (TypeError, ValueError) as error:
+        raise TraceError(
+            f"The criterion fails on outputs {described(outputs)} and targets "
+            f"{list(batch.targets.shape)} ({_first_line(error)}). Match it to those shapes."
+        ) from error
+    require(
+        losses.shape == wanted,
+        f"The criterion returns shape {losses.shape} for outputs {described(outputs)} and targets "
+        f"{list(batch.targets.shape)}. Return one loss for each weight, {wanted}, with no mean.",
+    )
 
 
-def _predicts_next_token(batch: Batch) -> bool:
-    inputs, targets = np.asarray(batch.inputs), np.asarray(batch.targets)
-    if inputs.ndim != 2 or inputs.shape != targets.shape:
+def _differ(first: Any, second: Any) -> bool:
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    for a, b in ((np.asarray(a, complex), np.asarray(b, complex)) for a, b in pairs):
+        floor = 1e-5 * np.abs(a[np.isfinite(a)]).max(initial=0)
+        if not np.allclose(a, b, rtol=1e-5, atol=floor, equal_nan=True):
+            return True
+    return False
+
+
+def _predicts_next_token(tokens: np.ndarray, batch: Batch) -> bool:
+    targets = np.asarray(batch.targets)
+    if tokens.ndim != 2 or tokens.shape != targets.shape or batch.weights.ndim != 2:
         return False
     scored = (np.asarray(batch.weights)[:, :-1] > 0) & np.asarray(batch.real)[:, 1:]
-    return bool(scored.any() and np.all((targets[:, :-1] == inputs[:, 1:])[scored]))
+    return bool(scored.any() and np.all((targets[:, :-1] == tokens[:, 1:])[scored]))
 
 
-def _check_causal(model: Model, variables: Variables, batch: Batch) -> None:
-    inputs = np.asarray(batch.inputs)
-    forward = jax.jit(lambda v, x: model.apply(v, x, None)[0])
-    before, length = np.asarray(forward(variables, inputs)), inputs.shape[1]
+def _token_leaves(model: Model, batch: Batch) -> list[str]:
+    """The inputs whose later positions no output may see."""
+    leaves = {name: np.asarray(leaf) for name, leaf in trees.named_leaves(batch.inputs).items()}
+    if is_packed(model) or model.causal is False:
+        return []
+    shifted = [name for name, leaf in leaves.items() if _predicts_next_token(leaf, batch)]
+    return shifted or [name for name in leaves if model.causal and len(leaves) == 1]
+
+
+def _check_causal(forward: Forward, batch: Batch, leaf: str) -> None:
+    """Padding is left as it is, and its outputs may be anything."""
+    leaves = trees.named_leaves(batch.inputs)
+    tokens = np.asarray(leaves[leaf])
+    real = np.asarray(batch.real) if batch.real.ndim == 2 else np.ones(tokens.shape[:2], bool)
+    low, high, place = tokens[real].min(), tokens[real].max(), real.cumsum(1) - 1
+
+    def scores(tokens: np.ndarray) -> np.ndarray:
+        outputs = forward(trees.with_leaves(batch.inputs, leaves | {leaf: tokens}))
+        logits = logits_in(outputs, real.shape)
+        chosen = np.asarray(jax.tree.leaves(outputs)[0] if logits is None else logits)
+        return np.where(np.isfinite(chosen), chosen, 0)
+
+    before, length = scores(tokens), int(real.sum(1).max())
     for cut in sorted({1, length // 2, length - 1} - {0}):
-        changed = inputs.copy()
-        changed[:, cut:] = np.where(inputs[:, cut:] == inputs.max(), inputs.min(), inputs.max())
-        moved = np.abs(np.asarray(forward(variables, changed)) - before)[:, :cut].max()
+        changed, later = tokens.copy(), real & (place >= cut)
+        changed[later] = np.where(tokens[later] == high, low, high)
+        moved = np.abs(scores(changed) - before)[real & ~later].max()
         require(
-            moved <= 1e-5 * np.abs(before).max(),
+            moved <= 1e-5 * np.abs(before[real]).max(),
             f"The model sees the future: changing the tokens from position {cut} on moved earlier "
             f"outputs by {moved:.2g}. Make its attention mask causal, or pass causal=False if this "
             "is meant.",
         )
 
 
+def _mixing_caveats(model: Model, forward: Forward, batch: Batch) -> list[str]:
+    """The first example's loss should not move when the others' targets or inputs do."""
+    outputs, targets = forward(batch.inputs), np.asarray(batch.targets)
+    criterion, scored = jax.jit(model.criterion), np.asarray(batch.weights[0]) > 0
+
+    def moves(outputs_now: Any, targets_now: np.ndarray) -> bool:
+        before, after = criterion(outputs, targets), criterion(outputs_now, targets_now)
+        return _differ(np.asarray(before)[0][scored], np.asarray(after)[0][scored])
+
+    others = targets / 2 + 0.3 if targets.dtype.kind == "f" else targets == 0
+    by_targets = moves(outputs, np.concatenate([targets[:1], others[1:].astype(targets.dtype)]))
+    shapes = {np.shape(leaf) for leaf in jax.tree.leaves(outputs)}
+    broadcasts = (*targets.shape, 1) in shapes or (
+        targets.shape[-1:] == (1,) and targets.shape[:-1] in shapes
+    )
+    require(
+        not (by_targets and broadcasts),
+        f"The outputs have shape {described(outputs)} and the targets {list(targets.shape)}, so "
+        "the criterion broadcasts them, and compares each output with every example's target. Give "
+        "both the same shape.",
+    )
+    copies = trees.take(batch.inputs, np.zeros(len(targets), int))
+    text = (
+        "An example's loss depends on the others in its batch, as with batch statistics or a "
+        "contrastive loss. Each value then depends on the size of its signal's batches."
+    )
+    return [text] * (by_targets or moves(forward(copies), targets))
+
+
 @full_precision
-def preflight(model: Model, variables: Variables, batch: Batch, classes: int = 0) -> list[str]:
+def preflight(
+    model: Model, variables: Variables, batch: Batch, classes: int = 0
+) -> tuple[Model, list[str]]:
     """Raise `TraceError`, saying what to change, unless the model can be measured on `batch`.
 
-    Checks groups, shapes, determinism, causality and one Hessian-vector product. Returns caveats.
+    Checks groups, shapes, determinism, causality and one Hessian-vector product. Returns the model
+    in the form that signals read, and any caveats.
     """
     require(
         isinstance(variables, dict) and "params" in variables,
         "Variables must be a dict with the key 'params'. Pass {'params': your_parameters}.",
     )
+    require(
+        any(map(is_free, jax.tree.leaves(variables["params"]))),
+        "The parameters hold no floating-point array. Give the weights as floats.",
+    )
     for kind in model.groups:
         owners_of(model.groups, kind, variables["params"])
     _check_shapes(model, variables, batch, classes)
+    caveats: list[str] = []
+    if not is_packed(model):
+        # One size may equal another axis by chance, and so let a wrong order of axes pass.
+        _check_shapes(model, variables, resized(batch, len(batch.weights) + 1), classes)
+        model, caveats = for_measuring(model, variables, batch)
     variables = jax.device_put(variables)
-    # Each call is traced afresh, so that randomness on the Python side shows.
-    first, second = (
-        jax.jit(lambda v: model.apply(v, batch.inputs, None)[0])(variables) for _ in "12"
-    )
-    require(np.isfinite(first).all(), "The model's outputs are not finite. Check its weights.")
+
+    # Each is traced afresh, so that randomness on the Python side shows.
+    def compiled() -> Forward:
+        apply = jax.jit(lambda v, x: model.apply(v, x, None)[0])
+        return lambda inputs: apply(variables, inputs)
+
+    forward = compiled()
+    outputs = forward(batch.inputs)
     require(
-        np.allclose(first, second, rtol=1e-5, atol=1e-6),
+        not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs)),
+        "The model's outputs are not finite. Check its weights and inputs, and that no position, "
+        "even of padding, has all of its attention masked with -inf.",
+    )
+    require(
+        not _differ(outputs, compiled()(batch.inputs)),
         f"The model gives different outputs for the same input, as dropout does. {_EVAL_MODE}",
     )
-    if not is_packed(model) and (
-        _predicts_next_token(batch) if model.causal is None else model.causal
-    ):
-        _check_causal(model, variables, batch)
+    for leaf in _token_leaves(model, batch):
+        _check_causal(forward, batch, leaf)
+    if not is_packed(model):
+        caveats += _mixing_caveats(model, forward, batch)
 
     @jax.jit
     def loss(params: Variables) -> jax.Array:
         total, weight = model.loss({**variables, "params": params}, batch)
         return total / weight
 
-    if check_second_derivative(loss, variables["params"]):
-        return []
-    return ["Finite differences were too noisy to confirm this model's Hessian-vector products."]
+    if not check_second_derivative(loss, variables["params"]):
+        caveats += [
+            "Finite differences were too noisy to confirm this model's Hessian-vector products."
+        ]
+    return model, caveats

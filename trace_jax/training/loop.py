@@ -18,6 +18,7 @@ from trace_jax.batches import sampling
 from trace_jax.batches.packing import Examples, Plan, Table, make_layout
 from trace_jax.errors import TraceError, require
 from trace_jax.models.model import Model, Variables, is_packed, training_loss
+from trace_jax.parameters import free_part, with_free_part
 from trace_jax.training.updates import TrainState, Updater, trainable_mask
 from trace_jax.trees import Tree
 
@@ -98,27 +99,28 @@ class Trainer:
         step_key = jax.random.fold_in(jax.random.key(seed), state.step)
         weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
 
-        def chunk_loss(params: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
+        def chunk_loss(free: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
             part = trees.take(plan, chunk)
             if rows is not None:
                 spread = {name: getattr(part, name) for name in ("cells", "sources", "segments")}
                 part = part._replace(**jax.lax.with_sharding_constraint(spread, rows))
             batch, key = self.layout.gather(table, part), jax.random.fold_in(step_key, chunk)
+            params = with_free_part(variables["params"], free)
             total, updated = training_loss(self.model, {**variables, "params": params}, batch, key)
             return total / weight, {**variables, **updated}
 
-        def loss_at(params: Tree) -> jax.Array:
+        def loss_at(free: Tree) -> jax.Array:
             chunks = jnp.arange(len(plan.cells))
-            return jax.lax.map(lambda c: chunk_loss(params, state.variables, c)[0], chunks).sum()
+            return jax.lax.map(lambda c: chunk_loss(free, state.variables, c)[0], chunks).sum()
 
-        params, differentiated = (
-            state.variables["params"],
-            jax.value_and_grad(chunk_loss, has_aux=True),
-        )
+        params = free_part(state.variables["params"])
+        differentiated = jax.value_and_grad(chunk_loss, has_aux=True)
 
         def add_chunk(chunk: Any, carry: tuple[Variables, Any]) -> tuple[Variables, Any]:
             variables, sums = carry
-            (loss, variables), gradients = differentiated(variables["params"], variables, chunk)
+            (loss, variables), gradients = differentiated(
+                free_part(variables["params"]), variables, chunk
+            )
             return variables, jax.tree.map(jnp.add, sums, (loss, gradients))
 
         if len(plan.cells) == 1:

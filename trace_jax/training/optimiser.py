@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trace_jax.checkpoints.trajectory import BETA_1, BETA_2, EPSILON
+from trace_jax.checkpoints.adam import BETA_1, BETA_2, EPSILON
 from trace_jax.errors import require, unknown
 from trace_jax.settings import Settings, setting
 from trace_jax.training.updates import FreezesItself, where_trainable, without_frozen

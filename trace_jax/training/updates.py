@@ -12,6 +12,7 @@ from trace_jax import trees
 from trace_jax.errors import TraceError, require
 from trace_jax.models.groups import leaves_of_layer
 from trace_jax.models.model import Model, Variables
+from trace_jax.parameters import free_part, with_free_part
 from trace_jax.trees import Tree
 
 _EXAMPLE = "such as optax.sgd(0.1, momentum=0.9)"
@@ -53,7 +54,8 @@ def _stand_in_loss(params: Tree) -> jax.Array:
 class Updater:
     """An optax transformation whose state is plain arrays of fixed types, fit to loop and to save.
 
-    Nothing here depends on what the state holds. `params` gives the shapes.
+    Nothing here depends on what the state holds. `params` gives the shapes. The optimiser sees
+    only their free part, so a mask or a counter among them never moves.
     """
 
     def __init__(self, optimiser: Any, params: Tree) -> None:
@@ -66,7 +68,8 @@ class Updater:
         try:
             # An update may widen a type, as when a state starts as the integer 0.
             self._like = jax.eval_shape(
-                lambda p: self._trial(self._optimiser.init(p), p, p)[1], trees.shapes(params)
+                lambda p: self._trial(self._optimiser.init(p), p, p)[1],
+                jax.eval_shape(free_part, trees.shapes(params)),
             )
         except (TypeError, ValueError, AttributeError, KeyError) as error:
             cause = str(error).partition("\n")[0][:300]
@@ -97,7 +100,7 @@ class Updater:
         return jax.tree.map(typed, state, self._like)
 
     def init(self, params: Tree) -> Tree:
-        return self._plain(self._optimiser.init(params))
+        return self._plain(self._optimiser.init(free_part(params)))
 
     def initial_state(self, variables: Variables) -> TrainState:
         state = TrainState(np.int32(0), variables, jax.jit(self.init)(variables["params"]))
@@ -108,6 +111,7 @@ class Updater:
 
         Optimisers that give the same here behave alike, early in a schedule and late.
         """
+        params, gradients = free_part(params), free_part(gradients)
 
         def two_updates(state: Tree) -> Tree:
             first, state = self._trial(self._typed(state), params, gradients)
@@ -135,7 +139,7 @@ class Updater:
 
         `loss_at(params)` is this batch's loss elsewhere, which only a line search calls.
         """
-        params, extra = state.variables["params"], {"trainable": trainable}
+        params, extra = free_part(state.variables["params"]), {"trainable": trainable}
         if not isinstance(self._optimiser, FreezesItself):
             gradients = without_frozen(trainable, gradients)
             extra = {
@@ -146,5 +150,5 @@ class Updater:
         typed = self._typed(state.optimiser_state)
         change, optimiser_state = self._optimiser.update(gradients, typed, params, **extra)
         moved = where_trainable(trainable, optax.apply_updates(params, change), params)
-        variables = {**state.variables, "params": moved}
+        variables = {**state.variables, "params": with_free_part(state.variables["params"], moved)}
         return TrainState(state.step + 1, variables, self._plain(optimiser_state))

@@ -2,13 +2,16 @@
 
 import dataclasses
 
-import jax
-
 from trace_analysis.signals.signal import Signal
 from trace_analysis.store.journal import Journal
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.checkpoints.trajectory import load_sound
 from trace_jax.models.model import Variables
+
+
+class AnchorLost(Exception):
+    """Its damage is noted, so another replay will choose other anchors."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Checkpoints:
         if self.unchanged(step):
             return self.journal.index.weights[step]
         try:
-            return trees.digest(self.trajectory.load(step))
+            return trees.digest(load_sound(self.trajectory, step))
         except DamagedCheckpoint:
             return None
 
@@ -42,11 +45,17 @@ class Checkpoints:
         """Notes its digest, or its damage."""
         stamp = self._stamp(step)
         try:
-            variables = jax.device_get(self.trajectory.load(step))
+            variables = load_sound(self.trajectory, step)
         except DamagedCheckpoint as error:
             self.journal.note_damage(step, str(error))
             return None
         self.journal.note_weights(step, trees.digest(variables), stamp)
+        return variables
+
+    def load_anchor(self, step: int) -> Variables:
+        """One that was sound when it was chosen. A trainer may have deleted it since."""
+        if (variables := self.load(step)) is None:
+            raise AnchorLost
         return variables
 
     def is_sound(self, step: int) -> bool:

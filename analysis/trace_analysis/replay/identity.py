@@ -22,9 +22,11 @@ from trace_analysis.store.metrics import Result
 from trace_analysis.store.schemas import Declaration, ModelRecord
 from trace_jax import Batch, Trajectory, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.checkpoints.trajectory import load_sound
 from trace_jax.computation import Program, changed_parts, declared
 from trace_jax.models.groups import KINDS, Groups, owners_of
 from trace_jax.models.model import Variables
+from trace_jax.parameters import free_part, of_free_part
 
 PROBE_EXAMPLES = 4
 _ROUNDING, _SPOT_CHECKS = 1e-4, 3
@@ -57,7 +59,7 @@ def _reproduces(
     steps = sorted({s for s, w in held if results.find(key, s, w)}.intersection(trajectory.steps))
     for step in evenly_spread(steps, _SPOT_CHECKS) if steps else ():
         try:
-            variables = jax.device_get(trajectory.load(step))
+            variables = load_sound(trajectory, step)
         except DamagedCheckpoint:
             continue  # replay names it
         if record := results.find(key, step, trees.digest(variables)):
@@ -84,9 +86,11 @@ def contradicts_format_1(journal: Journal, study: Study, trajectory: Trajectory)
 def _measuring_program(study: Study) -> Program:
     def parts(variables: Variables, batch: Batch) -> Mapping[str, Any]:
         outputs, hidden = study.model.apply(variables, batch.inputs, None)
-        loss, gradient = jax.value_and_grad(
-            lambda params: study.model.loss({**variables, "params": params}, batch)[0]
-        )(variables["params"])
+        loss_at = of_free_part(
+            lambda params: study.model.loss({**variables, "params": params}, batch)[0],
+            variables["params"],
+        )
+        loss, gradient = jax.value_and_grad(loss_at)(free_part(variables["params"]))
         states = {f"hidden state {name}": state for name, state in hidden.items()}
         return OrderedDict(outputs=outputs, loss=loss, gradient=gradient, **states)
 

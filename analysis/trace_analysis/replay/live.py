@@ -1,20 +1,20 @@
 """Signals measured while a model trains, into the same store that replay fills."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from trace_analysis.replay import identity
 from trace_analysis.replay.lineage import Follower
-from trace_analysis.replay.meter import Meter, adam_digest, snapshot_for
-from trace_analysis.signals.signal import Signal
+from trace_analysis.replay.meter import Meter, adam_digest, adam_for, snapshot_for
+from trace_analysis.signals.signal import Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Key, Measured
 from trace_analysis.store.schemas import Declaration
 from trace_jax import Trajectory, trees
-from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.errors import require
 from trace_jax.models.model import Variables
 
@@ -70,12 +70,17 @@ class LiveLog:
         self._declared: set[str] = set()
 
     def measure(
-        self, step: int, variables: Variables, adam: AdamState | None, *, reuse: bool = False
+        self, step: int, variables: Variables, optimiser_state: Any, *, reuse: bool = False
     ) -> list[Measured]:
         """Measure and store. With `reuse`, a result that is already stored stands as it is."""
         journal, weights, found = self._journal, trees.digest(variables), []
         self._follower.arrive(step, weights)
         for name, meter in self._meters.items():
+            try:
+                adam = adam_for(meter.signal, optimiser_state, variables)
+            except Unavailable as reason:
+                journal.note_skip(name, str(reason))
+                continue
             results, key = journal.results(name), self._declarations[name].key
             if reuse and (record := results.find(key, step, weights)):
                 rows = record.rows()

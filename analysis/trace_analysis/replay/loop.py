@@ -11,7 +11,7 @@ import jax
 
 from trace_analysis.progress import progress_bar
 from trace_analysis.replay import identity, lineage
-from trace_analysis.replay.checkpoints import Checkpoints
+from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
 from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
 from trace_analysis.signals.registry import BUILT_IN
 from trace_analysis.signals.signal import Signal, Unavailable
@@ -49,8 +49,8 @@ class _Job:
         self.waiting: dict[_Place, Variables] = {}
         self.meter: Meter | None = None
         self._declared = False
-        anchors = checkpoints.anchors(signal)
-        loaders = {step: functools.partial(self._trajectory.load, step) for step in anchors}
+        self.anchors = anchors = checkpoints.anchors(signal)
+        loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in anchors}
         self._study = dataclasses.replace(study, anchors=loaders)
         digests = {str(step): self._journal.index.weights[step] for step in anchors}
         self._declaration = identity.declaration_for(
@@ -69,6 +69,8 @@ class _Job:
         """If it fails with no result, the settings that the run was begun with are dropped."""
         try:
             yield
+        except AnchorLost:
+            raise
         except Exception:
             if not self._declared:
                 requested, prefix = self._journal.index.requested.items(), f"{self.signal.name}."
@@ -90,7 +92,10 @@ class _Job:
         if not self.signal.needs_adam or (record.adam is None and not outdated):
             return outdated
         # A state that is gone since, as older ones are, leaves the result standing.
-        adam = adam_at(self.signal, self._trajectory, step, self._study.like)
+        try:
+            adam = adam_at(self.signal, self._trajectory, step, self._study.like)
+        except Unavailable:
+            return True  # `enqueue` will meet it again, and have the signal skipped
         return adam is not None and (outdated or adam_digest(self.signal, adam) != record.adam)
 
     def enqueue(self, step: int, variables: Variables) -> bool:
@@ -196,6 +201,20 @@ def begin(
     return checkpoints
 
 
+def _replay_once(checkpoints: Checkpoints, study: Study, signals: Sequence[Signal]) -> None:
+    jobs = []
+    for signal in signals:
+        try:
+            jobs.append(_Job(signal, study, checkpoints))
+        except Unavailable as reason:
+            checkpoints.journal.note_skip(signal.name, str(reason))
+    _measure(jobs, checkpoints, _workers(study))
+    for job in jobs:
+        job.finish()
+    if any(step in checkpoints.journal.index.damaged for job in jobs for step in job.anchors):
+        raise AnchorLost
+
+
 def replay(
     checkpoints: Checkpoints, study: Study, signals: Sequence[Signal], skipped: Mapping[str, str]
 ) -> None:
@@ -207,15 +226,10 @@ def replay(
     for name in [*(name for name in journal.index.skips if name not in BUILT_IN), *skipped]:
         journal.note_skip(name, skipped.get(name, ""))
     journal.note_signals([signal.name for signal in signals])
-    jobs = []
-    for signal in signals:
-        try:
-            jobs.append(_Job(signal, study, checkpoints))
-        except Unavailable as reason:
-            journal.note_skip(signal.name, str(reason))
-    _measure(jobs, checkpoints, _workers(study))
-    for job in jobs:
-        job.finish()
+    while True:
+        with contextlib.suppress(AnchorLost):
+            _replay_once(checkpoints, study, signals)
+            break
     damaged = journal.index.damaged
     require(
         len(damaged) < len(checkpoints.steps),

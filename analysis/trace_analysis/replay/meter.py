@@ -10,24 +10,42 @@ import numpy as np
 
 from trace_analysis.replay import memory
 from trace_analysis.replay.readings import as_readings, as_result
-from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.metrics import Result
 from trace_jax import Trajectory, devices, trees
-from trace_jax.checkpoints.trajectory import AdamState, adam_in
+from trace_jax.checkpoints.adam import AdamState, NotAdam, adam_in
+from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.errors import TraceError, require
 from trace_jax.estimators import full_precision
 from trace_jax.models.model import Variables
+from trace_jax.parameters import free_part
 
 # More checkpoints at once fall out of a CPU's cache, and keep an accelerator busy.
 _MAX_CHUNK = {"cpu": 2, "accelerator": 64}
 
 
+def adam_for(signal: Signal, optimiser_state: Any, like: Variables) -> AdamState | None:
+    """Where the signal needs it and the state has it. Another optimiser is `Unavailable`."""
+    try:
+        adam = adam_in(optimiser_state, like["params"]) if signal.needs_adam else None
+    except NotAdam as reason:
+        raise Unavailable(str(reason)) from None
+    if adam is not None and adam.rescaled and not getattr(signal.settings, "adam", True):
+        raise Unavailable(
+            "it is defined for Adam, and this optimiser does more after Adam's scaling than AdamW "
+            f"does, as LAMB would. If it is Adam, set {signal.name}.adam=true"
+        )
+    return adam
+
+
 def adam_at(signal: Signal, trajectory: Trajectory, step: int, like: Variables) -> AdamState | None:
-    """Where the signal needs it and the trajectory has it."""
     if not signal.needs_adam or trajectory.optimiser_state is None:
         return None
-    return adam_in(trajectory.optimiser_state(step), like["params"])
+    try:
+        return adam_for(signal, trajectory.optimiser_state(step), like)
+    except (DamagedCheckpoint, FileNotFoundError):
+        return None  # deleted since its weights were read; the value then says that it has no state
 
 
 def adam_digest(signal: Signal, adam: AdamState | None) -> str | None:
@@ -40,12 +58,13 @@ def snapshot_for(
     """With the `adam` collection if the signal needs it. Its shapes are the same if unknown."""
     if not signal.needs_adam:
         return variables
-    moment, rate, updates = adam or AdamState(jax.tree.map(np.zeros_like, variables["params"]))
-    state = {
+    found = adam or AdamState(jax.tree.map(np.zeros_like, free_part(variables["params"])))
+    numbers = ("learning_rate", "beta_1", "beta_2", "epsilon", "epsilon_root")
+    state = {name: np.float32(getattr(found, name)) for name in numbers} | {
         "saved": np.bool_(adam is not None),
-        "step": np.float32(step if updates is None else updates),
-        "learning_rate": np.float32(rate),
-        "second_moment": moment,
+        "certain": np.bool_(found.certain),
+        "step": np.float32(step if found.updates is None else found.updates),
+        "second_moment": found.second_moment,
     }
     return {**variables, "adam": state}
 

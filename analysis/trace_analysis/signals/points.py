@@ -38,6 +38,7 @@ class Points(NamedTuple):
     owners: np.ndarray  # [M, n]; one past the last part for a state that is not used
     scale: np.ndarray  # [N * parts], one over the number of states in each part
     parts: int = 1
+    masks: np.ndarray | None = None  # [M, n, T], where a state is a whole padded example
 
 
 def hidden_names(study: Study) -> list[str]:
@@ -55,7 +56,9 @@ def _points(sample: Sample, owners: np.ndarray, count: int, parts: int = 1) -> P
     sizes = np.bincount(owners.reshape(-1), minlength=count * parts + 1)[:-1]
     needed = (owners < count * parts).any(1)
     scale = 1 / np.maximum(sizes, 1).astype(np.float32)
-    return Points(trees.take(sample.batches, needed), owners[needed].astype(np.int32), scale, parts)
+    masks = None if sample.split.mask is None else sample.split.mask[sample.cells[needed]]
+    batches = trees.take(sample.batches, needed)
+    return Points(batches, owners[needed].astype(np.int32), scale, parts, masks)
 
 
 def in_sample_order(sample: Sample, wanted: np.ndarray) -> np.ndarray:
@@ -74,17 +77,18 @@ def _prefix_ids(sample: Sample) -> np.ndarray:
     """[M, n]: equal for tokens that end equal prefixes of their examples."""
     table, ids = sample.layout.table, np.full(sample.cells.shape, -1)
     seen: dict[tuple[int, bytes], int] = {}
-    trunk = before = -1
-    for place in in_sample_order(sample, sample.cells >= 0):
-        cell = sample.cells.flat[place]
+    trunk = before = branch = -1
+    places = in_sample_order(sample, sample.cells >= 0)
+    cells = sample.cells.flat[places]
+    inputs = np.hstack([x.view(np.uint8) for x in sample.layout.inputs_at(cells).values()])
+    for place, cell, token in zip(places, cells, inputs, strict=True):
         if table.positions[cell] == 0:
             before = -1
-        elif table.branches[cell] != table.branches[cell - 1]:
+        elif table.branches[cell] != branch:
             before = trunk
-        before = ids.flat[place] = seen.setdefault(
-            (before, table.inputs[cell].tobytes()), len(seen)
-        )
-        trunk = before if table.branches[cell] == 0 else trunk
+        before = ids.flat[place] = seen.setdefault((before, token.tobytes()), len(seen))
+        branch = table.branches[cell]
+        trunk = before if branch == 0 else trunk
     return ids
 
 
@@ -114,8 +118,8 @@ def choose_points(study: Study, settings: PointSettings) -> tuple[Points, str, i
     places = in_sample_order(sample, sample.cells >= 0)
     ends = places[np.diff(sample.examples.flat[places], append=-1) != 0]
     first, repeats = _first_distinct(prefixes.flat[ends], settings.max_points)
-    number = np.full(len(ends) + 1, -1)
-    number[first] = np.arange(len(first))
+    number = np.full(sample.examples.max() + 2, -1)
+    number[sample.examples.flat[ends[first]]] = np.arange(len(first))
     owners, parts = number[sample.examples], 1
     if kind == "flat":
         offsets = np.zeros(owners.shape, int)
@@ -138,12 +142,20 @@ def _summable(x: jax.Array, largest: jax.Array, terms: Any) -> jax.Array:
     return jnp.round(x / unit) * unit
 
 
-def _by_token(state: jax.Array, tokens: int) -> jax.Array:
-    """[tokens, D]. Any axes between a state's tokens and its features are averaged."""
+def _by_token(state: jax.Array, tokens: int, mask: jax.Array | None) -> jax.Array:
+    """[tokens, D]. Axes between the tokens and the features are averaged, less any padding."""
+    if jnp.iscomplexobj(state):
+        state = jnp.concatenate([state.real, state.imag], axis=-1)
     x = state.reshape(tokens, -1, state.shape[-1]).astype(jnp.float32)
-    if x.shape[1] > 1:
-        x = _summable(x, jnp.abs(x).max(1, keepdims=True), x.shape[1])
-    return x.mean(1)
+    if x.shape[1] == 1:
+        return x[:, 0]
+    terms: Any = x.shape[1]
+    if mask is not None and state.shape[:2] == mask.shape:
+        real = jnp.repeat(mask, x.shape[1] // mask.shape[1], axis=1)[..., None]
+        x, terms = jnp.where(real, x, 0), jnp.maximum(real.sum(1, keepdims=True), 1)
+    return (_summable(x, jnp.abs(x).max(1, keepdims=True), terms).sum(1, keepdims=True) / terms)[
+        :, 0
+    ]
 
 
 def hidden_points(
@@ -152,22 +164,24 @@ def hidden_points(
     """Each layer's points."""
     sizes = jnp.round(1 / jnp.append(points.scale, 1))
 
-    def states(batch: Batch) -> OrderedDict[str, jax.Array]:
+    def states(batch: Batch, mask: Any) -> OrderedDict[str, jax.Array]:
         hidden = model.apply(variables, batch.inputs, None)[1]
-        return OrderedDict((name, _by_token(x, batch.real.size)) for name, x in hidden.items())
+        return OrderedDict(
+            (name, _by_token(x, batch.real.size, mask)) for name, x in hidden.items()
+        )
 
-    def add(sums: Any, chunk: tuple[Batch, Any]) -> tuple[Any, None]:
-        batch, owners = chunk
+    def add(sums: Any, chunk: tuple[Batch, Any, Any]) -> tuple[Any, None]:
+        batch, mask, owners = chunk
 
         def added(total: jax.Array, x: jax.Array) -> jax.Array:
             largest = jax.ops.segment_max(jnp.abs(x), owners, len(sizes))[owners]
             return total.at[owners].add(_summable(x, largest, sizes[owners, None]), mode="drop")
 
-        return jax.tree.map(added, sums, states(batch)), None
+        return jax.tree.map(added, sums, states(batch, mask)), None
 
-    shapes = jax.eval_shape(states, trees.take(points.batches, 0))
+    shapes = jax.eval_shape(states, *trees.take((points.batches, points.masks), 0))
     zeros = jax.tree.map(lambda x: jnp.zeros((len(points.scale), x.shape[1]), x.dtype), shapes)
-    sums, _ = jax.lax.scan(add, zeros, (points.batches, points.owners))
+    sums, _ = jax.lax.scan(add, zeros, (points.batches, points.masks, points.owners))
     count = len(points.scale) // points.parts
     return jax.tree.map(lambda total: (total * points.scale[:, None]).reshape(count, -1), sums)
 
@@ -187,7 +201,5 @@ def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dic
 
 def states_of(study: Study, points: Points) -> Callable[[Variables], OrderedDict[str, jax.Array]]:
     """`hidden_points` compiled, for the anchors that a signal reads while it prepares."""
-    compiled = jax.jit(
-        lambda v, *arrays: hidden_points(study.model, v, Points._make([*arrays, points.parts]))
-    )
-    return lambda variables: compiled(variables, points.batches, points.owners, points.scale)
+    compiled = jax.jit(lambda v, p: hidden_points(study.model, v, p._replace(parts=points.parts)))
+    return lambda variables: compiled(variables, points)

@@ -11,10 +11,8 @@ from trace_jax import Batch, Model, trees
 from trace_jax.batches.packing import Layout, Plan, fixed_batches, fold_batches, make_layout
 from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables, is_packed
-from trace_jax.models.preflight import preflight
 
 CHUNK_TOKENS = 1024
-_PREFLIGHT_EXAMPLES = 4
 
 
 class Sample(NamedTuple):
@@ -134,6 +132,9 @@ def bounded_batch(study: Study, split: str, examples: int) -> Batch:
     return trees.take(study.batches(split, examples, tokens=2**30), 0)
 
 
-def check_model(study: Study, variables: Variables) -> list[str]:
-    batch = bounded_batch(study, "train", _PREFLIGHT_EXAMPLES)
-    return preflight(study.model, variables, batch, study.task.classes)
+def batch_of_scored(study: Study, examples: int) -> Batch:
+    """As `bounded_batch`, of training examples that have some weight."""
+    weights = study.task.splits["train"].weights
+    layout, order = _chosen(study, "train", weights.size)
+    scored = weights.reshape(len(weights), -1).any(1)[layout.units.origin[order] // layout.width]
+    return trees.take(fixed_batches(layout, order[scored][:examples], 2**30)[0], 0)

@@ -13,6 +13,7 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.metrics import Row
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
+from trace_jax.paths import local_path
 
 COLUMNS = ("step", "signal", *Row._fields)
 
@@ -110,8 +111,8 @@ def write_tensorboard(run: str | Path, out: str | Path) -> None:
     events, summaries = (
         optional_module(f"tensorboardX.proto.{m}_pb2", "tensorboard") for m in ("event", "summary")
     )
-    Path(out).mkdir(parents=True, exist_ok=True)
-    writer = records.RecordWriter(str(Path(out) / "events.out.tfevents.trace-jax"))
+    local_path(out).mkdir(parents=True, exist_ok=True)
+    writer = records.RecordWriter(str(local_path(out) / "events.out.tfevents.trace-jax"))
     writer.write(events.Event(file_version="brain.Event:2").SerializeToString())
     for step, signal, row in rows:
         if math.isfinite(row.value):

@@ -14,6 +14,7 @@ from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progr
 from trace_data import Task
 from trace_data.storage import load_task, save_task, task_differences, task_digest
 from trace_jax.errors import TraceError, require
+from trace_jax.paths import local_path
 
 _MANIFEST = "run.json"
 
@@ -28,7 +29,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, path: str | Path) -> "RunFolder":
-        return cls(Path(path).expanduser().resolve())
+        return cls(local_path(path))
 
     @property
     def exists(self) -> bool:

@@ -7,13 +7,14 @@ from trace_analysis.store import format_1
 from trace_analysis.store.folder import RunFolder
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints import files
+from trace_jax.checkpoints.steps import numbered_folders
 from trace_jax.checkpoints.trajectory import open_paths
 from trace_jax.models.model import Variables
 
 
 def own_checkpoints(folder: RunFolder, like: Variables) -> Trajectory:
     """Any beyond the step that training has reached are of an attempt that was cut short."""
-    paths = files.list_steps(folder.checkpoints)
+    paths = numbered_folders(folder.checkpoints)
     if progress := folder.progress():
         paths = {step: folder.checkpoints / str(step) for step in progress.checkpoints} | {
             step: path for step, path in paths.items() if step <= progress.step
@@ -22,11 +23,11 @@ def own_checkpoints(folder: RunFolder, like: Variables) -> Trajectory:
 
 
 def has_checkpoints(folder: RunFolder) -> bool:
-    return bool(files.list_steps(folder.checkpoints))
+    return bool(numbered_folders(folder.checkpoints))
 
 
 def state_steps(folder: RunFolder) -> list[int]:
-    return list(files.list_steps(folder.states))
+    return list(numbered_folders(folder.states))
 
 
 def state_tree(leaves: Mapping[str, Any]) -> Any:

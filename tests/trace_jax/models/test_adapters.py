@@ -19,7 +19,7 @@ def test_linen_states_by_name_and_in_order():
     assert list(hidden) == ["norm", "active", "inner"]
     np.testing.assert_allclose(hidden["active"], np.maximum(hidden["inner"], 0))
     np.testing.assert_allclose(outputs, Network().apply(variables, X, train=False), rtol=1e-5)
-    assert preflight(model, variables, BATCH, 2) == []
+    assert preflight(model, variables, BATCH, 2) == (model, [])
     with pytest.raises(TraceError, match="Did you mean 'inner'"):
         linen(hidden=["iner"]).apply(variables, X)
 
@@ -30,7 +30,7 @@ def test_nnx_states_checkpoints_and_an_untouched_module(tmp_path):
     variables = model.init(KEY)
     _, hidden = jax.jit(model.apply)(variables, X)
     np.testing.assert_allclose(hidden["layers/1"], module.layers[1](X), rtol=1e-4, atol=1e-5)
-    assert preflight(model, variables, BATCH, 2) == []
+    assert preflight(model, variables, BATCH, 2) == (model, [])
     assert not module.layers[2].deterministic
     save(tmp_path / "3", nnx.state(module, nnx.Not(nnx.RngState)))
     assert trees.digest(

@@ -33,7 +33,7 @@ def test_a_language_model_that_sees_the_future_is_refused():
     def check(mask, **options):
         inner, variables = small_model(small_task(), mask=mask)
         model = trace_jax.from_function(lambda p, x: inner.apply({"params": p}, x), **options)
-        return preflight(model, variables, batch, small_task().classes)
+        return preflight(model, variables, batch, small_task().classes)[1]
 
     assert check("causal") == []
     with pytest.raises(TraceError, match="sees the future"):

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from trace_analysis.signals.signal import Reading
 from trace_analysis.signals.study import Study, folds_of, sample_of
 from trace_jax import Batch, Model, trees
-from trace_jax.estimators import Estimate, Matvec
+from trace_jax.estimators import Estimate, Matvec, unit_of
 from trace_jax.estimators.fold_errors import by_rank
 from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
 from trace_jax.estimators.operators import OPERATORS, Curvature, curvature
 from trace_jax.estimators.sampling import PARTS, Sampled, from_influences
-from trace_jax.models.model import Variables
+from trace_jax.models.model import Variables, lost_in_rounding
 from trace_jax.settings import Settings, setting
 
 
@@ -86,6 +86,15 @@ def unconverged(converged: jax.Array) -> dict[str, jax.Array]:
     return {"unconverged: raise max_iterations": ~converged}
 
 
+def unless_saturated(
+    readings: list[Reading], model: Model, variables: Variables, batches: Batch
+) -> list[Reading]:
+    """The readings, flagged if the softmax on `batches` has too few digits left for curvature."""
+    totals, weights = jax.lax.map(lambda batch: model.loss(variables, batch), batches)
+    flags = lost_in_rounding(model, totals.sum() / weights.sum())
+    return [dataclasses.replace(one, flags={**one.flags, **flags}) for one in readings]
+
+
 def ranks(count: int) -> tuple[str, ...]:
     return tuple(str(rank) for rank in range(1, count + 1))
 
@@ -99,9 +108,11 @@ def spectrum_readings(top: Eigenpairs, influences: jax.Array, split: str) -> lis
         "score": lambda values: values.sum() / jnp.sqrt(effective_rank(values)),
     }
     labels, ranked = ranks(len(top.values)), by_rank(top.values, influences)
+    unit = unit_of(top.values)  # slopes are taken at a scale whose square cannot vanish
     readings = [Reading("eigenvalue", *from_influences(top.values, ranked), labels=labels, **where)]
     for name, formula in formulas.items():
-        value, slopes = jax.value_and_grad(formula)(top.values)
+        value, slopes = formula(top.values), jax.grad(formula)(top.values / unit)
+        slopes = slopes / unit if name == "effective_rank" else slopes
         # The entropy has no slope at an eigenvalue of 0.
         found = from_influences(value, influences @ jnp.where(top.values != 0, slopes, 0))
         readings.append(

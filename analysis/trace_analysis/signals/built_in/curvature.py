@@ -11,7 +11,7 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model, trees
-from trace_jax.estimators import operators
+from trace_jax.estimators import norm, operators
 from trace_jax.estimators.fold_errors import Influences, curvature_influences
 from trace_jax.estimators.hessian import hutchinson
 from trace_jax.estimators.lanczos import Eigenpairs
@@ -27,16 +27,17 @@ class CurvatureSettings(shared.LanczosSettings):
 
 
 def _gradient_readings(gradient: jax.Array, top: Eigenpairs, pulls: Influences) -> list[Reading]:
-    norm, along = jnp.linalg.norm(gradient), top.vectors @ gradient
-    shares = (along / norm) ** 2
-    moved = 2 * (along * pulls.along / norm**2 - shares * pulls.gradient_norm[:, None] / norm)
+    length = norm(gradient)
+    cosines = top.vectors @ gradient / length
+    shares = cosines**2
+    moved = 2 * (cosines * pulls.along - shares * pulls.gradient_norm[:, None]) / length
     where: dict[str, Any] = {
         "split": "train",
         "flags": shared.unconverged(top.converged),
         "undefined": "the gradient is zero",
     }
     return [
-        Reading("gradient_norm", *from_influences(norm, pulls.gradient_norm), split="train"),
+        Reading("gradient_norm", *from_influences(length, pulls.gradient_norm), split="train"),
         Reading("gradient_in_top_1", *from_influences(shares[0], moved[:, 0]), **where),
         Reading("gradient_in_top_k", *from_influences(shares.sum(), moved.sum(1)), **where),
     ]
@@ -61,11 +62,11 @@ def _measure(
     how: dict[str, Any] = {"key": trace_key, "samples": settings.trace_samples, "reduce": sums}
     pulls = curvature_influences(curvature_of, rows.folds, gradient, top, **how)
     traces = shared.with_both_errors(hutchinson(matvec, gradient, known=top, **how), pulls.sums)
-    norm, *shares = _gradient_readings(gradient, top, pulls)
+    length, *shares = _gradient_readings(gradient, top, pulls)
     readings = [
         *shared.spectrum_readings(top, pulls.values, "train"),
         Reading("trace", *trees.take(traces, 0), split="train"),
-        norm,
+        length,
         Reading("products", top.products, split="train"),
         *shares,
     ]
@@ -73,7 +74,7 @@ def _measure(
     for by, group in groups.items():
         part = trees.take(traces, slice(start, start := start + len(group.names)))
         readings.append(Reading(f"trace_by_{by}", *part, split="train", labels=group.names))
-    return readings
+    return shared.unless_saturated(readings, model, variables, rows.batches)
 
 
 def curvature(task: Task) -> Signal:

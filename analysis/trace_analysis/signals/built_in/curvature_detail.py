@@ -79,10 +79,14 @@ def _measure(
     how: dict[str, Any] = {"key": trace_key, "samples": settings.trace_samples}
     pulls = curvature_influences(curvature_of, rows["val"].folds, gradient, top, **how)
     trace = hutchinson(matvec, gradient, known=top, **how)
-    return [
+    of_val = [
         *shared.spectrum_readings(top, pulls.values, "val"),
         Reading("trace", *shared.with_both_errors(trace, pulls.sums[:, 0]), split="val"),
-        *_blocks(model, variables, rows["train"], settings, lanczos_key),
+    ]
+    of_train = _blocks(model, variables, rows["train"], settings, lanczos_key)
+    return [
+        *shared.unless_saturated(of_val, model, variables, rows["val"].batches),
+        *shared.unless_saturated(of_train, model, variables, rows["train"].batches),
     ]
 
 

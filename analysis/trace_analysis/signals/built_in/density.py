@@ -49,11 +49,12 @@ def _measure(
     by_fold = over_folds(lambda fold: [part.value for part in summary(fold, 2)], rows.folds)
     # They give no parts, since the random vectors' error is too much of a change's to leave out.
     shares, rank, negative = (x[:2] for x in map(shared.with_both_errors, found, by_fold))
-    return [
+    readings = [
         Reading("share", *shares, split="train", labels=_LABELS),
         Reading("effective_rank", *rank, split="train", undefined="the spectrum is zero"),
         Reading("negative_mass", *negative, split="train", undefined="the spectrum is zero"),
     ]
+    return shared.unless_saturated(readings, model, variables, rows.batches)
 
 
 def density(task: Task) -> Signal:

@@ -17,12 +17,10 @@ from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
-from trace_jax.estimators.dimension import two_nn_influences
+from trace_jax.estimators.dimension import UNDEFINED, two_nn_influences
 from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.groups import guess_component
 from trace_jax.models.model import Variables
-
-_UNDEFINED = "too few distinct points, or all neighbours are equally far"
 
 
 def _prepare(study: Study, settings: PointSettings) -> tuple[Points, Any]:
@@ -39,7 +37,7 @@ def _measure(
 
     def two_nn(layer: str, value: jax.Array, influences: jax.Array) -> Reading:
         found = from_influences(value, influences)
-        return Reading("two_nn", *found, split="val", layer=layer, undefined=_UNDEFINED)
+        return Reading("two_nn", *found, split="val", layer=layer, undefined=UNDEFINED)
 
     readings = []
     for layer, (value, influences, duplicates) in results.items():

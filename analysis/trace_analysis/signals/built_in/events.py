@@ -16,6 +16,7 @@ from trace_data.task import EXACT
 from trace_jax import Batch, Model
 from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables
+from trace_jax.models.outputs import required_logits
 from trace_jax.settings import Settings, setting
 
 
@@ -87,7 +88,11 @@ def factorise(predicted: jax.Array, context: _Context) -> Iterator[Reading]:
 def _measure(
     model: Model, variables: Variables, batches: Batch, context: _Context, key: jax.Array
 ) -> list[Reading]:
-    predicted = jax.lax.map(lambda b: model.apply(variables, b.inputs, None)[0].argmax(-1), batches)
+    def predict(batch: Batch) -> jax.Array:
+        outputs, _ = model.apply(variables, batch.inputs, None)
+        return required_logits(outputs, batch.weights.shape).argmax(-1)
+
+    predicted = jax.lax.map(predict, batches)
     return list(factorise(predicted.reshape(-1)[context.outputs], context))
 
 

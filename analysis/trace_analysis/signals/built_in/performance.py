@@ -15,7 +15,8 @@ from trace_data import Task
 from trace_jax import Batch, Model
 from trace_jax.estimators.bleu import bleu
 from trace_jax.estimators.sampling import ratio
-from trace_jax.models.model import Variables, cross_entropy
+from trace_jax.models.model import Variables, cross_entropy, lost_in_rounding
+from trace_jax.models.outputs import logits_in
 from trace_jax.settings import Settings, setting
 
 
@@ -42,7 +43,8 @@ def _category(task: Task, name: str, expected: np.ndarray, with_words: bool) -> 
     valid = np.zeros((len(task.labels[name]), task.classes), bool)
     for split in task.splits.values():
         if (labels := split.target_annotations.get(name)) is not None:
-            valid[labels[labels >= 0], split.targets[labels >= 0]] = True
+            known = (labels >= 0) & (split.targets >= 0) & (split.targets < task.classes)
+            valid[labels[known], split.targets[known]] = True
     present = np.unique(expected[expected >= 0])
     return _Category(
         tuple(task.labels[name][label] for label in present),
@@ -93,8 +95,12 @@ def _split_readings(
 ) -> Iterator[Reading]:
     def score(batch: Batch) -> tuple[jax.Array, jax.Array | None]:
         outputs, _ = model.apply(variables, batch.inputs, None)
-        classifies = outputs.shape[:-1] == batch.targets.shape and batch.targets.dtype.kind in "iu"
-        return model.criterion(outputs, batch.targets), outputs.argmax(-1) if classifies else None
+        logits = (
+            logits_in(outputs, batch.targets.shape) if batch.targets.dtype.kind in "iu" else None
+        )
+        # The highest of one logit is always the first, whatever the model says.
+        classifies = logits is not None and logits.shape[-1] > 1
+        return model.criterion(outputs, batch.targets), logits.argmax(-1) if classifies else None  # type: ignore[union-attr]
 
     def by_example(values: jax.Array) -> jax.Array:
         return jnp.asarray(values).reshape(-1)[rows.outputs]
@@ -104,8 +110,9 @@ def _split_readings(
     weights = by_example(batches.weights) * scored
     for prefix, values in (("", by_example(losses)), ("floor_", rows.floor)):
         if values is not None:
-            loss = ratio(jnp.sum(values * weights, 1), weights.sum(1))
-            yield Reading(f"{prefix}loss", *loss, split=split)
+            loss = ratio(jnp.sum(jnp.where(scored, values, 0) * weights, 1), weights.sum(1))
+            flags = lost_in_rounding(model, loss.value)
+            yield Reading(f"{prefix}loss", *loss, flags=flags, split=split)
             if model.criterion is cross_entropy:
                 perplexity = jnp.exp(loss.value)
                 error = perplexity * loss.stderr

@@ -1,6 +1,7 @@
 """Linear probes refitted at each checkpoint on each token's own label, with their baselines."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,9 +46,18 @@ class _Labels(NamedTuple):
     sentences: Sentences  # of the validation tokens
 
 
+def _words(*parts: Tokens) -> np.ndarray:
+    """A number for each token's word type. An input such as a mask or a position is no word."""
+    inputs = [tokens.sample.layout.inputs_at(tokens.cells) for tokens in parts]
+    names = [name for name in inputs[0] if not re.search("mask|position|type|segment", name)]
+    rows = [np.hstack([found[name] for name in names or found]) for found in inputs]
+    width = max(part.shape[1] for part in rows)  # splits may be padded to different lengths
+    padded = [np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in rows]
+    return np.unique(np.concatenate(padded), axis=0, return_inverse=True)[1]
+
+
 def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels:
-    inputs = np.concatenate([t.sample.layout.table.inputs[t.cells] for t in (fit, test)])
-    _, words = np.unique(inputs.reshape(len(inputs), -1), axis=0, return_inverse=True)
+    words = _words(fit, test)
     true = np.concatenate([fit.labels(annotation), test.labels(annotation)])
     # Hewitt and Liang's control: each word type gets one label, drawn with the true frequencies.
     drawn = np.random.default_rng(0).choice(

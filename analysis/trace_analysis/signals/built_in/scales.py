@@ -16,7 +16,7 @@ from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
-from trace_jax.estimators.dimension import gride, participation_ratio
+from trace_jax.estimators.dimension import UNDEFINED, gride, participation_ratio
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
@@ -53,7 +53,7 @@ def _measure(
                 split="val",
                 layer=layer,
                 labels=labels,
-                undefined="too few distinct points",
+                undefined=UNDEFINED,
             ),
             Reading(
                 "participation_ratio",

@@ -16,8 +16,10 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model
-from trace_jax.checkpoints.trajectory import BETA_1, BETA_2, EPSILON
+from trace_jax.checkpoints.adam import BETA_1, BETA_2, EPSILON
+from trace_jax.estimators import Matvec
 from trace_jax.estimators.fold_errors import along_vectors, by_rank
+from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
@@ -30,6 +32,31 @@ class SharpnessSettings(shared.LanczosSettings):
     beta_1: float = setting(BETA_1, "Adam's momentum.", least=0, below=1)
     beta_2: float = setting(BETA_2, "Adam's decay of squared gradients.", least=0, below=1)
     epsilon: float = setting(EPSILON, "Adam's epsilon.", above=0)
+    adam: bool = setting(
+        False, "Your word that the state is Adam's, with these constants unless it records others."
+    )
+
+
+def _with_highest(
+    matvec: Matvec, like: jax.Array, settings: SharpnessSettings, key: jax.Array
+) -> Eigenpairs:
+    """If those of largest magnitude are all negative, a shifted search finds the highest."""
+
+    def search(shift: jax.Array) -> Eigenpairs:
+        top = shared.eigenpairs(lambda v: matvec(v) + shift * v, like, settings, key)
+        return top._replace(values=top.values - shift)
+
+    def pending(last: tuple[Eigenpairs, int]) -> jax.Array:
+        top, searches = last
+        return (searches == 0) | ((searches == 1) & (top.values.max() < 0))
+
+    def again(last: tuple[Eigenpairs, int]) -> tuple[Eigenpairs, int]:
+        top, searches = last
+        return search(-top.values[0]), searches + 1
+
+    # A loop, so that the search is compiled once. Its first shift is 0.
+    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(search, like[0]))
+    return jax.lax.while_loop(pending, again, (start, 0))[0]
 
 
 def _measure(
@@ -41,25 +68,36 @@ def _measure(
 ) -> list[Reading]:
     adam, variables = variables["adam"], {k: v for k, v in variables.items() if k != "adam"}
     known = adam["saved"] & (adam["step"] > 0)
-    moment = ravel_pytree(adam["second_moment"])[0] / (1 - settings.beta_2 ** adam["step"])
+    beta_1, beta_2, epsilon = (
+        jnp.where(jnp.isnan(adam[name]), getattr(settings, name), adam[name])
+        for name in ("beta_1", "beta_2", "epsilon")
+    )
+    moment = ravel_pytree(adam["second_moment"])[0] / -jnp.expm1(adam["step"] * jnp.log(beta_2))
     # P^-1 H is not symmetric, but has the eigenvalues of P^-1/2 H P^-1/2.
-    scale = jnp.where(known, (jnp.sqrt(moment) + settings.epsilon) ** -0.5, 0)
+    scale = jnp.where(known, (jnp.sqrt(moment + adam["epsilon_root"]) + epsilon) ** -0.5, 0)
     curvature_of = shared.curvature_of(model, variables, settings)
     gradient, matvec = curvature_of(rows.batches)
-    top = shared.eigenpairs(lambda v: scale * matvec(scale * v), gradient, settings, key)
+    top = _with_highest(lambda v: scale * matvec(scale * v), gradient, settings, key)
     highest = top.values.argmax()
     value = jnp.where(known, top.values[highest], jnp.nan)
     pulls = along_vectors(curvature_of, rows.folds, scale * top.vectors)
     pulls = by_rank(top.values, pulls)[:, highest]
     rate = settings.learning_rate or adam["learning_rate"]
-    threshold = (2 + 2 * settings.beta_1) / ((1 - settings.beta_1) * rate)
-    flags = shared.unconverged(top.converged) | {"the dominant curvature is negative": value < 0}
+    threshold = (2 + 2 * beta_1) / ((1 - beta_1) * rate)
+    assumed = (
+        f"assumes Adam with beta_2 = {settings.beta_2} and epsilon = {settings.epsilon}; if that "
+        "is so, set sharpness.adam=true"
+    )
+    flags = shared.unconverged(top.converged) | {
+        "all curvature is negative": value < 0,
+        assumed: ~(adam["certain"] | settings.adam),
+    }
     where: dict[str, Any] = {"split": "train", "flags": flags}
     no_state = "Adam has no saved state at this step"
     no_rate = (
         "it needs Adam's state and rate; for your own checkpoints, set sharpness.learning_rate"
     )
-    return [
+    readings = [
         Reading("preconditioned", *from_influences(value, pulls), undefined=no_state, **where),
         Reading("threshold", threshold, split="train", undefined=no_rate),
         Reading(
@@ -75,6 +113,7 @@ def _measure(
             **where,
         ),
     ]
+    return shared.unless_saturated(readings, model, variables, rows.batches)
 
 
 def sharpness(task: Task) -> Signal:

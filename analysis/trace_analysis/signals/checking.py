@@ -1,0 +1,78 @@
+"""A user's model and task, checked together before anything is measured."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from trace_analysis.signals.study import Study, batch_of_scored
+from trace_data import Split, Task
+from trace_jax import Batch, Model, trees
+from trace_jax.errors import require
+from trace_jax.models.model import Variables
+from trace_jax.models.preflight import preflight
+
+_PREFLIGHT_EXAMPLES = 4
+
+
+def _classes_scored(task: Task) -> int:
+    """A target without weight may be a marker beyond the classes, such as 255."""
+    scored = (split.targets[split.weights > 0].max() for split in task.splits.values())
+    return task.classes and 1 + int(max(scored))
+
+
+def _check_missing_targets(study: Study, variables: Variables, batch: Batch) -> None:
+    """Some criteria leave NaN out themselves, so the criterion is tried on one."""
+    for name, split in study.task.splits.items():
+        scored = split.targets[split.weights > 0]
+        missing = ~np.isfinite(scored).reshape(len(scored), -1).all(1)
+        if missing.any():
+            tried = batch._replace(targets=np.broadcast_to(scored[missing][0], batch.targets.shape))
+            require(
+                np.isfinite(study.model.loss(variables, tried)[0]),
+                f"{missing.sum():,} targets of the split {name!r} are NaN or infinite, and have a "
+                "weight. Give those weight 0.",
+            )
+
+
+def _unmarked_padding(split: Split) -> int | None:
+    """A token that is never scored, and stands only in runs of several lengths at one end."""
+    tokens = split.inputs
+    is_text = isinstance(tokens, np.ndarray) and tokens.ndim == 2 and tokens.dtype.kind in "iu"
+    if not is_text or split.mask is not None or split.branches.min() < 0:
+        return None
+    for side in (tokens, tokens[:, ::-1]):
+        values, counts = np.unique(side[:, 0], return_counts=True)
+        is_it = side == values[counts.argmax()]
+        runs = np.logical_and.accumulate(is_it, axis=1).sum(1)
+        if runs.sum() == is_it.sum() and np.ptp(runs) > 1 and np.mean(runs > 0) > 0.25:
+            return int(values[counts.argmax()])
+    return None
+
+
+def _padding_caveats(study: Study, batch: Batch) -> list[str]:
+    caveats = []
+    if (token := _unmarked_padding(study.task.splits["val"])) is not None:
+        caveats.append(
+            f"The input {token} looks like padding, but none is marked, so those positions count "
+            "as part of each example. If it is padding, give the splits a `mask` or `lengths`."
+        )
+    if (mask := study.task.splits["train"].mask) is not None:
+        _, hidden = jax.eval_shape(lambda v: study.model.apply(v, batch.inputs, None), study.like)
+        caveats += [
+            f"The hidden state {name!r} does not have the mask's {mask.shape[1]} positions after "
+            "its examples, so any padding in it is averaged with the rest."
+            for name, state in hidden.items()
+            if state.ndim > 2 and state.shape[1] != mask.shape[1]
+        ]
+    return caveats
+
+
+def checked_study(model: Model, task: Task, variables: Variables) -> tuple[Study, list[str]]:
+    """The study, with its model in the form that signals read, and any caveats."""
+    study = Study(model, task, trees.shapes(variables))
+    batch = batch_of_scored(study, _PREFLIGHT_EXAMPLES)
+    model, caveats = preflight(model, variables, batch, _classes_scored(task))
+    study = dataclasses.replace(study, model=model)
+    _check_missing_targets(study, variables, batch)
+    return study, [*caveats, *_padding_caveats(study, batch)]

@@ -1,0 +1,121 @@
+"""Files with a word to a line and a blank line between sentences: CoNLL-U, and other columns."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import conllu
+
+from trace_data.corpus import Sentence
+from trace_data.errors import DataError, require
+from trace_data.files import Document
+from trace_data.formats.records import as_labels
+
+_CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_LABELLED = ("upos", "deprel")
+COLUMNS_HEADER = re.compile(r"^[ \t]*#\s*global\.columns\s*=(.*)$", re.MULTILINE | re.IGNORECASE)
+DOCUMENT_MARK = "-DOCSTART-"
+Line = tuple[int, str]
+
+
+def blocks(document: Document) -> Iterator[list[Line]]:
+    groups = itertools.groupby(document.lines(), lambda line: not line[1].strip())
+    return (list(block) for blank, block in groups if not blank)
+
+
+def cells_of(line: str) -> list[str]:
+    return [cell.strip() for cell in line.strip().split("\t" if "\t" in line.strip() else None)]
+
+
+def _conllu_word(line: str, names: Sequence[str], expected: int) -> dict[str, str] | None:
+    """None for a multiword range or an empty node, which are not words."""
+    cells = cells_of(line)
+    require(
+        len(cells) == len(names) and all(cells),
+        f"a CoNLL-U row has {len(names)} columns between tabs, with _ for a blank one; this has "
+        f"{sum(map(bool, cells))} filled. For other columns, give --corpus_format=columns.",
+    )
+    word = dict(zip(names, cells, strict=True))
+    try:
+        number = conllu.parser.parse_id_value(word["id"]) if "id" in word else expected
+    except (conllu.exceptions.ParseException, ValueError):
+        number = None
+    if isinstance(number, tuple):
+        return None
+    require(
+        number == expected,
+        f"the id is {word.get('id', '')[:20]!r} where {expected} is due. Number words from 1, and "
+        "leave a blank line between sentences.",
+    )
+    return word
+
+
+def read_conllu(document: Document, text_column: str) -> Iterator[Sentence]:
+    """CoNLL-U Plus names its columns in a comment, and any of its own are labels too."""
+    header = COLUMNS_HEADER.search(document.text)
+    names, form = header[1].lower().split() if header else _CONLLU, text_column.lower() or "form"
+    if form not in names or len(set(names)) < len(names):
+        raise document.error(
+            document.line_at(header.start()) if header else 1,
+            f"the columns are {' '.join(names)[:200]}. Give each once, with the words in FORM or "
+            "in the --text_column.",
+        )
+    labelled = [name for name in names if name in _LABELLED or name not in (*_CONLLU, form)]
+    for block in blocks(document):
+        words: list[dict[str, str]] = []
+        for number, line in block:
+            # Where the words come first, one may start with # too.
+            is_row = names[0] != "id" and line.count("\t") == len(names) - 1 > 0
+            try:
+                if is_row or line.lstrip()[0] != "#":
+                    words += filter(None, [_conllu_word(line, names, len(words) + 1)])
+            except DataError as error:
+                raise document.error(number, str(error)) from None
+        if words:
+            labels = {name: as_labels([word[name] for word in words], "_") for name in labelled}
+            yield Sentence([word[form] for word in words], labels)
+
+
+def _is_comment(line: str) -> bool:
+    return bool(re.match(r"\s*#(\s*[\w.]+\s*=|begin |end |\s*id\s)", line))
+
+
+def _word_column(document: Document, sentences: list[list[list[str]]], text_column: str) -> int:
+    width = len(sentences[0][0])
+    if text_column:
+        if not (text_column.isdecimal() and 1 <= int(text_column) <= width):
+            raise document.error(
+                1, f"these columns have no names. Give --text_column from 1 to {width}."
+            )
+        return int(text_column) - 1
+    if all(row[0].isdecimal() for rows in sentences for row in rows):
+        raise document.error(
+            1,
+            "the first column holds only numbers. Say which has the words, as in --text_column=2.",
+        )
+    return 0
+
+
+def read_columns(document: Document, text_column: str) -> Iterator[Sentence]:
+    """As in CoNLL-2003. Each other column is a label, named by its place."""
+    sentences: list[list[list[str]]] = []
+    width = 0
+    for block in blocks(document):
+        rows = []
+        for number, line in itertools.dropwhile(lambda line: _is_comment(line[1]), block):
+            cells = cells_of(line)
+            if cells[0] == DOCUMENT_MARK:
+                continue
+            if len(cells) != (width := width or len(cells)):
+                raise document.error(
+                    number,
+                    f"this row has {len(cells)} columns, and the first has {width}. Write _ for a "
+                    "blank one, and remove any line that is not a word.",
+                )
+            rows.append(cells)
+        sentences += [rows] * bool(rows)
+    words = _word_column(document, sentences, text_column) if sentences else 0
+    for rows in sentences:
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        labels = {f"column_{i + 1}": as_labels(c, "_") for i, c in enumerate(columns) if i != words}
+        yield Sentence([word or "_" for word in columns[words]], labels)

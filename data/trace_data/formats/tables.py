@@ -1,0 +1,134 @@
+"""Tables with a sentence to a row: CSV, TSV and parquet."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from trace_data import files
+from trace_data.corpus import Sentence
+from trace_data.errors import DataError, require
+from trace_data.files import Document
+from trace_data.formats.records import from_record
+
+SEPARATORS = "\t,;|"
+_TEXT_NAMES = ("text", "sentence")
+_HEADER_WITHIN = 10  # lines, which leaves room for a title
+
+
+class Header(NamedTuple):
+    line: int  # from 1
+    separator: str
+    names: list[str]  # in lower case
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
+
+
+def find_header(document: Document, text_column: str) -> Header | None:
+    """The first line that has the text column's name as a cell, under any usual separator."""
+    wanted = {text_column.strip().lower()} if text_column else set(_TEXT_NAMES)
+    for number, line in itertools.islice(document.lines(), _HEADER_WITHIN):
+        for separator in SEPARATORS:
+            names = [cell.strip().lower() for cell in cells_of(line, separator)]
+            if wanted.intersection(names):
+                is_alone = len(names) == 1 and document.suffix != ".tsv"
+                return Header(number, "," if is_alone else separator, names)
+    return None
+
+
+def _rows(document: Document, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Those after the header, each with its first line."""
+    lines = [line.rstrip(" ") + "\n" for _, line in document.lines()][header.line :]
+    # Many tab-separated files quote nothing, and there a sentence may start with a quotation mark.
+    is_quoted = header.separator != "\t" or _is_well_quoted(lines)
+    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines,
+        delimiter=header.separator,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=is_quoted and len(header.names) > 1,
+    )
+    start = header.line + 1
+    try:
+        for row in reader:
+            yield start, row
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise document.error(start, f"the row cannot be read ({error}). Mend its quotes.") from None
+
+
+def _is_well_quoted(lines: Sequence[str]) -> bool:
+    try:
+        rows = list(csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error:
+        return False
+    return not any("\t" in cell and "\n" in cell for row in rows for cell in row)
+
+
+def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
+    """A row with no text is passed over, as a blank line is."""
+    if (header := find_header(document, text_column)) is None:
+        first = next(line for _, line in document.lines() if line.strip())
+        raise document.error(
+            1,
+            f"no column is named {text_column or ' or '.join(_TEXT_NAMES)}; the table starts with "
+            f"{first[:80]!r}. Give it a header row, and name the text's column with --text_column.",
+        )
+    wanted = [text_column.strip().lower()] if text_column else _TEXT_NAMES
+    if len(texts := [name for name in header.names if name in wanted]) > 1:
+        raise document.error(
+            header.line, f"the text could be {' or '.join(texts)}. Name one with --text_column."
+        )
+    width = len(header.names)
+    for number, row in _rows(document, header):
+        row = [header.separator.join(row)] if width == 1 else row
+        record = dict(zip(header.names, map(str.strip, row), strict=False))
+        # Files that were joined end to end have their header again.
+        if not record.get(texts[0]) or [cell.strip().lower() for cell in row] == header.names:
+            continue
+        try:
+            require(
+                not any(map(str.strip, row[width:])),
+                f"the row has {len(row)} cells and the header {width}. Put text that holds a "
+                f"{header.separator!r} in quotes.",
+            )
+            require(
+                not record[texts[0]].startswith(("['", '["')),
+                "the text is a printed list. Join its words with spaces, or save it as JSON Lines.",
+            )
+            yield from_record({"text": record[texts[0]], "split": record.get("split")}, "")
+        except DataError as error:
+            raise document.error(number, str(error)) from None
+
+
+def read_parquet(path: Path, text_column: str) -> Iterator[Sentence]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise DataError(
+            f"{path}: reading parquet needs pyarrow. Run: pip install 'trace-jax[parquet]'"
+        ) from error
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(files.read_bytes(path)))
+        size, records = 0, []
+        for batch in file.iter_batches(batch_size=256):
+            files.check_size(path, size := size + batch.nbytes)
+            records += batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0][:160]
+        raise DataError(
+            f"{path}: this is no sound parquet file ({cause}). Copy it again."
+        ) from error
+    for number, record in enumerate(records, 1):
+        try:
+            sentence = from_record(record, text_column, may_be_blank=True)
+        except DataError as error:
+            raise DataError(f"{path}, row {number}: {error}") from None
+        if sentence.tokens:
+            yield sentence

@@ -1,0 +1,82 @@
+"""Which format a file is in, where the user does not say. Two possible readings are refused."""
+
+import itertools
+import re
+
+from trace_data.files import Document
+from trace_data.formats import rows, tables
+
+_SAMPLE = 200  # lines
+_SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
+
+
+def _opening_blocks(document: Document) -> list[list[list[str]]]:
+    found = itertools.islice(rows.blocks(document), _SAMPLE)
+    cells = [[rows.cells_of(line) for _, line in block[:_SAMPLE]] for block in found]
+    return [kept for block in cells if (kept := [row for row in block if row[0][:1] != "#"])]
+
+
+def _tagged(blocks: list[list[list[str]]]) -> bool:
+    """Whether the last column holds tags such as `B-ORG`, which no sentence ends in."""
+    every = [row for block in blocks for row in block]
+    tags = {row[-1] for row in every}
+    is_bio = all(map(_SPAN_TAG.fullmatch, tags)) and len(tags) > 1 and min(map(len, every)) > 1
+    return is_bio or any(row[0] == rows.DOCUMENT_MARK for row in every)
+
+
+def _might_be_columns(blocks: list[list[list[str]]]) -> bool:
+    widths = {len(row) for block in blocks for row in block}
+    return len(widths) == 1 and sum(len(block) > 1 for block in blocks) > 1
+
+
+def _table_separator(lines: list[str]) -> str:
+    """One that parts every line into as many cells, the first of them names and some, sentences."""
+    for separator in tables.SEPARATORS if len(lines) > 2 else "":
+        first, *rest = (tables.cells_of(line, separator) for line in lines)
+        is_header = separator == "\t" or all(re.fullmatch(r"[\w.-]*", name) for name in first)
+        has_text = any(" " in cell.strip() for row in rest for cell in row)
+        if is_header and has_text and {len(row) for row in rest} == {len(first)} != {1}:
+            return separator
+    return ""
+
+
+def format_of(document: Document, text_column: str) -> str:
+    """By extension. Where that does not settle it, by how the text opens."""
+    suffix, opening = document.suffix, document.text[:65536].lstrip()
+    one_record_a_line = re.match(r'\{[^\n]*\}\s*\n\s*\{\s*"', opening)
+    if (suffix in (".jsonl", ".ndjson") and not opening.startswith("[")) or one_record_a_line:
+        return "jsonl"
+    is_json = re.match(r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening)
+    if suffix in (".json", ".jsonl", ".ndjson") or is_json:
+        return "json"
+    has_ten = re.search(r"^1(\t[^\t\n]+){9}\s*$", opening, re.MULTILINE)
+    if suffix in (".conllu", ".conllup", ".cupt") or has_ten or rows.COLUMNS_HEADER.search(opening):
+        return "conllu"
+    header, blocks = tables.find_header(document, text_column), _opening_blocks(document)
+    if _tagged(blocks) and not header:
+        return "columns"
+    if suffix in (".csv", ".tsv"):
+        return "columns" if _might_be_columns(blocks) and not header else "table"
+    if suffix == ".conll":
+        return "conllu" if blocks and len(blocks[0][0]) == 10 else "columns"
+    lines = [line for line in opening.split("\n")[:_SAMPLE] if line.strip()]
+    # A sentence may hold the word "text" after a comma, but then with a space before it.
+    named = (
+        header
+        and header.separator + " " not in document.text.split("\n", header.line)[header.line - 1]
+    )
+    if header and (text_column or (named and len(header.names) > 1)):
+        return "table"
+    if _might_be_columns(blocks):
+        raise document.error(
+            1,
+            "every line has the same number of words, in blocks, so each may be a word and its "
+            "tags. Give --corpus_format=columns, or --corpus_format=text if each is a sentence.",
+        )
+    if separator := _table_separator(lines[:-1] if len(document.text) > 65536 else lines):
+        raise document.error(
+            1,
+            f"this looks like a table, with {separator!r} between its cells. Name its column of "
+            "text with --text_column, or give --corpus_format=text if each line is a sentence.",
+        )
+    return "text"
