@@ -144,7 +144,7 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         raise TraceError(f"Usage: {usage(name)}. It got the arguments {arguments}.")
     given = {}
     for flag in (flag for flag in command.flags if values[flag.name].present):
-        value = values[flag.name].value
+        value: Any = values[flag.name].value
         value = ",".join(dict.fromkeys(value)) if flag.name in _FILE_LISTS else value
         given[flag.name] = parse_like(flag.like, f"--{flag.name}", value)
     return given, arguments

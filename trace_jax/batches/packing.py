@@ -145,7 +145,7 @@ class Layout:
 
         inputs = jax.tree.map(shown, table.inputs)
         if not self.packed:
-            rest = table.targets[cells], table.weights[cells] * real, real
+            rest: Any = table.targets[cells], table.weights[cells] * real, real
             return Batch(inputs, *(part if self.per_position else part[:, 0] for part in rest))
         readout = plan.readout.clip(0)
         scored = cells.reshape(-1)[readout]

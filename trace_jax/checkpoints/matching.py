@@ -109,7 +109,7 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
 
 def rearranged(variables: Variables, like: Variables) -> Variables:
     """Variables that were read without `like`, in its structure if they hold all its leaves."""
-    if jax.tree.structure(variables) == jax.tree.structure(like):
+    if jax.tree.structure(variables) == jax.tree.structure(like):  # type: ignore[operator]
         return variables
     try:
         return find_variables(variables, like, "")

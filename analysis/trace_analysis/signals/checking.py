@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.study import Study, batch_of_scored
@@ -27,7 +28,9 @@ def _check_missing_targets(study: Study, variables: Variables, batch: Batch) -> 
         scored = split.targets[split.weights > 0]
         missing = ~np.isfinite(scored).reshape(len(scored), -1).all(1)
         if missing.any():
-            tried = batch._replace(targets=np.broadcast_to(scored[missing][0], batch.targets.shape))
+            tried = batch._replace(
+                targets=jnp.broadcast_to(scored[missing][0], batch.targets.shape)
+            )
             require(
                 np.isfinite(study.model.loss(variables, tried)[0]),
                 f"{missing.sum():,} targets of the split {name!r} are NaN or infinite, and have a "

@@ -136,5 +136,7 @@ def batch_of_scored(study: Study, examples: int) -> Batch:
     """As `bounded_batch`, of training examples that have some weight."""
     weights = study.task.splits["train"].weights
     layout, order = _chosen(study, "train", weights.size)
-    scored = weights.reshape(len(weights), -1).any(1)[layout.units.origin[order] // layout.width]
+    scored = (weights.reshape(len(weights), -1).max(1) > 0)[
+        layout.units.origin[order] // layout.width
+    ]
     return trees.take(fixed_batches(layout, order[scored][:examples], 2**30)[0], 0)

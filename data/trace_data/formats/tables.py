@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trace_data import files
 from trace_data.corpus import Sentence
@@ -45,7 +45,7 @@ def _rows(document: Document, header: Header) -> Iterator[tuple[int, list[str]]]
     lines = [line.rstrip(" ") + "\n" for _, line in document.lines()][header.line :]
     # Many tab-separated files quote nothing, and there a sentence may start with a quotation mark.
     is_quoted = header.separator != "\t" or _is_well_quoted(lines)
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines,
         delimiter=header.separator,
