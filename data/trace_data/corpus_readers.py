@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trace_data.corpus import SPLIT_NAMES, Sentence
 from trace_data.errors import require
-from trace_data.files import Document, read_document, suffix_of
+from trace_data.files import Document, read_document
 from trace_data.formats import records, rows, tables
 from trace_data.formats.telling import format_of
 from trace_data.formats.tokens import as_characters, is_unspaced
@@ -36,7 +36,20 @@ TOKENS = ("words", "characters")
 
 
 def is_parquet(path: str | Path, form: str) -> bool:
-    return form == "parquet" or (not form and suffix_of(Path(path)) in (".parquet", ".pq"))
+    return form == "parquet" or (
+        not form and bool(re.search(r"\.(parquet|parq|pq)(\.\w+)?$", str(path).lower()))
+    )
+
+
+def _with_word_labels(sentences: list[Sentence]) -> list[Sentence]:
+    """A list that is not of a sentence's words matches their number elsewhere only by chance."""
+    odd = {n for s in sentences for n, labels in s.labels.items() if len(labels) != len(s.tokens)}
+    return [
+        dataclasses.replace(s, labels={n: v for n, v in s.labels.items() if n not in odd})
+        if odd
+        else s
+        for s in sentences
+    ]
 
 
 def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sentence]:
@@ -45,6 +58,7 @@ def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sen
     else:
         document = read_document(path)
         sentences = list(_READERS[form or format_of(document, text_column)](document, text_column))
+    sentences = _with_word_labels([sentence for sentence in sentences if sentence.tokens])
     require(sentences, f"{path}, line 1: there are no sentences in the file.")
     require(
         tokens or not is_unspaced(sentences),
@@ -55,10 +69,10 @@ def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sen
 
 
 def _split_in_name(path: Path) -> str:
-    """As a word of the file's name, or as the whole name of its folder."""
+    """As the whole name of its folder, or as a word of its own."""
     words = re.split(r"[^a-z]+", path.name.lower())
     found = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
-    return found.pop() if len(found) == 1 else SPLIT_NAMES.get(path.parent.name.lower(), "")
+    return SPLIT_NAMES.get(path.parent.name.lower(), found.pop() if len(found) == 1 else "")
 
 
 def _with_splits(files: Files) -> list[tuple[Path, str]]:
@@ -69,7 +83,9 @@ def _with_splits(files: Files) -> list[tuple[Path, str]]:
         for name in files:
             require(name in SPLIT_NAMES, f"There is no split {name!r}. Use train, val or test.")
         return [(p, SPLIT_NAMES[name]) for name in files for p, _ in _with_splits(files[name])]
-    named = [(path, _split_in_name(path)) for path in map(Path, files)]
+    paths = list(map(Path, files))
+    by_folder = len({path.parent for path in paths}) > 1
+    named = [(path, _split_in_name(path if by_folder else Path(path.name))) for path in paths]
     # Parts of one split, such as train-1 and train-2, are a corpus that has yet to be split.
     return named if len({split for _, split in named}) > 1 else [(path, "") for path, _ in named]
 
@@ -106,7 +122,7 @@ def read_corpus(
             once decompressed. Or a list of files, whose names may say `train`, `dev` or `test`. Or
             a dict from those splits to their files.
         format: One of the above, for every file.
-        text_column: The column or key that holds the text. In `columns` it is a place, from 1.
+        text_column: The column or key that holds the text. With no header, its place from 1.
         tokens: `characters` makes each character a token, and each space one too. `words` is the
             default, except that it must be asked for where the text puts no space between words.
 

@@ -60,5 +60,9 @@ def own_mask(inputs: Any) -> np.ndarray | None:
     if not isinstance(inputs, Mapping) or any(name.startswith("decoder") for name in inputs):
         return None
     mask = inputs.get("attention_mask")
-    is_plain = isinstance(mask, np.ndarray) and mask.ndim == 2 and np.isin(mask, (0, 1)).all()
-    return mask if is_plain else None
+    if not isinstance(mask, np.ndarray) or mask.ndim < 2 or set(mask.shape[1:-1]) - {1}:
+        return None
+    mask = mask.reshape(len(mask), -1)
+    if np.all((mask == 0) | (mask <= -1e4)):  # one that is added to the attention scores
+        return mask == 0
+    return mask if np.isin(mask, (0, 1)).all() else None

@@ -159,7 +159,34 @@ def test_refusals_name_the_line(read, name, text, message):
         read(name, text)
 
 
+def test_a_row_is_not_taken_for_the_header(read):
+    numbered = "1\tThe cat sat\n2\tText\n3\tA dog ran\n"
+    assert words(read("a.tsv", numbered, text_column="2")) == [
+        ["The", "cat", "sat"],
+        ["Text"],
+        ["A", "dog", "ran"],
+    ]
+    with pytest.raises(DataError, match="no column is named"):
+        read("a.tsv", numbered)
+    assert words(read("a.txt", "token\ttag\na\tO\ntext\tB-X\n\nb\tO\n", format="columns")) == [
+        ["a", "text"],
+        ["b"],
+    ]
+    assert len(read("a.txt", "a\tO\ntext\tB-X\n\nb\tO\n")) == 2
+
+
+def test_lists_that_are_not_words_or_their_labels(read):
+    text = '{"text": "a b", "topics": [3]}\n{"text": ""}\n{"text": "c", "topics": [4]}'
+    assert read("a.jsonl", text, text_column="text") == [Sentence(["a", "b"]), Sentence(["c"])]
+    assert words(read("a.jsonl", '["a", "b"]\n["c"]\n')) == [["a", "b"], ["c"]]
+    with pytest.raises(DataError, match="a list of sentences"):
+        read("a.json", '{"text": ["the cat sat", "a dog ran"]}')
+    with pytest.raises(DataError, match="--text_column=2"):
+        read("a.conll", "O\twhat\nO\tis\nO\tthis\n")
+
+
 def test_prose_is_not_a_table(read):
+    assert len(read("a.txt", "call,text,or email me\nsoon\nor later\n")) == 3
     assert (
         len(read("a.txt", "well, text, and more\nyes, no, maybe so\none, two, three four\n")) == 3
     )

@@ -37,6 +37,8 @@ def test_a_tokenizers_mask_and_ignored_labels_set_the_weights():
     split = Split(inputs, np.where(IDS == 8, -100, IDS))
     assert split.weights.tolist() == [[0, 1, 1], [1, 0, 1], [0, 0, 1]]
     np.testing.assert_array_equal(split.branches >= 0, IDS > 0)
+    added = np.where(IDS > 0, 0, -1e9)[:, None, None]
+    np.testing.assert_array_equal(Split(inputs | {"attention_mask": added}, LABELS).mask, IDS > 0)
     assert Split(inputs | {"decoder_input_ids": IDS}, IDS).weights.all()
 
 

@@ -63,6 +63,8 @@ def _with_moments(node: Any, following: int, injected: Mapping[str, Any]) -> Ite
         yield _Node(children, type(node).__name__, following, injected)
         return
     injected = _children(children.get("hyperparams")) or injected
+    if following and "hyperparams" in children:  # a later step may scale the rate again
+        injected = {name: value for name, value in injected.items() if name != "learning_rate"}
     for name, child in children.items():
         after = len(children) - 1 - int(name) if name.isdecimal() else 0
         yield from _with_moments(child, after, injected)

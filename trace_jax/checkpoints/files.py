@@ -19,7 +19,8 @@ from trace_jax.errors import TraceError
 from trace_jax.trees import Tree
 
 FILE_TYPES = (".safetensors", ".npz", ".msgpack")
-_STEP_NAMES = ("step", "global_step")
+STEP_NAMES = ("step", "global_step")
+_FLAX_NAME = r"\w*(checkpoint|ckpt)_?\d+"  # its own files have no extension
 
 
 class DamagedCheckpoint(TraceError):
@@ -37,7 +38,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def holds_weights(path: Path) -> bool:
     if path.is_dir():
         return bool(_orbax_items(path) or _weight_files(path))
-    return path.suffix.lower() in FILE_TYPES
+    return path.suffix.lower() in FILE_TYPES or bool(re.fullmatch(_FLAX_NAME, path.name))
 
 
 def stamp(path: Path) -> str:
@@ -101,6 +102,9 @@ def read_tree(path: Path) -> Tree:
             return _read_file(path)
         if _orbax_items(path) or not (inside := _weight_files(path)):
             return _read_orbax(path)
+        if all(re.search(r"-\d+-of-\d+\.safetensors$", file.name) for file in inside):
+            shards = (safetensors.numpy.load_file(file) for file in inside)
+            return _nested({name: leaf for shard in shards for name, leaf in shard.items()})
         trees_by_file = {file.stem: _read_file(file) for file in inside}
         return trees_by_file if len(inside) > 1 else trees_by_file[inside[0].stem]
     except MemoryError:
@@ -119,13 +123,11 @@ def recorded_step(path: Path) -> int | None:
     if path.suffix.lower() == ".safetensors":
         with safetensors.safe_open(path, "numpy") as file:
             header = file.metadata() or {}
-        tree |= {
-            name: int(header[name]) for name in _STEP_NAMES if header.get(name, "").isdecimal()
-        }
+        tree |= {name: int(header[name]) for name in STEP_NAMES if header.get(name, "").isdecimal()}
     steps = {
         int(np.ravel(leaf)[0])
         for parts, leaf in trees.by_parts(tree).items()
-        if len(parts) in (1, 2) and parts[-1] in _STEP_NAMES
+        if len(parts) in (1, 2) and parts[-1] in STEP_NAMES
         if np.size(leaf) == 1 and np.asarray(leaf).dtype.kind in "iu"
     }
     return steps.pop() if len(steps) == 1 else None

@@ -1,5 +1,6 @@
 """Finding a model's variables in whatever else was saved with them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
+from trace_jax.checkpoints.files import STEP_NAMES
 from trace_jax.errors import TraceError, require, unknown
 from trace_jax.models.model import Variables
 from trace_jax.trees import Tree, by_parts, name_parts
 
 Parts = tuple[str, ...]
+_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|average|teacher|target)(?![a-z])")
 
 
 def _listed(names: Iterable[Parts | str]) -> str:
@@ -47,7 +50,11 @@ def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Pa
         f"{_listed(by_parts(params))}. Give the model that saved it (--model), or the subtree.",
     )
     weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
-    named = [root for root in weights if root[-1:] == ("params",)]
+    named = [
+        root
+        for root in weights
+        if root[-1:] == ("params",) and not _COPY.search("/".join(root).lower())
+    ]
     roots = named or weights or roots
     require(
         len(roots) == 1, f"it holds the parameters at {_listed(roots)}. Name one as the subtree."
@@ -93,6 +100,7 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
                 f"{name} ({array.dtype}{list(array.shape)}, not {leaf.dtype}{list(leaf.shape)})"
             )
     extra = [n for n in saved if n[: len(root)] == root and n not in used and "rngs" not in n]
+    extra = [name for name in extra if "/".join(name) not in STEP_NAMES]
     faults = {
         "lacks": missing,
         "has, beyond the model's,": extra,

@@ -4,9 +4,10 @@ A step comes from the user's pattern; else from what the name calls the step; el
 number that tells the names apart; else from the checkpoint's own record. It is never a guess.
 """
 
+import collections
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +17,9 @@ from trace_jax.errors import TraceError, require
 
 _NUMBER = r"(?<!\d)(?P<number>\d+(?:,\d{3})*(?:\.\d+)?(?:e\+?\d\d?(?![\da-z]))?(?:[km](?![a-z]))?)"
 _STEP = r"(?:steps?|iter(?:ation)?s?|updates?)"
+_GROUPS = r"(?P<groups>(?:_\d{3}(?!\d))*)"  # thousands as in 1_000, or other numbers
 _CALLED_STEP = (
-    re.compile(rf"(?<![a-z])(?:global|train|n|num)?{_STEP}[-_=.: ]?{_NUMBER}(?!_\d{{3}}(?!\d))"),
+    re.compile(rf"(?<![a-z])(?:global|train|n|num)?{_STEP}[-_=.: ]?{_NUMBER}{_GROUPS}"),
     re.compile(rf"{_NUMBER}[-_ ]?{_STEP}(?![a-z]|[-_=.: ]?\d)"),
 )
 _EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep)[-_=. ]?(\d+)")
@@ -25,7 +27,9 @@ _EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep)[-_=. ]?(\d+)")
 _OTHER_NUMBER = re.compile(
     r"(?<![a-z])(?:loss|acc|accuracy|ppl|bleu|f1|lr|wd|seed|fold|trial|rank|shard|tokens?)[-_=. ]?"
     r"\d[\d.]*(?:e-?\d+)?|\d+-of-\d+|\d[\d.]*[kmbt]?[-_ ]?tokens|\d[\d.]*e-\d+"
+    r"|20\d\d-\d\d-\d\d(?:[_t ]\d\d(?:[-:]\d\d){1,2})?"
 )
+_GLUED = r"(?<!ckpt)(?<!checkpoint)(?<!model)(?<!epoch)(?<=[a-z])$"
 _REMEDY = r"Say where the step is with a pattern, such as --step_pattern='ckpt_(\d+)'."
 
 
@@ -55,35 +59,46 @@ def _steps_in(matches: Sequence[re.Match[str]]) -> set[int]:
     return {step for match in matches if (step := _whole(match["number"])) is not None}
 
 
-def _called_step(stem: str) -> set[int]:
-    after, before = (_steps_in(list(pattern.finditer(stem))) for pattern in _CALLED_STEP)
-    return after or before
+def _called_step(stem: str, has_thousands: bool) -> set[int]:
+    after, before = (list(pattern.finditer(stem)) for pattern in _CALLED_STEP)
+    grouped = [m for m in after if m["groups"] and m["number"].isdecimal() and len(m["number"]) < 4]
+    joined = {int(m["number"] + m["groups"]) for m in grouped}
+    return joined if joined and has_thousands else (_steps_in(after) | joined or _steps_in(before))
 
 
-def _shared(names: Sequence[list[str]]) -> int:
-    """The length of the opening that they share. Each is in pieces, so no number is cut in two."""
-    alike = itertools.takewhile(lambda pieces: len(set(pieces)) == 1, zip(*names, strict=False))
-    return sum(len(pieces[0]) for pieces in alike)
+class _Family(NamedTuple):
+    """The names that are the same but for their numbers."""
+
+    size: int
+    varies: list[bool]  # for each of those numbers
 
 
-def _unexplained(stem: str, opening: int | None = None, closing: int = 0) -> set[int]:
-    """The numbers of a name, less those that have another meaning.
+def _family(stems: Collection[str]) -> _Family:
+    numbers = zip(*(re.findall(_NUMBER, stem) for stem in stems), strict=False)
+    return _Family(len(stems), [len(set(column)) > 1 for column in numbers])
 
-    All the names share so many characters of `opening` and `closing`, unless this is the only one.
-    """
+
+def _unexplained(stem: str, family: _Family) -> set[int]:
+    """The numbers of a name, less those that have another meaning or that its `family` shares."""
     blanked = _OTHER_NUMBER.sub(lambda match: " " * len(match[0]), stem)
     numbers = [m for m in re.finditer(_NUMBER, blanked) if _whole(m["number"]) is not None]
-    numbers = [m for m in numbers if m.end() > (opening or 0) and m.start() < len(stem) - closing]
-    if len(numbers) > 1:
-        epochs = [epoch.span(1) for epoch in _EPOCH.finditer(stem)]
-        numbers = [m for m in numbers if m.span() not in epochs]
-    if opening is None:  # the 2 of `gpt2_100` is part of a word
-        numbers = [m for m in numbers if not stem[: m.start()][-1:].isalpha()] or numbers
+    if family.size > 1:
+        places = [m.span() for m in re.finditer(_NUMBER, stem)]
+        numbers = [
+            m for m in numbers if m.span() in places and family.varies[places.index(m.span())]
+        ]
+    else:  # the numbers of `gpt2` and `bf16` are parts of words
+        numbers = [m for m in numbers if not re.search(_GLUED, stem[: m.start()])]
+    # What follows an epoch with no label of its own, as in `epoch2_700`, is its step.
+    epoch = _EPOCH.search(stem)
+    if epoch and len(numbers) == 2 and numbers[1].start() == epoch.end() + 1:
+        numbers = numbers[1:]
     return _steps_in(numbers)
 
 
 def _shape(path: Path) -> str:
-    return re.sub(r"\d+", "#", path.name)
+    """Names of one shape are a family."""
+    return re.sub(_NUMBER, "#", _stem(path))
 
 
 def _candidates(folder: Path) -> list[Path]:
@@ -97,7 +112,6 @@ def _candidates(folder: Path) -> list[Path]:
     shapes = {_shape(path) for path in sure if "#" in _shape(path)}
 
     def is_alike(path: Path) -> bool:
-        # Flax's own files have no extension.
         possible = path.is_dir() or (not path.suffix and path.name[-1].isdecimal())
         return possible and (_shape(path) in shapes if shapes else "#" in _shape(path))
 
@@ -126,19 +140,29 @@ def _by_pattern(paths: Sequence[Path], pattern: str) -> dict[Path, int | None]:
 
 
 def _by_name(paths: Sequence[Path]) -> dict[Path, int | None]:
-    called = {path: _called_step(_stem(path)) for path in paths}
-    numbered = {_stem(path) for path in paths if re.search(r"\d", _stem(path))}
-    pieces = [re.findall(r"\d+|\D", stem) for stem in numbered]
-    shared = (_shared(pieces), _shared([p[::-1] for p in pieces])) if len(pieces) > 1 else ()
-    steps: dict[Path, int | None] = {}
-    for path in paths:
-        # Beside names that say `step`, another kind of number is no step.
-        is_other = any(called.values()) and _EPOCH.search(_stem(path))
-        found = called[path] or (set() if is_other else _unexplained(_stem(path), *shared))
-        steps[path] = next(iter(found)) if len(found) == 1 else files.recorded_step(path)
+    stems, families = {path: _stem(path) for path in paths}, collections.defaultdict(set)
+    for path, stem in stems.items():
+        families[_shape(path)].add(stem)
+    described = {shape: _family(members) for shape, members in families.items()}
+    has_thousands = any(
+        re.search(rf"{_STEP}\D?\d+(_\d{{3}})*_0\d\d(?!\d)", s) for s in stems.values()
+    )
+    found = {path: _called_step(stem, has_thousands) for path, stem in stems.items()}
+    says_step = any(found.values())
+    for path, stem in stems.items():
+        if not found[path] and not (says_step and _EPOCH.search(stem)):
+            found[path] = _unexplained(stem, described[_shape(path)])
+    steps: dict[Path, int | None] = {path: min(n) for path, n in found.items() if len(n) == 1}
+    if len(steps) == len(paths):
+        return steps
+    # Records count in the names' unit unless a named one shows otherwise, as `epoch_3` would.
+    witness = max(steps, key=lambda path: steps[path] or 0, default=None)
+    agree = witness is None or files.recorded_step(witness) in (None, steps[witness])
+    for path in (path for path in paths if len(found[path]) != 1):
+        steps[path] = files.recorded_step(path) if agree else None
         require(
-            steps[path] is not None or not found,
-            f"The step of {path} could be {' or '.join(map(str, sorted(found)))}. {_REMEDY}",
+            steps[path] is not None or not found[path],
+            f"The step of {path} could be {' or '.join(map(str, sorted(found[path])))}. {_REMEDY}",
         )
     return steps
 

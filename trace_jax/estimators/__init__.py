@@ -100,8 +100,8 @@ def as_points(points: Any) -> jax.Array:
         if points.dtype != np.float32:
             points = points.astype(np.float64)
             points = points - np.median(points, axis=0)
-            _, exponent = np.frexp(np.abs(points).max())
-            points = np.ldexp(points, -exponent)  # into the range of float32
+        _, exponent = np.frexp(np.abs(points).max())
+        points = np.ldexp(points, -exponent)  # well within the range of float32
     return at_least_float32(points).reshape(len(points), -1)
 
 

@@ -104,11 +104,11 @@ def top_eigenvalues(
 
     A value and its unit vector v are accepted once their residual is small:
 
-        |H v - value * v| <= tolerance * max(|value|, |largest value| / 100).
+        |H v - value * v| <= max(tolerance * |value|, eps * |largest value|),
 
-    Some eigenvalue of H lies within that residual of the value. A search from a fresh start then
-    looks for anything larger that was missed, so a repeated eigenvalue is found as often as it
-    occurs.
+    where eps is 1e-7 in float32, so values under about 1e-5 of the largest keep few digits. Some
+    eigenvalue of H lies within that residual of the value. A search from a fresh start then looks
+    for anything larger that was missed, so a repeated eigenvalue is found as often as it occurs.
 
     Args:
         loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout

@@ -23,9 +23,6 @@ from trace_jax.estimators import Matvec, full_precision, replace_if, unit_of
 # A missed copy of a large eigenvalue grows by a factor of 3 or more with each product, so this many
 # lift it out of a random start in millions of dimensions.
 _CHECK_PRODUCTS = 8
-# Rounding errors scale with the largest eigenvalue, so a far smaller one could never meet a
-# tolerance relative to itself. Its residual is judged against this share of the largest instead.
-_SMALL_EIGENVALUE = 1e-2
 
 
 class Eigenpairs(NamedTuple):
@@ -181,8 +178,11 @@ def _search(
         state = _extend(matvec, state, key)
         values, residuals, _ = _ritz(state, locked)
         sizes = jnp.abs(values)
-        scales = jnp.maximum(sizes, _SMALL_EIGENVALUE * jnp.maximum(sizes[0], known[0]))
-        settled = jnp.all((residuals <= tolerance * scales) | (jnp.arange(size) >= wanted))
+        # Rounding scales with the largest eigenvalue, so one of 0 could meet no relative tolerance.
+        allowed = jnp.maximum(
+            tolerance * sizes, jnp.finfo(dtype).eps * jnp.maximum(sizes[0], known[0])
+        )
+        settled = jnp.all((residuals <= allowed) | (jnp.arange(size) >= wanted))
         checked = ~first & (state.products - found.products >= _CHECK_PRODUCTS) & (sizes[0] <= bar)
         return state._replace(done=settled | checked | ~jnp.isfinite(state.coupling))
 
@@ -230,8 +230,8 @@ def lanczos(
 ) -> Eigenpairs:
     """The `k` eigenpairs of largest magnitude of `matvec`, on vectors such as `like` [P].
 
-    It stops when every residual is below `tolerance` times its eigenvalue, or times a hundredth of
-    the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice
+    It stops when every residual is below `tolerance` times its eigenvalue, or below the rounding
+    of the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice
     that many vectors. `like` is best the gradient, whose size shows whether products underflow.
     """
     dimension, dtype = like.size, like.dtype

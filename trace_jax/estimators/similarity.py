@@ -97,7 +97,8 @@ def cka(x: Any, y: Any) -> jax.Array:
         len(x) == len(y) >= 4,
         f"CKA needs the same rows on both sides, at least 4; it got {len(x)} and {len(y)}.",
     )
-    return _hsic(x, y) / (jnp.sqrt(_hsic(x, x)) * jnp.sqrt(_hsic(y, y)))
+    scale = jnp.sqrt(_hsic(x, x)) * jnp.sqrt(_hsic(y, y))
+    return jnp.where(scale > 0, _hsic(x, y) / scale, jnp.nan)
 
 
 def cka_with_error(x: jax.Array, y: jax.Array) -> Estimate:

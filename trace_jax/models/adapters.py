@@ -54,10 +54,15 @@ def _arguments(module: Any, inputs: Any, given: Mapping[str, Any]) -> tuple[Any,
     """A dict of the module's own argument names, or a tuple for several, is spread over them."""
     taken = inspect.signature(type(module).__call__).parameters
     _, *named = (p for p in taken.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-    needed = [p for p in named if p.default is p.empty and p.name not in given]
-    if isinstance(inputs, Mapping) and {p.name for p in named} >= inputs.keys():
+    free = [p for p in named if p.name not in given]
+    if isinstance(inputs, Mapping) and (
+        {p.name for p in free} >= inputs.keys() or any(p.name in inputs for p in free[:1])
+    ):
         return (), {**inputs, **given}
-    return inputs if isinstance(inputs, tuple) and len(needed) > 1 else (inputs,), dict(given)
+    # An argument such as `train=False` takes no array, and `mask=None` does.
+    arrays = [p for p in free if p.default is p.empty or p.default is None]
+    spreads = isinstance(inputs, tuple) and arrays[: len(inputs)] == free[: len(inputs)]
+    return inputs if spreads and 1 < len(inputs) <= len(arrays) else (inputs,), dict(given)
 
 
 def from_function(
@@ -130,7 +135,7 @@ def from_linen(
 
     Args:
         module: called as `module(inputs, **kwargs)`. Its dropout draws from the stream `dropout`.
-            Inputs that are a dict of its arguments, or a tuple of those that it needs, are spread.
+            Inputs that are a dict of its arguments, or a tuple of several, are spread.
         example: a batch of inputs, from which the module takes its shapes.
         hidden: submodules by path (`Block_0/Dense_1`), or sown intermediates, from input to output.
         eval_kwargs: for every measuring call, such as `{"train": False}`.
@@ -219,6 +224,8 @@ def from_nnx(
     causal: bool | None = None,
     groups: Groups | None = None,
     output: str | int | None = None,
+    eval_kwargs: Mapping[str, Any] | None = None,
+    train_kwargs: Mapping[str, Any] | None = None,
 ) -> Model:
     """A `Model` from a Flax NNX module.
 
@@ -232,6 +239,8 @@ def from_nnx(
         groups: the parameters of each layer and component, as in `Model`. By default guessed.
         output: the key, attribute or index of the output that the criterion gets. By default it
             gets all, and cross-entropy takes the one named `logits`, or the only one that fits.
+        eval_kwargs: for every measuring call, such as `{"train": False}`.
+        train_kwargs: for training steps. By default `eval_kwargs`.
 
     Example:
         >>> import jax, trace_jax
@@ -262,8 +271,8 @@ def from_nnx(
     def init(key: jax.Array) -> Variables:
         return {"params": pure(params)} | ({"state": pure(rest)} if trees.count(rest) else {})
 
-    def call(copy: Any, inputs: Any) -> Any:
-        args, kwargs = _arguments(copy, inputs, {})
+    def call(copy: Any, inputs: Any, mode: Mapping[str, Any] | None) -> Any:
+        args, kwargs = _arguments(copy, inputs, mode or {})
         return part_of(copy(*args, **kwargs), output)
 
     def evaluate(variables: Variables, inputs: Any) -> Any:
@@ -276,7 +285,7 @@ def from_nnx(
             if _owner(name) not in submodules:
                 raise unknown("hidden state", name, submodules)
             _tag_calls(submodules[_owner(name)], name)
-        return call(copy, inputs)
+        return call(copy, inputs, eval_kwargs)
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         if not hidden:
@@ -294,7 +303,8 @@ def from_nnx(
         ]
         copy = rebuilt(variables, jax.tree.unflatten(structure, rekeyed))
         copy.train()
-        total = weighted_sum(criterion, call(copy, batch.inputs), batch)
+        outputs = call(copy, batch.inputs, eval_kwargs if train_kwargs is None else train_kwargs)
+        total = weighted_sum(criterion, outputs, batch)
         updated = nnx.split(copy, nnx.Param, nnx.RngState, ...)[-1]
         return total, {"state": pure(updated)} if "state" in variables else {}
 

@@ -82,6 +82,16 @@ def _arranged(
     return states
 
 
+def _sequence_lengths(inputs: Any, params: Any) -> set[int]:
+    """Of the inputs that are sequences, less any that could be a number of stacked layers."""
+    sequences = (
+        x for x in jax.tree.leaves(inputs) if x.ndim > 2 or (x.ndim == 2 and x.dtype.kind in "biu")
+    )
+    # Stacking adds an axis to a layer's matrices.
+    stacks = {leaf.shape[0] for leaf in jax.tree.leaves(params) if jnp.ndim(leaf) > 2}
+    return {x.shape[1] for x in sequences} - stacks
+
+
 def for_measuring(model: Model, variables: Variables, batch: Batch) -> tuple[Model, list[str]]:
     """The model itself if it needs no change, and any caveat. Its training is never changed."""
     apply, real = _measuring(model), batch.real.shape
@@ -90,6 +100,16 @@ def for_measuring(model: Model, variables: Variables, batch: Batch) -> tuple[Mod
         for size in (real[0], real[0] + 1)
     )
     axes = {name: _axes(name, hidden[name].shape, grown[name].shape, real) for name in hidden}
+    # A recurrent cell is scanned over positions, as stacked layers are over depth.
+    lengths = _sequence_lengths(batch.inputs, variables["params"])
+    for name, state in hidden.items():
+        if (
+            len(real) == 1
+            and axes[name] == _Axes(1)
+            and state.shape[0] in lengths
+            and state.ndim == 3
+        ):
+            axes[name] = _Axes(1, "positions")
     narrow = uses_half_precision(apply, variables, batch.inputs)
     if not narrow and set(axes.values()) <= {_Axes()}:
         return model, []

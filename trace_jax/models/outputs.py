@@ -26,6 +26,9 @@ def part_of(outputs: Any, name: str | int | None) -> Any:
     if name is None:
         return outputs
     parts = trees.named_leaves(outputs)
+    parts |= (
+        {str(key): part for key, part in outputs.items()} if isinstance(outputs, Mapping) else {}
+    )
     if str(name) not in parts:
         raise unknown("output", str(name), parts)
     return parts[str(name)]

@@ -1,5 +1,6 @@
 """Checks of a user's model that take seconds, before work that takes hours."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,13 @@ def _output_shapes(model: Model, variables: Variables, inputs: Any) -> Any:
         cause = _first_line(error)
         raise TraceError(
             f"The model cannot be traced ({cause}). Use jax.numpy throughout."
+        ) from error
+    except TypeError as error:
+        if not re.search("missing .* argument|unexpected keyword", str(error)):
+            raise
+        raise TraceError(
+            f"The model cannot be called with the task's inputs ({_first_line(error)}). Make them "
+            "a dict of its arrays by argument name, and give other arguments as eval_kwargs."
         ) from error
     require(
         isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict),

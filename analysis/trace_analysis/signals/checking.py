@@ -39,12 +39,11 @@ def _check_missing_targets(study: Study, variables: Variables, batch: Batch) -> 
 
 
 def _unmarked_padding(split: Split) -> int | None:
-    """A token that is never scored, and stands only in runs of several lengths at one end."""
-    tokens = split.inputs
-    is_text = isinstance(tokens, np.ndarray) and tokens.ndim == 2 and tokens.dtype.kind in "iu"
-    if not is_text or split.mask is not None or split.branches.min() < 0:
+    """A token that stands only in runs of several lengths at one end."""
+    if split.mask is not None or split.branches.min() < 0:
         return None
-    for side in (tokens, tokens[:, ::-1]):
+    texts = [x for x in jax.tree.leaves(split.inputs) if x.ndim == 2 and x.dtype.kind in "iu"]
+    for side in (*texts, *(tokens[:, ::-1] for tokens in texts)):
         values, counts = np.unique(side[:, 0], return_counts=True)
         is_it = side == values[counts.argmax()]
         runs = np.logical_and.accumulate(is_it, axis=1).sum(1)

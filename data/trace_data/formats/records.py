@@ -67,9 +67,11 @@ def _text_key(record: Mapping[str, Any], text_column: str) -> str:
     return worded[0]
 
 
-def from_record(record: Any, text_column: str, *, may_be_blank: bool = False) -> Sentence:
+def from_record(record: Any, text_column: str) -> Sentence:
     if isinstance(record, str):
         record = {"sentence": record}
+    if isinstance(record, list):
+        record = {"tokens": record}
     require(
         isinstance(record, dict),
         "a sentence must be an object with a `tokens` list or a `text` string.",
@@ -77,20 +79,26 @@ def from_record(record: Any, text_column: str, *, may_be_blank: bool = False) ->
     key = _text_key(record, text_column)
     words = "" if record[key] is None else record[key]
     tokens = _texts(words, f"`{key}`") if isinstance(words, list) else _text(words, key).split()
-    if may_be_blank and not tokens:
+    if not tokens:
         return Sentence(())
-    require(tokens and all(tokens), f"`{key}` is empty or holds an empty word. Remove it.")
+    require(all(tokens), f"`{key}` holds an empty word. Remove it.")
+    require(
+        2 * sum(word.count(" ") > 1 for word in tokens) <= len(tokens),
+        f"`{key}` is a list of sentences, not of words. Give each sentence a record of its own.",
+    )
     labels = published.labels_of(tokens, record) if key == "sentence" else {}
     lists = {
         name: value for name, value in record.items() if name != key and isinstance(value, list)
     }
     for name, values in lists.items():
         require(
-            len(values) == len(tokens),
+            len(values) == len(tokens) or (text_column and name != "logprobs"),
             f"`{ascii(name)[1:-1]}` has {len(values)} entries for {len(tokens)} words. "
-            "Give one for each word, with null where it is unknown.",
+            "Give one for each word, with null where it is unknown. If it is no label of words, "
+            "name the text with --text_column, and it is left out.",
         )
     logprobs, end = lists.pop("logprobs", None), record.get("end_logprob")
+    lists = {name: v if len(v) == len(tokens) else [] for name, v in lists.items()}
     labels |= {_text(name, "a key"): as_labels(_texts(v, f"`{name}`")) for name, v in lists.items()}
     split = _text(record.get("split") or "", "`split`").lower()
     require(

@@ -13,6 +13,7 @@ from trace_data.formats.records import as_labels
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _LABELLED = ("upos", "deprel")
+_HEADER = {"id", "word", "token", "form", "text", "tag", "label", "pos", "chunk", "ner"}
 COLUMNS_HEADER = re.compile(r"^[ \t]*#\s*global\.columns\s*=(.*)$", re.MULTILINE | re.IGNORECASE)
 DOCUMENT_MARK = "-DOCSTART-"
 Line = tuple[int, str]
@@ -88,10 +89,13 @@ def _word_column(document: Document, sentences: list[list[list[str]]], text_colu
                 1, f"these columns have no names. Give --text_column from 1 to {width}."
             )
         return int(text_column) - 1
-    if all(row[0].isdecimal() for rows in sentences for row in rows):
+    columns = [set(column) for column in zip(*itertools.chain(*sentences), strict=True)]
+    richest = max(range(width), key=lambda place: len(columns[place]))
+    if all(map(str.isdecimal, columns[0])) or 2 * len(columns[0]) < len(columns[richest]):
         raise document.error(
             1,
-            "the first column holds only numbers. Say which has the words, as in --text_column=2.",
+            "the first column holds numbers or few distinct values, so it may not be the words. "
+            f"Say which is, as in --text_column={max(2, richest + 1)}.",
         )
     return 0
 
@@ -104,7 +108,8 @@ def read_columns(document: Document, text_column: str) -> Iterator[Sentence]:
         rows = []
         for number, line in itertools.dropwhile(lambda line: _is_comment(line[1]), block):
             cells = cells_of(line)
-            if cells[0] == DOCUMENT_MARK:
+            is_header = not width and _HEADER.issuperset(map(str.lower, cells)) and len(cells) > 1
+            if cells[0] == DOCUMENT_MARK or is_header:
                 continue
             if len(cells) != (width := width or len(cells)):
                 raise document.error(

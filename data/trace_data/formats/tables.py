@@ -28,15 +28,32 @@ def cells_of(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
 
 
+def _is_title(above: Sequence[str], separator: str, width: int) -> bool:
+    """Lines that fill fewer cells than the header, or one or two that a blank line sets apart."""
+    filled = [sum(bool(cell.strip()) for cell in cells_of(line, separator)) for line in above]
+    is_apart = bool(filled) and not filled[-1] and sum(map(bool, filled)) <= 2
+    return is_apart or max(filled, default=0) < width
+
+
 def find_header(document: Document, text_column: str) -> Header | None:
-    """The first line that has the text column's name as a cell, under any usual separator."""
+    """The line that has the text column's name as a cell, under any usual separator.
+
+    A table without one gives its column by place, and has a header of such places at line 0.
+    """
+    lines = [line for _, line in itertools.islice(document.lines(), _HEADER_WITHIN)]
+    if text_column.isdecimal():
+        for separator in SEPARATORS:
+            width = max(len(cells_of(line, separator)) for line in lines)
+            if width >= max(2, int(text_column)) and int(text_column):
+                return Header(0, separator, [str(place + 1) for place in range(width)])
+        return None
     wanted = {text_column.strip().lower()} if text_column else set(_TEXT_NAMES)
-    for number, line in itertools.islice(document.lines(), _HEADER_WITHIN):
+    for number, line in enumerate(lines):
         for separator in SEPARATORS:
             names = [cell.strip().lower() for cell in cells_of(line, separator)]
-            if wanted.intersection(names):
+            if wanted.intersection(names) and _is_title(lines[:number], separator, len(names)):
                 is_alone = len(names) == 1 and document.suffix != ".tsv"
-                return Header(number, "," if is_alone else separator, names)
+                return Header(number + 1, "," if is_alone else separator, names)
     return None
 
 
@@ -77,9 +94,10 @@ def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
         raise document.error(
             1,
             f"no column is named {text_column or ' or '.join(_TEXT_NAMES)}; the table starts with "
-            f"{first[:80]!r}. Give it a header row, and name the text's column with --text_column.",
+            f"{first[:80]!r}. Give --text_column the name of the text's column, "
+            "or with no header its place from 1.",
         )
-    wanted = [text_column.strip().lower()] if text_column else _TEXT_NAMES
+    wanted = [text_column.strip().lower()] if text_column else (*_TEXT_NAMES, "word", "token")
     if len(texts := [name for name in header.names if name in wanted]) > 1:
         raise document.error(
             header.line, f"the text could be {' or '.join(texts)}. Name one with --text_column."
@@ -89,7 +107,8 @@ def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
         row = [header.separator.join(row)] if width == 1 else row
         record = dict(zip(header.names, map(str.strip, row), strict=False))
         # Files that were joined end to end have their header again.
-        if not record.get(texts[0]) or [cell.strip().lower() for cell in row] == header.names:
+        is_header = header.line and [cell.strip().lower() for cell in row] == header.names
+        if is_header or not record.get(texts[0]):
             continue
         try:
             require(
@@ -127,8 +146,7 @@ def read_parquet(path: Path, text_column: str) -> Iterator[Sentence]:
         ) from error
     for number, record in enumerate(records, 1):
         try:
-            sentence = from_record(record, text_column, may_be_blank=True)
+            sentence = from_record(record, text_column)
         except DataError as error:
             raise DataError(f"{path}, row {number}: {error}") from None
-        if sentence.tokens:
-            yield sentence
+        yield sentence

@@ -1,5 +1,6 @@
 """Which format a file is in, where the user does not say. Two possible readings are refused."""
 
+import collections
 import itertools
 import re
 
@@ -25,8 +26,19 @@ def _tagged(blocks: list[list[list[str]]]) -> bool:
 
 
 def _might_be_columns(blocks: list[list[list[str]]]) -> bool:
-    widths = {len(row) for block in blocks for row in block}
-    return len(widths) == 1 and sum(len(block) > 1 for block in blocks) > 1
+    widths = collections.Counter(len(row) for block in blocks for row in block)
+    is_regular = max(widths.values(), default=0) >= 0.95 * widths.total()
+    return is_regular and sum(len(block) > 1 for block in blocks) > 1
+
+
+def _heads_a_table(header: tables.Header, document: Document) -> bool:
+    """A sentence may hold the word "text" between commas, but the lines below will not fit it."""
+    _, *below = lines = [
+        line for _, line in itertools.islice(document.lines(), header.line - 1, _SAMPLE)
+    ]
+    widths = [len(tables.cells_of(line, header.separator)) for line in below if line.strip()]
+    fits = 2 * widths.count(len(header.names)) > len(widths)
+    return fits and len(header.names) > 1 and header.separator + " " not in lines[0]
 
 
 def _table_separator(lines: list[str]) -> str:
@@ -43,8 +55,9 @@ def _table_separator(lines: list[str]) -> str:
 def format_of(document: Document, text_column: str) -> str:
     """By extension. Where that does not settle it, by how the text opens."""
     suffix, opening = document.suffix, document.text[:65536].lstrip()
+    is_one_list = opening.startswith("[") and not re.match(r"\[[^\n]*\]\s*\n\s*\[", opening)
     one_record_a_line = re.match(r'\{[^\n]*\}\s*\n\s*\{\s*"', opening)
-    if (suffix in (".jsonl", ".ndjson") and not opening.startswith("[")) or one_record_a_line:
+    if (suffix in (".jsonl", ".ndjson") and not is_one_list) or one_record_a_line:
         return "jsonl"
     is_json = re.match(r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening)
     if suffix in (".json", ".jsonl", ".ndjson") or is_json:
@@ -53,19 +66,17 @@ def format_of(document: Document, text_column: str) -> str:
     if suffix in (".conllu", ".conllup", ".cupt") or has_ten or rows.COLUMNS_HEADER.search(opening):
         return "conllu"
     header, blocks = tables.find_header(document, text_column), _opening_blocks(document)
-    if _tagged(blocks) and not header:
+    by_place = text_column.isdecimal()
+    if (_tagged(blocks) and (not header or len(blocks) > 1)) or (
+        by_place and _might_be_columns(blocks)
+    ):
         return "columns"
     if suffix in (".csv", ".tsv"):
         return "columns" if _might_be_columns(blocks) and not header else "table"
     if suffix == ".conll":
         return "conllu" if blocks and len(blocks[0][0]) == 10 else "columns"
     lines = [line for line in opening.split("\n")[:_SAMPLE] if line.strip()]
-    # A sentence may hold the word "text" after a comma, but then with a space before it.
-    named = (
-        header
-        and header.separator + " " not in document.text.split("\n", header.line)[header.line - 1]
-    )
-    if header and (text_column or (named and len(header.names) > 1)):
+    if header and (text_column or _heads_a_table(header, document)):
         return "table"
     if _might_be_columns(blocks):
         raise document.error(

@@ -7,10 +7,10 @@ from trace_data.corpus import Sentence
 
 SPACE = "▁"
 _SAMPLE = 1000  # sentences
-_HAN_OR_KANA = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+_HAN_OR_HIRAGANA = "\u3040-\u309f\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 _THAI_TO_KHMER = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"
 # More letters than a word of those scripts has.
-_UNSPACED = re.compile(f"(?:[{_HAN_OR_KANA}].*?){{5}}|[{_THAI_TO_KHMER}]{{14}}")
+_UNSPACED = re.compile(f"(?:[{_HAN_OR_HIRAGANA}].*?){{5}}|[{_THAI_TO_KHMER}]{{14}}")
 
 
 def as_characters(sentence: Sentence) -> Sentence:

@@ -137,6 +137,12 @@ def test_a_state_that_only_looks_like_adams_is_never_certain(make):
     ).certain
 
 
+def test_an_injected_rate_that_a_later_step_scales_is_unknown():
+    (signal,) = select(dense_task(), ["sharpness"], {}).signals
+    state = after(optax.chain(optax.inject_hyperparams(optax.adam)(0.1), optax.scale(0.1)))
+    assert np.isnan(adam_for(signal, state, weights(0)).learning_rate)
+
+
 def test_a_monitor_skips_sharpness_for_another_optimiser_and_goes_on(tmp_path):
     signals = ["performance", "sharpness"]
     with (

@@ -21,8 +21,8 @@ from helpers import (
 )
 from trace_analysis import Monitor, Signal, analyse
 from trace_jax import Trajectory
+from trace_jax.checkpoints.adam import AdamState
 from trace_jax.checkpoints.files import stamp
-from trace_jax.checkpoints.trajectory import AdamState
 from trace_jax.models.model import cross_entropy
 
 pytestmark = pytest.mark.usefixtures("undrawn")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -324,6 +325,27 @@ def test_examples_that_depend_on_their_batch_get_a_caveat():
     model = trace_jax.from_function(lambda w, x: (x - x.mean(0)) @ w)
     (caveat,) = measured(model, dense_task(), {"params": weights(0)["params"]["layer_0"]})[1]
     assert "depends on the others in its batch" in caveat
+
+
+def test_an_accuracy_that_the_criterion_contradicts_is_flagged():
+    def criterion(distances, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(-distances, labels)
+
+    rows, _ = measured(dense_model(criterion=criterion), dense_task(), weights(0), "performance")
+    assert "lowest output" in rows["performance/token_accuracy/val"].note
+
+
+def test_a_recurrent_cells_steps_are_positions_and_not_layers():
+    class Reader(nn.Module):
+        @nn.compact
+        def __call__(self, ids, mask=None):
+            states = nn.RNN(nn.GRUCell(3, name="cell"), name="rnn")(nn.Embed(V, 4)(ids))
+            return nn.Dense(V)((states * mask[..., None]).sum(1))
+
+    model = trace_jax.from_linen(Reader(), (IDS, REAL), hidden=["cell:1", "rnn"])
+    task = task_of((IDS, REAL), TARGETS[:, 0], mask=REAL)
+    rows, _ = measured(model, task, jax.jit(model.init)(KEY), "dimension")
+    assert rows["dimension/two_nn/val/cell:1"].value == rows["dimension/two_nn/val/rnn"].value
 
 
 def test_a_single_logit_has_no_accuracy():

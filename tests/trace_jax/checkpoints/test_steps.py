@@ -24,6 +24,7 @@ def saved(folder, names, **extra):
         ("iter_0000300_rank_7", [300]),
         ("900steps-seed3 1000steps-seed3", [900, 1000]),
         ("gpt2_100", [100]),
+        ("step_1_000 step_2_500", [1000, 2500]),
         ("ckpt9 ckpt10 ckpt100", [9, 10, 100]),
         ("pythia-70m-v2-90 pythia-70m-v2-1000", [90, 1000]),
         ("100_lr3e-4_L12 200_lr3e-4_L12", [100, 200]),
@@ -39,7 +40,7 @@ def test_the_step_is_what_the_name_calls_the_step(tmp_path, names, steps):
     assert [trajectory.load(step)["params"]["w"] for step in steps] == list(range(len(steps)))
 
 
-@pytest.mark.parametrize("odd", ["gpt2_final", "best", "gpt2_epoch_3"])
+@pytest.mark.parametrize("odd", ["gpt2_final", "best", "final_bf16", "best_v2", "gpt2_epoch_3"])
 def test_a_checkpoint_without_a_step_is_named_and_left_out(tmp_path, odd):
     (tmp_path / "tokenizer_v3").mkdir()
     numbered = "gpt2_step_100" if "epoch" in odd else "gpt2_100"
@@ -51,7 +52,9 @@ def test_a_checkpoint_without_a_step_is_named_and_left_out(tmp_path, odd):
     ("names", "message"),
     [
         ("m_1_300 m_2_600", "could be 1 or 300"),
-        ("step_1_000 step_2_500", "could be"),
+        ("step_100_512 step_200_512", "could be 100 or 100512"),
+        ("epoch_1_reward_120 epoch_2_reward_250", "could be 1 or 120"),
+        ("ckpt_2024-01-01_23-00 ckpt_2024-01-01_23-30", "Nothing tells the step"),
         ("step_5 step_5_ema", "both step 5"),
         ("epoch1-step90 epoch2-step10", "start again in each epoch"),
         ("model-00001-of-00002 model-00002-of-00002", "Nothing tells the step"),
@@ -75,6 +78,19 @@ def test_a_checkpoints_own_record_settles_it(tmp_path):
     saved(tmp_path, "final", step=np.int32(250))
     safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "best.safetensors", {"step": "70"})
     assert open_checkpoints(tmp_path).steps == [70, 100, 250]
+    assert open_checkpoints(tmp_path, like={"params": {"w": np.float32(0)}}).load(250)
+
+
+def test_a_recorded_step_is_not_mixed_with_epochs(tmp_path):
+    saved(tmp_path, "epoch_1 epoch_2 best", step=200)
+    with pytest.warns(UserWarning, match="Left out best"):
+        assert open_checkpoints(tmp_path).steps == [1, 2]
+
+
+def test_an_averaged_copy_is_never_chosen_unasked(tmp_path):
+    np.savez(tmp_path / "step_1.npz", **{"model/w": 1.0, "ema/params/w": 2.0})
+    with pytest.raises(TraceError, match="Name one as the subtree"):
+        open_checkpoints(tmp_path, like={"params": {"w": np.float32(0)}}).load(1)
 
 
 @pytest.mark.parametrize("name", ["checkpoint_7", "ckpt_7.MSGPACK", "run-7/flax_model.msgpack"])

@@ -35,6 +35,12 @@ def test_eigenvalues_and_traces_scale_with_the_loss_or_say_that_they_underflow()
     assert not measure(1e-37)[0].converged
 
 
+def test_a_dominant_eigenvalue_does_not_end_the_search_for_the_rest():
+    values = np.array([1e5, 3, 2, *[0.1] * 27], np.float32)
+    top = trace_jax.top_eigenvalues(lambda w: jnp.sum(values * w**2) / 2, jnp.ones(30), 3, key=KEY)
+    np.testing.assert_allclose(top.values, values[:3], rtol=0.02)
+
+
 def test_masks_and_counters_are_fixed_and_a_complex_weight_is_two():
     def loss(p):
         squares = jnp.abs(p["z"]) ** 2 + p["z"].real ** 2

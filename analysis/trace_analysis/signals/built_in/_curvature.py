@@ -109,7 +109,10 @@ def spectrum_readings(top: Eigenpairs, influences: jax.Array, split: str) -> lis
     }
     labels, ranked = ranks(len(top.values)), by_rank(top.values, influences)
     unit = unit_of(top.values)  # slopes are taken at a scale whose square cannot vanish
-    readings = [Reading("eigenvalue", *from_influences(top.values, ranked), labels=labels, **where)]
+    drowned = jnp.abs(top.values) < 100 * jnp.finfo(top.values.dtype).eps * jnp.abs(top.values[0])
+    flags = where["flags"] | {"so far below the largest that rounding has changed it": drowned}
+    found = from_influences(top.values, ranked)
+    readings = [Reading("eigenvalue", *found, labels=labels, split=split, flags=flags)]
     for name, formula in formulas.items():
         value, slopes = formula(top.values), jax.grad(formula)(top.values / unit)
         slopes = slopes / unit if name == "effective_rank" else slopes

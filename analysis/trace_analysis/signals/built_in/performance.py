@@ -90,22 +90,31 @@ def _by_category(
         )
 
 
+def _predictions(
+    model: Model, outputs: Any, targets: jax.Array
+) -> tuple[jax.Array, jax.Array] | None:
+    """The highest output, and whether the criterion prefers the lowest, as for distances."""
+    logits = logits_in(outputs, targets.shape) if targets.dtype.kind in "iu" else None
+    # The highest of one logit is always the first, whatever the model says.
+    if logits is None or logits.shape[-1] == 1:
+        return None
+    highest = logits.argmax(-1)
+    if model.criterion is cross_entropy:
+        return highest, jnp.zeros(highest.shape, bool)
+    return highest, model.criterion(outputs, logits.argmin(-1)) < model.criterion(outputs, highest)
+
+
 def _split_readings(
     model: Model, variables: Variables, batches: Batch, rows: _Rows, split: str
 ) -> Iterator[Reading]:
-    def score(batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+    def score(batch: Batch) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
         outputs, _ = model.apply(variables, batch.inputs, None)
-        logits = (
-            logits_in(outputs, batch.targets.shape) if batch.targets.dtype.kind in "iu" else None
-        )
-        # The highest of one logit is always the first, whatever the model says.
-        classifies = logits is not None and logits.shape[-1] > 1
-        return model.criterion(outputs, batch.targets), logits.argmax(-1) if classifies else None  # type: ignore[union-attr]
+        return model.criterion(outputs, batch.targets), _predictions(model, outputs, batch.targets)
 
     def by_example(values: jax.Array) -> jax.Array:
         return jnp.asarray(values).reshape(-1)[rows.outputs]
 
-    losses, predicted = jax.lax.map(score, batches)
+    losses, guesses = jax.lax.map(score, batches)
     scored = jnp.asarray(rows.outputs >= 0)
     weights = by_example(batches.weights) * scored
     for prefix, values in (("", by_example(losses)), ("floor_", rows.floor)):
@@ -117,11 +126,17 @@ def _split_readings(
                 perplexity = jnp.exp(loss.value)
                 error = perplexity * loss.stderr
                 yield Reading(f"{prefix}perplexity", perplexity, error, split=split)
-    if predicted is None:
+    if guesses is None:
         return
-    predicted, targets = by_example(predicted), by_example(batches.targets)
+    predicted, reversed_, targets = map(by_example, (*guesses, batches.targets))
+    backwards = {
+        "the criterion favours the lowest output, not the highest": 2 * jnp.sum(reversed_ & scored)
+        > scored.sum()
+    }
     right = (predicted == targets) & scored
-    yield Reading("token_accuracy", *ratio(right.sum(1), scored.sum(1)), split=split)
+    yield Reading(
+        "token_accuracy", *ratio(right.sum(1), scored.sum(1)), flags=backwards, split=split
+    )
     if rows.sentences:
         exact = jnp.all(right == scored, axis=1)
         yield Reading("exact_match", *ratio(exact, jnp.ones(len(exact))), split=split)
