@@ -70,7 +70,7 @@ def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sen
 
 def _split_in_name(path: Path) -> str:
     """As the whole name of its folder, or as a word of its own."""
-    words = re.split(r"[^a-z]+", path.name.lower())
+    words = re.findall(r"([a-z]+?)(?:ing|set|data)?(?![a-z])", path.name.lower())
     found = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return SPLIT_NAMES.get(path.parent.name.lower(), found.pop() if len(found) == 1 else "")
 

@@ -193,7 +193,7 @@ def test_prose_is_not_a_table(read):
 
 
 def test_several_files_are_all_read_and_keep_their_splits(tmp_path, cli):
-    names = ["en-train.txt", "en-dev.txt", "en-test.txt", "latest.txt", "more.txt"]
+    names = ["en-train.txt", "DevSet.txt", "en-test.txt", "latest.txt", "more.txt"]
     train, dev, test, *others = paths = [tmp_path / name for name in names]
     for index, path in enumerate(paths):
         path.write_text(f"the cat {index}\n" * (index + 1))

@@ -27,7 +27,7 @@ _EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep)[-_=. ]?(\d+)")
 _OTHER_NUMBER = re.compile(
     r"(?<![a-z])(?:loss|acc|accuracy|ppl|bleu|f1|lr|wd|seed|fold|trial|rank|shard|tokens?)[-_=. ]?"
     r"\d[\d.]*(?:e-?\d+)?|\d+-of-\d+|\d[\d.]*[kmbt]?[-_ ]?tokens|\d[\d.]*e-\d+"
-    r"|20\d\d-\d\d-\d\d(?:[_t ]\d\d(?:[-:]\d\d){1,2})?"
+    r"|20\d\d-\d\d-\d\d(?:[_t ]\d\d(?:[-:]\d\d){1,2})?|20\d{6}[-_t]\d{4,6}"
 )
 _GLUED = r"(?<!ckpt)(?<!checkpoint)(?<!model)(?<!epoch)(?<=[a-z])$"
 _REMEDY = r"Say where the step is with a pattern, such as --step_pattern='ckpt_(\d+)'."
@@ -48,7 +48,8 @@ def _whole(text: str) -> int | None:
     """Of `1500`, `1,500`, `1.5k` or `1.5e3`."""
     scale = {"k": 10**3, "m": 10**6}.get(text[-1], 1)
     value = Decimal(text.rstrip("km").replace(",", "")) * scale
-    return int(value) if value == int(value) else None
+    is_clear = value == int(value) and not text.endswith(".000")  # which may be thousands
+    return int(value) if is_clear else None
 
 
 def _stem(path: Path) -> str:
@@ -87,7 +88,8 @@ def _unexplained(stem: str, family: _Family) -> set[int]:
         numbers = [
             m for m in numbers if m.span() in places and family.varies[places.index(m.span())]
         ]
-    else:  # the numbers of `gpt2` and `bf16` are parts of words
+    else:  # those of `gpt2`, `bf16` and `70m` are parts of the model's name
+        numbers = [m for m in numbers if not m["number"].endswith("m")]
         numbers = [m for m in numbers if not re.search(_GLUED, stem[: m.start()])]
     # What follows an epoch with no label of its own, as in `epoch2_700`, is its step.
     epoch = _EPOCH.search(stem)

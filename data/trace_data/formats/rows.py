@@ -15,6 +15,7 @@ _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "de
 _LABELLED = ("upos", "deprel")
 _HEADER = {"id", "word", "token", "form", "text", "tag", "label", "pos", "chunk", "ner"}
 COLUMNS_HEADER = re.compile(r"^[ \t]*#\s*global\.columns\s*=(.*)$", re.MULTILINE | re.IGNORECASE)
+SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
 DOCUMENT_MARK = "-DOCSTART-"
 Line = tuple[int, str]
 
@@ -91,10 +92,11 @@ def _word_column(document: Document, sentences: list[list[list[str]]], text_colu
         return int(text_column) - 1
     columns = [set(column) for column in zip(*itertools.chain(*sentences), strict=True)]
     richest = max(range(width), key=lambda place: len(columns[place]))
-    if all(map(str.isdecimal, columns[0])) or 2 * len(columns[0]) < len(columns[richest]):
+    is_code = all(word.isdecimal() or SPAN_TAG.fullmatch(word) for word in columns[0])
+    if is_code or 2 * len(columns[0]) < len(columns[richest]):
         raise document.error(
             1,
-            "the first column holds numbers or few distinct values, so it may not be the words. "
+            "the first column holds numbers, tags or few values, so it may not be the words. "
             f"Say which is, as in --text_column={max(2, richest + 1)}.",
         )
     return 0

@@ -8,7 +8,6 @@ from trace_data.files import Document
 from trace_data.formats import rows, tables
 
 _SAMPLE = 200  # lines
-_SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
 
 
 def _opening_blocks(document: Document) -> list[list[list[str]]]:
@@ -21,7 +20,7 @@ def _tagged(blocks: list[list[list[str]]]) -> bool:
     """Whether the last column holds tags such as `B-ORG`, which no sentence ends in."""
     every = [row for block in blocks for row in block]
     tags = {row[-1] for row in every}
-    is_bio = all(map(_SPAN_TAG.fullmatch, tags)) and len(tags) > 1 and min(map(len, every)) > 1
+    is_bio = all(map(rows.SPAN_TAG.fullmatch, tags)) and len(tags) > 1 and min(map(len, every)) > 1
     return is_bio or any(row[0] == rows.DOCUMENT_MARK for row in every)
 
 
@@ -42,12 +41,17 @@ def _heads_a_table(header: tables.Header, document: Document) -> bool:
 
 
 def _table_separator(lines: list[str]) -> str:
-    """One that parts every line into as many cells, the first of them names and some, sentences."""
+    """One that parts every line into as many cells, some of them sentences, with names or ids."""
     for separator in tables.SEPARATORS if len(lines) > 2 else "":
-        first, *rest = (tables.cells_of(line, separator) for line in lines)
+        first, *rest = (tables.cells_of(line.strip(), separator) for line in lines)
         is_header = separator == "\t" or all(re.fullmatch(r"[\w.-]*", name) for name in first)
         has_text = any(" " in cell.strip() for row in rest for cell in row)
-        if is_header and has_text and {len(row) for row in rest} == {len(first)} != {1}:
+        has_ids = any(all(map(str.isdecimal, column)) for column in zip(*rest, strict=False))
+        if (
+            (is_header or has_ids)
+            and has_text
+            and {len(row) for row in rest} == {len(first)} != {1}
+        ):
             return separator
     return ""
 

@@ -40,7 +40,9 @@ def test_the_step_is_what_the_name_calls_the_step(tmp_path, names, steps):
     assert [trajectory.load(step)["params"]["w"] for step in steps] == list(range(len(steps)))
 
 
-@pytest.mark.parametrize("odd", ["gpt2_final", "best", "final_bf16", "best_v2", "gpt2_epoch_3"])
+@pytest.mark.parametrize(
+    "odd", ["gpt2_final", "best", "final_bf16", "best_v2", "m_70m_final", "gpt2_epoch_3"]
+)
 def test_a_checkpoint_without_a_step_is_named_and_left_out(tmp_path, odd):
     (tmp_path / "tokenizer_v3").mkdir()
     numbered = "gpt2_step_100" if "epoch" in odd else "gpt2_100"
