@@ -50,7 +50,7 @@ def _among_distinct(points: jax.Array, rounding: jax.Array, k: int) -> _Search:
     def search(last: _Search) -> _Search:
         distances = neighbour_distances(points, last.distinct, k)
         usual = jnp.mean(distances[:, 1], where=last.distinct & jnp.isfinite(distances[:, 1]))
-        far_nearer = jnp.maximum(1e-3 * usual, 4 * jnp.finfo(points.dtype).eps * spread)
+        far_nearer = jnp.maximum(1e-4 * usual, 4 * jnp.finfo(points.dtype).eps * spread)
         within = jnp.minimum(64 * rounding, far_nearer)
         suspects = last.distinct & (distances[:, 0] <= within)
         distinct = without_twins(points, last.distinct, suspects, within)

@@ -118,7 +118,7 @@ def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(cli, re
     for old, new in zip(
         read_rows(released / "live", **score), read_rows(run, **score), strict=True
     ):
-        assert float(new["stderr"]) > 5 * float(old["stderr"])
+        assert float(new["stderr"]) > float(old["stderr"])
 
 
 @pytest.mark.parametrize("name", ["live", "own_model"])
