@@ -32,3 +32,10 @@ def test_seeds_are_averaged_from_each_anchor():
         (10, Delay(15, False)),
         (20, Delay(2.5, True)),
     ]
+
+
+def test_the_anchor_is_shown_only_if_a_freeze_may_have_delayed_it():
+    def shown(delays):
+        return Plasticity("B", {"B": 5, "C": 9}, 10, [], {}, effects({0: delays})).worth_showing
+
+    assert (shown([0, 1]), shown([50, 52])) == (["C"], ["B", "C"])
