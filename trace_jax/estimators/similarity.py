@@ -10,7 +10,7 @@ from trace_jax.errors import require
 from trace_jax.estimators import Estimate, as_points, centred_on_bulk, full_precision, unit_of
 
 _JACKKNIFE_BLOCKS = 8
-_BLOCK_ROWS = 256
+_BLOCK_ROWS, _MOST_BLOCKS = 64, 1024
 
 
 def _standardised(x: jax.Array) -> jax.Array:
@@ -20,7 +20,7 @@ def _standardised(x: jax.Array) -> jax.Array:
 
 def _in_blocks(x: jax.Array) -> jax.Array:
     """[N, D] to [blocks, rows, D], padded with zeros."""
-    blocks, rows = split_evenly(len(x), _BLOCK_ROWS)
+    blocks, rows = split_evenly(len(x), max(_BLOCK_ROWS, len(x) // _MOST_BLOCKS))
     return jnp.pad(x, ((0, blocks * rows - len(x)), (0, 0))).reshape(blocks, rows, -1)
 
 
@@ -31,6 +31,7 @@ def _gram(blocks: jax.Array) -> jax.Array:
 
 def _row_sums(blocks: jax.Array) -> jax.Array:
     """[blocks, rows], of the whole Gram matrix less its diagonal."""
+    # Not by cumulative sums of a padded array, which XLA's CPU compiler gets wrong for one block.
     others = (1 - jnp.eye(len(blocks), dtype=blocks.dtype)) @ blocks.sum(1)
     return _gram(blocks).sum(2) + jnp.einsum("brd,bd->br", blocks, others)
 

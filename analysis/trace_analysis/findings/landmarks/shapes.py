@@ -121,7 +121,7 @@ def _stands_out(trend: Trend, move: Move) -> bool:
     change, reach = _change(trend, move), max(MIN_FLANK - 1, last - first)
     around = (max(0, first - reach), first), (last, min(end, last + reach))
     speeds = [np.ptp(line[a : b + 1]) / (trend.axis[b] - trend.axis[a]) for a, b in around]
-    if max(speeds) > abs(_speed(trend, move)) / 2:
+    if not change or max(speeds) > abs(_speed(trend, move)) / 2:
         return False
     earlier = (line[max(0, first - 3 * reach) : first] - line[first]) / change
     later = (line[last] - line[last : last + 3 * reach + 1]) / change
