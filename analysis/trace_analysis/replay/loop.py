@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -124,22 +124,29 @@ def _workers(study: Study) -> int:
     return max(1, min(devices.cores(), _MAX_WORKERS, room))
 
 
-def _full_jobs(jobs: list[_Job], checkpoints: Checkpoints, bar: Any) -> Iterator[_Job]:
-    """Load each checkpoint that some signal lacks, once, and yield each job as its chunk fills."""
+def _full_jobs(
+    jobs: list[_Job], checkpoints: Checkpoints, bar: Any, queued: Callable[[_Job], None]
+) -> Iterator[_Job]:
+    """Load each checkpoint that some signal lacks, once, and yield each job as its chunk fills.
+
+    `queued` hears of every job that takes a checkpoint, before any is yielded for it.
+    """
     for step in checkpoints.steps:
         done = checkpoints.unchanged(step) and not any(job.lacks(step) for job in jobs)
         variables = None if done else checkpoints.load(step)
+        full = []
         for job in list(jobs):
             if variables is None or not job.lacks(step):
                 bar.update()
                 continue
             try:
-                if job.enqueue(step, variables):
-                    yield job
+                full += [job] * job.enqueue(step, variables)
+                queued(job)
             except Unavailable as reason:
                 jobs.remove(job)
                 checkpoints.journal.note_skip(job.signal.name, str(reason))
                 bar.total -= len(checkpoints.steps)
+        yield from full
     yield from (job for job in jobs if job.waiting)
 
 
@@ -164,10 +171,23 @@ def _measure(jobs: list[_Job], checkpoints: Checkpoints, workers: int) -> None:
                     job.store(place, result)
                 bar.update(len(places))
 
-    pool = concurrent.futures.ThreadPoolExecutor(workers)
+    pool, compiling = concurrent.futures.ThreadPoolExecutor(workers), set[_Job]()
+
+    def compiled(meter: Meter, example: Variables) -> list[Result]:
+        with jax.enable_x64(wide):
+            meter.program_for(example)
+        return []
+
+    def compile_early(job: _Job) -> None:
+        """Otherwise a worker would wait for another's compilation, while more remain to be done."""
+        if job not in compiling and job.signal.name in BUILT_IN:
+            compiling.add(job)
+            example = next(iter(job.waiting.values()))
+            running[pool.submit(compiled, job.meter, example)] = job, []  # type: ignore[arg-type]
+
     try:
         with progress_bar("replay", len(jobs) * len(checkpoints.steps), "result") as bar:
-            for job in _full_jobs(jobs, checkpoints, bar):
+            for job in _full_jobs(jobs, checkpoints, bar, compile_early):
                 assert job.meter is not None
                 if job.signal.name not in BUILT_IN:
                     # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
