@@ -19,7 +19,7 @@ test: install
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy --no-error-summary
 	$(BIN)/lint-imports > $(VENV)/imports.log || { cat $(VENV)/imports.log; false; }
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 bench: install
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"

@@ -1,5 +1,6 @@
 import atexit
 import functools
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -19,6 +20,14 @@ _QUICK_COMPILATION = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILATION)
+# Most of the rest is tracing, which records tracebacks and makes many short-lived objects.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+gc.set_threshold(100_000, 50, 100)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.parent.name != "trace_launch")
 
 
 @pytest.fixture(autouse=True)
