@@ -96,7 +96,7 @@ class Split:
             f"Inputs {', '.join(map(str, shapes))} and targets {targets.shape} must both start "
             f"with the weights' shape {shape}, which is [examples] or [examples, positions].",
         )
-        mask = _mask_of(inputs, shape, self.mask, lengths)
+        mask = _mask_of(inputs, shape, self.mask, lengths if branches is None else None)
         if len(shape) == 2 and mask is not None:
             branches, mask = np.where(mask, 0 if branches is None else branches, -1), None
         branches = np.zeros(shape, np.int16) if branches is None else np.asarray(branches, np.int16)

@@ -60,3 +60,7 @@ def test_a_sequences_one_target_goes_to_its_last_real_position():
 def test_refusals(make, message):
     with pytest.raises(DataError, match=message):
         make()
+
+
+def test_branches_take_the_place_of_lengths_as_they_did_when_released():
+    assert Split(IDS, IDS, lengths=[1, 1, 1], branches=0 * IDS).weights.all()

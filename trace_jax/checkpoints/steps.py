@@ -1,7 +1,7 @@
 """Which entries of a folder are checkpoints, and the step of each.
 
 A step comes from the user's pattern; else from what the name calls the step; else from the one
-number that tells the names apart; else from the checkpoint's own record. It is never a guess.
+number that tells the names apart; else from the checkpoint's own record.
 """
 
 import collections
