@@ -89,10 +89,10 @@ def curve(folder, **wanted):
 
 def measured(model, task, variables, *signals, **settings):
     """Each row by its path, as a `Monitor` would measure it, with no folder and no report."""
-    study, caveats = checked_study(model, task, variables)
     settings = {name.replace("__", "."): value for name, value in settings.items()}
-    rows = {}
-    for signal in select(task, signals, settings).signals:
+    chosen, rows = select(task, signals, settings).signals, {}
+    study, caveats = checked_study(model, task, variables, chosen)
+    for signal in chosen:
         (result,) = Meter(signal, study, variables, chunk=1).results([variables])
         rows |= {row.key(signal.name).path: row for row in result.rows}
     return rows, caveats

@@ -9,6 +9,8 @@ from trace_jax.estimators.information import mutual_information
 from trace_jax.estimators.similarity import cka
 from trace_jax.models.adapters import from_function, from_linen, from_nnx
 from trace_jax.models.model import Model
+from trace_jax.models.pretrained.model import from_pretrained
+from trace_jax.models.torch_adapter import from_torch
 
 __all__ = [
     "Batch",
@@ -19,6 +21,8 @@ __all__ = [
     "from_function",
     "from_linen",
     "from_nnx",
+    "from_pretrained",
+    "from_torch",
     "hessian_trace",
     "hvp",
     "mutual_information",

@@ -16,6 +16,11 @@ def require(condition: object, message: str) -> None:
         raise TraceError(message)
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote as the cause in a message of ours."""
+    return str(error).partition("\n")[0].partition(" (http")[0][:300] or type(error).__name__
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> TraceError:
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1)

@@ -11,6 +11,7 @@ from trace_analysis.report import write_report
 from trace_analysis.selection import Selection, as_stages, select
 from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import SignalSpec
+from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.signals.study import Study
 from trace_analysis.store.export import refresh_csv
 from trace_analysis.store.folder import RunFolder
@@ -69,7 +70,7 @@ def measure(
         checkpoints.journal.note_caveats("model", caveats)
     if stages is not None:
         checkpoints.journal.note_stages(stages)
-    loop.replay(checkpoints, study, selection.signals, selection.skipped)
+    loop.replay(checkpoints, study, selection)
     run = refresh_csv(folder)
     for message in (*run.index.damaged.values(), *run.warnings):
         warn(message)
@@ -94,7 +95,8 @@ def analyse(
     signals raise warnings too.
 
     Args:
-        model: from `trace_jax.from_linen`, `from_nnx` or `from_function`.
+        model: from `trace_jax.from_linen`, `from_nnx`, `from_function`, `from_pretrained` or
+            `from_torch`.
         task: the data to measure on.
         checkpoints: a folder of them, or a `trace_jax.Trajectory`.
         out: the run folder.
@@ -123,10 +125,11 @@ def analyse(
     """
     check_types(model, task, continues)
     folder, timed = RunFolder.at(out), as_stages(stages or ())
+    settings = scaled_settings(model, task) | dict(settings or {})
     selection = select(task, signals, settings).with_stages(task, timed)
     folder.check_free()
     trajectory = open_for(model, checkpoints, warn_in_python)
-    study, caveats = checked_study(model, task, last_sound(trajectory))
+    study, caveats = checked_study(model, task, last_sound(trajectory), selection.signals)
     selection.check_stages(study, timed)
     open_for_analysis(folder, study)
     run = measure(

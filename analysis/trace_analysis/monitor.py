@@ -17,6 +17,7 @@ from trace_analysis.selection import as_stages, select
 from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.signals.signal import Signal
+from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.stored_run import StoredRun
@@ -71,6 +72,7 @@ class Monitor:
         check_types(model, task, continues)
         self._model, self._task, self._folder = model, task, RunFolder.at(out)
         self._stages = None if stages is None else as_stages(stages)
+        settings = scaled_settings(model, task) | dict(settings or {})
         self._selection = select(task, signals, settings).with_stages(task, self._stages or ())
         self._continues, self._like = continues, shapes_of(model)
         self._log: LiveLog | None = None
@@ -91,10 +93,8 @@ class Monitor:
         return self
 
     def _begin(self, step: int, variables: Variables) -> LiveLog:
-        (study, caveats), selection = (
-            checked_study(self._model, self._task, variables),
-            self._selection,
-        )
+        selection = self._selection
+        study, caveats = checked_study(self._model, self._task, variables, selection.signals)
         selection.check_stages(study, self._stages or ())
         live = LiveSignals(study, selection.signals)
         open_for_analysis(self._folder, study)

@@ -9,6 +9,7 @@ from trace_data.corpus import Sentence
 from trace_data.corpus_readers import read_corpus
 from trace_data.errors import DataError
 from trace_data.language import language_task
+from trace_data.subwords import subword_task
 from trace_data.task import Event, Split, Task, nested_events
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "nested_events",
     "read_corpus",
     "read_episodes",
+    "subword_task",
 ]

@@ -27,6 +27,8 @@ class Sentence:
         end_logprob: The same for the sentence ending after its last word.
         details: Facts about the whole sentence, such as its frame. They are written out with a
             generated corpus, and do not reach the task.
+        text: The sentence as it was written, with its own spaces, for `subword_task`. Left empty,
+            it is the words with a space between each two.
 
     Example:
         >>> from trace_data import Sentence
@@ -42,6 +44,7 @@ class Sentence:
     logprobs: Sequence[float] | None = None
     end_logprob: float | None = None  # of the sentence ending here
     details: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    text: str = dataclasses.field(default="", compare=False)
 
 
 def assign_splits(sentences: Sequence[Sentence], seed: int) -> list[Sentence]:

@@ -18,7 +18,7 @@ Files = str | Path | Sequence[str | Path] | Mapping[str, str | Path | Sequence[s
 def _read_text(document: Document, text_column: str) -> Iterator[Sentence]:
     if text_column:
         raise document.error(1, f"there is no column {text_column!r}. Check --text_column.")
-    return (Sentence(tokens) for _, line in document.lines() if (tokens := line.split()))
+    return (Sentence(line.split(), text=line) for _, line in document.lines())
 
 
 _READERS = {
@@ -75,14 +75,14 @@ def _split_in_name(path: Path) -> str:
     return SPLIT_NAMES.get(path.parent.name.lower(), found.pop() if len(found) == 1 else "")
 
 
-def _with_splits(files: Files) -> list[tuple[Path, str]]:
+def files_with_splits(files: Files) -> list[tuple[Path, str]]:
     """Each file with the split that it is, or with none."""
     if isinstance(files, str | Path):
         return [(Path(files), "")]
     if isinstance(files, Mapping):
         for name in files:
             require(name in SPLIT_NAMES, f"There is no split {name!r}. Use train, val or test.")
-        return [(p, SPLIT_NAMES[name]) for name in files for p, _ in _with_splits(files[name])]
+        return [(p, SPLIT_NAMES[name]) for name in files for p, _ in files_with_splits(files[name])]
     paths = list(map(Path, files))
     by_folder = len({path.parent for path in paths}) > 1
     named = [(path, _split_in_name(path if by_folder else Path(path.name))) for path in paths]
@@ -144,7 +144,7 @@ def read_corpus(
     """
     for name, value, known in (("format", format, FORMATS), ("tokens", tokens, TOKENS)):
         require(value in ("", *known), f"{name} is {value!r}. Choose from: {', '.join(known)}.")
-    named = _with_splits(path)
+    named = files_with_splits(path)
     paths = [file.expanduser().resolve() for file, _ in named]
     require(paths and len(set(paths)) == len(paths), "Give each file of the corpus, once.")
     parts = {

@@ -46,7 +46,7 @@ def _frame(words: list[int], roles: Sequence[str | None], role_ids: Mapping[Any,
     )
 
 
-def _padded(rows: Sequence[Sequence[Any]], width: int, fill: float, dtype: type) -> np.ndarray:
+def padded(rows: Sequence[Sequence[Any]], width: int, fill: float, dtype: type) -> np.ndarray:
     array: np.ndarray = np.full((len(rows), width), fill, dtype)
     lengths = np.fromiter(map(len, rows), int)
     array[np.arange(width) < lengths[:, None]] = np.fromiter(itertools.chain(*rows), dtype)
@@ -71,9 +71,9 @@ def _split(
 ) -> Split:
     lengths = np.array([len(example.ids) for example in encoded])
     width = lengths.max()
-    ids = _padded([example.ids for example in encoded], width, PAD, np.int32)
-    read = _padded([example.read for example in encoded], width, -1, np.int32)[:, :-1]
-    written = _padded([example.written for example in encoded], width, -1, np.int32)[:, 1:]
+    ids = padded([example.ids for example in encoded], width, PAD, np.int32)
+    read = padded([example.read for example in encoded], width, -1, np.int32)[:, :-1]
+    written = padded([example.written for example in encoded], width, -1, np.int32)[:, 1:]
     first = np.array([example.first_scored for example in encoded])
     target = np.arange(1, width)
     annotations, target_annotations = {}, {}
@@ -81,7 +81,7 @@ def _split(
         index: dict[str | None, int] = {label: i for i, label in enumerate(names)}
         rows = [[index.get(label, -1) for label in s.labels.get(name, ())] for s in sentences]
         # The last column is always -1, which is what a place of -1 picks.
-        by_word = _padded(rows, width, -1, np.int32)
+        by_word = padded(rows, width, -1, np.int32)
         annotations[name] = np.take_along_axis(by_word, read, 1)
         target_annotations[name] = np.take_along_axis(by_word, written, 1)
     logprobs = [[*(s.logprobs or ()), s.end_logprob] for s in sentences if with_floor]
@@ -92,11 +92,11 @@ def _split(
         annotations=annotations,
         target_annotations=target_annotations,
         lengths=lengths - 1,
-        logprobs=_padded(logprobs, width - 1, 0, np.float32) if with_floor else None,
+        logprobs=padded(logprobs, width - 1, 0, np.float32) if with_floor else None,
     )
 
 
-def _with_splits(sentences: Sequence[Sentence], seed: int) -> Sequence[Sentence]:
+def with_splits(sentences: Sequence[Sentence], seed: int) -> Sequence[Sentence]:
     require(len(sentences), "The corpus has no sentences.")
     if not sentences[0].split:
         sentences = assign_splits(sentences, seed)
@@ -115,6 +115,23 @@ def _with_splits(sentences: Sequence[Sentence], seed: int) -> Sequence[Sentence]
         "--corpus=val=FILE.",
     )
     return sentences
+
+
+def probed_labels(sentences: Sequence[Sentence]) -> tuple[dict[str, list[str]], list[str]]:
+    """Each annotation's labels, and notes on what is left out or kept apart."""
+    labels, notes = {name: list(found) for name, found in label_counts(sentences).items()}, []
+    labels.pop("tiers", None)  # these describe the generator, not the word
+    for many in [name for name, names in labels.items() if len(names) > MAX_LABELS]:
+        notes.append(
+            f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}."
+        )
+    for annotation, names in labels.items():
+        spellings = collections.Counter(label.casefold() for label in names)
+        if twins := [label for label in names if spellings[label.casefold()] > 1]:
+            notes.append(
+                f"The {annotation!r} labels {twins[:6]} differ only in case, and are kept apart."
+            )
+    return labels, notes
 
 
 def language_task(
@@ -174,7 +191,7 @@ def language_task(
             f"{long:,} of {len(sentences):,} sentences were longer than {max_words} words "
             "(--max_words) and were cut into pieces; no word was dropped."
         )
-    sentences = [piece for s in _with_splits(sentences, seed) for piece in _pieces(s, max_words)]
+    sentences = [piece for s in with_splits(sentences, seed) for piece in _pieces(s, max_words)]
     counts = collections.Counter(t for s in sentences if s.split == "train" for t in s.tokens)
     common = [word for word, _ in counts.most_common(max_vocabulary)]
     word_ids = {word: index for index, word in enumerate(common, SEPARATOR + 1)}
@@ -192,8 +209,7 @@ def language_task(
         f"{np.mean([token not in word_ids for token in held_out]):.1%} of validation words are "
         "read as unknown."
     )
-    labels = {name: list(found) for name, found in label_counts(sentences).items()}
-    roles = [role for role in labels.get("roles", ()) if role not in NOT_ARGUMENTS]
+    roles = [role for role in label_counts(sentences).get("roles", ()) if role not in NOT_ARGUMENTS]
     require(
         objective != "frame" or roles,
         "The frame objective needs `roles` labels, and this corpus has none. "
@@ -201,18 +217,8 @@ def language_task(
     )
     size = SEPARATOR + 1 + len(word_ids)
     role_ids = {role: size + i for i, role in enumerate(roles)} if objective == "frame" else {}
-    labels.pop("tiers", None)  # these describe the generator, not the word
-    for many in [name for name, names in labels.items() if len(names) > MAX_LABELS]:
-        notes.append(
-            f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}."
-        )
-
-    for annotation, names in labels.items():
-        spellings = collections.Counter(label.casefold() for label in names)
-        if twins := [label for label in names if spellings[label.casefold()] > 1]:
-            notes.append(
-                f"The {annotation!r} labels {twins[:6]} differ only in case, and are kept apart."
-            )
+    labels, about_labels = probed_labels(sentences)
+    notes += about_labels
 
     def encode(sentence: Sentence) -> _Encoded:
         words = [word_ids.get(token, UNKNOWN) for token in sentence.tokens]

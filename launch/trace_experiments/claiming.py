@@ -13,7 +13,7 @@ from trace_experiments.experiment import Experiment, of_built_in
 from trace_experiments.schedule import Schedule
 from trace_jax import trees
 from trace_jax.computation import Computation, changed_parts, declared, describe_change
-from trace_jax.models.model import is_packed
+from trace_jax.models.state_dict import is_built_in, starts_saved
 from trace_jax.training.optimiser import OptimiserConfig
 
 _NEW_FOLDER = "Nothing was changed. Go back to it, or give a new --out folder."
@@ -38,10 +38,12 @@ def _defaults(experiment: Experiment) -> dict[str, Any]:
 
 
 def _computations(experiment: Experiment) -> dict[str, Computation]:
-    """Of the model and the optimiser, where settings do not say all about them."""
+    """Of the model, its saved start and the optimiser, where settings do not say all about them."""
     folder, model, found = experiment.folder, experiment.study.model, {}
-    if model.identity and not is_packed(model):
+    if model.identity and not is_built_in(model):
         found["model"] = declared(model.identity)
+    if starts_saved(model):
+        found["start"] = declared(experiment.start_digest)
     for name, program in experiment.programs.items():
         old = folder.manifest().computation(name) if folder.exists else None
         found[name] = old if old and old.hashes == program.traced.hashes else program.sampled

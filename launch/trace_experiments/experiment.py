@@ -11,6 +11,7 @@ from trace_analysis.findings.stages import Stage
 from trace_analysis.selection import Selection, select
 from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import BUILT_IN, SignalSpec
+from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
@@ -22,10 +23,11 @@ from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.packing import make_layout
 from trace_jax.checkpoints.matching import widened
-from trace_jax.checkpoints.trajectory import last_sound
+from trace_jax.checkpoints.trajectory import last_sound, shapes_of
 from trace_jax.computation import Program
 from trace_jax.errors import require
 from trace_jax.models.model import Variables, is_packed
+from trace_jax.models.state_dict import is_built_in, starts_saved
 from trace_jax.training.optimiser import OptimiserConfig
 from trace_jax.training.updates import Updater
 
@@ -72,8 +74,13 @@ class Experiment:
     @functools.cached_property
     def shapes(self) -> Variables:
         """Of the variables as they are trained. Measurement widens half precision."""
-        assert self.study.model.init is not None
-        return jax.eval_shape(self.study.model.init, jax.random.key(0))
+        shapes = shapes_of(self.study.model)
+        assert shapes is not None
+        return shapes
+
+    @functools.cached_property
+    def start_digest(self) -> str:
+        return trees.digest(initial_variables(self.study.model, self.schedule.seed))
 
     @functools.cached_property
     def updater(self) -> Updater:
@@ -98,22 +105,27 @@ def epoch_steps(study: Study, schedule: Schedule) -> int:
 
 def initial_variables(model: Model, seed: int) -> Variables:
     require(model.init, "Training needs a model with `init`. Give one, or your own checkpoints.")
-    return jax.device_get(jax.jit(model.init)(jax.random.key(seed)))  # type: ignore[arg-type]
+    init: Any = model.init if starts_saved(model) else jax.jit(model.init)  # type: ignore[arg-type]
+    return jax.device_get(init(jax.random.key(seed)))
 
 
 def study_of(
-    model: Model, task: Task, seed: int, checkpoints: Trajectory | None = None
+    model: Model,
+    task: Task,
+    seed: int,
+    signals: Sequence[Signal],
+    checkpoints: Trajectory | None = None,
 ) -> tuple[Study, list[str]]:
     """With the caveats of the model's preflight, which our own transformer does not need."""
     if checkpoints is not None:
         variables = last_sound(checkpoints)
-    elif is_packed(model):
-        return Study(model, task, jax.eval_shape(model.init, jax.random.key(0))), []  # type: ignore[arg-type]
+    elif is_built_in(model):
+        return Study(model, task, shapes_of(model) or {}), []
     else:
         variables = jax.tree.map(widened, initial_variables(model, seed))
-    if is_packed(model):
+    if is_built_in(model):
         return Study(model, task, trees.shapes(variables)), []
-    return checked_study(model, task, variables)
+    return checked_study(model, task, variables, signals)
 
 
 def of_built_in(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from trace_analysis.analysing import check_types
 from trace_analysis.findings.stages import Stage, parse_stages
 from trace_analysis.selection import as_stages
 from trace_analysis.signals.registry import SignalSpec
+from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.schemas import FROM_PYTHON
 from trace_data import Task
@@ -88,9 +89,11 @@ def _experiment(
     folder.check_free()
     label = {part: labels.get(part, "object") for part in ("model", "task", "optimiser")}
     recipe = _recipe(folder, given.optimiser, label["optimiser"])
-    settings = remembered_settings(folder, {}) | dict(given.settings or {})
+    settings = remembered_settings(folder, scaled_settings(given.model, given.task))
+    settings |= dict(given.settings or {})
     selection = select_for_training(given.task, given.signals, settings, recipe, thresholds)
-    study, caveats = study_of(given.model, given.task, schedule.seed)
+    measured = selection.with_stages(given.task, thresholds).signals
+    study, caveats = study_of(given.model, given.task, schedule.seed, measured)
     return Experiment(
         folder=folder,
         study=study,

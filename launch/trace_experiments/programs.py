@@ -11,6 +11,7 @@ from trace_analysis.signals.study import Study, bounded_batch
 from trace_jax import Batch
 from trace_jax.computation import Program
 from trace_jax.models.model import Variables, training_loss
+from trace_jax.models.state_dict import starts_saved
 from trace_jax.parameters import free_part, of_free_part
 from trace_jax.training.updates import Updater
 from trace_jax.trees import Tree
@@ -31,7 +32,7 @@ def model_program(study: Study, shapes: Variables) -> Program:
         )
         (loss, updated), gradient = differentiated(free_part(variables["params"]))
         return {
-            "initial weights": model.init(key),
+            "initial weights": () if starts_saved(model) else model.init(key),
             "loss": loss,
             "gradient": gradient,
             "running statistics": updated,

@@ -1,5 +1,6 @@
 """From settings to a task, a model and an optimiser."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Collection
@@ -23,10 +24,12 @@ from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.corpus import SPLIT_NAMES
 from trace_data.corpus_readers import Files
 from trace_data.task import at_last_position
+from trace_data.token_ids import holds_ids, ids_task
 from trace_jax import Model
 from trace_jax.errors import require, unknown
 from trace_jax.models.transformer import transformer
 from trace_jax.training.optimiser import OptimiserConfig, clipped, learning_rate, named_optimiser
+from trace_launch import pretrained
 from trace_launch.config import Config, DataConfig, listed
 
 _RATE_FLAGS = ("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_learning_rate")
@@ -83,8 +86,33 @@ def build_episodes(data: DataConfig) -> tuple[Episodes, Episodes]:
     return read_episodes(paths[0]), read_episodes(paths[1])
 
 
+def reads_words(config: Config) -> bool:
+    """Whether text gets a vocabulary of its own, and not a tokenizer's or ready-made ids."""
+    ids = config.data.corpus and holds_ids(corpus_files(config.data.corpus))
+    return not (ids or config.data.tokenizer or pretrained.is_pretrained(config.run))
+
+
+def _token_task(config: Config) -> Task:
+    data = config.data
+    require(
+        data.corpus,
+        "This model needs text to be measured on. Give --corpus=FILE, or your own --task.",
+    )
+    name = ", ".join(Path(file).name for file in listed(data.corpus))
+    if holds_ids(files := corpus_files(data.corpus)):
+        return ids_task(files, window=data.window, seed=data.data_seed, name=name)
+    # Words are only what labels are given to, so text without spaces needs no splitting.
+    sentences = build_sentences(dataclasses.replace(data, tokens="words"))
+    return pretrained.subwords_of(sentences, config, name)
+
+
 def build_task(config: Config) -> Task:
     data = config.data
+    if source_of(data) != "own" and not reads_words(config):
+        return _token_task(config)
+    require(
+        not data.window, "--window needs a --tokenizer or token ids. For words, use --max_words."
+    )
     if source_of(data) == "alchemy":
         return alchemy_task(
             *build_episodes(data), encoding=data.encoding, support_order=data.support_order
@@ -103,7 +131,7 @@ def build_task(config: Config) -> Task:
         isinstance(task, Task),
         f"{data.task} must return a trace_data.Task, not {type(task).__name__}.",
     )
-    if config.run.model:
+    if config.run.model or pretrained.is_pretrained(config.run):
         return task
     require(
         task.vocabulary
@@ -116,6 +144,8 @@ def build_task(config: Config) -> Task:
 
 
 def build_model(config: Config, task: Task) -> Model:
+    if pretrained.is_pretrained(config.run):
+        return pretrained.pretrained_model(config.run)
     if not config.run.model:
         return transformer(config.transformer, task.vocabulary, task.classes)
     function = import_function(config.run.model)

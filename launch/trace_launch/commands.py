@@ -21,6 +21,7 @@ from trace_experiments.experiment import Experiment
 from trace_experiments.freezing import run_forks
 from trace_experiments.sweeping import run_sweep
 from trace_jax import trees
+from trace_jax.checkpoints.hub import is_hub
 from trace_jax.errors import require
 from trace_jax.paths import local_path
 from trace_launch import building, studies
@@ -45,8 +46,9 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
     changes = {
         name: value for name, value in flags.items() if name in FIELDS and name not in without
     }
-    if changes.get("checkpoints"):
-        changes["checkpoints"] = str(local_path(changes["checkpoints"]))
+    for name in ("checkpoints", "tokenizer"):
+        if changes.get(name) and not is_hub(changes[name]):
+            changes[name] = str(local_path(changes[name]))
     signals = listed(flags["signals"]) if "signals" in flags else None
     require(signals != [], "--signals is empty. Name some, or use `trace-jax train`.")
     settings = _pairs(

@@ -36,8 +36,8 @@ class DataConfig(Settings):
     data_seed: int = setting(0, "Seed of the generated data and of the splits.", least=0)
     corpus: str = setting(
         "",
-        "A file of text to use in place of ABSynth. Repeat the flag for several. Their names may "
-        "say train, dev or test, or you can, as in val=FILE.",
+        "A file of text, or a .npy of token ids, to use in place of ABSynth. Repeat the flag for "
+        "several. Their names may say train, dev or test, or you can, as in val=FILE.",
     )
     corpus_format: str = setting(
         "", "The corpus's format, where its name and opening do not tell.", choices=("", *FORMATS)
@@ -45,6 +45,16 @@ class DataConfig(Settings):
     text_column: str = setting("", "The corpus's column or key that holds the text.")
     tokens: str = setting(
         "", "What a token of the corpus is; by default a word.", choices=("", *TOKENS)
+    )
+    tokenizer: str = setting(
+        "",
+        "A Hugging Face tokenizer for the corpus: a folder, or hf://ORG/NAME. By default the "
+        "checkpoints' own.",
+    )
+    window: int = setting(
+        0,
+        "Tokens in an example, with a tokenizer or ids. 0 is 128, or a whole row of ids.",
+        least=0,
     )
     objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
     sentences: int = setting(25_000, "ABSynth sentences to generate.", least=10, below=10**7)
@@ -82,8 +92,14 @@ class RunConfig(Settings):
         "follow the metric, as in token_accuracy/train.",
     )
     checkpoints: str = setting(
-        "", "A folder of your own checkpoints to replay; nothing is trained."
+        "",
+        "Your own checkpoints to replay, as a folder or hf://ORG/NAME; nothing is trained. With a "
+        "config.json they need no --model.",
     )
+    revisions: str = setting(
+        "", "Of a hub model, one for each checkpoint, such as step0,step512,main=143000."
+    )
+    ignore_options: str = setting("", "Names in a config.json that have no bearing on the logits.")
     subtree: str = setting("", "Where in those the parameters are, if that is ambiguous.")
     step_pattern: str = setting(
         "", r"Where in their names the step is, as the group of a regular expression: 'ckpt_(\d+)'."

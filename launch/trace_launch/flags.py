@@ -63,7 +63,8 @@ _HOSTS = [
     Flag("host_index", 0, "Which this one is, from 0."),
 ]
 _CONFIG = flags_of(list(FIELDS.values()))
-_REPLAYED = flags_of([FIELDS[name] for name in ("model", "checkpoints", "subtree", "step_pattern")])
+_OF_CHECKPOINTS = ("checkpoints", "revisions", "ignore_options", "subtree", "step_pattern")
+_REPLAYED = flags_of([FIELDS[name] for name in ("model", *_OF_CHECKPOINTS)])
 _TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
 _READING = flags_of([FIELDS[name] for name in ("corpus_format", "text_column", "tokens")])
 # Given again, these name one more file. Any other flag replaces its earlier value.

@@ -9,6 +9,7 @@ import jax
 from trace_analysis.findings.stages import parse_stages
 from trace_analysis.selection import select
 from trace_analysis.signals import registry
+from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_analysis.store.schemas import FROM_PYTHON, names_code
@@ -23,10 +24,12 @@ from trace_experiments.experiment import (
 )
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
-from trace_launch import building
-from trace_launch.config import FIELDS, Config, DataConfig, make_config
+from trace_launch import building, pretrained
+from trace_launch.config import FIELDS, Config, DataConfig, listed, make_config
 from trace_launch.console import TERMINAL
 from trace_launch.presets import preset
+
+_OF_WORDS = ("objective", "max_words", "max_vocabulary", "tokens")
 
 
 class Request(NamedTuple):
@@ -77,6 +80,10 @@ def _require_given(
 
 
 def _start(folder: RunFolder, request: Request) -> _Start:
+    bare = {"steps": 1}
+    is_new = not (request.preset or folder.exists)
+    if is_new and pretrained.is_pretrained(make_config(bare, request.changes).run):
+        return _Start(bare, registry.DEFAULT, {})
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
         further = {} if jax.default_backend() == "cpu" else chosen.on_accelerator
@@ -104,6 +111,12 @@ def _task(
     if folder.exists and folder.has_task and not request.preset and not about_data:
         return folder.task()
     _require_given(folder, "task", config.flat(), request)
+    asked = {name for name in _OF_WORDS if request.changes.get(name, "next_token") != "next_token"}
+    require(
+        not asked or building.reads_words(config),
+        f"--{' and --'.join(sorted(asked))} would be ignored, since this corpus is not read as "
+        "words. Leave that out; --window sets the length.",
+    )
     return build(config)
 
 
@@ -124,13 +137,13 @@ def plan(
     model, run = building.build_model(config, task), config.run
     checkpoints = None
     if run.checkpoints:
-        checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, run.subtree, run.step_pattern)
-    study, caveats = study_of(model, task, config.schedule.seed, checkpoints)
-    config = _with_length(config, epoch_steps(study, config.schedule))
+        where = run.subtree, run.step_pattern, listed(run.revisions)
+        checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, *where)
+    require(checkpoints or not run.revisions, "--revisions needs --checkpoints=hf://ORG/NAME.")
+    start = start._replace(
+        signal_settings={**start.signal_settings, **scaled_settings(model, task)}
+    )
     optimiser, thresholds = None, parse_stages(run.stages)
-    if trains and checkpoints is None:
-        _require_given(folder, "optimiser", config.flat(), request)
-        optimiser = building.build_optimiser(config.recipe, request.changes.keys())
     names = request.signals or list(
         dict.fromkeys([*["events"] * bool(task.events), *start.signals])
     )
@@ -139,6 +152,12 @@ def plan(
         selection = select_for_training(task, names, settings, config.recipe, thresholds)
     else:
         selection = select(task, names, settings).with_stages(task, thresholds * trains)
+    measured = selection.with_stages(task, thresholds * trains).signals
+    study, caveats = study_of(model, task, config.schedule.seed, measured, checkpoints)
+    config = _with_length(config, epoch_steps(study, config.schedule))
+    if trains and checkpoints is None:
+        _require_given(folder, "optimiser", config.flat(), request)
+        optimiser = building.build_optimiser(config.recipe, request.changes.keys())
     described = config.flat(("data", "run", "transformer"))
     experiment = Experiment(
         folder=folder,

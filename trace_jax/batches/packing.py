@@ -49,6 +49,12 @@ class Packed(NamedTuple):
     readout: jax.Array  # [S], the flat positions whose outputs are wanted
 
 
+def one_to_a_row(tokens: jax.Array) -> Packed:
+    rows, length = tokens.shape[:2]
+    zeros = jnp.zeros((rows, length), jnp.int32)
+    return Packed(tokens, zeros + jnp.arange(length), zeros, zeros, jnp.arange(rows * length))
+
+
 class Batch(NamedTuple):
     """Examples as a model reads them, padded to a fixed shape.
 

@@ -15,11 +15,23 @@ from etils import epath
 
 from trace_jax import trees
 from trace_jax.checkpoints.library import leaving_logging_alone, ocp
-from trace_jax.errors import TraceError
+from trace_jax.checkpoints.torch_files import NeedsTorch, read_torch
+from trace_jax.errors import TraceError, first_line
 from trace_jax.trees import Tree
 
 FILE_TYPES = (".safetensors", ".npz", ".msgpack")
+TORCH_TYPES = (".bin", ".pt", ".pth", ".ckpt")
 STEP_NAMES = ("step", "global_step")
+# The files in which transformers saves a model. An index lists the shards of its weights.
+CONFIG = "config.json"
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_BESIDE_WEIGHTS = r"(optim|sched|rng_state|random_states|training_args|scaler|sampler).*"
+_SHARD = r".*-\d+-of-(\d+)\.(safetensors|bin)"
 _FLAX_NAME = r"\w*(checkpoint|ckpt)_?\d+"  # its own files have no extension
 
 
@@ -31,14 +43,42 @@ def _orbax_items(folder: Path) -> list[Path]:
     return [file.parent for file in (*folder.glob("_METADATA"), *folder.glob("*/_METADATA"))]
 
 
+def is_torch_file(path: Path) -> bool:
+    return path.suffix.lower() in TORCH_TYPES and not path.is_dir()
+
+
+def _is_weight_file(path: Path) -> bool:
+    if is_torch_file(path):
+        return not re.fullmatch(_BESIDE_WEIGHTS, path.name)
+    return path.suffix.lower() in FILE_TYPES
+
+
 def _weight_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if path.suffix.lower() in FILE_TYPES)
+    """PyTorch's files count only where there are no others, which need no PyTorch to read."""
+    found = sorted(filter(_is_weight_file, folder.glob("*")))
+    return [path for path in found if not is_torch_file(path)] or found
 
 
 def holds_weights(path: Path) -> bool:
     if path.is_dir():
         return bool(_orbax_items(path) or _weight_files(path))
-    return path.suffix.lower() in FILE_TYPES or bool(re.fullmatch(_FLAX_NAME, path.name))
+    return _is_weight_file(path) or bool(re.fullmatch(_FLAX_NAME, path.name))
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether transformers saved one model here."""
+    return (path / CONFIG).exists() and any((path / name).exists() for name in MODEL_FILES)
+
+
+def is_part_of_model(path: Path) -> bool:
+    return path.name in MODEL_FILES or bool(re.fullmatch(_SHARD, path.name))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise DamagedCheckpoint(f"{path} cannot be read: {first_line(error)}") from error
 
 
 def stamp(path: Path) -> str:
@@ -83,7 +123,16 @@ def _read_orbax(path: Path) -> Tree:
     return tree
 
 
+def _read_shards(shards: list[Path]) -> Tree:
+    if len(shards) != (count := int(re.findall(_SHARD, shards[0].name)[0][0])):
+        raise FileNotFoundError(f"it has {len(shards)} shards of {count}")
+    read = read_torch if is_torch_file(shards[0]) else safetensors.numpy.load_file
+    return _nested({name: leaf for shard in shards for name, leaf in read(shard).items()})
+
+
 def _read_file(path: Path) -> Tree:
+    if is_torch_file(path):
+        return read_torch(path)
     if path.suffix.lower() == ".safetensors":
         return _nested(safetensors.numpy.load_file(path))
     if path.suffix.lower() != ".npz":
@@ -102,22 +151,30 @@ def read_tree(path: Path) -> Tree:
             return _read_file(path)
         if _orbax_items(path) or not (inside := _weight_files(path)):
             return _read_orbax(path)
-        if all(re.search(r"-\d+-of-\d+\.safetensors$", file.name) for file in inside):
-            shards = (safetensors.numpy.load_file(file) for file in inside)
-            return _nested({name: leaf for shard in shards for name, leaf in shard.items()})
+        if all(re.fullmatch(_SHARD, file.name) for file in inside):
+            return _read_shards(inside)
         trees_by_file = {file.stem: _read_file(file) for file in inside}
         return trees_by_file if len(inside) > 1 else trees_by_file[inside[0].stem]
-    except MemoryError:
+    except (MemoryError, NeedsTorch):
         raise
     except Exception as error:  # orbax and safetensors raise plain Exception for a bad file
-        cause = str(error).partition("\n")[0][:160] or type(error).__name__
-        raise DamagedCheckpoint(f"Checkpoint {path} cannot be read: {cause}") from error
+        raise DamagedCheckpoint(f"Checkpoint {path} cannot be read: {first_line(error)}") from error
+
+
+def read_optimiser(path: Path) -> Tree:
+    """PyTorch's trainers save it in a file of its own, or in one file with the weights."""
+    apart = [file for file in sorted(path.glob("optim*")) if is_torch_file(file)]
+    if apart or is_model_folder(path):
+        return [read_tree(file) for file in apart]
+    return read_tree(path)
 
 
 def recorded_step(path: Path) -> int | None:
     """The step that a checkpoint holds beside its weights, or in a safetensors header."""
     try:
-        tree = read_tree(path)
+        if (state := path / "trainer_state.json").exists():
+            return read_json(state).get("global_step")
+        tree = {} if is_model_folder(path) else read_tree(path)
     except DamagedCheckpoint:  # with no step either, it is named among those left out
         return None
     if path.suffix.lower() == ".safetensors":
@@ -127,7 +184,7 @@ def recorded_step(path: Path) -> int | None:
     steps = {
         int(np.ravel(leaf)[0])
         for parts, leaf in trees.by_parts(tree).items()
-        if len(parts) in (1, 2) and parts[-1] in STEP_NAMES
+        if len(parts) in (1, 2) and parts[-1] in (*STEP_NAMES, "iter_num")
         if np.size(leaf) == 1 and np.asarray(leaf).dtype.kind in "iu"
     }
     return steps.pop() if len(steps) == 1 else None

@@ -1,7 +1,7 @@
 """Finding a model's variables in whatever else was saved with them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ Parts = tuple[str, ...]
 _COPY = re.compile(r"(?<![a-z])(ema|swa|avg|average|teacher|target)(?![a-z])")
 
 
-def _listed(names: Iterable[Parts | str]) -> str:
+def listed(names: Iterable[Parts | str]) -> str:
     texts = [name if isinstance(name, str) else "/".join(name) or "/" for name in names]
     return ", ".join(texts[:6]) + (f" and {len(texts) - 6} more" if len(texts) > 6 else "")
 
@@ -46,8 +46,8 @@ def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Pa
     roots = roots_of({n: v for n, v in saved.items() if n[: len(subtree)] == subtree}, params)
     require(
         roots,
-        f"it holds none of the model's parameters. It has {_listed(saved)}; the model has "
-        f"{_listed(by_parts(params))}. Give the model that saved it (--model), or the subtree.",
+        f"it holds none of the model's parameters. It has {listed(saved)}; the model has "
+        f"{listed(by_parts(params))}. Give the model that saved it (--model), or the subtree.",
     )
     weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
     named = [
@@ -57,7 +57,7 @@ def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Pa
     ]
     roots = named or weights or roots
     require(
-        len(roots) == 1, f"it holds the parameters at {_listed(roots)}. Name one as the subtree."
+        len(roots) == 1, f"it holds the parameters at {listed(roots)}. Name one as the subtree."
     )
     return roots[0]
 
@@ -77,6 +77,22 @@ def _as_variables(tree: Tree, subtree: Parts) -> Variables:
         return {"params": tree}
     others = {k: v for k, v in tree.items() if isinstance(v, Mapping) and k != "opt_state"}
     return others | _as_variables(tree["params"], ())
+
+
+def require_match(
+    missing: Sequence[str], extra: Sequence[Parts | str], misshapen: Sequence[str]
+) -> None:
+    faults = {
+        "lacks": missing,
+        "has, beyond the model's,": extra,
+        "has another shape or type for": misshapen,
+    }
+    require(
+        not any(faults.values()),
+        "it is of another model: it "
+        + "; it ".join(f"{fault} {listed(names)}" for fault, names in faults.items() if names)
+        + ". Give the model that saved it (--model).",
+    )
 
 
 def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variables:
@@ -101,17 +117,7 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
             )
     extra = [n for n in saved if n[: len(root)] == root and n not in used and "rngs" not in n]
     extra = [name for name in extra if "/".join(name) not in STEP_NAMES]
-    faults = {
-        "lacks": missing,
-        "has, beyond the model's,": extra,
-        "has another shape or type for": misshapen,
-    }
-    require(
-        not any(faults.values()),
-        "it is of another model: it "
-        + "; it ".join(f"{fault} {_listed(names)}" for fault, names in faults.items() if names)  # type: ignore[arg-type]
-        + ". Give the model that saved it (--model).",
-    )
+    require_match(missing, extra, misshapen)
     return trees.with_leaves(like, found)
 
 

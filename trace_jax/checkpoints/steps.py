@@ -53,7 +53,8 @@ def _whole(text: str) -> int | None:
 
 
 def _stem(path: Path) -> str:
-    return (path.stem if path.suffix.lower() in files.FILE_TYPES else path.name).lower()
+    has_suffix = path.suffix.lower() in files.FILE_TYPES or files.is_torch_file(path)
+    return (path.stem if has_suffix else path.name).lower()
 
 
 def _steps_in(matches: Sequence[re.Match[str]]) -> set[int]:
@@ -65,6 +66,12 @@ def _called_step(stem: str, has_thousands: bool) -> set[int]:
     grouped = [m for m in after if m["groups"] and m["number"].isdecimal() and len(m["number"]) < 4]
     joined = {int(m["number"] + m["groups"]) for m in grouped}
     return joined if joined and has_thousands else (_steps_in(after) | joined or _steps_in(before))
+
+
+def step_called(name: str) -> int | None:
+    """What one name calls its step, if that has one reading."""
+    found = _called_step(name.lower(), has_thousands=False)
+    return found.pop() if len(found) == 1 else None
 
 
 class _Family(NamedTuple):
@@ -111,6 +118,10 @@ def _candidates(folder: Path) -> list[Path]:
         if ".orbax-checkpoint-tmp" not in path.name and not path.name.startswith(".")
     ]
     sure = [path for path in entries if files.holds_weights(path)]
+    if files.is_model_folder(folder):  # a Trainer leaves a copy of its last or best weights here
+        sure = [path for path in sure if not files.is_part_of_model(path)]
+    # Beside checkpoints of another kind, a file such as `train.bin` is something else.
+    sure = [path for path in sure if not files.is_torch_file(path)] or sure
     shapes = {_shape(path) for path in sure if "#" in _shape(path)}
 
     def is_alike(path: Path) -> bool:
@@ -182,6 +193,10 @@ def _check_epochs(paths: Sequence[Path]) -> None:
 def find_steps(folder: Path, pattern: str = "") -> Steps:
     """With a `pattern`, the entries that it does not fit are left out without a word."""
     candidates = _candidates(folder)
+    if files.is_model_folder(folder) and not any(map(files.holds_weights, candidates)):
+        named = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+        step = files.recorded_step(folder) or (int(named[1]) if named else step_called(folder.name))
+        return Steps({step or 0: folder}, [])
     steps = _by_pattern(candidates, pattern) if pattern else _by_name(candidates)
     paths: dict[int, Path] = {}
     # A copy such as `best` or `last` may record a step that a numbered checkpoint has too.

@@ -11,11 +11,13 @@ import jax
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.checkpoints import files
+from trace_jax.checkpoints import files, hub
 from trace_jax.checkpoints.matching import find_variables, rearranged, widened
+from trace_jax.checkpoints.state_dicts import adam_in_torch, variables_in
 from trace_jax.checkpoints.steps import find_steps
 from trace_jax.errors import TraceError, require, whole
 from trace_jax.models.model import Model, Variables
+from trace_jax.models.state_dict import PyTorchModel, StateDict
 from trace_jax.paths import local_path
 
 
@@ -49,26 +51,70 @@ class Trajectory:
 class SavedTrajectory(Trajectory):
     """One that knows where it was read from."""
 
-    folder: Path
+    folder: Path | str  # text for a hub model
     subtree: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """What to take from each checkpoint."""
+
+    like: Variables | None
+    subtree: str = ""
+    state_dict: StateDict | None = None
+
+    def check_config(self, config: Path, where: object) -> None:
+        """The same weights would pass for those of a model that differs only in an option."""
+        if self.state_dict and self.state_dict.check_config and config.is_file():
+            self.state_dict.check_config(files.read_json(config), str(where))
+
+    def variables(self, path: Path, where: object) -> Variables:
+        tree = files.read_tree(path)
+        try:
+            found = self.state_dict and variables_in(tree, self.state_dict, self.subtree)
+            return found or find_variables(tree, self.like, self.subtree)
+        except TraceError as error:
+            raise TraceError(f"Checkpoint {where}: {error}") from None
+
+    def optimiser_state(self, path: Path) -> Any:
+        if self.state_dict is None:
+            return files.read_tree(path)
+        tree = files.read_optimiser(path)
+        return adam_in_torch(tree, self.state_dict) or tree
+
+
+def _wanted_by(model: Model, subtree: str) -> Wanted:
+    state_dict = model.state_dict if isinstance(model, PyTorchModel) else None
+    return Wanted(shapes_of(model), subtree, state_dict)
+
+
 def open_checkpoints(
-    folder: str | Path, *, like: Variables | None = None, subtree: str = "", step_pattern: str = ""
+    folder: str | Path,
+    *,
+    like: Variables | None = None,
+    subtree: str = "",
+    step_pattern: str = "",
+    model: Model | None = None,
+    revisions: Sequence[str] = (),
 ) -> Trajectory:
-    r"""Open a folder of orbax checkpoints, or of safetensors, npz or msgpack files, read-only.
+    r"""Open a folder of orbax, safetensors, npz, msgpack or PyTorch checkpoints, read-only.
 
     A step is what a name calls the step, or else the one number in which the names differ, or else
     the `step` that the checkpoint holds. A name with two readings is refused, and a checkpoint with
     none is left out with a warning.
 
     Args:
-        folder: holds entries such as `100/`, `step_1k/` or `model_100.safetensors`.
+        folder: holds entries such as `100/`, `step_1k/` or `model_100.safetensors`. Or it
+            is one Hugging Face model, in a folder or as `hf://ORG/NAME`.
         like: the model's variables, or their shapes. They are then found wherever they lie in a
             checkpoint, and any difference is refused.
         subtree: where to look, such as `state/ema_params`, if a checkpoint holds several copies.
         step_pattern: a regular expression whose one group is the step, such as `-(\d+)_`. Entries
             that it does not fit are left out.
+        model: in place of `like`, the model that is to read the variables. One from
+            `from_pretrained` or `from_torch` needs this, to turn PyTorch's names into its own.
+        revisions: of a hub model, one for each checkpoint. A name says its step, as `step1000`
+            does, or is followed by it, as in `main=143000`. Each is fetched when it is loaded.
 
     Example:
         >>> import os, numpy as np, trace_jax
@@ -82,16 +128,38 @@ def open_checkpoints(
         like is None or (isinstance(like, Mapping) and "params" in like),
         "`like` must be a dict with the key 'params'. Pass {'params': your_parameters}.",
     )
-    return _open(folder, like, subtree, step_pattern, warnings.warn)
+    require(model is None or like is None, "Give `like` or `model`, not both.")
+    wanted = Wanted(like, subtree) if model is None else _wanted_by(model, subtree)
+    return _open(folder, wanted, step_pattern, revisions, warnings.warn)
+
+
+def _open_hub(source: str, wanted: Wanted, names: Sequence[str]) -> Trajectory:
+    revisions = hub.revisions_by_step(source, names)
+
+    def load(step: int) -> Variables:
+        wanted.check_config(revisions[step].config(), revisions[step])
+        with revisions[step].weights() as folder:
+            return wanted.variables(folder, revisions[step])
+
+    return SavedTrajectory(
+        list(revisions),
+        load,
+        stamp=lambda step: revisions[step].commit() + wanted.subtree,
+        folder=source,
+        subtree=wanted.subtree,
+    )
 
 
 def _open(
     folder: str | Path,
-    like: Variables | None,
-    subtree: str,
+    wanted: Wanted,
     pattern: str,
+    revisions: Sequence[str],
     warn: Callable[[str], None],
 ) -> Trajectory:
+    if hub.is_hub(folder):
+        return _open_hub(str(folder), wanted, revisions)
+    require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
     folder = local_path(folder)
     paths, left_out = find_steps(folder, pattern)
     if left_out:
@@ -99,12 +167,10 @@ def _open(
             f"Left out {', '.join(path.name for path in left_out)} in {folder}: no step is named "
             "or recorded. To replay such a checkpoint, put its step in its name, as in step_100."
         )
-    return open_paths(folder, paths, like, subtree)
+    return open_paths(folder, paths, wanted)
 
 
-def open_paths(
-    folder: Path, paths: Mapping[int, Path], like: Variables | None, subtree: str = ""
-) -> Trajectory:
+def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> Trajectory:
     """A path that is absent counts as a damaged checkpoint."""
     require(
         paths,
@@ -113,19 +179,16 @@ def open_paths(
     )
 
     def load(step: int) -> Variables:
-        tree = files.read_tree(paths[step])
-        try:
-            return find_variables(tree, like, subtree)
-        except TraceError as error:
-            raise TraceError(f"Checkpoint {paths[step]}: {error}") from None
+        wanted.check_config(paths[step] / files.CONFIG, paths[step])
+        return wanted.variables(paths[step], paths[step])
 
     return SavedTrajectory(
         sorted(paths),
         load,
-        stamp=lambda step: files.stamp(paths[step]) + subtree,
-        optimiser_state=lambda step: files.read_tree(paths[step]),
+        stamp=lambda step: files.stamp(paths[step]) + wanted.subtree,
+        optimiser_state=lambda step: wanted.optimiser_state(paths[step]),
         folder=folder,
-        subtree=subtree,
+        subtree=wanted.subtree,
     )
 
 
@@ -156,6 +219,8 @@ def last_sound(trajectory: Trajectory) -> Variables:
 
 
 def shapes_of(model: Model) -> Variables | None:
+    if isinstance(model, PyTorchModel):
+        return model.state_dict.like
     return model.init and jax.eval_shape(model.init, jax.random.key(0))
 
 
@@ -172,11 +237,12 @@ def open_for(
     warn: Callable[[str], None],
     subtree: str = "",
     step_pattern: str = "",
+    revisions: Sequence[str] = (),
 ) -> Trajectory:
     """A user's checkpoints by rising step, as the model reads them."""
-    like = shapes_of(model)
     if not isinstance(checkpoints, Trajectory):
-        return _open(checkpoints, like, subtree, step_pattern, warn)
+        return _open(checkpoints, _wanted_by(model, subtree), step_pattern, revisions, warn)
+    like = shapes_of(model)
     steps = sorted(whole("A step", step) for step in checkpoints.steps)
     require(len(set(steps)) == len(steps), "The trajectory has a step twice. Give each once.")
     return dataclasses.replace(

@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from trace_jax.estimators import Estimate, Matvec, full_precision, norm, unit_of
+from trace_jax import trees
+from trace_jax.estimators import Estimate, full_precision, unit_of, vectors
+from trace_jax.estimators.vectors import Operator
+from trace_jax.trees import Tree
 
 
 class Quadrature(NamedTuple):
@@ -21,32 +24,41 @@ class Quadrature(NamedTuple):
     dimension: int
 
 
+def _start(key: jax.Array, like: Tree) -> Tree:
+    if isinstance(like, jax.Array):
+        return jax.random.rademacher(key, like.shape, like.dtype) / like.size**0.5
+    return vectors.scaled(trees.count(like) ** -0.5, vectors.random_signs(key, like))
+
+
 @full_precision
 def quadrature(
-    matvec: Matvec, like: jax.Array, *, key: jax.Array, probes: int, steps: int
+    matvec: Operator, like: Tree, *, key: jax.Array, probes: int, steps: int
 ) -> Quadrature:
+    dtype = vectors.dtype_of(like)
+
     def step(carry: Any, _: None) -> Any:
         vector, previous, coupling = carry
         w = matvec(vector)
-        scale, diagonal = norm(w), vector @ w
-        w = w - diagonal * vector - coupling * previous
-        length = norm(w)
+        scale, diagonal = vectors.length(w), vectors.dot(vector, w)
+        w = vectors.plus(vectors.plus(w, -diagonal, vector), -coupling, previous)
+        length = vectors.length(w)
         # Once the sequence closes the rule is exact, and the remaining nodes get no weight.
-        closed = length <= 32 * jnp.finfo(w.dtype).eps * scale
+        closed = length <= 32 * jnp.finfo(dtype).eps * scale
         length = jnp.where(closed, 0, length)
-        return (jnp.where(closed, 0, w / length), vector, length), (diagonal, length)
+        following = jax.tree.map(lambda x: jnp.where(closed, 0, x / length), w)
+        return (following, vector, length), (diagonal, length)
 
     def rule(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        start = jax.random.rademacher(key, like.shape, like.dtype) / like.size**0.5
+        start = _start(key, like)
         _, (diagonal, beside) = jax.lax.scan(
-            step, (start, start, jnp.zeros((), like.dtype)), length=steps
+            step, (start, start, jnp.zeros((), dtype)), length=steps
         )
 
         def gauss(order: jax.Array) -> tuple[jax.Array, jax.Array]:
             links = jnp.where(jnp.arange(1, steps) < order, beside[:-1], 0)
             matrix = jnp.diag(diagonal) + jnp.diag(links, 1) + jnp.diag(links, -1)
-            nodes, vectors = jnp.linalg.eigh(matrix / unit_of(matrix))
-            return nodes * unit_of(matrix), vectors[0] ** 2
+            nodes, columns = jnp.linalg.eigh(matrix / unit_of(matrix))
+            return nodes * unit_of(matrix), columns[0] ** 2
 
         # The many eigenvalues near zero share one heavy node, whose position swings from one order
         # of the rule to the next. Averaging over the last orders steadies it.
@@ -54,7 +66,7 @@ def quadrature(
         return nodes.reshape(-1), weights.reshape(-1) / len(weights)
 
     nodes, weights = jax.lax.map(rule, jax.random.split(key, probes))
-    return Quadrature(nodes, weights, like.size)
+    return Quadrature(nodes, weights, trees.count(like))
 
 
 def histogram(rule: Quadrature, edges: jax.Array) -> jax.Array:

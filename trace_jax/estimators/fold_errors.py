@@ -32,16 +32,17 @@ class Influences(NamedTuple):
     along: jax.Array  # [F, K], the gradient's part along each eigenvector
 
 
+def mean_and_influences(found: jax.Array, folds: Batch) -> tuple[jax.Array, jax.Array]:
+    """From each fold's own value [F, ...] of something that is a mean over examples."""
+    weights = folds.weights.reshape(len(folds.weights), -1).sum(1)
+    shares = (weights / weights.sum()).reshape(-1, *[1] * (found.ndim - 1))
+    weighted = jnp.where(shares > 0, shares * found, 0)
+    return weighted.sum(0), weighted - shares * weighted.sum(0)
+
+
 def over_folds(measure: Callable[[Batch], Any], folds: Batch) -> Any:
     """The influences [F, ...] on what `measure` gives for a stack of batches, if that is a mean."""
-    weights = folds.weights.reshape(len(folds.weights), -1).sum(1)
-
-    def influences(found: jax.Array) -> jax.Array:
-        shares = (weights / weights.sum()).reshape(-1, *[1] * (found.ndim - 1))
-        weighted = jnp.where(shares > 0, shares * found, 0)
-        return weighted - shares * weighted.sum(0)
-
-    return jax.tree.map(influences, jax.lax.map(measure, folds))
+    return jax.tree.map(lambda x: mean_and_influences(x, folds)[1], jax.lax.map(measure, folds))
 
 
 def by_rank(values: jax.Array, influences: jax.Array) -> jax.Array:

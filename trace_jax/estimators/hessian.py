@@ -1,5 +1,6 @@
 """Exact curvature of a loss: Hessian-vector products, top eigenvalues and the trace."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from trace_jax.errors import require
 from trace_jax.estimators import Estimate, Matvec, at_least_float32, full_precision, mean_and_stderr
-from trace_jax.estimators.derivative_check import check_second_derivative
+from trace_jax.estimators.derivative_check import AGREES, check_second_derivative, rounding_warning
 from trace_jax.estimators.lanczos import Eigenpairs, lanczos
 from trace_jax.parameters import free_part, is_free, of_free_part, with_free_part
 from trace_jax.tracing.precision import without_half_precision
@@ -34,8 +35,8 @@ def _promoted(params: Tree) -> Tree:
 def _checked(loss: Loss, params: Tree, check: bool) -> tuple[Loss, Tree]:
     params = _promoted(params)
     loss = without_half_precision(loss, params)
-    if check:
-        check_second_derivative(loss, params)
+    if check and (gap := check_second_derivative(loss, params)) and gap > AGREES:
+        warnings.warn(rounding_warning(gap), stacklevel=4)
     return loss, params
 
 
@@ -56,8 +57,9 @@ def hvp(loss: Loss, params: Tree, vector: Tree, *, check: bool = True) -> Tree:
         vector: The direction v, with the structure and shapes of `params`.
         check: Whether to test first that `loss` is deterministic and that one product agrees with
             finite differences, which catches a `custom_vjp` rule that hides the second derivative.
-            That costs a compilation and a few products, so turn it off in a loop. Under `jit` there
-            are no values to test, and it is skipped.
+            It also warns if that product is over 1% from the same in float64. That costs two
+            compilations and a few products, so turn it off in a loop. Under `jit` there are no
+            values to test, and it is skipped.
 
     Returns:
         H v, with the structure and shapes of `params`.

@@ -1,5 +1,6 @@
 """A model's curvature on a stack of batches, as a matrix-vector product."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +11,9 @@ from jax.flatten_util import ravel_pytree
 
 from trace_jax import trees
 from trace_jax.batches.packing import Batch
-from trace_jax.estimators import Matvec
-from trace_jax.estimators.hessian import linearised
-from trace_jax.models.groups import owners_of
+from trace_jax.estimators import vectors
+from trace_jax.estimators.vectors import Operator
+from trace_jax.models.groups import owners_of, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables, weighted_sum
 from trace_jax.parameters import free_part, of_free_part
 from trace_jax.trees import Tree
@@ -21,14 +22,25 @@ OPERATORS = ("hessian", "gauss_newton")
 
 
 class Curvature(NamedTuple):
-    gradient: jax.Array  # [P], of the mean loss
-    matvec: Matvec
+    gradient: Tree  # of the mean loss: flat [P], or like the parameters' free part
+    matvec: Operator  # on vectors of that kind
 
 
-def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> tuple[jax.Array, Matvec]:
+def _hessian(model: Model, variables: Variables, batch: Batch, *, kept: bool) -> Curvature:
+    """With the forward and backward passes `kept` for all products, or else made for each."""
+    params = variables["params"]
+    loss = of_free_part(
+        lambda params: model.loss({**variables, "params": params}, batch)[0], params
+    )
+    gradient, free = jax.grad(loss), free_part(params)
+    if kept:
+        return Curvature(*jax.linearize(gradient, free))
+    return Curvature(gradient(free), lambda v: jax.jvp(gradient, (free,), (v,))[1])
+
+
+def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> Curvature:
     """v -> J' H J v, with J the outputs' Jacobian and H the loss's Hessian in the outputs."""
     params = free_part(variables["params"])
-    _, unravel = ravel_pytree(params)
 
     def outputs_at(params: Tree) -> tuple[Tree, Tree]:
         whole = model.apply({**variables, "params": params}, batch.inputs, None)[0]
@@ -40,59 +52,84 @@ def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> tuple[jax
     loss = of_free_part(lambda y: weighted_sum(model.criterion, y, batch), whole)
     slope, bend = jax.linearize(jax.grad(loss), outputs)
 
-    def pull(cotangent: Tree) -> jax.Array:
-        return ravel_pytree(jax.linear_transpose(push, params)(cotangent))[0]
+    def pull(cotangent: Tree) -> Tree:
+        return jax.linear_transpose(push, params)(cotangent)[0]
 
-    return pull(slope), lambda v: pull(bend(push(unravel(v))))
+    return Curvature(pull(slope), lambda v: pull(bend(push(v))))
 
 
-def curvature(model: Model, variables: Variables, batches: Batch, operator: str) -> Curvature:
+def curvature(
+    model: Model, variables: Variables, batches: Batch, operator: str, *, flat: bool = True
+) -> Curvature:
     """Of the weighted mean loss over `batches` [M, ...], with dropout off.
 
-    One batch is linearised once, which nearly halves the cost of a product. Several are gone
-    through afresh for each product, so that memory is that of one.
+    On `flat` vectors, one batch is linearised once, which nearly halves the cost of a product.
+    Several are gone through afresh for each product, so that memory is that of one. On pytrees,
+    which are for models that fill the memory, even one is.
     """
-    weight = batches.weights.sum()
+    free, weight = free_part(variables["params"]), batches.weights.sum()
 
-    def of_batch(batch: Batch) -> tuple[jax.Array, Matvec]:
+    def of_batch(batch: Batch) -> Curvature:
         if operator == "gauss_newton":
             return _gauss_newton(model, variables, batch)
-        return linearised(
-            lambda params: model.loss({**variables, "params": params}, batch)[0],
-            variables["params"],
-        )
+        return _hessian(model, variables, batch, kept=flat)
+
+    def summed(term: Callable[[Curvature], Tree]) -> Tree:
+        def add(total: Tree, batch: Batch) -> tuple[Tree, None]:
+            return jax.tree.map(jnp.add, total, term(of_batch(batch))), None
+
+        zeros = vectors.placed_like(jax.tree.map(jnp.zeros_like, free), free)
+        return jax.lax.scan(add, zeros, batches)[0]
 
     if len(batches.weights) == 1:
-        gradient, matvec = of_batch(trees.take(batches, 0))
-        return Curvature(gradient / weight, lambda v: matvec(v) / weight)
+        total = of_batch(trees.take(batches, 0))
+    else:
+        total = Curvature(summed(lambda c: c.gradient), lambda v: summed(lambda c: c.matvec(v)))
 
-    def mean(term: Callable[[Batch], jax.Array]) -> jax.Array:
-        zeros = jnp.zeros_like(ravel_pytree(free_part(variables["params"]))[0])
-        return jax.lax.scan(lambda total, b: (total + term(b), None), zeros, batches)[0] / weight
+    def mean(sums: Tree) -> Tree:
+        return jax.tree.map(lambda x: x / weight, ravel_pytree(sums)[0] if flat else sums)
 
-    return Curvature(mean(lambda b: of_batch(b)[0]), lambda v: mean(lambda b: of_batch(b)[1](v)))
+    return Curvature(
+        mean(total.gradient), lambda v: mean(total.matvec(as_tree(v, free) if flat else v))
+    )
+
+
+def as_tree(flat: jax.Array, like: Tree) -> Tree:
+    return ravel_pytree(like)[1](flat)
 
 
 class Groups(NamedTuple):
-    """A partition of the flat parameter vector into G named groups of whole leaves."""
+    """A partition of the parameters into G named groups of pieces."""
 
     names: tuple[str, ...]
-    sizes: tuple[int, ...]  # of each leaf
-    members: np.ndarray  # [G, leaves], whether a group holds a leaf
+    divisions: tuple[tuple[int, ...], ...]  # the leading axes along which each leaf is in pieces
+    members: np.ndarray  # [G, pieces], whether a group holds a piece
 
-    def sums(self, flat: jax.Array) -> jax.Array:
-        """[P] to [G]."""
-        parts = jnp.split(flat, np.cumsum(self.sizes)[:-1])
-        return self.members.astype(flat.dtype) @ jnp.stack([part.sum() for part in parts])
+    def sums(self, vector: Tree) -> jax.Array:
+        """A tree like the parameters' free part to [G]."""
+        leaves = jax.tree.leaves(vector)
+        pieces = [
+            x.sum(range(len(axes), x.ndim)) for x, axes in zip(leaves, self.divisions, strict=True)
+        ]
+        return self.members.astype(leaves[0].dtype) @ jnp.concatenate(
+            [x.reshape(-1) for x in pieces]
+        )
 
-    def mask(self, members: jax.Array) -> jax.Array:
-        """A row of `members` to [P]."""
-        return jnp.concatenate([jnp.full(size, members[i]) for i, size in enumerate(self.sizes)])
+    def mask(self, members: jax.Array, like: Tree) -> Tree:
+        """A row of `members`, as a tree of booleans that broadcast against `like`."""
+        leaves, structure = jax.tree.flatten(like)
+        parts = jnp.split(members, np.cumsum([math.prod(axes) for axes in self.divisions])[:-1])
+        masks = [
+            part.reshape(axes + (1,) * (leaf.ndim - len(axes)))
+            for part, axes, leaf in zip(parts, self.divisions, leaves, strict=True)
+        ]
+        return jax.tree.unflatten(structure, masks)
 
 
 def group_parameters(model: Model, params: Tree, kind: str) -> Groups:
-    sizes = {name: leaf.size for name, leaf in trees.named_leaves(free_part(params)).items()}
+    free, divisions = trees.named_leaves(free_part(params)), piece_shapes(model.groups, params)
     owners = owners_of(model.groups, kind, params)
-    names = tuple(dict.fromkeys(owner for leaf, owner in owners.items() if sizes[leaf]))
+    filled = (p for leaf in free if free[leaf].size for p in pieces_of(leaf, divisions[leaf]))
+    names = tuple(dict.fromkeys(owners[piece] for piece in filled))
     members = np.array([[owner == name for owner in owners.values()] for name in names])
-    return Groups(names, tuple(sizes.values()), members)
+    return Groups(names, tuple(divisions.values()), members)

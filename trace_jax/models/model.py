@@ -42,9 +42,10 @@ class Model:
             training step updates, such as batch statistics.
         identity: text that stands for the computation in a run folder, and that you must change
             when the computation does. Left empty, the computation itself is compared.
-        groups: which parameters make up each `"layer"` and each `"component"`. A group is a list
-            of paths under `params`, which may hold `*`. Parameters in no group are in `other`. A
-            kind that is left out is guessed from the names.
+        groups: which parameters make up each `"layer"`, `"component"` and `"head"`. A group is
+            a list of paths under `params`, which may hold `*`, and may end in indices of leading
+            axes, as in `blocks@0`. Parameters in no group are in `other`. Layers and components
+            that are left out are guessed from the names.
 
     Example:
         >>> import jax.numpy as jnp, trace_jax
@@ -100,6 +101,8 @@ class PackedModel(Model):
     def loss(
         self, variables: Variables, batch: Batch, key: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
+        if self.criterion is not cross_entropy:
+            return Model.loss(self, variables, batch, key)
         return self.scorer(variables, batch, key), batch.weights.sum()
 
 

@@ -8,11 +8,10 @@ import flax.errors
 import jax
 import numpy as np
 
-from trace_jax import trees
+from trace_jax import devices, trees
 from trace_jax.batches.packing import Batch
-from trace_jax.errors import TraceError, require
+from trace_jax.errors import TraceError, first_line, require
 from trace_jax.estimators import full_precision
-from trace_jax.estimators.derivative_check import check_second_derivative
 from trace_jax.models.groups import owners_of
 from trace_jax.models.measuring import for_measuring, resized
 from trace_jax.models.model import Model, Variables, cross_entropy, is_packed
@@ -23,18 +22,14 @@ _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'t
 Forward = Callable[[Any], Any]  # inputs to outputs
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" (http")[0][:300]
-
-
 def _output_shapes(model: Model, variables: Variables, inputs: Any) -> Any:
     try:
         result = jax.eval_shape(lambda v, x: model.apply(v, x, None), variables, inputs)
     except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
-        cause = _first_line(error)
+        cause = first_line(error)
         raise TraceError(f"The model is in training mode ({cause}). {_EVAL_MODE}") from error
     except jax.errors.JAXTypeError as error:
-        cause = _first_line(error)
+        cause = first_line(error)
         raise TraceError(
             f"The model cannot be traced ({cause}). Use jax.numpy throughout."
         ) from error
@@ -42,7 +37,7 @@ def _output_shapes(model: Model, variables: Variables, inputs: Any) -> Any:
         if not re.search("missing .* argument|unexpected keyword", str(error)):
             raise
         raise TraceError(
-            f"The model cannot be called with the task's inputs ({_first_line(error)}). Make them "
+            f"The model cannot be called with the task's inputs ({first_line(error)}). Make them "
             "a dict of its arrays by argument name, and give other arguments as eval_kwargs."
         ) from error
     require(
@@ -73,7 +68,7 @@ def _check_shapes(model: Model, variables: Variables, batch: Batch, classes: int
     except (TypeError, ValueError) as error:
         raise TraceError(
             f"The criterion fails on outputs {described(outputs)} and targets "
-            f"{list(batch.targets.shape)} ({_first_line(error)}). Match it to those shapes."
+            f"{list(batch.targets.shape)} ({first_line(error)}). Match it to those shapes."
         ) from error
     require(
         losses.shape == wanted,
@@ -169,8 +164,8 @@ def preflight(
 ) -> tuple[Model, list[str]]:
     """Raise `TraceError`, saying what to change, unless the model can be measured on `batch`.
 
-    Checks groups, shapes, determinism, causality and one Hessian-vector product. Returns the model
-    in the form that signals read, and any caveats.
+    Checks groups, shapes, determinism and causality. Returns the model in the form that signals
+    read, and any caveats.
     """
     require(
         isinstance(variables, dict) and "params" in variables,
@@ -188,7 +183,7 @@ def preflight(
         # One size may equal another axis by chance, and so let a wrong order of axes pass.
         _check_shapes(model, variables, resized(batch, len(batch.weights) + 1), classes)
         model, caveats = for_measuring(model, variables, batch)
-    variables = jax.device_put(variables)
+    variables = jax.device_put(variables, devices.home_of(variables))
 
     # Each is traced afresh, so that randomness on the Python side shows.
     def compiled() -> Forward:
@@ -210,14 +205,4 @@ def preflight(
         _check_causal(forward, batch, leaf)
     if not is_packed(model):
         caveats += _mixing_caveats(model, forward, batch)
-
-    @jax.jit
-    def loss(params: Variables) -> jax.Array:
-        total, weight = model.loss({**variables, "params": params}, batch)
-        return total / weight
-
-    if not check_second_derivative(loss, variables["params"]):
-        caveats += [
-            "Finite differences were too noisy to confirm this model's Hessian-vector products."
-        ]
     return model, caveats

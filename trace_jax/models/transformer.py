@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from trace_jax.batches.packing import Batch, Packed
+from trace_jax.batches.packing import Batch, Packed, one_to_a_row
 from trace_jax.errors import require
 from trace_jax.models.dropout import dropout
 from trace_jax.models.groups import Groups
@@ -188,12 +188,6 @@ class Trunk(nn.Module):
         return (x_ND if readout_only else x_ND[inputs.readout]), hidden
 
 
-def _one_to_a_row(tokens: jax.Array) -> Packed:
-    rows, length = tokens.shape[:2]
-    zeros = jnp.zeros((rows, length), jnp.int32)
-    return Packed(tokens, zeros + jnp.arange(length), zeros, zeros, jnp.arange(rows * length))
-
-
 def _groups(config: TransformerConfig) -> Groups:
     layers = ["embedding", *(f"layer_{layer}" for layer in range(config.layers)), "head"]
     components = {
@@ -220,7 +214,7 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
 
     def init(key: jax.Array) -> Variables:
         trunk_key, kernel_key, bias_key = jax.random.split(key, 3)
-        params = dict(trunk.init(trunk_key, _one_to_a_row(jnp.zeros((1, 2), int)), None)["params"])
+        params = dict(trunk.init(trunk_key, one_to_a_row(jnp.zeros((1, 2), int)), None)["params"])
         if config.identical_layers:
             params |= {f"layer_{layer}": params["layer_0"] for layer in range(config.layers)}
         uniform = _uniform(config.width**-0.5)
@@ -231,7 +225,7 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
         return {"params": params}
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
-        packed = inputs if isinstance(inputs, Packed) else _one_to_a_row(inputs)
+        packed = inputs if isinstance(inputs, Packed) else one_to_a_row(inputs)
         states_SD, hidden = run(variables, packed, key)
         result = logits(variables, states_SD), hidden
         if isinstance(inputs, Packed):

@@ -10,7 +10,7 @@ import optax
 
 from trace_jax import trees
 from trace_jax.errors import TraceError, require
-from trace_jax.models.groups import leaves_of_layer
+from trace_jax.models.groups import leaves_of_layer, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables
 from trace_jax.parameters import free_part, with_free_part
 from trace_jax.trees import Tree
@@ -40,9 +40,12 @@ def without_frozen(trainable: Tree, gradients: Tree) -> Tree:
 
 
 def trainable_mask(model: Model, params: Tree, frozen: Sequence[str]) -> Tree:
-    """A boolean for each leaf. It is an argument of the compiled step, so forks share one."""
-    fixed = {leaf for layer in frozen for leaf in leaves_of_layer(model.groups, params, layer)}
-    flags = {leaf: np.bool_(leaf not in fixed) for leaf in trees.named_leaves(params)}
+    """A boolean for each piece. It is an argument of the compiled step, so forks share one."""
+    fixed = {piece for layer in frozen for piece in leaves_of_layer(model.groups, params, layer)}
+    leaves, flags = trees.named_leaves(params), {}
+    for leaf, shape in piece_shapes(model.groups, params).items():
+        moving = np.array([piece not in fixed for piece in pieces_of(leaf, shape)])
+        flags[leaf] = moving.reshape(shape and shape + (1,) * (leaves[leaf].ndim - len(shape)))
     return trees.with_leaves(params, flags)
 
 

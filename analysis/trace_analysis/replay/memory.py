@@ -2,47 +2,47 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.extend
 
 from trace_jax import devices
-from trace_jax.errors import TraceError
+from trace_jax.errors import TraceError, first_line
 
 
-def working_bytes(jaxpr: Any) -> int:
+class DoesNotFit(TraceError):
+    """By the compiler's plan, so before anything was run."""
+
+
+def _bytes_of(variables: Iterable[Any]) -> int:
+    shaped = (variable.aval for variable in variables if hasattr(variable.aval, "shape"))
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in shaped)
+
+
+def _working_bytes(jaxpr: Any) -> int:
     """An upper estimate that needs no compiling: every intermediate, as if none were reused."""
-    own = sum(
-        math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
-        for equation in jaxpr.eqns
-        for variable in equation.outvars
-        if hasattr(variable.aval, "shape")
-    )
-    return own + max(map(working_bytes, jax.extend.core.subjaxprs(jaxpr)), default=0)
+    own = _bytes_of(variable for equation in jaxpr.eqns for variable in equation.outvars)
+    return own + max(map(_working_bytes, jax.extend.core.subjaxprs(jaxpr)), default=0)
 
 
-def needed_bytes(compiled: Any) -> int:
-    """By the compiler's own plan, for each device."""
-    plan = compiled.memory_analysis()
-    return plan.temp_size_in_bytes + plan.argument_size_in_bytes + plan.output_size_in_bytes
+def rough_bytes(jaxpr: Any) -> int:
+    """With its inputs, which for a forward pass are most of it."""
+    return _bytes_of([*jaxpr.invars, *jaxpr.constvars]) + _working_bytes(jaxpr)
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def _refusal(signal: str, cause: str) -> TraceError:
-    return TraceError(
+def _refusal(signal: str, cause: str) -> str:
+    return (
         f"The signal {signal!r} {cause}. Lower its settings (`trace-jax replay --help` lists "
-        "them). Its earlier settings and results stand."
+        "them), or leave it out. Its earlier settings and results stand."
     )
 
 
 def check_fits(signal: str, needed: int) -> None:
     if needed > (free := devices.free_memory()):
-        raise _refusal(signal, f"needs {_size(needed)} of memory, and {_size(free)} is free")
+        amounts = devices.in_words(needed), devices.in_words(free)
+        raise DoesNotFit(_refusal(signal, "needs {} of memory, and {} is free".format(*amounts)))
 
 
 @contextlib.contextmanager
@@ -51,9 +51,9 @@ def refusing_when_out(signal: str, needed: int = 0) -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         said_so = "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower()
         if not (said_so or isinstance(error, MemoryError)):
             raise
-        amount = f"needs {_size(needed)} and " if needed else ""
-        raise _refusal(signal, f"{amount}ran out of memory ({cause[:200]})") from error
+        amount = f"needs {devices.in_words(needed)} and " if needed else ""
+        raise TraceError(_refusal(signal, f"{amount}ran out of memory ({cause})")) from error

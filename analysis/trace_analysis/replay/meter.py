@@ -1,8 +1,9 @@
 """One signal on one study: prepared once, compiled once, run on chunks of checkpoints."""
 
+import dataclasses
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,25 +11,39 @@ import numpy as np
 
 from trace_analysis.replay import memory
 from trace_analysis.replay.readings import as_readings, as_result
+from trace_analysis.signals.registry import SECOND_ORDER
 from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.metrics import Result
-from trace_jax import Trajectory, devices, trees
+from trace_jax import Batch, Trajectory, devices, trees
 from trace_jax.checkpoints.adam import AdamState, NotAdam, adam_in
 from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.errors import TraceError, require
+from trace_jax.checkpoints.torch_files import NeedsTorch
+from trace_jax.errors import TraceError, first_line, require
 from trace_jax.estimators import full_precision
+from trace_jax.estimators.derivative_check import AGREES
 from trace_jax.models.model import Variables
 from trace_jax.parameters import free_part
 
 # More checkpoints at once fall out of a CPU's cache, and keep an accelerator busy.
 _MAX_CHUNK = {"cpu": 2, "accelerator": 64}
+_MOST_VECTORISED = 2**23  # parameters; a larger model keeps a device busy by itself
+_ROUNDED = "float32 rounding changes this checkpoint's Hessian products by over 1%"
+Program = Callable[[Sequence[Variables]], list[list[Reading]]]
 
 
-def _compiler_options() -> dict[str, Any]:
-    """XLA's older CPU code generator, while it lasts, compiles signals in 60% of the time."""
-    has_it = jax.default_backend() == "cpu" and jax.__version__.startswith("0.10.")
-    return {"xla_cpu_use_fusion_emitters": False} if has_it else {}
+def _compiler_options(signal: Signal) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    lacks_basis = signal.name in SECOND_ORDER and vars(signal.settings).get("few_vectors")
+    if jax.default_backend() == "gpu" and lacks_basis:
+        # Its eigenvectors are rebuilt from products that must repeat to the bit.
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+    if jax.default_backend() == "cpu" and lacks_basis:
+        options["xla_cpu_enable_concurrency_optimized_scheduler"] = False  # a tenth less memory
+    if jax.default_backend() == "cpu" and jax.__version__.startswith("0.10."):
+        # XLA's older code generator, while it lasts, compiles signals in 60% of the time.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
 
 
 def adam_for(signal: Signal, optimiser_state: Any, like: Variables) -> AdamState | None:
@@ -50,6 +65,8 @@ def adam_at(signal: Signal, trajectory: Trajectory, step: int, like: Variables) 
         return None
     try:
         return adam_for(signal, trajectory.optimiser_state(step), like)
+    except (NotAdam, NeedsTorch) as reason:
+        raise Unavailable(str(reason).rstrip(".")) from None
     except (DamagedCheckpoint, FileNotFoundError):
         return None  # deleted since its weights were read; the value then says that it has no state
 
@@ -81,13 +98,17 @@ class Meter:
     def __init__(
         self, signal: Signal, study: Study, example: Variables, chunk: int | None = None
     ) -> None:
-        self.signal = signal
+        self.signal, self._study = signal, study
+        self.planned_bytes = 0  # on each device, once it is compiled
+        self.spread_over = 1  # the devices that share each checkpoint's parameters
         with memory.refusing_when_out(signal.name):
             prepared = full_precision(signal.prepare)(study, signal.settings)
         require(
             isinstance(prepared, tuple | list) and len(prepared) == 2,
             f"The `prepare` of {signal.name!r} must return a pair: the batch and the context.",
         )
+        parts = jax.tree.leaves(prepared[0], is_leaf=lambda part: isinstance(part, Batch))
+        self.tokens = sum(int(np.sum(part.real)) for part in parts if isinstance(part, Batch))
         # Arrays become arguments of the compiled function, and all else is a constant in it.
         leaves, structure = jax.tree.flatten(prepared)
         is_array = [isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves]
@@ -108,7 +129,7 @@ class Meter:
                     signal, signal.measure(study.model, variables, batch, context, key)
                 )
             except jax.errors.JAXTypeError as error:
-                cause = str(error).partition("\n")[0]
+                cause = first_line(error)
                 raise TraceError(
                     f"The signal {signal.name!r} cannot be traced ({cause}). Use jax.numpy "
                     "throughout, or make it a Signal with jit=False."
@@ -119,22 +140,44 @@ class Meter:
         self._lock = threading.Lock()
         self._programs: dict[str, Any] = {}
 
+    def rough_bytes(self, example: Variables) -> int:
+        """For one checkpoint, without compiling."""
+        return memory.rough_bytes(self._measure.trace(example, self._arrays).jaxpr.jaxpr)
+
     def _affordable_chunk(self, example: Variables) -> int:
         on_cpu = jax.default_backend() == "cpu"
-        if on_cpu and not self.signal.vectorise:
+        if (on_cpu and not self.signal.vectorise) or trees.count(example) > _MOST_VECTORISED:
             return jax.local_device_count()
-        each = memory.working_bytes(self._measure.trace(example, self._arrays).jaxpr.jaxpr)
         most = _MAX_CHUNK["cpu" if on_cpu else "accelerator"]
-        return (
-            int(np.clip(devices.memory_budget() // max(1, each), 1, most))
-            * jax.local_device_count()
-        )
+        fitting = devices.memory_budget() // max(1, self.rough_bytes(example))
+        return int(np.clip(fitting, 1, most)) * jax.local_device_count()
 
-    def _compile(self, like: Variables) -> Any:
-        """For stacks of checkpoints with the shapes `like`. It is refused if it would not fit."""
+    def _compiled(self, function: Any, like: Variables, shardings: Any, whole: Any) -> Any:
+        """A function from host arrays to host readings. It is refused if it would not fit."""
+        arrays, name = devices.put(self._arrays, whole), self.signal.name
+        with memory.refusing_when_out(name):
+            lowered = jax.jit(function).lower(devices.placed_shapes(like, shardings), arrays)
+            compiled = lowered.compile(_compiler_options(self.signal))
+        self.planned_bytes = needed = devices.needed_bytes(compiled)
+        memory.check_fits(name, needed)
+
+        def run(variables: Variables) -> Any:
+            with memory.refusing_when_out(name, needed):
+                return jax.device_get(compiled(jax.device_put(variables, shardings), arrays))
+
+        return run
+
+    def _one_at_a_time(self, like: Variables, used: Sequence[jax.Device]) -> Program:
+        """Each device of `used` is sent only its share of a checkpoint."""
+        whole = devices.sharding(used, split=False)
+        run = self._compiled(self._measure, like, devices.spread(like, used), whole)
+        self.spread_over = len(used)
+        return lambda snapshots: [run(snapshot) for snapshot in snapshots]
+
+    def _side_by_side(self, like: Variables) -> Program:
+        """A short chunk is padded, so that all run the same program."""
         used = devices.dividing(jax.local_devices(), self.chunk)
         split, whole = devices.sharding(used, split=True), devices.sharding(used, split=False)
-        arrays = devices.put(self._arrays, whole)
 
         def on_device(stack: Variables, arrays: list[Any]) -> Any:
             if self.chunk > len(used):
@@ -147,40 +190,55 @@ class Meter:
             program = jax.shard_map(
                 on_device, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False
             )
-        placed = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), like
-        )
-        with memory.refusing_when_out(self.signal.name):
-            compiled = jax.jit(program).lower(placed, arrays).compile(_compiler_options())
-        memory.check_fits(self.signal.name, needed := memory.needed_bytes(compiled))
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.chunk, *x.shape), x.dtype), like)
+        run = self._compiled(program, like, jax.tree.map(lambda _: split, like), whole)
 
-        def run(stack: Variables) -> Any:
-            with memory.refusing_when_out(self.signal.name, needed):
-                return jax.device_get(compiled(devices.put(stack, split), arrays))
+        def measure(snapshots: Sequence[Variables]) -> list[Any]:
+            stacked = run(
+                trees.stack([*snapshots, *[snapshots[-1]] * (self.chunk - len(snapshots))])
+            )
+            return [trees.take(stacked, index) for index in range(len(snapshots))]
 
-        return run
+        return measure
+
+    def _compile(self, like: Variables) -> Program:
+        """Parameters are spread over the devices only where one device has no room for the work."""
+        local = jax.local_devices()
+        try:
+            return (
+                self._side_by_side(like) if self.chunk > 1 else self._one_at_a_time(like, local[:1])
+            )
+        except memory.DoesNotFit:
+            if len(local) == self.chunk == 1:
+                raise
+        return self._one_at_a_time(like, local)
 
     def outline(self, example: Variables) -> list[Reading]:
         """The readings that it gives, with shapes for values where it can be traced."""
         measure = self._measure.eval_shape if self.signal.jit else self._measure
         return measure(example, self._arrays)
 
-    def program_for(self, example: Variables) -> Any:
-        """For a chunk of checkpoints such as `example`. The first to ask compiles it."""
-        like = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self.chunk, *x.shape), x.dtype), trees.shapes(example)
-        )
+    def program_for(self, example: Variables) -> Program:
+        """For checkpoints such as `example`. The first to ask compiles it."""
+        like = trees.shapes(example)
         with self._lock:
             if str(like) not in self._programs:
                 self._programs[str(like)] = self._compile(like)
         return self._programs[str(like)]
 
+    def _flagged_for_rounding(self, readings: list[Reading], snapshot: Variables) -> list[Reading]:
+        if self.signal.name not in SECOND_ORDER:
+            return readings
+        gap = self._study.rounding({name: snapshot[name] for name in self._study.like})
+        flags = {_ROUNDED: gap is not None and gap > AGREES}
+        return [dataclasses.replace(one, flags={**one.flags, **flags}) for one in readings]
+
     def results(self, snapshots: Sequence[Variables]) -> list[Result]:
-        """For up to `chunk` checkpoints. A short chunk is padded, so all run the same program."""
-        watch = self.signal.watch
-        if not self.signal.jit:
+        """For up to `chunk` checkpoints."""
+        if self.signal.jit:
+            found = self.program_for(snapshots[0])(snapshots)
+        else:
             with memory.refusing_when_out(self.signal.name):
-                return [as_result(self._measure(v, self._arrays), watch) for v in snapshots]
-        stack = trees.stack([*snapshots, *[snapshots[-1]] * (self.chunk - len(snapshots))])
-        stacked = self.program_for(snapshots[0])(stack)
-        return [as_result(trees.take(stacked, index), watch) for index in range(len(snapshots))]
+                found = [self._measure(snapshot, self._arrays) for snapshot in snapshots]
+        flagged = map(self._flagged_for_rounding, found, snapshots)
+        return [as_result(readings, self.signal.watch) for readings in flagged]

@@ -1,19 +1,26 @@
 """A user's model and task, checked together before anything is measured."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.signals.registry import BUILT_IN, SECOND_ORDER
+from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, batch_of_scored
 from trace_data import Split, Task
-from trace_jax import Batch, Model, trees
-from trace_jax.errors import require
+from trace_jax import Batch, Model, devices, trees
+from trace_jax.errors import TraceError, require
+from trace_jax.estimators.derivative_check import AGREES, ProductCheck, rounding_warning
 from trace_jax.models.model import Variables
 from trace_jax.models.preflight import preflight
+from trace_jax.models.pretrained.model import PretrainedModel, token_ids
 
 _PREFLIGHT_EXAMPLES = 4
+_UNCONFIRMED = "Finite differences were too noisy to confirm this model's Hessian-vector products."
+_NOT_COMPARED = "There is no memory to compare this model's Hessian-vector products with float64's."
 
 
 def _classes_scored(task: Task) -> int:
@@ -70,11 +77,60 @@ def _padding_caveats(study: Study, batch: Batch) -> list[str]:
     return caveats
 
 
-def checked_study(model: Model, task: Task, variables: Variables) -> tuple[Study, list[str]]:
+def _token_caveats(model: PretrainedModel, task: Task) -> list[str]:
+    """Our own decoder needs no other preflight."""
+    caveats = []
+    for split in task.splits.values():
+        ids, real = token_ids(split.inputs), split.branches >= 0
+        require(
+            split.weights.ndim == 2 and np.shape(ids) == split.targets.shape == real.shape,
+            "A pretrained model needs token ids [examples, positions], with a target for each.",
+        )
+        read = np.concatenate([ids[real], split.targets[split.weights > 0]])
+        caveats += model.check_tokens(read, int(real.sum(1).max()))
+    return caveats[:1]
+
+
+def _with_products_checked(
+    study: Study, variables: Variables, batch: Batch, signals: Sequence[Signal]
+) -> tuple[Study, list[str]]:
+    def loss(variables: Variables) -> jax.Array:
+        total, weight = study.model.loss(variables, batch)
+        return total / weight
+
+    names, check, caveats = {signal.name for signal in signals}, ProductCheck(loss, variables), []
+    is_needed, is_ours = names & set(SECOND_ORDER), isinstance(study.model, PretrainedModel)
+    if not is_ours and (is_needed or names - set(BUILT_IN)):
+        try:
+            value = float(jax.jit(loss)(jax.device_put(variables, devices.home_of(variables))))
+            require(
+                np.isfinite(value), f"The loss is {value} at these parameters. Check the criterion."
+            )
+            caveats += [_UNCONFIRMED] * (not check.confirm(variables))
+        except TraceError as error:
+            if is_needed:
+                raise
+            caveats.append(f"If a signal of yours takes second derivatives, heed this. {error}")
+    if not is_needed:
+        return study, caveats
+    if (gap := check.rounding(variables)) is None:
+        return study, [*caveats, _NOT_COMPARED]
+    caveats += [rounding_warning(gap)] * (gap > AGREES)
+    return dataclasses.replace(study, rounding=check.rounding), caveats
+
+
+def checked_study(
+    model: Model, task: Task, variables: Variables, signals: Sequence[Signal]
+) -> tuple[Study, list[str]]:
     """The study, with its model in the form that signals read, and any caveats."""
     study = Study(model, task, trees.shapes(variables))
-    batch = batch_of_scored(study, _PREFLIGHT_EXAMPLES)
-    model, caveats = preflight(model, variables, batch, _classes_scored(task))
-    study = dataclasses.replace(study, model=model)
-    _check_missing_targets(study, variables, batch)
-    return study, [*caveats, *_padding_caveats(study, batch)]
+    if isinstance(model, PretrainedModel):
+        caveats = _token_caveats(model, task)
+        batch = batch_of_scored(study, _PREFLIGHT_EXAMPLES // 2)
+    else:
+        batch = batch_of_scored(study, _PREFLIGHT_EXAMPLES)
+        model, caveats = preflight(model, variables, batch, _classes_scored(task))
+        study = dataclasses.replace(study, model=model)
+        _check_missing_targets(study, variables, batch)
+    study, about_products = _with_products_checked(study, variables, batch, signals)
+    return study, [*caveats, *about_products, *_padding_caveats(study, batch)]

@@ -23,6 +23,7 @@ BUILT_IN = tuple(
     module.name for module in pkgutil.iter_modules(built_in.__path__) if module.name[0] != "_"
 )
 DEFAULT = ("performance", "curvature", "dimension", "probes")
+SECOND_ORDER = ("curvature", "curvature_detail", "density", "sharpness")  # use Hessian products
 _MEASURE_ARGUMENTS = 5
 
 

@@ -59,6 +59,8 @@ class Study:
         task: its data.
         like: the shapes of its variables.
         anchors: for each step that the signal's `anchors` asked for, a function that loads it.
+        rounding: variables to how far a Hessian-vector product in float32 is from float64's, as a
+            share of its length. It gives None where that is not checked.
 
     Example:
         >>> import trace_analysis
@@ -70,6 +72,7 @@ class Study:
     task: Task
     like: Variables
     anchors: Mapping[int, Callable[[], Variables]] = dataclasses.field(default_factory=dict)
+    rounding: Callable[[Variables], float | None] = lambda variables: None
 
     def batch(self, split: str, examples: int) -> Batch:
         """The first `examples` of one fixed shuffle of a split, as one batch.

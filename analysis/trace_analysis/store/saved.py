@@ -8,7 +8,7 @@ from trace_analysis.store.folder import RunFolder
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints import files
 from trace_jax.checkpoints.steps import numbered_folders
-from trace_jax.checkpoints.trajectory import open_paths
+from trace_jax.checkpoints.trajectory import Wanted, open_paths
 from trace_jax.models.model import Variables
 
 
@@ -19,7 +19,7 @@ def own_checkpoints(folder: RunFolder, like: Variables) -> Trajectory:
         paths = {step: folder.checkpoints / str(step) for step in progress.checkpoints} | {
             step: path for step, path in paths.items() if step <= progress.step
         }
-    return open_paths(folder.checkpoints, paths, like)
+    return open_paths(folder.checkpoints, paths, Wanted(like))
 
 
 def has_checkpoints(folder: RunFolder) -> bool:

@@ -16,7 +16,16 @@ FORMAT_VERSION = 2
 # In a config, where a flag would name code, this and a label say that an object came from Python.
 FROM_PYTHON = "python:"
 # Settings that say where something lay. Hashes say whether it is the same, so it may move.
-LOCATIONS = ("corpus", "episodes", "frames", "checkpoints", "step_pattern")
+LOCATIONS = (
+    "corpus",
+    "episodes",
+    "frames",
+    "checkpoints",
+    "step_pattern",
+    "revisions",
+    "tokenizer",
+    "ignore_options",
+)
 _LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 T = TypeVar("T")
 

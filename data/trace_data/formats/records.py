@@ -110,6 +110,7 @@ def from_record(record: Any, text_column: str) -> Sentence:
         SPLIT_NAMES.get(split, ""),
         logprobs=None if logprobs is None else [_logprob(value) for value in logprobs],
         end_logprob=None if end is None else _logprob(end),
+        text=next((x for x in (words, record.get("text")) if isinstance(x, str)), ""),
     )
 
 

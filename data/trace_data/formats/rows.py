@@ -75,7 +75,8 @@ def read_conllu(document: Document, text_column: str) -> Iterator[Sentence]:
                 raise document.error(number, str(error)) from None
         if words:
             labels = {name: as_labels([word[name] for word in words], "_") for name in labelled}
-            yield Sentence([word[form] for word in words], labels)
+            written = "".join(line.partition("# text = ")[2] for _, line in block if line[0] == "#")
+            yield Sentence([word[form] for word in words], labels, text=written)
 
 
 def _is_comment(line: str) -> bool:

@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from trace_analysis.signals.signal import Reading
 from trace_analysis.signals.study import Study, folds_of, sample_of
 from trace_jax import Batch, Model, trees
-from trace_jax.estimators import Estimate, Matvec, unit_of
-from trace_jax.estimators.fold_errors import by_rank
+from trace_jax.estimators import Estimate, Matvec, unit_of, vectors
+from trace_jax.estimators.few_vectors import few_vector_lanczos
+from trace_jax.estimators.fold_errors import along_vectors, by_rank, over_folds
 from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
 from trace_jax.estimators.operators import OPERATORS, Curvature, curvature
 from trace_jax.estimators.sampling import PARTS, Sampled, from_influences
+from trace_jax.estimators.vectors import Operator
 from trace_jax.models.model import Variables, lost_in_rounding
+from trace_jax.parameters import free_part
 from trace_jax.settings import Settings, setting
+from trace_jax.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,12 @@ class LanczosSettings(OperatorSettings):
     )
     max_iterations: int = setting(300, "Products allowed.", least=1)
     basis_size: int = setting(0, "Lanczos vectors kept; 0 is 2k + 8.", least=0)
+    few_vectors: int = setting(
+        0,
+        "Above 0, no basis is kept, and eigenvectors are rebuilt this many at a time. It is chosen "
+        "for you where the basis does not fit.",
+        least=0,
+    )
 
 
 class Rows(NamedTuple):
@@ -57,9 +68,9 @@ def prepare(study: Study, settings: OperatorSettings) -> tuple[Rows, OperatorSet
 
 
 def curvature_of(
-    model: Model, variables: Variables, settings: OperatorSettings
+    model: Model, variables: Variables, settings: OperatorSettings, *, flat: bool = True
 ) -> Callable[[Batch], Curvature]:
-    return lambda batches: curvature(model, variables, batches, settings.operator)
+    return lambda batches: curvature(model, variables, batches, settings.operator, flat=flat)
 
 
 def with_both_errors(estimate: Estimate, influences: jax.Array) -> Sampled:
@@ -80,6 +91,63 @@ def eigenpairs(
         max_iterations=settings.max_iterations,
         basis_size=settings.basis_size,
     )
+
+
+def few_vector_eigenpairs(
+    operator: Operator,
+    like: Tree,
+    visit: Callable[[Tree], Any],
+    settings: LanczosSettings,
+    key: jax.Array,
+) -> tuple[Eigenpairs, Any]:
+    return few_vector_lanczos(
+        operator,
+        like,
+        visit,
+        k=min(settings.k, trees.count(like)),
+        key=key,
+        held=settings.few_vectors,
+        tolerance=settings.tolerance,
+        max_iterations=settings.max_iterations,
+    )
+
+
+Search = Callable[[Tree, Any], tuple[Eigenpairs, jax.Array]]
+
+
+def scaled_search(
+    model: Model, variables: Variables, rows: Rows, settings: LanczosSettings, key: jax.Array
+) -> Search:
+    """`search(S, shift)` gives the top of S H S + shift, less the shift, and its influences [F, K].
+
+    S is diagonal, given as a tree that broadcasts against the parameters.
+    """
+    flat, free = not settings.few_vectors, free_part(variables["params"])
+    of_batches = curvature_of(model, variables, settings, flat=flat)
+    gradient, matvec = of_batches(rows.batches)
+
+    def search(scale: Tree, shift: Any) -> tuple[Eigenpairs, jax.Array]:
+        if flat:
+            whole = jax.tree.map(lambda s, x: jnp.broadcast_to(s, x.shape), scale, free)
+            scale = ravel_pytree(whole)[0]
+
+        def operator(v: Tree) -> Tree:
+            return vectors.plus(vectors.times(scale, matvec(vectors.times(scale, v))), shift, v)
+
+        def pulls_on(vector: Tree) -> jax.Array:
+            v = vectors.times(scale, vector)
+            return over_folds(lambda fold: vectors.dot(v, of_batches(fold).matvec(v)), rows.folds)
+
+        if flat:
+            top = eigenpairs(operator, gradient, settings, key)
+            pulls = along_vectors(of_batches, rows.folds, scale * top.vectors)
+        else:
+            top, by_vector = few_vector_eigenpairs(operator, free, pulls_on, settings, key)
+            pulls = by_vector.T
+        top = top._replace(values=top.values - shift, vectors=top.values[:0])
+        return top, by_rank(top.values, pulls)
+
+    return search
 
 
 def unconverged(converged: jax.Array) -> dict[str, jax.Array]:

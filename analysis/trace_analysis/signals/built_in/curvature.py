@@ -4,18 +4,14 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from trace_analysis.signals.built_in import _curvature as shared
+from trace_analysis.signals.built_in._summary import summarise
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model, trees
-from trace_jax.estimators import norm, operators
-from trace_jax.estimators.fold_errors import Influences, curvature_influences
-from trace_jax.estimators.hessian import hutchinson
-from trace_jax.estimators.lanczos import Eigenpairs
-from trace_jax.estimators.sampling import from_influences
+from trace_jax.estimators import operators
 from trace_jax.models.groups import KINDS
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
@@ -26,23 +22,6 @@ class CurvatureSettings(shared.LanczosSettings):
     trace_samples: int = setting(16, "Random vectors for the full trace.", least=2)
 
 
-def _gradient_readings(gradient: jax.Array, top: Eigenpairs, pulls: Influences) -> list[Reading]:
-    length = norm(gradient)
-    cosines = top.vectors @ gradient / length
-    shares = cosines**2
-    moved = 2 * (cosines * pulls.along - shares * pulls.gradient_norm[:, None]) / length
-    where: dict[str, Any] = {
-        "split": "train",
-        "flags": shared.unconverged(top.converged),
-        "undefined": "the gradient is zero",
-    }
-    return [
-        Reading("gradient_norm", *from_influences(length, pulls.gradient_norm), split="train"),
-        Reading("gradient_in_top_1", *from_influences(shares[0], moved[:, 0]), **where),
-        Reading("gradient_in_top_k", *from_influences(shares.sum(), moved.sum(1)), **where),
-    ]
-
-
 def _measure(
     model: Model,
     variables: Variables,
@@ -50,25 +29,21 @@ def _measure(
     settings: CurvatureSettings,
     key: jax.Array,
 ) -> list[Reading]:
-    lanczos_key, trace_key = jax.random.split(key)
-    curvature_of = shared.curvature_of(model, variables, settings)
-    gradient, matvec = curvature_of(rows.batches)
-    top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
     groups = {by: operators.group_parameters(model, variables["params"], by) for by in KINDS}
-
-    def sums(diagonal: jax.Array) -> jax.Array:
-        return jnp.concatenate([diagonal.sum()[None], *(g.sums(diagonal) for g in groups.values())])
-
-    how: dict[str, Any] = {"key": trace_key, "samples": settings.trace_samples, "reduce": sums}
-    pulls = curvature_influences(curvature_of, rows.folds, gradient, top, **how)
-    traces = shared.with_both_errors(hutchinson(matvec, gradient, known=top, **how), pulls.sums)
-    length, *shares = _gradient_readings(gradient, top, pulls)
+    found = summarise(model, variables, rows, settings, key, settings.trace_samples, groups)
+    top, traces = found.top, found.traces
+    where: dict[str, Any] = {
+        "split": "train",
+        "flags": shared.unconverged(top.converged),
+        "undefined": "the gradient is zero",
+    }
     readings = [
-        *shared.spectrum_readings(top, pulls.values, "train"),
+        *shared.spectrum_readings(top, found.pulls, "train"),
         Reading("trace", *trees.take(traces, 0), split="train"),
-        length,
+        Reading("gradient_norm", *found.gradient_norm, split="train"),
         Reading("products", top.products, split="train"),
-        *shares,
+        Reading("gradient_in_top_1", *found.in_top_1, **where),
+        Reading("gradient_in_top_k", *found.in_top_k, **where),
     ]
     start = 1
     for by, group in groups.items():

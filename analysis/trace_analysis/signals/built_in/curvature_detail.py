@@ -7,17 +7,17 @@ import jax
 import numpy as np
 
 from trace_analysis.signals.built_in import _curvature as shared
+from trace_analysis.signals.built_in._summary import summarise
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
 from trace_jax.estimators import operators
-from trace_jax.estimators.fold_errors import along_vectors, by_rank, curvature_influences
-from trace_jax.estimators.hessian import hutchinson
 from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.groups import KINDS
 from trace_jax.models.model import Variables
+from trace_jax.parameters import free_part
 from trace_jax.settings import setting
 
 
@@ -34,19 +34,16 @@ def _prepare(study: Study, settings: DetailSettings) -> tuple[dict[str, Any], De
 def _blocks(
     model: Model, variables: Variables, rows: shared.Rows, settings: DetailSettings, key: jax.Array
 ) -> list[Reading]:
-    curvature_of = shared.curvature_of(model, variables, settings)
-    gradient, matvec = curvature_of(rows.batches)
     groups = {by: operators.group_parameters(model, variables["params"], by) for by in KINDS}
     # The embedding is both a component and a layer; it is solved once.
     members, solved_as = np.unique(
         np.concatenate([g.members for g in groups.values()]), axis=0, return_inverse=True
     )
     block_settings = dataclasses.replace(settings, k=settings.block_k)
+    search = shared.scaled_search(model, variables, rows, block_settings, key)
 
     def solve(member: jax.Array) -> tuple[Any, ...]:
-        mask = groups["layer"].mask(member)
-        top = shared.eigenpairs(lambda v: mask * matvec(mask * v), gradient, block_settings, key)
-        pulls = by_rank(top.values, along_vectors(curvature_of, rows.folds, mask * top.vectors))
+        top, pulls = search(groups["layer"].mask(member, free_part(variables["params"])), 0)
         return from_influences(top.values, pulls), top.residuals, top.converged
 
     found, residuals, converged = jax.lax.map(solve, members)
@@ -72,18 +69,12 @@ def _measure(
     settings: DetailSettings,
     key: jax.Array,
 ) -> list[Reading]:
-    lanczos_key, trace_key = jax.random.split(key)
-    curvature_of = shared.curvature_of(model, variables, settings)
-    gradient, matvec = curvature_of(rows["val"].batches)
-    top = shared.eigenpairs(matvec, gradient, settings, lanczos_key)
-    how: dict[str, Any] = {"key": trace_key, "samples": settings.trace_samples}
-    pulls = curvature_influences(curvature_of, rows["val"].folds, gradient, top, **how)
-    trace = hutchinson(matvec, gradient, known=top, **how)
+    found = summarise(model, variables, rows["val"], settings, key, settings.trace_samples, {})
     of_val = [
-        *shared.spectrum_readings(top, pulls.values, "val"),
-        Reading("trace", *shared.with_both_errors(trace, pulls.sums[:, 0]), split="val"),
+        *shared.spectrum_readings(found.top, found.pulls, "val"),
+        Reading("trace", *trees.take(found.traces, 0), split="val"),
     ]
-    of_train = _blocks(model, variables, rows["train"], settings, lanczos_key)
+    of_train = _blocks(model, variables, rows["train"], settings, jax.random.split(key)[0])
     return [
         *shared.unless_saturated(of_val, model, variables, rows["val"].batches),
         *shared.unless_saturated(of_train, model, variables, rows["train"].batches),

@@ -11,7 +11,7 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
-from trace_jax import Batch, Model
+from trace_jax import Batch, Model, trees
 from trace_jax.estimators import Estimate, mean_and_stderr
 from trace_jax.estimators.density import histogram, quadrature, spectrum_summary
 from trace_jax.estimators.fold_errors import over_folds
@@ -19,6 +19,7 @@ from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
 _FOLDS = 8
+_MOST_FLAT = 2**25  # parameters; beyond, the copies that a flat vector takes begin to matter
 # Three bins a decade on each side of zero, the same for every checkpoint.
 _MAGNITUDES = 10 ** (np.arange(-6, 13) / 3)
 _CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
@@ -40,7 +41,8 @@ def _measure(
     model: Model, variables: Variables, rows: shared.Rows, settings: DensitySettings, key: jax.Array
 ) -> list[Reading]:
     def summary(batches: Batch, probes: int) -> tuple[Estimate, Estimate, Estimate]:
-        gradient, matvec = shared.curvature_of(model, variables, settings)(batches)
+        flat = trees.count(variables) <= _MOST_FLAT
+        gradient, matvec = shared.curvature_of(model, variables, settings, flat=flat)(batches)
         rule = quadrature(matvec, gradient, key=key, probes=probes, steps=settings.iterations)
         return mean_and_stderr(histogram(rule, jnp.asarray(_EDGES))), *spectrum_summary(rule)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
 from trace_analysis.signals.built_in import _curvature as shared
 from trace_analysis.signals.display import Plot, Watch
@@ -17,12 +16,11 @@ from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model
 from trace_jax.checkpoints.adam import BETA_1, BETA_2, EPSILON
-from trace_jax.estimators import Matvec
-from trace_jax.estimators.fold_errors import along_vectors, by_rank
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
+from trace_jax.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,25 +35,19 @@ class SharpnessSettings(shared.LanczosSettings):
     )
 
 
-def _with_highest(
-    matvec: Matvec, like: jax.Array, settings: SharpnessSettings, key: jax.Array
-) -> Eigenpairs:
+def _with_highest(search: shared.Search, scale: Tree) -> tuple[Eigenpairs, jax.Array]:
     """If those of largest magnitude are all negative, a shifted search finds the highest."""
 
-    def search(shift: jax.Array) -> Eigenpairs:
-        top = shared.eigenpairs(lambda v: matvec(v) + shift * v, like, settings, key)
-        return top._replace(values=top.values - shift)
-
-    def pending(last: tuple[Eigenpairs, int]) -> jax.Array:
-        top, searches = last
+    def pending(last: tuple[Any, int]) -> jax.Array:
+        (top, _), searches = last
         return (searches == 0) | ((searches == 1) & (top.values.max() < 0))
 
-    def again(last: tuple[Eigenpairs, int]) -> tuple[Eigenpairs, int]:
-        top, searches = last
-        return search(-top.values[0]), searches + 1
+    def again(last: tuple[Any, int]) -> tuple[Any, int]:
+        (top, _), searches = last
+        return search(scale, -top.values[0]), searches + 1
 
     # A loop, so that the search is compiled once. Its first shift is 0.
-    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(search, like[0]))
+    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(search, scale, 0.0))
     return jax.lax.while_loop(pending, again, (start, 0))[0]
 
 
@@ -72,16 +64,17 @@ def _measure(
         jnp.where(jnp.isnan(adam[name]), getattr(settings, name), adam[name])
         for name in ("beta_1", "beta_2", "epsilon")
     )
-    moment = ravel_pytree(adam["second_moment"])[0] / -jnp.expm1(adam["step"] * jnp.log(beta_2))
+    correction = -jnp.expm1(adam["step"] * jnp.log(beta_2))
+
+    def scale_of(moment: jax.Array) -> jax.Array:
+        root = jnp.sqrt(moment / correction + adam["epsilon_root"])
+        return jnp.where(known, (root + epsilon) ** -0.5, 0)
+
     # P^-1 H is not symmetric, but has the eigenvalues of P^-1/2 H P^-1/2.
-    scale = jnp.where(known, (jnp.sqrt(moment + adam["epsilon_root"]) + epsilon) ** -0.5, 0)
-    curvature_of = shared.curvature_of(model, variables, settings)
-    gradient, matvec = curvature_of(rows.batches)
-    top = _with_highest(lambda v: scale * matvec(scale * v), gradient, settings, key)
+    search = shared.scaled_search(model, variables, rows, settings, key)
+    top, pulls = _with_highest(search, jax.tree.map(scale_of, adam["second_moment"]))
     highest = top.values.argmax()
-    value = jnp.where(known, top.values[highest], jnp.nan)
-    pulls = along_vectors(curvature_of, rows.folds, scale * top.vectors)
-    pulls = by_rank(top.values, pulls)[:, highest]
+    value, pulls = jnp.where(known, top.values[highest], jnp.nan), pulls[:, highest]
     rate = settings.learning_rate or adam["learning_rate"]
     threshold = (2 + 2 * beta_1) / ((1 - beta_1) * rate)
     assumed = (

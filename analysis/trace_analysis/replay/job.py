@@ -1,0 +1,126 @@
+"""One signal's part of a replay."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from trace_analysis.replay import identity
+from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
+from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
+from trace_analysis.signals.registry import BUILT_IN
+from trace_analysis.signals.signal import Signal, Unavailable
+from trace_analysis.signals.study import Study
+from trace_analysis.store import format_1
+from trace_analysis.store.metrics import Result
+from trace_jax import devices, trees
+from trace_jax.models.model import Variables
+
+
+class Place(NamedTuple):
+    """What a result is stored under, beside its signal's key."""
+
+    step: int
+    weights: str
+    adam: str | None
+
+
+class Job:
+    """One signal's part of a replay, with the checkpoints that wait to fill its next chunk.
+
+    Its settings become the folder's own only with their first result. Settings that cannot be
+    measured therefore leave the earlier ones standing.
+    """
+
+    def __init__(self, signal: Signal, study: Study, checkpoints: Checkpoints) -> None:
+        self.signal, self._journal = signal, checkpoints.journal
+        self._trajectory, self._results = checkpoints.trajectory, self._journal.results(signal.name)
+        self.waiting: dict[Place, Variables] = {}
+        self.meter: Meter | None = None
+        self._declared = False
+        self.anchors = anchors = checkpoints.anchors(signal)
+        loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in anchors}
+        self._study = dataclasses.replace(study, anchors=loaders)
+        digests = {str(step): self._journal.index.weights[step] for step in anchors}
+        self._declaration = identity.declaration_for(
+            self._journal, signal, self._meter_for, self._trajectory, digests
+        )
+        self.has_results = any(record.key == self._declaration.key for record in self._results)
+
+    def begin(self) -> None:
+        if self.has_results:
+            self._declare()
+
+    def _declare(self) -> None:
+        if not self._declared:
+            self._journal.declare(self._declaration)
+            self._declared = True
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If it fails with no result, the settings that the run was begun with are dropped."""
+        try:
+            yield
+        except AnchorLost:
+            raise
+        except Exception:
+            if not self._declared:
+                requested, prefix = self._journal.index.requested.items(), f"{self.signal.name}."
+                self._journal.note_requested(
+                    {k: v for k, v in requested if not k.startswith(prefix)}
+                )
+            raise
+
+    def _meter_for(self, snapshot: Variables) -> Meter:
+        with self.attempt():
+            self.meter = self.meter or Meter(self.signal, self._study, snapshot)
+        return self.meter
+
+    def example(self) -> Variables:
+        """The shapes of a snapshot."""
+        zeros = jax.tree.map(
+            lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), self._study.like
+        )
+        return trees.shapes(snapshot_for(self.signal, zeros, 0, None))
+
+    def check_fits(self) -> None:
+        """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
+        if self.signal.jit and self.signal.name in BUILT_IN:
+            meter = self._meter_for(example := self.example())
+            if 2 * meter.rough_bytes(example) > devices.free_memory():
+                meter.program_for(example)
+
+    def lacks(self, step: int) -> bool:
+        record = self._results.find(self._declaration.key, step, self._journal.index.weights[step])
+        if record is None:
+            return True
+        outdated = format_1.has_faulty_errors(self.signal.name, record)
+        if not self.signal.needs_adam or (record.adam is None and not outdated):
+            return outdated
+        # A state that is gone since, as older ones are, leaves the result standing.
+        try:
+            adam = adam_at(self.signal, self._trajectory, step, self._study.like)
+        except Unavailable:
+            return True  # `enqueue` will meet it again, and have the signal skipped
+        return adam is not None and (outdated or adam_digest(self.signal, adam) != record.adam)
+
+    def enqueue(self, step: int, variables: Variables) -> bool:
+        """Returns whether the chunk is full."""
+        adam = adam_at(self.signal, self._trajectory, step, variables)
+        snapshot = snapshot_for(self.signal, variables, step, adam)
+        chunk, weights = self._meter_for(snapshot).chunk, self._journal.index.weights[step]
+        self.waiting[Place(step, weights, adam_digest(self.signal, adam))] = snapshot
+        return len(self.waiting) == chunk
+
+    def store(self, place: Place, result: Result) -> None:
+        writer, key = self._journal.writer, self._declaration.key
+        self._results.add(writer, key, place.step, place.weights, result, adam=place.adam)
+        self._declare()
+
+    def finish(self) -> None:
+        if self._declared:
+            identity.declare_after_use(self._journal, self.signal, self._declaration)

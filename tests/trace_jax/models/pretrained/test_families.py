@@ -1,0 +1,125 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import trace_jax
+from torch_models import IDS, OPTIONS, next_token_loss, product_as_weights, tiny
+from trace_jax import trees
+from trace_jax.models.groups import owners_of
+from trace_jax.models.pretrained import decoder, layers
+
+BATCH = trace_jax.Batch(IDS[:, :-1], IDS[:, 1:], np.ones((3, 11), np.float32), None)
+
+
+def opened(network, folder):
+    network.save_pretrained(folder)
+    model = trace_jax.from_pretrained(folder)
+    return model, trace_jax.open_checkpoints(folder, model=model).load(0)
+
+
+def their_logits(network, ids=BATCH.inputs, **more):
+    return network(torch.tensor(ids), **more).logits
+
+
+def edit(folder, *removed, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    config = {name: value for name, value in config.items() if name not in removed}
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch):
+    if family in ("gpt2", "llama"):  # as for a large model; 61 words need a padded last tile
+        monkeypatch.setattr(decoder, "MOST_KEPT", 0)
+        monkeypatch.setattr(layers, "MOST_LOGITS", 0)
+        monkeypatch.setattr(layers, "_TILE_LOGITS", 600)
+    network, direction = tiny(family), tiny(family, seed=1)
+    model, variables = opened(network, tmp_path / "weights")
+    _, vector = opened(direction, tmp_path / "vector")
+    theirs = their_logits(network)
+    product = product_as_weights(network, next_token_loss(theirs, IDS), direction)
+    _, expected = opened(product, tmp_path / "product")
+
+    @jax.jit
+    def ours(variables, vector):
+        product = trace_jax.hvp(lambda v: model.loss(v, BATCH)[0] / 33, variables, vector)
+        return model.apply(variables, BATCH.inputs, None)[0], product
+
+    with jax.default_matmul_precision("highest"):
+        logits, found = ours(variables, vector)
+    np.testing.assert_allclose(logits, theirs.detach(), atol=2e-5)
+    largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
+    for name, leaf in trees.named_leaves(expected).items():
+        np.testing.assert_allclose(trees.named_leaves(found)[name], leaf, atol=2e-5 * largest)
+    assert trees.count(variables) == network.num_parameters()
+    names = [model.state_dict.aliases.get(name, name) for name, _ in network.named_parameters()]
+    assert list(model.state_dict.parameters) == names
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "old"),
+    [
+        (
+            "gpt_neox",
+            {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"},
+            {"rotary_pct": 0.5, "rotary_emb_base": 30, "rope_scaling": None},
+        ),
+        ("qwen2", {}, {"rope_theta": 20, "rope_scaling": {"type": "linear", "factor": 3}}),
+        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}, {"n_ctx": 32}),
+    ],
+)
+def test_a_config_of_transformers_4_and_left_padding(family, options, old, tmp_path):
+    network = tiny(family, **options)
+    network.save_pretrained(tmp_path)
+    edit(tmp_path, "rope_parameters", **old)
+    model, real = trace_jax.from_pretrained(tmp_path), np.arange(11) >= np.arange(3)[:, None]
+    with jax.default_matmul_precision("highest"):
+        inputs = {"input_ids": BATCH.inputs, "attention_mask": real}
+        logits, _ = jax.jit(model.apply)(model.init(jax.random.key(0)), inputs, None)
+    for row in range(3):
+        alone = their_logits(network, BATCH.inputs[row : row + 1, row:])[0]
+        np.testing.assert_allclose(logits[row, row:], alone.detach(), atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type is 'gemma'.*from_torch"),
+        ({"use_sliding_window": True}, "use_sliding_window = True is not implemented"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn' is not implemented"),
+        ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ({"hidden_act": "xielu"}, "'xielu' is not implemented"),
+        ({"is_causal": False}, "is_causal = False.*--ignore_options=is_causal"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "16"}, "hidden_size is '16'"),
+        ({"vocab_size": None}, "lacks vocab_size"),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused(changes, message, tmp_path):
+    tiny("qwen2").config.save_pretrained(tmp_path)
+    edit(tmp_path, **changes)
+    with pytest.raises(trace_jax.TraceError, match=message):
+        trace_jax.from_pretrained(tmp_path)
+    if "is_causal" in changes:
+        trace_jax.from_pretrained(tmp_path, ignore_options=["is_causal"])
+
+
+def test_a_declared_head_is_the_one_that_pytorch_numbers_so(tmp_path):
+    network = tiny("gpt_neox")
+    attention = network.gpt_neox.layers[1].attention
+    for weight in (attention.query_key_value.weight, attention.query_key_value.bias):
+        weight.data[24:36] = 0
+    attention.dense.weight.data[:, 8:12] = 0
+    model, variables = opened(network, tmp_path)
+    leaves, owners = variables["params"], owners_of(model.groups, "head", variables["params"])
+    zeros = {
+        f"{name}@1,2": np.count_nonzero(leaf == 0) == leaf[1, 2].size and not leaf[1, 2].any()
+        for name, leaf in trees.named_leaves(leaves).items()
+        if not leaf.all()
+    }
+    assert zeros == {piece: True for piece, owner in owners.items() if owner == "L1H2"}
+    assert len(zeros) == 7

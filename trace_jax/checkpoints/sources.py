@@ -1,0 +1,61 @@
+"""The files that lie beside the weights of a Hugging Face model, in a folder or on the hub."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from trace_jax.checkpoints import files, hub
+from trace_jax.errors import require
+from trace_jax.paths import local_path
+
+Source = Path | str  # text only for the hub, as hf://ORG/NAME
+
+
+def located(source: str | Path) -> Source:
+    """A name such as `ORG/NAME` is the hub's unless there is such a folder."""
+    if hub.is_hub(source):
+        return source
+    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    return f"{hub.SCHEME}{source}" if is_name and not Path(source).exists() else local_path(source)
+
+
+def _revision(source: str, name: str) -> hub.Revision:
+    (revision,) = hub.revisions_by_step(source, [name] * bool(name)).values()
+    return revision
+
+
+def beside_weights(source: Source, name: str, revision: str = "") -> Path | None:
+    """In a folder of checkpoints, that of the last one which has it, or else the folder's own."""
+    if isinstance(source, str):
+        return _revision(source, revision).file(name)
+
+    def numbers(path: Path) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", path.parent.name)]
+
+    inside = [path for path in source.glob(f"*/{name}") if numbers(path) and path.stat().st_size]
+    found = [*sorted(inside, key=numbers, reverse=True), source / name]
+    return next((path for path in found if path.is_file()), None)
+
+
+def config_of(source: Source, revision: str = "") -> tuple[dict[str, Any], str] | None:
+    """And where it was found. A `config.json` with no `model_type` is not of transformers."""
+    if (path := beside_weights(source, files.CONFIG, revision)) is None:
+        return None
+    if b'"model_type"' not in path.read_bytes():
+        return None
+    where = _revision(source, revision) if isinstance(source, str) else path.parent
+    return files.read_json(path), str(where)
+
+
+def required_config(source: Source, revision: str = "") -> tuple[dict[str, Any], str]:
+    require(
+        not revision or isinstance(source, str),
+        f"Only a hub model has revisions, and {source} is a folder. Leave them out.",
+    )
+    found = config_of(source, revision)
+    require(
+        found,
+        f"{source} has no config.json that names a model_type. Give a folder that transformers "
+        "saved, or a hub model as hf://ORG/NAME.",
+    )
+    return found or ({}, "")

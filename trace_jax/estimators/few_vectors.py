@@ -1,0 +1,200 @@
+"""Extreme eigenvalues by a Lanczos recurrence that keeps three vectors and no basis.
+
+Without a basis to orthogonalise against, rounding brings each eigenvalue that has converged back as
+a ghost: a further Ritz value that drifts towards it and ends as a copy. The start vector has almost
+no part along a drifting ghost (Cullum and Willoughby 1985). A copy is known by its vector, which
+points the same way as the original's: a short sketch of each step's vector is kept to show that.
+Two eigenvalues that rounding cannot tell apart may be counted once.
+
+Eigenvectors are rebuilt a few at a time, by running the same recurrence again and summing its
+vectors. Each is shown to the caller and then dropped.
+
+Shapes: K eigenvalues, M steps of the recurrence, H eigenvectors held at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from trace_jax.errors import require
+from trace_jax.estimators import full_precision, unit_of, vectors
+from trace_jax.estimators.lanczos import Eigenpairs
+from trace_jax.estimators.vectors import Operator
+from trace_jax.trees import Tree
+
+# The start has a standard normal part along a true eigenvector, so 1 in 1,250 has less than this.
+_GHOST_PART = 1e-3
+_PARALLEL = 0.3  # a squared cosine of two sketches, well beyond what orthogonal vectors reach
+_NEAR = 0.05  # a copy lies within this share of the original's value
+_NEGLIGIBLE = 1e-3  # of a unit eigenvector, left in the steps that are not run again
+
+
+class _Tridiagonal(NamedTuple):
+    """The operator in the recurrence's vectors. Step 0 only makes the start, and is no row."""
+
+    diagonal: jax.Array  # [M + 1]
+    beside: jax.Array  # [M + 1], the length of what each step left over
+    steps: jax.Array
+    sketches: jax.Array  # [M + 1, SKETCH], of each step's vector
+
+
+class _Spectrum(NamedTuple):
+    values: jax.Array  # [K]
+    residuals: jax.Array  # [K]
+    coordinates: jax.Array  # [K, M + 1], of each eigenvector in the recurrence's vectors
+    done: jax.Array
+
+
+class _Pass(NamedTuple):
+    vector: Tree
+    previous: Tree
+    held: Tree  # [H, ...]
+    matrix: _Tridiagonal
+    spectrum: _Spectrum
+    ended: jax.Array
+
+
+def _spectrum(matrix: _Tridiagonal, k: int, tolerance: float) -> _Spectrum:
+    """The K largest distinct Ritz values that are no ghosts, and whether all have converged."""
+    index, eps = jnp.arange(len(matrix.diagonal)), jnp.finfo(matrix.diagonal.dtype).eps
+    active, last = (index >= 1) & (index < matrix.steps), matrix.steps - 1
+    unit = unit_of(jnp.stack([matrix.diagonal, matrix.beside]))
+    links = jnp.where(active & (index < last), matrix.beside / unit, 0)[:-1]
+    # Idle rows get a value beyond the spectrum, so that they sort last and mix with nothing.
+    rows = jnp.diag(jnp.where(active, matrix.diagonal / unit, 4))
+    values, columns = jnp.linalg.eigh(rows + jnp.diag(links, 1) + jnp.diag(links, -1))
+    real = index < last
+    values, sizes = values * unit, jnp.where(real, jnp.abs(values) * unit, 0)
+    sketches = columns.T @ (matrix.sketches * active[:, None])
+    # Copies mix, so that one Ritz vector is long and others cancel. Only a long one is of use.
+    lengths = jnp.maximum(jnp.linalg.norm(sketches, axis=1), eps)
+    residuals = matrix.beside[last] * jnp.abs(columns[last]) / jnp.minimum(lengths, 1)
+    allowed = jnp.maximum(tolerance * sizes, eps * sizes.max())
+    whole = real & (lengths > 0.5)
+    converged = whole & (residuals <= allowed)
+
+    # In these tables, row i is a value that might be a copy of the better one in column j.
+    directions = sketches / lengths[:, None]
+    near = jnp.abs(values[:, None] - values) <= _NEAR * sizes + 64 * eps * sizes.max()
+    quality = jnp.argsort(jnp.argsort(residuals))
+    parallel = (directions @ directions.T) ** 2 > _PARALLEL
+    copy = jnp.any(converged & (quality < quality[:, None]) & near & parallel, axis=1)
+    # The start is A z, so this is the part of z along each Ritz vector, times its value.
+    drifting = ~converged & (jnp.abs(columns[1]) * matrix.beside[0] <= _GHOST_PART * sizes)
+    distinct = whole & ~copy & ~drifting
+    top = jnp.argsort(jnp.where(distinct, -sizes, jnp.inf))[:k]
+    return _Spectrum(
+        jnp.where(distinct[top], values[top], jnp.nan),
+        jnp.where(distinct[top], residuals[top], jnp.nan),
+        (columns.T * active * (distinct / lengths)[:, None])[top],
+        jnp.all(distinct[top] & converged[top]),
+    )
+
+
+def _step(operator: Operator, state: _Pass, shares: jax.Array) -> _Pass:
+    """One product. `shares` [H, M + 1] says how much of each step's vector the held ones take."""
+    matrix, step = state.matrix, state.matrix.steps
+    held = jax.tree.map(
+        lambda sums, x: sums + shares[:, step].reshape(-1, *[1] * x.ndim) * x,
+        state.held,
+        state.vector,
+    )
+    coupling = jnp.where(step > 1, matrix.beside[step - 1], 0)
+    rest = vectors.plus(operator(state.vector), -coupling, state.previous)
+    diagonal = jnp.where(step > 0, vectors.dot(state.vector, rest), 0)
+    rest = vectors.plus(rest, -diagonal, state.vector)
+    length = vectors.length(rest)
+    matrix = _Tridiagonal(
+        matrix.diagonal.at[step].set(diagonal),
+        matrix.beside.at[step].set(length),
+        step + 1,
+        matrix.sketches.at[step].set(vectors.sketch(state.vector)),
+    )
+    following = vectors.scaled(jnp.where(length > 0, 1 / length, 0), rest)
+    return _Pass(following, state.vector, held, matrix, state.spectrum, ~(length > 0))
+
+
+class _Progress(NamedTuple):
+    matrix: _Tridiagonal  # of the first pass
+    spectrum: _Spectrum
+    products: jax.Array
+    sound: jax.Array  # each rebuilt vector was as long as its sketch said
+    seen: Any  # what `visit` gave, [K, ...]
+
+
+@full_precision
+def few_vector_lanczos(
+    operator: Operator,
+    like: Tree,
+    visit: Callable[[Tree], Any],
+    *,
+    k: int,
+    key: jax.Array,
+    held: int,
+    tolerance: float = 1e-3,
+    max_iterations: int = 300,
+) -> tuple[Eigenpairs, Any]:
+    """The `k` distinct eigenvalues of largest magnitude, and `visit` of each unit eigenvector.
+
+    `held` eigenvectors are rebuilt in each further pass. That needs products that repeat to the
+    bit; where they do not, what `visit` gave is replaced by NaN. The pairs hold no vectors.
+    """
+    require(max_iterations > k, f"max_iterations is {max_iterations}; give more than k, {k}.")
+    dtype, held = vectors.dtype_of(like), min(held, k)
+    passes, row = -(-k // held), jnp.zeros(max_iterations, dtype)
+    empty = _Tridiagonal(row, row, jnp.array(0), jnp.zeros((max_iterations, vectors.SKETCH), dtype))
+    analysed = functools.partial(_spectrum, k=k, tolerance=tolerance)
+
+    def run_pass(number: jax.Array, progress: _Progress) -> _Progress:
+        """Pass 0 finds the values. All share one compiled step, and so round alike."""
+        first, ranks = number == 0, (number - 1) * held + jnp.arange(held)
+        wanted = (ranks >= 0) & (ranks < k)
+        shares = jnp.where(wanted[:, None], progress.spectrum.coordinates[ranks], 0)
+        tails = jnp.triu(jnp.ones((max_iterations,) * 2, dtype)) @ jnp.sum(shares**2, 0)
+        limit = jnp.where(first, max_iterations, jnp.sum(tails > _NEGLIGIBLE**2))
+
+        def advance(state: _Pass) -> _Pass:
+            state = _step(operator, state, shares)
+            spectrum = jax.lax.cond(first, lambda: analysed(state.matrix), lambda: state.spectrum)
+            return state._replace(spectrum=spectrum, ended=state.ended | (first & spectrum.done))
+
+        start = vectors.random_uniform(vectors.after(number, key), like)
+        sums = jax.tree.map(
+            lambda x: jnp.zeros((held, 1), dtype).reshape(-1, *[1] * x.ndim) * x, start
+        )
+        end = jax.lax.while_loop(
+            lambda state: ~state.ended & (state.matrix.steps < limit),
+            advance,
+            _Pass(start, start, sums, empty, progress.spectrum, jnp.array(False)),
+        )
+        matrix = jax.tree.map(functools.partial(jnp.where, first), end.matrix, progress.matrix)
+        moved = jnp.abs(end.matrix.beside - matrix.beside) > _NEGLIGIBLE * matrix.beside
+        repeated = ~jnp.any(moved & (jnp.arange(max_iterations) < end.matrix.steps))
+
+        def show(slot: jax.Array, progress: _Progress) -> _Progress:
+            vector = jax.tree.map(lambda sums: sums[slot], end.held)
+            length = vectors.length(vector)
+            found = visit(vectors.scaled(1 / length, vector))
+            seen = jax.tree.map(
+                lambda every, x: every.at[ranks[slot]].set(jnp.where(repeated, x, jnp.nan)),
+                progress.seen,
+                found,
+            )
+            sound = progress.sound & (~repeated | (length > 0.5))
+            return progress._replace(seen=seen, sound=sound)
+
+        products = progress.products + end.matrix.steps
+        progress = progress._replace(matrix=matrix, spectrum=end.spectrum, products=products)
+        return jax.lax.fori_loop(0, wanted.sum(), show, progress)
+
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(analysed, empty))
+    seen = jax.tree.map(lambda x: jnp.zeros((k, *x.shape), x.dtype), jax.eval_shape(visit, like))
+    end = jax.lax.fori_loop(
+        0, passes + 1, run_pass, _Progress(empty, nothing, jnp.array(0), jnp.array(True), seen)
+    )
+    found = end.spectrum
+    pairs = Eigenpairs(found.values, found.residuals, found.done & end.sound, row[:0], end.products)
+    return pairs, end.seen

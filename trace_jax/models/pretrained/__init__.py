@@ -1,0 +1,1 @@
+"""One decoder for the Hugging Face families that `from_pretrained` reads."""
