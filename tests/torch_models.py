@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -120,3 +121,23 @@ class SmallGPT(torch.nn.Module):
         for block in self.transformer.h:
             x = block(x)
         return self.lm_head(x), None
+
+
+TEXT = ["The dogs don't bark.", "A cat (unfed) sleeps,\n  and dogs bark!", "Ünder the ☃ it sleeps"]
+
+
+def save_tokenizer(folder, starts=False):
+    """Byte-level, as GPT-2's is, and saved with the cutting and padding of some last call."""
+    inner = tokenizers.ByteLevelBPETokenizer(trim_offsets=True)
+    inner.train_from_iterator(TEXT * 2, 275, special_tokens=["</s>", "<s>"], show_progress=False)
+    if starts:
+        template = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+        inner.post_processor = template
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(inner.to_str()),
+        eos_token="</s>",
+        pad_token="</s>",
+    )
+    wrapped(TEXT, truncation=True, max_length=4, padding="max_length")
+    wrapped.save_pretrained(folder)
+    return wrapped

@@ -44,8 +44,8 @@ def _full_jobs(
     `queued` hears of every job that takes a checkpoint, before any is yielded for it.
     """
     for step in checkpoints.steps:
-        done = checkpoints.unchanged(step) and not any(job.lacks(step) for job in jobs)
         try:
+            done = checkpoints.unchanged(step) and not any(job.lacks(step) for job in jobs)
             variables = None if done else checkpoints.load(step)
         except TraceError:  # such as a failed download; what came before it is still measured
             yield from (job for job in jobs if job.waiting)

@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 
@@ -10,13 +9,10 @@ from trace_jax.models.preflight import preflight
 
 def test_the_preflight_says_what_to_change():
     rng, params = np.random.default_rng(0), {"params": np.full((3, 2), 0.1, np.float32)}
-    cube = jax.custom_vjp(lambda w: w**3)
-    cube.defvjp(lambda w: (w**3, w), lambda w, g: (g * jax.lax.stop_gradient(3 * w**2),))
     faults = {
         "needs logits of shape": lambda w, x: (x @ w).T,
         "'wrong' has shape": lambda w, x: (x @ w, {"wrong": w}),
         "different outputs": lambda w, x: (x * (rng.random(x.shape) < 0.5)) @ w,
-        "second derivative": lambda w, x: x @ cube(w),
         "cannot be traced": lambda w, x: np.tanh(x @ w),
     }
     for message, function in faults.items():

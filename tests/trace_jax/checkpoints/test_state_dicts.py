@@ -1,0 +1,131 @@
+import argparse
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import trace_jax
+from torch_models import IDS, next_token_loss, tiny
+from trace_jax import TraceError, trees
+from trace_jax.checkpoints.adam import NotAdam
+from trace_jax.checkpoints.files import DamagedCheckpoint
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    network, folder = tiny("llama"), tmp_path_factory.mktemp("llama")
+    network.save_pretrained(folder)
+    model = trace_jax.from_pretrained(folder)
+    return network, model, trees.digest(model.init(None))
+
+
+class _Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_every_kind_of_file_gives_the_same_weights_and_runs_no_code(saved, tmp_path):
+    network, model, digest = saved
+    state, folders = network.state_dict(), tmp_path / "folders"
+    network.save_pretrained(folders / "checkpoint-1", max_shard_size="4KB")
+    (folders / "checkpoint-2").mkdir()
+    torch.save(state, folders / "checkpoint-2" / "pytorch_model.bin")
+    torch.save(_Touches(tmp_path / "ran"), folders / "checkpoint-2" / "training_args.bin")
+    (folders / "checkpoint-3").mkdir()
+    for part in (1, 2):
+        shard = dict(list(state.items())[part - 1 :: 2])
+        torch.save(shard, folders / "checkpoint-3" / f"pytorch_model-0000{part}-of-00002.bin")
+    lightning = {
+        "state_dict": {f"model.{name}": x for name, x in state.items()},
+        "hyper_parameters": [argparse.Namespace(rate=0.1), _Touches(tmp_path / "ran")],
+        "global_step": 6,
+    }
+    for name in ("epoch=0-step=4.ckpt", "last.ckpt"):
+        torch.save(lightning | {"global_step": 4 if "4" in name else 6}, tmp_path / name)
+    torch.save(state, tmp_path / "step_5.pt", _use_new_zipfile_serialization=False)
+    for folder, steps in ((folders, [1, 2, 3]), (tmp_path, [4, 5, 6])):
+        trajectory = trace_jax.open_checkpoints(folder, model=model)
+        assert {s: trees.digest(trajectory.load(s)) for s in trajectory.steps} == dict.fromkeys(
+            steps, digest
+        )
+    assert not (tmp_path / "ran").exists()
+    next((folders / "checkpoint-1").glob("model-00002*")).unlink()
+    with pytest.raises(DamagedCheckpoint, match="shards of"):
+        trace_jax.open_checkpoints(folders, model=model).load(1)
+
+
+def test_bfloat16_is_widened_exactly(saved, tmp_path):
+    network = tiny("llama").to(torch.bfloat16)
+    network.save_pretrained(tmp_path / "a")
+    (tmp_path / "b").mkdir()
+    torch.save(network.state_dict(), tmp_path / "b" / "step_0.pt")
+    for name in "ab":
+        found = trace_jax.open_checkpoints(tmp_path / name, model=saved[1]).load(0)["params"]
+        expected = network.lm_head.weight.detach().float()
+        np.testing.assert_array_equal(found["embedding"]["tokens"], expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rms_norm_eps": 0.5}, "epsilon is 0.5 there"),
+        ({"num_hidden_layers": 3}, "has, beyond the model's, model.layers.2"),
+        ({"mlp_bias": False}, "lacks model.layers.0.mlp.gate_proj.bias"),
+        ({"tie_word_embeddings": False}, "lm_head.weight differs from"),
+    ],
+)
+def test_a_checkpoint_of_another_model_is_refused(changes, message, saved, tmp_path):
+    tiny("llama", **changes).save_pretrained(tmp_path / "checkpoint-1")
+    if "rms_norm_eps" not in changes:
+        (tmp_path / "checkpoint-1" / "config.json").unlink()
+    with pytest.raises(TraceError, match=message):
+        trace_jax.open_checkpoints(tmp_path, model=saved[1]).load(1)
+
+
+def test_one_models_folder_has_the_trainers_step(saved, tmp_path):
+    saved[0].save_pretrained(tmp_path / "best")
+    (tmp_path / "best" / "trainer_state.json").write_text(json.dumps({"global_step": 70}))
+    assert trace_jax.open_checkpoints(tmp_path / "best").steps == [70]
+
+
+def _by_dimension(network):
+    return [{"params": [x for x in network.parameters() if (x.ndim > 1) == big]} for big in (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("make", "refusal"),
+    [
+        (lambda net: torch.optim.AdamW(_by_dimension(net), 0.02, (0.8, 0.5)), ""),
+        (lambda net: torch.optim.Adam([*net.named_parameters()][::-1], 0.02, (0.8, 0.5)), ""),
+        (lambda net: torch.optim.Adam([*net.parameters()][::-1]), "cannot be matched"),
+        (lambda net: torch.optim.Adam(net.parameters(), amsgrad=True), "max_exp_avg_sq"),
+        (lambda net: torch.optim.SGD(net.parameters(), momentum=0.9), "momentum_buffer"),
+    ],
+)
+def test_adams_moments_reach_their_own_weights(make, refusal, saved, tmp_path):
+    network = tiny("llama")
+    optimiser = make(network)
+    next_token_loss(network(torch.tensor(IDS[:, :-1])).logits, IDS).backward()
+    optimiser.step()
+    # The squared gradient is saved as if it were the weights, so that it is read by name.
+    for weight in network.parameters():
+        weight.data = 0.5 * weight.grad**2
+    network.save_pretrained(tmp_path / "checkpoint-1")
+    shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "checkpoint-2")
+    torch.save(optimiser.state_dict(), tmp_path / "checkpoint-1" / "optimizer.pt")
+    trajectory = trace_jax.open_checkpoints(tmp_path, model=saved[1])
+    assert not trajectory.optimiser_state(2)
+    if refusal:
+        with pytest.raises(NotAdam, match=refusal):
+            trajectory.optimiser_state(1)
+        return
+    adam = trajectory.optimiser_state(1)
+    assert adam[1:] == (0.02, 1, 0.8, 0.5, 1e-8, 0, True, False)
+    expected = trajectory.load(1)["params"]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), adam.second_moment, expected)
