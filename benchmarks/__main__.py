@@ -112,7 +112,8 @@ def main(arguments: Sequence[str]) -> int:
             Path(_OUT.value).write_text(
                 json.dumps({"machine": machine, "cases": results}, indent=1) + "\n"
             )
-    return int(not all(found["agrees"] for case in results.values() for found in case.values()))
+    held = [r for n in results for who, r in results[n].items() if who not in CASES[n].inexact]
+    return int(not all(found["agrees"] for found in held))
 
 
 if __name__ == "__main__":

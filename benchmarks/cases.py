@@ -18,6 +18,7 @@ class Case(NamedTuple):
     tolerance: float  # on the answers, relative to the largest
     rounds: int = 5
     per_call: int = 1
+    inexact: tuple[str, ...] = ()  # contenders whose answers may disagree
 
 
 def _steps(size: str) -> Case:
@@ -63,6 +64,19 @@ CASES = {
     "step-large": _steps("large"),
     "eigenvalues-small": _eigenvalues("small"),
     "eigenvalues-large": _eigenvalues("large"),
+    # The peers' float32 products are wrong on Pythia, so only ours is held to the answer.
+    "pythia-14m": Case(
+        {
+            "ours": "ours:pythia_eigenvalues",
+            "curvlinops": "pythia:curvlinops_eigenvalues",
+            "hessian-eigenthings": "pythia:eigenthings_eigenvalues",
+            "PyTorch in float64": "pythia:exact_eigenvalues",
+        },
+        {},
+        0.005,
+        rounds=1,
+        inexact=("curvlinops", "hessian-eigenthings"),
+    ),
     "two-nn-2500": _two_nn(2500),
     "two-nn-20000": _two_nn(20_000),
     "gride": Case(

@@ -1,11 +1,22 @@
 """The arrays that every contender gets. NumPy only, as DADApy needs an environment of its own."""
 
 from collections.abc import Callable
+from pydoc_data.topics import topics
 
 import numpy as np
 
 Work = Callable[[], list[float]]
 PROBE_RIDGE, PROBE_CLASSES = 1e-3, 15
+PYTHIA = "EleutherAI/pythia-14m"
+
+
+def pythia_tokens() -> np.ndarray:
+    """[4, 65]: the opening of Python's documentation of its execution model."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(PYTHIA, "tokenizer.json"))
+    return np.reshape(tokenizer.encode(topics["execmodel"]).ids[: 4 * 65], (4, 65))
 
 
 def manifold(count: int) -> np.ndarray:

@@ -12,14 +12,23 @@ import numpy as np
 
 import trace_jax
 from benchmarks.cases import RESIDUAL, STEPS, VOCABULARY
-from benchmarks.inputs import PROBE_CLASSES, PROBE_RIDGE, Work, manifold, probe_trajectory
+from benchmarks.inputs import (
+    PROBE_CLASSES,
+    PROBE_RIDGE,
+    PYTHIA,
+    Work,
+    manifold,
+    probe_trajectory,
+    pythia_tokens,
+)
 from trace_analysis.replay.meter import Meter
 from trace_analysis.signals import registry as signals
 from trace_analysis.signals.study import Study
 from trace_data import Split, Task, alchemy_task, generate_corpus, generate_episodes, language_task
-from trace_jax import Model, trees
+from trace_experiments.experiment import initial_variables
+from trace_jax import Model, from_pretrained, trees
 from trace_jax.checkpoints.writing import StepWriter
-from trace_jax.estimators import dimension, operators
+from trace_jax.estimators import dimension, full_precision, operators
 from trace_jax.estimators.lanczos import lanczos
 from trace_jax.estimators.probes import fit_linear_probe
 from trace_jax.models.transformer import TransformerConfig, transformer
@@ -87,9 +96,20 @@ def _top_ten(values: Any) -> list[float]:
 
 def eigenvalues(size: str) -> Work:
     study, variables = language_study(size)
+    return _eigenvalues(study, variables)
+
+
+def pythia_eigenvalues() -> Work:
+    model, ids = from_pretrained(PYTHIA), pythia_tokens()
+    split, variables = Split(ids[:, :-1], ids[:, 1:]), initial_variables(model, 0)
+    return _eigenvalues(Study(model, Task({"train": split, "val": split}), variables), variables)
+
+
+def _eigenvalues(study: Study, variables: Any) -> Work:
     batches = study.batches("train", 128, tokens=4096)
 
     @jax.jit
+    @full_precision
     def solve(variables: Any, batches: Any) -> jax.Array:
         gradient, matvec = operators.curvature(study.model, variables, batches, "hessian")
         return lanczos(matvec, gradient, k=10, key=jax.random.key(0), tolerance=RESIDUAL).values

@@ -179,7 +179,8 @@ model = trace_jax.from_pretrained(sys.argv[1])
 variables, ids = model.init(None), np.random.default_rng(0).integers(64, size=(4, 9))
 study = Study(model, task_of(ids[:, :-1], ids[:, 1:]), model.state_dict.like)
 settings = {"k": 2, "few_vectors": 2, "trace_samples": 2, "max_iterations": 40}
-(signal,) = select(study.task, ["curvature"], {f"curvature.{k}": v for k, v in settings.items()}).signals
+settings = {f"curvature.{name}": value for name, value in settings.items()}
+(signal,) = select(study.task, ["curvature"], settings).signals
 put, shares = jax.device_put, []
 
 def noting(tree, where):

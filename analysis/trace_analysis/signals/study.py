@@ -11,6 +11,7 @@ from trace_jax import Batch, Model, trees
 from trace_jax.batches.packing import Layout, Plan, fixed_batches, fold_batches, make_layout
 from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables, is_packed
+from trace_jax.models.state_dict import is_built_in
 
 CHUNK_TOKENS = 1024
 
@@ -115,7 +116,10 @@ def _chosen(study: Study, split: str, examples: int) -> tuple[Layout, np.ndarray
         raise unknown("split", split, study.task.splits)
     require(examples >= 1, f"examples is {examples}; ask for at least 1.")
     layout = make_layout(study.task.splits[split], packed=is_packed(study.model))
-    return layout, np.random.default_rng(0).permutation(len(layout))[:examples]
+    chosen = np.random.default_rng(0).permutation(len(layout))[:examples]
+    if layout.packed and not is_built_in(study.model):  # padding is dear in a large model
+        layout = dataclasses.replace(layout, row_length=int(layout.units.length[chosen].max()))
+    return layout, chosen
 
 
 def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUNK_TOKENS) -> Sample:

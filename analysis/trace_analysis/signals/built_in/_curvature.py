@@ -23,6 +23,8 @@ from trace_jax.parameters import free_part
 from trace_jax.settings import Settings, setting
 from trace_jax.trees import Tree
 
+_FOLDS_WITHOUT_BASIS = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class OperatorSettings(Settings):
@@ -59,6 +61,8 @@ class Rows(NamedTuple):
 def rows_of(
     study: Study, settings: OperatorSettings, split: str = "train", folds: int = PARTS
 ) -> Rows:
+    # Each fold's products go through all the parameters, however few its tokens.
+    folds = min(folds, _FOLDS_WITHOUT_BASIS) if getattr(settings, "few_vectors", 0) else folds
     asked = split, settings.examples, settings.chunk_tokens
     return Rows(sample_of(study, *asked).batches, folds_of(study, *asked, folds))
 
