@@ -33,7 +33,7 @@ _PYTHIA_1B = {
     "num_attention_heads": 8,
     "num_hidden_layers": 16,
 }
-_SETTINGS = {"curvature.few_vectors": 3, "dimension.points": "token"}
+_SETTINGS = {"curvature.few_vectors": 2, "dimension.points": "token"}
 
 
 def main(_: Sequence[str]) -> None:

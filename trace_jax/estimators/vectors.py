@@ -9,7 +9,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 
 from trace_jax.estimators import norm
 from trace_jax.models.dropout import hashed_bits
@@ -46,8 +45,10 @@ def times(first: Tree, second: Tree) -> Tree:
 
 
 def placed_like(vector: Tree, like: Tree) -> Tree:
-    """A vector made from nothing would otherwise lie whole on every device."""
-    return shard_alike(like, vector)[1] if jax.local_device_count() > 1 else vector
+    """A vector made from nothing would lie whole on every device. This ties it to `like`."""
+    if jax.local_device_count() == 1:
+        return vector
+    return jax.tree.map(lambda own, x: jnp.where(jnp.isnan(x), x, own), vector, like)
 
 
 def after(earlier: Tree, value: Tree) -> Tree:

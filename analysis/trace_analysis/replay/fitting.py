@@ -30,7 +30,7 @@ def _changes(signal: Signal, free: Collection[str]) -> Iterator[dict[str, int]]:
     change: dict[str, int] = {}
     yield change
     if "few_vectors" in free:
-        yield (change := {"few_vectors": 3})
+        yield (change := {"few_vectors": 2})
     for factor in (4, 16) if "chunk_tokens" in free else ():
         yield (change := change | {"chunk_tokens": max(1, signal.settings.chunk_tokens // factor)})
     if "few_vectors" in free:

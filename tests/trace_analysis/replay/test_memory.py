@@ -31,7 +31,7 @@ def test_what_does_not_fit_is_refused_or_measured_in_another_way(tmp_path, monke
     # 400 vectors of 12,000 parameters are 18.3 MiB.
     assert float(re.search(r"needs ([\d.]+)", str(refusal.value))[1]) > 18.3
     assert not read_index(RunFolder(tmp_path)).latest
-    with pytest.warns(UserWarning, match="curvature.few_vectors=3 was chosen"):
+    with pytest.warns(UserWarning, match="curvature.few_vectors=2 was chosen"):
         rows = replay(**large)
     assert [float(row["value"]) for row in rows] == pytest.approx(expected, rel=1e-4)
     # With room again, the results that the folder has stand.

@@ -163,8 +163,14 @@ def _as_variables(leaves: Mapping[str, object]) -> Variables:
     return {"params": trees.nested({tuple(name.split("/")): x for name, x in leaves.items()})}
 
 
+def _aligned_empty(shape: Shape) -> np.ndarray:
+    """On a CPU, JAX uses an array in place if it starts at a multiple of 64 bytes."""
+    room = np.empty(np.prod(shape) + 16, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :][: np.prod(shape)].reshape(shape)
+
+
 def _assembled(arch: Architecture, saved: Mapping[str, np.ndarray]) -> Variables:
-    leaves = {name: np.empty(shape, np.float32) for name, shape in _shapes(arch).items()}
+    leaves = {name: _aligned_empty(shape) for name, shape in _shapes(arch).items()}
     for tensor in _tensors(arch):
         array, parts = saved[tensor.name], len(tensor.leaves)
         array = array.T if tensor.transposed else array
