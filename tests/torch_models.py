@@ -34,6 +34,7 @@ OPTIONS = {
     "llama": {
         "num_key_value_heads": 2,
         "head_dim": 6,
+        "pad_token_id": 51,
         "attention_bias": True,
         "mlp_bias": True,
         "tie_word_embeddings": True,
@@ -41,6 +42,7 @@ OPTIONS = {
     },
     "qwen2": {
         "num_key_value_heads": 1,
+        "pad_token_id": 51,  # the first of IDS
         "rms_norm_eps": 0.01,
         "rope_parameters": {"rope_type": "linear", "rope_theta": 20.0, "factor": 3.0},
     },

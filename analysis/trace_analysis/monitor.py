@@ -23,6 +23,7 @@ from trace_analysis.store.journal import Journal
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
 from trace_jax import Model, Trajectory
+from trace_jax.checkpoints.state_dicts import read_live
 from trace_jax.checkpoints.trajectory import as_measured, shapes_of
 from trace_jax.errors import require, whole
 from trace_jax.models.model import Variables
@@ -129,8 +130,9 @@ class Monitor:
 
         Args:
             step: how many updates they have had.
-            variables: a dict with the key `params`, and any other collections.
-            optimiser_state: the state of your optax Adam, which only `sharpness` needs.
+            variables: a dict with the key `params`, and any other collections. For a PyTorch
+                model, its `state_dict()`.
+            optimiser_state: the state of your Adam, which only `sharpness` needs.
 
         Returns:
             The scalar values, by `signal/metric/split/layer/label` less the empty parts.
@@ -155,7 +157,10 @@ class Monitor:
                     "with the first value, and keeps it. To follow the variable, make it a Signal "
                     "with jit=False."
                 )
-        variables = as_measured(jax.tree.map(np.array, variables), self._like)
+        variables = jax.tree.map(np.array, read_live(variables, self._model))
+        variables = as_measured(variables, self._like)
+        if any(signal.needs_adam for signal in self._selection.signals):
+            optimiser_state = read_live(optimiser_state, self._model)
         first = self._log is None
         self._log = self._log or self._begin(step, variables)
         measured = self._log.measure(step, variables, optimiser_state)

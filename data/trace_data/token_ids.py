@@ -53,7 +53,7 @@ def holds_ids(files: Files) -> bool:
     return any(path.suffix.lower() == ".npy" for path, _ in files_with_splits(files))
 
 
-def _read(path: Path, window: int) -> np.ndarray:
+def _read(path: Path, window: int, usual: int) -> np.ndarray:
     try:
         ids = np.load(path.expanduser(), allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
@@ -70,7 +70,7 @@ def _read(path: Path, window: int) -> np.ndarray:
         "integer type that is too narrow gives other negative ids.",
     )
     ids = ids.astype(np.int32)
-    rows = in_windows(ids, window or WINDOW) if ids.ndim == 1 else ids
+    rows = in_windows(ids, window or usual) if ids.ndim == 1 else ids
     if ids.ndim == 2 and 0 < window < ids.shape[1] - 1:
         rows = np.concatenate([in_windows(row, window) for row in ids])
     require(rows.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
@@ -79,9 +79,11 @@ def _read(path: Path, window: int) -> np.ndarray:
     return rows
 
 
-def ids_task(files: Files, *, window: int = 0, seed: int = 0, name: str = "ids") -> Task:
-    """With no `window`, each row is read whole. Files without a split are split by rows."""
-    named = [(_read(path, window), split) for path, split in files_with_splits(files)]
+def ids_task(
+    files: Files, *, window: int = 0, usual: int = WINDOW, seed: int = 0, name: str = "ids"
+) -> Task:
+    """With no `window`, a row is read whole, and one long sequence in windows of `usual`."""
+    named = [(_read(path, window, usual), split) for path, split in files_with_splits(files)]
     width, groups = max(rows.shape[1] for rows, _ in named), collections.defaultdict(list)
     for rows, split in named:
         groups[split].append(np.pad(rows, ((0, 0), (0, width - rows.shape[1])), constant_values=-1))

@@ -100,7 +100,8 @@ def _token_task(config: Config) -> Task:
     )
     name = ", ".join(Path(file).name for file in listed(data.corpus))
     if holds_ids(files := corpus_files(data.corpus)):
-        return ids_task(files, window=data.window, seed=data.data_seed, name=name)
+        usual = pretrained.default_window(config.run)
+        return ids_task(files, window=data.window, usual=usual, seed=data.data_seed, name=name)
     # Words are only what labels are given to, so text without spaces needs no splitting.
     sentences = build_sentences(dataclasses.replace(data, tokens="words"))
     return pretrained.subwords_of(sentences, config, name)

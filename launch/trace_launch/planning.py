@@ -135,7 +135,7 @@ def plan(
         registry.find(name)
     task = _task(folder, config, request, build_task)
     model, run = building.build_model(config, task), config.run
-    checkpoints = None
+    task, checkpoints = pretrained.with_model_noted(task, model), None
     if run.checkpoints:
         where = run.subtree, run.step_pattern, listed(run.revisions)
         checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, *where)
@@ -158,7 +158,7 @@ def plan(
     if trains and checkpoints is None:
         _require_given(folder, "optimiser", config.flat(), request)
         optimiser = building.build_optimiser(config.recipe, request.changes.keys())
-    described = config.flat(("data", "run", "transformer"))
+    described = config.flat(("data", "run", *["transformer"] * (not pretrained.is_pretrained(run))))
     experiment = Experiment(
         folder=folder,
         study=study,

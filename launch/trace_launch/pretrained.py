@@ -1,5 +1,6 @@
 """The command line's way to a Hugging Face model: its config, its tokenizer and its text."""
 
+import dataclasses
 from pathlib import Path
 
 from trace_data import Sentence, Task, subword_task
@@ -7,6 +8,7 @@ from trace_data.token_ids import WINDOW
 from trace_jax import Model, from_pretrained
 from trace_jax.checkpoints import sources
 from trace_jax.errors import require
+from trace_jax.models.pretrained.model import PretrainedModel
 from trace_launch.config import Config, RunConfig, listed
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -34,6 +36,16 @@ def pretrained_model(run: RunConfig) -> Model:
     return from_pretrained(run.checkpoints, revision=_last_revision(run), ignore_options=ignored)
 
 
+def with_model_noted(task: Task, model: Model) -> Task:
+    """No setting of a run describes a pretrained model, so its report's notes do."""
+    if not isinstance(model, PretrainedModel):
+        return task
+    arch = model.architecture
+    sizes = f"{arch.layers} layers of width {arch.width:,} and {arch.heads} heads"
+    note = f"The model is {arch.family}, with {sizes}."
+    return dataclasses.replace(task, notes=list(dict.fromkeys([note, *task.notes])))
+
+
 def _tokenizer_file(config: Config) -> Path:
     given = config.data.tokenizer
     source = sources.located(given or config.run.checkpoints)
@@ -50,9 +62,12 @@ def _tokenizer_file(config: Config) -> Path:
     return found or Path()
 
 
+def default_window(run: RunConfig) -> int:
+    model = pretrained_model(run) if is_pretrained(run) else None
+    return min(WINDOW, model.architecture.context) if isinstance(model, PretrainedModel) else WINDOW
+
+
 def subwords_of(sentences: list[Sentence], config: Config, name: str) -> Task:
-    window = config.data.window or WINDOW
-    if not config.data.window and is_pretrained(config.run):
-        window = min(window, pretrained_model(config.run).architecture.context)  # type: ignore[attr-defined]
+    window = config.data.window or default_window(config.run)
     tokenizer, seed = _tokenizer_file(config), config.data.data_seed
     return subword_task(sentences, tokenizer, window=window, seed=seed, name=name)

@@ -124,7 +124,7 @@ def test_an_edited_file_is_refused_and_a_moved_or_reworded_one_is_not(cli, tmp_p
 
     assert command(tmp_path / "net.py", SCRIPT, 2)[0] == 0
     for edit, difference in (
-        (("tanh", "sin"), "operations gone: tanh"),
+        (("tanh", "sin"), "tanh; operations new: cos, sin"),
         (("0.5", "0.9"), "another optimiser"),
     ):
         status, _, message = command(tmp_path / "net.py", SCRIPT.replace(*edit), 4)

@@ -17,6 +17,7 @@ import transformers
 
 from helpers import curve, read_rows
 from torch_models import TEXT, next_token_loss, save_tokenizer, tiny
+from trace_analysis.signals.built_in.sharpness import _UNSEEN
 from trace_analysis.store.folder import RunFolder
 
 SMALL = {"vocab_size": 280, "hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4}
@@ -61,7 +62,7 @@ def test_a_trainers_folder_needs_one_command(trained, cli, tmp_path, undrawn):
     assert list(curve(tmp_path)) == [1, 2, 3]
     assert curve(tmp_path)[3] == pytest.approx(loss_on(network, splits["val"]).item(), rel=1e-5)
 
-    # Adam's sharpness, from a dense Hessian and the optimiser as the Trainer itself groups it.
+    # Adam's sharpness, from PyTorch's products and the optimiser as the Trainer itself groups it.
     groups = transformers.Trainer(
         network, transformers.TrainingArguments(tmp_path)
     ).create_optimizer()
@@ -80,7 +81,8 @@ def test_a_trainers_folder_needs_one_command(trained, cli, tmp_path, undrawn):
     operator = scipy.sparse.linalg.LinearOperator((len(scale),) * 2, product, dtype=float)
     (highest,), _ = scipy.sparse.linalg.eigsh(operator, 1, which="LA", tol=1e-4)
     (row,) = read_rows(tmp_path, metric="preconditioned", step="3")
-    assert (float(row["value"]), row["note"]) == (pytest.approx(highest, rel=2e-3), "")
+    # The Trainer saw only the first 8 tokens of each text.
+    assert (float(row["value"]), row["note"]) == (pytest.approx(highest, rel=2e-3), _UNSEEN)
     assert curve(tmp_path, metric="threshold")[3] == pytest.approx(38 / 0.05)
     assert cli("replay", tmp_path)[0] == 0
 

@@ -1,6 +1,7 @@
 """The files that lie beside the weights of a Hugging Face model, in a folder or on the hub."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,27 +25,33 @@ def _revision(source: str, name: str) -> hub.Revision:
     return revision
 
 
-def beside_weights(source: Source, name: str, revision: str = "") -> Path | None:
-    """In a folder of checkpoints, that of the last one which has it, or else the folder's own."""
+def _copies(source: Source, name: str, revision: str) -> Iterator[Path]:
+    """In a folder of checkpoints, each one's from the last back, and then the folder's own."""
     if isinstance(source, str):
-        return _revision(source, revision).file(name)
+        yield from filter(None, [_revision(source, revision).file(name)])
+        return
 
     def numbers(path: Path) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", path.parent.name)]
 
-    inside = [path for path in source.glob(f"*/{name}") if numbers(path) and path.stat().st_size]
-    found = [*sorted(inside, key=numbers, reverse=True), source / name]
-    return next((path for path in found if path.is_file()), None)
+    inside = sorted(filter(numbers, source.glob(f"*/{name}")), key=numbers, reverse=True)
+    # A trainer may be in the middle of writing the last, which is then shorter than the one before.
+    if len(inside) > 1 and inside[0].stat().st_size < inside[1].stat().st_size:
+        inside = inside[1:]
+    yield from filter(Path.is_file, (*inside, source / name))
+
+
+def beside_weights(source: Source, name: str, revision: str = "") -> Path | None:
+    return next(_copies(source, name, revision), None)
 
 
 def config_of(source: Source, revision: str = "") -> tuple[dict[str, Any], str] | None:
     """And where it was found. A `config.json` with no `model_type` is not of transformers."""
-    if (path := beside_weights(source, files.CONFIG, revision)) is None:
-        return None
-    if b'"model_type"' not in path.read_bytes():
-        return None
-    where = _revision(source, revision) if isinstance(source, str) else path.parent
-    return files.read_json(path), str(where)
+    for path in _copies(source, files.CONFIG, revision):
+        if b'"model_type"' in path.read_bytes():
+            where = _revision(source, revision) if isinstance(source, str) else path.parent
+            return files.read_json(path), str(where)
+    return None
 
 
 def required_config(source: Source, revision: str = "") -> tuple[dict[str, Any], str]:

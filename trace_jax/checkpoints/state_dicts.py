@@ -10,10 +10,11 @@ import numpy as np
 
 from trace_jax.checkpoints.adam import AdamState, NotAdam
 from trace_jax.checkpoints.matching import Parts, listed, require_match
+from trace_jax.checkpoints.torch_files import as_plain
 from trace_jax.errors import require
-from trace_jax.models.model import Variables
+from trace_jax.models.model import Model, Variables
 from trace_jax.models.outputs import is_array
-from trace_jax.models.state_dict import StateDict
+from trace_jax.models.state_dict import PyTorchModel, StateDict
 from trace_jax.trees import Tree, named_leaves
 
 # What `torch.compile`, activation checkpointing and FSDP put into a name.
@@ -48,6 +49,19 @@ def _located(
     _, roots, wanted = best
     require(len(roots) < 2, f"it holds the weights at {listed(roots)}. Name one as the subtree.")
     return (roots[0], wanted) if roots else None
+
+
+def read_live(state: Any, model: Model) -> Any:
+    """A module's or an optimiser's `state_dict()` as the model reads it. All else is unchanged."""
+    if not (isinstance(model, PyTorchModel) and isinstance(state, Mapping)) or "params" in state:
+        return state
+    tree, spec = as_plain(state), model.state_dict
+    found = adam_in_torch(tree, spec) if "param_groups" in state else variables_in(tree, spec, "")
+    require(
+        found or "param_groups" in state,
+        "These are neither the model's variables nor its module's state_dict(). Give one of those.",
+    )
+    return found
 
 
 def variables_in(tree: Tree, spec: StateDict, subtree: str) -> Variables | None:
@@ -91,7 +105,7 @@ def _optimisers(node: Any) -> Iterator[Mapping[str, Any]]:
 def _orders(groups: Sequence[Any], spec: StateDict) -> Iterator[list[list[str]]]:
     """The names that each group may hold. An optimiser's state seldom records them.
 
-    The usual two groups keep the model's order: first the weights that decay, and then the rest.
+    The usual two groups each keep the model's order. One has the weights that decay.
     """
     names = list(spec.parameters)
     if all("param_names" in group for group in groups):
@@ -105,7 +119,8 @@ def _orders(groups: Sequence[Any], spec: StateDict) -> Iterator[list[list[str]]]
     yield [names]
     matrices = [name for name in names if len(spec.parameters[name]) > 1]
     for decayed in (matrices, [name for name in names if not name.endswith("bias")]):
-        yield [decayed, [name for name in names if name not in decayed]]
+        others = [name for name in names if name not in decayed]
+        yield from ([decayed, others], [others, decayed])
 
 
 def _states_by_name(optimiser: Mapping[str, Any], spec: StateDict) -> dict[str, Any]:

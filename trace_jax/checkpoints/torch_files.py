@@ -45,15 +45,15 @@ def as_numpy(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def _plain(node: Any, tensor_type: type) -> Tree:
+def as_plain(node: Any) -> Tree:
     """Arrays, numbers and text, in dicts whose keys are text and lists."""
-    if isinstance(node, tensor_type):
+    if hasattr(node, "detach"):
         return as_numpy(node)
     if isinstance(node, Mapping):
-        return {str(name): _plain(child, tensor_type) for name, child in node.items()}
+        return {str(name): as_plain(child) for name, child in node.items()}
     if isinstance(node, list | tuple):
-        return [_plain(child, tensor_type) for child in node]
-    return node if isinstance(node, int | float | str) else None
+        return [as_plain(child) for child in node]
+    return node if isinstance(node, int | float | str | np.ndarray) else None
 
 
 def read_torch(path: Path) -> Tree:
@@ -69,7 +69,7 @@ def read_torch(path: Path) -> Tree:
         raise ValueError(
             "it is cut short, or holds objects that only its own code could load. Save a state_dict"
         ) from error
-    if (tree := _plain(saved, torch.Tensor)) is None:
+    if (tree := as_plain(saved)) is None:
         raise ValueError(
             "it holds a whole object, which only its code could load. Save a state_dict"
         )

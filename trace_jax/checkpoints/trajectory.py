@@ -13,7 +13,7 @@ import numpy as np
 from trace_jax import trees
 from trace_jax.checkpoints import files, hub
 from trace_jax.checkpoints.matching import find_variables, rearranged, widened
-from trace_jax.checkpoints.state_dicts import adam_in_torch, variables_in
+from trace_jax.checkpoints.state_dicts import adam_in_torch, read_live, variables_in
 from trace_jax.checkpoints.steps import find_steps
 from trace_jax.errors import TraceError, require, whole
 from trace_jax.models.model import Model, Variables
@@ -245,6 +245,10 @@ def open_for(
     like = shapes_of(model)
     steps = sorted(whole("A step", step) for step in checkpoints.steps)
     require(len(set(steps)) == len(steps), "The trajectory has a step twice. Give each once.")
-    return dataclasses.replace(
-        checkpoints, steps=steps, load=lambda step: as_measured(checkpoints.load(step), like)
-    )
+
+    def load(step: int) -> Variables:
+        return as_measured(read_live(checkpoints.load(step), model), like)
+
+    own = checkpoints.optimiser_state
+    state = own and (lambda step: read_live(own(step), model))
+    return dataclasses.replace(checkpoints, steps=steps, load=load, optimiser_state=state)

@@ -194,8 +194,9 @@ def preflight(
     outputs = forward(batch.inputs)
     require(
         not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs)),
-        "The model's outputs are not finite. Check its weights and inputs, and that no position, "
-        "even of padding, has all of its attention masked with -inf.",
+        "The model's outputs are not finite. Check its weights, that no id or position is beyond "
+        "its tables (--tokenizer, --window), and that no position, even of padding, has all of its "
+        "attention masked with -inf.",
     )
     require(
         not _differ(outputs, compiled()(batch.inputs)),

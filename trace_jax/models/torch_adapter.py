@@ -162,7 +162,7 @@ def _compare(module: Any, model: Model, variables: Variables, example: Any, outp
         raise TraceError(
             f"The module cannot be run in JAX ({type(error).__name__}: {first_line(error)}). It "
             "must not branch on its tensors' values or call .item(), and each tensor that it holds "
-            "must be a parameter or a buffer."
+            "must be a parameter or a buffer. Give nn.Transformer's layers is_causal with a mask."
         ) from error
     gradient = _by_dotted_name({"params": gradient})
     for what, gap in (

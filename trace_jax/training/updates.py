@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from trace_jax import trees
-from trace_jax.errors import TraceError, require
+from trace_jax.errors import TraceError, first_line, require
 from trace_jax.models.groups import leaves_of_layer, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables
 from trace_jax.parameters import free_part, with_free_part
@@ -75,7 +75,7 @@ class Updater:
                 jax.eval_shape(free_part, trees.shapes(params)),
             )
         except (TypeError, ValueError, AttributeError, KeyError) as error:
-            cause = str(error).partition("\n")[0][:300]
+            cause = first_line(error)
             raise TraceError(
                 f"The optimiser cannot update this model ({type(error).__name__}: {cause}). It is "
                 "given the tree under 'params', its gradient, and the extra arguments value, grad "

@@ -9,7 +9,7 @@ from trace_analysis.progress import say_beside_progress
 from trace_analysis.replay import memory
 from trace_analysis.replay.checkpoints import Checkpoints
 from trace_analysis.replay.job import Job
-from trace_analysis.signals.registry import SECOND_ORDER
+from trace_analysis.signals.registry import BUILT_IN, SECOND_ORDER
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.sizing import rough_seconds
 from trace_analysis.signals.study import Study
@@ -95,10 +95,10 @@ def fitting_job(
 
 def announce(job: Job, study: Study, checkpoints: Checkpoints) -> None:
     """What a PyTorch model's signal will take, since that may be hours."""
-    if job.meter is None or not isinstance(study.model, PyTorchModel):
+    if not (job.meter and job.signal.name in BUILT_IN and isinstance(study.model, PyTorchModel)):
         return
     signal, meter = job.signal, job.meter
-    tokens = meter.tokens // (2 if signal.name in SECOND_ORDER else 1)  # its folds repeat them
+    tokens = meter.tokens() // (2 if signal.name in SECOND_ORDER else 1)  # its folds repeat them
     seconds = rough_seconds(signal.name, signal.settings, trees.count(study.like), tokens)
     facts = [f"{tokens:,} tokens"]
     if few := getattr(signal.settings, "few_vectors", 0):

@@ -107,8 +107,7 @@ class Meter:
             isinstance(prepared, tuple | list) and len(prepared) == 2,
             f"The `prepare` of {signal.name!r} must return a pair: the batch and the context.",
         )
-        parts = jax.tree.leaves(prepared[0], is_leaf=lambda part: isinstance(part, Batch))
-        self.tokens = sum(int(np.sum(part.real)) for part in parts if isinstance(part, Batch))
+        self._rows = prepared[0]
         # Arrays become arguments of the compiled function, and all else is a constant in it.
         leaves, structure = jax.tree.flatten(prepared)
         is_array = [isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves]
@@ -139,6 +138,11 @@ class Meter:
         self.chunk = (chunk or self._affordable_chunk(example)) if signal.jit else 1
         self._lock = threading.Lock()
         self._programs: dict[str, Any] = {}
+
+    def tokens(self) -> int:
+        """In the batches of a built-in signal."""
+        parts = jax.tree.leaves(self._rows, is_leaf=lambda part: isinstance(part, Batch))
+        return sum(int(np.sum(part.real)) for part in parts if isinstance(part, Batch))
 
     def rough_bytes(self, example: Variables) -> int:
         """For one checkpoint, without compiling."""

@@ -103,7 +103,7 @@ def _lines(
             axes.plot(
                 metrics[key].steps / time.steps_per_unit,
                 metrics[key].values,
-                "--",
+                "--" if len(metrics[key].steps) > 1 else "_",
                 color=colour,
                 linewidth=0.9,
             )

@@ -131,6 +131,8 @@ def time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> None:
         )
         ticks = [first * m * 10**power for power in range(int(decades)) for m in multiples]
         axes.set_xticks([0, *(tick for tick in ticks if tick <= positive.max())])
+    elif len(time.steps) == 1:
+        axes.set_xticks(time.steps / time.steps_per_unit)
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     if len(positive):
@@ -180,6 +182,8 @@ def draw_series(axes: Axes, series: Series, time: Timeline, **style: Any) -> dic
     axes.plot(x, y, **style, marker="." if alone.any() else None, markevery=alone.tolist())
     if np.nanmax(error, initial=0) > 0:
         axes.fill_between(x, y - error, y + error, color=style["color"], alpha=0.16, linewidth=0)
+        if alone.any():  # a band has no width there
+            axes.vlines(x[alone], (y - error)[alone], (y + error)[alone], style["color"], alpha=0.3)
     marks: dict[str, Any] = {}
     flagged = np.isin(series.steps, list(series.notes)) & np.isfinite(series.values)
     if flagged.any():

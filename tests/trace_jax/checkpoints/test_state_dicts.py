@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import shutil
 
 import jax
@@ -92,6 +93,13 @@ def test_one_models_folder_has_the_trainers_step(saved, tmp_path):
     saved[0].save_pretrained(tmp_path / "best")
     (tmp_path / "best" / "trainer_state.json").write_text(json.dumps({"global_step": 70}))
     assert trace_jax.open_checkpoints(tmp_path / "best").steps == [70]
+
+
+def test_a_checkpoint_that_is_being_written_costs_only_itself(saved, tmp_path):
+    for step in (1, 2):
+        saved[0].save_pretrained(tmp_path / f"checkpoint-{step}")
+    os.truncate(tmp_path / "checkpoint-2" / "config.json", 40)
+    assert trees.digest(trace_jax.from_pretrained(tmp_path).init(None)) == saved[2]
 
 
 def _by_dimension(network):

@@ -7,6 +7,7 @@ import trace_jax
 from helpers import measured, task_of
 from torch_models import IDS, SmallGPT, next_token_loss, product_as_weights
 from trace_jax import trees
+from trace_jax.checkpoints.state_dicts import read_live
 
 X = np.random.default_rng(0).standard_normal((6, 3)).astype(np.float32)
 
@@ -72,6 +73,10 @@ def test_running_statistics_come_from_the_checkpoint_and_a_state_from_before_an_
     model = trace_jax.from_torch(network, torch.tensor(X), hidden=["1"])
     network(torch.tensor(5 * X + 1))
     torch.save(network.state_dict(), tmp_path / "step_1.pth")
+    live = read_live(network.state_dict(), model)
+    assert trees.digest(live) == trees.digest(
+        trace_jax.open_checkpoints(tmp_path, model=model).load(1)
+    )
     with jax.default_matmul_precision("highest"):
         _, hidden = model.apply(trace_jax.open_checkpoints(tmp_path, model=model).load(1), X, None)
     np.testing.assert_allclose(hidden["1"], network.eval()[:2](torch.tensor(X)).detach(), atol=1e-5)

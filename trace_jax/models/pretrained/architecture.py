@@ -18,11 +18,11 @@ _WITHOUT_BEARING = re.compile(
     r"_.*|.*_token_ids?|.*_version|architectures|model_type|(torch_)?dtype|use_cache|return_dict"
     r"|output_(attentions|hidden_states|scores|past)|id2label|label2id|num_labels|problem_type"
     r"|finetuning_task|task_specific_params|tokenizer_class|summary_.*|classifier_dropout|n_ctx"
-    r"|do_sample|(max|min)_length|temperature|top_[kp]|typical_p|num_beam.*|num_return_sequences"
+    r"|do_sample|(max|min)_(length|new_tokens)|temperature|top_[kp]|typical_p|num_beam.*|num_return_sequences"
     r"|.*_penalty|.*no_repeat_ngram_size|early_stopping|remove_invalid_values"
     r"|return_dict_in_generate|gradient_checkpointing|torchscript|use_bfloat16|tf_legacy_loss"
     r"|is_decoder|is_llama_config|pretraining_tp|chunk_size_feed_forward|reorder_and_upcast_attn"
-    r"|attn_implementation|transformers\.js_config|unsloth_fixed"
+    r"|attn_implementation|transformers\.js_config|unsloth_fixed|(begin_)?suppress_tokens"
 )
 _ONLY_OFF = ("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "pruned_heads")
 _REQUIRED = object()
@@ -51,6 +51,7 @@ class Architecture:
     norms_updates: bool = False  # norms follow each branch, and apply to queries and keys
     scaled: bool = True  # scores are divided by the root of `head_width`
     scaled_by_depth: bool = False
+    padding: int | None = None  # the token whose embedding has no gradient where it is looked up
     embedding_dropout: float = 0.0
     attention_dropout: float = 0.0
     update_dropout: float = 0.0
@@ -60,6 +61,7 @@ class _Options:
     """A config from which each option is removed as it is read."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
+        self.given = config
         self.left = {name: value for name, value in config.items() if value is not None}
 
     def take(self, name: str, kind: type, default: Any = _REQUIRED) -> Any:
@@ -83,18 +85,17 @@ def _rotary(options: _Options, head_width: int, share: float | None = None) -> R
 
     `share` is the default part of a head that turns, in a family that lets it vary.
     """
-    base = options.take("rope_theta", float, 10_000)
-    if share is not None:
-        base = options.take("rotary_emb_base", float, base)
-        share = options.take("partial_rotary_factor", float, share)
-        share = options.take("rotary_pct", float, share)
+    base = options.take("rope_theta" if share is None else "rotary_emb_base", float, 10_000)
     gathered = options.take("rope_parameters", dict, {})
     rope = _Options(options.take("rope_scaling", dict, {}) or gathered)
     base = rope.take("rope_theta", float, base)
-    if share is None:
-        for holder in (options, rope):
-            holder.only("partial_rotary_factor", 1)
-    width = int(head_width * rope.take("partial_rotary_factor", float, share or 1))
+    if share is not None:
+        share = rope.take("partial_rotary_factor", float, options.take("rotary_pct", float, share))
+    # Some versions write these again under names that others do not read, so they must agree.
+    options.only("rope_theta", base)
+    for holder in (options, rope):
+        holder.only("partial_rotary_factor", share or 1)
+    width = int(head_width * (share or 1))
     require(width % 2 == 0, f"its rotary part has the odd width {width}. {_USE_TORCH}")
     kind = rope.take("rope_type", str, rope.take("type", str, "default"))
     require(
@@ -160,11 +161,14 @@ def _gpt_neox(options: _Options) -> dict[str, Any]:
     }
 
 
-def _gated(options: _Options, epsilon: float) -> dict[str, Any]:
+def _gated(options: _Options, epsilon: float, padding: int | None = None) -> dict[str, Any]:
     sizes = _sizes(options, "silu")
     head_width = options.take("head_dim", int, sizes["head_width"])
     options.only("rope_interleaved", False)
+    padding = options.given.get("pad_token_id", padding)
+    require(isinstance(padding, int | None), f"pad_token_id is {padding!r}. Give one id, or null.")
     return sizes | {
+        "padding": padding,
         "key_heads": options.take("num_key_value_heads", int, sizes["heads"]),
         "head_width": head_width,
         "epsilon": options.take("rms_norm_eps", float, epsilon),
@@ -192,7 +196,7 @@ def _qwen2(options: _Options) -> dict[str, Any]:
 
 def _olmo2(options: _Options) -> dict[str, Any]:
     biased = ("qkv", "out") * options.take("attention_bias", bool, False)
-    return _gated(options, 1e-5) | {"biased": biased, "norms_updates": True}
+    return _gated(options, 1e-5, padding=1) | {"biased": biased, "norms_updates": True}
 
 
 FAMILIES: dict[str, Callable[[_Options], dict[str, Any]]] = {

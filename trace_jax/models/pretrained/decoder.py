@@ -96,6 +96,9 @@ def states_of(
     tables = params["embedding"]
     # JAX would read the nearest row for an id that is out of range. NaN cannot pass unnoticed.
     embedded = jnp.take(tables["tokens"], inputs.tokens.reshape(-1), axis=0, mode="fill")
+    if arch.padding is not None:
+        is_padding = inputs.tokens.reshape(-1, 1) == arch.padding % arch.vocabulary
+        embedded = jnp.where(is_padding, jax.lax.stop_gradient(embedded), embedded)
     if arch.rotary is None:
         embedded += jnp.take(tables["positions"], inputs.positions.reshape(-1), axis=0, mode="fill")
     require(len(embedded) == rows * length, "The model reads one token id for each position.")

@@ -205,7 +205,9 @@ def fresh_variables(arch: Architecture, key: jax.Array) -> Variables:
             return jax.numpy.full(shape, name.endswith("scale"), np.float32)
         shrunk = arch.family == "gpt2" and name.endswith(("out/kernel", "down/kernel"))
         deviation = arch.initial_deviation / (2 * arch.layers) ** (shrunk / 2)
-        return deviation * jax.random.normal(key, shape, np.float32)
+        drawn = deviation * jax.random.normal(key, shape, np.float32)
+        has_padding = name == "embedding/tokens" and arch.padding is not None
+        return drawn.at[arch.padding].set(0) if has_padding else drawn
 
     shapes = _shapes(arch)
     keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))

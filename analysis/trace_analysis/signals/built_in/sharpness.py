@@ -16,11 +16,14 @@ from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model
 from trace_jax.checkpoints.adam import BETA_1, BETA_2, EPSILON
+from trace_jax.estimators import vectors
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 from trace_jax.trees import Tree
+
+_UNSEEN = "these examples use weights that Adam never had a gradient for, which inflates it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,20 @@ def _with_highest(search: shared.Search, scale: Tree) -> tuple[Eigenpairs, jax.A
     # A loop, so that the search is compiled once. Its first shift is 0.
     start = jax.tree.map(jnp.zeros_like, jax.eval_shape(search, scale, 0.0))
     return jax.lax.while_loop(pending, again, (start, 0))[0]
+
+
+def _uses_unseen(
+    model: Model,
+    variables: Variables,
+    rows: shared.Rows,
+    settings: SharpnessSettings,
+    moments: Tree,
+) -> jax.Array:
+    """Such as the embedding of a token that training never met. Only epsilon scales it."""
+    gradient = shared.curvature_of(model, variables, settings, flat=False)(rows.batches).gradient
+    pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(moments), strict=True)
+    slopes = [jnp.max(jnp.abs(slope) * (moment == 0), initial=0) for slope, moment in pairs]
+    return jnp.stack(slopes).max() > 1e-6 * vectors.length(gradient)
 
 
 def _measure(
@@ -83,6 +100,9 @@ def _measure(
     )
     flags = shared.unconverged(top.converged) | {
         "all curvature is negative": value < 0,
+        "its residual is over 5% of it: lower tolerance": top.residuals[highest]
+        > 0.05 * abs(value),
+        _UNSEEN: known & _uses_unseen(model, variables, rows, settings, adam["second_moment"]),
         assumed: ~(adam["certain"] | settings.adam),
     }
     where: dict[str, Any] = {"split": "train", "flags": flags}
