@@ -55,7 +55,7 @@ class ProductCheck:
         return self._loss({**variables, "params": with_free_part(variables["params"], free)})
 
     @full_precision
-    def _compile(self, dtype: str) -> Any:
+    def _compile(self, dtype: str, with_gradient: bool) -> Any:
         """None for float64 where that would not leave room for other work."""
         loss, wide = self._at, dtype == "float64"
         if wide:
@@ -72,7 +72,8 @@ class ProductCheck:
             )
             free = vectors.plus(vectors.plus(free, step, direction), nudge, aside)
             gradient = jax.grad(lambda free: loss(free, variables))
-            return tuple(map(vectors.sketch, jax.jvp(gradient, (free,), (direction,))))
+            slope, product = map(vectors.sketch, jax.jvp(gradient, (free,), (direction,)))
+            return slope if with_gradient else (), product
 
         number = jax.ShapeDtypeStruct((), np.float32)
         placed = devices.placed_shapes(self._like, devices.home_of(self._like))
@@ -87,8 +88,15 @@ class ProductCheck:
             ) from error
         return None if wide and devices.needed_bytes(compiled) > devices.free_memory() else compiled
 
-    def _sketches(self, variables: Tree, dtype: str, step: float = 0, nudge: float = 0) -> Sketches:
-        program = self._program(dtype)
+    def _sketches(
+        self,
+        variables: Tree,
+        dtype: str,
+        step: float = 0,
+        nudge: float = 0,
+        with_gradient: bool = True,
+    ) -> Sketches:
+        program = self._program(dtype, with_gradient)
         with _types_for(dtype):
             placed = jax.device_put(variables, program.input_shardings[0][0])
             found = program(placed, np.float32(step), np.float32(nudge))
@@ -116,7 +124,7 @@ class ProductCheck:
         them, and just beside the weights, which may lie exactly on one.
         """
         gap, sound = self._differences(variables, "float32")
-        if not gap < AGREES and self._program("float64"):
+        if not gap < AGREES and self._program("float64", True):
             gap, sound = self._differences(variables, "float64", _NUDGE)
         require(
             gap < AGREES or not sound,
@@ -129,10 +137,11 @@ class ProductCheck:
         """The relative gap to the product in float64, or None if there is no memory for that."""
         if all(x.dtype != np.float32 for x in jax.tree.leaves(self._like["params"]) if x.size):
             return 0.0
-        if not self._program("float64"):
+        # Without the gradient, which would take two more copies of the parameters.
+        if not self._program("float64", False):
             return None
-        gradient, exact = self._sketches(variables, "float64")
-        return _gap(self._sketches(variables, "float32")[1], exact, gradient)
+        gradient, product = self._sketches(variables, "float32")
+        return _gap(product, self._sketches(variables, "float64", with_gradient=False)[1], gradient)
 
 
 def rounding_warning(gap: float) -> str:

@@ -28,6 +28,7 @@ _READ_POINTS = ("dimension", "information", "scales", "similarity")
 _PASSES = {"curvature": 900, "curvature_detail": 5000, "density": 2300, "sharpness": 250}
 _PASSES |= {"learning_coefficient": 100}
 _WITHOUT_BASIS = 1.5
+_TOKENS_OF_A_READ = 80  # going through the parameters takes as long as the arithmetic of so many
 _EFFICIENCY = 0.5  # of one large matrix product
 
 
@@ -66,4 +67,10 @@ def _operations_a_second() -> float:
 def rough_seconds(name: str, settings: Any, parameters: int, tokens: int) -> float:
     """For one checkpoint, from the arithmetic of the model alone."""
     passes = _PASSES.get(name, 1) * (_WITHOUT_BASIS if getattr(settings, "few_vectors", 0) else 1)
-    return 2 * parameters * tokens * passes / (_EFFICIENCY * _operations_a_second())
+    return (
+        2
+        * parameters
+        * (tokens + _TOKENS_OF_A_READ)
+        * passes
+        / (_EFFICIENCY * _operations_a_second())
+    )
