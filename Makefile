@@ -6,12 +6,19 @@ BIN := $(VENV)/bin
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
+
+# Compiling all of PyTorch and transformers to bytecode takes longer than the parts that are used.
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable ".[dev]"
+	touch $@ $(VENV)/runnable
+
+$(VENV)/runnable: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	touch $@
 
-run: install
+run: $(VENV)/runnable
 	$(BIN)/trace-jax run --preset=quick --out=runs/quick
 
 test: install
