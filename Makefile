@@ -26,7 +26,8 @@ test: install
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy --no-error-summary
 	$(BIN)/lint-imports > $(VENV)/imports.log || { cat $(VENV)/imports.log; false; }
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 bench: install
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"

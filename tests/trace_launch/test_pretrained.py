@@ -173,7 +173,7 @@ _SPREAD = """
 import json, os, sys
 import jax, numpy as np, trace_jax
 from helpers import task_of
-from trace_analysis.replay import memory, meter
+from trace_analysis.replay import meter
 from trace_analysis.selection import select
 from trace_analysis.signals.study import Study
 
@@ -190,8 +190,10 @@ def noting(tree, where):
     shares.extend(x.addressable_shards[0].data.size / x.size for x in jax.tree.leaves(placed))
     return placed
 
+one = meter.Meter(signal, study, variables, chunk=1)
+
 def measured():
-    one = meter.Meter(signal, study, variables, chunk=1)
+    one._programs.clear()  # the trace is kept, which saves time
     shares.clear()
     (result,) = one.results([variables])
     return one.planned_bytes, max(shares), {"/".join(row[:4]): row[4:] for row in result.rows}
@@ -206,7 +208,9 @@ assert not {"torch", "transformers"} & sys.modules.keys()
 
 def test_four_devices_with_a_quarter_of_the_parameters_each_equal_one(tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 512}
-    tiny("olmo2", **sizes).save_pretrained(tmp_path)
+    tiny("llama", **sizes, head_dim=32, attention_bias=False, mlp_bias=False).save_pretrained(
+        tmp_path
+    )
     simulated = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     environment = os.environ | simulated | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", _SPREAD, tmp_path]

@@ -151,8 +151,9 @@ def read_tree(path: Path) -> Tree:
             return _read_file(path)
         if _orbax_items(path) or not (inside := _weight_files(path)):
             return _read_orbax(path)
-        if all(re.fullmatch(_SHARD, file.name) for file in inside):
-            return _read_shards(inside)
+        shards = [file for file in inside if re.fullmatch(_SHARD, file.name)]
+        if shards == inside or (shards and is_model_folder(path)):
+            return _read_shards(shards)
         trees_by_file = {file.stem: _read_file(file) for file in inside}
         return trees_by_file if len(inside) > 1 else trees_by_file[inside[0].stem]
     except (MemoryError, NeedsTorch):

@@ -193,7 +193,9 @@ def _check_epochs(paths: Sequence[Path]) -> None:
 def find_steps(folder: Path, pattern: str = "") -> Steps:
     """With a `pattern`, the entries that it does not fit are left out without a word."""
     candidates = _candidates(folder)
-    if files.is_model_folder(folder) and not any(map(files.holds_weights, candidates)):
+    # One model may come with copies for other frameworks, or with DeepSpeed's own state.
+    numbered = [p for p in candidates if "#" in _shape(p) and not p.match("global_step*")]
+    if files.is_model_folder(folder) and not any(map(files.holds_weights, numbered)):
         named = re.fullmatch(r"checkpoint-(\d+)", folder.name)
         step = files.recorded_step(folder) or (int(named[1]) if named else step_called(folder.name))
         return Steps({step or 0: folder}, [])

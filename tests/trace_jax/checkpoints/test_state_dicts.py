@@ -92,6 +92,7 @@ def test_a_checkpoint_of_another_model_is_refused(changes, message, saved, tmp_p
 def test_one_models_folder_has_the_trainers_step(saved, tmp_path):
     saved[0].save_pretrained(tmp_path / "best")
     (tmp_path / "best" / "trainer_state.json").write_text(json.dumps({"global_step": 70}))
+    (tmp_path / "best" / "flax_model.msgpack").touch()
     assert trace_jax.open_checkpoints(tmp_path / "best").steps == [70]
 
 
