@@ -19,6 +19,9 @@ from trace_analysis.store import format_1
 from trace_analysis.store.metrics import Result
 from trace_jax import devices, trees
 from trace_jax.models.model import Variables
+from trace_jax.models.state_dict import is_built_in
+
+_TINY = 1000  # copies of its parameters fit in memory
 
 
 class Place(NamedTuple):
@@ -89,7 +92,9 @@ class Job:
 
     def check_fits(self) -> None:
         """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
-        if self.signal.jit and self.signal.name in BUILT_IN:
+        # Tracing every signal before any compiles would leave a core idle through a short run.
+        is_tiny = _TINY * trees.size_in_bytes(self._study.like) < devices.free_memory()
+        if self.signal.name in BUILT_IN and not (is_tiny and is_built_in(self._study.model)):
             meter = self._meter_for(example := self.example())
             if 2 * meter.rough_bytes(example) > devices.free_memory():
                 meter.program_for(example)
