@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+TESTS ?= not slow
 BIN := $(VENV)/bin
 
 .PHONY: install run test bench
@@ -27,7 +28,7 @@ test: install
 	$(BIN)/mypy --no-error-summary
 	$(BIN)/lint-imports > $(VENV)/imports.log || { cat $(VENV)/imports.log; false; }
 	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 \
-		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "$(TESTS)"
 
 bench: install
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"

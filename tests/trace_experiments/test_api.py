@@ -60,7 +60,15 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-4, equal_nan=False)
 
 
-@pytest.mark.parametrize("optimiser", OPTIMISERS.values(), ids=OPTIMISERS)
+@pytest.mark.parametrize(
+    "optimiser",
+    [
+        pytest.param(
+            x, id=name, marks=[pytest.mark.slow] * (name in ("muon", "schedule", "accumulation"))
+        )
+        for name, x in OPTIMISERS.items()
+    ],
+)
 def test_any_optimiser_matches_plain_optax_resumes_and_freezes(optimiser, tmp_path):
     model, task = dense_model(), dense_task()
     how = {"optimiser": optimiser, "batch_size": 20, "checkpoint_every": 4, "state_every": 0}

@@ -219,6 +219,7 @@ def test_a_fork_resumes_to_the_same_end(cli, run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_past_a_failure_skips_what_is_finished_and_compares(cli, tmp_path):
     (tmp_path / "no_ffn-seed1").mkdir()
     (tmp_path / "no_ffn-seed1" / "in the way").touch()
@@ -246,6 +247,7 @@ def test_a_sweep_goes_past_a_failure_skips_what_is_finished_and_compares(cli, tm
     assert stamp(tmp_path / "none-seed0") == before
 
 
+@pytest.mark.slow
 def test_generated_episodes_are_inspected_and_learned_in_stages(cli, tmp_path):
     assert cli("generate", "--preset=alchemy-withheld", f"--out={tmp_path}")[0] == 0
     facts = json.loads(cli("inspect", tmp_path / "val.json")[1])

@@ -182,7 +182,7 @@ variables, ids = model.init(None), np.random.default_rng(0).integers(64, size=(4
 study = Study(model, task_of(ids[:, :-1], ids[:, 1:]), model.state_dict.like)
 settings = {"k": 2, "few_vectors": 2, "trace_samples": 2, "max_iterations": 40}
 settings = {f"curvature.{name}": value for name, value in settings.items()}
-(signal,) = select(study.task, ["curvature"], settings).signals
+(signal,) = select(study.task, sys.argv[2:], settings).signals
 put, shares = jax.device_put, []
 
 def noting(tree, where):
@@ -206,14 +206,17 @@ assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 
-def test_four_devices_with_a_quarter_of_the_parameters_each_equal_one(tmp_path):
+@pytest.mark.parametrize(
+    "signal", ["performance", pytest.param("curvature", marks=pytest.mark.slow)]
+)
+def test_four_devices_with_a_quarter_of_the_parameters_each_equal_one(signal, tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 512}
     tiny("llama", **sizes, head_dim=32, attention_bias=False, mlp_bias=False).save_pretrained(
         tmp_path
     )
     simulated = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     environment = os.environ | simulated | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", _SPREAD, tmp_path]
+    command = [sys.executable, "-c", _SPREAD, tmp_path, signal]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     (whole_bytes, whole_share, whole), (bytes_each, share, spread) = json.loads(printed)
     assert (whole_share, share, bytes_each < 0.5 * whole_bytes) == (1, 0.25, True), (

@@ -73,6 +73,7 @@ def assert_same_outcome(folder, undisturbed):
         assert (folder / name).read_text() == (undisturbed / name).read_text()
 
 
+@pytest.mark.slow
 def test_kills_at_random_points_change_nothing(tmp_path, undisturbed):
     rng, total, killed = random.Random(0), work_done(undisturbed), 0
     for kill in range(KILLS):
