@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from trace_jax import trees
+from trace_jax import devices, trees
 from trace_jax.estimators import full_precision
 from trace_jax.models.dropout import mix
 from trace_jax.tracing.equations import is_jaxpr, opened
@@ -167,6 +167,7 @@ class Program:
 
     @functools.cached_property
     def sampled(self) -> Computation:
+        """Without samples if they would take half the memory. Only equal hashes then match."""
         like = trees.shapes(self.like)
 
         @jax.jit
@@ -175,9 +176,12 @@ class Program:
             parts = self.function(_made_up(like), data)
             return {name: _summary(trees.without_keys(part)) for name, part in parts.items()}
 
+        compiled = sample.lower(self.data).compile()
+        if 2 * devices.needed_bytes(compiled) > devices.free_memory():
+            return self.traced
         samples = {
             name: [x if math.isfinite(x) else None for x in numbers.tolist()]
-            for name, numbers in sample(self.data).items()
+            for name, numbers in compiled(self.data).items()
         }
         return dataclasses.replace(self.traced, samples=samples)
 

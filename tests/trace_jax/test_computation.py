@@ -50,3 +50,12 @@ def test_after_an_upgrade_the_samples_decide():
     old = dataclasses.replace(computation(lambda y: 2 * y), toolchain="older")
     assert changed_parts(old, computation(lambda y: y / 0.5)) == []
     assert changed_parts(old, computation(lambda y: 2.01 * y)) == ["gradient", "outputs"]
+
+
+def test_a_program_too_large_to_sample_is_known_by_its_hashes(monkeypatch):
+    def program():
+        return Program(lambda w, _: {"square": w @ w}, np.ones((512, 512), np.float32))
+
+    assert program().sampled.samples
+    monkeypatch.setenv("TRACE_JAX_MEMORY_GIB", str(1 / 1024))
+    assert program().sampled == program().traced
