@@ -53,6 +53,13 @@ def padded(rows: Sequence[Sequence[Any]], width: int, fill: float, dtype: type) 
     return array
 
 
+def label_ids(sentences: Sequence[Sentence], annotation: str, names: Sequence[str]) -> np.ndarray:
+    """[sentences, words + 1]. The last column is always -1, which is what a place of -1 picks."""
+    index: dict[str | None, int] = {label: i for i, label in enumerate(names)}
+    rows = [[index.get(label, -1) for label in s.labels.get(annotation, ())] for s in sentences]
+    return padded(rows, 1 + max(len(s.tokens) for s in sentences), -1, np.int32)
+
+
 def _pieces(sentence: Sentence, most: int) -> Iterable[Sentence]:
     if len(sentence.tokens) <= most:
         return [sentence]
@@ -78,10 +85,7 @@ def _split(
     target = np.arange(1, width)
     annotations, target_annotations = {}, {}
     for name, names in labels.items():
-        index: dict[str | None, int] = {label: i for i, label in enumerate(names)}
-        rows = [[index.get(label, -1) for label in s.labels.get(name, ())] for s in sentences]
-        # The last column is always -1, which is what a place of -1 picks.
-        by_word = padded(rows, width, -1, np.int32)
+        by_word = label_ids(sentences, name, names)
         annotations[name] = np.take_along_axis(by_word, read, 1)
         target_annotations[name] = np.take_along_axis(by_word, written, 1)
     logprobs = [[*(s.logprobs or ()), s.end_logprob] for s in sentences if with_floor]

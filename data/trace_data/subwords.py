@@ -10,7 +10,7 @@ import numpy as np
 
 from trace_data.corpus import SPLITS, Sentence
 from trace_data.errors import DataError, require
-from trace_data.language import padded, probed_labels, with_splits
+from trace_data.language import label_ids, padded, probed_labels, with_splits
 from trace_data.task import MAX_SEQUENCE, Split, Task
 from trace_data.token_ids import WINDOW, in_windows, next_token_split
 
@@ -110,10 +110,7 @@ def _labelled(
     ids, ended, begun = (padded([r[i] for _, r in pieces], width, -1, np.int32) for i in range(3))
     read, written = {}, {}
     for name, names in labels.items():
-        index: dict[str | None, int] = {label: i for i, label in enumerate(names)}
-        rows = [[index.get(label, -1) for label in s.labels.get(name, ())] for s, _ in pieces]
-        # The last column is always -1, which is what a word of -1 picks.
-        by_word = padded(rows, 1 + max(len(s.tokens) for s, _ in pieces), -1, np.int32)
+        by_word = label_ids([sentence for sentence, _ in pieces], name, names)
         read[name] = np.take_along_axis(by_word, ended, 1)
         written[name] = np.take_along_axis(by_word, begun, 1)[:, 1:]
     return next_token_split(ids, read, written)

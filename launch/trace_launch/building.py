@@ -86,6 +86,10 @@ def build_episodes(data: DataConfig) -> tuple[Episodes, Episodes]:
     return read_episodes(paths[0]), read_episodes(paths[1])
 
 
+def _corpus_name(data: DataConfig) -> str:
+    return ", ".join(Path(file).name for file in listed(data.corpus))
+
+
 def reads_words(config: Config) -> bool:
     """Whether text gets a vocabulary of its own, and not a tokenizer's or ready-made ids."""
     ids = config.data.corpus and holds_ids(corpus_files(config.data.corpus))
@@ -98,7 +102,7 @@ def _token_task(config: Config) -> Task:
         data.corpus,
         "This model needs text to be measured on. Give --corpus=FILE, or your own --task.",
     )
-    name = ", ".join(Path(file).name for file in listed(data.corpus))
+    name = _corpus_name(data)
     if holds_ids(files := corpus_files(data.corpus)):
         usual = pretrained.default_window(config.run)
         return ids_task(files, window=data.window, usual=usual, seed=data.data_seed, name=name)
@@ -125,7 +129,7 @@ def build_task(config: Config) -> Task:
             max_words=data.max_words,
             max_vocabulary=data.max_vocabulary,
             seed=data.data_seed,
-            name=", ".join(Path(file).name for file in listed(data.corpus)) or "ABSynth",
+            name=_corpus_name(data) or "ABSynth",
         )
     task = import_function(data.task)()
     require(

@@ -56,7 +56,7 @@ class ProductCheck:
 
     @full_precision
     def _compile(self, dtype: str, with_gradient: bool) -> Any:
-        """None for float64 where that would not leave room for other work."""
+        """None for float64 where that would not fit in the free memory."""
         loss, wide = self._at, dtype == "float64"
         if wide:
             loss = computed_in(

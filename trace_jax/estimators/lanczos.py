@@ -216,6 +216,10 @@ def _search(
     )
 
 
+def basis_rows(k: int, basis_size: int | None) -> int:
+    return max(basis_size or 2 * k + 8, k + 3)
+
+
 @full_precision
 def lanczos(
     matvec: Matvec,
@@ -237,7 +241,7 @@ def lanczos(
     dimension, dtype = like.size, like.dtype
     require(1 <= k <= dimension, f"k is {k}; give 1 to {dimension}, the number of parameters.")
     require(max_iterations >= 1, f"max_iterations is {max_iterations}; it must be at least 1.")
-    size = min(dimension, max(basis_size or 2 * k + 8, k + 3))
+    size = min(dimension, basis_rows(k, basis_size))
 
     def unfinished(found: _Found) -> jax.Array:
         return found.unchecked if check_repeats and k < dimension else found.searches == 0

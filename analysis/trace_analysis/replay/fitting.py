@@ -15,6 +15,7 @@ from trace_analysis.signals.sizing import rough_seconds
 from trace_analysis.signals.study import Study
 from trace_analysis.store.keys import keyed_settings
 from trace_jax import devices, trees
+from trace_jax.estimators.lanczos import basis_rows
 from trace_jax.models.state_dict import PyTorchModel
 
 _SPARE_COPIES = 12  # of the parameters, beside the basis: the gradient, products and their errors
@@ -22,7 +23,7 @@ _SPARE_COPIES = 12  # of the parameters, beside the basis: the gradient, product
 
 def _basis_bytes(signal: Signal, study: Study) -> int:
     """A restart holds the basis twice."""
-    size = max(signal.settings.basis_size or 2 * signal.settings.k + 8, signal.settings.k + 3)
+    size = basis_rows(signal.settings.k, signal.settings.basis_size)
     return (2 * size + _SPARE_COPIES) * trees.size_in_bytes(study.like["params"])
 
 
