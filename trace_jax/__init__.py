@@ -11,6 +11,7 @@ from trace_jax.models.adapters import from_function, from_linen, from_nnx
 from trace_jax.models.model import Model
 from trace_jax.models.pretrained.model import from_pretrained
 from trace_jax.models.torch_adapter import from_torch
+from trace_jax.tracing.sites import site
 
 __all__ = [
     "Batch",
@@ -27,6 +28,7 @@ __all__ = [
     "hvp",
     "mutual_information",
     "open_checkpoints",
+    "site",
     "top_eigenvalues",
     "two_nn",
 ]

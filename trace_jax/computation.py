@@ -26,6 +26,7 @@ from jax.extend import core
 from trace_jax import devices, trees
 from trace_jax.estimators import full_precision
 from trace_jax.models.dropout import mix
+from trace_jax.tracing import sites
 from trace_jax.tracing.equations import is_jaxpr, opened
 from trace_jax.trees import Tree
 
@@ -105,6 +106,8 @@ class _Hasher:
             name, operands = equation.primitive.name, [read(var) for var in equation.invars]
             if name == "jit":
                 results = self.results(equation.params["jaxpr"], operands)
+            elif sites.kind_of(equation):  # a mark, which computes nothing
+                results = operands
             else:
                 self.operations[name] += 1
                 options = [(k, self.option(v)) for k, v in sorted(equation.params.items())]

@@ -101,7 +101,7 @@ def analyse(
         checkpoints: a folder of them, or a `trace_jax.Trajectory`.
         out: the run folder.
         signals: built-in names, `module:function` strings, functions or `Signal`s. By default
-            performance, curvature, dimension and probes, and events if the task has any.
+            performance, curvature, dimension, probes and weights, and events if the task has any.
         settings: of the signals, such as `{"curvature.k": 5}`.
         stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`. By default
             those that the folder was last given.

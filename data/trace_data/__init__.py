@@ -9,8 +9,9 @@ from trace_data.corpus import Sentence
 from trace_data.corpus_readers import read_corpus
 from trace_data.errors import DataError
 from trace_data.language import language_task
+from trace_data.split import Split
 from trace_data.subwords import subword_task
-from trace_data.task import Event, Split, Task, nested_events
+from trace_data.task import Event, Task, nested_events
 
 __all__ = [
     "FRAMES",

@@ -29,6 +29,8 @@ class Sentence:
             generated corpus, and do not reach the task.
         text: The sentence as it was written, with its own spaces, for `subword_task`. Left empty,
             it is the words with a space between each two.
+        heads: For each word, the index of its syntactic head among `tokens`, or None for the root
+            or an unknown one. The `heads` signal measures the attention paid to it.
 
     Example:
         >>> from trace_data import Sentence
@@ -45,6 +47,7 @@ class Sentence:
     end_logprob: float | None = None  # of the sentence ending here
     details: Mapping[str, str] = dataclasses.field(default_factory=dict)
     text: str = dataclasses.field(default="", compare=False)
+    heads: Sequence[int | None] = dataclasses.field(default=(), compare=False)
 
 
 def assign_splits(sentences: Sequence[Sentence], seed: int) -> list[Sentence]:

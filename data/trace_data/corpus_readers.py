@@ -114,7 +114,8 @@ def read_corpus(
     - `json` is a list of such objects, or a corpus in a format that ABSynth's authors publish.
       `parquet` is a table of them, and needs the `parquet` extra.
     - `csv`, `tsv` or `table` has a header, a `text` or `sentence` column, and perhaps `split`.
-    - `conllu` gives the labels `upos` and `deprel`. Multiword ranges and empty nodes are not words.
+    - `conllu` gives the labels `upos` and `deprel`, and `heads`. Multiword ranges and empty nodes
+      are not words.
     - `columns` has a word and its labels on each line, and a blank line after each sentence.
 
     Args:

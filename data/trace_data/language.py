@@ -10,10 +10,12 @@ import numpy as np
 
 from trace_data.corpus import SPLIT_NAMES, SPLITS, Sentence, assign_splits, label_counts
 from trace_data.errors import require
-from trace_data.task import MAX_SEQUENCE, Split, Task
+from trace_data.split import MAX_SEQUENCE, Link, Split
+from trace_data.task import Task
 
 OBJECTIVES = ("next_token", "frame")
 PAD, UNKNOWN, START, END, SEPARATOR = range(5)
+_SPECIAL_NAMES = ("[pad]", "[unknown]", "[start]", "[end]", "[frame]")
 MAX_WORDS = MAX_SEQUENCE // 4  # a frame can triple a sentence
 MAX_LABELS = 256
 # Even a small sample of real text repeats its commonest words.
@@ -60,14 +62,38 @@ def label_ids(sentences: Sequence[Sentence], annotation: str, names: Sequence[st
     return padded(rows, 1 + max(len(s.tokens) for s in sentences), -1, np.int32)
 
 
+def syntactic_links(
+    sentences: Sequence[Sentence], asking: np.ndarray, within: np.ndarray
+) -> dict[str, Link]:
+    """From the word [N, T] that each position asks for, and the one that it is part of, or -1."""
+    for sentence in sentences:
+        require(
+            len(sentence.heads) in (0, len(sentence.tokens))
+            and all(head is None or 0 <= head < len(sentence.tokens) for head in sentence.heads),
+            f"The heads of {' '.join(sentence.tokens)[:60]!r} must be one for each word: an index "
+            "from 0, or None for the root.",
+        )
+    rows = [[-1 if head is None else head for head in sentence.heads] for sentence in sentences]
+    heads = padded(rows, 1 + max(len(s.tokens) for s in sentences), -1, np.int32)
+    if heads.max() < 0:
+        return {}
+    return {
+        "syntactic_head": (np.take_along_axis(heads, asking, 1), within),
+        "dependents": (asking, np.take_along_axis(heads, within, 1)),
+    }
+
+
+def _piece(sentence: Sentence, start: int, most: int) -> Sentence:
+    part, inside = slice(start, start + most), range(start, start + most)
+    heads = [None if h is None or h not in inside else h - start for h in sentence.heads[part]]
+    labels = {name: values[part] for name, values in sentence.labels.items()}
+    return Sentence(sentence.tokens[part], labels, sentence.split, heads=heads)
+
+
 def _pieces(sentence: Sentence, most: int) -> Iterable[Sentence]:
     if len(sentence.tokens) <= most:
         return [sentence]
-    parts = [slice(start, start + most) for start in range(0, len(sentence.tokens), most)]
-    return [
-        Sentence(sentence.tokens[p], {k: v[p] for k, v in sentence.labels.items()}, sentence.split)
-        for p in parts
-    ]
+    return [_piece(sentence, start, most) for start in range(0, len(sentence.tokens), most)]
 
 
 def _split(
@@ -88,6 +114,9 @@ def _split(
         by_word = label_ids(sentences, name, names)
         annotations[name] = np.take_along_axis(by_word, read, 1)
         target_annotations[name] = np.take_along_axis(by_word, written, 1)
+    links = syntactic_links(sentences, read, read)
+    if first.max() > 1:  # a frame, whose fillers are copied from the sentence
+        links["filler"] = written, read
     logprobs = [[*(s.logprobs or ()), s.end_logprob] for s in sentences if with_floor]
     return Split(
         np.where(target < lengths[:, None], ids[:, :-1], PAD),
@@ -97,6 +126,7 @@ def _split(
         target_annotations=target_annotations,
         lengths=lengths - 1,
         logprobs=padded(logprobs, width - 1, 0, np.float32) if with_floor else None,
+        links=links if sentences[0].split == "val" else {},
     )
 
 
@@ -244,4 +274,12 @@ def language_task(
     }
     size += len(role_ids)
     name = f"{name}, {objective}"
-    return Task(splits, name=name, labels=labels, vocabulary=size, classes=size, notes=notes)
+    return Task(
+        splits,
+        name=name,
+        labels=labels,
+        vocabulary=size,
+        classes=size,
+        notes=notes,
+        token_names=[*_SPECIAL_NAMES, *common, *map(str, role_ids)],
+    )

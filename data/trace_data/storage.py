@@ -1,11 +1,13 @@
 """A task as one `.npz` file: plain arrays and a JSON header, with nothing pickled."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import json
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,9 +15,11 @@ import numpy as np
 
 from trace_data.errors import DataError
 from trace_data.inputs import arrays_of
-from trace_data.task import Event, Split, Task
+from trace_data.split import Split
+from trace_data.task import Event, Task
 
 _GROUPS = ("annotations", "target_annotations", "candidates")
+_NAMES = ("token_names", "class_names")
 _ARRAYS = ("inputs", "targets", "weights", "branches", "logprobs")
 # The task's hash covers these, in this order, and any later field that is not at its default.
 _EVENT_FIELDS = ("name", "inside", "given", "stage", "by", "figure")
@@ -62,14 +66,37 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
     return header, arrays
 
 
-def task_digest(task: Task) -> str:
-    """A hash of all that can affect a result, so not of the name or the notes."""
-    header, arrays = _contents(task)
-    hasher = hashlib.sha256(json.dumps(header | {"name": "", "notes": []}).encode())
+def _hash(header: Any, arrays: list[np.ndarray]) -> str:
+    hasher = hashlib.sha256(json.dumps(header).encode())
     for array in arrays:
         hasher.update(f"{array.dtype}{array.shape}".encode())
-        hasher.update(array.data)
+        hasher.update(np.ascontiguousarray(array).data)
     return hasher.hexdigest()[:32]
+
+
+def task_digest(task: Task) -> str:
+    """A hash of all that can affect training, so not of the name, the notes or the extras."""
+    header, arrays = _contents(task)
+    return _hash(header | {"name": "", "notes": []}, arrays)
+
+
+def links_digest(split: Split) -> str:
+    return _hash(list(split.links), [part for pair in split.links.values() for part in pair])
+
+
+def _extras(task: Task) -> dict[str, Any]:
+    """What only explains a run, and may be added to its folder later: names of ids, and links."""
+    extras = {field: list(map(str, getattr(task, field))) for field in _NAMES}
+    links = {name: [links_digest(s), *s.links] for name, s in task.splits.items() if s.links}
+    return {name: found for name, found in (extras | {"links": links}).items() if found}
+
+
+def has_new_extras(task: Task, path: Path) -> bool:
+    """Whether the file, which holds this task, lacks any of its extras."""
+    if not (extras := _extras(task)):
+        return False
+    with _reading(path) as (header, _):
+        return any(header.get("extras", {}).get(name) != new for name, new in extras.items())
 
 
 def _bytes(arrays: Any) -> list[bytes]:
@@ -98,6 +125,9 @@ def task_differences(old: Task, new: Task) -> list[str]:
 
 def save_task(task: Task, file: BinaryIO) -> None:
     header, arrays = _contents(task)
+    if extras := _extras(task):
+        header["extras"] = extras
+    arrays += [part for s in task.splits.values() for pair in s.links.values() for part in pair]
     np.savez_compressed(file, *arrays, header=np.frombuffer(json.dumps(header).encode(), np.uint8))
 
 
@@ -111,16 +141,27 @@ def _restored(entry: Any, file: Any) -> Any:
     return named(*parts) if named else tuple(parts)
 
 
-def load_task(path: Path) -> Task:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
     try:
         with np.load(path, allow_pickle=False) as file:
-            header = json.loads(file["header"].tobytes())
-            for name, split in header["splits"].items():
-                fields = {f: _restored(split.get(f), file) for f in (*_ARRAYS, "mask")}
-                fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in _GROUPS}
-                header["splits"][name] = Split(**fields, exchangeable=split["exchangeable"])
+            yield json.loads(file["header"].tobytes()), file
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(
             f"{path} cannot be read ({error}). Delete it and repeat the command that made the run."
         ) from error
-    return Task(**header | {"events": tuple(Event(**event) for event in header["events"])})
+
+
+def load_task(path: Path) -> Task:
+    with _reading(path) as (header, file):
+        extras = header.pop("extras", {})
+        links = {split: names for split, (_, *names) in extras.pop("links", {}).items()}
+        # The links' arrays come last, in order.
+        count, linking = len(file) - 1, 2 * sum(map(len, links.values()))
+        last = (file[f"arr_{number}"] for number in range(count - linking, count))
+        for name, split in header["splits"].items():
+            fields = {f: _restored(split.get(f), file) for f in (*_ARRAYS, "mask")}
+            fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in _GROUPS}
+            fields["links"] = {link: (next(last), next(last)) for link in links.get(name, ())}
+            header["splits"][name] = Split(**fields, exchangeable=split["exchangeable"])
+    return Task(**header | extras | {"events": tuple(Event(**e) for e in header["events"])})

@@ -1,5 +1,6 @@
 """Text as the tokens of a Hugging Face tokenizer: documents in windows, or labelled sentences."""
 
+import dataclasses
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,9 @@ import numpy as np
 
 from trace_data.corpus import SPLITS, Sentence
 from trace_data.errors import DataError, require
-from trace_data.language import label_ids, padded, probed_labels, with_splits
-from trace_data.task import MAX_SEQUENCE, Split, Task
+from trace_data.language import label_ids, padded, probed_labels, syntactic_links, with_splits
+from trace_data.split import MAX_SEQUENCE, Split
+from trace_data.task import Task
 from trace_data.token_ids import WINDOW, in_windows, next_token_split
 
 _SPECIAL_FILES = ("tokenizer_config.json", "special_tokens_map.json")
@@ -76,7 +78,7 @@ def _word_spans(sentence: Sentence) -> tuple[str, np.ndarray]:
 
 
 def _aligned(sentence: Sentence, tokenizer: _Tokenizer) -> np.ndarray:
-    """[3, tokens]: each id, the word that it ends, and the word that it begins; or -1.
+    """[4, tokens]: each id, and the word that it ends, that it begins and that it is in; or -1.
 
     A token that covers parts of two words belongs to neither.
     """
@@ -84,14 +86,14 @@ def _aligned(sentence: Sentence, tokenizer: _Tokenizer) -> np.ndarray:
     encoded = tokenizer.inner.encode(text)
     starts, ends = np.array(encoded.offsets).reshape(-1, 2).T
     covers = (starts < words[:, 1:]) & (ends > words[:, :1])  # [words, tokens]
-    rows = np.full((3, len(encoded.ids)), -1)
+    rows = np.full((4, len(encoded.ids)), -1)
     rows[0] = encoded.ids
     for word, tokens in enumerate(map(np.flatnonzero, covers)):
-        for row, place in ((1, tokens[-1:]), (2, tokens[:1])):
+        for row, place in ((1, tokens[-1:]), (2, tokens[:1]), (3, tokens)):
             rows[row, place[covers[:, place].sum(0) == 1]] = word
     # With no start token of its own, a sentence follows the end of a document, as in training.
     opening = [] if encoded.special_tokens_mask[:1] == [1] else tokenizer.end
-    return np.hstack([np.array([[token, -1, -1] for token in opening], int).reshape(-1, 3).T, rows])
+    return np.hstack([np.array([[id_, -1, -1, -1] for id_ in opening], int).reshape(-1, 4).T, rows])
 
 
 def _labelled(
@@ -107,13 +109,19 @@ def _labelled(
         for start in range(0, rows.shape[1], window)
     ]
     width = max(rows.shape[1] for _, rows in pieces)
-    ids, ended, begun = (padded([r[i] for _, r in pieces], width, -1, np.int32) for i in range(3))
+    ids, ended, begun, within = (
+        padded([r[i] for _, r in pieces], width, -1, np.int32) for i in range(4)
+    )
     read, written = {}, {}
     for name, names in labels.items():
         by_word = label_ids([sentence for sentence, _ in pieces], name, names)
         read[name] = np.take_along_axis(by_word, ended, 1)
         written[name] = np.take_along_axis(by_word, begun, 1)[:, 1:]
-    return next_token_split(ids, read, written)
+    split = next_token_split(ids, read, written)
+    if sentences[0].split != "val":
+        return split
+    links = syntactic_links([sentence for sentence, _ in pieces], ended, within)
+    return dataclasses.replace(split, links=links)
 
 
 def subword_task(
@@ -173,4 +181,6 @@ def subword_task(
     if unknown := np.isin(val.targets[val.weights > 0], loaded.unknown).mean():
         notes.append(f"The tokenizer reads {unknown:.1%} of the validation tokens as unknown.")
     notes.append(_NOT_ITS_SPLITS)
-    return Task(splits, name=f"{name}, next_token", labels=labels, notes=notes)
+    ids = [[token] for token in range(1 + max(loaded.inner.get_vocab().values()))]
+    texts = loaded.inner.decode_batch(ids, skip_special_tokens=False)
+    return Task(splits, name=f"{name}, next_token", labels=labels, notes=notes, token_names=texts)

@@ -9,7 +9,8 @@ import numpy as np
 from trace_data.corpus import SPLITS, Sentence, assign_splits
 from trace_data.corpus_readers import Files, files_with_splits
 from trace_data.errors import DataError, require
-from trace_data.task import IGNORED, MAX_SEQUENCE, Split, Task
+from trace_data.split import IGNORED, MAX_SEQUENCE, Split
+from trace_data.task import Task
 
 WINDOW = 128
 Labels = Mapping[str, np.ndarray]

@@ -23,6 +23,7 @@ from trace_data.absynth.frames import read_frames
 from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.corpus import SPLIT_NAMES
 from trace_data.corpus_readers import Files
+from trace_data.induction import induction_task
 from trace_data.task import at_last_position
 from trace_data.token_ids import holds_ids, ids_task
 from trace_jax import Model
@@ -32,11 +33,12 @@ from trace_jax.training.optimiser import OptimiserConfig, clipped, learning_rate
 from trace_launch import pretrained
 from trace_launch.config import Config, DataConfig, listed
 
+_TASKS = ("absynth", "induction", *KINDS)
 _RATE_FLAGS = ("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_learning_rate")
 
 
 def source_of(data: DataConfig) -> str:
-    """`own`, `alchemy` or `language`."""
+    """`own`, `alchemy`, `induction` or `language`."""
     given = [
         flag
         for flag, on in (
@@ -49,8 +51,10 @@ def source_of(data: DataConfig) -> str:
     require(len(given) < 2, f"Give only one of {' and '.join(given)}.")
     if ":" in data.task:
         return "own"
-    if data.task not in ("absynth", *KINDS):
-        raise unknown("task", data.task, ("absynth", *KINDS))
+    if data.task not in _TASKS:
+        raise unknown("task", data.task, _TASKS)
+    if data.task == "induction" and not given:
+        return "induction"
     return "alchemy" if data.episodes or (data.task in KINDS and not data.corpus) else "language"
 
 
@@ -113,6 +117,8 @@ def _token_task(config: Config) -> Task:
 
 def build_task(config: Config) -> Task:
     data = config.data
+    if source_of(data) == "induction":
+        return induction_task(data.sentences, data.data_seed)
     if source_of(data) != "own" and not reads_words(config):
         return _token_task(config)
     require(

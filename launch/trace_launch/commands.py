@@ -157,8 +157,8 @@ def generate(flags: Flags) -> int:
     changes = {"data_seed": flags.get("seed", 0), **_request(flags).changes}
     out, data = _out(flags), make_config(preset(flags.get("preset", "quick")).config, changes).data
     require(
-        building.source_of(data) != "own",
-        "generate writes ABSynth or Alchemy data, not your own task.",
+        building.source_of(data) in ("alchemy", "language"),
+        "generate writes ABSynth or Alchemy data, not induction sequences or your own task.",
     )
     if building.source_of(data) == "alchemy":
         splits = zip(("train", "val"), building.build_episodes(data), strict=True)

@@ -31,7 +31,8 @@ ABLATIONS: dict[str, dict[str, int]] = {
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
     task: str = setting(
-        "absynth", "absynth, withheld, composition, decomposition, or your module:function."
+        "absynth",
+        "absynth, induction, withheld, composition, decomposition, or your module:function.",
     )
     data_seed: int = setting(0, "Seed of the generated data and of the splits.", least=0)
     corpus: str = setting(
@@ -57,7 +58,9 @@ class DataConfig(Settings):
         least=0,
     )
     objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
-    sentences: int = setting(25_000, "ABSynth sentences to generate.", least=10, below=10**7)
+    sentences: int = setting(
+        25_000, "ABSynth sentences, or induction sequences, to generate.", least=10, below=10**7
+    )
     lexicon: str = setting("full", "ABSynth's 9,000 words, or 600.", choices=LEXICONS)
     frames: str = setting("", "A JSON file of ABSynth frames to add.")
     max_words: int = setting(

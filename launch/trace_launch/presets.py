@@ -16,8 +16,16 @@ class Preset(NamedTuple):
     on_accelerator: Mapping[str, Any] = {}  # further settings, which a CPU has no time for
 
 
-_TRACE_SIGNALS = ("performance", "curvature", "dimension", "probes", "paper_probes", "information")
-_ALCHEMY_SIGNALS = ("events", "performance", "curvature", "dimension", "probes")
+_TRACE_SIGNALS = (
+    "performance",
+    "curvature",
+    "dimension",
+    "probes",
+    "paper_probes",
+    "information",
+    "weights",
+)
+_ALCHEMY_SIGNALS = ("events", "performance", "curvature", "dimension", "probes", "weights")
 _ALCHEMY = {
     "time_unit": "epoch",
     "measure_every": 1,
@@ -83,6 +91,24 @@ PRESETS = {
         },
         _TRACE_SIGNALS,
         {"paper_probes.fit_tokens": 2048, "curvature.tolerance": 0.01},
+    ),
+    "induction": Preset(
+        "Two layers form an induction circuit, in minutes on a CPU.",
+        {
+            "task": "induction",
+            "layers": 2,
+            "heads": 4,
+            "ffn": 64,
+            "dropout": 0.0,
+            "batch_size": 32,
+            "learning_rate": 3e-3,
+            "warmup_steps": 20,
+            "steps": 800,
+            "checkpoint_every": 10,
+            "state_every": 1,
+        },
+        ("performance", "heads", "tokens", "weights"),
+        {"performance.examples": 256},
     ),
     **{f"trace-{size}": _trace(size) for size in SIZES},
     "alchemy-quick": Preset(

@@ -18,7 +18,7 @@ from trace_jax.errors import require, unknown
 from trace_jax.trees import Tree
 
 KINDS = ("component", "layer")  # those that every model has
-_DECLARABLE = (*KINDS, "head")
+DECLARABLE = (*KINDS, "block", "head")
 Groups = Mapping[str, Mapping[str, Sequence[str]]]  # kind, then group, to patterns of leaves
 Shape = tuple[int, ...]
 
@@ -70,8 +70,8 @@ def check_declaration(groups: Groups) -> None:
     example = "{'layer': {'embedding': ['wte', 'wpe'], 'block_0': ['h/0']}}"
     require(isinstance(groups, Mapping), f"Give groups as a dict, such as {example}.")
     for kind, members in groups.items():
-        if kind not in _DECLARABLE:
-            raise unknown("kind of group", kind, _DECLARABLE)
+        if kind not in DECLARABLE:
+            raise unknown("kind of group", kind, DECLARABLE)
         require(
             isinstance(members, Mapping)
             and all(isinstance(patterns, list | tuple) for patterns in members.values()),
@@ -85,7 +85,7 @@ def _parted(name: str) -> tuple[str, tuple[int, ...]]:
     return (found[1], tuple(map(int, found[2].split(",")))) if found else (name, ())
 
 
-def _leaves_under(path: str, leaves: Iterable[str]) -> list[str]:
+def leaves_under(path: str, leaves: Iterable[str]) -> list[str]:
     return [
         leaf
         for leaf in leaves
@@ -99,7 +99,7 @@ def piece_shapes(groups: Groups, params: Tree, kinds: Sequence[str] = KINDS) -> 
     patterns = (p for kind in kinds for group in groups.get(kind, {}).values() for p in group)
     shapes: dict[str, Shape] = dict.fromkeys(leaves, ())
     for path, depth in {(path, len(index)) for path, index in map(_parted, patterns) if index}:
-        for leaf in _leaves_under(path, leaves):
+        for leaf in leaves_under(path, leaves):
             require(
                 depth <= np.ndim(leaves[leaf]) and leaves[leaf].dtype.kind in "fV",
                 f"A group indexes {depth} axes of {leaf}, which is no array of floats with so "
@@ -122,7 +122,7 @@ def _declared_owners(
     for group, patterns in members.items():
         for pattern in patterns:
             path, index = _parted(pattern)
-            leaves = _leaves_under(path, shapes)
+            leaves = leaves_under(path, shapes)
             if not (matched := [p for x in leaves for p in pieces_of(x, shapes[x], index)]):
                 paths = dict.fromkeys(p for leaf in shapes for p in (*_enclosing(leaf), leaf))
                 raise unknown(f"parameter path (in the {kind} {group!r})", pattern, paths)
@@ -157,11 +157,9 @@ def _coarse_layer(leaf: str) -> str:
 
 
 def leaves_of_layer(groups: Groups, params: Tree, layer: str) -> set[str]:
-    """Its pieces. Released scripts and stored forks may name a layer as the first release did."""
+    """Its pieces, if any. Scripts and stored forks may name a layer as the first release did."""
     owners = owners_of(groups, "layer", params)
     leaves = {leaf for leaf, owner in owners.items() if owner == layer}
     if not leaves and "layer" not in groups:
         leaves = {leaf for leaf in owners if _coarse_layer(leaf) == layer}
-    if not leaves:
-        raise unknown("layer", layer, layer_names(groups, params))
     return leaves

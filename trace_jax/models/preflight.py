@@ -12,10 +12,10 @@ from trace_jax import devices, trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import TraceError, first_line, require
 from trace_jax.estimators import full_precision
-from trace_jax.models.groups import owners_of
 from trace_jax.models.measuring import for_measuring, resized
 from trace_jax.models.model import Model, Variables, cross_entropy, is_packed
 from trace_jax.models.outputs import described, logits_in, required_logits
+from trace_jax.models.parts import parts_of
 from trace_jax.parameters import is_free
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
@@ -176,7 +176,7 @@ def preflight(
         "The parameters hold no floating-point array. Give the weights as floats.",
     )
     for kind in model.groups:
-        owners_of(model.groups, kind, variables["params"])
+        parts_of(model.groups, kind, variables["params"])
     _check_shapes(model, variables, batch, classes)
     caveats: list[str] = []
     if not is_packed(model):

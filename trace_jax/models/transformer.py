@@ -21,6 +21,7 @@ from trace_jax.models.groups import Groups
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
 from trace_jax.models.tiled_head import TILE_LOGITS, head_loss
 from trace_jax.settings import Settings, identifying, setting
+from trace_jax.tracing import sites
 
 # Stored results are keyed by these, in this order. Never change the list: see `identifying`.
 _IDENTITY_FIELDS = (
@@ -111,8 +112,9 @@ class Attention(nn.Module):
         )
         scores = jnp.einsum("rhqk,rhlk->rhql", q, k).astype(x_ND.dtype) * (width // heads) ** -0.5
         shares = jax.nn.softmax(jnp.where(sees_RLL[:, None], scores, -1e30), axis=-1)
-        shares = dropout(shares, self.config.dropout, key, site).astype(v.dtype)
-        mixed = jnp.einsum("rhql,rhlk->rhqk", shares, v).swapaxes(1, 2).reshape(-1, width)
+        shares = dropout(sites.site(shares, "attention"), self.config.dropout, key, site)
+        mixed = jnp.einsum("rhql,rhlk->rhqk", shares.astype(v.dtype), v).swapaxes(1, 2)
+        mixed = sites.site(mixed, "heads").reshape(-1, width)
         out = nn.Dense(width, kernel_init=_uniform(width**-0.5), dtype=self.dtype, name="out")
         return out(mixed[keep])
 
@@ -149,6 +151,7 @@ class Block(nn.Module):
         x_ND = add_and_norm(x_ND[keep], update, "attention_norm", site + 1)
         if config.ffn:
             update = FeedForward(config, self.dtype, name="feed_forward")(x_ND, key, site + 2)
+            update = sites.site(update, "feed_forward")
             x_ND = add_and_norm(x_ND, update, "feed_forward_norm", site + 3)
         return x_ND
 
@@ -188,6 +191,18 @@ class Trunk(nn.Module):
         return (x_ND if readout_only else x_ND[inputs.readout]), hidden
 
 
+def _head(config: TransformerConfig, layer: int, head: int) -> list[str]:
+    """Its columns among the queries, the keys and the values, and its rows of the projection."""
+    size, path = config.width // config.heads, f"layer_{layer}/attention"
+    starts = (head * size + part * config.width for part in range(3))
+    spans = [f"{start}:{start + size}" for start in starts]
+    return [
+        *(f"{path}/qkv/kernel@:,{span}" for span in spans),
+        *(f"{path}/qkv/bias@{span}" for span in spans),
+        f"{path}/out/kernel@{spans[0]}",
+    ]
+
+
 def _groups(config: TransformerConfig) -> Groups:
     layers = ["embedding", *(f"layer_{layer}" for layer in range(config.layers)), "head"]
     components = {
@@ -198,7 +213,13 @@ def _groups(config: TransformerConfig) -> Groups:
     }
     if config.ffn:
         components["feed_forward"] = ["layer_*/feed_forward"]
-    return {"layer": {name: [name] for name in layers}, "component": components}
+    depths, kinds = range(config.layers), ["attention", *["feed_forward"] * bool(config.ffn)]
+    return {
+        "layer": {name: [name] for name in layers},
+        "component": components,
+        "block": {f"{kind}_{d}": [f"layer_{d}/{kind}"] for d in depths for kind in kinds},
+        "head": {f"L{d}H{h}": _head(config, d, h) for d in depths for h in range(config.heads)},
+    }
 
 
 def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Model:

@@ -60,8 +60,13 @@ def run(program: Any, arguments: Values, step: Step) -> list[Any]:
     return [read(var) for var in jaxpr.outvars]
 
 
-def rescan(equation: Any, operands: Values, body: Body) -> tuple[Values, Any]:
-    """A `scan` equation with another body. What that keeps is stacked over the turns."""
+def rescan(
+    equation: Any, operands: Values, body: Callable[..., tuple[Values, Any]], *stacks: Any
+) -> tuple[Values, Any]:
+    """A `scan` equation with another body, which also gets its turn's slice of each of `stacks`.
+
+    What the body keeps is stacked over the turns.
+    """
 
     # JAX's versions record the roles differently, but only a scanned value has one more axis.
     def unscanned(outer: Values, inner: Values) -> int:
@@ -74,12 +79,13 @@ def rescan(equation: Any, operands: Values, body: Body) -> tuple[Values, Any]:
     )
     constants, start = operands[: whole - carried], operands[whole - carried : whole]
 
-    def turn(carry: Values, sliced: Values) -> Any:
-        results, kept = body([*constants, *carry, *sliced])
+    def turn(carry: Values, sliced: tuple[Values, Values]) -> Any:
+        results, kept = body([*constants, *carry, *sliced[0]], *sliced[1])
         return list(results[:carried]), (results[carried:], kept)
 
     options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-    end, (stacked, kept) = jax.lax.scan(turn, list(start), list(operands[whole:]), **options)
+    scanned = list(operands[whole:]), stacks
+    end, (stacked, kept) = jax.lax.scan(turn, list(start), scanned, **options)
     return [*end, *stacked], kept
 
 

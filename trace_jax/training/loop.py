@@ -38,7 +38,7 @@ class Diverged(TraceError):
 
 
 class Lane(NamedTuple):
-    """Where one training starts, the seed of its batches and dropout, and its frozen layers."""
+    """Where one training starts, the seed of its batches and dropout, and its frozen parts."""
 
     state: TrainState
     seed: int
@@ -65,7 +65,8 @@ class Trainer:
     """A model, its data and its compiled steps, which every seed and fork shares.
 
     One lane spreads each batch over the devices of all hosts. Several lanes run as one `vmap`ped
-    program and are themselves dealt out over the devices.
+    program and are themselves dealt out over the devices. Only with `by_entry` can a lane freeze
+    anything but layers. That is another program, which may round differently.
     """
 
     def __init__(
@@ -76,8 +77,9 @@ class Trainer:
         batch_size: int,
         *,
         share_support: bool = False,
+        by_entry: bool = False,
     ) -> None:
-        self.model, self.updater = model, updater
+        self.model, self.updater, self.by_entry = model, updater, by_entry
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         self.batch_size = min(batch_size, len(self.layout))
         self.steps_per_epoch = sampling.steps_per_epoch(self.layout, self.batch_size)
@@ -191,9 +193,8 @@ class Trainer:
         state = together([lane.state for lane in lanes])
         seeds = together([np.uint32(lane.seed) for lane in lanes])
         variables = lanes[0].state.variables
-        trainable = together(
-            [trainable_mask(self.model, variables["params"], lane.frozen) for lane in lanes]
-        )
+        mask_of = functools.partial(trainable_mask, self.model, variables["params"])
+        trainable = together([mask_of(lane.frozen, self.by_entry) for lane in lanes])
         # Padding rows have no weight in the loss, but they would enter batch statistics.
         unpadded = set(variables) != {"params"}
         # Some optimisers start from an infinity, such as the best loss so far.

@@ -1,6 +1,6 @@
 """One update by any optax transformation, with some leaves frozen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from trace_jax import trees
 from trace_jax.errors import TraceError, first_line, require
 from trace_jax.models.groups import leaves_of_layer, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables
+from trace_jax.models.parts import entries_of, part_named
 from trace_jax.parameters import free_part, with_free_part
 from trace_jax.trees import Tree
 
@@ -39,10 +40,20 @@ def without_frozen(trainable: Tree, gradients: Tree) -> Tree:
     return where_trainable(trainable, gradients, jax.tree.map(jnp.zeros_like, gradients))
 
 
-def trainable_mask(model: Model, params: Tree, frozen: Sequence[str]) -> Tree:
-    """A boolean for each piece. It is an argument of the compiled step, so forks share one."""
-    fixed = {piece for layer in frozen for piece in leaves_of_layer(model.groups, params, layer)}
-    leaves, flags = trees.named_leaves(params), {}
+def are_layers(model: Model, params: Tree, names: Iterable[str]) -> bool:
+    return all(leaves_of_layer(model.groups, params, name) for name in names)
+
+
+def trainable_mask(model: Model, params: Tree, frozen: Sequence[str], by_entry: bool) -> Tree:
+    """A boolean for each piece of a layer, or `by_entry` for each parameter, as a head needs.
+
+    It is an argument of the compiled step, so forks share one.
+    """
+    slices = [piece for name in frozen for piece in part_named(model.groups, params, name)]
+    if by_entry:
+        return jax.tree.map(np.logical_not, entries_of(slices, params))
+    assert are_layers(model, params, frozen)
+    leaves, flags, fixed = trees.named_leaves(params), {}, {piece.name for piece in slices}
     for leaf, shape in piece_shapes(model.groups, params).items():
         moving = np.array([piece not in fixed for piece in pieces_of(leaf, shape)])
         flags[leaf] = moving.reshape(shape and shape + (1,) * (leaves[leaf].ndim - len(shape)))

@@ -61,6 +61,11 @@ class Checkpoints:
     def is_sound(self, step: int) -> bool:
         return self.unchanged(step) or self.load(step) is not None
 
+    def sound_before(self, step: int) -> list[int]:
+        """Of the steps that have been looked at."""
+        index = self.journal.index
+        return [s for s in self.steps if s < step and s in index.weights and s not in index.damaged]
+
     def anchors(self, signal: Signal) -> list[int]:
         """The other checkpoints that a signal reads: its choice among those that can be read."""
         sound = self.steps

@@ -100,7 +100,7 @@ def announce(job: Job, study: Study, checkpoints: Checkpoints) -> None:
         return
     signal, meter = job.signal, job.meter
     tokens = meter.tokens() // (2 if signal.name in SECOND_ORDER else 1)  # its folds repeat them
-    seconds = rough_seconds(signal.name, signal.settings, trees.count(study.like), tokens)
+    seconds = rough_seconds(signal.name, signal.settings, study, tokens)
     facts = [f"{tokens:,} tokens"]
     if few := getattr(signal.settings, "few_vectors", 0):
         facts.append(f"no basis (few_vectors={few})")

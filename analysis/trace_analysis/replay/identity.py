@@ -20,27 +20,28 @@ from trace_analysis.store import keys
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Result
 from trace_analysis.store.schemas import Declaration, ModelRecord
-from trace_jax import Batch, Trajectory, trees
+from trace_jax import Batch, TraceError, Trajectory, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.checkpoints.trajectory import load_sound
 from trace_jax.computation import Program, changed_parts, declared
 from trace_jax.models.groups import KINDS, Groups, owners_of
 from trace_jax.models.model import Variables
 from trace_jax.parameters import free_part, of_free_part
+from trace_jax.tracing.sites import sites_in, visiting
 
 PROBE_EXAMPLES = 4
 _ROUNDING, _SPOT_CHECKS = 1e-4, 3
 MeterFor = Callable[[Variables], Meter]  # given a checkpoint, for its shapes
 
 
-def _agree(stored: Result, fresh: Result, *, built_in: bool) -> bool:
+def _agree(stored: Result, fresh: Result, *, may_gain: bool) -> bool:
     def numbers(result: Result) -> dict[Any, Any]:
         arrays = {(a.metric, a.split, a.layer): a.value for a in result.arrays}
         return {row.key(""): row.value for row in result.rows} | arrays
 
     old, new = numbers(stored), numbers(fresh)
-    # A built-in signal may have gained metrics since format 1.
-    return (old.keys() <= new.keys() if built_in else old.keys() == new.keys()) and all(
+    # A signal that format 1 had may have gained metrics since.
+    return (old.keys() <= new.keys() if may_gain else old.keys() == new.keys()) and all(
         np.shape(old[name]) == np.shape(new[name])
         and np.allclose(old[name], new[name], rtol=_ROUNDING, atol=0, equal_nan=True)
         for name in old
@@ -66,7 +67,7 @@ def _reproduces(
             adam = adam_at(signal, trajectory, step, variables)
             snapshot = snapshot_for(signal, variables, step, adam)
             (fresh,) = meter_for(snapshot).results([snapshot])
-            verdict = _agree(record.result(), fresh, built_in=signal.name in registry.BUILT_IN)
+            verdict = _agree(record.result(), fresh, may_gain=signal.name in keys.ALWAYS_KEYED)
             if not verdict:
                 break
     return verdict
@@ -101,6 +102,25 @@ def _grouping(groups: Groups, study: Study) -> str:
     return fingerprint([owners_of(groups, kind, study.like["params"]) for kind in KINDS])
 
 
+def _exposed_parts(study: Study, batch: Batch) -> list[str]:
+    """A hash of what its sites mark and one of its blocks and heads, if it has any."""
+
+    def forward(variables: Variables, inputs: Any) -> Any:
+        return study.model.apply(variables, inputs, None)
+
+    def marked(variables: Variables, inputs: Any) -> dict[str, Any]:
+        run = functools.partial(forward, variables, inputs)
+        return {"sites": visiting(run, lambda kind, x, _: (x, x), [None] * len(sites))[1]}
+
+    try:
+        sites = sites_in(forward, study.like, batch.inputs)
+    except TraceError:  # `heads` says why they cannot be reached, and no other signal reads them
+        sites = []
+    parts = {kind: found for kind, found in study.model.groups.items() if kind not in KINDS}
+    hashes = sites and Program(marked, study.like, batch.inputs).traced.hashes
+    return [fingerprint([sites, hashes, parts])] * bool(sites or parts)
+
+
 def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> ModelRecord:
     """The folder's record of this model, or a new one."""
     model, grouping = study.model, _grouping(study.model.groups, study)
@@ -108,7 +128,7 @@ def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> Mo
         regrouped = f" {grouping}" * (grouping != _grouping({}, study))
         return ModelRecord(model.identity + regrouped, declared(model.identity))
     program = _measuring_program(study)
-    exposes = [*program.traced.hashes, grouping]
+    exposes = [*program.traced.hashes, grouping, *_exposed_parts(study, program.data)]
     alike = [known for known in reversed(journal.index.models.values()) if known.exposes == exposes]
     for known in alike:
         if known.computation.hashes == program.traced.hashes:

@@ -11,9 +11,10 @@ import numpy as np
 
 from trace_analysis.replay import identity
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
+from trace_analysis.replay.earlier import Past
 from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
 from trace_analysis.signals.registry import BUILT_IN
-from trace_analysis.signals.signal import Signal, Unavailable
+from trace_analysis.signals.signal import Comparing, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store import format_1
 from trace_analysis.store.metrics import Result
@@ -30,6 +31,7 @@ class Place(NamedTuple):
     step: int
     weights: str
     adam: str | None
+    compared: str | None
 
 
 class Job:
@@ -44,7 +46,8 @@ class Job:
         self._trajectory, self._results = checkpoints.trajectory, self._journal.results(signal.name)
         self.waiting: dict[Place, Variables] = {}
         self.meter: Meter | None = None
-        self._declared = False
+        self._declared, self._checkpoints = False, checkpoints
+        self._past = Past(self._journal, study.like) if isinstance(signal, Comparing) else None
         self.anchors = anchors = checkpoints.anchors(signal)
         loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in anchors}
         self._study = dataclasses.replace(study, anchors=loaders)
@@ -94,7 +97,8 @@ class Job:
         """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
         # Tracing every signal before any compiles would leave a core idle through a short run.
         is_tiny = _TINY * trees.size_in_bytes(self._study.like) < devices.free_memory()
-        if self.signal.name in BUILT_IN and not (is_tiny and is_built_in(self._study.model)):
+        is_compiled = self.signal.name in BUILT_IN and self.signal.jit
+        if is_compiled and not (is_tiny and is_built_in(self._study.model)):
             meter = self._meter_for(example := self.example())
             if 2 * meter.rough_bytes(example) > devices.free_memory():
                 meter.program_for(example)
@@ -103,6 +107,8 @@ class Job:
         record = self._results.find(self._declaration.key, step, self._journal.index.weights[step])
         if record is None:
             return True
+        if self._past:
+            return self._past.outdates(record, self._checkpoints.sound_before(step))
         outdated = format_1.has_faulty_errors(self.signal.name, record)
         if not self.signal.needs_adam or (record.adam is None and not outdated):
             return outdated
@@ -118,12 +124,18 @@ class Job:
         adam = adam_at(self.signal, self._trajectory, step, variables)
         snapshot = snapshot_for(self.signal, variables, step, adam)
         chunk, weights = self._meter_for(snapshot).chunk, self._journal.index.weights[step]
-        self.waiting[Place(step, weights, adam_digest(self.signal, adam))] = snapshot
+        compared = None
+        if self._past:
+            at_hand = self._checkpoints.sound_before(step)
+            earlier, compared = self._past.of(step, variables, at_hand, self._checkpoints.load)
+            snapshot = {**snapshot, "earlier": earlier}
+        self.waiting[Place(step, weights, adam_digest(self.signal, adam), compared)] = snapshot
         return len(self.waiting) == chunk
 
     def store(self, place: Place, result: Result) -> None:
         writer, key = self._journal.writer, self._declaration.key
-        self._results.add(writer, key, place.step, place.weights, result, adam=place.adam)
+        step, weights, adam, compared = place
+        self._results.add(writer, key, step, weights, result, adam=adam, compared=compared)
         self._declare()
 
     def finish(self) -> None:

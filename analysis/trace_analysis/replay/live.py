@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from trace_analysis.replay import identity
+from trace_analysis.replay.earlier import Past
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.meter import Meter, adam_digest, adam_for, snapshot_for
-from trace_analysis.signals.signal import Signal, Unavailable
+from trace_analysis.signals.signal import Comparing, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Key, Measured
@@ -33,7 +34,7 @@ class LiveSignals:
                 f"The signal {signal.name!r} reads other checkpoints, so it cannot be measured "
                 "during training. Replay it afterwards.",
             )
-        self._study = study
+        self.study = study
         self._zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
         self.meters = {s.name: Meter(s, study, self._zeros, chunk=1) for s in signals}
 
@@ -48,7 +49,7 @@ class LiveSignals:
 
     def declarations(self, journal: Journal, at_hand: Trajectory) -> dict[str, Declaration]:
         """Notes the model. `at_hand` has the weights on which old results can be checked."""
-        journal.note_model(identity.identify_model(journal, self._study, at_hand))
+        journal.note_model(identity.identify_model(journal, self.study, at_hand))
         return {
             name: identity.declaration_for(journal, meter.signal, lambda _, m=meter: m, at_hand, {})  # type: ignore[misc]
             for name, meter in self.meters.items()
@@ -68,6 +69,8 @@ class LiveLog:
         self._journal, self._follower = journal, follower
         self._meters, self._declarations = signals.meters, declarations
         self._declared: set[str] = set()
+        self._past = Past(journal, signals.study.like)
+        self._seen: dict[int, str] = {}  # the weights at each step that was measured here
 
     def measure(
         self, step: int, variables: Variables, optimiser_state: Any, *, reuse: bool = False
@@ -82,12 +85,27 @@ class LiveLog:
                 journal.note_skip(name, str(reason))
                 continue
             results, key = journal.results(name), self._declarations[name].key
+            snapshot, compared = snapshot_for(meter.signal, variables, step, adam), None
+            if isinstance(meter.signal, Comparing):
+                known = journal.index.weights
+                at_hand = [s for s, digest in self._seen.items() if known.get(s) == digest]
+                earlier, compared = self._past.of(step, variables, at_hand)
+                snapshot, self._seen[step] = {**snapshot, "earlier": earlier}, weights
             if reuse and (record := results.find(key, step, weights)):
                 rows = record.rows()
             else:
-                (result,) = meter.results([snapshot_for(meter.signal, variables, step, adam)])
+                (result,) = meter.results([snapshot])
                 state, rows = adam_digest(meter.signal, adam), result.rows
-                results.add(journal.writer, key, step, weights, result, adam=state, live=True)
+                results.add(
+                    journal.writer,
+                    key,
+                    step,
+                    weights,
+                    result,
+                    adam=state,
+                    compared=compared,
+                    live=True,
+                )
             if name not in self._declared:
                 journal.declare(self._declarations[name])
                 self._declared.add(name)

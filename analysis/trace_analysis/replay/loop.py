@@ -98,7 +98,7 @@ def _measure(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
 
     def compile_early(job: Job) -> None:
         """Otherwise a worker would wait for another's compilation, while more remain to be done."""
-        if job not in compiling and job.signal.name in BUILT_IN:
+        if job not in compiling and job.signal.name in BUILT_IN and job.signal.jit:
             compiling.add(job)
             example = next(iter(job.waiting.values()))
             running[pool.submit(compiled, job.meter, example)] = job, []  # type: ignore[arg-type]

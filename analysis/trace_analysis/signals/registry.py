@@ -22,7 +22,7 @@ SignalSpec = str | Signal | Callable[..., Any]
 BUILT_IN = tuple(
     module.name for module in pkgutil.iter_modules(built_in.__path__) if module.name[0] != "_"
 )
-DEFAULT = ("performance", "curvature", "dimension", "probes")
+DEFAULT = ("performance", "curvature", "dimension", "probes", "weights")
 SECOND_ORDER = ("curvature", "curvature_detail", "density", "sharpness")  # use Hessian products
 _MEASURE_ARGUMENTS = 5
 

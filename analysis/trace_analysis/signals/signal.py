@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -158,3 +158,15 @@ class Signal:
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
         )
+
+
+class Earlier(NamedTuple):
+    """The parameters that a checkpoint is compared with, where they are at hand."""
+
+    start: Any = None
+    previous: Any = None
+    gaps: tuple[int, ...] = ()  # the steps since the previous checkpoint, and before that one
+
+
+class Comparing(Signal):
+    """A signal in NumPy that is given an `Earlier`, as `variables["earlier"]`."""

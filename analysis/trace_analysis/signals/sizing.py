@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals import registry
+from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
 from trace_jax.estimators import full_precision
@@ -41,8 +42,11 @@ def scaled_settings(model: Model, task: Task) -> dict[str, Any]:
     share = speed / trees.count(model.state_dict.like["params"])
     length = np.count_nonzero(train.branches >= 0) / len(train)
     tokens = {
-        ("performance", *_READ_POINTS): max(_FORWARD_BUDGET * share, _FEWEST_FORWARD_TOKENS),
+        ("performance", "tokens", *_READ_POINTS): max(
+            _FORWARD_BUDGET * share, _FEWEST_FORWARD_TOKENS
+        ),
         registry.SECOND_ORDER: np.clip(_CURVATURE_BUDGET * share, *_CURVATURE_TOKENS),
+        ("heads",): 10 * _FORWARD_BUDGET * share / max(1, len(model.groups.get("head", ()))),
     }
     # A window of text is no sentence, and there may be too few of them to be the points.
     settings: dict[str, Any] = {f"{name}.points": "token" for name in _READ_POINTS}
@@ -50,6 +54,9 @@ def scaled_settings(model: Model, task: Task) -> dict[str, Any]:
         examples = max(_FEWEST_EXAMPLES, math.ceil(count / length))
         for name in names:
             settings[f"{name}.examples"] = min(examples, registry.default_settings(name).examples)
+    settings["heads.repeats"] = min(
+        settings["heads.examples"], registry.default_settings("heads").repeats
+    )
     return settings
 
 
@@ -64,12 +71,14 @@ def _operations_a_second() -> float:
     return 2 * size**3 / (time.perf_counter() - start)
 
 
-def rough_seconds(name: str, settings: Any, parameters: int, tokens: int) -> float:
+def rough_seconds(name: str, settings: Any, study: Study, tokens: int) -> float:
     """For one checkpoint, from the arithmetic of the model alone."""
     passes = _PASSES.get(name, 1) * (_WITHOUT_BASIS if getattr(settings, "few_vectors", 0) else 1)
+    if name == "heads" and settings.ablate:
+        passes += sum(len(study.model.groups.get(kind, ())) for kind in ("head", "block"))
     return (
         2
-        * parameters
+        * trees.count(study.like)
         * (tokens + _TOKENS_OF_A_READ)
         * passes
         / (_EFFICIENCY * _operations_a_second())

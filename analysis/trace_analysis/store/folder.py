@@ -12,7 +12,7 @@ import filelock
 from trace_analysis.store.files import atomic_write, read_json, write_json
 from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progress, parse
 from trace_data import Task
-from trace_data.storage import load_task, save_task, task_differences, task_digest
+from trace_data.storage import has_new_extras, load_task, save_task, task_differences, task_digest
 from trace_jax.errors import TraceError, require
 from trace_jax.paths import local_path
 
@@ -131,7 +131,7 @@ class RunFolder:
 
     def keep_task(self, task: Task) -> None:
         self.check_task(task)
-        if not self.has_task:
+        if not self.has_task or has_new_extras(task, self._data):
             with atomic_write(self._data, "wb") as file:
                 save_task(task, file)  # type: ignore[arg-type]
 

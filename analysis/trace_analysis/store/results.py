@@ -34,6 +34,7 @@ class Record(NamedTuple):
     order: int
     log: Path
     offset: int
+    compared: str | None = None  # names the earlier weights, for a signal that reads them
 
     def rows(self) -> list[Row]:
         rows = logs.read_at(self.log, self.offset)["rows"]
@@ -67,7 +68,9 @@ class Record(NamedTuple):
 
 def _record(entry: dict[str, Any], log: Path, offset: int) -> Record:
     identity = entry["key"], entry["step"], entry["weights"], entry.get("adam")
-    return Record(*identity, entry["live"], entry.get("order", 0), log, offset)
+    return Record(
+        *identity, entry["live"], entry.get("order", 0), log, offset, entry.get("compared")
+    )
 
 
 class SignalResults:
@@ -114,6 +117,7 @@ class SignalResults:
         result: Result,
         *,
         adam: str | None = None,
+        compared: str | None = None,
         live: bool = False,
     ) -> None:
         if replaced := self.find(key, step, weights):
@@ -125,6 +129,8 @@ class SignalResults:
         entry = {"step": step, "key": key, "weights": weights, "live": live, "rows": rows}
         if adam is not None:
             entry["adam"] = adam
+        if compared is not None:
+            entry["compared"] = compared
         if result.parts:
             entry["parts"] = list(result.parts.items())
         if result.arrays:

@@ -1,12 +1,24 @@
 """Episodes as a task. An example is one support, the trunk, with each query as a branch."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 
-from trace_data.alchemy.chemistry import AXES, CORNERS, POTIONS, STONE_SHAPE, STONES, reward_level
+from trace_data.alchemy.chemistry import (
+    AXES,
+    CORNERS,
+    FEATURES,
+    POTIONS,
+    STONE_SHAPE,
+    STONES,
+    reward_level,
+)
 from trace_data.alchemy.episodes import MAX_HOPS, Episodes
 from trace_data.alchemy.events import EVENTS, candidate_sets
 from trace_data.errors import require
-from trace_data.task import Split, Task
+from trace_data.split import Link, Split
+from trace_data.task import Task
 
 ENCODINGS = ("features", "stones", "transitions")
 SUPPORT_ORDERS = ("fixed", "reshuffled")
@@ -74,6 +86,23 @@ def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
     )
 
 
+def _links(episodes: Episodes, split: Split) -> dict[str, Link]:
+    """From each token of a query to every token of the transitions that hold one stone."""
+    trunk = np.count_nonzero(split.branches[0] == 0)
+    rest = split.branches.shape[1] - trunk
+    ends = np.repeat(episodes.support[..., [0, -1]], trunk // episodes.support.shape[1], axis=1)
+    offers = np.pad(ends, ((0, 0), (0, rest), (0, 0)), constant_values=-1)
+    queries = np.repeat(episodes.queries, rest // episodes.queries.shape[1], axis=1)
+    wants = np.pad(queries, ((0, 0), (trunk, 0), (0, 0)), constant_values=-1)
+    return {"query_stone": (wants[..., 0], offers), "answer_stone": (wants[..., -1], offers)}
+
+
+def _token_names() -> list[str]:
+    features = list(itertools.chain(*FEATURES.values()))
+    ends = [f"→{feature}" for feature in features]
+    return ["", "→", ";", *POTIONS, *features, *ends, *POTIONS * (MAX_HOPS - 1)]
+
+
 def alchemy_task(
     train: Episodes, val: Episodes, *, encoding: str = "features", support_order: str = "fixed"
 ) -> Task:
@@ -122,10 +151,11 @@ def alchemy_task(
         "/".join(POTIONS[2 * axis + (corner >> axis & 1)].lower() for axis in range(AXES))
         for corner in range(CORNERS)
     ]
+    held_out = _split(val, encoding, False)
     return Task(
         {
             "train": _split(train, encoding, support_order == "reshuffled"),
-            "val": _split(val, encoding, False),
+            "val": dataclasses.replace(held_out, links=_links(val, held_out)),
         },
         name=f"Alchemy {train.kind}" + (f", {max(train.hops)} hops" if max(train.hops) > 1 else ""),
         labels={"answer_corner": corners, "reward": _REWARDS},
@@ -137,4 +167,6 @@ def alchemy_task(
         ),
         classes=STONES,
         notes=[leak] if shared else [],
+        token_names=_token_names(),
+        class_names=["/".join(stone) for stone in itertools.product(*FEATURES.values())],
     )

@@ -10,7 +10,7 @@ from trace_data.absynth import published
 from trace_data.corpus import SPLIT_NAMES, Sentence
 from trace_data.errors import DataError, require
 from trace_data.files import Document
-from trace_data.task import IGNORED
+from trace_data.split import IGNORED
 
 TEXT_NAMES = ("tokens", "words", "sentence", "text")
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -76,7 +76,9 @@ def read_conllu(document: Document, text_column: str) -> Iterator[Sentence]:
         if words:
             labels = {name: as_labels([word[name] for word in words], "_") for name in labelled}
             written = "".join(line.partition("# text = ")[2] for _, line in block if line[0] == "#")
-            yield Sentence([word[form] for word in words], labels, text=written)
+            indices = {str(index + 1): index for index in range(len(words))}
+            heads = [indices.get(word["head"]) for word in words if "head" in word]
+            yield Sentence([word[form] for word in words], labels, text=written, heads=heads)
 
 
 def _is_comment(line: str) -> bool:

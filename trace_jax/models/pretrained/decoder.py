@@ -16,6 +16,7 @@ from trace_jax.models.dropout import dropout
 from trace_jax.models.pretrained.architecture import Architecture
 from trace_jax.models.pretrained.layers import ACTIVATIONS, normed, read_from, rotated, written_back
 from trace_jax.models.transformer import visibility
+from trace_jax.tracing.sites import site
 from trace_jax.trees import Tree
 
 # If a backward pass would keep more numbers than this, it computes each layer again instead.
@@ -50,8 +51,10 @@ def _attention(
     queries /= depth + 1 if arch.scaled_by_depth else 1
     scores = jnp.einsum("rigqk,rjgk->rgqij", queries, _centred(by_head("key"), sees_RLL))
     shares = jax.nn.softmax(jnp.where(sees_RLL[:, None, None], scores, -1e30))
+    shares = site(shares.reshape(rows, -1, length, length), "attention").reshape(shares.shape)
     shares = dropout(shares, arch.attention_dropout, key)
     mixed = jnp.einsum("rgqij,rjgk->rigqk", shares, by_head("value"))
+    mixed = site(mixed.reshape(rows, length, -1, arch.head_width), "heads")
     return written_back(mixed.reshape(rows * length, -1), weights["out"])
 
 
@@ -66,12 +69,13 @@ def _feed_forward(arch: Architecture, weights: Tree, x_ND: jax.Array) -> jax.Arr
 def _block(
     arch: Architecture, weights: Tree, x_ND: jax.Array, inputs: Packed, depth: jax.Array, key: Any
 ) -> jax.Array:
-    def update(name: str, branch: Any, x: jax.Array, site: int) -> jax.Array:
+    def update(name: str, branch: Any, x: jax.Array, place: int) -> jax.Array:
         def norm(y: jax.Array) -> jax.Array:
             return normed(y, weights[f"{name}_norm"], arch.epsilon)
 
         change = norm(branch(x)) if arch.norms_updates else branch(norm(x))
-        return dropout(change, arch.update_dropout, key, site)
+        change = site(change, name) if name == "feed_forward" else change
+        return dropout(change, arch.update_dropout, key, place)
 
     def attend(x: jax.Array) -> jax.Array:
         return _attention(arch, weights["attention"], x, inputs, depth, key)

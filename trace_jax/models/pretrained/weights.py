@@ -220,6 +220,7 @@ def groups_of(arch: Architecture) -> Groups:
     own = ("query", "key", "value") if arch.key_heads == arch.heads else ("query",)
     of_head = [*(f"layers/attention/{name}" for name in own), "layers/attention/out/kernel"]
     projections = [f"layers/attention/{name}" for name in ("query", "key", "value", "out")]
+    blocks = {"attention": projections, "feed_forward": ["layers/feed_forward"]}
     return {
         "layer": {
             "embedding": ["embedding"],
@@ -228,10 +229,14 @@ def groups_of(arch: Architecture) -> Groups:
         },
         "component": {
             "embedding": ["embedding"],
-            "attention": projections,
-            "feed_forward": ["layers/feed_forward"],
+            **blocks,
             "norm": ["*_norm"],
             "head": head,
+        },
+        "block": {
+            f"{kind}_{depth}": [f"{path}@{depth}" for path in paths]
+            for depth in depths
+            for kind, paths in blocks.items()
         },
         "head": {
             f"L{depth}H{index}": [f"{path}@{depth},{index}" for path in of_head]

@@ -1,0 +1,116 @@
+"""The size of each part's weights, how far they have moved, and their stable rank."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.signal import Comparing, Earlier, Reading, Signal
+from trace_analysis.signals.study import Study
+from trace_data import Task
+from trace_jax import Model, trees
+from trace_jax.estimators.weights import as_matrix, largest_singular_value, squared_distance
+from trace_jax.models.model import Variables
+from trace_jax.models.parts import Part, parts_of
+from trace_jax.parameters import is_free
+from trace_jax.settings import Settings, setting
+
+_KINDS = ("layer", "component", "head")
+_UNDEFINED = {
+    "norm": "the weights are not finite",
+    "distance": "the first checkpoint is gone, or there is no memory to keep it",
+    "movement": "there is no earlier checkpoint at hand, or no memory to keep it",
+    "stable_rank": "this part has no matrix, or only zeros",
+}
+_NEW_GAP = "the gap between checkpoints changes here, which changes this value"
+_VECTORS = ("bias", "scale")  # these may have several axes, one for the heads
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightSettings(Settings):
+    stable_rank: bool = setting(True, "Also find each matrix's largest singular value.")
+
+
+def _prepare(study: Study, settings: WeightSettings) -> tuple[None, Any]:
+    params, leaves = study.like["params"], trees.named_leaves(study.like["params"])
+    kinds = {
+        kind: {
+            name: free
+            for name, part in parts_of(study.model.groups, kind, params).items()
+            if (free := [piece for piece in part if is_free(leaves[piece.leaf])])
+        }
+        for kind in _KINDS
+    }
+    return None, functools.partial(_readings, kinds, settings)
+
+
+def _readings(
+    kinds: Mapping[str, Mapping[str, Part]], settings: WeightSettings, params: Any, earlier: Earlier
+) -> Iterator[Reading]:
+    pieces = {p.name: p for parts in kinds.values() for part in parts.values() for p in part}
+    now, start, previous = map(trees.named_leaves, (params, earlier.start, earlier.previous))
+
+    @functools.cache
+    def squares(name: str) -> np.ndarray:
+        """A piece's norm, distance and movement; and a matrix's norm and top singular value."""
+        _, leaf, selection = pieces[name]
+        array = np.asarray(now[leaf])[selection]
+        moves = [
+            squared_distance(array, np.asarray(then[leaf])[selection]) if then else math.nan
+            for then in (start, previous)
+        ]
+        size, is_matrix = squared_distance(array), np.squeeze(array).ndim > 1 and array.size
+        if not (settings.stable_rank and is_matrix) or leaf.endswith(_VECTORS):
+            return np.array([size, *moves, 0, 0])
+        return np.array([size, *moves, size, largest_singular_value(as_matrix(array)) ** 2])
+
+    def of(sums: np.ndarray, name: str, labels: tuple[str, ...]) -> Iterator[Reading]:
+        values = dict(zip(("norm", "distance", "movement"), np.sqrt(sums[:3]), strict=True))
+        if settings.stable_rank:
+            values["stable_rank"] = sums[3] / np.where(sums[4] > 0, sums[4], np.nan)
+        for metric, value in values.items():
+            flags = {_NEW_GAP: metric == "movement" and len(set(earlier.gaps)) > 1}
+            yield Reading(
+                name.format(metric), value, labels=labels, flags=flags, undefined=_UNDEFINED[metric]
+            )
+
+    for kind, parts in filter(lambda item: item[1], kinds.items()):
+        sums = np.array([sum(squares(piece.name) for piece in part) for part in parts.values()]).T
+        if kind == "layer":
+            yield from of(sums.sum(1), "{}", ())
+        yield from of(sums, "{}_by_" + kind, tuple(parts))
+
+
+def _measure(model: Model, variables: Variables, batch: None, readings: Any, key: Any) -> Any:
+    return readings(variables["params"], variables.get("earlier", Earlier()))
+
+
+def weights(task: Task) -> Signal:
+    """Each part's norm, distance from the start, movement and stable rank. It reads no data."""
+    titles = {
+        "norm": "Weight norm",
+        "distance": "Distance from the start",
+        "movement": "Movement of the weights",
+        "stable_rank": "Stable rank",
+    }
+    plot = Plot(
+        "Weights by layer",
+        [f"{metric}_by_layer" for metric in titles],
+        caption="Distance is from the first checkpoint, and movement from the one before. Stable "
+        "rank is a matrix's squared norm over its largest squared singular value, averaged over a "
+        "layer's matrices by the latter.",
+        panels=("metric",),
+    )
+    return Comparing(
+        "weights",
+        _measure,
+        settings=WeightSettings(),
+        prepare=_prepare,
+        jit=False,
+        plots=[plot],
+        watch=[Watch(title, f"{metric}_by_layer") for metric, title in titles.items()],
+    )
