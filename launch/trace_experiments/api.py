@@ -15,6 +15,7 @@ from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.store.folder import RunFolder
 from trace_data import Task
 from trace_experiments import driver, pipeline, preparing, sweeping
+from trace_experiments.explaining import Question, run_test
 from trace_experiments.fork_plan import Freezes
 from trace_experiments.freezing import run_forks
 from trace_experiments.host import Host
@@ -129,10 +130,10 @@ def freeze(
     settings: Mapping[str, Any] | None = None,
     together: int | None = None,
 ) -> Run:
-    """Fork a finished run with one layer frozen at a time, and report how late each stage comes.
+    """Fork a finished run with one part frozen at a time, and report how late each stage comes.
 
     Each fork is compared with an unfrozen twin, which starts from the same state and takes the
-    same batches. A frozen layer's parameters keep every bit, whatever the momentum or decay;
+    same batches. A frozen part's parameters keep every bit, whatever the momentum or decay;
     running statistics, such as BatchNorm's, go on following the data. The cost is printed before
     training starts. Call it again to go on, or to add forks or replicates.
 
@@ -142,9 +143,9 @@ def freeze(
         out: the folder that `train` wrote.
         optimiser: likewise, if `train` was given one.
         at: the times to freeze from, in the run's unit. By default five across the stages.
-        frozen: layers of the model's `groups`, one to a fork; `"none"` freezes nothing. By default
-            every layer but one named `head`.
-        replicates: pairs of forks for each layer and time, each on a new order of batches. Use 3
+        frozen: layers, components, blocks or heads of the model's `groups`, one to a fork.
+            `"L0H0+L0H1"` freezes both, and `"none"` nothing. By default every layer but `head`.
+        replicates: pairs of forks for each part and time, each on a new order of batches. Use 3
             or more to test a delay. With 1, the pair keeps the run's order, and is untested.
         stages: thresholds to time in place of the run's own. Times are counted from the first.
         tolerance: a delay that does not count. 0 is the interval between measurements, or 10 in a
@@ -183,6 +184,69 @@ def freeze(
     given = Arguments(model, task, 0, optimiser=optimiser, signals=signals, settings=settings)
     experiment = preparing.for_freezing(RunFolder.at(out), given)
     run_forks(experiment, freezes, pipeline.lanes(together))
+    write_report(experiment.folder)
+    return open_run(out)
+
+
+def explain(
+    model: Model,
+    task: Task,
+    out: str | Path,
+    *,
+    optimiser: Any = None,
+    near: int | None = None,
+    at: int | None = None,
+    candidates: int = 0,
+    replicates: int = 5,
+    max_delay: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    together: int | None = None,
+) -> Run:
+    """Test by freezing which heads a transition in performance needed.
+
+    It measures `heads`, ranks the heads by how they changed with the transition, and forks before
+    it. The leading heads are frozen one at a time and all together, and so are as many of those
+    that changed least. The model must mark its sites and declare its heads among its `groups`.
+
+    Args:
+        model: the one that was trained. Another is refused.
+        task: likewise.
+        out: the folder that `train` wrote.
+        optimiser: likewise, if `train` was given one.
+        near: a time in the transition or stage to test, in the run's unit. By default the one with
+            the strongest candidate.
+        at: the time to fork at. By default as long before the transition as that lasts.
+        candidates: how many heads to test. 0 is those that lead, from 1 to 4.
+        replicates: forks of each head, on new orders of batches.
+        max_delay: give a fork up this long after its twin's transition. 0 is the run's length.
+        settings: of the signals. By default the run's.
+        together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
+
+    Returns:
+        The run. Each of `findings.fork_tests` has `candidates`, `controls` and `effects`.
+
+    Example:
+        >>> import jax, numpy as np, optax, trace_data, trace_experiments, trace_jax
+        >>> def two_heads(p, x):  # the first reads the input, and the second nothing
+        ...     outputs = jax.numpy.stack([x @ p["w"][0], 0 * x @ p["w"][1]], axis=1)[:, None]
+        ...     return trace_jax.site(outputs, "heads").sum((1, 2))
+        >>> heads = {"head": {"L0H0": ["w@0"], "L0H1": ["w@1"]}}
+        >>> init = lambda key: {"w": np.zeros((2, 2, 2))}
+        >>> model = trace_jax.from_function(two_heads, init, groups=heads)
+        >>> split = trace_data.Split(np.eye(2), np.arange(2))
+        >>> task, sgd = trace_data.Task({"train": split, "val": split}), optax.sgd(1.0)
+        >>> how = {"optimiser": sgd, "signals": [], "stages": ["performance/loss<=0.1"]}
+        >>> run = trace_experiments.train(model, task, "two", steps=40, **how)
+        >>> run = trace_experiments.explain(model, task, run, optimiser=sgd, replicates=2)
+        >>> [(e.layer, e.verdict) for e in run.findings.fork_tests[0].effects]
+        [('L0H0', 'delayed'), ('L0H1', 'no_effect')]
+    """
+    asked = {"near": near, "at": at, "candidates": candidates, "replicates": replicates}
+    asked["max_delay"] = max_delay
+    question = Question(**{name: whole(name, x) for name, x in asked.items() if x is not None})
+    given = Arguments(model, task, 0, optimiser=optimiser, signals=(), settings=settings)
+    experiment = preparing.for_freezing(RunFolder.at(out), given)
+    run_test(experiment, question, pipeline.lanes(together))
     write_report(experiment.folder)
     return open_run(out)
 

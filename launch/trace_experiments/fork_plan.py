@@ -1,8 +1,8 @@
 """What a freezing study is to do: when to fork, what to time, and where to measure."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from trace_experiments.schedule import Cadence
 from trace_jax.errors import require
 
 _DEFAULT_TIMES, _TOLERANCE_EPOCHS = 5, 10
-NOTHING = "none"  # in place of a layer: a fork that repeats the control
+NOTHING = "none"  # in place of a part: a fork that repeats the control
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Freezes:
     tolerance: float = 0.0
     max_delay: int = 0
     replicates: int = 1
+    roles: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # more fields of the `Design`
 
     def __post_init__(self) -> None:
         require(

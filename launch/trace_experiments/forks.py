@@ -1,7 +1,7 @@
 """Training forks. Each frozen fork has an unfrozen twin, which it is compared with.
 
 The two start from one state, take the same batches and run the same compiled program, so they
-differ only in what is frozen. The layers that are frozen at one step share their twin.
+differ only in what is frozen. The parts that are frozen at one step share their twin.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from trace_experiments.recorder import Job
 from trace_experiments.states import StateStore
 from trace_jax import devices, trees
 from trace_jax.training.loop import Lane
-from trace_jax.training.updates import TrainState
+from trace_jax.training.updates import TrainState, are_layers
 
 
 def _seed_of(seed: int, replicate: int) -> int:
@@ -36,16 +36,17 @@ def _seed_of(seed: int, replicate: int) -> int:
     return int(np.random.SeedSequence([seed, replicate]).generate_state(1)[0] >> 1)
 
 
-def _twin_name(base: TrainState, replicate: int, width: int) -> str:
+def _twin_name(base: TrainState, replicate: int, width: int, by_entry: bool) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
     machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count(), devices.cores()
-    program = hashlib.sha256(repr((trees.digest(base), width, machine)).encode()).hexdigest()
+    facts = trees.digest(base), width, machine, *["by entry"] * by_entry
+    program = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{int(base.step)}-r{replicate}-{program[:12]}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Forks:
-    """The forks of one study. `leaves` has the parameters of each layer that is to be frozen."""
+    """The forks of one study. `leaves` has the parameters of each part that is to be frozen."""
 
     experiment: Experiment
     run: StoredRun
@@ -155,7 +156,10 @@ class Forks:
 
     def train(self, missing: Mapping[tuple[int, int], Sequence[str]], together: int) -> None:
         experiment, folder, study = self.experiment, self.run.folder, self.experiment.study
-        trainer, width = pipeline.trainer_for(experiment), min(together, len(self.leaves))
+        as_run, width = pipeline.trainer_for(experiment), min(together, len(self.leaves))
+        frozen = self.leaves.keys() - {NOTHING}
+        by_entry = not are_layers(study.model, experiment.shapes["params"], frozen)
+        trainer = pipeline.trainer_for(experiment, by_entry) if by_entry else as_run
         live = LiveSignals(study, experiment.selection.for_stages(study.task, self.plan.stages))
         original = pipeline.job_for(experiment, live)
 
@@ -173,8 +177,8 @@ class Forks:
             if base is None or base.step != step:
                 # From the nearest kept state, trained on as the run was.
                 start = Lane(original.states.newest(step), original.seed)
-                (base,) = next(trainer.train([start], [step]))
-            name, last = _twin_name(base, replicate, width), self.plan.cadence.last
+                (base,) = next(as_run.train([start], [step]))
+            name, last = _twin_name(base, replicate, width, by_entry), self.plan.cadence.last
             where = f"at {step // experiment.unit}" + f", replicate {replicate}" * bool(replicate)
             twin = self._job(folder.twin(name), base, NOTHING, replicate, "", last)
             finish([twin], f"twin {where}")

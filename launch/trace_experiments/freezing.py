@@ -1,4 +1,4 @@
-"""A freezing study: forks of a finished run, each with one layer frozen from some time on."""
+"""A freezing study: forks of a finished run, each with one part frozen from some time on."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,8 @@ from trace_experiments.experiment import Experiment
 from trace_experiments.fork_plan import NOTHING, Freezes, Plan, plan_of
 from trace_experiments.forks import Forks
 from trace_jax.errors import require
-from trace_jax.models.groups import layer_names, leaves_of_layer
+from trace_jax.models.groups import layer_names
+from trace_jax.models.parts import part_named
 
 
 def _check_earlier_forks(
@@ -29,7 +30,7 @@ def _check_earlier_forks(
             )
         if layer in leaves and manifest.frozen_leaves not in (None, leaves[layer]):
             raise Changed(
-                f"In {folder.forks_path}, the layer {layer!r} stands for other parameters than it "
+                f"In {folder.forks_path}, the part {layer!r} stands for other parameters than it "
                 "does in this model. Nothing was changed. Give this group another name."
             )
 
@@ -66,20 +67,26 @@ def _leaves_to_freeze(experiment: Experiment, layers: Sequence[str]) -> dict[str
     groups, params = experiment.study.model.groups, experiment.shapes["params"]
     layers = layers or [name for name in layer_names(groups, params) if name != "head"]
     return {
-        layer: [] if layer == NOTHING else sorted(leaves_of_layer(groups, params, layer))
+        layer: []
+        if layer == NOTHING
+        else sorted({s.name for s in part_named(groups, params, layer)})
         for layer in layers
     }
 
 
-def run_forks(experiment: Experiment, freezes: Freezes, together: int) -> None:
-    folder, study, selection = experiment.folder, experiment.study, experiment.selection
+def check_finished(experiment: Experiment) -> None:
     require(experiment.checkpoints is None, "Freezing needs a run that trace-jax trained.")
     check_training(experiment)
-    progress = folder.progress()
+    progress = experiment.folder.progress()
     require(
         progress and progress.reaches(experiment.schedule.steps),
-        f"{folder.path} has not finished training. Finish it first.",
+        f"{experiment.folder.path} has not finished training. Finish it first.",
     )
+
+
+def run_forks(experiment: Experiment, freezes: Freezes, together: int) -> None:
+    folder, study, selection = experiment.folder, experiment.study, experiment.selection
+    check_finished(experiment)
     selection.check_stages(study, freezes.stages)
     stages = _stages_to_time(experiment, freezes)
     require(stages, "This run has no stages. Give some, such as 'performance/token_accuracy>=0.9'.")
@@ -92,10 +99,12 @@ def run_forks(experiment: Experiment, freezes: Freezes, together: int) -> None:
         plan = plan_of(experiment, freezes, control, stages)
         _check_earlier_forks(folder, plan.stages, leaves)
         folder.write_design(
-            Design([list(stage) for stage in plan.stages], plan.tolerance, plan.keys)
+            Design(
+                [list(stage) for stage in plan.stages], plan.tolerance, plan.keys, **freezes.roles
+            )
         )
         forks = Forks(experiment, control, plan, leaves)
         if missing := forks.missing():
-            assert progress is not None
-            say_beside_progress(_cost(plan, missing, max(1, progress.step)))
+            assert control.progress is not None
+            say_beside_progress(_cost(plan, missing, max(1, control.progress.step)))
             forks.train(missing, together)

@@ -33,7 +33,7 @@ def lanes(together: int | None) -> int:
     return together or (1 if jax.default_backend() == "cpu" else _ALL_LANES)
 
 
-def trainer_for(experiment: Experiment) -> Trainer:
+def trainer_for(experiment: Experiment, by_entry: bool = False) -> Trainer:
     study, schedule = experiment.study, experiment.schedule
     return Trainer(
         study.model,
@@ -41,6 +41,7 @@ def trainer_for(experiment: Experiment) -> Trainer:
         experiment.updater,
         schedule.batch_size,
         share_support=schedule.share_support,
+        by_entry=by_entry,
     )
 
 

@@ -18,6 +18,7 @@ from trace_data.corpus_readers import is_parquet
 from trace_data.files import read_document
 from trace_experiments import driver, pipeline
 from trace_experiments.experiment import Experiment
+from trace_experiments.explaining import Question, run_test
 from trace_experiments.freezing import run_forks
 from trace_experiments.sweeping import run_sweep
 from trace_jax import trees
@@ -128,10 +129,18 @@ def report(flags: Flags, *folders: str) -> int:
 
 
 def freeze(flags: Flags, folder: str) -> int:
-    """Fork a finished run with one layer frozen at a time, and report each layer's window."""
+    """Fork a finished run with one part frozen at a time, and report each part's window."""
     freezes = studies.freezes_of(_settings(studies.FreezeFlags, flags))
     experiment = plan(_existing(folder), _request(flags, without=["stages"]))
     run_forks(experiment, freezes, pipeline.lanes(flags.get("together")))
+    print(write_report(experiment.folder))
+    return OK
+
+
+def explain(flags: Flags, folder: str) -> int:
+    """Fork before a transition, and test whether it needed the heads that changed with it."""
+    experiment = plan(_existing(folder), _request(flags))
+    run_test(experiment, _settings(Question, flags), pipeline.lanes(flags.get("together")))
     print(write_report(experiment.folder))
     return OK
 

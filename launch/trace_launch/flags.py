@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
+from trace_experiments.explaining import Question
 from trace_jax import TraceError
 from trace_jax.errors import unknown
 from trace_jax.settings import parse_like
@@ -38,17 +39,16 @@ _WHERE = [
     Flag("preset", "", "The settings to start from. Default: the folder's own, else quick."),
     Flag("out", "", "The folder to write."),
 ]
+_SET = Flag(
+    "set", [], "Signals' settings, such as curvature.k=5,dimension.points=token. May be repeated."
+)
 _SIGNALS = [
     Flag(
         "signals",
         "",
         "What to measure, with commas: names from the list below, or module:function.",
     ),
-    Flag(
-        "set",
-        [],
-        "Signals' settings, such as curvature.k=5,dimension.points=token. May be repeated.",
-    ),
+    _SET,
 ]
 _TOGETHER = Flag(
     "together", 0, "Runs to train side by side in one program. Default: 1 on a CPU, else all."
@@ -85,6 +85,11 @@ COMMANDS = {
         commands.freeze,
         "DIR",
         [*flags_of(dataclasses.fields(FreezeFlags)), _TOGETHER, *_TRAINED_BY, *_SIGNALS],
+    ),
+    "explain": Command(
+        commands.explain,
+        "DIR",
+        [*flags_of(dataclasses.fields(Question)), _TOGETHER, *_TRAINED_BY, _SET],
     ),
     "sweep": Command(
         commands.sweep,

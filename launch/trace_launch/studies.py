@@ -29,7 +29,8 @@ class FreezeFlags(Settings):
     )
     frozen: str = setting(
         "",
-        "Layers to freeze, one to a fork; 'none' repeats the control. Default: all but the head.",
+        "Layers, components, blocks or heads to freeze, one to a fork. L0H0+L0H1 freezes both, and "
+        "'none' nothing. Default: every layer but the head.",
     )
     stages: str = setting(
         "", "Thresholds to time in place of the run's own; the first is the anchor."

@@ -352,8 +352,16 @@ def fixed_batches(
     return batches, trees.take(plan, 0)
 
 
-def fold_batches(layout: Layout, chosen: np.ndarray, folds: int, chunk_tokens: int) -> Batch:
-    """The units `chosen` dealt into F folds, at most `folds`, as batches [F, M, ...]."""
+def fold_batches(
+    layout: Layout, chosen: np.ndarray, folds: int, chunk_tokens: int
+) -> tuple[Batch, np.ndarray]:
+    """The units `chosen` dealt into F folds, at most `folds`, as batches [F, M, ...].
+
+    With them come the cells behind their weights.
+    """
     folds = min(folds, len(chosen))
     dealt = np.pad(chosen, (0, -len(chosen) % folds), constant_values=-1).reshape(-1, folds).T
-    return trees.stack(_stacked(layout, dealt, chunk_tokens)[0])
+    stacks, plan = _stacked(layout, dealt, chunk_tokens)
+    batches = trees.stack(stacks)
+    cells = np.stack([layout.output_cells(Plan(*one)) for one in zip(*plan, strict=True)])
+    return batches, cells.reshape(batches.weights.shape)

@@ -63,6 +63,51 @@ def split_r_hat(draws: jax.Array) -> jax.Array:
     return jnp.sqrt(1 - 1 / halves.shape[1] + halves.mean(1).var(ddof=1) / within)
 
 
+class Posterior(NamedTuple):
+    loss: Callable[[jax.Array, Any], jax.Array]  # of a point and a minibatch
+    origin: jax.Array  # [P]
+    batches: Any  # [M, ...]
+    n_beta: float
+    localisation: float
+
+
+def walk(
+    posterior: Posterior,
+    key: jax.Array,
+    size: jax.Array,
+    steps: int,
+    observe: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Any],
+    moving: jax.Array | None = None,
+) -> Any:
+    """One chain, of which only the `moving` [P] entries leave the origin.
+
+    It gives each step's `observe(step, point, the minibatch's index, its loss)`. A step averages
+    two successive noise draws (Leimkuhler and Matthews 2013), which removes the step size's bias on
+    a quadratic.
+    """
+    loss, origin, batches, n_beta, localisation = posterior
+
+    def step(carry: tuple[jax.Array, jax.Array], turn: tuple[jax.Array, jax.Array]) -> Any:
+        (offset, old_noise), (number, key) = carry, turn
+        batch_key, noise_key = jax.random.split(key)
+        index = jax.random.randint(batch_key, (), 0, len(jax.tree.leaves(batches)[0]))
+        point = origin + offset
+        value, gradient = jax.value_and_grad(loss)(point, trees.take(batches, index))
+        noise = jax.random.normal(noise_key, origin.shape, origin.dtype)
+        drift = n_beta * gradient + localisation * offset
+        offset += -size / 2 * drift + jnp.sqrt(size) * (noise + old_noise) / 2
+        offset = offset if moving is None else jnp.where(moving, offset, 0)
+        return (offset, noise), observe(number, point, index, value)
+
+    zeros = jnp.zeros_like(origin)
+    return jax.lax.scan(step, (zeros, zeros), (jnp.arange(steps), jax.random.split(key, steps)))[1]
+
+
+def is_blown_up(draws: jax.Array, parameters: int) -> jax.Array:
+    """The coefficient is at most half the number of parameters, so this is far beyond any."""
+    return ~jnp.all(jnp.abs(draws) < 1e3 + 100.0 * parameters)
+
+
 def learning_coefficient(
     loss: BatchLoss,
     params: Tree,
@@ -79,8 +124,7 @@ def learning_coefficient(
 
     Each draw is compared with `params` on its own minibatch, so an example's constant cancels.
     The first half of each chain is discarded. If one diverges, all start again at a quarter of
-    the step. Each step averages two successive noise draws (Leimkuhler and Matthews 2013), which
-    removes the step size's bias on a quadratic.
+    the step.
     """
     loss, params = of_free_part(loss, params), free_part(params)
     origin, unravel = ravel_pytree(params)
@@ -90,26 +134,18 @@ def learning_coefficient(
             loss, params, batches, key=key, n_beta=n_beta, localisation=localisation
         )
 
-    def chain(key: jax.Array, size: jax.Array) -> jax.Array:
-        def step(carry: tuple[jax.Array, jax.Array], key: jax.Array) -> Any:
-            offset, old_noise = carry
-            batch_key, noise_key = jax.random.split(key)
-            index = jax.random.randint(batch_key, (), 0, len(baselines))
-            value, gradient = jax.value_and_grad(
-                lambda w: loss(unravel(w), trees.take(batches, index))
-            )(origin + offset)
-            noise = jax.random.normal(noise_key, origin.shape, origin.dtype)
-            drift = n_beta * gradient + localisation * offset
-            offset += -size / 2 * drift + jnp.sqrt(size) * (noise + old_noise) / 2
-            return (offset, noise), n_beta * (value - baselines[index])
+    def flat_loss(point: jax.Array, batch: Any) -> jax.Array:
+        return loss(unravel(point), batch)
 
-        zeros = jnp.zeros_like(origin)
-        _, draws = jax.lax.scan(step, (zeros, zeros), jax.random.split(key, steps))
-        return draws[steps // 2 :]
+    def excess(step: jax.Array, point: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+        return n_beta * (value - baselines[index])
+
+    def chain(key: jax.Array, size: jax.Array) -> jax.Array:
+        posterior = Posterior(flat_loss, origin, batches, n_beta, localisation)
+        return walk(posterior, key, size, steps, excess)[steps // 2 :]
 
     def blown_up(draws: jax.Array) -> jax.Array:
-        # The coefficient is at most half the number of parameters, so this is far beyond any.
-        return ~jnp.all(jnp.abs(draws) < 1e3 + 100.0 * origin.size)
+        return is_blown_up(draws, origin.size)
 
     def attempt(last: _Attempt) -> _Attempt:
         size = last.step_size / 4

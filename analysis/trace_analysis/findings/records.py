@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from trace_analysis.findings.landmarks.shapes import Kind
+from trace_analysis.findings.mechanisms.records import Explanation, TokenGroups
 from trace_analysis.store.metrics import Key
 
 
@@ -179,6 +180,18 @@ class Plasticity:
 
 
 @dataclasses.dataclass(frozen=True)
+class ForkTest:
+    """Parts frozen before the transition between two steps. An effect's `layer` names the part."""
+
+    before: int
+    after: int
+    candidates: tuple[str, ...]
+    controls: tuple[str, ...]
+    tolerance: float
+    effects: tuple[Effect, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Findings:
     stages: dict[str, int | None]  # when each was complete, or None
     transitions: tuple[Watched, ...]
@@ -189,6 +202,9 @@ class Findings:
     skipped: dict[str, str]
     warnings: tuple[str, ...]  # about the measurements
     cautions: tuple[str, ...]  # all that a reader must know first: those, the damage, and more
+    explanations: tuple[Explanation, ...] = ()
+    token_groups: TokenGroups | None = None
+    fork_tests: tuple[ForkTest, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
@@ -197,6 +213,13 @@ class Findings:
             "transitions": [watched.as_json() for watched in self.transitions],
             "crossing": self.crossing and self.crossing.as_json(),
             "plasticity": self.plasticity and dataclasses.asdict(self.plasticity),
+            "explanations": [
+                dataclasses.asdict(one)
+                | {"moment": vars(one.moment) | {"key": one.moment.key.path}}
+                for one in self.explanations
+            ],
+            "token_groups": self.token_groups and dataclasses.asdict(self.token_groups),
+            "fork_tests": [dataclasses.asdict(test) for test in self.fork_tests],
             "damaged": self.damaged,
             "skipped": self.skipped,
             "warnings": self.warnings,

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trace_analysis.findings import roles
+from trace_analysis.findings.mechanisms.explaining import explanations, fork_tests, token_losses
+from trace_analysis.findings.mechanisms.moments import moments_of
 from trace_analysis.findings.plasticity import forks_left_out, plasticity
 from trace_analysis.findings.records import Course, Crossing, Findings, Point
 from trace_analysis.findings.stages import Stage, stages_of
@@ -78,10 +80,10 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
 
 
 def summarise(run: StoredRun) -> Findings:
-    stages = stages_of(run)
+    stages, watched, tokens = stages_of(run), watch(run), token_losses(run)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
-        transitions=watch(run),
+        transitions=watched,
         crossing=crossing(run.metrics),
         plasticity=plasticity(run),
         loss=_loss(run.metrics),
@@ -89,4 +91,7 @@ def summarise(run: StoredRun) -> Findings:
         skipped=run.index.skipped,
         warnings=tuple(run.warnings),
         cautions=tuple(_cautions(run, stages)),
+        explanations=explanations(run, moments_of(run, stages, watched), tokens),
+        token_groups=tokens.groups() if tokens else None,
+        fork_tests=fork_tests(run),
     )

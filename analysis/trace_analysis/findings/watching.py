@@ -27,18 +27,23 @@ def _point(series: Series, step: int) -> Point:
     return Point(step, float(series.values[np.searchsorted(series.steps, step)]))
 
 
-def chance_by_sampling(series: Series, parts: Parts, start: int, stop: int) -> float:
-    """That the examples measured, and not the model, make the change between two steps.
+def error_of_change(series: Series, parts: Parts, start: int, stop: int) -> tuple[float, float]:
+    """Over the examples, between two steps; with its degrees of freedom.
 
     Every step is measured on the same examples, so much of their error cancels in a change. Where
     the groups' parts do not say how much, the larger of the two values' errors stands in.
     """
-    ends = np.searchsorted(series.steps, [start, stop])
-    (change,), first, last = np.diff(series.values[ends]), parts(start), parts(stop)
+    first, last = parts(start), parts(stop)
     if first is None or last is None or len(first) < 2:
-        error, dof = np.nan_to_num(series.errors[ends]).max(), np.inf
-    else:
-        error, dof = np.sqrt(len(first) * np.var(last - first, ddof=1)), len(first) - 1
+        ends = np.searchsorted(series.steps, [start, stop])
+        return float(np.nan_to_num(series.errors[ends]).max()), np.inf
+    return float(np.sqrt(len(first) * np.var(last - first, ddof=1))), len(first) - 1
+
+
+def chance_by_sampling(series: Series, parts: Parts, start: int, stop: int) -> float:
+    """That the examples measured, and not the model, make the change between two steps."""
+    (change,) = np.diff(series.values[np.searchsorted(series.steps, [start, stop])])
+    error, dof = error_of_change(series, parts, start, stop)
     return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error > 0 else 0.0
 
 

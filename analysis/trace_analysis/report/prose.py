@@ -28,12 +28,16 @@ def _stages(stages: dict[str, int | None], time: Timeline) -> Iterator[str]:
         yield f"Not complete by the last measurement: {listed(missed)}."
 
 
-def _delay(found: Effect, time: Timeline) -> str:
+def size_of_delay(found: Effect, time: Timeline) -> str:
     size = f"{'at least ' * bool(found.censored)}{time.when(found.delay)} {time.unit}s"
     if found.low is not None:
         high = "or more" if found.high is None else f"to {time.when(found.high)}"
         size += f", 95% interval {time.when(found.low)} {high}"
-    return f"{found.layer} from {time.unit} {time.when(found.step)} ({size})"
+    return size
+
+
+def _delay(found: Effect, time: Timeline) -> str:
+    return f"{found.layer} from {time.unit} {time.when(found.step)} ({size_of_delay(found, time)})"
 
 
 def _effects(

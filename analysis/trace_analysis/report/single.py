@@ -9,7 +9,7 @@ import numpy as np
 from trace_analysis.findings.records import Crossing, Findings
 from trace_analysis.findings.shown import plots_of
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import landmark_prose, overview, page, prose, style
+from trace_analysis.report import landmark_prose, mechanisms, overview, page, prose, style
 from trace_analysis.report.document import Document
 from trace_analysis.report.plots import add_plot, lacks_metrics
 from trace_analysis.report.windows import add_windows
@@ -64,6 +64,8 @@ def _findings(document: Document, run: StoredRun, findings: Findings, time: styl
             ["No series has been measured yet. Run `trace-jax replay` on this folder."]
         )
         return
+    if inside := mechanisms.sentences(findings, time):
+        document.bullets(inside)
     document.bullets(prose.sentences(findings, time))
     _landmarks(document, run, findings, time)
     if crossing := findings.crossing:
@@ -131,6 +133,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         run.folder.path.name, " · ".join([*facts, f"{len(steps):,} points in time"])
     )
     _findings(document, run, findings, time)
+    mechanisms.add_mechanisms(document, findings, time)
     _signals(document, run, time)
     _settings(document, run)
     return document

@@ -27,7 +27,7 @@ _FEWEST_EXAMPLES = 4  # an error needs several
 _READ_POINTS = ("dimension", "information", "scales", "similarity")
 # The cost of a signal in forward passes over its tokens, with typical numbers of products.
 _PASSES = {"curvature": 900, "curvature_detail": 5000, "density": 2300, "sharpness": 250}
-_PASSES |= {"learning_coefficient": 100}
+_PASSES |= {"learning_coefficient": 100, "refined_coefficient": 400}
 _WITHOUT_BASIS = 1.5
 _TOKENS_OF_A_READ = 80  # going through the parameters takes as long as the arithmetic of so many
 _EFFICIENCY = 0.5  # of one large matrix product

@@ -129,8 +129,10 @@ def sample_of(study: Study, split: str, examples: int, tokens: int | None = CHUN
     return Sample(study.task.splits[split], layout, plan, batches)
 
 
-def folds_of(study: Study, split: str, examples: int, tokens: int, folds: int) -> Batch:
-    """The examples of `sample_of` in disjoint folds [F, M, ...], whose spread gives an error."""
+def folds_of(
+    study: Study, split: str, examples: int, tokens: int, folds: int
+) -> tuple[Batch, np.ndarray]:
+    """The examples of `sample_of` in disjoint folds [F, M, ...], and the cell of each weight."""
     return fold_batches(*_chosen(study, split, examples), folds, tokens)
 
 

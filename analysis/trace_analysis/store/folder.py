@@ -17,6 +17,7 @@ from trace_jax.errors import TraceError, require
 from trace_jax.paths import local_path
 
 _MANIFEST = "run.json"
+_FORK_TEST = "explain-"
 
 
 class Changed(TraceError):
@@ -26,6 +27,7 @@ class Changed(TraceError):
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
     path: Path
+    study: str = "forks"  # the folder in it that holds the forks that are meant
 
     @classmethod
     def at(cls, path: str | Path) -> "RunFolder":
@@ -137,7 +139,7 @@ class RunFolder:
 
     @property
     def forks_path(self) -> Path:
-        return self.path / "forks"
+        return self.path / self.study
 
     def fork(self, layer: str, step: int, replicate: int = 0) -> "RunFolder":
         suffix = f"-r{replicate}" if replicate else ""
@@ -149,6 +151,15 @@ class RunFolder:
 
     def forks(self) -> list["RunFolder"]:
         return RunFolder(self.forks_path).runs_inside()
+
+    def fork_test(self, name: str) -> "RunFolder":
+        """This run, with the forks that test one transition in place of the freezing study's."""
+        return RunFolder(self.path, _FORK_TEST + name)
+
+    def fork_tests(self) -> list["RunFolder"]:
+        return [
+            RunFolder(self.path, path.name) for path in sorted(self.path.glob(f"{_FORK_TEST}*"))
+        ]
 
     def design(self) -> Design | None:
         path = self.forks_path / "design.json"

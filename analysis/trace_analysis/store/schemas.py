@@ -107,6 +107,10 @@ class Design:
     stages: list[list[Any]]  # the fields of each `Stage`
     tolerance: float  # in steps
     keys: dict[str, str] = field(default_factory=dict)  # of each of the stages' signals
+    # Only the test of a transition has these: its two steps, and the parts that are frozen.
+    span: list[int] = field(default_factory=list)
+    candidates: list[str] = field(default_factory=list)
+    controls: list[str] = field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)

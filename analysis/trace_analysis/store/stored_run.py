@@ -8,7 +8,7 @@ import numpy as np
 from trace_analysis.store import format_1
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Key, Measured, Metrics, collect
+from trace_analysis.store.metrics import Array, Key, Measured, Metrics, collect
 from trace_analysis.store.results import Record
 
 
@@ -43,11 +43,18 @@ class StoredRun:
             for record in self.records(signal, key):
                 yield from (Measured(record.step, signal, row) for row in record.rows())
 
+    def _record(self, signal: str, step: int) -> Record | None:
+        return self._results[signal].find(self.keys[signal], step, self.index.weights[step])
+
     def parts(self, key: Key, step: int) -> np.ndarray | None:
         """Of one value of `metrics`, if its signal gave them."""
-        results, weights = self._results[key.signal], self.index.weights[step]
-        record = results.find(self.keys[key.signal], step, weights)
+        record = self._record(key.signal, step)
         return record.parts(key) if record else None
+
+    def array(self, signal: str, metric: str, step: int) -> Array | None:
+        if (record := self._record(signal, step)) is None:
+            return None
+        return next((record.array(x) for x in record.array_labels() if x["metric"] == metric), None)
 
     @functools.cached_property
     def metrics(self) -> Metrics:

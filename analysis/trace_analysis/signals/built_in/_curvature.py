@@ -64,7 +64,7 @@ def rows_of(
     # Each fold's products go through all the parameters, however few its tokens.
     folds = min(folds, _FOLDS_WITHOUT_BASIS) if getattr(settings, "few_vectors", 0) else folds
     asked = split, settings.examples, settings.chunk_tokens
-    return Rows(sample_of(study, *asked).batches, folds_of(study, *asked, folds))
+    return Rows(sample_of(study, *asked).batches, folds_of(study, *asked, folds)[0])
 
 
 def prepare(study: Study, settings: OperatorSettings) -> tuple[Rows, OperatorSettings]:

@@ -1,0 +1,106 @@
+"""The records of what changed inside. All times are in steps."""
+
+import dataclasses
+
+from trace_analysis.store.metrics import Key
+
+
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """A transition in performance, or the rise to a stage, between two steps."""
+
+    title: str
+    key: Key
+    before: int
+    after: int
+    stage: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    metric: str
+    start: float
+    end: float
+    error: float  # of the change
+    clear: bool  # beyond the error of the examples and the series' own jitter
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A head or a block.
+
+    `strength` is its largest rise in a score, plus that in ablation cost as a share of the change
+    in the loss.
+    """
+
+    part: str
+    strength: float
+    shifts: tuple[Shift, ...]
+    leads: bool = False
+    role: str = ""  # the score that now describes it, if one does
+    fed_by: tuple[str, ...] = ()  # heads without which that score falls, by most first
+
+    @property
+    def rises(self) -> list[Shift]:
+        return [shift for shift in self.shifts if shift.clear and shift.end > shift.start]
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One token, with its loss at the two ends of a span."""
+
+    context: str
+    target: str
+    start: float
+    end: float
+    example: int  # its row and column in the validation split
+    column: int
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelShare:
+    annotation: str
+    label: str
+    share: float  # of a group's tokens, or of a transition's gain
+    overall: float  # of all tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenGroup:
+    """Tokens learned together. The middle half of their gain came between `before` and `after`."""
+
+    tokens: int
+    before: int | None  # None for the tokens that were not learned
+    after: int | None
+    loss: tuple[float, ...]  # at each of the steps of `TokenGroups`
+    errors: tuple[float, ...]
+    labels: tuple[LabelShare, ...]
+    examples: tuple[Example, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenGroups:
+    steps: tuple[int, ...]
+    learned: tuple[TokenGroup, ...]  # in order of time
+    rest: TokenGroup | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """Which tokens' loss fell between two steps."""
+
+    before: int
+    after: int
+    labels: tuple[LabelShare, ...]
+    examples: tuple[Example, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What moved with a moment. That does not show it to be the cause; a `ForkTest` can."""
+
+    moment: Moment
+    measured: tuple[int, int] | None  # the checkpoints around it at which heads were compared
+    heads: tuple[Candidate, ...]  # strongest first
+    blocks: tuple[Candidate, ...]
+    gain: Gain | None

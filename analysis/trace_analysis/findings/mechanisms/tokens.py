@@ -1,0 +1,133 @@
+"""The stored losses of single tokens, as groups and gains with their labels and examples."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from trace_analysis.findings.landmarks.search import MIN_POINTS
+from trace_analysis.findings.mechanisms import grouping
+from trace_analysis.findings.mechanisms.records import (
+    Example,
+    Gain,
+    LabelShare,
+    TokenGroup,
+    TokenGroups,
+)
+from trace_analysis.signals.signal import evenly_spread
+from trace_analysis.store.stored_run import StoredRun
+from trace_data import Task
+from trace_data.targets import in_context, target_labels
+
+TOKENS = "tokens"
+_MOST_STEPS = 128
+_EXAMPLES, _LABELS, _LEAST_LABEL_SHARE = 3, 3, 0.1
+
+
+class TokenLosses:
+    """Of the N tokens that `tokens` follows, in a run that has measured it."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self._run, self.steps = run, np.array([record.step for record in run.records(TOKENS)])
+        last = run.array(TOKENS, "loss", int(self.steps[-1]))
+        assert last is not None
+        self._places = np.nonzero(np.isfinite(last.value))
+        self._rows, self._columns = last.coords["example"], last.coords["column"]
+
+    def at(self, step: int) -> np.ndarray:
+        found = self._run.array(TOKENS, "loss", step)
+        assert found is not None
+        return found.value[self._places].astype(float)
+
+    @functools.cached_property
+    def _task(self) -> Task | None:
+        return self._run.folder.task() if self._run.folder.has_task else None
+
+    @functools.cached_property
+    def _labels(self) -> dict[str, tuple[np.ndarray, Sequence[str]]]:
+        if self._task is None:
+            return {}
+        found = target_labels(self._task, self._task.splits["val"], self._rows)
+        return {name: (x.ids[:, self._columns][self._places], x.names) for name, x in found.items()}
+
+    def _shares(self, amounts: np.ndarray) -> tuple[LabelShare, ...]:
+        """Each annotation's labels that hold most of the `amounts` [N], which are not negative."""
+        found = []
+        for annotation, (ids, names) in self._labels.items():
+            shares, overall = (
+                np.bincount(ids + 1, x, len(names) + 1)[1:] / x.sum()
+                for x in (amounts, np.ones(len(ids)))
+            )
+            found += [
+                LabelShare(annotation, str(names[i]), float(shares[i]), float(overall[i]))
+                for i in np.argsort(-shares)[:_LABELS]
+                if shares[i] >= _LEAST_LABEL_SHARE
+            ]
+        return tuple(found)
+
+    def _examples(
+        self, order: np.ndarray, start: np.ndarray, end: np.ndarray
+    ) -> tuple[Example, ...]:
+        """The first tokens of `order` that are in different examples."""
+        if self._task is None:
+            return ()
+        firsts = np.sort(np.unique(self._places[0][order], return_index=True)[1])
+        found = []
+        for token in order[firsts[:_EXAMPLES]]:
+            row, column = self._rows[self._places[0][token]], self._columns[self._places[1][token]]
+            text = in_context(self._task, self._task.splits["val"], row, column)
+            found.append(
+                Example(*text, float(start[token]), float(end[token]), int(row), int(column))
+            )
+        return tuple(found)
+
+    def gain(self, before: int, after: int) -> Gain | None:
+        start, end = self.at(before), self.at(after)
+        gains = np.nan_to_num(start - end)
+        if gains.sum() <= 0:
+            return None
+        order = np.argsort(-gains)[: np.count_nonzero(gains > 0)]
+        return Gain(before, after, self._shares(gains.clip(0)), self._examples(order, start, end))
+
+    def _group(
+        self, steps: np.ndarray, losses: np.ndarray, tokens: np.ndarray, falls: np.ndarray | None
+    ) -> TokenGroup:
+        """Its examples are the tokens whose curves are nearest to its mean."""
+        own, owners = losses[:, tokens], np.unique(self._places[0][tokens], return_inverse=True)[1]
+        mean, count = own.mean(1), owners.max() + 1
+        influences = np.array([np.bincount(owners, row) for row in own - mean[:, None]]) / len(
+            tokens
+        )
+        errors = np.linalg.norm(influences, axis=1) * (count / max(1, count - 1)) ** 0.5
+        before = after = None
+        if falls is not None:
+            made = np.cumsum(falls[:, tokens].sum(1))
+            first, last = np.searchsorted(made, [made[-1] / 4, 3 * made[-1] / 4])
+            before, after = int(steps[first]), int(steps[last + 1])
+        typical = tokens[np.argsort(np.linalg.norm(own - mean[:, None], axis=0))]
+        return TokenGroup(
+            len(tokens),
+            before,
+            after,
+            tuple(mean.tolist()),
+            tuple(errors.tolist()),
+            self._shares(np.bincount(tokens, minlength=losses.shape[1])),
+            self._examples(typical, losses[0], losses[-1]),
+        )
+
+    def groups(self) -> TokenGroups | None:
+        """None with too few checkpoints. One at which any loss is not finite is left out."""
+        curves = {step: self.at(step) for step in evenly_spread(self.steps.tolist(), _MOST_STEPS)}
+        steps = np.array([step for step, losses in curves.items() if np.isfinite(losses).all()])
+        if len(steps) < MIN_POINTS or not len(self._places[0]):
+            return None
+        losses = np.stack([curves[step] for step in steps])
+        falls = grouping.falls_of(losses)
+        is_learned = grouping.are_learned(losses, falls)
+        learned, rest = np.flatnonzero(is_learned), np.flatnonzero(~is_learned)
+        found = grouping.groups_of(steps, falls[:, learned], self._places[0][learned])
+        return TokenGroups(
+            tuple(steps.tolist()),
+            tuple(self._group(steps, losses, learned[tokens], falls) for tokens in found),
+            self._group(steps, losses, rest, None) if len(rest) else None,
+        )

@@ -1,0 +1,152 @@
+"""The test of an explanation: forks before a transition, with its candidates or others frozen."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from trace_analysis.findings.mechanisms.records import Explanation, Moment
+from trace_analysis.findings.roles import LOSS
+from trace_analysis.findings.stages import Stage, parse_stages, stages_of
+from trace_analysis.findings.summary import summarise
+from trace_analysis.progress import say_beside_progress
+from trace_analysis.store.stored_run import StoredRun
+from trace_experiments import pipeline
+from trace_experiments.experiment import Experiment
+from trace_experiments.fork_plan import Freezes
+from trace_experiments.freezing import check_finished, run_forks
+from trace_jax.errors import require
+from trace_jax.models.parts import JOINED
+from trace_jax.settings import Settings, setting
+
+_MOST_CANDIDATES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Question(Settings):
+    """Times are in the run's unit: epochs for Alchemy, else steps."""
+
+    near: int = setting(
+        -1,
+        "A time in the transition to test; -1 is the one with the strongest candidate.",
+        least=-1,
+    )
+    at: int = setting(
+        -1, "The time to fork at; -1 is as long before the transition as it lasts.", least=-1
+    )
+    candidates: int = setting(
+        0, "Heads to freeze, with as many controls; 0 is those that lead, up to 4.", least=0
+    )
+    replicates: int = setting(5, "Forks of each head, on new orders of batches.", least=2)
+    max_delay: int = setting(
+        0, "Give a fork up this long after its twin's transition; 0 is the run's budget.", least=0
+    )
+
+
+def _measured(experiment: Experiment) -> StoredRun:
+    """With the signals that find transitions and candidates, whichever others were chosen."""
+    task, selection = experiment.study.task, experiment.selection
+    names = ["performance", "heads", *["events"] * bool(task.events)]
+    signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
+    run = pipeline.measure(experiment, dataclasses.replace(selection, signals=signals, skipped={}))
+    require(
+        "heads" not in run.index.skipped,
+        f"No head can be tested: {run.index.skipped.get('heads')}. `freeze` tests layers.",
+    )
+    return run
+
+
+def _chosen(run: StoredRun, near: int) -> Explanation:
+    found = [one for one in summarise(run).explanations if one.heads]
+    require(
+        found,
+        f"{run.folder.path} has no confirmed transition or stage in its performance, with heads "
+        "measured on both sides. Train with more checkpoints or with --stages, or use `freeze`.",
+    )
+    if near < 0:
+        # Before the first checkpoints nothing is in place, and every head rises.
+        return max(found, key=lambda one: (one.moment.before > 0, one.heads[0].strength))
+    step = near * run.steps_per_unit
+
+    def distance(one: Explanation) -> tuple[int, int]:
+        before, after = one.moment.before, one.moment.after
+        return max(before - step, step - after, 0), abs(before + after - 2 * step)
+
+    return min(found, key=distance)
+
+
+def _sides(found: Explanation, count: int, freezable: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The strongest heads, and as many of the weakest."""
+    order = [head.part for head in found.heads]
+    require(
+        set(order) <= set(freezable),
+        f"The model's groups do not say which parameters each head has, such as {order[0]}. "
+        "Declare them, as in groups={'head': {'L0H0': ['attention/qkv@:,0:16'], ...}}.",
+    )
+    require(
+        2 * max(1, count) <= len(order),
+        f"The model has {len(order)} heads, too few for {max(1, count)} and as many controls. Ask "
+        "for fewer, or use `freeze`.",
+    )
+    leading = sum(head.leads for head in found.heads)
+    count = count or int(np.clip(leading, 1, min(_MOST_CANDIDATES, len(order) // 2)))
+    return order[:count], order[-count:]
+
+
+def _stage_of(run: StoredRun, moment: Moment) -> Stage:
+    """Its own, or else the threshold halfway through it."""
+    if moment.stage:
+        return next(stage for stage in stages_of(run) if stage.name == moment.stage)
+    key = LOSS if moment.key.label else moment.key
+    steps, values, *_ = run.metrics[key]
+    start, end = np.interp([moment.before, moment.after], steps, values)
+    digits = 2 - int(np.floor(np.log10(abs(end - start) or 1)))
+    threshold = round(float(start + end) / 2, digits)
+    return parse_stages(f"{key.path}{'<=' if end < start else '>='}{threshold}")[0]
+
+
+def _fork_time(run: StoredRun, moment: Moment, stage: Stage, at: int) -> int:
+    unit = run.steps_per_unit
+    time = max(0, 2 * moment.before - moment.after) // unit if at < 0 else at
+    done = stage.completion(run.metrics, unit)
+    require(
+        done is not None and done > moment.before,
+        f"This transition cannot be timed: {stage.name} does not first hold, for 3 measurements, "
+        "within it. Use `freeze` with --stages of your own.",
+    )
+    require(
+        time * unit < (done or 0),
+        f"The transition is halfway by {run.unit} {(done or 0) // unit}. Fork before that (--at).",
+    )
+    return time
+
+
+def _with_joint(parts: Sequence[str]) -> list[str]:
+    """Heads that stand in for each other are missed only when all are frozen."""
+    return list(dict.fromkeys([*parts, JOINED.join(sorted(parts))]))
+
+
+def run_test(experiment: Experiment, question: Question, together: int) -> None:
+    check_finished(experiment)
+    run = _measured(experiment)
+    found = _chosen(run, question.near)
+    moment, heads = found.moment, list(experiment.study.model.groups.get("head", ()))
+    candidates, controls = _sides(found, question.candidates, heads)
+    stage = _stage_of(run, moment)
+    time = _fork_time(run, moment, stage, question.at)
+    say_beside_progress(
+        f"Testing {stage.name} from {run.unit} {time}: the candidates are {', '.join(candidates)}, "
+        f"and the controls {', '.join(controls)}."
+    )
+    name = hashlib.sha256(repr((stage, moment.before)).encode()).hexdigest()[:6]
+    folder = experiment.folder.fork_test(f"{moment.after}-{name}")
+    earlier = folder.design()
+    roles = {
+        "span": [moment.before, moment.after],
+        "candidates": list(dict.fromkeys([*candidates, *(earlier.candidates if earlier else ())])),
+        "controls": list(dict.fromkeys([*controls, *(earlier.controls if earlier else ())])),
+    }
+    frozen = [*_with_joint(candidates), *_with_joint(controls)]
+    freezes = Freezes([time], frozen, [stage], 0.0, question.max_delay, question.replicates, roles)
+    run_forks(dataclasses.replace(experiment, folder=folder), freezes, together)
