@@ -38,7 +38,7 @@ def _predicts_next_token(split: Split) -> bool:
 def _repetitions(tokens: np.ndarray, targets: np.ndarray, real: np.ndarray) -> np.ndarray:
     """[T]: whether each target has been read by then, and whether after this same token."""
     kinds = np.full(len(tokens), -1)
-    seen, pairs, previous = set(), set(), None
+    seen, pairs, previous = set(), set(), -1
     for position in np.flatnonzero(real):
         token, target = int(tokens[position]), int(targets[position])
         seen.add(token)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from trace_analysis.replay.identity import contradicts_format_1
-from trace_analysis.signals.registry import BUILT_IN
+from trace_analysis.signals.registry import BUILT_IN, is_ours
 from trace_analysis.store.folder import Changed
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.saved import has_checkpoints, own_checkpoints
@@ -125,7 +125,8 @@ def check_training(experiment: Experiment) -> None:
 
 def _create(experiment: Experiment) -> None:
     study, selection = experiment.study, experiment.selection
-    names = [*(signal.name for signal in selection.signals), *selection.skipped]
+    names = [*(signal.name for signal in selection.signals if is_ours(signal)), *selection.skipped]
+    others = tuple(f"{signal.name}." for signal in selection.signals if not is_ours(signal))
     manifest = Manifest.new(
         study.task,
         trees.count(study.like["params"]),
@@ -137,7 +138,9 @@ def _create(experiment: Experiment) -> None:
         signal_settings=of_built_in(experiment.safe_settings),
     )
     experiment.folder.create(manifest)
-    given = of_built_in(selection.settings).items()
+    given = {
+        k: v for k, v in of_built_in(selection.settings).items() if not k.startswith(others)
+    }.items()
     Journal(experiment.folder).note_requested(dict(given - manifest.signal_settings.items()))
 
 

@@ -96,7 +96,8 @@ def _start(folder: RunFolder, request: Request) -> _Start:
         "--checkpoints.",
     )
     _require_given(folder, "model", manifest.config, request)
-    names = dict.fromkeys([*manifest.signals, *read_index(folder).latest])
+    measured = [name for name, declared in read_index(folder).latest.items() if declared.built_in]
+    names = dict.fromkeys([*manifest.signals, *measured])
     return _Start(
         {k: v for k, v in manifest.config.items() if k in FIELDS} or {"steps": 1},
         [name for name in names if name in registry.BUILT_IN],

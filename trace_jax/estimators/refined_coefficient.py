@@ -55,7 +55,7 @@ def refined_coefficients(
     params: Tree,
     folds: Any,
     weights: jax.Array,
-    parts: jax.Array,
+    parts: Any,
     sampler: Sampler,
     key: jax.Array,
 ) -> Refined:

@@ -9,7 +9,7 @@ from trace_analysis.progress import say_beside_progress
 from trace_analysis.replay import memory
 from trace_analysis.replay.checkpoints import Checkpoints
 from trace_analysis.replay.job import Job
-from trace_analysis.signals.registry import BUILT_IN, SECOND_ORDER
+from trace_analysis.signals.registry import SECOND_ORDER, is_ours
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.sizing import rough_seconds
 from trace_analysis.signals.study import Study
@@ -96,7 +96,7 @@ def fitting_job(
 
 def announce(job: Job, study: Study, checkpoints: Checkpoints) -> None:
     """What a PyTorch model's signal will take, since that may be hours."""
-    if not (job.meter and job.signal.name in BUILT_IN and isinstance(study.model, PyTorchModel)):
+    if not (job.meter and is_ours(job.signal) and isinstance(study.model, PyTorchModel)):
         return
     signal, meter = job.signal, job.meter
     tokens = meter.tokens() // (2 if signal.name in SECOND_ORDER else 1)  # its folds repeat them

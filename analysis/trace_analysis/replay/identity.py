@@ -144,7 +144,7 @@ def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> Mo
 
 def code_of(signal: Signal) -> str:
     """Empty for a built-in signal, whose `version` stands for its code."""
-    if signal.name in registry.BUILT_IN:
+    if registry.is_ours(signal):
         return ""
     return fingerprint((signal.measure, signal.prepare, signal.settings))
 
@@ -152,7 +152,7 @@ def code_of(signal: Signal) -> str:
 def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str]) -> Declaration:
     assert journal.index.model is not None
     built_in, code, model = (
-        signal.name in registry.BUILT_IN,
+        registry.is_ours(signal),
         code_of(signal),
         journal.index.model.id,
     )

@@ -13,7 +13,7 @@ from trace_analysis.replay import identity
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
 from trace_analysis.replay.earlier import Past
 from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
-from trace_analysis.signals.registry import BUILT_IN
+from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Comparing, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store import format_1
@@ -97,7 +97,7 @@ class Job:
         """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
         # Tracing every signal before any compiles would leave a core idle through a short run.
         is_tiny = _TINY * trees.size_in_bytes(self._study.like) < devices.free_memory()
-        is_compiled = self.signal.name in BUILT_IN and self.signal.jit
+        is_compiled = is_ours(self.signal) and self.signal.jit
         if is_compiled and not (is_tiny and is_built_in(self._study.model)):
             meter = self._meter_for(example := self.example())
             if 2 * meter.rough_bytes(example) > devices.free_memory():

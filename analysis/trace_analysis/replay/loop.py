@@ -14,7 +14,7 @@ from trace_analysis.replay.fitting import announce, fitting_job
 from trace_analysis.replay.job import Job, Place
 from trace_analysis.replay.meter import Meter
 from trace_analysis.selection import Selection
-from trace_analysis.signals.registry import BUILT_IN
+from trace_analysis.signals.registry import BUILT_IN, is_ours
 from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
@@ -98,7 +98,7 @@ def _measure(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
 
     def compile_early(job: Job) -> None:
         """Otherwise a worker would wait for another's compilation, while more remain to be done."""
-        if job not in compiling and job.signal.name in BUILT_IN and job.signal.jit:
+        if job not in compiling and is_ours(job.signal) and job.signal.jit:
             compiling.add(job)
             example = next(iter(job.waiting.values()))
             running[pool.submit(compiled, job.meter, example)] = job, []  # type: ignore[arg-type]
@@ -107,7 +107,7 @@ def _measure(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
         with progress_bar("replay", len(jobs) * len(checkpoints.steps), "result") as bar:
             for job in _full_jobs(jobs, checkpoints, bar, compile_early):
                 assert job.meter is not None
-                if job.signal.name not in BUILT_IN:
+                if not is_ours(job.signal):
                     # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
                     collect(leave=0)
                 chunk, job.waiting = job.waiting, {}

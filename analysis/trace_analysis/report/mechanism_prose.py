@@ -78,8 +78,10 @@ def _heads(found: Explanation, time: Timeline) -> Iterator[str]:
     if found.heads and not (roles or others):
         moved = [head for head in found.heads if head.rises]
         yield (
-            f"{between}, no head stands out: {len(moved)} of {len(found.heads)} rose clearly in a score "
-            "or in ablation cost" + "".join(f", led by {_evidence(h)}" for h in moved[:1]) + "."
+            f"{between}, no head stands out: {len(moved)} of {len(found.heads)} rose "
+            "clearly in a score or in ablation cost"
+            + "".join(f", led by {_evidence(h)}" for h in moved[:1])
+            + "."
         )
     if blocks := [_evidence(block) for block in found.blocks if block.leads]:
         yield f"Of the blocks, the model came to depend most on {_named(blocks)}."
@@ -163,5 +165,5 @@ def fork_test(test: ForkTest, time: Timeline) -> Iterator[str]:
             if own := [effect for effect in effects if is_control(test, effect) == controls]:
                 text += f" Of the {name}, {'; '.join(_verdicts(test, own, time))}."
         if any(e.verdict == "delayed" and is_control(test, e) for e in effects):
-            text += " Controls delay it too, so compare the sizes."
+            text += " The controls, which only changed least, matter too, so compare the sizes."
         yield text

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.registry import BUILT_IN, SECOND_ORDER
+from trace_analysis.signals.registry import SECOND_ORDER, is_ours
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, batch_of_scored
 from trace_data import Split, Task
@@ -99,8 +99,8 @@ def _with_products_checked(
         return total / weight
 
     names, check, caveats = {signal.name for signal in signals}, ProductCheck(loss, variables), []
-    is_needed, is_ours = names & set(SECOND_ORDER), isinstance(study.model, PretrainedModel)
-    if not is_ours and (is_needed or names - set(BUILT_IN)):
+    is_needed, is_our_model = names & set(SECOND_ORDER), isinstance(study.model, PretrainedModel)
+    if not is_our_model and (is_needed or not all(map(is_ours, signals))):
         try:
             value = float(jax.jit(loss)(jax.device_put(variables, devices.home_of(variables))))
             require(

@@ -24,7 +24,15 @@ BUILT_IN = tuple(
 )
 DEFAULT = ("performance", "curvature", "dimension", "probes", "weights")
 SECOND_ORDER = ("curvature", "curvature_detail", "density", "sharpness")  # use Hessian products
+# Released programs may have signals of their own by these names.
+_OPEN_NAMES = ("heads", "refined_coefficient", "tokens", "weights")
 _MEASURE_ARGUMENTS = 5
+
+
+def is_ours(signal: Signal) -> bool:
+    """Whether it is built in. A user's may bear the name of one that a later release added."""
+    module = getattr(signal.measure, "__module__", None)
+    return signal.name in BUILT_IN and module == f"{built_in.__name__}.{signal.name}"
 
 
 def find(spec: str) -> Callable[..., Any]:
@@ -54,7 +62,7 @@ def _build(spec: SignalSpec, task: Task) -> Signal:
         signal = source(task)
     require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
     require(
-        spec in BUILT_IN or signal.name not in BUILT_IN,
+        spec in BUILT_IN or signal.name in _OPEN_NAMES or signal.name not in BUILT_IN,
         f"A built-in signal is named {signal.name!r}. Rename yours.",
     )
     return signal

@@ -88,7 +88,7 @@ def _split(episodes: Episodes, encoding: str, reshuffle: bool) -> Split:
 
 def _links(episodes: Episodes, split: Split) -> dict[str, Link]:
     """From each token of a query to every token of the transitions that hold one stone."""
-    trunk = np.count_nonzero(split.branches[0] == 0)
+    trunk = int(np.count_nonzero(split.branches[0] == 0))
     rest = split.branches.shape[1] - trunk
     ends = np.repeat(episodes.support[..., [0, -1]], trunk // episodes.support.shape[1], axis=1)
     offers = np.pad(ends, ((0, 0), (0, rest), (0, 0)), constant_values=-1)

@@ -46,7 +46,7 @@ def _centres(times: np.ndarray) -> Iterator[tuple[float, float]]:
     """Neighbouring pairs, for each number of clusters."""
     sample = np.quantile(times, np.linspace(0, 1, min(len(times), _MOST_CLUSTERED)))
     for count in range(2, _MOST_CENTRES + 1):
-        start = np.linspace(*np.quantile(sample, [0.01, 0.99]), count)
+        start = np.linspace(np.quantile(sample, 0.01), np.quantile(sample, 0.99), count)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # an empty cluster
             centres, _ = scipy.cluster.vq.kmeans2(sample, start, minit="matrix")
         yield from itertools.pairwise(np.sort(centres).tolist())
@@ -72,8 +72,8 @@ def _earlier_side(
     """[N]: which tokens lie before the clearest valley, if there is one."""
     made, rng = np.cumsum(falls.sum(1)), np.random.default_rng(0)
     # Without this, every gap between checkpoints would be a valley.
-    blur = rng.uniform(-1, 1, falls.shape[1])
-    for start in np.unique(np.searchsorted(made, np.multiply(_STARTS, made[-1]))):
+    blur = 2 * rng.random(len(examples)) - 1
+    for start in sorted({int(np.searchsorted(made, share * made[-1])) for share in _STARTS}):
         later = falls[start:]
         # A token with little left to gain by then was learned before.
         is_left = later.sum(0) > _LEAST_GAIN * falls.sum(0)

@@ -74,11 +74,10 @@ class TokenLosses:
         firsts = np.sort(np.unique(self._places[0][order], return_index=True)[1])
         found = []
         for token in order[firsts[:_EXAMPLES]]:
-            row, column = self._rows[self._places[0][token]], self._columns[self._places[1][token]]
+            row = int(self._rows[self._places[0][token]])
+            column = int(self._columns[self._places[1][token]])
             text = in_context(self._task, self._task.splits["val"], row, column)
-            found.append(
-                Example(*text, float(start[token]), float(end[token]), int(row), int(column))
-            )
+            found.append(Example(*text, float(start[token]), float(end[token]), row, column))
         return tuple(found)
 
     def gain(self, before: int, after: int) -> Gain | None:

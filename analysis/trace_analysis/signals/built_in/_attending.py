@@ -12,6 +12,7 @@ from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Split, Task
 from trace_data.targets import token_inputs
 from trace_jax import Batch, TraceError, trees
+from trace_jax.errors import require
 from trace_jax.estimators.ablation import head_names
 from trace_jax.estimators.attention import Link, Rows
 from trace_jax.models.model import is_packed
@@ -109,21 +110,24 @@ def scene_of(
     return Scene(sample.batches, rows, placed, outputs, int(rows.examples.max()) + 1)
 
 
-def _repeating_split(split: Split, count: int, trimmed: bool) -> Split | None:
+def _repeating_split(task: Task, count: int, any_token: bool, trimmed: bool) -> Split | None:
     """The commonest first token, and then a block of distinct tokens over and over.
 
     Blocks differ in length, or a head that looks a fixed way back would pass for an induction head.
     """
+    split = task.splits["val"]
     if (tokens := token_inputs(split)) is None:
         return None
     real = split.branches >= 0 if split.weights.ndim == 2 else split.mask
     real = np.ones(tokens.shape[:2], bool) if real is None else real
-    known = np.unique(tokens[real], axis=0)
+    vocabulary = np.arange(task.vocabulary or tokens.max() + 1)
+    known = vocabulary if any_token else np.unique(tokens[real], axis=0)
+    require(known.ndim == tokens.ndim - 1, "A token here is several ids. Leave out any_token.")
     firsts, uses = np.unique(
         tokens[np.arange(len(real)), real.argmax(1)], axis=0, return_counts=True
     )
     start = firsts[uses.argmax()]
-    pool = known[(known != start).reshape(len(known), -1).any(1)]
+    pool = known[(known != start).reshape(len(known), -1).any(1)].astype(np.int32)
     read = real & (split.branches <= 1).reshape(len(real), -1)  # a trunk and one branch
     if (longest := min(_LONGEST_BLOCK, (read.sum(1).max() - 1) // 2, len(pool))) < _SHORTEST_BLOCK:
         return None
@@ -143,9 +147,9 @@ def _repeating_split(split: Split, count: int, trimmed: bool) -> Split | None:
     return Split(inputs, np.zeros((count, width), np.int32), links={INDUCTION: link})
 
 
-def repeats_of(study: Study, sites: Sequence[Site], count: int) -> Scene | None:
+def repeats_of(study: Study, sites: Sequence[Site], count: int, any_token: bool) -> Scene | None:
     """None if the model reads no token ids, or too few for a repeat."""
-    split = _repeating_split(study.task.splits["val"], count, trimmed=is_packed(study.model))
+    split = _repeating_split(study.task, count, any_token, trimmed=is_packed(study.model))
     if split is None or not head_names(sites, "attention"):
         return None
     lengths = {site.shape[-1] for site in sites if site.kind == "attention"}

@@ -38,6 +38,7 @@ _UNLINKED = "no position can see one that it is linked to"
 class HeadSettings(Settings):
     examples: int = setting(128, "Validation examples to read.", least=2)
     repeats: int = setting(32, "Sequences of repeated tokens, for the induction score.", least=2)
+    any_token: bool = setting(False, "Draw those from the whole vocabulary, not from the data.")
     ablate: bool = setting(True, "Also ablate each head and block: one more pass for each.")
 
 
@@ -60,7 +61,10 @@ def _prepare(study: Study, settings: HeadSettings) -> tuple[Any, _Context]:
     sample = sample_of(study, "val", settings.examples)
     sites = checked_sites(study, sample)
     links = {f"attention_to/{name}": link for name, link in sample.split.links.items()}
-    scenes = scene_of(sample, sites, links, True), repeats_of(study, sites, settings.repeats)
+    scenes = (
+        scene_of(sample, sites, links, True),
+        repeats_of(study, sites, settings.repeats, settings.any_token),
+    )
     ablations = ablation.ablations_of(sites)
     return scenes, _Context(
         len(sites),

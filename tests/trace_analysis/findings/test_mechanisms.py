@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import scipy.signal
+import scipy.special
+
+import circuits
+from helpers import findings
+from trace_analysis import analyse, open_run
+from trace_analysis.findings.mechanisms import grouping
+from trace_jax import Trajectory
+
+STEPS = np.arange(0, 610, 10)
+
+
+def curves(times, rng, width=15, noise=0.2):
+    """With heavy-tailed noise that lasts, and that the 20 tokens of an example partly share."""
+    own = rng.standard_t(3, (len(STEPS), len(times)))
+    shared = rng.standard_t(3, (len(STEPS), len(times) // 20)).repeat(20, axis=1)
+    wander = scipy.signal.lfilter([0.5], [1, -0.7], own + shared, axis=0)
+    gains = rng.lognormal(1, 0.4, len(times))
+    return 5 - gains * scipy.special.expit((STEPS[:, None] - times) / width) + noise * wander / 2
+
+
+def grouped(losses):
+    falls = grouping.falls_of(losses)
+    learned = np.flatnonzero(grouping.are_learned(losses, falls))
+    return [learned[own] for own in grouping.groups_of(STEPS, falls[:, learned], learned // 20)]
+
+
+def test_planted_groups_are_found_though_the_mean_loss_hides_them():
+    rng = np.random.default_rng(0)
+    kinds = rng.choice(4, 2000, p=[0.45, 0.3, 0.05, 0.2])
+    found = grouped(curves(np.array([120, 260, 450, 5000])[kinds] + rng.normal(0, 15, 2000), rng))
+    assert [np.bincount(kinds[own]).argmax() for own in found] == [0, 1, 2]
+    for kind, own in enumerate(found):
+        assert (
+            np.mean(kinds[own] == kind) > 0.85 < np.sum(kinds[own] == kind) / np.sum(kinds == kind)
+        )
+
+
+def test_groups_that_share_an_early_gain_are_told_apart():
+    rng = np.random.default_rng(1)
+    late = np.arange(2000) % 2
+    losses = 3 * curves(np.full(2000, 40), rng, noise=0.03) + curves(
+        250 + 150 * late, rng, noise=0.1
+    )
+    assert [late[own].mean().round(1) for own in grouped(losses)] == [0, 1]
+
+
+ONE_GROUP = {
+    "at once": lambda rng: curves(np.full(2000, 305), rng, width=0.1, noise=0),
+    "normal": lambda rng: curves(rng.normal(300, 60, 2000), rng),
+    "uniform": lambda rng: curves(rng.uniform(50, 550, 2000), rng),
+    "skewed": lambda rng: curves(rng.lognormal(5, 0.6, 2000), rng),
+    "by example": lambda rng: curves(rng.uniform(50, 550, 100).repeat(20), rng),
+    "two stages each": lambda rng: sum(curves(np.full(2000, time), rng) for time in (100, 400)),
+}
+
+
+@pytest.mark.parametrize("case", ONE_GROUP)
+def test_one_group_is_found_where_there_is_one(case):
+    assert [len(grouped(ONE_GROUP[case](np.random.default_rng(seed)))) for seed in range(3)] == [
+        1
+    ] * 3
+
+
+def forming(step):
+    """The previous-token head is there from the start, and the induction head comes at 100."""
+    return circuits.weights(induction=0.3 * scipy.special.expit((step - 105) / 5))
+
+
+def replayed(folder, model):
+    signals, trajectory = ["performance", "heads", "tokens"], Trajectory(range(0, 210, 10), forming)
+    settings = {"heads.repeats": 8}
+    return analyse(model, circuits.task(), trajectory, folder, signals=signals, settings=settings)
+
+
+def test_the_report_names_the_head_its_feeder_and_the_tokens(tmp_path, unrendered):
+    page = replayed(tmp_path, circuits.model()).read_text()
+    (found,) = open_run(tmp_path).findings.explanations
+    assert found.moment.before < 105 < found.moment.after
+    assert [(h.part, h.role, h.fed_by) for h in found.heads if h.role] == [
+        ("L1H2", "induction", ("L0H1",))
+    ]
+    assert {head.part for head in found.heads[:2]} == {"L1H2", "L0H1"}
+    assert (found.gain.labels[0].label, found.gain.labels[0].share > 0.9) == ("repeated pair", True)
+    example = found.gain.examples[0]
+    assert f"{example.context.split()[-1]} {example.target}" in example.context
+    assert "head L1H2 became an induction head" in page
+    assert ("not a cause" in page, "&lt;w1&gt;" in page, "<w1>" in page) == (True, True, False)
+    assert len(findings(tmp_path)["token_groups"]["learned"]) == 1
+
+
+def test_moving_a_site_measures_the_heads_again(tmp_path, undrawn):
+    def only(kinds):
+        mark = lambda x, kind: circuits.trace_jax.site(x, kind) if kind in kinds else x  # noqa: E731
+        trajectory = Trajectory([0], forming)
+        analyse(circuits.model(mark=mark), circuits.task(), trajectory, tmp_path, signals=["heads"])
+        return set(open_run(tmp_path).metrics.metric)
+
+    assert "ablation" not in only(["attention"])
+    assert "ablation" in only(["attention", "heads"])

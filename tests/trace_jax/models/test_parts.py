@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+
+from helpers import small_model, small_task
+from trace_jax import TraceError, trees
+from trace_jax.models.parts import entries_of, part_named, parts_of
+from trace_jax.tracing.sites import visiting
+
+
+def test_a_head_of_the_transformer_is_the_weights_that_move_it_alone():
+    model, variables = small_model(small_task(), layers=2, width=12, heads=3)
+    params, ids = variables["params"], np.arange(10).reshape(2, 5)
+
+    def marked(params):
+        def forward():
+            return model.apply({"params": params}, ids, None)
+
+        (logits, _), values = visiting(forward, lambda kind, x, _: (x, x), [None] * 6)
+        return logits, values[3].swapaxes(0, 1), np.moveaxis(values[4], 2, 0)
+
+    inside = entries_of(part_named(model.groups, params, "L1H1"), params)
+    assert sum(x.sum() for x in jax.tree.leaves(inside)) == 4 * 12 * 4 + 3 * 4
+    zeroed = jax.tree.map(lambda w, mask: np.where(mask, 0, w), params, inside)
+    for old, new in zip(marked(params)[1:], marked(zeroed)[1:], strict=True):
+        assert [np.allclose(a, b) for a, b in zip(old, new, strict=True)] == [True, False, True]
+    # Its rows of the projection are gone, so what it computes no longer matters.
+    zeroed["layer_1"]["attention"]["qkv"] = params["layer_1"]["attention"]["qkv"]
+    silent = jax.tree.map(lambda w, mask: np.where(mask, 0, w), params, inside)
+    np.testing.assert_allclose(marked(zeroed)[0], marked(silent)[0], atol=1e-6)
+
+
+def test_parts_are_found_by_any_name_and_can_be_joined():
+    model, variables = small_model(small_task(), layers=2)
+
+    def leaves(name):
+        found = entries_of(part_named(model.groups, variables["params"], name), variables["params"])
+        return {leaf.rpartition("/")[0] for leaf, x in trees.named_leaves(found).items() if x.any()}
+
+    assert leaves("feed_forward_1") == {"layer_1/feed_forward/up", "layer_1/feed_forward/down"}
+    assert leaves("attention") == leaves("attention_0+L1H0") > leaves("attention_0")
+    with pytest.raises(TraceError, match="Did you mean 'L1H1'"):
+        leaves("L0H0+L1H11")
+
+
+@pytest.mark.parametrize("pattern", ["w@:,2:5", "w@3", "w@0,0,0", "w@2:2", "v@0"])
+def test_a_head_outside_its_array_is_refused(pattern):
+    with pytest.raises(TraceError, match="L0H0"):
+        parts_of({"head": {"L0H0": [pattern]}}, "head", {"w": np.ones((3, 4))})
