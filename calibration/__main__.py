@@ -1,14 +1,15 @@
 """Make the tables of docs/calibration.md again. Runs that WORK already holds are reused.
 
-python -m calibration WORK [landmarks] [real] [reports] [errors]
+python -m calibration WORK [landmarks] [real] [reports] [errors] [mechanisms] [peers]
 """
 
 import sys
 from pathlib import Path
 
-from calibration import errors, landmarks, page, real, reports
+from calibration import errors, landmarks, mechanisms, page, peers, real, reports
 
 PARTS = {"landmarks": landmarks, "real": real, "reports": reports, "errors": errors}
+PARTS |= {"mechanisms": mechanisms, "peers": peers}
 PAGE = Path(__file__).parent.parent / "docs" / "calibration.md"
 
 

@@ -30,6 +30,9 @@ CASES = (
     "sharpness",
     "density",
     "learning_coefficient",
+    "refined_coefficient,parts=attention",
+    "heads",
+    "tokens",
     "dimension",
     "dimension,points=token",
     "scales",
@@ -54,6 +57,8 @@ def _part(split: Split, part: int, count: int) -> Split:
     def cut(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: cut(array) for name, array in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(cut, value))
         return value[part::count] if isinstance(value, np.ndarray) else value
 
     return Split(**{f.name: cut(getattr(split, f.name)) for f in dataclasses.fields(split)})

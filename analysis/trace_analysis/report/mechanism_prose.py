@@ -141,15 +141,12 @@ def is_control(test: ForkTest, effect: Effect) -> bool:
     return set(effect.layer.split(JOINED)) <= set(test.controls)
 
 
-def _verdicts(test: ForkTest, effects: Sequence[Effect], time: Timeline) -> Iterator[str]:
+def _verdicts(effects: Sequence[Effect], time: Timeline) -> Iterator[str]:
     late = [e for e in effects if e.verdict == "delayed"]
     for effect in sorted(late, key=lambda effect: -effect.delay):
         yield f"freezing {part_name(effect)} delays it ({size_of_delay(effect, time)})"
     if harmless := [part_name(e) for e in effects if e.verdict == "no_effect"]:
-        yield (
-            f"freezing {' or '.join(harmless)} does not delay it by more than "
-            f"{time.when(test.tolerance)} {time.unit}s"
-        )
+        yield f"freezing {' or '.join(harmless)} does not delay it"
     for effect in (e for e in effects if e.verdict == "unresolved"):
         yield f"freezing {part_name(effect)} is unresolved ({size_of_delay(effect, time)})"
 
@@ -159,11 +156,12 @@ def fork_test(test: ForkTest, time: Timeline) -> Iterator[str]:
         effects = [effect for effect in test.effects if effect.step == step]
         text = (
             f"Forks at {time.unit} {time.when(step)} tested the transition between "
-            f"{span(test.before, test.after, time)}, timed as {effects[0].stage}."
+            f"{span(test.before, test.after, time)}, timed as {effects[0].stage}. A delay counts "
+            f"if it is surely over {time.when(test.tolerance)} {time.unit}s."
         )
         for name, controls in (("candidates", False), ("controls", True)):
             if own := [effect for effect in effects if is_control(test, effect) == controls]:
-                text += f" Of the {name}, {'; '.join(_verdicts(test, own, time))}."
+                text += f" Of the {name}, {'; '.join(_verdicts(own, time))}."
         if any(e.verdict == "delayed" and is_control(test, e) for e in effects):
             text += " The controls, which only changed least, matter too, so compare the sizes."
         yield text

@@ -1,30 +1,12 @@
 import numpy as np
 import pytest
-import scipy.signal
 import scipy.special
 
 import circuits
+from calibration.mechanisms import ONE_GROUP, curves, grouped
 from helpers import findings
 from trace_analysis import analyse, open_run
-from trace_analysis.findings.mechanisms import grouping
 from trace_jax import Trajectory
-
-STEPS = np.arange(0, 610, 10)
-
-
-def curves(times, rng, width=15, noise=0.2):
-    """With heavy-tailed noise that lasts, and that the 20 tokens of an example partly share."""
-    own = rng.standard_t(3, (len(STEPS), len(times)))
-    shared = rng.standard_t(3, (len(STEPS), len(times) // 20)).repeat(20, axis=1)
-    wander = scipy.signal.lfilter([0.5], [1, -0.7], own + shared, axis=0)
-    gains = rng.lognormal(1, 0.4, len(times))
-    return 5 - gains * scipy.special.expit((STEPS[:, None] - times) / width) + noise * wander / 2
-
-
-def grouped(losses):
-    falls = grouping.falls_of(losses)
-    learned = np.flatnonzero(grouping.are_learned(losses, falls))
-    return [learned[own] for own in grouping.groups_of(STEPS, falls[:, learned], learned // 20)]
 
 
 def test_planted_groups_are_found_though_the_mean_loss_hides_them():
@@ -47,16 +29,6 @@ def test_groups_that_share_an_early_gain_are_told_apart():
     assert [late[own].mean().round(1) for own in grouped(losses)] == [0, 1]
 
 
-ONE_GROUP = {
-    "at once": lambda rng: curves(np.full(2000, 305), rng, width=0.1, noise=0),
-    "normal": lambda rng: curves(rng.normal(300, 60, 2000), rng),
-    "uniform": lambda rng: curves(rng.uniform(50, 550, 2000), rng),
-    "skewed": lambda rng: curves(rng.lognormal(5, 0.6, 2000), rng),
-    "by example": lambda rng: curves(rng.uniform(50, 550, 100).repeat(20), rng),
-    "two stages each": lambda rng: sum(curves(np.full(2000, time), rng) for time in (100, 400)),
-}
-
-
 @pytest.mark.parametrize("case", ONE_GROUP)
 def test_one_group_is_found_where_there_is_one(case):
     assert [len(grouped(ONE_GROUP[case](np.random.default_rng(seed)))) for seed in range(3)] == [
@@ -70,7 +42,7 @@ def forming(step):
 
 
 def replayed(folder, model):
-    signals, trajectory = ["performance", "heads", "tokens"], Trajectory(range(0, 210, 10), forming)
+    signals, trajectory = ["performance", "heads", "tokens"], Trajectory(range(0, 190, 10), forming)
     settings = {"heads.repeats": 8}
     return analyse(model, circuits.task(), trajectory, folder, signals=signals, settings=settings)
 
