@@ -58,6 +58,6 @@ def tables(work: Path) -> Iterator[Table]:
     rows = []
     for name, (true, draw) in _CASES.items():
         counts = np.array([len(grouped(draw(np.random.default_rng(i)))) for i in range(_TRIALS)])
-        shares = (percent(np.mean(x)) for x in (counts < true, counts == true, counts > true))
+        shares = (percent(x.mean()) for x in (counts < true, counts == true, counts > true))
         rows.append([name, str(true), *shares])
     yield Table("groups", ["Tokens", "Groups", "Too few", "Right", "Too many"], rows)

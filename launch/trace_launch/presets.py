@@ -105,6 +105,7 @@ PRESETS = {
             "warmup_steps": 20,
             "steps": 800,
             "checkpoint_every": 10,
+            "early_checkpoints": 0,
             "state_every": 1,
         },
         ("performance", "heads", "tokens", "weights"),

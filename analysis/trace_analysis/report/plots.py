@@ -1,6 +1,7 @@
 """A signal's `Plot` as a figure or a table."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,6 +67,16 @@ def _log_scale(axes: Axes, values: np.ndarray) -> None:
     style.plain_ticks(axes.yaxis)
 
 
+def _highest(metrics: Metrics, panels: dict[str, list[Key]], columns: Sequence[str]) -> list[str]:
+    """The names of the lines to draw. The panels take turns to choose their highest."""
+    ranked = [
+        sorted(keys, key=lambda key: -np.nanmax(metrics[key].values, initial=-np.inf))
+        for keys in panels.values()
+    ]
+    in_turn = (key for rank in itertools.zip_longest(*ranked) for key in rank if key)
+    return list(dict.fromkeys(_name(key, columns) for key in in_turn))[:_MAX_LINES]
+
+
 def _lines(
     metrics: Metrics,
     signal: str,
@@ -76,9 +87,9 @@ def _lines(
 ) -> Figure:
     panels = _by_panel(keys, plot)
     columns = _varying(list(panels.values()))
-    heights = {_name(k, columns): np.nanmax(metrics[k].values, initial=-np.inf) for k in keys}
-    highest = set(sorted(heights, key=lambda name: -heights[name])[:_MAX_LINES])
-    looks = {name: style.line_style(i) for i, name in enumerate(n for n in heights if n in highest)}
+    drawn = _highest(metrics, panels, columns)
+    names = dict.fromkeys(name for key in keys if (name := _name(key, columns)) in drawn)
+    looks = {name: style.line_style(index) for index, name in enumerate(names)}
     entries: dict[str, Any] = {
         n: Line2D([], [], **look) for n, look in looks.items() if len(looks) > 1
     }
