@@ -62,10 +62,18 @@ plasticity() {
         trace-jax freeze "$out/new_seeds/seed${pair%:*}" --at=2 --max_delay=20 --replicates=3
     done
 }
+heads() {
+    local signals=performance,heads,tokens,weights
+    trace-jax run --preset=quick --checkpoint_every=50 --signals=$signals --out="$out/heads/quick"
+    for seed in 0 1 2; do
+        trace-jax run --preset=alchemy-quick --seed=$seed --checkpoint_every=2 --early_checkpoints=8 \
+            --signals=events,$signals --out="$out/heads/alchemy$seed"
+    done
+}
 composition() { trace-jax sweep "${hops[@]}" --task=composition --out="$out/composition"; }
 decomposition() { trace-jax sweep "${hops[@]}" --task=decomposition --out="$out/decomposition"; }
 
 studies=("${@:2}")
 ((${#studies[@]})) || studies=(grid information probes objectives flat leak long withheld new_seeds plasticity
-    composition decomposition)
+    heads composition decomposition)
 for study in "${studies[@]}"; do "$study"; done

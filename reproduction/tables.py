@@ -145,6 +145,27 @@ def delays(run: Path) -> Rows:
     ]
 
 
+def leaders(run: Path) -> Rows:
+    """For each stage or transition, every score that rose clearly in a head or block that leads."""
+    unit, rows = read(run, "run.json")["epoch_steps"] or 1, []
+    for found in read(run, "findings.json")["explanations"]:
+        moment = found["moment"]
+        when = {
+            "of": moment["title"],
+            "from": moment["before"] / unit,
+            "to": moment["after"] / unit,
+        }
+        rows += [
+            when
+            | {"part": part["part"]}
+            | {name: shift[name] for name in ("metric", "start", "end")}
+            for part in (*found["heads"], *found["blocks"])
+            for shift in part["shifts"]
+            if part["leads"] and shift["clear"] and shift["end"] > shift["start"]
+        ] or [when]
+    return rows
+
+
 TABLES: dict[str, list[Callable[[Path], Rows]]] = {
     "grid": [language, information],
     "probes": [landmarks, probes],
@@ -154,6 +175,7 @@ TABLES: dict[str, list[Callable[[Path], Rows]]] = {
     "leak": [language],
     "withheld": [stages, onsets],
     "new_seeds": [stages, onsets, delays],
+    "heads": [leaders],
     "composition": [stages],
     "decomposition": [stages],
 }
