@@ -146,7 +146,7 @@ def delays(run: Path) -> Rows:
 
 
 def leaders(run: Path) -> Rows:
-    """For each stage or transition, every score that rose clearly in a head or block that leads."""
+    """For each stage or transition, the clear changes in the heads and blocks that lead."""
     unit, rows = read(run, "run.json")["epoch_steps"] or 1, []
     for found in read(run, "findings.json")["explanations"]:
         moment = found["moment"]
@@ -161,7 +161,7 @@ def leaders(run: Path) -> Rows:
             | {name: shift[name] for name in ("metric", "start", "end")}
             for part in (*found["heads"], *found["blocks"])
             for shift in part["shifts"]
-            if part["leads"] and shift["clear"] and shift["end"] > shift["start"]
+            if part["leads"] and shift["clear"]
         ] or [when]
     return rows
 

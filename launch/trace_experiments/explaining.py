@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from trace_experiments.experiment import Experiment
 from trace_experiments.fork_plan import Freezes
 from trace_experiments.freezing import check_finished, run_forks
 from trace_jax.errors import require
-from trace_jax.models.parts import JOINED
+from trace_jax.models.parts import JOINED, Part, overlap, parts_of
 from trace_jax.settings import Settings, setting
 
 _MOST_CANDIDATES = 4
@@ -76,22 +76,26 @@ def _chosen(run: StoredRun, near: int) -> Explanation:
     return min(found, key=distance)
 
 
-def _sides(found: Explanation, count: int, freezable: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The strongest heads, and as many of the weakest."""
+def _sides(
+    found: Explanation, count: int, parts: Mapping[str, Part]
+) -> tuple[list[str], list[str]]:
+    """The strongest heads, and as many of the weakest that share no parameter with those."""
     order = [head.part for head in found.heads]
     require(
-        set(order) <= set(freezable),
+        set(order) <= parts.keys(),
         f"The model's groups do not say which parameters each head has, such as {order[0]}. "
         "Declare them, as in groups={'head': {'L0H0': ['attention/qkv@:,0:16'], ...}}.",
     )
-    require(
-        2 * max(1, count) <= len(order),
-        f"The model has {len(order)} heads, too few for {max(1, count)} and as many controls. Ask "
-        "for fewer, or use `freeze`.",
-    )
     leading = sum(head.leads for head in found.heads)
-    count = count or int(np.clip(leading, 1, min(_MOST_CANDIDATES, len(order) // 2)))
-    return order[:count], order[-count:]
+    count = count or max(1, min(leading, _MOST_CANDIDATES, len(order) // 2))
+    taken = [piece for head in order[:count] for piece in parts[head]]
+    others = [head for head in order[count:] if not overlap(taken, parts[head])]
+    require(
+        len(others) >= count,
+        f"Beside {count} candidates, only {len(others)} heads with weights of their own are left "
+        "as controls. Ask for fewer candidates, or use `freeze`.",
+    )
+    return order[:count], others[-count:]
 
 
 def _stage_of(run: StoredRun, moment: Moment) -> Stage:
@@ -131,7 +135,8 @@ def run_test(experiment: Experiment, question: Question, together: int) -> None:
     check_finished(experiment)
     run = _measured(experiment)
     found = _chosen(run, question.near)
-    moment, heads = found.moment, list(experiment.study.model.groups.get("head", ()))
+    moment = found.moment
+    heads = parts_of(experiment.study.model.groups, "head", experiment.shapes["params"])
     candidates, controls = _sides(found, question.candidates, heads)
     stage = _stage_of(run, moment)
     time = _fork_time(run, moment, stage, question.at)

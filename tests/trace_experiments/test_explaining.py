@@ -47,6 +47,9 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     train(model, task, tmp_path, 600, checkpoint_every=20, **how)
     with pytest.raises(TraceError, match="do not say which parameters"):
         explain(four_heads(), task, tmp_path, optimiser=SGD)
+    shared = four_heads(groups={"head": {f"L0H{head}": ["w"] for head in range(4)}})
+    with pytest.raises(TraceError, match="weights of their own"):
+        explain(shared, task, tmp_path, optimiser=SGD)
     with pytest.raises(TraceError, match="Fork before that"):
         explain(model, task, tmp_path, optimiser=SGD, at=500)
     run = explain(model, task, tmp_path, optimiser=SGD, replicates=3, max_delay=60)

@@ -41,6 +41,13 @@ def visible(shares: jax.Array, rows: Rows) -> jax.Array:
     return together & (earlier | jnp.any((shares.max(1) > 0) & together & ~earlier))
 
 
+def _within_reach(shares: jax.Array, sees: jax.Array) -> jax.Array:
+    """Less the keys beyond the farthest that this layer attends to, as with a sliding window."""
+    index = jnp.arange(sees.shape[-1])
+    distances = jnp.abs(index[:, None] - index)
+    return sees & (distances <= jnp.max(distances * (sees & (shares.max(1) > 0))))
+
+
 def _tally(
     values: jax.Array, uniform: jax.Array, asked: jax.Array, rows: Rows, count: int
 ) -> Tally:
@@ -56,13 +63,15 @@ def along(link: Link, shares: jax.Array, sees: jax.Array, rows: Rows, examples: 
     offered = jnp.any(link.wants[:, :, None, None] == link.offers[:, None], axis=-1)
     linked = offered & (link.wants[:, :, None] >= 0) & sees
     paid = jnp.sum(jnp.where(linked[:, None], shares, 0), axis=-1)
-    return _tally(paid, linked.sum(-1) / sees.sum(-1).clip(1), linked.any(-1), rows, examples)
+    near = _within_reach(shares, sees)
+    even = jnp.sum(linked & near, -1) / near.sum(-1).clip(1)
+    return _tally(paid, even, linked.any(-1), rows, examples)
 
 
 def entropy(shares: jax.Array, sees: jax.Array, rows: Rows, examples: int) -> Tally:
     """In nats."""
-    spread, most = jax.scipy.special.entr(shares).sum(-1), jnp.log(sees.sum(-1).clip(1))
-    return _tally(spread, most, rows.examples >= 0, rows, examples)
+    most = jnp.log(_within_reach(shares, sees).sum(-1).clip(1))
+    return _tally(jax.scipy.special.entr(shares).sum(-1), most, rows.examples >= 0, rows, examples)
 
 
 def are_not_shares(shares: jax.Array, rows: Rows) -> jax.Array:

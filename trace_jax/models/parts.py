@@ -4,6 +4,8 @@ A block is one layer's attention or feed-forward network. Layers and components 
 parameters; blocks and heads are only those that the model declares.
 """
 
+import itertools
+import math
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -48,11 +50,26 @@ def _slice(name: str) -> Slice:
     return Slice(name, found[1], tuple(map(_axis, found[2].split(","))))
 
 
+def _spans(selection: Iterable[int | slice]) -> list[slice]:
+    return [axis if isinstance(axis, slice) else slice(axis, axis + 1) for axis in selection]
+
+
 def _lies_within(selection: Iterable[int | slice], shape: tuple[int, ...]) -> bool:
-    spans = [s if isinstance(s, slice) else slice(s, s + 1) for s in selection]
+    spans = _spans(selection)
     return len(spans) <= len(shape) and all(
         (span.start or 0) < (size if span.stop is None else span.stop) <= size
         for span, size in zip(spans, shape, strict=False)
+    )
+
+
+def overlap(first: Iterable[Slice], second: Iterable[Slice]) -> bool:
+    return any(
+        one.leaf == other.leaf
+        and all(
+            max(a.start or 0, b.start or 0) < min(a.stop or math.inf, b.stop or math.inf)
+            for a, b in zip(_spans(one.selection), _spans(other.selection), strict=False)
+        )
+        for one, other in itertools.product(first, second)
     )
 
 
@@ -73,7 +90,11 @@ def _declared(groups: Groups, kind: str, params: Tree) -> dict[str, Part]:
                     f"{list(np.shape(leaves[leaf]))}. Mend its indices.",
                 )
                 piece = Slice(leaf + pattern.removeprefix(path), leaf, selection)
-                parts.setdefault(name, []).append(piece)
+                require(
+                    not overlap(parts.setdefault(name, []), [piece]),
+                    f"The {kind} {name!r} takes some of {piece.name} twice. Give it once.",
+                )
+                parts[name].append(piece)
     return parts
 
 

@@ -47,7 +47,8 @@ class Job:
         self.waiting: dict[Place, Variables] = {}
         self.meter: Meter | None = None
         self._declared, self._checkpoints = False, checkpoints
-        self._past = Past(self._journal, study.like) if isinstance(signal, Comparing) else None
+        compares = isinstance(signal, Comparing)
+        self._past = Past(self._journal, study.like, signal.name) if compares else None
         self.anchors = anchors = checkpoints.anchors(signal)
         loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in anchors}
         self._study = dataclasses.replace(study, anchors=loaders)

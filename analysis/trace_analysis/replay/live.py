@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from trace_analysis.replay import identity
-from trace_analysis.replay.earlier import Past
+from trace_analysis.replay.earlier import Past, knows_more
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.meter import Meter, adam_digest, adam_for, snapshot_for
 from trace_analysis.signals.signal import Comparing, Signal, Unavailable
@@ -69,7 +69,11 @@ class LiveLog:
         self._journal, self._follower = journal, follower
         self._meters, self._declarations = signals.meters, declarations
         self._declared: set[str] = set()
-        self._past = Past(journal, signals.study.like)
+        self._pasts = {
+            name: Past(journal, signals.study.like, name)
+            for name, meter in self._meters.items()
+            if isinstance(meter.signal, Comparing)
+        }
         self._seen: dict[int, str] = {}  # the weights at each step that was measured here
 
     def measure(
@@ -86,12 +90,13 @@ class LiveLog:
                 continue
             results, key = journal.results(name), self._declarations[name].key
             snapshot, compared = snapshot_for(meter.signal, variables, step, adam), None
-            if isinstance(meter.signal, Comparing):
+            if name in self._pasts:
                 known = journal.index.weights
                 at_hand = [s for s, digest in self._seen.items() if known.get(s) == digest]
-                earlier, compared = self._past.of(step, variables, at_hand)
+                earlier, compared = self._pasts[name].of(step, variables, at_hand)
                 snapshot, self._seen[step] = {**snapshot, "earlier": earlier}, weights
-            if reuse and (record := results.find(key, step, weights)):
+            record = results.find(key, step, weights)
+            if record and (reuse or (compared and knows_more(record, compared))):
                 rows = record.rows()
             else:
                 (result,) = meter.results([snapshot])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from trace_analysis.findings.mechanisms.candidates import COSTS
 from trace_analysis.findings.mechanisms.records import (
     Candidate,
     Example,
@@ -40,16 +39,16 @@ def _named(parts: Sequence[str]) -> str:
     return listed([*parts[:_MOST_NAMED], *[f"{more} more"] * (more > 0)])
 
 
-def metric_name(metric: str) -> str:
-    return "ablation cost" if metric in COSTS else spelled(metric)
+def metric_name(shift: Shift) -> str:
+    return "ablation cost" if shift.is_cost else spelled(shift.metric)
 
 
 def _went(shift: Shift) -> str:
-    return f"{metric_name(shift.metric)} {shift.start:z.2f} to {shift.end:z.2f}"
+    return f"{metric_name(shift)} {shift.start:z.2f} to {shift.end:z.2f}"
 
 
 def _evidence(candidate: Candidate) -> str:
-    return f"{candidate.part} ({'; '.join(map(_went, candidate.rises))})"
+    return f"{candidate.part} ({'; '.join(map(_went, candidate.evidence))})"
 
 
 def _roles(heads: Sequence[Candidate]) -> Iterator[str]:
@@ -76,15 +75,15 @@ def _heads(found: Explanation, time: Timeline) -> Iterator[str]:
         opening = "Also changed" if roles else f"{between}, the heads that changed most"
         yield f"{opening}: {_named(others)}."
     if found.heads and not (roles or others):
-        moved = [head for head in found.heads if head.rises]
+        moved = [head for head in found.heads if head.evidence]
         yield (
-            f"{between}, no head stands out: {len(moved)} of {len(found.heads)} rose "
+            f"{between}, no head stands out: {len(moved)} of {len(found.heads)} changed "
             "clearly in a score or in ablation cost"
             + "".join(f", led by {_evidence(h)}" for h in moved[:1])
             + "."
         )
     if blocks := [_evidence(block) for block in found.blocks if block.leads]:
-        yield f"Of the blocks, the model came to depend most on {_named(blocks)}."
+        yield f"Of the blocks, {_named(blocks)} changed most."
 
 
 def quoted(example: Example) -> str:
@@ -102,8 +101,9 @@ def _gain(gain: Gain) -> str:
     if label and label.share >= label.overall + _NOTABLE:
         said.insert(
             0,
-            f"{label.share:.0%} of the gain is on the {label.overall:.0%} of tokens with the label "
-            f"“{label.label}” ({label.annotation}).",
+            f"{'All' if label.share >= 1 else f'{label.share:.0%}'} of the net gain is on tokens "
+            f"with the label “{label.label}” ({label.annotation}), which are {label.overall:.0%} "
+            "of all.",
         )
     return " ".join(said)
 
@@ -121,15 +121,20 @@ def explanation(found: Explanation, time: Timeline) -> str:
 
 
 def groups(found: TokenGroups, time: Timeline) -> str:
-    total = sum(group.tokens for group in (*found.learned, *filter(None, [found.rest])))
+    every = [*found.learned, *filter(None, [found.rest])]
+    total = sum(group.tokens for group in every)
+    if not found.learned:
+        return f"Of {total:,} validation tokens, none has a loss that fell and stayed down."
     times = [
         f"{one.tokens / total:.0%} mostly between {span(one.before or 0, one.after or 0, time)}"
         for one in found.learned
     ]
-    count = {0: "none was learned", 1: "those that were learned form one group"}.get(
-        len(times), f"{len(times)} groups were learned at different times"
-    )
-    return f"Of {total:,} validation tokens, {count}" + (f": {listed(times)}." if times else ".")
+    count = "one group" if len(times) == 1 else f"{len(times)} groups"
+    is_luck = sum(group.tokens * (group.loss[0] - group.loss[-1]) for group in every) <= 0
+    return (
+        f"Of {total:,} validation tokens, those whose loss fell and stayed down form {count}: "
+        f"{listed(times)}."
+    ) + " The others lost more than these gained, so these may only be lucky guesses." * is_luck
 
 
 def part_name(effect: Effect) -> str:

@@ -44,14 +44,14 @@ def sentences(findings: Findings, time: Timeline) -> list[str]:
 
 
 def _ranking(document: Document, title: str, parts: Sequence[Candidate]) -> None:
-    metrics = list(dict.fromkeys(shift.metric for part in parts for shift in part.shifts))
+    metrics = {shift.metric: prose.metric_name(shift) for part in parts for shift in part.shifts}
     rows = []
     for part in parts:
         went = {s.metric: f"{s.start:z.3f} → {s.end:z.3f}" + " *" * s.clear for s in part.shifts}
         cells = (went.get(metric, "") for metric in metrics)
         rows.append([part.part, part.strength, *cells, ", ".join(part.fed_by)])
     if rows:
-        header = ["part", "strength", *map(prose.metric_name, metrics), "fed by"]
+        header = ["part", "strength", *metrics.values(), "fed by"]
         document.table(f"{title} (* is a clear change)", header, rows, folded=True)
 
 
@@ -70,13 +70,13 @@ def _explanation(document: Document, found: Explanation, time: Timeline) -> None
             list(map(_example_row, gain.examples)),
         )
     if gain and gain.labels:
-        text = f"Shares of the gain (and of all tokens): {prose.shares(gain.labels)}."
+        text = f"Shares of the net gain (and of all tokens): {prose.shares(gain.labels)}."
         document.paragraph(text, "aside")
 
 
 def _by_name(groups: TokenGroups) -> dict[str, TokenGroup]:
     named = {f"group {number}": group for number, group in enumerate(groups.learned, 1)}
-    return named | ({"not learned": groups.rest} if groups.rest else {})
+    return named | ({"the rest": groups.rest} if groups.rest else {})
 
 
 def _group_curves(groups: TokenGroups, time: Timeline) -> Figure:

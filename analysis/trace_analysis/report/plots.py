@@ -106,7 +106,7 @@ def _lines(
                 style.draw_seed(axes, series, time, **look)
             entries |= style.draw_series(axes, metrics[key], time, **look)
             guides |= {
-                reference: look["color"] if own and reference.label == key.label else style.GREY
+                reference: look["color"] if own else style.GREY
                 for reference, own in references.items()
                 if own in ("", key.metric) and _belongs(reference, key)
             }

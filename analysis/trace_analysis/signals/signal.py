@@ -165,7 +165,7 @@ class Earlier(NamedTuple):
 
     start: Any = None
     previous: Any = None
-    gaps: tuple[int, ...] = ()  # the steps since the previous checkpoint, and before that one
+    gaps: tuple[int, ...] = ()  # the steps since the previous checkpoint, and those just before it
 
 
 class Comparing(Signal):

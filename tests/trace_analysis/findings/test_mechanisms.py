@@ -6,7 +6,11 @@ import circuits
 from calibration.mechanisms import ONE_GROUP, curves, grouped
 from helpers import findings
 from trace_analysis import analyse, open_run
-from trace_jax import Trajectory
+from trace_analysis.findings.mechanisms.tokens import TokenLosses
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import StoredRun
+from trace_data import Split, Task
+from trace_jax import Trajectory, from_function, site
 
 
 def test_planted_groups_are_found_though_the_mean_loss_hides_them():
@@ -65,10 +69,31 @@ def test_the_report_names_the_head_its_feeder_and_the_tokens(tmp_path, unrendere
 
 def test_moving_a_site_measures_the_heads_again(tmp_path, undrawn):
     def only(kinds):
-        mark = lambda x, kind: circuits.trace_jax.site(x, kind) if kind in kinds else x  # noqa: E731
-        trajectory = Trajectory([0], forming)
-        analyse(circuits.model(mark=mark), circuits.task(), trajectory, tmp_path, signals=["heads"])
+        model = circuits.model(mark=lambda x, kind: site(x, kind) if kind in kinds else x)
+        analyse(model, circuits.task(), Trajectory([0], forming), tmp_path, signals=["heads"])
         return set(open_run(tmp_path).metrics.metric)
 
     assert "ablation" not in only(["attention"])
     assert "ablation" in only(["attention", "heads"])
+
+
+def test_shares_are_of_the_net_gain_in_the_weighted_loss(tmp_path, undrawn):
+    """Of three kinds of token, one churns, one gains much but has little weight, and one gains."""
+    kinds = np.arange(300) % 3
+    gains = np.choose(kinds, [np.resize([2, -2], 300), 3, 1]).astype(np.float32)
+    labelled = {"target_annotations": {"kind": kinds}}
+    split = Split(gains[:, None], 0 * gains, np.where(kinds == 1, 0.01, 1), **labelled)
+    task = Task({"train": split, "val": split}, labels={"kind": ["churn", "light", "real"]})
+    model = from_function(lambda w, x: 5 - w * x[:, 0], criterion=lambda y, t: y + t)
+    saved = Trajectory(range(20), lambda step: {"params": np.float32((step > 9) + step * 1e-5)})
+    analyse(model, task, saved, tmp_path, signals=["performance", "tokens"])
+    gain = TokenLosses(StoredRun(RunFolder(tmp_path))).gain(9, 10)
+    assert [(x.label, round(x.share, 2)) for x in gain.labels] == [("real", 0.97)]
+
+
+def test_a_head_that_gives_up_its_role_has_changed(tmp_path, undrawn):
+    model = circuits.model(mark=lambda x, kind: site(x, kind) if kind == "attention" else x)
+    saved = Trajectory(range(0, 190, 10), lambda step: forming(180 - step))
+    analyse(model, circuits.task(), saved, tmp_path, signals=["performance", "heads"])
+    (found,) = open_run(tmp_path).findings.explanations
+    assert [(head.part, head.role) for head in found.heads if head.leads] == [("L1H2", "")]

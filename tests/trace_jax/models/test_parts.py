@@ -43,7 +43,7 @@ def test_parts_are_found_by_any_name_and_can_be_joined():
         leaves("L0H0+L1H11")
 
 
-@pytest.mark.parametrize("pattern", ["w@:,2:5", "w@3", "w@0,0,0", "w@2:2", "v@0"])
-def test_a_head_outside_its_array_is_refused(pattern):
+@pytest.mark.parametrize("pattern", ["w@:,2:5", "w@3", "w@0,0,0", "w@2:2", "v@0", "w@0:2 *@1,3"])
+def test_a_head_outside_its_array_or_over_itself_is_refused(pattern):
     with pytest.raises(TraceError, match="L0H0"):
-        parts_of({"head": {"L0H0": [pattern]}}, "head", {"w": np.ones((3, 4))})
+        parts_of({"head": {"L0H0": pattern.split()}}, "head", {"w": np.ones((3, 4))})

@@ -1,4 +1,4 @@
-"""Heads and blocks, ranked by how much their scores and ablation costs rose between two steps."""
+"""Heads and blocks, ranked by the change in their scores and ablation costs between two steps."""
 
 import dataclasses
 import functools
@@ -15,7 +15,6 @@ from trace_analysis.store.metrics import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
 HEADS = "heads"
-COSTS = ("ablation", "block_ablation")
 _LEAST_STRENGTH, _SHARE_OF_BEST = 0.1, 0.5
 # A head has a role if its score rose by so much, to so much, and to so many times an even spread.
 _ROLE_RISE, _ROLE_SCORE, _ROLE_TIMES_EVEN = 0.15, 0.3, 2.0
@@ -44,18 +43,15 @@ def _shift(run: StoredRun, key: Key, span: Span, level: float) -> Shift:
     return Shift(key.metric, start, end, error, bool(is_clear and not series.notes.keys() & span))
 
 
-def _rise(shift: Shift) -> float:
-    return max(0.0, shift.end - shift.start)
-
-
-def _role(run: StoredRun, shifts: Sequence[Shift], span: Span) -> Shift | None:
+def _role(run: StoredRun, head: str, shifts: Sequence[Shift], span: Span) -> Shift | None:
     def is_role(shift: Shift) -> bool:
-        even = next(key for key in run.metrics if key[:2] == (HEADS, f"uniform({shift.metric})"))
+        name = HEADS, f"uniform({shift.metric})", head
+        even = next(key for key in run.metrics if (key.signal, key.metric, key.label) == name)
         least = max(_ROLE_SCORE, _ROLE_TIMES_EVEN * _at(run, even, span)[1])
-        return shift.clear and _rise(shift) >= _ROLE_RISE and shift.end >= least
+        return shift.end - shift.start >= _ROLE_RISE and shift.end >= least
 
-    scores = [shift for shift in shifts if shift.metric not in COSTS]
-    return max(filter(is_role, scores), key=_rise, default=None)
+    scores = [shift for shift in shifts if shift.clear and not shift.is_cost]
+    return max(filter(is_role, scores), key=lambda shift: shift.size, default=None)
 
 
 def _feeders(run: StoredRun, head: str, role: Shift, step: int) -> tuple[str, ...]:
@@ -71,10 +67,10 @@ def _feeders(run: StoredRun, head: str, role: Shift, step: int) -> tuple[str, ..
 def _candidate(
     run: StoredRun, part: str, shifts: Sequence[Shift], span: Span, unit: float
 ) -> Candidate:
-    score = max((_rise(shift) for shift in shifts if shift.metric not in COSTS), default=0.0)
-    cost = sum(_rise(shift) for shift in shifts if shift.metric in COSTS)
+    score = max((shift.size for shift in shifts if not shift.is_cost), default=0.0)
+    cost = sum(shift.size for shift in shifts if shift.is_cost)
     found = Candidate(part, score + (cost and cost / unit), tuple(shifts))
-    if role := _role(run, shifts, span):
+    if role := _role(run, part, shifts, span):
         return dataclasses.replace(
             found, role=role.metric, fed_by=_feeders(run, part, role, span[1])
         )
@@ -82,7 +78,7 @@ def _candidate(
 
 
 def _ranked(run: StoredRun, keys: Sequence[Key], span: Span) -> tuple[Candidate, ...]:
-    """Where most parts rose alike, none leads but those that took a role."""
+    """Where most parts changed alike, none leads but those that took a role."""
     shifts: dict[str, list[Shift]] = {}
     for key in keys:
         if np.isfinite(_at(run, key, span)).all():
@@ -91,11 +87,11 @@ def _ranked(run: StoredRun, keys: Sequence[Key], span: Span) -> tuple[Candidate,
             )
     loss = Key(HEADS, "loss", "val")
     unit = abs(float(np.diff(_at(run, loss, span))[0])) if loss in run.metrics else 0.0
-    unit = max([unit, *(_rise(s) for own in shifts.values() for s in own if s.metric in COSTS)])
+    unit = max([unit, *(s.size for own in shifts.values() for s in own if s.is_cost)])
     found = [_candidate(run, part, own, span, unit) for part, own in shifts.items()]
     least = max([_LEAST_STRENGTH, *(_SHARE_OF_BEST * one.strength for one in found)])
     strong = [one for one in found if one.strength >= least]
-    leading = [one for one in strong if one.rises and 2 * len(strong) <= len(found)]
+    leading = [one for one in strong if one.evidence and 2 * len(strong) <= len(found)]
     return tuple(
         dataclasses.replace(one, leads=bool(one.role) or one in leading)
         for one in sorted(found, key=lambda one: -one.strength)

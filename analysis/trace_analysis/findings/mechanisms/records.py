@@ -24,13 +24,21 @@ class Shift:
     error: float  # of the change
     clear: bool  # beyond the error of the examples and the series' own jitter
 
+    @property
+    def size(self) -> float:
+        return abs(self.end - self.start)
+
+    @property
+    def is_cost(self) -> bool:
+        return self.metric.endswith("ablation")
+
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     """A head or a block.
 
-    `strength` is its largest rise in a score, plus that in ablation cost as a share of the change
-    in the loss.
+    `strength` is its largest change in a score, plus that in ablation cost as a share of the
+    change in the loss.
     """
 
     part: str
@@ -41,8 +49,10 @@ class Candidate:
     fed_by: tuple[str, ...] = ()  # heads without which that score falls, by most first
 
     @property
-    def rises(self) -> list[Shift]:
-        return [shift for shift in self.shifts if shift.clear and shift.end > shift.start]
+    def evidence(self) -> list[Shift]:
+        """The largest clear change in a score, and a clear one in ablation cost."""
+        clear = sorted((shift for shift in self.shifts if shift.clear), key=lambda s: -s.size)
+        return [*[s for s in clear if not s.is_cost][:1], *(s for s in clear if s.is_cost)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +71,8 @@ class Example:
 class LabelShare:
     annotation: str
     label: str
-    share: float  # of a group's tokens, or of a transition's gain
-    overall: float  # of all tokens
+    share: float  # of a group's tokens, or of a net gain, where it can pass 1
+    overall: float  # of all tokens, or of their weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +80,7 @@ class TokenGroup:
     """Tokens learned together. The middle half of their gain came between `before` and `after`."""
 
     tokens: int
-    before: int | None  # None for the tokens that were not learned
+    before: int | None  # None for the tokens whose loss did not fall for good
     after: int | None
     loss: tuple[float, ...]  # at each of the steps of `TokenGroups`
     errors: tuple[float, ...]

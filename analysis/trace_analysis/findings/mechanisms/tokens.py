@@ -21,6 +21,7 @@ from trace_data.targets import in_context, target_labels
 
 TOKENS = "tokens"
 _MOST_STEPS = 128
+_CLEAR_GAIN = 3  # standard errors; shares of a smaller sum would be noise
 _EXAMPLES, _LABELS, _LEAST_LABEL_SHARE = 3, 3, 0.1
 
 
@@ -50,13 +51,19 @@ class TokenLosses:
         found = target_labels(self._task, self._task.splits["val"], self._rows)
         return {name: (x.ids[:, self._columns][self._places], x.names) for name, x in found.items()}
 
-    def _shares(self, amounts: np.ndarray) -> tuple[LabelShare, ...]:
-        """Each annotation's labels that hold most of the `amounts` [N], which are not negative."""
+    @functools.cached_property
+    def _weights(self) -> np.ndarray:
+        if self._task is None:
+            return np.ones(len(self._places[0]))
+        weights = self._task.splits["val"].weights[self._rows].reshape(len(self._rows), -1)
+        return weights[:, self._columns][self._places]
+
+    def _shares(self, amounts: np.ndarray, sizes: np.ndarray) -> tuple[LabelShare, ...]:
+        """Each annotation's labels that hold most of the `amounts` [N], beside their `sizes`."""
         found = []
         for annotation, (ids, names) in self._labels.items():
             shares, overall = (
-                np.bincount(ids + 1, x, len(names) + 1)[1:] / x.sum()
-                for x in (amounts, np.ones(len(ids)))
+                np.bincount(ids + 1, x, len(names) + 1)[1:] / x.sum() for x in (amounts, sizes)
             )
             found += [
                 LabelShare(annotation, str(names[i]), float(shares[i]), float(overall[i]))
@@ -81,12 +88,15 @@ class TokenLosses:
         return tuple(found)
 
     def gain(self, before: int, after: int) -> Gain | None:
+        """Shares are of the net fall in the weighted loss. None unless that is clear."""
         start, end = self.at(before), self.at(after)
         gains = np.nan_to_num(start - end)
-        if gains.sum() <= 0:
+        by_example = np.bincount(self._places[0], gains * self._weights)
+        if by_example.sum() <= _CLEAR_GAIN * by_example.std() * len(by_example) ** 0.5:
             return None
         order = np.argsort(-gains)[: np.count_nonzero(gains > 0)]
-        return Gain(before, after, self._shares(gains.clip(0)), self._examples(order, start, end))
+        shares = self._shares(gains * self._weights, self._weights)
+        return Gain(before, after, shares, self._examples(order, start, end))
 
     def _group(
         self, steps: np.ndarray, losses: np.ndarray, tokens: np.ndarray, falls: np.ndarray | None
@@ -110,7 +120,7 @@ class TokenLosses:
             after,
             tuple(mean.tolist()),
             tuple(errors.tolist()),
-            self._shares(np.bincount(tokens, minlength=losses.shape[1])),
+            self._shares(np.bincount(tokens, minlength=losses.shape[1]), np.ones(losses.shape[1])),
             self._examples(typical, losses[0], losses[-1]),
         )
 

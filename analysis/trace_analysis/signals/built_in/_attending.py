@@ -139,7 +139,9 @@ def _repeating_split(task: Task, count: int, any_token: bool, trimmed: bool) -> 
     ids[:, 0] = start
     index = np.arange(width)
     in_second_copy = (index > periods) & (index <= 2 * periods)
-    link = np.where(in_second_copy, places, -1), np.where(index > 1, np.roll(places, 1, 1), -1)
+    # A later copy's follower is the query's own neighbour, which a model may be able to see.
+    follows_first = (index > 1) & (index <= periods + 1)
+    link = np.where(in_second_copy, places, -1), np.where(follows_first, np.roll(places, 1, 1), -1)
     inputs: Any = ids
     if isinstance(split.inputs, dict):
         mask = {name: np.ones_like(ids, x.dtype) for name, x in split.inputs.items()}

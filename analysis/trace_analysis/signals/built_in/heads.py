@@ -122,9 +122,9 @@ def _scores(found: _Pass, names: Sequence[str], heads: Sequence[str]) -> Iterato
     for name in names if heads else ():
         total, queries, uniform = found.tallies[name]
         where: dict[str, Any] = {"split": "val" * (name != INDUCTION), "undefined": _UNLINKED}
-        flags = {_NOT_SHARES: found.odd}
-        yield Reading(name, *ratio(total, queries), labels=tuple(heads), flags=flags, **where)
-        yield Reading(f"uniform({name})", uniform.sum() / queries.sum(), **where)
+        where["labels"] = tuple(heads)
+        yield Reading(name, *ratio(total, queries), flags={_NOT_SHARES: found.odd}, **where)
+        yield Reading(f"uniform({name})", uniform.sum(0) / queries.sum(0), **where)
 
 
 def _costs(losses: jax.Array, scene: Scene, ablations: ablation.Ablations) -> Iterator[Reading]:

@@ -25,6 +25,7 @@ from trace_jax.models.parts import Part, entries_of, parts_of
 from trace_jax.parameters import free_part, is_free
 from trace_jax.settings import setting
 
+_NO_SPREAD = "the chains diverged, or the loss does not depend on this part"
 _NO_LABELS, _DRAWS = "none", 25
 
 
@@ -126,7 +127,7 @@ def _measure(
     pairs = tuple(f"{part}, {kind}" for part in context.parts for kind in context.kinds)
     readings = [
         Reading("llc", *found.coefficient, labels=context.parts, flags=flags, **where),
-        Reading("r_hat", found.r_hat, labels=context.parts, **where),
+        Reading("r_hat", found.r_hat, labels=context.parts, split="train", undefined=_NO_SPREAD),
     ]
     if pairs:
         flat = jax.tree.map(lambda x: x.reshape(len(pairs), *x.shape[2:]), found.susceptibility)

@@ -13,11 +13,12 @@ from trace_analysis.signals.signal import Comparing, Earlier, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
-from trace_jax.estimators.weights import as_matrix, largest_singular_value, squared_distance
-from trace_jax.models.model import Variables
+from trace_jax.estimators.weights import largest_singular_value, matrices_of, squared_distance
+from trace_jax.models.model import Variables, is_packed
 from trace_jax.models.parts import Part, parts_of
 from trace_jax.parameters import is_free
 from trace_jax.settings import Settings, setting
+from trace_jax.tracing.stacks import stacked_axes
 
 _KINDS = ("layer", "component", "head")
 _UNDEFINED = {
@@ -35,6 +36,15 @@ class WeightSettings(Settings):
     stable_rank: bool = setting(True, "Also find each matrix's largest singular value.")
 
 
+def _stacked_axes(study: Study) -> dict[str, int]:
+    """By leaf. Our own models' groups already take their stacks apart."""
+    if is_packed(study.model):
+        return {}
+    inputs = study.batch("val", 1).inputs
+    found = stacked_axes(lambda variables: study.model.apply(variables, inputs, None), study.like)
+    return trees.named_leaves(found["params"])
+
+
 def _prepare(study: Study, settings: WeightSettings) -> tuple[None, Any]:
     params, leaves = study.like["params"], trees.named_leaves(study.like["params"])
     kinds = {
@@ -45,11 +55,15 @@ def _prepare(study: Study, settings: WeightSettings) -> tuple[None, Any]:
         }
         for kind in _KINDS
     }
-    return None, functools.partial(_readings, kinds, settings)
+    return None, functools.partial(_readings, kinds, _stacked_axes(study), settings)
 
 
 def _readings(
-    kinds: Mapping[str, Mapping[str, Part]], settings: WeightSettings, params: Any, earlier: Earlier
+    kinds: Mapping[str, Mapping[str, Part]],
+    stacked: Mapping[str, int],
+    settings: WeightSettings,
+    params: Any,
+    earlier: Earlier,
 ) -> Iterator[Reading]:
     pieces = {p.name: p for parts in kinds.values() for part in parts.values() for p in part}
     now, start, previous = map(trees.named_leaves, (params, earlier.start, earlier.previous))
@@ -63,10 +77,12 @@ def _readings(
             squared_distance(array, np.asarray(then[leaf])[selection]) if then else math.nan
             for then in (start, previous)
         ]
-        size, is_matrix = squared_distance(array), np.squeeze(array).ndim > 1 and array.size
-        if not (settings.stable_rank and is_matrix) or leaf.endswith(_VECTORS):
+        size, depth = squared_distance(array), stacked.get(leaf, 0)
+        if not settings.stable_rank or leaf.endswith(_VECTORS):
             return np.array([size, *moves, 0, 0])
-        return np.array([size, *moves, size, largest_singular_value(as_matrix(array)) ** 2])
+        matrices = matrices_of(array, depth - sum(isinstance(i, int) for i in selection[:depth]))
+        tops = sum(largest_singular_value(matrix) ** 2 for matrix in matrices)
+        return np.array([size, *moves, size * bool(len(matrices)), tops])
 
     def of(sums: np.ndarray, name: str, labels: tuple[str, ...]) -> Iterator[Reading]:
         values = dict(zip(("norm", "distance", "movement"), np.sqrt(sums[:3]), strict=True))

@@ -29,7 +29,9 @@ def test_a_hand_built_circuit_has_its_known_scores_and_costs():
     assert (induction.pop("L1H2"), previous.pop("L0H1")) == pytest.approx((1, 1), abs=1e-3)
     assert max(induction.values()) < 0.5, "a head that looks a fixed way back is no induction head"
     even = np.mean(1 / np.arange(2, circuits.LENGTH + 1))
-    assert previous["L0H0"] == pytest.approx(even) == by_head(rows, "uniform(previous_token)")[""]
+    assert (
+        previous["L0H0"] == pytest.approx(even) == by_head(rows, "uniform(previous_token)")["L0H0"]
+    )
     entropy = by_head(rows, "entropy")
     assert entropy["L0H0"] == pytest.approx(np.log(np.arange(1, circuits.LENGTH + 1)).mean())
     assert entropy["L0H1"] < 1e-3
@@ -103,7 +105,23 @@ def test_a_classifier_that_looks_both_ways_is_scored_on_its_real_tokens():
     rows, _ = measured(model, task, {"params": np.eye(4, 2, dtype=np.float32)}, "heads")
     expected = (1 / 2 + 2 / 3 + 1 / 2) / 4
     assert by_head(rows, "previous_token") == {"L0H0": pytest.approx(expected)}
-    assert by_head(rows, "uniform(previous_token)") == {"": pytest.approx(expected)}
+    assert by_head(rows, "uniform(previous_token)") == {"L0H0": pytest.approx(expected)}
+
+
+@pytest.mark.parametrize(("offsets", "previous"), [((1,), 0), ((0, -1), 0.5)])
+def test_neither_the_next_position_nor_a_window_passes_for_a_role(offsets, previous):
+    seen = sum(np.eye(circuits.LENGTH, k=offset) for offset in offsets)
+    seen[-1, -1] = 1
+
+    def function(params, ids):
+        shares = seen / seen.sum(1, keepdims=True) + 0 * ids[:, None, None]
+        return trace_jax.site(shares, "attention")[:, 0] @ params
+
+    variables = {"params": np.zeros((circuits.LENGTH, circuits.TOKENS), np.float32)}
+    rows, _ = measured(trace_jax.from_function(function), circuits.task(), variables, "heads")
+    assert by_head(rows, "induction") == {"L0H0": 0}
+    assert by_head(rows, "previous_token") == {"L0H0": previous}
+    assert by_head(rows, "uniform(previous_token)")["L0H0"] >= previous
 
 
 def swapped(x, kind):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -12,7 +13,7 @@ from helpers import (
     weights,
 )
 from trace_analysis import Monitor, Signal, analyse
-from trace_jax import Trajectory
+from trace_jax import Trajectory, from_function
 from trace_jax.estimators.weights import largest_singular_value
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -35,6 +36,7 @@ def replay(folder, steps, **options):
 def test_values_follow_the_checkpoints_that_are_added_and_outlast_those_that_are_deleted(tmp_path):
     replay(tmp_path, [10, 30])
     replay(tmp_path, [0, 10, 20, 30])
+    replay(tmp_path, [0, 30])
     replay(tmp_path, [20, 30, 50])
     distances = {step: apart(step, 0) for step in (0, 10, 20, 30)} | {50: np.nan}
     moves = {0: np.nan, 10: apart(0, 10), 20: apart(10, 20), 30: apart(20, 30), 50: apart(30, 50)}
@@ -48,7 +50,7 @@ def test_values_follow_the_checkpoints_that_are_added_and_outlast_those_that_are
 
 
 def test_a_resumed_monitor_does_not_take_its_first_step_for_the_start(tmp_path):
-    for steps in ([0, 1, 2], [3, 4]):
+    for steps in ([0, 1, 2], [2], [3, 4]):
         how = {"signals": ["weights"], "continues": True}
         with Monitor(dense_model(), dense_task(), tmp_path, **how) as monitor:
             for step in steps:
@@ -56,6 +58,20 @@ def test_a_resumed_monitor_does_not_take_its_first_step_for_the_start(tmp_path):
     distances = [0, apart(0, 1), apart(0, 2), np.nan, np.nan]
     assert list(of_layer(tmp_path, "distance").values()) == pytest.approx(distances, nan_ok=True)
     assert of_layer(tmp_path, "movement")[4] == pytest.approx(apart(3, 4))
+
+
+def test_layers_that_a_scan_stacks_have_their_own_stable_ranks():
+    stack = np.einsum(
+        "li,lj->lij", *np.random.default_rng(0).standard_normal((2, 5, 6), np.float32)
+    )
+
+    def function(params, x):
+        return jax.lax.scan(lambda y, w: (jax.numpy.tanh(y @ w), None), x, params["w"])[0][:, :2]
+
+    rows, _ = measured(
+        from_function(jax.jit(function)), dense_task(), {"params": {"w": stack}}, "weights"
+    )
+    assert rows["weights/stable_rank"].value == pytest.approx(1)
 
 
 def test_heads_and_components_add_up():
