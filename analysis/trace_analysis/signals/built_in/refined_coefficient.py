@@ -110,8 +110,8 @@ def _measure(
     def sums(values: jax.Array, labelled: tuple[Batch, jax.Array]) -> jax.Array:
         batch, ids = labelled
         weighted = jnp.ravel(jnp.where(batch.weights > 0, values, 0) * batch.weights)
-        by_kind = jax.ops.segment_sum(weighted, ids.reshape(-1), len(context.kinds))
-        return jnp.concatenate([weighted.sum(keepdims=True), by_kind])
+        by_kind = jax.ops.segment_sum(weighted, ids.reshape(-1) + 1, 1 + len(context.kinds))
+        return by_kind.at[0].set(weighted.sum())
 
     def losses(params: Any, labelled: tuple[Batch, jax.Array]) -> jax.Array:
         outputs, _ = model.apply({**variables, "params": params}, labelled[0].inputs, None)

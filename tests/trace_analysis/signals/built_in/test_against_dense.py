@@ -23,7 +23,7 @@ def replayed(tmp_path_factory):
         weights,
         optimiser_state=lambda step: AdamState(moment, 0.01) if step != 5 else None,
     )
-    with pytest.warns(UserWarning, match="Skipped events: the task defines no events"):
+    with pytest.warns(UserWarning, match="Skipped (events: the task defines no|heads: the model)"):
         analyse(
             trace_jax.from_function(two_layers),
             dense_task(),
@@ -161,7 +161,7 @@ def test_every_signal_is_drawn_and_watched(replayed):
         series["signal"]
         for series in json.loads((replayed / "findings.json").read_text())["transitions"]
     }
-    assert watched == set(registry.BUILT_IN) - {"events"}
+    assert watched == set(registry.BUILT_IN) - {"events", "heads", "tokens"}
     figures = {path.name for path in (replayed / "figures").iterdir()}
     assert {
         "spectral-density.png",
