@@ -113,7 +113,7 @@ class Split:
             "branches": branches,
             "mask": mask,
             "exchangeable": tuple(self.exchangeable),
-            "links": {name: _link(name, pair, shape) for name, pair in self.links.items()},
+            "links": {name: _link(name, pair) for name, pair in self.links.items()},
         }
         for group in ("annotations", "target_annotations", "candidates"):
             filled[group] = {k: np.asarray(v, np.int32) for k, v in getattr(self, group).items()}
@@ -154,16 +154,17 @@ class Split:
         return len(self.targets)
 
 
-def _link(name: str, pair: Any, shape: tuple[int, ...]) -> Link:
+def _link(name: str, pair: Any) -> Link:
+    """`heads` holds it against the split, which a program may cut and leave its links."""
     ids = [np.asarray(part) for part in pair] if isinstance(pair, tuple | list) else []
     require(
-        len(ids) == len(shape) == 2
-        and ids[0].shape == ids[1].shape[:2] == shape
-        and all(part.dtype.kind in "iu" and part.ndim <= 3 for part in ids),
-        f"The link {name!r} must be a pair of integer arrays, (wants, offers), that are "
-        f"[examples, positions] as the weights are. The weights have shape {shape}.",
+        len(ids) == 2
+        and ids[0].shape == ids[1].shape[:2]
+        and all(part.dtype.kind in "iu" and part.ndim in (2, 3) for part in ids),
+        f"The link {name!r} must be a pair of integer arrays, (wants, offers), that both start "
+        "with [examples, positions].",
     )
-    return ids[0].astype(np.int32), ids[1].astype(np.int32).reshape(*shape, -1)
+    return ids[0].astype(np.int32), ids[1].astype(np.int32).reshape(*ids[0].shape, -1)
 
 
 def _mask_of(inputs: Any, shape: tuple[int, ...], mask: Any, lengths: Any) -> np.ndarray | None:

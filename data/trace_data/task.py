@@ -95,7 +95,8 @@ class Task:
             split, or stays 0 if the inputs are not integers.
         classes: The number of output classes. Left at 0, it is read from the targets likewise.
         notes: Sentences that tell the report's reader what was done to the data.
-        token_names: The text of each input id, for the examples that a report quotes.
+        token_names: The text of each input id, for the examples that a report quotes. An id
+            beyond them is quoted as its number.
         class_names: The same for each class. Where the targets are next tokens, leave it out.
 
     Raises:
@@ -144,12 +145,10 @@ class Task:
                     ids.max() < len(self.labels.get(name, ())),
                     f"Annotation {name!r} has ids up to {ids.max()}; name them all in `labels`.",
                 )
-        for field, count in (("token_names", self.vocabulary), ("class_names", self.classes)):
-            names = getattr(self, field)
-            require(
-                not len(names) or (len(names) >= count and not isinstance(names, Mapping)),
-                f"{field} must be a list with a name for each of the {count:,} ids, in order.",
-            )
+        require(
+            not any(isinstance(x, Mapping | str) for x in (self.token_names, self.class_names)),
+            "Give token_names and class_names as lists, with the name of each id in order.",
+        )
         for event in self.events:
             self._check_event(event, self.splits["val"])
 

@@ -76,7 +76,7 @@ def test_malformed_links_and_names_are_refused():
     ids = np.ones((2, 3), int)
     with pytest.raises(DataError, match="pair of integer arrays"):
         Split(ids, ids, links={"parent": ids})
-    with pytest.raises(DataError, match="a name for each of the 2 ids"):
-        Task(dict.fromkeys(("train", "val"), Split(ids, ids)), token_names=["a"])
+    with pytest.raises(DataError, match="as lists"):
+        Task(dict.fromkeys(("train", "val"), Split(ids, ids)), token_names={"a": 1})
     with pytest.raises(DataError, match="an index from 0"):
         language_task([Sentence(["a"], split=split, heads=[1]) for split in ("train", "val")])

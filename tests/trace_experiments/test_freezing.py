@@ -75,8 +75,8 @@ def test_layers_are_the_models_own_groups(tmp_path):
     assert delays(forked(tmp_path, grouped("*"), frozen=None))["body", 0].censored
     with pytest.raises(TraceError, match="stands for other parameters"):
         forked(tmp_path, grouped("head"), frozen=["body"])
-    with pytest.raises(TraceError, match="Unknown layer 'head'"):
-        forked(tmp_path, grouped("*"), frozen=["head"])
+    with pytest.raises(TraceError, match=r"Unknown layer, .* 'layer_0'"):
+        forked(tmp_path, grouped("*"), frozen=["layer_0"])
 
 
 def with_a_spare(key):

@@ -98,7 +98,7 @@ def _groups(document: Document, groups: TokenGroups, time: Timeline) -> None:
     document.figure("Tokens that are learned together", draw, _GROUPS_CAPTION)
     document.table(
         "Groups of tokens",
-        ["group", "tokens", "half of the gain", "share of the group (of all tokens)", "typical"],
+        ["group", "size", "half of the gain", "share of the group (of all tokens)", "typical"],
         [
             [
                 name,

@@ -18,7 +18,7 @@ from trace_analysis.signals.built_in._attending import (
     scene_of,
 )
 from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study, sample_of
 from trace_data import Task
 from trace_data.storage import links_digest
@@ -60,6 +60,12 @@ class _Pass(NamedTuple):
 def _prepare(study: Study, settings: HeadSettings) -> tuple[Any, _Context]:
     sample = sample_of(study, "val", settings.examples)
     sites = checked_sites(study, sample)
+    for name, (wants, _) in sample.split.links.items():
+        if wants.shape != sample.split.weights.shape:
+            raise Unavailable(
+                f"the link {name!r} has shape {wants.shape} and the split's weights "
+                f"{sample.split.weights.shape}; give it theirs, or give the split links={{}}"
+            )
     links = {f"attention_to/{name}": link for name, link in sample.split.links.items()}
     scenes = (
         scene_of(sample, sites, links, True),

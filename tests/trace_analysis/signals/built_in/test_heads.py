@@ -141,6 +141,13 @@ def test_sites_that_would_give_wrong_values_are_refused(mark, reason):
         measured(circuits.model(mark=mark), circuits.task(), circuits.weights(), "heads")
 
 
+def test_links_of_another_shape_than_the_split_are_refused():
+    val = circuits.task().splits["val"]
+    task = task_of(val.inputs[:4], val.targets[:4], links={"stale": (val.inputs, val.inputs)})
+    with pytest.raises(Unavailable, match="the link 'stale' has shape"):
+        measured(circuits.model(), task, circuits.weights(), "heads")
+
+
 def test_weights_that_are_not_shares_are_flagged():
     model = circuits.model(mark=lambda x, kind: trace_jax.site(2 * x, kind) / 2)
     rows, _ = measured(model, circuits.task(), circuits.weights(), "heads", heads__ablate=False)
