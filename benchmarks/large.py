@@ -50,7 +50,7 @@ def main(_: Sequence[str]) -> None:
     for signal in select(task, _SIGNALS.value, _SETTINGS | settings).signals:
         start = time.perf_counter()
         meter = Meter(signal, Study(model, task, like), like)
-        meter.program_for(like)
+        meter.compile(like)
         compiled = time.perf_counter()
         line = f"{signal.name:12}{meter.planned_bytes / 1e9:6.1f} GB planned"
         line += f"{compiled - start:6.0f} s to compile"

@@ -31,9 +31,11 @@ from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.estimators import dimension, full_precision, operators
 from trace_jax.estimators.lanczos import lanczos
 from trace_jax.estimators.probes import fit_linear_probe
-from trace_jax.models.transformer import TransformerConfig, transformer
+from trace_jax.models.transformer import transformer
+from trace_jax.models.transformer_config import TransformerConfig
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.optimiser import OptimiserConfig, named_optimiser
+from trace_jax.training.optimiser import named_optimiser
+from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.training.updates import Updater
 from trace_launch.config import SIZES, make_config
 from trace_launch.presets import PRESETS

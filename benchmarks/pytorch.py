@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse.linalg
 import torch
@@ -148,9 +149,9 @@ def tuned_steps(size: str) -> Work:
 
     model, layout = Decoder(size).eval(), make_layout(_split(size), packed=True)
     answer = model.packed_loss(*tensors(ours.language_study(size)[0].batch("train", 128))).item()
-    plans, fits = sampling.plan_steps(
-        layout, 128, 0, range(STEPS), sampling.capacities(layout, 128)[0]
-    )
+    tight, arrays = sampling.capacities(layout, 128)[0], jax.device_put(sampling.arrays_of(layout))
+    draws, fits = sampling.draw_steps(layout, 128, 0, range(STEPS), tight)
+    plans = jax.device_get(jax.vmap(lambda x: sampling.plan_of(layout, tight, arrays, x))(draws))
     batches = [
         tensors(layout.gather(layout.table, trees.take(plans, (k, 0))))
         for k in np.flatnonzero(fits)

@@ -22,7 +22,8 @@ from trace_data import Split, Task, generate_corpus, language_task
 from trace_jax import trees
 from trace_jax.checkpoints.files import read_tree
 from trace_jax.checkpoints.steps import numbered_folders
-from trace_jax.models.transformer import TransformerConfig, transformer
+from trace_jax.models.transformer import transformer
+from trace_jax.models.transformer_config import TransformerConfig
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "trace_launch"]

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from trace_jax import devices, trees
+from trace_jax import devices, hardware, trees
 from trace_jax.estimators import full_precision
 from trace_jax.models.dropout import mix
 from trace_jax.tracing import sites
@@ -165,7 +165,7 @@ class Program:
             {name: _digest(jax.tree.leaves(part)) for name, part in results.items()},
             dict(hasher.operations),
             sorted(hasher.constants),
-            _digest(_library_versions(), jax.default_backend()),
+            _digest(_library_versions(), hardware.platform()),
         )
 
     @functools.cached_property

@@ -90,6 +90,16 @@ def dividing(devices: Sequence[jax.Device], size: int) -> Sequence[jax.Device]:
     return devices[: max(n for n in range(1, len(devices) + 1) if size % n == 0)]
 
 
+def sharing(devices: Sequence[jax.Device], size: int) -> tuple[Sequence[jax.Device], int]:
+    """The fewest of `devices` that finish `size` items soonest, and the items with any spares.
+
+    Five items on four devices take two turns, so three devices take two each.
+    """
+    turns = -(-size // len(devices))
+    used = -(-size // turns)
+    return devices[:used], used * turns
+
+
 def put(tree: Tree, where: NamedSharding) -> Tree:
     """Place host arrays that every process holds alike. The devices get their own copies."""
 

@@ -11,6 +11,16 @@ class TraceError(ValueError):
     """A model, checkpoint or setting that cannot be used. The message names cause and remedy."""
 
 
+class Diverged(TraceError):
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"The loss stopped being finite at step {step}. The last good state is kept. "
+            "Train into a new folder with a lower learning rate, or with a clipped gradient "
+            "(--learning_rate, --clip_norm)."
+        )
+        self.step = step
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise TraceError(message)

@@ -1,5 +1,6 @@
 """Replay and report: the one way in, for `analyse`, for `train` and for the commands."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import Any
 
 from trace_analysis.replay import loop
 from trace_analysis.replay.lineage import Warn
+from trace_analysis.replay.meters import Meters
 from trace_analysis.report import write_report
 from trace_analysis.selection import Selection, as_stages, select
+from trace_analysis.shards import ALONE, Shard, as_shard
 from trace_analysis.signals.checking import checked_study
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.signals.sizing import scaled_settings
@@ -60,17 +63,20 @@ def measure(
     caveats: Sequence[str] | None = None,
     stages: Sequence[str] | None = None,
     continues: bool | None = None,
+    shard: Shard = ALONE,
+    meters: Meters | None = None,
 ) -> StoredRun:
     """Replay into a folder that exists, write `metrics.csv`, and warn of what the user should know.
 
     `caveats` about the model, and `stages`, replace the folder's own where they are given.
     """
-    checkpoints = loop.begin(folder, study, trajectory, warn, continues)
+    checkpoints = loop.begin(folder, study, trajectory, warn, continues, shard)
     if caveats is not None:
         checkpoints.journal.note_caveats("model", caveats)
     if stages is not None:
         checkpoints.journal.note_stages(stages)
-    loop.replay(checkpoints, study, selection)
+    with contextlib.nullcontext(meters) if meters else Meters(study) as meters:
+        loop.replay(checkpoints, study, selection, meters)
     run = refresh_csv(folder)
     for message in (*run.index.damaged.values(), *run.warnings):
         warn(message)
@@ -87,6 +93,7 @@ def analyse(
     settings: Mapping[str, Any] | None = None,
     stages: Sequence[str] | None = None,
     continues: bool | None = None,
+    shard: tuple[int, int] = (0, 1),
 ) -> Path:
     """Check the model, replay its checkpoints into a run folder, and write the report.
 
@@ -107,6 +114,8 @@ def analyse(
             those that the folder was last given.
         continues: whether these checkpoints are of the training that the folder holds. It matters
             only for steps that the two do not share, where their weights cannot tell.
+        shard: `(i, n)` measures the i-th of n shares of the checkpoints, for n processes on one
+            folder. The report carries a caution until all are done.
 
     Returns:
         The path of `report.html`. `open_run(out)` gives the values and the findings.
@@ -124,7 +133,7 @@ def analyse(
         {'performance/loss<=0.1': 3}
     """
     check_types(model, task, continues)
-    folder, timed = RunFolder.at(out), as_stages(stages or ())
+    folder, timed, share = RunFolder.at(out), as_stages(stages or ()), as_shard(shard)
     settings = scaled_settings(model, task) | dict(settings or {})
     selection = select(task, signals, settings).with_stages(task, timed)
     folder.check_free()
@@ -141,6 +150,7 @@ def analyse(
         caveats=caveats,
         stages=None if stages is None else [stage.name for stage in timed],
         continues=continues,
+        shard=share,
     )
     for message in skip_messages(run):
         warn_in_python(message)

@@ -1,25 +1,29 @@
 """The library's functions."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from trace_analysis import Run, open_run
 from trace_analysis.report import write_report
 from trace_analysis.selection import as_stages
+from trace_analysis.shards import as_shard
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.store.folder import RunFolder
 from trace_data import Task
-from trace_experiments import driver, pipeline, preparing, sweeping
-from trace_experiments.explaining import Question, run_test
+from trace_experiments import pipeline, preparing, sweeping
+from trace_experiments.explaining import run_test
 from trace_experiments.fork_plan import Freezes
 from trace_experiments.freezing import run_forks
 from trace_experiments.host import Host
 from trace_experiments.preparing import Arguments, as_list
+from trace_experiments.question import Question
 from trace_experiments.schedule import Schedule
 from trace_jax import Batch, Model, TraceError, trees
 from trace_jax.batches import sampling
@@ -44,6 +48,7 @@ def train(
     early_checkpoints: int = 0,
     state_every: int = 10,
     stop_early: bool = False,
+    repeatable: bool = False,
 ) -> Run:
     """Train a model into a run folder, replay its checkpoints, and write the report.
 
@@ -73,6 +78,8 @@ def train(
         state_every: keep the optimiser's state at every n-th checkpoint. Forks start sooner from
             more of them, at the cost of disk.
         stop_early: end the run once every stage is complete.
+        repeatable: on a GPU, train with slower kernels that give the same bits each time. A CPU
+            always does.
 
     Returns:
         The run, as `trace_analysis.open_run` gives it.
@@ -104,12 +111,10 @@ def train(
         early_checkpoints=early_checkpoints,
         state_every=state_every,
         stop_early=stop_early,
+        repeatable=repeatable,
     )
     experiment = preparing.for_training(RunFolder.at(out), given)
-    for error in pipeline.train([experiment]).values():
-        raise error
-    if driver.is_writer():
-        pipeline.measure(experiment)
+    if pipeline.train_and_measure(experiment):
         write_report(experiment.folder)
     return open_run(out)
 
@@ -129,6 +134,7 @@ def freeze(
     signals: Sequence[SignalSpec] = (),
     settings: Mapping[str, Any] | None = None,
     together: int | None = None,
+    shard: tuple[int, int] = (0, 1),
 ) -> Run:
     """Fork a finished run with one part frozen at a time, and report how late each stage comes.
 
@@ -154,6 +160,8 @@ def freeze(
         signals: those of your own that the stages name.
         settings: of the stages' signals. By default the run's.
         together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
+        shard: `(i, n)` trains the i-th of n shares of the forks, for n processes on one folder.
+            The last to finish writes the report.
 
     Returns:
         The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict.
@@ -183,8 +191,7 @@ def freeze(
     )
     given = Arguments(model, task, 0, optimiser=optimiser, signals=signals, settings=settings)
     experiment = preparing.for_freezing(RunFolder.at(out), given)
-    run_forks(experiment, freezes, pipeline.lanes(together))
-    write_report(experiment.folder)
+    run_forks(experiment, freezes, pipeline.lanes(together), as_shard(shard))
     return open_run(out)
 
 
@@ -201,6 +208,7 @@ def explain(
     max_delay: int = 0,
     settings: Mapping[str, Any] | None = None,
     together: int | None = None,
+    shard: tuple[int, int] = (0, 1),
 ) -> Run:
     """Test by freezing which heads a transition in performance needed.
 
@@ -221,6 +229,8 @@ def explain(
         max_delay: give a fork up this long after its twin's transition. 0 is the run's length.
         settings: of the signals. By default the run's.
         together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
+        shard: `(i, n)` trains the i-th of n shares of the forks, for n processes on one folder.
+            The last to finish writes the report.
 
     Returns:
         The run. Each of `findings.fork_tests` has `candidates`, `controls` and `effects`.
@@ -246,8 +256,7 @@ def explain(
     question = Question(**{name: whole(name, x) for name, x in asked.items() if x is not None})
     given = Arguments(model, task, 0, optimiser=optimiser, signals=(), settings=settings)
     experiment = preparing.for_freezing(RunFolder.at(out), given)
-    run_test(experiment, question, pipeline.lanes(together))
-    write_report(experiment.folder)
+    run_test(experiment, question, pipeline.lanes(together), as_shard(shard))
     return open_run(out)
 
 
@@ -332,7 +341,8 @@ def sweep(
 
     path, labels = RunFolder.at(out).path, {axis: list(values) for axis, values in axes.items()}
     groups = sweeping.grid_points(path, labels, seeds, point)
-    report, failures = sweeping.run_sweep(path, groups, shard, pipeline.lanes(together), Host())
+    share, lanes = as_shard(shard), pipeline.lanes(together)
+    report, failures = sweeping.run_sweep(path, groups, share, lanes, Host())
     for name, error in failures.items():
         others = f" So did {', '.join(list(failures)[1:])}." * (len(failures) > 1)
         raise TraceError(f"The run {name} failed: {error}{others}") from error
@@ -361,12 +371,13 @@ def batches(task: Task, *, batch_size: int = 128, seed: int = 0) -> Iterator[Bat
     layout = make_layout(task.splits["train"], packed=False)
     size = min(schedule.batch_size, len(layout))
     whole_batch = sampling.Capacity(chunks=1, rows=size, slots=size * layout.row_length)
+    arrays = jax.device_put(sampling.arrays_of(layout))
+    plan_of = jax.jit(functools.partial(sampling.plan_of, layout, whole_batch))
 
     def batch_at(step: int) -> Batch:
-        plans, _ = sampling.plan_steps(
-            layout, size, schedule.seed, range(step, step + 1), whole_batch
-        )
-        plan = trees.take(plans, (0, 0))
+        steps = range(step, step + 1)
+        draws, _ = sampling.draw_steps(layout, size, schedule.seed, steps, whole_batch)
+        plan = trees.take(jax.device_get(plan_of(arrays, trees.take(draws, 0))), 0)
         return trees.take(layout.gather(layout.table, plan), plan.cells[:, 0] >= 0)
 
     return map(batch_at, itertools.count())

@@ -14,7 +14,7 @@ from trace_experiments.schedule import Schedule
 from trace_jax import trees
 from trace_jax.computation import Computation, changed_parts, declared, describe_change
 from trace_jax.models.state_dict import is_built_in, starts_saved
-from trace_jax.training.optimiser import OptimiserConfig
+from trace_jax.training.recipe import OptimiserConfig
 
 _NEW_FOLDER = "Nothing was changed. Go back to it, or give a new --out folder."
 

@@ -13,8 +13,8 @@ from trace_analysis.replay.live import LiveSignals
 from trace_experiments.experiment import Experiment
 from trace_experiments.host import Host
 from trace_experiments.recorder import Job, Recorder
-from trace_jax.training.loop import Diverged, Lane, Trainer
-from trace_jax.training.updates import TrainState
+from trace_jax.errors import Diverged
+from trace_jax.training.loop import Lane, Reached, Trainer
 
 
 def is_writer() -> bool:
@@ -36,34 +36,41 @@ def _largest_of_hosts(number: int) -> int:
 
 def _advance(
     trainer: Trainer,
-    states: dict[Job, TrainState],
+    latest: dict[Job, Reached],
     recorders: Mapping[Job, Recorder],
     host: Host,
     label: str,
     width: int,
-) -> None:
-    """Train jobs that are at the same step. `states` keeps the latest of each unfinished one."""
-    jobs = list(states)
-    lanes = [Lane(states[job], job.seed, tuple(job.states.frozen or ())) for job in jobs]
+) -> dict[Job, Diverged]:
+    """Train jobs that are at the same step. `latest` has the last good state of each unfinished."""
+    jobs, diverged = list(latest), {}
+    lanes = [Lane(latest[job].state, job.seed, tuple(job.states.frozen or ())) for job in jobs]
     lanes += lanes[-1:] * (width - len(lanes))
-    start, cadence = int(lanes[0].state.step), jobs[0].cadence
+    start, cadence = latest[jobs[0]].step, jobs[0].cadence
     with (
         host.stop_requests() as received,
         progress_bar(label, cadence.last, "step", start) as bar,
     ):
-        for results in trainer.train(lanes, cadence.stops(start, trainer.dispatch_steps)):
+        for results in trainer.train(lanes, cadence.stops(start, trainer.stream.dispatch_steps)):
             leaving = _largest_of_hosts(max(received, default=0))
-            for job, state in zip(jobs, results, strict=False):
-                # A finished lane runs on unrecorded: dropping it would mean compiling again.
-                if job in states:
-                    states[job] = state
-                    finished = is_writer() and recorders[job].record(state, leaving=bool(leaving))
-                    if _largest_of_hosts(finished):
-                        del states[job]
-            bar.update(int(results[0].step) - bar.n)
-            if leaving or not states:
+            for job, reached in zip(jobs, results, strict=False):
+                # A lane that has ended runs on unrecorded: dropping it would mean compiling again.
+                if job not in latest:
+                    continue
+                if reached.diverged_at is not None:
+                    diverged[job], last_good = Diverged(reached.diverged_at), latest.pop(job)
+                    if is_writer():
+                        recorders[job].abandon(last_good, diverged=True)
+                    continue
+                latest[job] = reached
+                finished = is_writer() and recorders[job].record(reached, leaving=bool(leaving))
+                if _largest_of_hosts(finished):
+                    del latest[job]
+            bar.update(results[0].step - bar.n)
+            if leaving or not latest:
                 received[:] = [leaving] if leaving else received
-                return
+                break
+    return diverged
 
 
 def train_jobs(
@@ -84,27 +91,19 @@ def train_jobs(
         job: _from_writer(job.states.newest(job.resume_by) if is_writer() else job.states.base)
         for job in jobs
     }
+    starts = {job: int(state.step) for job, state in states.items()}
     diverged: dict[Job, Diverged] = {}
     with contextlib.ExitStack() as stack:
         recorders = {}
         for job in jobs if is_writer() else ():
-            recorders[job] = Recorder(job, live, experiment.recipe, int(states[job].step))
+            recorders[job] = Recorder(job, live, experiment.recipe, starts[job])
             stack.callback(recorders[job].close)
-        while states:
-            step = min(int(state.step) for state in states.values())
-            level = {job: states.pop(job) for job in list(states) if int(states[job].step) == step}
-            order = list(level)
+        for step in sorted(set(starts.values())):
+            level = {job: Reached(step, states.pop(job)) for job in jobs if starts[job] == step}
             try:
-                _advance(trainer, level, recorders, experiment.host, label, width)
+                diverged |= _advance(trainer, level, recorders, experiment.host, label, width)
             except KeyboardInterrupt:  # in a library, where no handler puts it off until a save
                 for job in level if is_writer() else ():
                     recorders[job].abandon(level[job], diverged=False)
                 raise
-            except Diverged as error:
-                job = order[error.lane]
-                if job in level:
-                    diverged[job], last_good = error, level.pop(job)
-                    if is_writer():
-                        recorders[job].abandon(last_good, diverged=True)
-                states |= level
     return diverged

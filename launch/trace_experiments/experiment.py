@@ -28,7 +28,7 @@ from trace_jax.computation import Program
 from trace_jax.errors import require
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.models.state_dict import is_built_in, starts_saved
-from trace_jax.training.optimiser import OptimiserConfig
+from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.training.updates import Updater
 
 

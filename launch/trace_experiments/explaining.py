@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,37 +12,17 @@ from trace_analysis.findings.roles import LOSS
 from trace_analysis.findings.stages import Stage, parse_stages, stages_of
 from trace_analysis.findings.summary import summarise
 from trace_analysis.progress import say_beside_progress
+from trace_analysis.shards import Shard
 from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import pipeline
 from trace_experiments.experiment import Experiment
 from trace_experiments.fork_plan import Freezes
 from trace_experiments.freezing import check_finished, run_forks
+from trace_experiments.question import Question
 from trace_jax.errors import require
 from trace_jax.models.parts import JOINED, Part, overlap, parts_of
-from trace_jax.settings import Settings, setting
 
 _MOST_CANDIDATES = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Question(Settings):
-    """Times are in the run's unit: epochs for Alchemy, else steps."""
-
-    near: int = setting(
-        -1,
-        "A time in the transition to test; -1 is the one with the strongest candidate.",
-        least=-1,
-    )
-    at: int = setting(
-        -1, "The time to fork at; -1 is as long before the transition as it lasts.", least=-1
-    )
-    candidates: int = setting(
-        0, "Heads to freeze, with as many controls; 0 is those that lead, up to 4.", least=0
-    )
-    replicates: int = setting(5, "Forks of each head, on new orders of batches.", least=2)
-    max_delay: int = setting(
-        0, "Give a fork up this long after its twin's transition; 0 is the run's budget.", least=0
-    )
 
 
 def _measured(experiment: Experiment) -> StoredRun:
@@ -131,9 +112,13 @@ def _with_joint(parts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*parts, JOINED.join(sorted(parts))]))
 
 
-def run_test(experiment: Experiment, question: Question, together: int) -> None:
+def run_test(
+    experiment: Experiment, question: Question, together: int, shard: Shard
+) -> Path | None:
+    """Returns the report, once no worker has a fork left."""
     check_finished(experiment)
-    run = _measured(experiment)
+    with experiment.folder.designing():
+        run = _measured(experiment)
     found = _chosen(run, question.near)
     moment = found.moment
     heads = parts_of(experiment.study.model.groups, "head", experiment.shapes["params"])
@@ -154,4 +139,4 @@ def run_test(experiment: Experiment, question: Question, together: int) -> None:
     }
     frozen = [*_with_joint(candidates), *_with_joint(controls)]
     freezes = Freezes([time], frozen, [stage], 0.0, question.max_delay, question.replicates, roles)
-    run_forks(dataclasses.replace(experiment, folder=folder), freezes, together)
+    return run_forks(dataclasses.replace(experiment, folder=folder), freezes, together, shard)

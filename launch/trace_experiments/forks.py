@@ -4,10 +4,14 @@ The two start from one state, take the same batches and run the same compiled pr
 differ only in what is frozen. The parts that are frozen at one step share their twin.
 """
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
+import itertools
 import shutil
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +28,8 @@ from trace_experiments.experiment import Experiment
 from trace_experiments.fork_plan import NOTHING, Plan
 from trace_experiments.recorder import Job
 from trace_experiments.states import StateStore
-from trace_jax import devices, trees
+from trace_jax import devices, hardware, trees
+from trace_jax.errors import Diverged
 from trace_jax.training.loop import Lane
 from trace_jax.training.updates import TrainState, are_layers
 
@@ -38,10 +43,19 @@ def _seed_of(seed: int, replicate: int) -> int:
 
 def _twin_name(base: TrainState, replicate: int, width: int, by_entry: bool) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
-    machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count(), devices.cores()
+    cores = devices.cores() if hardware.current().is_host else None
+    machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count(), cores
     facts = trees.digest(base), width, machine, *["by entry"] * by_entry
     program = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{int(base.step)}-r{replicate}-{program[:12]}"
+
+
+class Piece(NamedTuple):
+    """Forks that train side by side."""
+
+    step: int
+    replicate: int
+    parts: Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +66,7 @@ class Forks:
     run: StoredRun
     plan: Plan
     leaves: Mapping[str, list[str]]
+    width: int  # the forks that train side by side
 
     def _inherited(self, step: int) -> list[Measured]:
         return [measured for measured in self.run.rows(self.plan.keys) if measured.step <= step]
@@ -94,15 +109,39 @@ class Forks:
             fork, self._horizon(twin, step)
         )
 
-    def missing(self) -> dict[tuple[int, int], list[str]]:
-        """By step and replicate, the layers whose forks are yet to be finished."""
-        folder, missing = self.run.folder, {}
-        for step in self.plan.steps:
-            for replicate in self.plan.replicates:
-                forks = {layer: folder.fork(layer, step, replicate) for layer in self.leaves}
-                if layers := [name for name, f in forks.items() if not self._is_done(f, step)]:
-                    missing[step, replicate] = layers
+    def _folders(self, piece: Piece) -> dict[str, RunFolder]:
+        return {x: self.run.folder.fork(x, piece.step, piece.replicate) for x in piece.parts}
+
+    def names(self) -> list[str]:
+        return [f.path.name for piece in self.pieces() for f in self._folders(piece).values()]
+
+    def pieces(self) -> list[Piece]:
+        """All of the study, in an order that every worker agrees on."""
+        parts = list(self.leaves)
+        groups = [parts[at : at + self.width] for at in range(0, len(parts), self.width)]
+        return [
+            *itertools.starmap(
+                Piece, itertools.product(self.plan.steps, self.plan.replicates, groups)
+            )
+        ]
+
+    def missing(self, pieces: Sequence[Piece]) -> dict[tuple[int, int], list[str]]:
+        """By step and replicate, the parts among `pieces` whose forks are yet to be finished."""
+        missing: dict[tuple[int, int], list[str]] = {}
+        for piece in pieces:
+            for part, fork in self._folders(piece).items():
+                if not self._is_done(fork, piece.step):
+                    missing.setdefault((piece.step, piece.replicate), []).append(part)
         return missing
+
+    @functools.cached_property
+    def _repeatable(self) -> bool:
+        if not (possible := pipeline.can_repeat(self.experiment)):
+            self.experiment.host.warn(
+                "A model with max pooling cannot be trained repeatably on a GPU, so a fork and its "
+                "twin differ by rounding too. Use replicates, and freeze 'none' to see that noise."
+            )
+        return possible
 
     def _job(
         self, fork: RunFolder, base: TrainState, layer: str, replicate: int, twin: str, last: int
@@ -113,6 +152,8 @@ class Forks:
             dataclasses.replace(
                 run.manifest,
                 format_version=FORMAT_VERSION,
+                config=run.manifest.config | {"repeatable": self._repeatable},
+                versions=run.manifest.versions | {"devices": hardware.described()},
                 parent="../.." if twin else "../../..",
                 fork_step=step,
                 frozen=layer,
@@ -154,13 +195,17 @@ class Forks:
             inherited=self._inherited(step),
         )
 
-    def train(self, missing: Mapping[tuple[int, int], Sequence[str]], together: int) -> None:
+    def train(self, missing: Mapping[tuple[int, int], Sequence[str]]) -> None:
+        """Other workers may want the same twin. Whoever comes second waits, and finds it done."""
         experiment, folder, study = self.experiment, self.run.folder, self.experiment.study
-        as_run, width = pipeline.trainer_for(experiment), min(together, len(self.leaves))
+        as_run, width = pipeline.trainer_for(experiment, self._repeatable), self.width
         frozen = self.leaves.keys() - {NOTHING}
         by_entry = not are_layers(study.model, experiment.shapes["params"], frozen)
-        trainer = pipeline.trainer_for(experiment, by_entry) if by_entry else as_run
-        live = LiveSignals(study, experiment.selection.for_stages(study.task, self.plan.stages))
+        trainer = (
+            pipeline.trainer_for(experiment, self._repeatable, by_entry) if by_entry else as_run
+        )
+        timing = experiment.selection.for_stages(study.task, self.plan.stages)
+        live = LiveSignals(study, timing, self._repeatable)
         original = pipeline.job_for(experiment, live)
 
         def finish(jobs: Sequence[Job], label: str) -> None:
@@ -177,13 +222,19 @@ class Forks:
             if base is None or base.step != step:
                 # From the nearest kept state, trained on as the run was.
                 start = Lane(original.states.newest(step), original.seed)
-                (base,) = next(as_run.train([start], [step]))
+                (reached,) = next(as_run.train([start], [step]))
+                if reached.diverged_at is not None:
+                    raise Diverged(reached.diverged_at)
+                base = reached.state
             name, last = _twin_name(base, replicate, width, by_entry), self.plan.cadence.last
             where = f"at {step // experiment.unit}" + f", replicate {replicate}" * bool(replicate)
-            twin = self._job(folder.twin(name), base, NOTHING, replicate, "", last)
-            finish([twin], f"twin {where}")
-            last = self._horizon(twin.folder, step)
+            with (twin := folder.twin(name)).training(wait=True):
+                finish([self._job(twin, base, NOTHING, replicate, "", last)], f"twin {where}")
+                last = self._horizon(twin, step)
             for group in (layers[at : at + width] for at in range(0, len(layers), width)):
-                forks = {layer: folder.fork(layer, step, replicate) for layer in group}
-                jobs = [self._job(f, base, x, replicate, name, last) for x, f in forks.items()]
-                finish(jobs, f"freeze {', '.join(group)} {where}")
+                forks = self._folders(Piece(step, replicate, group))
+                with contextlib.ExitStack() as held:
+                    for layer in sorted(forks):
+                        held.enter_context(forks[layer].training(wait=True))
+                    jobs = [self._job(f, base, x, replicate, name, last) for x, f in forks.items()]
+                    finish(jobs, f"freeze {', '.join(group)} {where}")

@@ -1,10 +1,14 @@
 """A freezing study: forks of a finished run, each with one part frozen from some time on."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from trace_analysis.findings.stages import Stage
 from trace_analysis.progress import say_beside_progress
+from trace_analysis.report import write_report
+from trace_analysis.shards import Shard
 from trace_analysis.store.folder import Changed, RunFolder
 from trace_analysis.store.schemas import Design
 from trace_experiments import pipeline
@@ -84,7 +88,8 @@ def check_finished(experiment: Experiment) -> None:
     )
 
 
-def run_forks(experiment: Experiment, freezes: Freezes, together: int) -> None:
+def run_forks(experiment: Experiment, freezes: Freezes, together: int, shard: Shard) -> Path | None:
+    """Returns the report, once no worker has a fork left."""
     folder, study, selection = experiment.folder, experiment.study, experiment.selection
     check_finished(experiment)
     selection.check_stages(study, freezes.stages)
@@ -94,17 +99,23 @@ def run_forks(experiment: Experiment, freezes: Freezes, together: int) -> None:
     timing = dataclasses.replace(
         selection, signals=selection.for_stages(study.task, stages), skipped={}
     )
-    with folder.training():
-        control = pipeline.measure(experiment, timing)
-        plan = plan_of(experiment, freezes, control, stages)
-        _check_earlier_forks(folder, plan.stages, leaves)
-        folder.write_design(
-            Design(
-                [list(stage) for stage in plan.stages], plan.tolerance, plan.keys, **freezes.roles
+    with contextlib.ExitStack() as held:
+        with folder.designing():
+            held.enter_context(folder.forking(*shard))
+            control = pipeline.measure(experiment, timing)
+            plan = plan_of(experiment, freezes, control, stages)
+            _check_earlier_forks(folder, plan.stages, leaves)
+            forks = Forks(experiment, control, plan, leaves, min(together, len(leaves)))
+            timed = [list(stage) for stage in plan.stages]
+            folder.write_design(
+                Design(timed, plan.tolerance, plan.keys, forks.names(), **freezes.roles)
             )
-        )
-        forks = Forks(experiment, control, plan, leaves)
-        if missing := forks.missing():
+        if missing := forks.missing(shard.stretch(forks.pieces())):
             assert control.progress is not None
             say_beside_progress(_cost(plan, missing, max(1, control.progress.step)))
-            forks.train(missing, together)
+            forks.train(missing)
+    if unfinished := folder.unfinished_forks():
+        experiment.host.say(
+            f"{len(unfinished):,} forks are left to the other shards. The last writes the report."
+        )
+    return None if unfinished else write_report(RunFolder(folder.path))

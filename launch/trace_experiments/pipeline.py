@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from trace_analysis import analysing
 from trace_analysis.replay.live import LiveSignals
+from trace_analysis.replay.meters import Meters
 from trace_analysis.selection import Selection
+from trace_analysis.shards import ALONE, Shard
 from trace_analysis.store import saved
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.schemas import Declaration
@@ -17,23 +17,31 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver
 from trace_experiments.claiming import check_training, claim
 from trace_experiments.experiment import Experiment, initial_variables
+from trace_experiments.programs import model_program
 from trace_experiments.recorder import Job, with_known_constants
 from trace_experiments.states import StateStore
-from trace_jax import Trajectory
+from trace_jax import Trajectory, hardware
 from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.errors import require
-from trace_jax.training.loop import Diverged, Trainer
-
-_ALL_LANES = 64
+from trace_jax.errors import Diverged, require
+from trace_jax.models.state_dict import is_built_in
+from trace_jax.training.loop import Trainer
 
 
 def lanes(together: int | None) -> int:
     """How many runs to train side by side. On a CPU that gains nothing."""
     require(together is None or together >= 1, "together must be at least 1.")
-    return together or (1 if jax.default_backend() == "cpu" else _ALL_LANES)
+    return together or hardware.current().lanes
 
 
-def trainer_for(experiment: Experiment, by_entry: bool = False) -> Trainer:
+def can_repeat(experiment: Experiment) -> bool:
+    """XLA has no repeatable GPU kernel for the gradient of max pooling."""
+    if not hardware.current().repeatable or is_built_in(experiment.study.model):
+        return True
+    operations = model_program(experiment.study, experiment.shapes).traced.operations
+    return "select_and_scatter_add" not in operations
+
+
+def trainer_for(experiment: Experiment, repeatable: bool, by_entry: bool = False) -> Trainer:
     study, schedule = experiment.study, experiment.schedule
     return Trainer(
         study.model,
@@ -42,6 +50,7 @@ def trainer_for(experiment: Experiment, by_entry: bool = False) -> Trainer:
         schedule.batch_size,
         share_support=schedule.share_support,
         by_entry=by_entry,
+        repeatable=repeatable,
     )
 
 
@@ -87,8 +96,13 @@ def job_for(experiment: Experiment, live: LiveSignals) -> Job:
     )
 
 
-def train(experiments: Sequence[Experiment]) -> dict[Experiment, Diverged]:
-    """Train runs that differ only in their seed, together. Returns those that diverged."""
+def train(
+    experiments: Sequence[Experiment], meters: Meters | None = None
+) -> dict[Experiment, Diverged]:
+    """Train runs that differ only in their seed, together. Returns those that diverged.
+
+    Meanwhile, `meters` compiles the signals of the replay that is to follow.
+    """
     first, study = experiments[0], experiments[0].study
     for experiment in experiments:
         check_training(experiment)
@@ -96,18 +110,33 @@ def train(experiments: Sequence[Experiment]) -> dict[Experiment, Diverged]:
         for experiment in experiments:
             claim(experiment)
         return {}
-    trainer = trainer_for(first)
-    live = LiveSignals(study, first.selection.for_stages(study.task, first.stages))
+    repeatable = first.schedule.repeatable
+    require(
+        not repeatable or can_repeat(first),
+        "A model with max pooling cannot be trained repeatably on a GPU. Leave out `repeatable`.",
+    )
+    trainer = trainer_for(first, repeatable)
+    live = LiveSignals(study, first.selection.for_stages(study.task, first.stages), repeatable)
     with contextlib.ExitStack() as locks:
         for experiment in experiments if driver.is_writer() else ():
             locks.enter_context(experiment.folder.training())
             claim(experiment)
         jobs = {job_for(experiment, live): experiment for experiment in experiments}
+        if meters and driver.is_writer() and not all(job.finished for job in jobs):
+            # Measured during training, these have little left to replay.
+            later = [s for s in first.selection.signals if s.name not in live.meters]
+            meters.compile_ahead(later, len(first.cadence.checkpoints))
         failed = driver.train_jobs(trainer, list(jobs), live, first, "train")
     return {jobs[job]: error for job, error in failed.items()}
 
 
-def measure(experiment: Experiment, selection: Selection | None = None) -> StoredRun:
+def measure(
+    experiment: Experiment,
+    selection: Selection | None = None,
+    *,
+    shard: Shard = ALONE,
+    meters: Meters | None = None,
+) -> StoredRun:
     """Replay the experiment's signals, or `selection`."""
     selection, host = selection or experiment.selection, experiment.host
     # A folder that `analyse` made has no config to hold the stages.
@@ -120,7 +149,17 @@ def measure(experiment: Experiment, selection: Selection | None = None) -> Store
         host.warn,
         caveats=experiment.caveats,
         stages=[stage.name for stage in experiment.thresholds] if unrecorded else None,
+        shard=shard,
+        meters=meters,
     )
     for message in analysing.skip_messages(run):
         host.skipped(message)
     return run
+
+
+def train_and_measure(experiment: Experiment) -> StoredRun | None:
+    """None on a host that does not write the folder."""
+    with Meters(experiment.study) as meters:
+        for error in train([experiment], meters).values():
+            raise error
+        return measure(experiment, meters=meters) if driver.is_writer() else None

@@ -22,7 +22,8 @@ from trace_experiments.experiment import (
 from trace_experiments.schedule import Schedule
 from trace_jax import Model
 from trace_jax.errors import require, whole
-from trace_jax.training.optimiser import OptimiserConfig, named_optimiser
+from trace_jax.training.optimiser import named_optimiser
+from trace_jax.training.recipe import OptimiserConfig
 
 _DEFAULT_CHECKPOINTS = 20
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Arguments:
     early_checkpoints: int = 0
     state_every: int = 10
     stop_early: bool = False
+    repeatable: bool = False
 
 
 def as_list(name: str, values: Any) -> list[Any]:
@@ -123,6 +125,7 @@ def for_training(
         steps=steps,
         checkpoint_every=whole("checkpoint_every", every),
         stop_early=bool(given.stop_early),
+        repeatable=bool(given.repeatable),
         **{name: whole(name, getattr(given, name)) for name in counts},  # type: ignore[arg-type]
     )
     experiment = _experiment(folder, given, schedule, as_stages(given.stages), labels or {})

@@ -22,8 +22,9 @@ from trace_jax import trees
 from trace_jax.checkpoints.adam import adam_in
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.writing import StepWriter
-from trace_jax.training.optimiser import OptimiserConfig, learning_rate
-from trace_jax.training.updates import TrainState
+from trace_jax.training.loop import Reached
+from trace_jax.training.optimiser import learning_rate
+from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.trees import Tree
 
 # At most this much training is lost to a kill.
@@ -98,17 +99,17 @@ class Recorder:
             m for m in every if m.step < start and m.step in job.cadence.measured
         )
 
-    def _stages_complete(self, state: TrainState) -> bool:
-        job, step = self._job, int(state.step)
-        if step not in job.cadence.measured:
+    def _stages_complete(self, reached: Reached) -> bool:
+        job, step = self._job, reached.step
+        is_known = step in self._journal.index.weights  # an earlier attempt got this far
+        if step not in job.cadence.measured or not (job.stages or is_known):
             return False
-        variables = jax.tree.map(widened, state.variables)
+        variables = jax.tree.map(widened, reached.variables)
         if not job.stages:
-            if step in self._journal.index.weights:  # an earlier attempt got this far
-                self._follower.arrive(step, trees.digest(variables))
+            self._follower.arrive(step, trees.digest(variables))
             return False
         adam = (
-            with_known_constants(self._recipe, step, state, variables["params"])
+            with_known_constants(self._recipe, step, reached.state, variables["params"])
             if self._needs_adam
             else None
         )
@@ -116,40 +117,40 @@ class Recorder:
         metrics = collect(self._history)
         return all(stage.completion(metrics, job.unit) is not None for stage in job.stages)
 
-    def record(self, state: TrainState, *, leaving: bool = False) -> bool:
+    def record(self, reached: Reached, *, leaving: bool = False) -> bool:
         """Do what is due at this state, and return whether the job is finished."""
-        step, cadence = int(state.step), self._job.cadence
-        early = self._stages_complete(state) and self._job.stop_early
+        step, cadence = reached.step, self._job.cadence
+        early = self._stages_complete(reached) and self._job.stop_early
         finished = early or step >= cadence.last
         overdue = time.monotonic() - self._state_time > STATE_SECONDS
         resumable = finished or leaving or overdue or step in cadence.kept_states
         checkpoint = finished or step in cadence.checkpoints
         if resumable or checkpoint:
             progress = Progress(step, "finished" if finished else "training", early)
-            self._save(state, progress, checkpoint, resumable)
+            self._save(reached, progress, checkpoint, resumable)
         return finished
 
-    def abandon(self, state: TrainState, *, diverged: bool) -> None:
+    def abandon(self, reached: Reached, *, diverged: bool) -> None:
         """Keep the last good state of a job that cannot go on now."""
-        progress = Progress(int(state.step), "diverged" if diverged else "training")
-        self._save(state, progress, checkpoint=False, resumable=True)
+        progress = Progress(reached.step, "diverged" if diverged else "training")
+        self._save(reached, progress, checkpoint=False, resumable=True)
 
     def _save(
-        self, state: TrainState, progress: Progress, checkpoint: bool, resumable: bool
+        self, reached: Reached, progress: Progress, checkpoint: bool, resumable: bool
     ) -> None:
         self.wait()
         self._state_time = time.monotonic() if resumable else self._state_time
-        self._pending = self._thread.submit(self._write, state, progress, checkpoint, resumable)
+        self._pending = self._thread.submit(self._write, reached, progress, checkpoint, resumable)
 
     def _write(
-        self, state: TrainState, progress: Progress, checkpoint: bool, resumable: bool
+        self, reached: Reached, progress: Progress, checkpoint: bool, resumable: bool
     ) -> None:
         job, step = self._job, progress.step
         if checkpoint and self._checkpoints:
-            self._checkpoints.save(step, state.variables)
+            self._checkpoints.save(step, reached.variables)
             self._saved.add(step)
         if resumable:
-            self._states.save(step, job.states.to_tree(state))
+            self._states.save(step, job.states.to_tree(reached.state))
         job.folder.write_progress(dataclasses.replace(progress, checkpoints=sorted(self._saved)))
         if resumable:
             passing = sorted(

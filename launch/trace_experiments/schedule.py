@@ -31,6 +31,9 @@ class Schedule(Settings):
         0, "Time between measurements of the stages; 0 is at checkpoints.", least=0
     )
     stop_early: bool = setting(False, "Stop once every stage is complete.")
+    repeatable: bool = setting(
+        False, "On a GPU, train with slower kernels that give the same bits each time."
+    )
 
 
 class Cadence(NamedTuple):

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trace_analysis.replay.identity import code_of
+from trace_analysis.replay.meters import Meters
 from trace_analysis.report import write_comparison, write_report
+from trace_analysis.shards import Shard
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.outputs import page_of
 from trace_data import DataError
@@ -84,9 +86,9 @@ def _is_current(point: Point, experiment: Experiment) -> bool:
     return point.done and same_code and experiment.checkpoints is None
 
 
-def _finish(point: Point, experiment: Experiment) -> None:
+def _finish(point: Point, experiment: Experiment, meters: Meters) -> None:
     request = point.request | {"code": _code(experiment)}
-    damaged = pipeline.measure(experiment).index.damaged
+    damaged = pipeline.measure(experiment, meters=meters).index.damaged
     write_report(point.folder)
     require(not damaged, "Some checkpoints are damaged.")
     point.folder.write_sweep_request(request)
@@ -110,23 +112,23 @@ def _run_together(points: Sequence[Point], host: Host) -> dict[str, Exception]:
     names = ", ".join(point.folder.path.name for point in (todo or checked).values())
     if checked:
         host.say(names if todo else f"{names}: already finished")
-    diverged = attempt(list(todo.values()), pipeline.train, list(todo)) if todo else None
-    if diverged is None:
+    if not todo:
         return failures
-    for experiment, point in todo.items():
-        if experiment in diverged:
-            failures[point.folder.path.name] = diverged[experiment]
-        else:
-            attempt([point], _finish, point, experiment)
+    with Meters(next(iter(todo)).study) as meters:
+        diverged = attempt(list(todo.values()), pipeline.train, list(todo), meters)
+        for experiment, point in todo.items() if diverged is not None else ():
+            if experiment in diverged:
+                failures[point.folder.path.name] = diverged[experiment]
+            else:
+                attempt([point], _finish, point, experiment, meters)
     return failures
 
 
 def run_sweep(
-    out: Path, groups: Sequence[Sequence[Point]], shard: tuple[int, int], together: int, host: Host
+    out: Path, groups: Sequence[Sequence[Point]], shard: Shard, together: int, host: Host
 ) -> Outcome:
     """Shard (I, N) takes every N-th piece from piece I. A piece is seeds that train together."""
     index, count = shard
-    require(0 <= index < count, f"The shard is {index}/{count}. Give I/N with I from 0 to N - 1.")
     pieces = [
         group[start : start + together]
         for group in groups

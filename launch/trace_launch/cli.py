@@ -6,35 +6,33 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trace_launch import interruption, runtime
+from trace_analysis.progress import say_beside_progress as say
+from trace_data import DataError
+from trace_jax.errors import Diverged, TraceError, unknown
+from trace_launch import flags, interruption, runtime
+from trace_launch.given import FAILED, OK, REFUSED
+from trace_launch.help_text import help_text
 
 
 def execute(words: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
-    # Imported here, so that `main` can set the process up before JAX starts.
-    from trace_data import DataError
-    from trace_jax import TraceError
-    from trace_jax.errors import unknown
-    from trace_jax.training.loop import Diverged
-    from trace_launch import commands, flags
-    from trace_launch.console import say
-    from trace_launch.help_text import help_text
-
     try:
         if "--version" in words[:1]:
             print(f"trace-jax {importlib.metadata.version('trace-jax')}")
-            return commands.OK
+            return OK
         if not words or {"--help", "-h", "--helpfull"} & set(words) or words[0] == "help":
             print(help_text(next((word for word in words if word in flags.COMMANDS), None)))
-            return commands.OK if words else commands.REFUSED
+            return OK if words else REFUSED
         if words[0] not in flags.COMMANDS:
             raise unknown("command", words[0], flags.COMMANDS)
         given, arguments = flags.parse(words[0], words[1:])
         runtime.join_hosts(given)
-        return flags.COMMANDS[words[0]].function(given, *arguments)
+        # Only now is JAX imported, after `main` has set the process up.
+        module = importlib.import_module(f"trace_launch.{flags.COMMANDS[words[0]].module}")
+        return getattr(module, words[0])(given, *arguments)
     except (TraceError, DataError) as error:
         say(f"error: {error}")
-        return commands.FAILED if isinstance(error, Diverged) else commands.REFUSED
+        return FAILED if isinstance(error, Diverged) else REFUSED
     except OSError as error:
         if error.errno is None:
             raise
@@ -44,7 +42,7 @@ def execute(words: Sequence[str]) -> int:
             f"error: {error}. {remedy}, then repeat the command: it goes on from the "
             "last good point."
         )
-        return commands.FAILED
+        return FAILED
 
 
 def main() -> None:

@@ -12,9 +12,9 @@ from trace_data.corpus_readers import FORMATS, TOKENS
 from trace_data.language import MAX_WORDS, OBJECTIVES
 from trace_experiments.schedule import Schedule
 from trace_jax.errors import require, unknown
-from trace_jax.models.transformer import TransformerConfig
+from trace_jax.models.transformer_config import TransformerConfig
 from trace_jax.settings import Settings, parse_like, setting
-from trace_jax.training.optimiser import OptimiserConfig
+from trace_jax.training.recipe import OptimiserConfig
 
 SIZES = {
     "small": {"layers": 1, "width": 64, "heads": 2, "ffn": 128},

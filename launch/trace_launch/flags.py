@@ -1,18 +1,17 @@
 """Each command's absl flags, drawn from the settings' own fields."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
-from trace_experiments.explaining import Question
+from trace_experiments.question import Question
 from trace_jax import TraceError
 from trace_jax.errors import unknown
 from trace_jax.settings import parse_like
-from trace_launch import commands
 from trace_launch.config import FIELDS, SECTIONS
-from trace_launch.studies import FreezeFlags, SweepFlags
+from trace_launch.study_flags import FreezeFlags, SweepFlags
 
 
 class Flag(NamedTuple):
@@ -22,9 +21,10 @@ class Flag(NamedTuple):
 
 
 class Command(NamedTuple):
-    function: Callable[..., int]
+    summary: str
     arguments: str
     flags: Sequence[Flag]
+    module: str = "commands"  # which has the function of its name, and is imported only to run it
 
 
 def flags_of(fields: Sequence[dataclasses.Field[Any]]) -> list[Flag]:
@@ -53,6 +53,9 @@ _SIGNALS = [
 _TOGETHER = Flag(
     "together", 0, "Runs to train side by side in one program. Default: 1 on a CPU, else all."
 )
+_SHARD = Flag(
+    "shard", "", "I/N: do share I, from 0, of the N that workers on one folder do between them."
+)
 _HOSTS = [
     Flag(
         "coordinator",
@@ -70,11 +73,19 @@ _READING = flags_of([FIELDS[name] for name in ("corpus_format", "text_column", "
 # Given again, these name one more file. Any other flag replaces its earlier value.
 _FILE_LISTS = ("corpus", "episodes")
 COMMANDS = {
-    "run": Command(commands.run, "", [*_WHERE, *_SIGNALS, *_CONFIG]),
-    "train": Command(commands.train, "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
-    "replay": Command(commands.replay, "DIR", [*_SIGNALS, *_REPLAYED]),
+    "run": Command(
+        "Make the data, train, replay and report. Run again, it goes on where it stopped.",
+        "",
+        [*_WHERE, *_SIGNALS, *_CONFIG],
+    ),
+    "train": Command("Make the data and train.", "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
+    "replay": Command(
+        "Measure signals on a run's checkpoints; only what is missing is computed.",
+        "DIR",
+        [*_SIGNALS, _SHARD, *_REPLAYED],
+    ),
     "report": Command(
-        commands.report,
+        "Write a run's report, or compare several runs. A sweep's folder stands for its runs.",
         "DIR...",
         [
             Flag("out", "", "Where a comparison goes."),
@@ -82,33 +93,40 @@ COMMANDS = {
         ],
     ),
     "freeze": Command(
-        commands.freeze,
+        "Fork a finished run with one part frozen at a time, and report each part's window.",
         "DIR",
-        [*flags_of(dataclasses.fields(FreezeFlags)), _TOGETHER, *_TRAINED_BY, *_SIGNALS],
+        [*flags_of(dataclasses.fields(FreezeFlags)), _TOGETHER, _SHARD, *_TRAINED_BY, *_SIGNALS],
     ),
     "explain": Command(
-        commands.explain,
+        "Fork before a transition, and test whether it needed the heads that changed with it.",
         "DIR",
-        [*flags_of(dataclasses.fields(Question)), _TOGETHER, *_TRAINED_BY, _SET],
+        [*flags_of(dataclasses.fields(Question)), _TOGETHER, _SHARD, *_TRAINED_BY, _SET],
     ),
     "sweep": Command(
-        commands.sweep,
+        "Run a grid of sizes, ablations, seeds or any settings, and compare the runs.",
         "",
         [
             *_WHERE,
             *flags_of(dataclasses.fields(SweepFlags)),
             Flag("grid", [], "Another axis, such as hops=2,3,4,5. May be repeated."),
             _TOGETHER,
+            _SHARD,
             *_SIGNALS,
             *_CONFIG,
         ],
     ),
     "generate": Command(
-        commands.generate,
+        "Write the data only: corpus.jsonl, or Alchemy's train.json and val.json.",
         "",
         [*_WHERE, *flags_of([*dataclasses.fields(SECTIONS["data"]), FIELDS["seed"]])],
+        "data_commands",
     ),
-    "inspect": Command(commands.inspect, "FILE...", _READING),
+    "inspect": Command(
+        "Print, as JSON, what is read from a corpus or an episode file.",
+        "FILE...",
+        _READING,
+        "data_commands",
+    ),
 }
 
 

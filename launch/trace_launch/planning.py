@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from trace_analysis.findings.stages import parse_stages
 from trace_analysis.selection import select
 from trace_analysis.signals import registry
@@ -22,6 +20,7 @@ from trace_experiments.experiment import (
     select_for_training,
     study_of,
 )
+from trace_jax import hardware
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 from trace_launch import building, pretrained
@@ -86,7 +85,7 @@ def _start(folder: RunFolder, request: Request) -> _Start:
         return _Start(bare, registry.DEFAULT, {})
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
-        further = {} if jax.default_backend() == "cpu" else chosen.on_accelerator
+        further = {} if hardware.current().is_host else chosen.on_accelerator
         return _Start(chosen.config, chosen.signals, {**chosen.signal_settings, **further})
     manifest = folder.manifest()
     require(not manifest.parent, f"{folder.path} is a fork. Give the run that it came from.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trace_analysis.signals.built_in.paper_probes import PAPERS_TOKENS
+from trace_data.absynth.published import PAPERS_TOKENS
 from trace_jax.errors import unknown
 from trace_launch.config import SIZES
 

@@ -1,5 +1,6 @@
 """Process-wide settings that the command makes and the library never does."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -10,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trace_jax.errors import require
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -19,12 +22,26 @@ def _print_unraisable(report: Any) -> None:
         sys.__unraisablehook__(report)
 
 
+def _mend_cache(folder: Path) -> None:
+    """JAX's size cap reads each entry's time of use, and writes nothing more if one lacks it.
+
+    A kill, or a use without a cap, leaves such entries. An empty file marks them as the oldest.
+    """
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        for entry in folder.glob("*-cache"):
+            if not (used := entry.with_name(entry.name.removesuffix("cache") + "atime")).exists():
+                used.touch()
+
+
 def configure_process() -> None:
     """Call before JAX is imported. Whatever the user has set in the environment stands."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trace-jax"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+    _mend_cache(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]))
+    # JAX would take three quarters of a GPU, and leave no room for a replay beside a training.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # A cache that cannot be read or written only costs time.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     sys.unraisablehook = _print_unraisable
@@ -38,14 +55,16 @@ def configure_process() -> None:
 
 
 def join_hosts(flags: Mapping[str, Any]) -> None:
+    address = flags.get("coordinator", "")
+    if not (address or {"hosts", "host_index"} & flags.keys()):
+        return
     import jax
 
-    from trace_jax.errors import require
-
-    address = flags.get("coordinator", "")
+    # That service would take SIGTERM for itself, and the process would neither save nor stop.
+    jax.config.update("jax_enable_preemption_service", False)
     if address == "auto":
         jax.distributed.initialize()
-    elif address or {"hosts", "host_index"} & flags.keys():
+    else:
         require(
             ":" in address and 0 <= flags.get("host_index", -1) < flags.get("hosts", 0),
             "Several hosts need --coordinator=HOST:PORT, --hosts=N and --host_index "

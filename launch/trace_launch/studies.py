@@ -1,6 +1,5 @@
 """The flags of `freeze` and `sweep`, as the library's typed values."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Mapping
@@ -13,49 +12,12 @@ from trace_experiments import sweeping
 from trace_experiments.fork_plan import Freezes
 from trace_jax import TraceError
 from trace_jax.errors import require
-from trace_jax.settings import Settings, parse_like, setting
+from trace_jax.settings import parse_like
 from trace_launch import building
 from trace_launch.config import Config, listed, make_config
 from trace_launch.planning import Request, plan
 from trace_launch.presets import preset
-
-
-@dataclasses.dataclass(frozen=True)
-class FreezeFlags(Settings):
-    """Times are in the run's unit: epochs for Alchemy, else steps."""
-
-    at: str = setting(
-        "", "Times to freeze at: 5,20,40 or start:stop:stride. Default: 5 across the stages."
-    )
-    frozen: str = setting(
-        "",
-        "Layers, components, blocks or heads to freeze, one to a fork. L0H0+L0H1 freezes both, and "
-        "'none' nothing. Default: every layer but the head.",
-    )
-    stages: str = setting(
-        "", "Thresholds to time in place of the run's own; the first is the anchor."
-    )
-    tolerance: float = setting(
-        0.0, "A delay that does not count. 0 is 10 epochs, or one measuring interval.", least=0
-    )
-    replicates: int = setting(
-        1,
-        "Pairs of forks on new orders of batches. 3 or more test a delay; 1 is untested.",
-        least=1,
-    )
-    max_delay: int = setting(
-        0, "Give a fork up this long after its twin's last stage; 0 is the run's budget.", least=0
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class SweepFlags(Settings):
-    sizes: str = setting("", "TRACE's sizes to run, such as small,medium,large.")
-    ablations: str = setting("", "Ablations to run, such as none,no_ffn,single_head.")
-    seeds: str = setting("", "Seeds to run, such as 0,1,2.")
-    shard: str = setting(
-        "0/1", "I/N: take every N-th piece of the grid from piece I, as in a job array."
-    )
+from trace_launch.study_flags import FreezeFlags, SweepFlags
 
 
 def _times(text: str) -> list[int]:
@@ -75,12 +37,6 @@ def freezes_of(flags: FreezeFlags) -> Freezes:
     stages = parse_stages(flags.stages)
     limits = flags.tolerance, flags.max_delay, flags.replicates
     return Freezes(_times(flags.at), listed(flags.frozen), stages, *limits)
-
-
-def shard_of(flags: SweepFlags) -> tuple[int, int]:
-    if (parts := re.fullmatch(r"(\d+)/(\d+)", flags.shard)) is None:
-        raise TraceError(f"--shard is {flags.shard!r}. Give I/N with I from 0 to N - 1.")
-    return int(parts[1]), int(parts[2])
 
 
 def sweep_points(

@@ -193,7 +193,7 @@ def noting(tree, where):
 one = meter.Meter(signal, study, variables, chunk=1)
 
 def measured():
-    one._programs.clear()  # the trace is kept, which saves time
+    one._runner._programs.clear()  # the trace is kept, which saves time
     shares.clear()
     (result,) = one.results([variables])
     return one.planned_bytes, max(shares), {"/".join(row[:4]): row[4:] for row in result.rows}

@@ -1,7 +1,7 @@
 """From padded examples to the batches that a model reads.
 
-The host decides which cell of the data goes where (a `Plan`, integers only), and the device gathers
-the data that it already holds. A cell is a flat index into the [N, T] grid of examples by
+A `Plan` says in integers which cell of the data goes where, and the device then gathers from the
+data that it already holds. A cell is a flat index into the [N, T] grid of examples by
 positions. Shapes: M chunks of R rows of L cells, S scored cells in a chunk, F features of a token.
 
 An example may have a trunk, which is a shared prefix, and branches that each continue it: an
@@ -10,6 +10,7 @@ with its own copy of the trunk. A segment is the part of a row that one unit fil
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -133,6 +134,16 @@ class Layout:
 
     def __len__(self) -> int:
         return len(self.units.length)
+
+    @functools.cached_property
+    def scored(self) -> np.ndarray:
+        """How many cells of each unit have a weight."""
+        cells = (self.table.weights > 0) & (self.table.branches >= 0)
+        before = np.append(0, np.cumsum(cells if self.order is None else cells[self.order]))
+        origin, trunk, start, length = self.units
+        return (
+            before[origin + trunk] - before[origin] + before[start + length - trunk] - before[start]
+        )
 
     def chunk_rows(self, tokens: int) -> int:
         return max(1, min(tokens // self.row_length, MAX_CHUNK_SCORES // self.row_length**2))
@@ -262,29 +273,41 @@ def make_layout(examples: Examples, *, packed: bool, share: bool = True) -> Layo
     )
 
 
-def _best_fit(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
-    """Row and offset [K, B] for K batches at once: longest first, into the fullest row it fits."""
-    batches = np.arange(len(lengths))
-    used = np.zeros(lengths.shape, np.int32)
-    rows, offsets = np.zeros_like(used), np.zeros_like(used)
-    opened = 0
-    for item in np.argsort(-lengths, axis=1, kind="stable").T:
-        length, candidates = lengths[batches, item], used[:, : opened + 1]
-        row = np.where(candidates + length[:, None] <= room, candidates, -1).argmax(1)
-        rows[batches, item], offsets[batches, item] = row, used[batches, row]
-        used[batches, row] += length
+def _best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
+    """Starts [K, B] for K batches at once: longest first, into the fullest row it fits."""
+    count, size = lengths.shape
+    shortfalls = (room - lengths).astype(np.min_scalar_type(room))  # NumPy sorts these by radix
+    batches, order = np.arange(count), np.argsort(shortfalls, axis=1, kind="stable")
+    # A row's score is `size` times its fill, with ties going to the earlier row. One maximum over
+    # small integers then finds both the row and the place in it.
+    kind = np.min_scalar_type((room + 1) * size)
+    scores = np.repeat(np.arange(size, dtype=kind)[::-1, None], count, axis=1)
+    gains = (np.take_along_axis(lengths, order, 1).T * size).astype(kind, order="C")
+    best, opened = np.empty_like(gains), 0
+    for turn, gain in enumerate(gains):
+        candidates = scores[: opened + 1]
+        best[turn] = (candidates * (candidates < (room + 1) * size - gain)).max(0)
+        row = size - 1 - best[turn] % size
+        scores[row, batches] = best[turn] + gain
         opened = max(opened, int(row.max()) + 1)
-    return rows, offsets
+    offsets, rank = np.divmod(best.T.astype(np.int32), size)
+    starts = np.empty(lengths.shape, np.int32)
+    np.put_along_axis(starts, order, (size - 1 - rank) * room + offsets, 1)
+    return starts
+
+
+def starts_of(layout: Layout, chosen: np.ndarray) -> np.ndarray:
+    """Where each of the units `chosen` [K, B] begins, counting through its batch's rows of L."""
+    if layout.packed:
+        return _best_fit(np.where(chosen >= 0, layout.units.length[chosen], 0), layout.row_length)
+    return np.broadcast_to(np.arange(chosen.shape[1]) * layout.row_length, chosen.shape)
 
 
 def place(layout: Layout, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A plan's cells, sources and segments [K, rows, L] for the units `chosen` [K, B], or -1."""
     units = layout.units
     lengths = np.where(chosen >= 0, units.length[chosen], 0)
-    if layout.packed:
-        rows, offsets = _best_fit(lengths, layout.row_length)
-    else:
-        rows, offsets = np.broadcast_to(np.arange(chosen.shape[1]), chosen.shape), 0 * chosen
+    rows, offsets = np.divmod(starts_of(layout, chosen), layout.row_length)
     batch, item, index = np.nonzero(np.arange(layout.row_length) < lengths[..., None])
     unit = chosen[batch, item]
     trunk = units.trunk[unit]
@@ -313,9 +336,11 @@ def scored_mask(layout: Layout, cells: np.ndarray) -> np.ndarray:
     return scored.reshape(*cells.shape[:-2], -1)
 
 
-def readout_of(scored: np.ndarray, slots: int) -> np.ndarray:
-    first = np.argsort(~scored, axis=-1, kind="stable")[..., :slots]
-    return np.where(np.take_along_axis(scored, first, -1), first, -1).astype(np.int32)
+def readout_of(scored: Any, slots: int) -> Any:
+    """The first `slots` places of each row that are `scored`, or -1. On the host or a device."""
+    xp = scored.__array_namespace__()
+    first = xp.argsort(~scored, axis=-1, stable=True)[..., :slots]
+    return xp.where(xp.take_along_axis(scored, first, -1), first, -1).astype(np.int32)
 
 
 def split_evenly(rows: int, most: int) -> tuple[int, int]:

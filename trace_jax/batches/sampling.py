@@ -1,12 +1,20 @@
-"""Which examples a training step sees: a function of the seed and the step alone."""
+"""Which examples a training step sees: a function of the seed and the step alone.
+
+The host draws the units and says where each starts, which is a few numbers for each. The device
+works out from those where every cell goes.
+"""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from trace_jax import trees
 from trace_jax.batches import packing
-from trace_jax.batches.packing import Layout, Plan
+from trace_jax.batches.packing import Layout, Plan, Table, Units
 
 TRAINING_CHUNK_TOKENS = 2**15
 _SIMULATED_BATCHES = 1024
@@ -18,6 +26,22 @@ class Capacity(NamedTuple):
     chunks: int
     rows: int
     slots: int
+
+
+class Draw(NamedTuple):
+    """The B units of a step."""
+
+    units: np.ndarray  # [..., B], -1 past the end of an epoch
+    starts: np.ndarray  # [..., B], counting through all the step's rows
+    orders: np.ndarray  # [..., B, blocks], of each one's exchangeable blocks
+
+
+class Arrays(NamedTuple):
+    """The part of a `Layout` that the device holds."""
+
+    table: Table
+    units: Units
+    order: Any
 
 
 def steps_per_epoch(layout: Layout, batch_size: int) -> int:
@@ -50,33 +74,58 @@ def capacities(layout: Layout, batch_size: int) -> tuple[Capacity, Capacity]:
     return Capacity(chunks, rows, max(1, slots)), roomy
 
 
-def _reshuffled(
-    layout: Layout, cells: np.ndarray, segments: np.ndarray, seed: list[int]
-) -> np.ndarray:
-    """For the cells [rows, L] of one step, the cells to show: each unit's blocks in a new order."""
-    blocks, length = layout.exchangeable
-    order = np.random.default_rng(seed).random((segments.max() + 1, blocks)).argsort(1)
-    block = layout.table.positions[cells] // length
-    moved = (order[segments, block.clip(max=blocks - 1)] - block) * length
-    return np.where((cells >= 0) & (block < blocks), cells + moved, cells).astype(np.int32)
+def _block_orders(layout: Layout, batch_size: int, seed: int, steps: range) -> np.ndarray:
+    shape = batch_size, layout.exchangeable[0]
+    if not layout.exchangeable[0]:
+        return np.zeros((len(steps), *shape), np.int32)
+    draws = [np.random.default_rng([seed, step, 1]).random(shape) for step in steps]
+    return np.argsort(draws, axis=2).astype(np.int32)
 
 
-def plan_steps(
+def draw_steps(
     layout: Layout, batch_size: int, seed: int, steps: range, capacity: Capacity
-) -> tuple[Plan, np.ndarray]:
-    """Plans for K `steps`, stacked, and whether each step fits `capacity` [K]."""
+) -> tuple[Draw, np.ndarray]:
+    """The draws of K `steps`, stacked, and whether each step fits `capacity` [K]."""
     chosen = np.stack([units_at(layout, batch_size, seed, step) for step in steps])
-    cells, sources, segments = packing.place(layout, chosen)
-    if layout.exchangeable[0]:
-        moved = [
-            _reshuffled(layout, cells[k], segments[k], [seed, s, 1]) for k, s in enumerate(steps)
-        ]
-        sources = np.where(cells >= 0, moved, sources)
-    fits = (sources[:, capacity.chunks * capacity.rows :] < 0).all((1, 2))
-    cells, sources, segments = (
-        packing.into_chunks(part, capacity.chunks, capacity.rows)
-        for part in (cells, sources, segments)
+    starts, real = packing.starts_of(layout, chosen), chosen >= 0
+    chunk = starts // (capacity.rows * layout.row_length)
+    fits = ~np.any(real & (chunk >= capacity.chunks), axis=1)
+    places = np.arange(len(steps))[:, None] * capacity.chunks + chunk.clip(max=capacity.chunks - 1)
+    scored = np.bincount(
+        places.ravel(), (layout.scored[chosen] * real).ravel(), len(steps) * capacity.chunks
     )
-    scored = packing.scored_mask(layout, cells)
-    fits &= scored.sum(-1).max(-1) <= capacity.slots
-    return Plan(cells, sources, segments, packing.readout_of(scored, capacity.slots)), fits
+    fits &= scored.reshape(len(steps), -1).max(1) <= capacity.slots
+    orders = _block_orders(layout, batch_size, seed, steps)
+    return Draw(chosen.astype(np.int32), starts.astype(np.int32), orders), fits
+
+
+def arrays_of(layout: Layout) -> Arrays:
+    return Arrays(layout.table, layout.units, layout.order)
+
+
+def plan_of(layout: Layout, capacity: Capacity, arrays: Arrays, draw: Draw) -> Plan:
+    """One step's plan, worked out on the device. `arrays` are the layout's, as it holds them."""
+    table, (origin, trunk, start, length) = arrays.table, trees.take(arrays.units, draw.units)
+    index = jnp.arange(layout.row_length)[:, None]
+    cells = index + jnp.where(index < trunk, origin, start - trunk)  # [L, B], as are the next
+    cells = sources = cells if arrays.order is None else arrays.order[cells]
+    segments = jnp.broadcast_to(jnp.arange(len(draw.units)), cells.shape)
+    blocks, block_length = layout.exchangeable
+    real = table.branches[cells] >= 0
+    if blocks:
+        block = table.positions[cells] // block_length
+        moved = (draw.orders[segments, block.clip(0, blocks - 1)] - block) * block_length
+        sources = jnp.where(real & (block < blocks), cells + moved, cells)
+    shape = capacity.chunks, capacity.rows, layout.row_length
+    # What is not part of a unit goes beyond the end, each to a place of its own.
+    beyond = math.prod(shape) + jnp.arange(cells.size).reshape(cells.shape)
+    places = jnp.where((index < length) & (draw.units >= 0), draw.starts + index, beyond)
+
+    def laid_out(values: jax.Array) -> Any:
+        empty = jnp.full(math.prod(shape), -1, jnp.int32)
+        filled = empty.at[places].set(values.astype(jnp.int32), mode="drop", unique_indices=True)
+        return filled.reshape(shape)
+
+    cells, segments = (laid_out(jnp.where(real, part, -1)) for part in (cells, segments))
+    scored = ((cells >= 0) & (table.weights[cells] > 0)).reshape(capacity.chunks, -1)
+    return Plan(cells, laid_out(sources), segments, packing.readout_of(scored, capacity.slots))

@@ -17,7 +17,6 @@ from trace_jax.errors import TraceError
 from trace_jax.parameters import free_part
 from trace_jax.trees import Tree
 
-BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # the defaults of Adam
 _INJECTED = {"learning_rate": "learning_rate", "beta_1": "b1", "beta_2": "b2", "epsilon": "eps"}
 _STEPS_AFTER_ADAMW = 2  # weight decay and the rate; LAMB has its trust ratio besides
 

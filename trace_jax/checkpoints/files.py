@@ -14,6 +14,7 @@ import safetensors.numpy
 from etils import epath
 
 from trace_jax import trees
+from trace_jax.checkpoints import store
 from trace_jax.checkpoints.library import leaving_logging_alone, ocp
 from trace_jax.checkpoints.torch_files import NeedsTorch, read_torch
 from trace_jax.errors import TraceError, first_line
@@ -22,6 +23,8 @@ from trace_jax.trees import Tree
 FILE_TYPES = (".safetensors", ".npz", ".msgpack")
 TORCH_TYPES = (".bin", ".pt", ".pth", ".ckpt")
 STEP_NAMES = ("step", "global_step")
+# Orbax's record of a step, its one item, and our entry in the record.
+RECORD, ITEM, DIGEST = "_CHECKPOINT_METADATA", "default", "trace_jax_digest"
 # The files in which transformers saves a model. An index lists the shards of its weights.
 CONFIG = "config.json"
 MODEL_FILES = (
@@ -112,13 +115,15 @@ def _read_orbax(path: Path) -> Tree:
     items = _orbax_items(path)
     if not items:
         raise FileNotFoundError("it holds no saved arrays")
-    if items == [path] or [item.name for item in items] == ["default"]:
-        tree = _read_item(items[0])
+    record = path / RECORD
+    custom = json.loads(record.read_text()).get("custom_metadata") if record.exists() else None
+    expected = (custom or {}).get(DIGEST)
+    if items == [path] or [item.name for item in items] == [ITEM]:
+        paths = expected and store.plain_paths(items[0])
+        tree = store.read_arrays(items[0], paths) if paths else _read_item(items[0])
     else:
         tree = {item.name: _read_item(item) for item in items}
-    record = path / "_CHECKPOINT_METADATA"
-    custom = json.loads(record.read_text()).get("custom_metadata") if record.exists() else None
-    if (expected := (custom or {}).get("trace_jax_digest")) and expected != trees.digest(tree):
+    if expected and expected != trees.digest(tree):
         raise ValueError("its arrays are not the ones that were saved")
     return tree
 

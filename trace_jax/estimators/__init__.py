@@ -76,6 +76,21 @@ def replace_if(
     return value
 
 
+@jax.custom_batching.custom_vmap
+def in_any_member(flag: jax.Array) -> jax.Array:
+    """`flag` itself, or under `vmap` whether it holds for any member of the batch.
+
+    A `while_loop` whose condition differs between members copies its whole carry at every turn,
+    to hold back those that are done. With this condition the body must hold them back instead.
+    """
+    return flag
+
+
+@in_any_member.def_vmap
+def _any_of_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_member(flags.any(0)), False
+
+
 def at_least_float32(x: jax.Array) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))

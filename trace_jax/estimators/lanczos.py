@@ -12,13 +12,14 @@ current search. A sequence has closed when the operator maps its vectors into th
 Shapes: P parameters, K eigenpairs, B basis vectors.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from trace_jax.errors import require
-from trace_jax.estimators import Matvec, full_precision, replace_if, unit_of
+from trace_jax.estimators import Matvec, full_precision, in_any_member, replace_if, unit_of
 
 # A missed copy of a large eigenvalue grows by a factor of 3 or more with each product, so this many
 # lift it out of a random start in millions of dimensions.
@@ -99,7 +100,7 @@ def _extend(matvec: Matvec, state: _Krylov, key: jax.Array) -> _Krylov:
         lambda: _fresh(basis, row + 1, jax.random.fold_in(key, state.products)),
     )
     return state._replace(
-        basis=basis.at[row + 1].set(following),
+        basis=basis.at[row + 1].set(following, mode="drop"),
         projected=state.projected.at[row].set(parts).at[:, row].set(parts),
         size=row + 1,
         coupling=jnp.where(closed, 0, norm),
@@ -186,8 +187,17 @@ def _search(
         checked = ~first & (state.products - found.products >= _CHECK_PRODUCTS) & (sizes[0] <= bar)
         return state._replace(done=settled | checked | ~jnp.isfinite(state.coupling))
 
+    def growing(state: _Krylov) -> jax.Array:
+        return going(state) & (state.size < size)
+
+    def step_if_growing(state: _Krylov) -> _Krylov:
+        """The basis needs no holding back: a step only writes a row beyond those in use."""
+        moved = step(state)
+        held = jax.tree.map(functools.partial(jnp.where, growing(state)), moved[1:], state[1:])
+        return _Krylov(moved.basis, *held)
+
     def cycle(last: _Cycle) -> _Cycle:
-        state = jax.lax.while_loop(lambda s: going(s) & (s.size < size), step, last.state)
+        state = jax.lax.while_loop(lambda s: in_any_member(growing(s)), step_if_growing, last.state)
         values, residuals, _ = _ritz(state, locked)
         keep = wanted + (size - locked - wanted) // 3
         return _Cycle(_restarted(state, locked, keep), values, residuals)

@@ -40,7 +40,10 @@ def largest_singular_value(matrix: np.ndarray) -> float:
         return float(largest)
     scaled = matrix / largest
     if min(matrix.shape) <= _MOST_DENSE:
-        return float(largest) * float(np.linalg.norm(scaled, 2))
+        tall = (scaled if len(scaled) > scaled.shape[1] else scaled.T).astype(
+            np.result_type(scaled, np.float64)
+        )
+        return float(largest) * float(np.linalg.eigvalsh(tall.conj().T @ tall)[-1]) ** 0.5
     start = np.random.default_rng(0).standard_normal(min(matrix.shape)).astype(scaled.dtype)
     (top,) = scipy.sparse.linalg.svds(scaled, 1, tol=1e-2, v0=start, return_singular_vectors=False)
     return float(largest) * float(top)

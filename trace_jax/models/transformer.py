@@ -4,7 +4,7 @@ Activations stay two-dimensional, [N, D] with N = R * L, so that every dense lay
 product. Shapes: R rows of L tokens, H heads of width K, S scored positions, V classes.
 """
 
-import dataclasses
+import contextlib
 from collections import OrderedDict
 from typing import Any
 
@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
+from trace_jax import hardware
 from trace_jax.batches.packing import Batch, Packed, one_to_a_row
-from trace_jax.errors import require
 from trace_jax.models.dropout import dropout
 from trace_jax.models.groups import Groups
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
 from trace_jax.models.tiled_head import TILE_LOGITS, head_loss
-from trace_jax.settings import Settings, identifying, setting
+from trace_jax.models.transformer_config import TransformerConfig
+from trace_jax.settings import identifying
 from trace_jax.tracing import sites
 
 # Stored results are keyed by these, in this order. Never change the list: see `identifying`.
@@ -35,36 +36,6 @@ _IDENTITY_FIELDS = (
     "mask",
     "precision",
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class TransformerConfig(Settings):
-    """The defaults are TRACE's small model."""
-
-    layers: int = setting(1, "Transformer layers.", least=1)
-    width: int = setting(64, "Size of a hidden state.", least=2)
-    heads: int = setting(2, "Attention heads.", least=1)
-    ffn: int = setting(128, "Feed-forward width; 0 removes the block.", least=0)
-    dropout: float = setting(0.1, "Dropout rate in training.", least=0, below=1)
-    embedding_scale: float = setting(1.0, "Factor on the N(0, 1) embeddings.", above=0)
-    identical_layers: bool = setting(False, "Start every layer from the same weights.")
-    mask: str = setting(
-        "causal",
-        "'inverted' is a control that leaks: positions see later tokens, not earlier ones.",
-        choices=("causal", "inverted"),
-    )
-    precision: str = setting(
-        "float32",
-        "Type of the products in training. Weights and measurements stay in float32.",
-        choices=("float32", "bfloat16"),
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            self.width % self.heads == 0 and self.width % 2 == 0,
-            f"width {self.width} must be even and a multiple of heads ({self.heads}).",
-        )
 
 
 def _uniform(bound: float) -> nn.initializers.Initializer:
@@ -226,12 +197,18 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
     """The built-in model. Its `apply` reads `Packed` rows, or plain token ids [B, T]."""
     trunk = Trunk(config, vocabulary)
 
+    def precision() -> contextlib.AbstractContextManager[Any]:
+        full = config.precision == "full_float32"
+        return jax.default_matmul_precision("highest") if full else contextlib.nullcontext()
+
     def run(variables: Variables, inputs: Packed, key: jax.Array | None, **options: Any) -> Any:
-        return trunk.apply({"params": variables["params"]}, inputs, key, **options)
+        with precision():
+            return trunk.apply({"params": variables["params"]}, inputs, key, **options)
 
     def logits(variables: Variables, states_SD: jax.Array) -> jax.Array:
         head = variables["params"]["head"]
-        return states_SD @ head["kernel"] + head["bias"]
+        with precision():
+            return states_SD @ head["kernel"] + head["bias"]
 
     def init(key: jax.Array) -> Variables:
         trunk_key, kernel_key, bias_key = jax.random.split(key, 3)
@@ -255,7 +232,7 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
 
     def scorer(variables: Variables, batch: Batch, key: jax.Array | None) -> jax.Array:
         states_SD, _ = run(variables, batch.inputs, key, readout_only=True)
-        if jax.default_backend() == "cpu" and len(states_SD) * classes > TILE_LOGITS // 4:
+        if hardware.current().tiles_head and len(states_SD) * classes > TILE_LOGITS // 4:
             head = variables["params"]["head"]
             return head_loss(states_SD, head["kernel"], head["bias"], batch.targets, batch.weights)
         return jnp.sum(cross_entropy(logits(variables, states_SD), batch.targets) * batch.weights)

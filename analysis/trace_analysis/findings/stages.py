@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from trace_analysis.store.metrics import Key, Metrics, Series
-from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
+
+if TYPE_CHECKING:  # the flags read stages without loading JAX
+    from trace_analysis.store.stored_run import StoredRun
 
 THRESHOLD, PATIENCE = 0.95, 3
 _STAGE = re.compile(r"(\w+)/(.+?)(?:@(.+?))?(>=|<=)(-?\d*\.?\d+(?:[eE][-+]?\d+)?)")
@@ -74,7 +76,7 @@ def parse_stages(text: str) -> list[Stage]:
     return [_parse_stage(part.strip()) for part in text.split(",") if part.strip()]
 
 
-def stages_of(run: StoredRun) -> list[Stage]:
+def stages_of(run: "StoredRun") -> list[Stage]:
     """Those that the signals declare, and those that a user wrote as thresholds."""
     declared = [
         Stage(metric, signal, metric)

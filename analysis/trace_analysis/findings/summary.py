@@ -72,6 +72,12 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
     for stage in stages:
         if stage.key(run.metrics) is None:
             yield f"The stage {stage.name} has no measurements, so it could not be timed."
+    for study in (run.folder, *run.folder.fork_tests()):
+        if unfinished := study.unfinished_forks():
+            yield (
+                f"{len(unfinished):,} of the forks in {study.study}/ have not finished, such as "
+                f"{unfinished[0]}, and are left out. Wait for them, or repeat the command."
+            )
     if outdated := forks_left_out(run):
         yield (
             f"The forks {', '.join(outdated)} were measured with other settings than the latest "

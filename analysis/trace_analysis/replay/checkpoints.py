@@ -1,7 +1,12 @@
 """A trajectory, with what the folder already knows of each step."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
 
+from trace_analysis.shards import ALONE, Shard
 from trace_analysis.signals.signal import Signal
 from trace_analysis.store.journal import Journal
 from trace_jax import Trajectory, trees
@@ -14,14 +19,26 @@ class AnchorLost(Exception):
     """Its damage is noted, so another replay will choose other anchors."""
 
 
+class Read(NamedTuple):
+    variables: Variables
+    digest: str
+    stamp: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoints:
     trajectory: Trajectory
     journal: Journal
+    shard: Shard = ALONE
 
     @property
     def steps(self) -> list[int]:
         return [int(step) for step in self.trajectory.steps]
+
+    @property
+    def share(self) -> Sequence[int]:
+        """The steps that this worker measures."""
+        return self.shard.stretch(self.steps)
 
     def _stamp(self, step: int) -> str:
         return str(self.trajectory.stamp(step)) if self.trajectory.stamp else ""
@@ -41,15 +58,19 @@ class Checkpoints:
         except DamagedCheckpoint:
             return None
 
-    def load(self, step: int) -> Variables | None:
+    def read(self, step: int) -> Read:
+        """Nothing is noted, so any thread may call it."""
+        stamp, variables = self._stamp(step), load_sound(self.trajectory, step)
+        return Read(variables, trees.digest(variables), stamp)
+
+    def load(self, step: int, begun: Future[Read] | None = None) -> Variables | None:
         """Notes its digest, or its damage."""
-        stamp = self._stamp(step)
         try:
-            variables = load_sound(self.trajectory, step)
+            variables, digest, stamp = begun.result() if begun else self.read(step)
         except DamagedCheckpoint as error:
             self.journal.note_damage(step, str(error))
             return None
-        self.journal.note_weights(step, trees.digest(variables), stamp)
+        self.journal.note_weights(step, digest, stamp)
         return variables
 
     def load_anchor(self, step: int) -> Variables:
@@ -60,6 +81,12 @@ class Checkpoints:
 
     def is_sound(self, step: int) -> bool:
         return self.unchanged(step) or self.load(step) is not None
+
+    def look_before_share(self) -> None:
+        """At the first checkpoint and the two before this worker's, as one replay would have."""
+        before = self.steps[: self.steps.index(self.share[0])] if self.share else []
+        for steps, count in ((before, 1), (before[::-1], 2)):
+            list(itertools.islice(filter(self.is_sound, steps), count))
 
     def sound_before(self, step: int) -> list[int]:
         """Of the steps that have been looked at."""

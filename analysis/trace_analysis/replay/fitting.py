@@ -9,6 +9,7 @@ from trace_analysis.progress import say_beside_progress
 from trace_analysis.replay import memory
 from trace_analysis.replay.checkpoints import Checkpoints
 from trace_analysis.replay.job import Job
+from trace_analysis.replay.meters import Meters
 from trace_analysis.signals.registry import SECOND_ORDER, is_ours
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.sizing import rough_seconds
@@ -73,12 +74,12 @@ def _choice_notes(asked: Signal, chosen: Signal) -> list[str]:
 
 
 def fitting_job(
-    signal: Signal, given: Collection[str], study: Study, checkpoints: Checkpoints
+    signal: Signal, given: Collection[str], study: Study, checkpoints: Checkpoints, meters: Meters
 ) -> Job:
     """With settings that the folder has results of, or else with the first that fit in memory."""
     ways, journal = _candidates(signal, given), checkpoints.journal
     used = [declared.settings for declared in journal.index.declarations.get(signal.name, ())]
-    job_for = functools.cache(lambda place: Job(ways[place], study, checkpoints))
+    job_for = functools.cache(lambda place: Job(ways[place], study, checkpoints, meters))
     for place, way in enumerate(ways):
         is_known = len(ways) == 1 or keyed_settings(way.name, way.settings, built_in=True) in used
         if is_known and job_for(place).has_results:
@@ -107,5 +108,5 @@ def announce(job: Job, study: Study, checkpoints: Checkpoints) -> None:
     if meter.planned_bytes:
         spread = f" on each of {meter.spread_over} devices" * (meter.spread_over > 1)
         facts.append(devices.in_words(meter.planned_bytes) + spread)
-    minutes = max(1, round(seconds * len(checkpoints.steps) / 60))
+    minutes = max(1, round(seconds * len(checkpoints.share) / 60))
     say_beside_progress(f"{signal.name}: {', '.join(facts)}; roughly {minutes:,} min in all.")

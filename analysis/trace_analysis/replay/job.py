@@ -6,23 +6,20 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
 from trace_analysis.replay import identity
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
 from trace_analysis.replay.earlier import Past
+from trace_analysis.replay.forward import Shared
 from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
+from trace_analysis.replay.meters import Meters, example_for, is_tiny
 from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Comparing, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store import format_1
 from trace_analysis.store.metrics import Result
-from trace_jax import devices, trees
+from trace_jax import devices
 from trace_jax.models.model import Variables
 from trace_jax.models.state_dict import is_built_in
-
-_TINY = 1000  # copies of its parameters fit in memory
 
 
 class Place(NamedTuple):
@@ -41,11 +38,14 @@ class Job:
     measured therefore leave the earlier ones standing.
     """
 
-    def __init__(self, signal: Signal, study: Study, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, signal: Signal, study: Study, checkpoints: Checkpoints, meters: Meters
+    ) -> None:
         self.signal, self._journal = signal, checkpoints.journal
         self._trajectory, self._results = checkpoints.trajectory, self._journal.results(signal.name)
-        self.waiting: dict[Place, Variables] = {}
+        self.waiting: dict[Place, tuple[Variables, Shared]] = {}
         self.meter: Meter | None = None
+        self._meters, self._count = meters, len(checkpoints.share)
         self._declared, self._checkpoints = False, checkpoints
         compares = isinstance(signal, Comparing)
         self._past = Past(self._journal, study.like, signal.name) if compares else None
@@ -56,9 +56,13 @@ class Job:
         self._declaration = identity.declaration_for(
             self._journal, signal, self._meter_for, self._trajectory, digests
         )
-        self.has_results = any(record.key == self._declaration.key for record in self._results)
+        measured = {r.step for r in self._results if r.key == self._declaration.key}
+        self.has_results = bool(measured)
+        self._count = len(set(checkpoints.share) - measured) or self._count
 
     def begin(self) -> None:
+        if self._past:
+            self._checkpoints.look_before_share()
         if self.has_results:
             self._declare()
 
@@ -84,25 +88,19 @@ class Job:
 
     def _meter_for(self, snapshot: Variables) -> Meter:
         with self.attempt():
-            self.meter = self.meter or Meter(self.signal, self._study, snapshot)
+            self.meter = self.meter or self._meters.of(
+                self.signal, self._study, snapshot, self._count
+            )
         return self.meter
-
-    def example(self) -> Variables:
-        """The shapes of a snapshot."""
-        zeros = jax.tree.map(
-            lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), self._study.like
-        )
-        return trees.shapes(snapshot_for(self.signal, zeros, 0, None))
 
     def check_fits(self) -> None:
         """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
         # Tracing every signal before any compiles would leave a core idle through a short run.
-        is_tiny = _TINY * trees.size_in_bytes(self._study.like) < devices.free_memory()
         is_compiled = is_ours(self.signal) and self.signal.jit
-        if is_compiled and not (is_tiny and is_built_in(self._study.model)):
-            meter = self._meter_for(example := self.example())
+        if is_compiled and not (is_tiny(self._study) and is_built_in(self._study.model)):
+            meter = self._meter_for(example := example_for(self.signal, self._study))
             if 2 * meter.rough_bytes(example) > devices.free_memory():
-                meter.program_for(example)
+                meter.compile(example)
 
     def lacks(self, step: int) -> bool:
         record = self._results.find(self._declaration.key, step, self._journal.index.weights[step])
@@ -120,7 +118,7 @@ class Job:
             return True  # `enqueue` will meet it again, and have the signal skipped
         return adam is not None and (outdated or adam_digest(self.signal, adam) != record.adam)
 
-    def enqueue(self, step: int, variables: Variables) -> bool:
+    def enqueue(self, step: int, variables: Variables, shared: Shared) -> bool:
         """Returns whether the chunk is full."""
         adam = adam_at(self.signal, self._trajectory, step, variables)
         snapshot = snapshot_for(self.signal, variables, step, adam)
@@ -130,8 +128,9 @@ class Job:
             at_hand = self._checkpoints.sound_before(step)
             earlier, compared = self._past.of(step, variables, at_hand, self._checkpoints.load)
             snapshot = {**snapshot, "earlier": earlier}
-        self.waiting[Place(step, weights, adam_digest(self.signal, adam), compared)] = snapshot
-        return len(self.waiting) == chunk
+        place = Place(step, weights, adam_digest(self.signal, adam), compared)
+        self.waiting[place] = snapshot, shared
+        return len(self.waiting) >= chunk
 
     def store(self, place: Place, result: Result) -> None:
         writer, key = self._journal.writer, self._declaration.key

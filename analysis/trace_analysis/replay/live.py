@@ -8,6 +8,7 @@ import numpy as np
 
 from trace_analysis.replay import identity
 from trace_analysis.replay.earlier import Past, knows_more
+from trace_analysis.replay.forward import Forwards, Shared
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.meter import Meter, adam_digest, adam_for, snapshot_for
 from trace_analysis.signals.signal import Comparing, Signal, Unavailable
@@ -15,7 +16,7 @@ from trace_analysis.signals.study import Study
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Key, Measured
 from trace_analysis.store.schemas import Declaration
-from trace_jax import Trajectory, trees
+from trace_jax import Trajectory, hardware, trees
 from trace_jax.errors import require
 from trace_jax.models.model import Variables
 
@@ -27,7 +28,7 @@ def reads_other_checkpoints(signal: Signal) -> bool:
 class LiveSignals:
     """Signals compiled for one checkpoint at a time. Seeds and forks of a study share them."""
 
-    def __init__(self, study: Study, signals: Sequence[Signal]) -> None:
+    def __init__(self, study: Study, signals: Sequence[Signal], repeatable: bool = False) -> None:
         for signal in signals:
             require(
                 not reads_other_checkpoints(signal),
@@ -36,7 +37,11 @@ class LiveSignals:
             )
         self.study = study
         self._zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), study.like)
-        self.meters = {s.name: Meter(s, study, self._zeros, chunk=1) for s in signals}
+        forwards = Forwards(study.model, 1, hardware.current().repeatable if repeatable else {})
+        self.meters = {
+            s.name: Meter(s, study, self._zeros, chunk=1, forwards=forwards, repeatable=repeatable)
+            for s in signals
+        }
 
     def metric_keys(self) -> list[Key]:
         """The series without labels that these signals will give."""
@@ -82,6 +87,7 @@ class LiveLog:
         """Measure and store. With `reuse`, a result that is already stored stands as it is."""
         journal, weights, found = self._journal, trees.digest(variables), []
         self._follower.arrive(step, weights)
+        shared: Shared = {}
         for name, meter in self._meters.items():
             try:
                 adam = adam_for(meter.signal, optimiser_state, variables)
@@ -99,7 +105,7 @@ class LiveLog:
             if record and (reuse or (compared and knows_more(record, compared))):
                 rows = record.rows()
             else:
-                (result,) = meter.results([snapshot])
+                (result,) = meter.results([snapshot], [shared])
                 state, rows = adam_digest(meter.signal, adam), result.rows
                 results.add(
                     journal.writer,

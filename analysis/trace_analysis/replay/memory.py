@@ -16,6 +16,10 @@ class DoesNotFit(TraceError):
     """By the compiler's plan, so before anything was run."""
 
 
+class RanOut(TraceError):
+    """Though the plan fitted."""
+
+
 def _bytes_of(variables: Iterable[Any]) -> int:
     shaped = (variable.aval for variable in variables if hasattr(variable.aval, "shape"))
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in shaped)
@@ -56,4 +60,4 @@ def refusing_when_out(signal: str, needed: int = 0) -> Iterator[None]:
         if not (said_so or isinstance(error, MemoryError)):
             raise
         amount = f"needs {devices.in_words(needed)} and " if needed else ""
-        raise TraceError(_refusal(signal, f"{amount}ran out of memory ({cause})")) from error
+        raise RanOut(_refusal(signal, f"{amount}ran out of memory ({cause})")) from error

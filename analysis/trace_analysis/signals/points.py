@@ -11,7 +11,7 @@ import numpy as np
 
 from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Sample, Study, sample_of
-from trace_jax import Batch, Model, trees
+from trace_jax import Batch, Model, hardware, trees
 from trace_jax.models.model import Variables
 from trace_jax.settings import Settings, setting
 
@@ -39,6 +39,9 @@ class Points(NamedTuple):
     scale: np.ndarray  # [N * parts], one over the number of states in each part
     parts: int = 1
     masks: np.ndarray | None = None  # [M, n, T], where a state is a whole padded example
+
+
+States = OrderedDict[str, jax.Array]  # each layer's points [N, D]
 
 
 def hidden_names(study: Study) -> list[str]:
@@ -158,10 +161,7 @@ def _by_token(state: jax.Array, tokens: int, mask: jax.Array | None) -> jax.Arra
     ]
 
 
-def hidden_points(
-    model: Model, variables: Variables, points: Points
-) -> OrderedDict[str, jax.Array]:
-    """Each layer's points."""
+def hidden_points(model: Model, variables: Variables, points: Points) -> States:
     sizes = jnp.round(1 / jnp.append(points.scale, 1))
 
     def states(batch: Batch, mask: Any) -> OrderedDict[str, jax.Array]:
@@ -199,7 +199,14 @@ def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dic
     return {name: results[name] for name in layers}
 
 
-def states_of(study: Study, points: Points) -> Callable[[Variables], OrderedDict[str, jax.Array]]:
+def repeatable_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For what a signal prepares, which must be the same in every replay of a folder."""
+    return jax.jit(function, compiler_options=dict(hardware.current().repeatable))
+
+
+def states_of(study: Study, points: Points) -> Callable[[Variables], States]:
     """`hidden_points` compiled, for the anchors that a signal reads while it prepares."""
-    compiled = jax.jit(lambda v, p: hidden_points(study.model, v, p._replace(parts=points.parts)))
+    compiled = repeatable_jit(
+        lambda v, p: hidden_points(study.model, v, p._replace(parts=points.parts))
+    )
     return lambda variables: compiled(variables, points)

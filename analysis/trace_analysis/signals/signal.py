@@ -170,3 +170,11 @@ class Earlier(NamedTuple):
 
 class Comparing(Signal):
     """A signal in NumPy that is given an `Earlier`, as `variables["earlier"]`."""
+
+
+class OfStates(Signal):
+    """A signal that reads nothing of a checkpoint but hidden states.
+
+    Its `prepare` gives a tuple of `Points` as the batch, and `measure` is given their `States`
+    instead. The replay finds those once for all the signals that ask for the same points.
+    """

@@ -16,11 +16,10 @@ import numpy as np
 from trace_analysis.signals import registry
 from trace_analysis.signals.study import Study
 from trace_data import Task
-from trace_jax import Model, trees
+from trace_jax import Model, hardware, trees
 from trace_jax.estimators import full_precision
 from trace_jax.models.state_dict import PyTorchModel
 
-_ACCELERATOR_FACTOR = 1000
 _FORWARD_BUDGET, _FEWEST_FORWARD_TOKENS = 1e11, 4096
 _CURVATURE_BUDGET, _CURVATURE_TOKENS = 4e9, (256, 16_384)
 _FEWEST_EXAMPLES = 4  # an error needs several
@@ -38,8 +37,7 @@ def scaled_settings(model: Model, task: Task) -> dict[str, Any]:
     train = task.splits["train"]
     if not isinstance(model, PyTorchModel) or train.weights.ndim != 2:
         return {}
-    speed = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR
-    share = speed / trees.count(model.state_dict.like["params"])
+    share = hardware.current().speed / trees.count(model.state_dict.like["params"])
     length = np.count_nonzero(train.branches >= 0) / len(train)
     tokens = {
         ("performance", "tokens", *_READ_POINTS): max(
@@ -63,7 +61,7 @@ def scaled_settings(model: Model, task: Task) -> dict[str, Any]:
 @functools.cache
 @full_precision
 def _operations_a_second() -> float:
-    size = 1024 if jax.default_backend() == "cpu" else 4096
+    size = 1024 if hardware.current().is_host else 4096
     matrix, square = jnp.ones((size, size)), jax.jit(lambda x: x @ x)
     square(matrix).block_until_ready()
     start = time.perf_counter()

@@ -152,6 +152,14 @@ class RunFolder:
     def forks(self) -> list["RunFolder"]:
         return RunFolder(self.forks_path).runs_inside()
 
+    def unfinished_forks(self) -> list[str]:
+        """Of those that the latest design asks for."""
+        design = self.design()
+        found = (
+            {n: RunFolder(self.forks_path / n).progress() for n in design.forks} if design else {}
+        )
+        return [name for name, at in found.items() if at is None or at.status == "training"]
+
     def fork_test(self, name: str) -> "RunFolder":
         """This run, with the forks that test one transition in place of the freezing study's."""
         return RunFolder(self.path, _FORK_TEST + name)
@@ -175,9 +183,26 @@ class RunFolder:
     def write_sweep_request(self, request: dict[str, Any]) -> None:
         write_json(self.path / "sweep.json", request)
 
-    def training(self) -> contextlib.AbstractContextManager[None]:
-        """Held while the weights move on. Two trainings cannot share a folder."""
-        return self._lock("training", wait=False)
+    @contextlib.contextmanager
+    def training(self, *, wait: bool = False) -> Iterator[None]:
+        """Held while the weights move on. No other training or freezing may share the folder."""
+        with self._lock("training", wait=wait):
+            for path in self.path.glob(".forking-*.lock"):
+                with self._lock(path.stem.removeprefix("."), wait=False):
+                    pass
+            yield
+
+    @contextlib.contextmanager
+    def forking(self, worker: int, workers: int) -> Iterator[None]:
+        """Held by one of the workers that train forks. Take it under the `designing` lock."""
+        with contextlib.ExitStack() as held:
+            with self._lock("training", wait=False):
+                held.enter_context(self._lock(f"forking-{worker}-of-{workers}", wait=False))
+            yield
+
+    def designing(self) -> contextlib.AbstractContextManager[None]:
+        """Held while a worker measures the run and decides on its forks."""
+        return self._lock("design", wait=True)
 
     def claiming(self) -> contextlib.AbstractContextManager[None]:
         """Held while a replay checks that its checkpoints are of the folder's training."""

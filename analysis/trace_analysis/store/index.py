@@ -23,6 +23,7 @@ class Index:
     models: dict[str, ModelRecord] = field(default_factory=dict)  # by id; the current one last
     first_model: ModelRecord | None = None
     declarations: dict[str, list[Declaration]] = field(default_factory=dict)  # oldest first
+    due: dict[str, list[int]] = field(default_factory=dict)  # of signals that workers share
     skips: dict[str, str] = field(default_factory=dict)
     caveats: dict[str, list[str]] = field(default_factory=dict)  # by topic
     stages: list[str] = field(default_factory=list)  # thresholds, beside those in the run's config
@@ -56,6 +57,9 @@ class Index:
             case {"kind": "signals", "names": names}:
                 for name in names:
                     self.declarations.setdefault(name, [])
+            case {"kind": "due", "names": names, "steps": steps}:
+                for name in names:
+                    _set_or_clear(self.due, name, steps)
             case {"kind": "declaration", "declaration": fields}:
                 self.declarations.setdefault(fields["name"], []).append(Declaration(**fields))
                 self.skips.pop(fields["name"], None)

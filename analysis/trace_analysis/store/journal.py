@@ -72,6 +72,11 @@ class Journal:
         if new := [name for name in names if name not in self.index.declarations]:
             self._write("signals", names=new)
 
+    def note_due(self, names: Sequence[str], steps: Sequence[int]) -> None:
+        """The steps that several workers are to measure between them, or none."""
+        if changed := [name for name in names if self.index.due.get(name, []) != list(steps)]:
+            self._write("due", names=changed, steps=list(steps))
+
     def declare(self, declaration: Declaration) -> None:
         """From now on, the signal's results are those under this key."""
         fields, latest = _as_json(declaration), self.index.latest.get(declaration.name)

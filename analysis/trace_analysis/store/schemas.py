@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from trace_data import Task
 from trace_data.storage import task_digest
+from trace_jax import hardware
 from trace_jax.computation import Computation, changed_parts
 from trace_jax.errors import TraceError
 
@@ -75,6 +76,7 @@ class Manifest:
     def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
         versions = {"python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        versions["devices"] = hardware.described()
         data = task.name, list(task.notes), config, task_digest(task)
         return cls(FORMAT_VERSION, *data, versions, parameters, **rest)
 
@@ -107,6 +109,7 @@ class Design:
     stages: list[list[Any]]  # the fields of each `Stage`
     tolerance: float  # in steps
     keys: dict[str, str] = field(default_factory=dict)  # of each of the stages' signals
+    forks: list[str] = field(default_factory=list)  # the folders of those last asked for
     # Only the test of a transition has these: its two steps, and the parts that are frozen.
     span: list[int] = field(default_factory=list)
     candidates: list[str] = field(default_factory=list)

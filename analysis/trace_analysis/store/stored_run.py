@@ -77,6 +77,16 @@ class StoredRun:
                 left_out.setdefault(signal, set()).add(record.step)
         return left_out
 
+    def outstanding(self) -> dict[str, set[int]]:
+        """By signal, the steps that the workers of a shared replay have yet to measure."""
+        index = self.index
+        left = {
+            signal: set(steps) - index.damaged.keys() - {r.step for r in self.records(signal)}
+            for signal, steps in index.due.items()
+            if signal not in index.skips
+        }
+        return {signal: steps for signal, steps in left.items() if steps}
+
     @functools.cached_property
     def warnings(self) -> list[str]:
         found = self.index.warnings() + [
@@ -90,6 +100,12 @@ class StoredRun:
             for signal, fault in format_1.FAULTY_ERRORS.items()
             if (count := sum(format_1.has_faulty_errors(signal, r) for r in self.records(signal)))
         ]
+        if left := self.outstanding():
+            found.append(
+                f"A replay in shards is unfinished: {len(set().union(*left.values())):,} "
+                f"checkpoints still lack {', '.join(left)}. Wait for the other workers, or replay "
+                "without a shard to measure the rest."
+            )
         if self.manifest.trained_here and (current := self.index.model):
             trained = self.index.first_model or current
             if current.contradicts_format_1 or not trained.computes_as(current):

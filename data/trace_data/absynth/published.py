@@ -8,6 +8,7 @@ from typing import Any
 from trace_data.absynth.lexicon import CATEGORIES
 from trace_data.errors import require
 
+PAPERS_TOKENS = 279_984  # the positions that TRACE fits its probes on, by its table 4
 _POS = {stem: pos for pos, (stem, _) in CATEGORIES.items()} | {"instrument": "INSTRUMENT"}
 _NAME = re.compile(r"([a-z_]+)\d+(?:s|ed|ing)?")
 _ARGUMENT = re.compile(r"\b(\w{1,40})\(\s*e\s*,\s*([^\s()]+)\s*\)")

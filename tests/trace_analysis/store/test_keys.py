@@ -9,7 +9,8 @@ from helpers import ROOT
 from trace_analysis.signals import registry
 from trace_analysis.store import keys
 from trace_analysis.store.folder import RunFolder
-from trace_jax.models.transformer import TransformerConfig, transformer
+from trace_jax.models.transformer import transformer
+from trace_jax.models.transformer_config import TransformerConfig
 
 RUN = ROOT / "tests" / "fixtures" / "run-v1"
 RELEASED = json.loads((RUN / "results" / "index.json").read_text())["signals"]["performance"]["key"]

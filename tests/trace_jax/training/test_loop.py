@@ -8,7 +8,8 @@ from trace_jax import trees
 from trace_jax.batches import sampling
 from trace_jax.models.model import cross_entropy
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.optimiser import OptimiserConfig, named_optimiser
+from trace_jax.training.optimiser import named_optimiser
+from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.training.updates import Updater
 
 RECIPE = OptimiserConfig("adamw", 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
@@ -27,7 +28,7 @@ def setup():
 
 
 def final(trainer, lanes, stops):
-    return list(trainer.train(lanes, stops))[-1]
+    return [reached.state for reached in list(trainer.train(lanes, stops))[-1]]
 
 
 def assert_close(first, second, atol=2e-4):
@@ -66,7 +67,7 @@ def test_steps_equal_plain_optax_on_padded_batches(monkeypatch, chunk_tokens):
 
 def test_a_resumed_run_repeats_the_original_bit_for_bit(setup):
     trainer, start = setup
-    middle, end = (states[0] for states in trainer.train([Lane(start, 0)], [7, 30]))
+    middle, end = (states[0].state for states in trainer.train([Lane(start, 0)], [7, 30]))
     assert trees.digest(final(trainer, [Lane(middle, 0)], [8, 9, 21, 30])[0]) == trees.digest(end)
     assert trees.digest(final(trainer, [Lane(start, 1)], [30])[0]) != trees.digest(end)
 
@@ -90,7 +91,8 @@ def test_lanes_under_vmap_equal_runs_one_at_a_time(setup):
 def test_an_oversized_batch_loses_nothing(setup, monkeypatch):
     trainer, start = setup
     expected = final(trainer, [Lane(start, 0)], [6])[0]
-    monkeypatch.setattr(trainer, "_tight", trainer._tight._replace(slots=5))
+    monkeypatch.setattr(trainer.stream, "_tight", trainer.stream._tight._replace(slots=5))
+    monkeypatch.setattr(trainer.stream, "_blocks", {})
     assert_close(final(trainer, [Lane(start, 0)], [6])[0].variables, expected.variables)
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import optax
 import pytest
 
-from trace_jax.training.optimiser import OptimiserConfig, learning_rate, named_optimiser
+from trace_jax.training.optimiser import learning_rate, named_optimiser
+from trace_jax.training.recipe import OptimiserConfig
 
 
 def test_schedules():

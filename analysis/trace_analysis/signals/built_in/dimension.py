@@ -9,11 +9,11 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
+    States,
     choose_points,
-    hidden_points,
     map_layers,
 )
-from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.signal import OfStates, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
@@ -23,17 +23,16 @@ from trace_jax.models.groups import guess_component
 from trace_jax.models.model import Variables
 
 
-def _prepare(study: Study, settings: PointSettings) -> tuple[Points, Any]:
+def _prepare(study: Study, settings: PointSettings) -> tuple[tuple[Points], Any]:
     points, kind, repeats = choose_points(study, settings)
-    return points, (kind, repeats)
+    return (points,), (kind, repeats, len(points.scale) // points.parts)
 
 
 def _measure(
-    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
 ) -> list[Reading]:
-    kind, repeats = context
-    layers = hidden_points(model, variables, points)
-    results, count = map_layers(two_nn_influences, layers), len(points.scale) // points.parts
+    (layers,), (kind, repeats, count) = states, context
+    results = map_layers(two_nn_influences, layers)
 
     def two_nn(layer: str, value: jax.Array, influences: jax.Array) -> Reading:
         found = from_influences(value, influences)
@@ -64,6 +63,6 @@ def dimension(task: Task) -> Signal:
         "the mean covers its line.",
     )
     watch = [Watch("Intrinsic dimension", "two_nn", "val")]
-    return Signal(
+    return OfStates(
         "dimension", _measure, settings=PointSettings(), prepare=_prepare, plots=[plot], watch=watch
     )

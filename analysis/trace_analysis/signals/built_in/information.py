@@ -9,12 +9,12 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
+    States,
     choose_points,
     hidden_names,
-    hidden_points,
     map_layers,
 )
-from trace_analysis.signals.signal import Reading, Signal, Unavailable
+from trace_analysis.signals.signal import OfStates, Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, mutual_information
@@ -29,21 +29,23 @@ class InformationSettings(PointSettings):
     steps: int = setting(200, "Updates of a critic.", least=1)
 
 
-def _prepare(study: Study, settings: InformationSettings) -> tuple[Points, InformationSettings]:
+def _prepare(
+    study: Study, settings: InformationSettings
+) -> tuple[tuple[Points], InformationSettings]:
     points, _, _ = choose_points(study, settings)
     if len(hidden_names(study)) < 2 or len(points.scale) < MIN_ROWS * points.parts:
         raise Unavailable(f"it needs two hidden states and {MIN_ROWS} distinct validation points")
-    return points, settings
+    return (points,), settings
 
 
 def _measure(
     model: Model,
     variables: Variables,
-    points: Points,
+    states: tuple[States],
     settings: InformationSettings,
     key: jax.Array,
 ) -> list[Reading]:
-    layers = hidden_points(model, variables, points)
+    (layers,) = states
     first, *later = layers
     pairs = {
         "from_input": [(first, name) for name in later],
@@ -80,7 +82,7 @@ def information(task: Task) -> Signal:
         compare=True,
     )
     watch = [Watch("Mutual information", "from_input", "val")]
-    return Signal(
+    return OfStates(
         "information",
         _measure,
         settings=InformationSettings(),

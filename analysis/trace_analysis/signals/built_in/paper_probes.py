@@ -21,17 +21,17 @@ from trace_analysis.signals.built_in._labels import (
     sentences_of,
 )
 from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.signals.points import Points, hidden_points, map_layers, states_of
-from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_spread
+from trace_analysis.signals.points import Points, States, map_layers, repeatable_jit, states_of
+from trace_analysis.signals.signal import OfStates, Reading, Signal, Unavailable, evenly_spread
 from trace_analysis.signals.study import Study, at_cells
 from trace_data import Task
+from trace_data.absynth.published import PAPERS_TOKENS
 from trace_jax import Model
 from trace_jax.estimators.mlp import apply_mlp
 from trace_jax.estimators.probes import fit_presence_probe
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
-PAPERS_TOKENS = 279_984  # its table 4
 _ONE_FIT = "Bands are for this one probe. Fitting it again moves its confidence several times more."
 _UNDEFINED = "the label never occurs or is never predicted"
 
@@ -58,13 +58,13 @@ def _present(tokens: Tokens, annotation: str, classes: int) -> np.ndarray:
     return occurs[tokens.examples]
 
 
-def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
+def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[tuple[Points], Any]:
     fit = labelled_tokens(study, "train", settings.fit_tokens)
     test = labelled_tokens(study, "val", settings.test_tokens)
     states, options = states_of(study, fit.points), dataclasses.asdict(settings)
     options = {name: options[name] for name in ("epochs", "width", "dropout", "learning_rate")}
 
-    @jax.jit
+    @repeatable_jit
     def fit_layers(layers: Any, present: jax.Array) -> Any:
         return map_layers(
             lambda x: fit_presence_probe(x, present, key=jax.random.key(0), **options), layers
@@ -77,14 +77,14 @@ def _prepare(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
         present = _present(fit, name, len(labels)).astype(np.float32)
         fitted = fit_layers(last, present), fit_layers(first, present)
         context[name] = labels, _present(test, name, len(labels)), *fitted
-    return test.points, (context, sentences_of(test), len(fit.places))
+    return (test.points,), (context, sentences_of(test), len(fit.places))
 
 
 def _measure(
-    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
 ) -> list[Reading]:
     (fitted, sentences, fitted_on), one = context, jnp.ones(())
-    layers = hidden_points(model, variables, points)
+    (layers,) = states
     readings = [Reading("fitted_tokens", fitted_on, split="train")]
     for name, (labels, present, probes, controls) in fitted.items():
         where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _UNDEFINED}
@@ -92,7 +92,7 @@ def _measure(
         readings.append(Reading(f"{name}/always_yes_f1", *always, **where))
         beliefs = map_layers(
             lambda entry: [jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:]],
-            {layer: (states, probes[layer], controls[layer]) for layer, states in layers.items()},
+            {layer: (x, probes[layer], controls[layer]) for layer, x in layers.items()},
         )
         for layer, (belief, control) in beliefs.items():
             scores: dict[str, Any] = {
@@ -156,7 +156,7 @@ def paper_probes(task: Task) -> Signal:
             ),
         ]
         watch.append(Watch(f"TRACE's probe for {name}", f"{name}/mean_accuracy", "val"))
-    return Signal(
+    return OfStates(
         "paper_probes",
         _measure,
         settings=PaperProbeSettings(),

@@ -19,8 +19,8 @@ from trace_analysis.signals.built_in._labels import (
     sentences_of,
 )
 from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.signals.points import Points, hidden_points, map_layers
-from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.points import Points, States, map_layers
+from trace_analysis.signals.signal import OfStates, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
@@ -110,9 +110,9 @@ def _readings(
 
 
 def _measure(
-    model: Model, variables: Variables, points: Any, context: Any, key: jax.Array
+    model: Model, variables: Variables, states: tuple[States, States], context: Any, key: jax.Array
 ) -> list[Reading]:
-    (fit, test), (labels, ridge) = (hidden_points(model, variables, p) for p in points), context
+    (fit, test), (labels, ridge) = states, context
     layers = {layer: (fit[layer], test[layer]) for layer in fit}
     return [r for name in labels for r in _readings(name, labels[name], layers, ridge)]
 
@@ -147,6 +147,6 @@ def probes(task: Task) -> Signal:
             ),
         ]
         watch.append(Watch(f"Probe for {name}", scores[0], "val"))
-    return Signal(
+    return OfStates(
         "probes", _measure, settings=ProbeSettings(), prepare=_prepare, plots=plots, watch=watch
     )

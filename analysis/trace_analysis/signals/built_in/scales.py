@@ -8,11 +8,11 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
+    States,
     choose_points,
-    hidden_points,
     map_layers,
 )
-from trace_analysis.signals.signal import Reading, Signal, Unavailable
+from trace_analysis.signals.signal import OfStates, Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model
@@ -28,20 +28,22 @@ class ScaleSettings(PointSettings):
     )
 
 
-def _prepare(study: Study, settings: ScaleSettings) -> tuple[Points, tuple[int, ...]]:
+def _prepare(study: Study, settings: ScaleSettings) -> tuple[tuple[Points], tuple[int, ...]]:
     points, _, _ = choose_points(study, settings)
     most = min(settings.max_rank, (len(points.scale) // points.parts - 1) // 2)
     if most < 1:
         raise Unavailable("there are fewer than 3 distinct validation points")
-    return points, tuple(2**power for power in range(most.bit_length()))
+    return (points,), tuple(2**power for power in range(most.bit_length()))
 
 
 def _measure(
-    model: Model, variables: Variables, points: Points, ranks: tuple[int, ...], key: jax.Array
+    model: Model,
+    variables: Variables,
+    states: tuple[States],
+    ranks: tuple[int, ...],
+    key: jax.Array,
 ) -> list[Reading]:
-    results = map_layers(
-        lambda x: (gride(x, ranks), participation_ratio(x)), hidden_points(model, variables, points)
-    )
+    results = map_layers(lambda x: (gride(x, ranks), participation_ratio(x)), states[0])
     labels = tuple(f"n = {rank}" for rank in ranks)
     readings = []
     for layer, (scaled, ratio) in results.items():
@@ -80,6 +82,6 @@ def scales(task: Task) -> Signal:
         Plot("Participation ratio", ("participation_ratio",), y_label="Linear dimension"),
     ]
     watch = [Watch("Participation ratio", "participation_ratio", "val")]
-    return Signal(
+    return OfStates(
         "scales", _measure, settings=ScaleSettings(), prepare=_prepare, plots=plots, watch=watch
     )

@@ -15,7 +15,7 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model
-from trace_jax.checkpoints.adam import BETA_1, BETA_2, EPSILON
+from trace_jax.adam_defaults import BETA_1, BETA_2, EPSILON
 from trace_jax.estimators import vectors
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.sampling import from_influences

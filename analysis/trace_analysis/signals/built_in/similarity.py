@@ -11,12 +11,12 @@ from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.points import (
     Points,
     PointSettings,
+    States,
     choose_points,
-    hidden_points,
     map_layers,
     states_of,
 )
-from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_spread
+from trace_analysis.signals.signal import OfStates, Reading, Signal, Unavailable, evenly_spread
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
@@ -39,23 +39,23 @@ def _anchors(steps: Sequence[int], settings: SimilaritySettings) -> list[int]:
     return evenly_spread(steps, settings.references)
 
 
-def _prepare(study: Study, settings: SimilaritySettings) -> tuple[Points, Any]:
+def _prepare(study: Study, settings: SimilaritySettings) -> tuple[tuple[Points], Any]:
     points, _, _ = choose_points(study, settings)
     if len(points.scale) < 8 * points.parts:
         raise Unavailable("there are fewer than 8 distinct validation points")
     states = states_of(study, points)
     references = trees.stack([states(load()) for load in study.anchors.values()])
-    return points, (references, tuple(map(str, study.anchors)))
+    return (points,), (references, tuple(map(str, study.anchors)))
 
 
 def _measure(
-    model: Model, variables: Variables, points: Points, context: Any, key: jax.Array
+    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
 ) -> list[Reading]:
     references, steps = context
-    layers = hidden_points(model, variables, points)
+    (layers,) = states
     over_time = map_layers(
         lambda pair: jax.lax.map(lambda reference: cka_with_error(pair[0], reference), pair[1]),
-        {name: (states, references[name]) for name, states in layers.items()},
+        {name: (x, references[name]) for name, x in layers.items()},
     )
     pairs = {f"{a} and {b}": (layers[a], layers[b]) for a, b in itertools.combinations(layers, 2)}
     readings = [
@@ -88,7 +88,7 @@ def similarity(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Similarity to the end", "cka_to_final", "val")]
-    return Signal(
+    return OfStates(
         "similarity",
         _measure,
         settings=SimilaritySettings(),
