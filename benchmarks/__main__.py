@@ -1,12 +1,11 @@
 """Time ours and the peers in turn on the same work, and check that their answers agree.
 
-python -m benchmarks [CASE ...] [--out=results.json] [--dadapy=PYTHON] [--ours_only]
+python -m benchmarks [CASE ...] [--out=results.json] [--dadapy=PYTHON] [--contenders=ours,recipe]
 """
 
 import contextlib
 import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -23,7 +22,7 @@ _OUT = flags.DEFINE_string("out", None, "A JSON file for the results.")
 _DADAPY = flags.DEFINE_string(
     "dadapy", None, "A Python that has DADApy, which pins an old JAX. Else it is left out."
 )
-_OURS_ONLY = flags.DEFINE_boolean("ours_only", False, "Leave out every peer.")
+_CONTENDERS = flags.DEFINE_list("contenders", [], "Those to run beside ours; by default all.")
 
 
 def _reply(worker: subprocess.Popen[str], *, work: bool = True) -> dict[str, Any]:
@@ -43,7 +42,7 @@ def measure(case: Case) -> dict[str, dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         for name, contender in case.contenders.items():
             python = _DADAPY.value if name == "DADApy" else sys.executable
-            if python and (name == "ours" or not _OURS_ONLY.value):
+            if python and name in ("ours", *(_CONTENDERS.value or [name])):
                 command = [python, "-m", "benchmarks.worker", contender, json.dumps(case.arguments)]
                 worker = subprocess.Popen(
                     command,
@@ -84,14 +83,11 @@ def _floor_seconds(size: str) -> float:
 def main(arguments: Sequence[str]) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     logging.set_verbosity(logging.WARNING)
-    import jax
+    from benchmarks.machine import described
 
     if mistyped := set(arguments[1:]) - set(CASES):
         raise app.UsageError(f"Unknown cases {sorted(mistyped)}. Choose from: {', '.join(CASES)}.")
-    machine = (
-        f"{platform.machine()}, {os.cpu_count()} cores, "
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
-    )
+    machine = described()
     print(machine)
     print(f"{'case':20}{'contender':20}  seconds  × ours  start-up  peak MB  answers")
     results = {}

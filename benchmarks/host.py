@@ -86,7 +86,10 @@ def main(arguments: Sequence[str]) -> None:
     for name in arguments[1:] or CASES:
         with tempfile.TemporaryDirectory() as out:
             training, loading, processor = host_seconds(CASES[name], Path(out))
-        print(f"{name:20}{training:10.1f}{loading:10.1f}{training + loading:10.1f}{processor:10.1f}", flush=True)
+        print(
+            f"{name:20}{training:10.1f}{loading:10.1f}{training + loading:10.1f}{processor:10.1f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

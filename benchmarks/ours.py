@@ -69,11 +69,11 @@ def matrix_product() -> Work:
     return lambda: [float(product(matrix).block_until_ready().size * 2 * 2048)]
 
 
-def _trainer(size: str) -> tuple[Trainer, Any]:
+def trainer_of(size: str, repeatable: bool = False) -> tuple[Trainer, Any]:
     """With the state at step 0."""
     study, variables = language_study(size)
     updater = Updater(named_optimiser(OptimiserConfig()), variables["params"])
-    trainer = Trainer(study.model, study.task.splits["train"], updater, batch_size=128)
+    trainer = Trainer(study.model, study.task.splits["train"], updater, 128, repeatable=repeatable)
     return trainer, updater.initial_state(variables)
 
 
@@ -81,7 +81,7 @@ def steps(size: str) -> Work:
     """The answer, as for PyTorch, is the loss at step 0 on one batch with dropout off."""
     study, variables = language_study(size)
     total, weight = jax.jit(study.model.loss)(variables, study.batch("train", 128))
-    trainer, start = _trainer(size)
+    trainer, start = trainer_of(size)
     states = trainer.train([Lane(start, 0)], itertools.count(STEPS, STEPS))
 
     def work() -> list[float]:
@@ -203,7 +203,7 @@ def separate_queries(kind: str) -> Work:
 def tracked(size: str) -> Work:
     """One interval of a tracked run: train, save, load, measure loss, curvature and dimension."""
     study, variables = language_study(size)
-    trainer, start = _trainer(size)
+    trainer, start = trainer_of(size)
     chosen, _ = signals.resolve(["performance", "curvature", "dimension"], study.task, {})
     meters = [Meter(signal, study, variables, chunk=1) for signal in chosen]
     for meter in meters:

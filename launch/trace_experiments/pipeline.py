@@ -69,7 +69,9 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
             return None
         return with_known_constants(experiment.recipe, step, state, like["params"])
 
-    return dataclasses.replace(saved.own_checkpoints(folder, like), optimiser_state=adam)
+    # A user's variables may be widened or thinned out as they are loaded.
+    own = saved.own_checkpoints(folder, like, as_saved=is_built_in(experiment.study.model))
+    return dataclasses.replace(own, optimiser_state=adam)
 
 
 def job_for(experiment: Experiment, live: LiveSignals) -> Job:

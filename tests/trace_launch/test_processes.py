@@ -118,9 +118,9 @@ def assert_weights_close(folder, reference, step=20):
             np.testing.assert_allclose(ours[name], theirs[name], atol=1e-3, err_msg=name)
 
 
-@pytest.mark.parametrize("lanes", [[], ["--seeds=0,1", "--together=2"]], ids=["batches", "seeds"])
+@pytest.mark.parametrize("lanes", [[], ["--seeds=1,2,3,4,0"]], ids=["batches", "seeds"])
 def test_four_devices_give_the_results_of_one(tmp_path, undisturbed, lanes):
-    four = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    four = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "TRACE_JAX_HARDWARE": "accelerator"}
     finish(
         [
             *COMMAND,
@@ -163,3 +163,18 @@ def test_two_hosts_give_the_results_of_one(tmp_path, undisturbed):
         finally:
             second.kill()
     assert_weights_close(tmp_path, undisturbed)
+
+
+def test_joining_hosts_leaves_sigterm_to_the_command():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    script = f"""
+import os, signal, time
+from trace_launch import runtime
+signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+runtime.join_hosts({{"coordinator": "127.0.0.1:{port}", "hosts": 1, "host_index": 0}})
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(5)
+"""
+    assert subprocess.run([COMMAND[0], "-c", script], timeout=100).returncode == 7

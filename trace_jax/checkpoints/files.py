@@ -110,14 +110,19 @@ def _read_item(path: Path) -> Tree:
     return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=how))
 
 
+def recorded_digest(path: Path) -> str | None:
+    """Of a checkpoint that we saved. Reading it checks that its arrays still have it."""
+    record = path / RECORD
+    custom = json.loads(record.read_text()).get("custom_metadata") if record.exists() else None
+    return (custom or {}).get(DIGEST)
+
+
 @leaving_logging_alone()
 def _read_orbax(path: Path) -> Tree:
     items = _orbax_items(path)
     if not items:
         raise FileNotFoundError("it holds no saved arrays")
-    record = path / RECORD
-    custom = json.loads(record.read_text()).get("custom_metadata") if record.exists() else None
-    expected = (custom or {}).get(DIGEST)
+    expected = recorded_digest(path)
     if items == [path] or [item.name for item in items] == [ITEM]:
         paths = expected and store.plain_paths(items[0])
         tree = store.read_arrays(items[0], paths) if paths else _read_item(items[0])

@@ -53,6 +53,8 @@ class SavedTrajectory(Trajectory):
 
     folder: Path | str  # text for a hub model
     subtree: str
+    # Of what `load` has just given, where it is known without going through the arrays again.
+    digest: Callable[[int], str | None] = lambda step: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +172,7 @@ def _open(
     return open_paths(folder, paths, wanted)
 
 
-def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> Trajectory:
+def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> SavedTrajectory:
     """A path that is absent counts as a damaged checkpoint."""
     require(
         paths,

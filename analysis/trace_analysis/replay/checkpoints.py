@@ -11,7 +11,7 @@ from trace_analysis.signals.signal import Signal
 from trace_analysis.store.journal import Journal
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.trajectory import load_sound
+from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound
 from trace_jax.models.model import Variables
 
 
@@ -61,7 +61,8 @@ class Checkpoints:
     def read(self, step: int) -> Read:
         """Nothing is noted, so any thread may call it."""
         stamp, variables = self._stamp(step), load_sound(self.trajectory, step)
-        return Read(variables, trees.digest(variables), stamp)
+        known = isinstance(self.trajectory, SavedTrajectory) and self.trajectory.digest(step)
+        return Read(variables, known or trees.digest(variables), stamp)
 
     def load(self, step: int, begun: Future[Read] | None = None) -> Variables | None:
         """Notes its digest, or its damage."""

@@ -1,5 +1,6 @@
 """The checkpoints and the resumable states of a run that was trained here."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +13,20 @@ from trace_jax.checkpoints.trajectory import Wanted, open_paths
 from trace_jax.models.model import Variables
 
 
-def own_checkpoints(folder: RunFolder, like: Variables) -> Trajectory:
-    """Any beyond the step that training has reached are of an attempt that was cut short."""
+def own_checkpoints(folder: RunFolder, like: Variables, as_saved: bool = False) -> Trajectory:
+    """Any beyond the step that training has reached are of an attempt that was cut short.
+
+    `as_saved` says that `like` has the very names and types that were saved.
+    """
     paths = numbered_folders(folder.checkpoints)
     if progress := folder.progress():
         paths = {step: folder.checkpoints / str(step) for step in progress.checkpoints} | {
             step: path for step, path in paths.items() if step <= progress.step
         }
-    return open_paths(folder.checkpoints, paths, Wanted(like))
+    own = open_paths(folder.checkpoints, paths, Wanted(like))
+    if not as_saved:
+        return own
+    return dataclasses.replace(own, digest=lambda step: files.recorded_digest(paths[step]))
 
 
 def has_checkpoints(folder: RunFolder) -> bool:

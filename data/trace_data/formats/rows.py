@@ -4,8 +4,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-import conllu
-
 from trace_data.corpus import Sentence
 from trace_data.errors import DataError, require
 from trace_data.files import Document
@@ -31,6 +29,8 @@ def cells_of(line: str) -> list[str]:
 
 def _conllu_word(line: str, names: Sequence[str], expected: int) -> dict[str, str] | None:
     """None for a multiword range or an empty node, which are not words."""
+    import conllu  # only this format needs it
+
     cells = cells_of(line)
     require(
         len(cells) == len(names) and all(cells),

@@ -1,11 +1,12 @@
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import trace_jax
 from helpers import planted, quadratic
-from trace_jax.estimators.lanczos import effective_rank
+from trace_jax.estimators.lanczos import effective_rank, lanczos
 
 KEY = jax.random.key(0)
 
@@ -71,3 +72,29 @@ def test_negative_curvature():
     np.testing.assert_allclose(top(matrix, 2).values, [-5, 3], rtol=1e-5)
     for seed in range(3):
         assert trace_jax.hessian_trace(*quadratic(matrix), key=jax.random.key(seed)).value == -2
+
+
+def test_under_vmap_members_finish_apart_and_no_product_copies_the_basis():
+    def top(diagonal):
+        return lanczos(lambda v: diagonal * v, diagonal, k=3, key=jax.random.key(0))
+
+    def loops(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "while":
+                yield equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
+        for inner in jax.extend.core.subjaxprs(jaxpr):
+            yield from loops(inner)
+
+    spectra = np.float32([0.5 ** np.arange(301), np.linspace(-1, 2, 301), np.r_[9, 9, [1] * 299]])
+    together, apart = jax.jit(jax.vmap(top))(spectra), list(map(jax.jit(top), spectra))
+    assert len({int(one.products) for one in apart}) == 3 and together.converged.all()
+    np.testing.assert_allclose(together.values, [one.values for one in apart], rtol=1e-4)
+    images = spectra[:, None] * together.vectors - together.values[..., None] * together.vectors
+    assert np.linalg.norm(images, axis=-1).max() < 1e-2
+    # JAX selects among the whole carry where the condition has one value for each member.
+    *_, innermost = (
+        condition
+        for condition, body in loops(jax.make_jaxpr(jax.vmap(top))(spectra).jaxpr)
+        if (3, 15, 301) in [aval.shape for aval in body.out_avals]
+    )
+    assert innermost.out_avals[0].shape == ()

@@ -4,9 +4,10 @@ import optax
 import pytest
 
 from helpers import small_model, small_task
-from trace_jax import trees
+from trace_analysis.signals.study import Study
+from trace_jax import devices, hardware, trees
 from trace_jax.batches import sampling
-from trace_jax.models.model import cross_entropy
+from trace_jax.models.model import cross_entropy, training_loss
 from trace_jax.training.loop import Lane, Trainer
 from trace_jax.training.optimiser import named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
@@ -105,3 +106,43 @@ def test_bfloat16_trains_close_to_float32_and_measures_in_float32(setup):
     ours, theirs = (jax.jit(model.apply)(state.variables, inputs)[0] for state in (half, full))
     assert 0 < np.abs(ours - theirs).mean() < 0.02
     np.testing.assert_array_equal(theirs, jax.jit(trainer.model.apply)(full.variables, inputs)[0])
+
+
+def test_a_lane_that_diverges_is_named_and_leaves_the_others_alone(setup):
+    trainer, start = setup
+    broken = start._replace(variables=jax.tree.map(lambda x: np.nan * x, start.variables))
+    sound, lost = next(trainer.train([Lane(start, 0), Lane(broken, 0)], [5]))
+    assert (sound.diverged_at, lost.diverged_at) == (None, 0)
+    assert trees.digest(sound.state) == trees.digest(final(trainer, [Lane(start, 0)] * 2, [5])[1])
+
+
+@pytest.mark.parametrize("gibibytes", ["", "1e-6"], ids=["kept on the device", "updated in place"])
+def test_a_stop_outlasts_the_dispatches_that_run_ahead(setup, monkeypatch, gibibytes):
+    trainer, start = setup
+    expected = [final(trainer, [Lane(start, 0)], [stop])[0] for stop in (2, 5)]
+    monkeypatch.setenv(devices.MEMORY_VARIABLE, gibibytes)
+    monkeypatch.setattr(trainer, "_hardware", hardware.ACCELERATOR)
+    stops = iter([2, 5, 9])
+    states = trainer.train([Lane(start, 0)], stops)
+    (first,), (second,) = next(states), next(states)
+    assert next(stops, None) is None
+    assert isinstance(first.held.step, np.ndarray) == bool(gibibytes)
+    assert trees.digest([first.state, second.state]) == trees.digest(expected)
+
+
+@pytest.mark.parametrize(
+    ("items", "expected"), [(5, (3, 6)), (4, (4, 4)), (3, (3, 3)), (7, (4, 8))]
+)
+def test_lanes_that_do_not_divide_still_share_four_devices(items, expected):
+    used, padded = devices.sharing(range(4), items)
+    assert (len(used), padded) == expected
+
+
+@pytest.mark.parametrize("precision", ["float32", "full_float32"])
+def test_full_float32_reaches_every_product_of_the_gradient(precision, monkeypatch):
+    monkeypatch.setenv(hardware.VARIABLE, "accelerator")
+    model, variables = small_model(small_task(), precision=precision)
+    batch = Study(model, small_task(), variables).batch("train", 4)
+    gradient = jax.jit(jax.grad(lambda v: training_loss(model, v, batch, jax.random.key(0))[0]))
+    products = [x for x in gradient.lower(variables).as_text().splitlines() if "dot_general" in x]
+    assert {"HIGHEST" in line for line in products} == {precision == "full_float32"}
