@@ -7,6 +7,7 @@ are replaced, by ones that do nothing, so what is left is planning, copying, sav
 """
 
 import contextlib
+import io
 import os
 import tempfile
 import time
@@ -53,6 +54,7 @@ def _instant_device() -> Iterator[None]:
         mock.patch.object(Trainer, "_compile", program),
         mock.patch.object(Meter, "results", results),
         mock.patch.object(Meter, "compile"),
+        contextlib.redirect_stderr(io.StringIO()),  # it warns that the weights never move
     ):
         yield
 

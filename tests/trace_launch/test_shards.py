@@ -57,7 +57,7 @@ def test_three_replays_with_one_killed_equal_a_single_one(trained, tmp_path, cli
     assert cli("report", shared)[0] == 0
     assert findings(shared) == findings(single)
     measured = [log.read_text().count("\n") for log in shared.glob("results/dimension/*.jsonl")]
-    assert sum(measured) == 18 > max(measured)
+    assert sum(measured) == len(list(shared.glob("checkpoints/*"))) > max(measured)
 
 
 def test_three_freezes_with_one_killed_equal_a_single_one(trained, tmp_path, cli, undrawn):

@@ -87,22 +87,29 @@ def curvature_influences(
     heading = gradient / jnp.where(length > 0, length, 1)
     beside = heading - (vectors @ heading) @ vectors
 
+    def draw(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        signs = jax.random.rademacher(jax.random.fold_in(key, index), heading.shape, heading.dtype)
+        return jnp.packbits(signs > 0), vectors @ signs
+
+    # Drawing signs costs as much as a third of a fold's product, so all folds share one draw.
+    packed, overlaps = jax.lax.map(draw, k + jnp.arange(samples))
+
+    def known(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return vectors[index], vectors[index]
+
+    def random(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The eigenvectors' share of the diagonal is exact, so the signs need only the rest."""
+        signs = 2 * jnp.unpackbits(packed[index - k], count=heading.size).astype(heading.dtype) - 1
+        return signs, (signs - overlaps[index - k] @ vectors) / samples
+
     def of_fold(fold: Batch) -> tuple[jax.Array, ...]:
         own_gradient, matvec = curvature_of(fold)
 
         def product(index: jax.Array) -> tuple[jax.Array, ...]:
-            signs = jax.random.rademacher(
-                jax.random.fold_in(key, index), gradient.shape, gradient.dtype
-            )
-            # The eigenvectors' share of the diagonal is exact, so the signs need only the rest.
-            rest = (signs - (vectors @ signs) @ vectors) / samples
-            known = vectors[jnp.minimum(index, k - 1)]
-            moved = matvec(jnp.where(index < k, known, rest))
-            return (
-                vectors @ moved,
-                beside @ moved,
-                reduce(jnp.where(index < k, known, signs) * moved),
-            )
+            left, right = jax.lax.cond(index < k, known, random, index)
+            moved = matvec(right)
+            within = jax.lax.cond(index < k, lambda: vectors @ moved, lambda: jnp.zeros_like(along))
+            return within, beside @ moved, reduce(left * moved)
 
         within, outside, sums = jax.lax.map(product, jnp.arange(k + samples))
         slopes = vectors @ own_gradient, heading @ own_gradient

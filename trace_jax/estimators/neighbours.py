@@ -40,19 +40,21 @@ def without_twins(
     return jax.lax.fori_loop(0, suspects.sum(), keep, usable)
 
 
-def _smallest(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Values and columns of the `count` least of each row of `scores` [B, N].
+def _largest(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Values and columns of the `count` largest of each row of `scores` [B, N].
 
-    They lie in the `count` groups with the least minima, and a minimum is far cheaper than a sort.
+    They lie in the `count` groups with the largest maxima, and a maximum is far cheaper than a
+    sort. Those groups are found in the same way.
     """
-    groups = scores.shape[1] // _GROUP
+    rows, groups = len(scores), -(-scores.shape[1] // _GROUP)
     if groups <= 2 * count:
-        values, columns = jax.lax.top_k(-scores, count)
-        return -values, columns
-    _, best = jax.lax.top_k(-scores.reshape(len(scores), _GROUP, groups).min(1), count)
-    columns = (best[:, None] + groups * jnp.arange(_GROUP)[:, None]).reshape(len(scores), -1)
-    values, at = jax.lax.top_k(-jnp.take_along_axis(scores, columns, 1), count)
-    return -values, jnp.take_along_axis(columns, at, 1)
+        return jax.lax.top_k(scores, count)
+    spare = groups * _GROUP - scores.shape[1]
+    scores = jnp.pad(scores, ((0, 0), (0, spare)), constant_values=-jnp.inf)
+    _, best = _largest(scores.reshape(rows, _GROUP, groups).max(1), count)
+    columns = (best[:, None] + groups * jnp.arange(_GROUP)[:, None]).reshape(rows, -1)
+    values, at = jax.lax.top_k(jnp.take_along_axis(scores, columns, 1), count)
+    return values, jnp.take_along_axis(columns, at, 1)
 
 
 def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Array:
@@ -67,9 +69,9 @@ def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Arr
     points = jnp.pad(points, ((0, padded - count), (0, 0)))
     barred = jnp.where(jnp.pad(usable, (0, padded - count)), 0, jnp.inf).astype(points.dtype)
     norms = jnp.sum(centred**2, axis=1)
-    # With its norm as one more feature, a single product gives |y|^2 - 2 x.y.
+    # With its norm as one more feature, a single product gives 2 x.y - |y|^2.
     far = 16.0 * width
-    keys = jnp.concatenate([-2 * centred, jnp.minimum(norms + barred, far)[:, None]], axis=1).T
+    keys = jnp.concatenate([2 * centred, -jnp.minimum(norms + barred, far)[:, None]], axis=1).T
     rounding = 4 * (width + 4) ** 0.5 * jnp.finfo(points.dtype).eps
 
     def exactly(row: jax.Array, columns: jax.Array) -> jax.Array:
@@ -78,10 +80,11 @@ def neighbour_distances(points: jax.Array, usable: jax.Array, k: int) -> jax.Arr
 
     def block(rows: jax.Array) -> jax.Array:
         queries = jnp.pad(centred[rows], ((0, 0), (0, 1)), constant_values=1)
-        scores, columns = _smallest(queries @ keys, k + _SPARE + 1)
+        scores, columns = _largest(queries @ keys, k + _SPARE + 1)
         squares = jax.vmap(exactly)(rows, columns)
         # The least squared distance that a point left off the shortlist could have.
-        unlisted = scores[:, -1] + norms[rows] * (1 - rounding)
+        # A slice of `scores` here would make XLA sort whole rows in place of `top_k`.
+        unlisted = norms[rows] * (1 - rounding) - scores.min(1)
         doubtful = jnp.any((unlisted < squares[:, -1] * 0.9999) & (barred[rows] == 0))
         return replace_if(
             doubtful,

@@ -18,9 +18,13 @@ Program = Callable[[Sequence[Tree]], list[Any]]
 
 
 def _usual_options() -> dict[str, Any]:
-    """XLA's older code generator for CPUs, while it lasts, compiles signals in 60% of the time."""
+    """With XLA's older code generator for CPUs, while it lasts, signals compile in half the time.
+
+    They run no slower at its first level of optimisation.
+    """
     has_it = hardware.platform() == "cpu" and jax.__version__.startswith("0.10.")
-    return {"xla_cpu_use_fusion_emitters": False} if has_it else {}
+    older = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+    return older if has_it else {}
 
 
 class Runner:

@@ -8,6 +8,7 @@ import scipy.stats
 
 import trace_jax
 from trace_jax.estimators.dimension import gride, participation_ratio
+from trace_jax.estimators.neighbours import neighbour_distances
 
 
 def torus(dimension, seed=0, count=1500, width=24):
@@ -89,6 +90,12 @@ def test_estimators_ignore_rotation_order_scale_and_shift(seed):
     assert trace_jax.cka(moved, (x + other)[order]) == pytest.approx(
         float(trace_jax.cka(x + other, x)), abs=1e-4
     )
+
+
+def test_neighbours_among_groups_of_groups_are_those_of_a_tree():
+    points = np.random.default_rng(0).random((3001, 6), np.float32)
+    found = jax.jit(neighbour_distances, static_argnums=2)(points, np.ones(3001, bool), 2)
+    np.testing.assert_allclose(found, tree_distances(points, 2), rtol=1e-5)
 
 
 def test_two_nn_memory_is_linear():
