@@ -115,6 +115,15 @@ class Forks:
     def names(self) -> list[str]:
         return [f.path.name for piece in self.pieces() for f in self._folders(piece).values()]
 
+    def horizons(self) -> dict[str, int]:
+        """By the name of each twin that has ended. A longer wait moves them on."""
+        return {
+            twin.path.name: self._horizon(twin, step)
+            for twin in self.run.folder.twins()
+            if (step := twin.manifest().fork_step or 0) in self.plan.steps
+            and self._has_ended(twin, self.plan.cadence.last)
+        }
+
     def pieces(self) -> list[Piece]:
         """All of the study, in an order that every worker agrees on."""
         parts = list(self.leaves)

@@ -107,9 +107,8 @@ def run_forks(experiment: Experiment, freezes: Freezes, together: int, shard: Sh
             _check_earlier_forks(folder, plan.stages, leaves)
             forks = Forks(experiment, control, plan, leaves, min(together, len(leaves)))
             timed = [list(stage) for stage in plan.stages]
-            folder.write_design(
-                Design(timed, plan.tolerance, plan.keys, forks.names(), **freezes.roles)
-            )
+            asked = forks.names(), forks.horizons()
+            folder.write_design(Design(timed, plan.tolerance, plan.keys, *asked, **freezes.roles))
         if missing := forks.missing(shard.stretch(forks.pieces())):
             assert control.progress is not None
             say_beside_progress(_cost(plan, missing, max(1, control.progress.step)))

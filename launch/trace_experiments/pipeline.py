@@ -99,11 +99,12 @@ def job_for(experiment: Experiment, live: LiveSignals) -> Job:
 
 
 def train(
-    experiments: Sequence[Experiment], meters: Meters | None = None
+    experiments: Sequence[Experiment], meters: Meters | None = None, among: int = 0
 ) -> dict[Experiment, Diverged]:
     """Train runs that differ only in their seed, together. Returns those that diverged.
 
-    Meanwhile, `meters` compiles the signals of the replay that is to follow.
+    Meanwhile, `meters` compiles the signals of the replay that is to follow. Where bits can repeat,
+    the program has room for the `among` runs that began together, even if some have finished.
     """
     first, study = experiments[0], experiments[0].study
     for experiment in experiments:
@@ -128,7 +129,8 @@ def train(
             # Measured during training, these have little left to replay.
             later = [s for s in first.selection.signals if s.name not in live.meters]
             meters.compile_ahead(later, len(first.cadence.checkpoints))
-        failed = driver.train_jobs(trainer, list(jobs), live, first, "train")
+        width = among if repeatable or hardware.current().is_host else 0
+        failed = driver.train_jobs(trainer, list(jobs), live, first, "train", width)
     return {jobs[job]: error for job, error in failed.items()}
 
 

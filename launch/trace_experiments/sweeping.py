@@ -38,6 +38,10 @@ class Point(NamedTuple):
         stored = {k: v for k, v in self.folder.sweep_request().items() if k != "code"}
         return stored == self.request and page_of(self.folder.path).exists()
 
+    @property
+    def diverged(self) -> bool:
+        return (progress := self.folder.progress()) is not None and progress.status == "diverged"
+
 
 class Outcome(NamedTuple):
     report: Path | None  # the comparison, once the last shard is done
@@ -82,8 +86,7 @@ def _checked(point: Point) -> Experiment:
 
 
 def _is_current(point: Point, experiment: Experiment) -> bool:
-    same_code = point.folder.sweep_request().get("code", {}) == _code(experiment)
-    return point.done and same_code and experiment.checkpoints is None
+    return point.done and point.folder.sweep_request().get("code", {}) == _code(experiment)
 
 
 def _finish(point: Point, experiment: Experiment, meters: Meters) -> None:
@@ -108,20 +111,34 @@ def _run_together(points: Sequence[Point], host: Host) -> dict[str, Exception]:
             return None
 
     checked = {e: point for point in points if (e := attempt([point], _checked, point))}
-    todo = {e: point for e, point in checked.items() if not _is_current(point, e)}
+    # A user's checkpoints may have grown in number.
+    todo = {e: p for e, p in checked.items() if e.checkpoints is not None or not _is_current(p, e)}
     names = ", ".join(point.folder.path.name for point in (todo or checked).values())
     if checked:
         host.say(names if todo else f"{names}: already finished")
     if not todo:
         return failures
     with Meters(next(iter(todo)).study) as meters:
-        diverged = attempt(list(todo.values()), pipeline.train, list(todo), meters)
+        diverged = attempt(list(todo.values()), pipeline.train, list(todo), meters, len(points))
         for experiment, point in todo.items() if diverged is not None else ():
             if experiment in diverged:
                 failures[point.folder.path.name] = diverged[experiment]
             else:
                 attempt([point], _finish, point, experiment, meters)
     return failures
+
+
+def _awaited(others: Sequence[Point]) -> list[Point]:
+    """The runs that other shards have yet to finish. Planning is slow, so edits are sought last."""
+
+    def is_stale(point: Point) -> bool:
+        try:
+            return not _is_current(point, _checked(point))
+        except (TraceError, DataError):  # its own shard says why
+            return True
+
+    sound = [point for point in others if not point.diverged]
+    return [point for point in sound if not point.done] or list(filter(is_stale, sound))
 
 
 def run_sweep(
@@ -138,9 +155,18 @@ def run_sweep(
     for piece in pieces[index::count]:
         failures |= _run_together(piece, host)
     every = list(itertools.chain(*groups))
+    others = [point for at, piece in enumerate(pieces) if at % count != index for point in piece]
+    if awaited := _awaited(others):
+        host.say(
+            f"{len(awaited):,} runs are left to the other shards, such as "
+            f"{awaited[0].folder.path.name}. The last writes the comparison."
+        )
+        return Outcome(None, failures)
+    for point in others:
+        if point.diverged:
+            host.warn(f"{point.folder.path.name} diverged, and is left out of the comparison.")
+            every.remove(point)
     done = [
         point.folder for point in every if point.done and point.folder.path.name not in failures
     ]
-    if not done or (count > 1 and len(done) < len(every)):
-        return Outcome(None, failures)
-    return Outcome(write_comparison(done, out, host.warn), failures)
+    return Outcome(write_comparison(done, out, host.warn) if done else None, failures)

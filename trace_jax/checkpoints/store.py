@@ -29,6 +29,7 @@ def plain_paths(item: Path) -> Paths | None:
         (metadata.get("use_ocdbt"), metadata.get("use_zarr3")) == (True, False)
         and all(leaf["value_metadata"]["value_type"] == "np.ndarray" for leaf in leaves)
         and all(key["key_type"] == _DICT_KEY for path in keys for key in path)
+        and not any(path[-1]["key"].endswith("/") for path in keys)  # orbax then adds no other
     )
     return [tuple(key["key"] for key in path) for path in keys] if is_plain else None
 

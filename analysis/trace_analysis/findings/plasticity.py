@@ -97,7 +97,8 @@ def _is_finished(run: StoredRun, keys: Keys) -> bool:
 
 def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], list[StoredRun]]:
     """The keys that the study is measured under, the forks that have them, and the others."""
-    design, forks = run.folder.design(), map(StoredRun, run.folder.forks())
+    design, unfinished = run.folder.design(), run.folder.unfinished_forks()
+    forks = [StoredRun(fork) for fork in run.folder.forks() if fork.path.name not in unfinished]
     finished = [fork for fork in forks if fork.progress and fork.progress.status != "training"]
     if design is None or not finished:
         return {}, [], []

@@ -14,6 +14,7 @@ from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax import Trajectory
 from trace_jax.errors import require
 
@@ -72,7 +73,8 @@ def replay(checkpoints: Checkpoints, study: Study, selection: Selection, meters:
             _replay_once(checkpoints, study, selection, meters)
             break
     if checkpoints.shard == ALONE:
-        journal.note_due(names, [])
+        run, own = StoredRun(journal.folder), journal.index.due.keys() - BUILT_IN
+        journal.note_due([*names, *(name for name in own if not run.records(name))], [])
     damaged = journal.index.damaged
     require(
         len(damaged) < len(checkpoints.steps),

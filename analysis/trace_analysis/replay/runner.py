@@ -70,9 +70,9 @@ class Runner:
         if (kind.is_host and not vectorise) or trees.count(example) > _MOST_VECTORISED:
             return local
         fitting = devices.memory_budget() // max(1, self.rough_bytes(example))
-        most = int(np.clip(fitting, 1, kind.checkpoints))
+        most, each = int(np.clip(fitting, 1, kind.checkpoints)), max(1, -(-count // local))
         # Even chunks need little padding. A CPU keeps one size, and so the same bits in any replay.
-        return local * (most if kind.is_host else split_evenly(-(-count // local), most)[1])
+        return local * (most if kind.is_host else split_evenly(each, most)[1])
 
     def _compiled(self, function: Any, like: Tree, shardings: Any, whole: Any) -> Any:
         """It is refused if it would not fit."""

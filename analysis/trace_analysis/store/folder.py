@@ -149,16 +149,25 @@ class RunFolder:
         """An unfrozen fork, which frozen ones are compared with."""
         return RunFolder(self.forks_path / "twins" / name)
 
+    def twins(self) -> list["RunFolder"]:
+        return RunFolder(self.forks_path / "twins").runs_inside()
+
     def forks(self) -> list["RunFolder"]:
         return RunFolder(self.forks_path).runs_inside()
 
     def unfinished_forks(self) -> list[str]:
         """Of those that the latest design asks for."""
-        design = self.design()
-        found = (
-            {n: RunFolder(self.forks_path / n).progress() for n in design.forks} if design else {}
-        )
-        return [name for name, at in found.items() if at is None or at.status == "training"]
+        if (design := self.design()) is None:
+            return []
+
+        def has_ended(fork: RunFolder) -> bool:
+            if (at := fork.progress()) is None:
+                return False
+            return at.status == "diverged" or at.reaches(
+                design.horizons.get(fork.manifest().twin, 0)
+            )
+
+        return [name for name in design.forks if not has_ended(RunFolder(self.forks_path / name))]
 
     def fork_test(self, name: str) -> "RunFolder":
         """This run, with the forks that test one transition in place of the freezing study's."""

@@ -110,6 +110,8 @@ class Design:
     tolerance: float  # in steps
     keys: dict[str, str] = field(default_factory=dict)  # of each of the stages' signals
     forks: list[str] = field(default_factory=list)  # the folders of those last asked for
+    # By twin, the step that its forks must reach unless they complete their stages.
+    horizons: dict[str, int] = field(default_factory=dict)
     # Only the test of a transition has these: its two steps, and the parts that are frozen.
     span: list[int] = field(default_factory=list)
     candidates: list[str] = field(default_factory=list)

@@ -104,7 +104,7 @@ class StoredRun:
             found.append(
                 f"A replay in shards is unfinished: {len(set().union(*left.values())):,} "
                 f"checkpoints still lack {', '.join(left)}. Wait for the other workers, or replay "
-                "without a shard to measure the rest."
+                "those without a shard to measure the rest."
             )
         if self.manifest.trained_here and (current := self.index.model):
             trained = self.index.first_model or current

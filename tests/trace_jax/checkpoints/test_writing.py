@@ -35,6 +35,7 @@ def test_orbax_restores_the_steps_that_were_written_after_its_pattern(tmp_path, 
 def test_other_shapes_and_containers_go_through_orbax(tmp_path):
     writer, one = StepWriter(tmp_path), np.ones(2, np.float32)
     saved = [{"a": one}, {"a": np.ones(3)}, {"a": [one]}, {"a": [2 * one]}, {1: one}, {1: 2 * one}]
+    saved += [{"z/": one}, {"z/": 2 * one}]
     for step, tree in enumerate(saved):
         writer.save(step, tree)
         assert trees.digest(read_tree(tmp_path / str(step))) == trees.digest(tree)
