@@ -1,5 +1,6 @@
 """A function of one checkpoint, compiled for chunks of them and placed on the devices."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,11 +21,12 @@ Program = Callable[[Sequence[Tree]], list[Any]]
 def _usual_options() -> dict[str, Any]:
     """With XLA's older code generator for CPUs, while it lasts, signals compile in half the time.
 
-    They run no slower at its first level of optimisation.
+    They run no slower at its first level of optimisation. The user's own flags stand.
     """
     has_it = hardware.platform() == "cpu" and jax.__version__.startswith("0.10.")
     older = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
-    return older if has_it else {}
+    chosen = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in older.items() if has_it and name not in chosen}
 
 
 class Runner:
