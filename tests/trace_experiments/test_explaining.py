@@ -15,6 +15,7 @@ SGD = optax.sgd(0.05)
 X = np.random.default_rng(0).standard_normal((64, 2)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_a_frozen_head_keeps_every_bit_while_its_neighbour_moves(tmp_path, undrawn):
     task, (model, variables) = small_task(), small_model(small_task())
     how = {"optimiser": optax.adamw(0.01, weight_decay=0.1)}

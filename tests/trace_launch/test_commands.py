@@ -311,6 +311,7 @@ def test_a_plain_corpus_skips_the_probes_with_a_reason(cli, tmp_path):
     assert (status, "Skipped probes: the data has no word labels" in messages) == (0, True)
 
 
+@pytest.mark.slow
 def test_sharpness_uses_the_runs_own_betas(cli, tmp_path, undrawn):
     command = ["run", *TINY, "--steps=10", "--signals=sharpness", "--set=sharpness.examples=2"]
     assert cli(*command, "--beta_1=0.5", "--beta_2=0.95", f"--out={tmp_path}")[0] == 0
@@ -324,6 +325,7 @@ def test_sharpness_uses_the_runs_own_betas(cli, tmp_path, undrawn):
 
 
 @pytest.mark.parametrize("optimiser", ["muon", "optax:lion"])
+@pytest.mark.slow
 def test_another_optimiser_resumes_and_freezes(cli, tmp_path, optimiser, undrawn):
     command = ["train", *TINY, f"--optimiser={optimiser}", "--stages=performance/loss<=5.3"]
     for out, steps in (("resumed", 20), ("resumed", 40), ("whole", 40)):

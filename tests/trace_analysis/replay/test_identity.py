@@ -72,6 +72,7 @@ def test_live_results_outlast_a_new_jax_and_other_hidden_states(tmp_path, monkey
     assert stamp(tmp_path / "results" / "performance") == before
 
 
+@pytest.mark.slow
 def test_other_groups_are_measured_again(tmp_path):
     replay(dense_model(), tmp_path, ["curvature"])
     whole = value(tmp_path, step="10", metric="trace")
