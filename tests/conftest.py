@@ -57,7 +57,7 @@ def unrendered(monkeypatch):
 @pytest.fixture
 def undrawn(monkeypatch):
     """For tests that write many reports and read only their text: no figure is even built."""
-    monkeypatch.setattr("trace_analysis.report.page._picture", lambda picture, _: picture.caption)
+    monkeypatch.setattr("trace_analysis.report.paper.save", lambda *_: None)
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from trace_analysis.analysing import warn_in_python
 from trace_analysis.findings.records import Findings
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import write_comparison
+from trace_analysis.report import page, paper, write_comparison
+from trace_analysis.report.document import Document
 from trace_analysis.report.single import document_of
 from trace_analysis.store import export, labelled, outputs
 from trace_analysis.store.folder import RunFolder
@@ -21,6 +22,8 @@ from trace_jax.errors import require
 
 class Run:
     """A run folder as it was when it was opened. It stands for its path wherever one is wanted.
+
+    As the last value of a notebook's cell, it shows its findings.
 
     Args:
         path: the folder.
@@ -40,6 +43,13 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        return page.for_notebook(self._document)
+
+    @functools.cached_property
+    def _document(self) -> Document:
+        return document_of(self._stored, self.findings)
 
     @property
     def path(self) -> Path:
@@ -66,7 +76,7 @@ class Run:
 
     @functools.cached_property
     def findings(self) -> Findings:
-        """What `findings.json` holds, as records: `.stages`, `.transitions`, `.plasticity`, ..."""
+        """What `findings.json` holds, as records: `.phases`, `.stages`, `.transitions`, ..."""
         return summarise(self._stored)
 
     def array(self, signal: str, metric: str) -> Any:
@@ -91,6 +101,9 @@ class Run:
     def figure(self, name: str) -> Figure:
         """One of the report's figures, drawn afresh under your own matplotlib settings.
 
+        Its fonts, colour cycle, colour map and line widths are those of `rcParams`. If you have set
+        `figure.figsize`, that gives its width, and its height too if it has one row of panels.
+
         Args:
             name: that of its file in `figures/`, without the suffix.
 
@@ -100,7 +113,7 @@ class Run:
             >>> len(figure.axes)
             2
         """
-        return document_of(self._stored, self.findings).draw(name)
+        return paper.draw(self._document.picture(name).chart)
 
 
 def open_run(path: str | Path) -> Run:

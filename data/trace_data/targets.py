@@ -1,6 +1,6 @@
 """What can be said of a split's targets: their labels, and each one in its context."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,17 @@ from trace_data.task import Task
 
 REPETITION = "repetition"
 _REPETITIONS = ("new token", "token seen earlier", "repeated pair")
-_CONTEXT_TOKENS = 16
+_CONTEXT_TOKENS, _PASSAGE_WORDS = 16, 64
 
 
 class Labels(NamedTuple):
     ids: np.ndarray  # [examples, positions], -1 for none
     names: Sequence[str]
+
+
+class Word(NamedTuple):
+    text: str
+    column: int | None = None  # where it is the target, if it is one
 
 
 def token_inputs(split: Split) -> np.ndarray | None:
@@ -27,7 +32,7 @@ def token_inputs(split: Split) -> np.ndarray | None:
     return inputs if is_ids and inputs.ndim in (2, 3) else None
 
 
-def _predicts_next_token(split: Split) -> bool:
+def predicts_next_token(split: Split) -> bool:
     tokens = token_inputs(split)
     if tokens is None or not tokens.shape == split.targets.shape == split.weights.shape:
         return False
@@ -53,14 +58,14 @@ def target_labels(task: Task, split: Split, rows: np.ndarray) -> dict[str, Label
         name: Labels(ids[rows].reshape(len(rows), -1), task.labels.get(name, ()))
         for name, ids in split.target_annotations.items()
     }
-    if REPETITION not in found and _predicts_next_token(split):
+    if REPETITION not in found and predicts_next_token(split):
         tokens, real = np.asarray(token_inputs(split)), split.branches >= 0
         kinds = [_repetitions(tokens[row], split.targets[row], real[row]) for row in rows]
         found[REPETITION] = Labels(np.array(kinds), _REPETITIONS)
     return found
 
 
-def _text(names: Sequence[str], ids: np.ndarray) -> str:
+def token_text(names: Sequence[str], ids: np.ndarray) -> str:
     """Of one token, which may be a sum of features. There, a 0 after the first is no feature."""
     first, *others = np.ravel(ids).tolist()
     texts = [
@@ -69,19 +74,62 @@ def _text(names: Sequence[str], ids: np.ndarray) -> str:
     return "/".join(text.strip() or repr(text) for text in texts)
 
 
+def _target_text(task: Task, split: Split, row: int, column: int, is_next_token: bool) -> str:
+    target = split.targets[(row, column)[: split.weights.ndim]]
+    if target.dtype.kind in "iu" and not target.ndim:
+        names = task.token_names if is_next_token else ()
+        return token_text(task.class_names if len(task.class_names) else names, target)
+    return np.array2string(target, precision=3, threshold=6)
+
+
+def _read_with(split: Split, row: int, column: int, length: int) -> np.ndarray:
+    """[T]: the positions of an example that are in one sequence with a prediction."""
+    if split.weights.ndim == 2:
+        return np.isin(split.branches[row], (0, split.branches[row, column]))
+    return np.ones(length, bool) if split.mask is None else split.mask[row]
+
+
+def _unquoted(split: Split, row: int, column: int) -> str:
+    return f"example {row}" + f", position {column}" * (split.weights.ndim == 2)
+
+
 def in_context(task: Task, split: Split, row: int, column: int) -> tuple[str, str]:
     """The last tokens that a prediction was made from, and its target."""
-    target = split.targets[(row, column)[: split.weights.ndim]]
-    names = task.token_names if _predicts_next_token(split) else ()
-    if target.dtype.kind in "iu" and not target.ndim:
-        answer = _text(task.class_names if len(task.class_names) else names, target)
-    else:
-        answer = np.array2string(target, precision=3, threshold=6)
+    answer = _target_text(task, split, row, column, predicts_next_token(split))
     if (tokens := token_inputs(split)) is None:
-        return f"example {row}" + f", position {column}" * (split.weights.ndim == 2), answer
-    seen = np.ones(tokens.shape[1], bool) if split.mask is None else split.mask[row]
+        return _unquoted(split, row, column), answer
+    seen = _read_with(split, row, column, tokens.shape[1])
     if split.weights.ndim == 2:
-        branches = split.branches[row]
-        seen = np.isin(branches, (0, branches[column])) & (np.arange(len(branches)) <= column)
-    words = [_text(task.token_names, token) for token in tokens[row, seen][-_CONTEXT_TOKENS:]]
+        seen = seen & (np.arange(len(seen)) <= column)
+    words = [token_text(task.token_names, token) for token in tokens[row, seen][-_CONTEXT_TOKENS:]]
     return " ".join(["…"] * bool(seen.sum() > len(words)) + words), answer
+
+
+def _words(task: Task, split: Split, row: int, column: int) -> Iterator[Word]:
+    is_next_token = predicts_next_token(split)
+
+    def answer(at: int) -> Word:
+        text = _target_text(task, split, row, at, is_next_token)
+        return Word(text if is_next_token else f"→ {text}", at)
+
+    if (tokens := token_inputs(split)) is None:
+        yield from (Word(_unquoted(split, row, column)), answer(column))
+        return
+    is_shown = False  # as the target of the position before
+    for at in np.flatnonzero(_read_with(split, row, column, tokens.shape[1])).tolist():
+        if not is_shown:
+            yield Word(token_text(task.token_names, tokens[row, at]))
+        if is_scored := split.weights.ndim == 2 and split.weights[row, at] > 0:
+            yield answer(at)
+        is_shown = is_scored and is_next_token
+    if split.weights.ndim == 1:
+        yield answer(column)
+
+
+def passage(task: Task, split: Split, row: int, column: int) -> list[Word]:
+    """The stretch of an example around one prediction, with each target where it is predicted."""
+    words = list(_words(task, split, row, column))
+    centre = next(index for index, word in enumerate(words) if word.column == column)
+    stop = min(len(words), max(_PASSAGE_WORDS, centre + _PASSAGE_WORDS // 4))
+    start = max(0, stop - _PASSAGE_WORDS)
+    return [*[Word("…")] * (start > 0), *words[start:stop], *[Word("…")] * (stop < len(words))]

@@ -32,7 +32,9 @@ class Revision:
                 self.repository, name, revision=self.name or None, cache_dir=cache
             )
         except Exception as error:  # the hub's own, its HTTP client's and the disk's
-            unreached = isinstance(error, errors.LocalEntryNotFoundError)
+            # A mirror answers with a bare 404, which the client takes for a failed connection.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            unreached = isinstance(error, errors.LocalEntryNotFoundError) and status != 404
             if isinstance(error, errors.EntryNotFoundError) and not unreached:
                 return None
             raise TraceError(

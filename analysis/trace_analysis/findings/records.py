@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from trace_analysis.findings.landmarks.shapes import Kind
-from trace_analysis.findings.mechanisms.records import Explanation, TokenGroups
+from trace_analysis.findings.mechanisms.records import Explanation, Moment, TokenGroups
 from trace_analysis.store.metrics import Key
 
 
@@ -99,6 +99,59 @@ class Course:
     first: Point
     last: Point
     lowest: Point | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Baseline:
+    name: str
+    value: float
+
+
+Subject = Literal["performance", "inside", "own"]  # "own" is of a user's signal
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """A confirmed landmark, or the rise to a stage, with the values that it is to be judged by."""
+
+    title: str  # of the series, or the name of the stage
+    key: Key
+    subject: Subject
+    kind: Kind | Literal["stage"]
+    before: int
+    after: int
+    course: tuple[Point, ...]
+    p_value: float | None  # a stage is a threshold, and has no test
+    flagged: bool
+    first: Point  # the series' first value
+    baselines: tuple[Baseline, ...]  # such as chance, where the course ends or turns
+    only_returns: bool = False  # it moves back towards its first value, and not clearly past it
+    restates_loss: bool = False
+
+    @property
+    def move(self) -> float:
+        return self.course[1].value - self.course[0].value
+
+    def is_of(self, moment: Moment) -> bool:
+        is_same_kind = self.title == moment.stage if moment.stage else self.kind == "transition"
+        ours, theirs = ((x.key, x.before, x.after) for x in (self, moment))
+        return is_same_kind and ours == theirs
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"key": self.key.path}
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """Landmarks that fall together. Its span is that of the first, which says most."""
+
+    before: int
+    after: int
+    evidence: tuple[Evidence, ...]
+    scores: tuple[Course, ...]  # the validation loss and accuracy across it, untested
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"evidence": [one.as_json() for one in self.evidence]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,10 +258,14 @@ class Findings:
     explanations: tuple[Explanation, ...] = ()
     token_groups: TokenGroups | None = None
     fork_tests: tuple[ForkTest, ...] = ()
+    phases: tuple[Phase, ...] = ()
+    unplaced: tuple[Evidence, ...] = ()  # landmarks that belong to no phase
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
         return {
+            "phases": [phase.as_json() for phase in self.phases],
+            "unplaced": [one.as_json() for one in self.unplaced],
             "stages": self.stages,
             "transitions": [watched.as_json() for watched in self.transitions],
             "crossing": self.crossing and self.crossing.as_json(),

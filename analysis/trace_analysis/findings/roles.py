@@ -1,5 +1,7 @@
 """The built-in series that have a part of their own in the findings. Reports name none."""
 
+import re
+
 from trace_analysis.findings.records import Curve
 from trace_analysis.store.metrics import Key
 
@@ -7,6 +9,7 @@ _LINKED = "attention_to/"
 LOSS = Key("performance", "loss", "val")
 LOSS_TITLE = "Validation loss"
 LOSS_FLOOR = LOSS._replace(metric="floor_loss")
+SCORES = {LOSS: LOSS_TITLE, LOSS._replace(metric="token_accuracy"): "Validation accuracy"}
 PERFORMANCE = ("performance", "events", "tokens")  # signals whose transitions are explained
 # TRACE marks its phase shift where the first falls below the second.
 FALLING = Curve(Key("curvature", "score", "train"), "curvature", "Curvature score")
@@ -21,6 +24,21 @@ HEADLINE = [
 def is_head_score(metric: str) -> bool:
     """Whether a metric of `heads` is a share of a head's attention."""
     return metric in ("induction", "previous_token") or metric.startswith(_LINKED)
+
+
+def is_head(key: Key) -> bool:
+    return bool(re.fullmatch(r"L\d+H\d+", key.label))
+
+
+def is_labelled_by_layer(key: Key) -> bool:
+    return key.metric.endswith("_by_layer")
+
+
+def controls_of(key: Key) -> list[Key]:
+    """The series that a built-in one must beat to mean anything, beside its figure's references."""
+    annotation, _, name = key.metric.rpartition("/")
+    is_probe = (key.signal, name) == ("probes", "accuracy")
+    return [key._replace(metric=f"{annotation}/control_task")] * is_probe
 
 
 def spelled(metric: str) -> str:

@@ -92,6 +92,11 @@ def mean_over_seeds(seeds: Sequence[Metrics]) -> Metrics:
     return mean
 
 
+def turn_name(title: str, kind: str, is_up: bool) -> str:
+    """As "Validation loss falls", for a kind of landmark or a stage."""
+    return f"{title} {'is complete' if kind == 'stage' else _VERBS[kind][is_up]}"
+
+
 def _turns(findings: Findings, every: Sequence[Findings]) -> dict[str, _Turn]:
     """Each series' largest landmark of each kind and direction, and each stage.
 
@@ -101,12 +106,12 @@ def _turns(findings: Findings, every: Sequence[Findings]) -> dict[str, _Turn]:
     for series in findings.transitions:
         if all(series.title in {other.title for other in one.transitions} for one in every):
             for change in sorted(series.landmarks, key=lambda change: abs(change.size)):
-                name = f"{series.title} {_VERBS[change.kind][change.size > 0]}"
+                name = turn_name(series.title, change.kind, change.size > 0)
                 ends = change.before, change.after
                 turns[name] = _Turn(sum(ends) / 2, (change.after - change.before) / 2)
     for stage, step in findings.stages.items():
         if step is not None and all(stage in one.stages for one in every):
-            turns[f"{stage} is complete"] = _Turn(step, 0)
+            turns[turn_name(stage, "stage", True)] = _Turn(step, 0)
     return turns
 
 

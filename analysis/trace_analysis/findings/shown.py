@@ -1,18 +1,48 @@
 """Which of a run's series are drawn, and which are searched for landmarks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.metrics import Key, Metrics
 from trace_analysis.store.stored_run import StoredRun
 
 _MAX_DEFAULT_METRICS = 12
+PLACE = ("split", "layer", "label")
+
+
+def keys_named(metrics: Metrics, signal: str, name: str) -> list[Key]:
+    """The series that a `Plot` of the signal means by one of its metrics."""
+    name = name.removesuffix("@first")
+    own = [key for key in metrics if key.metric == name and key.signal == signal]
+    return own or [key for key in metrics if f"{key.signal}:{key.metric}" == name]
+
+
+def belongs(reference: Key, key: Key) -> bool:
+    """Whether the reference is for this series' split, layer and label, or for any."""
+    return all(getattr(reference, c) in ("", getattr(key, c)) for c in PLACE)
+
+
+def references_of(
+    metrics: Metrics, signal: str, plot: Plot, keys: Sequence[Key]
+) -> dict[Key, dict[Key, bool]]:
+    """For each series its dashed lines, and whether each is its metric's own."""
+    by_label: dict[str, dict[Key, str]] = {}
+    for name, own in plot.references.items():
+        for reference in keys_named(metrics, signal, name):
+            by_label.setdefault(reference.label, {})[reference] = own
+    return {
+        key: {
+            reference: bool(own)
+            for reference, own in (by_label.get("", {}) | by_label.get(key.label, {})).items()
+            if own in ("", key.metric) and belongs(reference, key)
+        }
+        for key in keys
+    }
 
 
 def _default_metrics(run: StoredRun, signal: str) -> list[Key]:
     """For a signal that does not say: one series of each of its metrics."""
-    by_metric = {key.metric: key for key in run.metrics if key.signal == signal}
-    return list(by_metric.values())[:_MAX_DEFAULT_METRICS]
+    return list({key.metric: key for key in run.metrics if key.signal == signal}.values())
 
 
 def plots_of(run: StoredRun) -> Iterator[tuple[str, Plot]]:
@@ -21,9 +51,15 @@ def plots_of(run: StoredRun) -> Iterator[tuple[str, Plot]]:
     for signal, declared in run.index.signals.items():
         plots = [Plot(**plot) for plot in declared.plots] or [
             Plot(f"{signal}: {key.metric}", [key.metric], y_label=key.metric)
-            for key in _default_metrics(run, signal)
+            for key in _default_metrics(run, signal)[:_MAX_DEFAULT_METRICS]
         ]
         yield from ((signal, plot) for plot in plots if signal in measured)
+
+
+def undrawn_metrics(run: StoredRun, signal: str) -> list[str]:
+    """Of a signal with no plots of its own and too many metrics for a figure each."""
+    unplanned = [] if run.index.signals[signal].plots else _default_metrics(run, signal)
+    return [key.metric for key in unplanned[_MAX_DEFAULT_METRICS:]]
 
 
 def _default_watches(run: StoredRun, signal: str) -> list[Watch]:

@@ -7,6 +7,7 @@ import numpy as np
 from trace_analysis.findings import roles
 from trace_analysis.findings.mechanisms.explaining import explanations, fork_tests, token_losses
 from trace_analysis.findings.mechanisms.moments import moments_of
+from trace_analysis.findings.phases import phases_of
 from trace_analysis.findings.plasticity import forks_left_out, plasticity
 from trace_analysis.findings.records import Course, Crossing, Findings, Point
 from trace_analysis.findings.stages import Stage, stages_of
@@ -87,6 +88,8 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
 
 def summarise(run: StoredRun) -> Findings:
     stages, watched, tokens = stages_of(run), watch(run), token_losses(run)
+    moments = moments_of(run, stages, watched)
+    phases, unplaced = phases_of(run, moments, watched)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,
@@ -97,7 +100,9 @@ def summarise(run: StoredRun) -> Findings:
         skipped=run.index.skipped,
         warnings=tuple(run.warnings),
         cautions=tuple(_cautions(run, stages)),
-        explanations=explanations(run, moments_of(run, stages, watched), tokens),
+        explanations=explanations(run, moments, tokens),
         token_groups=tokens.groups() if tokens else None,
         fork_tests=fork_tests(run),
+        phases=phases,
+        unplaced=unplaced,
     )

@@ -1,84 +1,93 @@
 """The report over several runs: means and bands over seeds, and intervals for what turned when."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from trace_analysis.findings import groups
-from trace_analysis.findings.comparison import Pooled, pool
+from trace_analysis.findings import groups, roles
+from trace_analysis.findings.about import about
+from trace_analysis.findings.comparison import pool
 from trace_analysis.findings.records import Plasticity
-from trace_analysis.findings.roles import HEADLINE_TITLE
 from trace_analysis.findings.seeds import Interval, seed_error
 from trace_analysis.findings.shown import plots_of
-from trace_analysis.report import overview, page, style
-from trace_analysis.report.document import Cell, Document
+from trace_analysis.report import comparison_story, overview
+from trace_analysis.report.charts import Chart, Line, Look, Panel, Timeline
+from trace_analysis.report.comparison_story import EVERY_SIGNAL, Entry
+from trace_analysis.report.document import Cell, Claim, Document
 from trace_analysis.report.plots import add_plot
 from trace_analysis.report.windows import add_windows
+from trace_analysis.report.writing import write
 from trace_analysis.store.folder import RunFolder, distinct_names
 from trace_analysis.store.outputs import Outputs
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
+_WHAT_PHASES_ARE = (
+    "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. A "
+    "phase is those that most of a group's seeds have, and that fall together. A landmark's time "
+    "is the middle of its interval."
+)
+_MEANS = (
+    "Faint lines are single seeds. A mean and its band, which is one standard error over the "
+    "seeds, cover the steps that all its seeds reached. A group of one run has that run's own band."
+)
 
-class _Entry(NamedTuple):
-    """A group's findings, with its time axis."""
 
-    name: str
-    pooled: Pooled
-    time: style.Timeline
-
-
-def _entry(group: groups.Group, in_epochs: bool) -> _Entry:
+def _entry(group: groups.Group, in_epochs: bool) -> Entry:
     first = group.runs[0]
     steps = np.unique(np.concatenate([s.steps for run in group.runs for s in run.metrics.values()]))
     unit = (first.unit, first.steps_per_unit) if in_epochs else ("step", 1)
-    return _Entry(group.name, pool(group), style.Timeline(*unit, steps))
+    return Entry(group.name, pool(group), Timeline(*unit, steps))
 
 
-def _overlay(entries: Sequence[_Entry]) -> Figure:
-    watched = [{s.title: s.key for s in e.pooled.findings[0].transitions} for e in entries]
-    titles = list(dict.fromkeys(itertools.chain(*watched)))
-    figure, grid = style.panel_grid(len(titles))
-    legend: dict[str, Any] = {
-        entry.name: Line2D([], [], **style.line_style(i)) for i, entry in enumerate(entries)
-    }
-    longest = max((e.time for e in entries), key=lambda t: t.steps.max() / t.steps_per_unit)
-    for axes, title in zip(grid, titles, strict=True):
-        for index, ((_, pooled, time), keys) in enumerate(zip(entries, watched, strict=True)):
-            if (key := keys.get(title)) in pooled.mean:
-                look = style.line_style(index)
-                for run in pooled.group.runs:
-                    style.draw_seed(axes, run.metrics[key], time, **look)
-                legend |= style.draw_series(axes, pooled.mean[key], time, **look)
-        style.time_axis(axes, longest)
-        axes.set_ylabel(style.wrapped(title, 28))
-    style.legend(figure, legend)
-    return figure
+def _longest(entries: Sequence[Entry]) -> Timeline:
+    return max((entry.time for entry in entries), key=lambda t: t.steps.max() / t.steps_per_unit)
 
 
-def _span(estimate: Interval, time: style.Timeline) -> list[Any]:
+def _overlaid(entries: Sequence[Entry], title: str) -> Iterator[Line]:
+    for index, (name, pooled, time) in enumerate(entries):
+        key = next((s.key for s in pooled.findings[0].transitions if s.title == title), None)
+        if key is not None and key in pooled.mean:
+            line = Line(
+                name, pooled.mean[key], Look(index), key=key, steps_per_unit=time.steps_per_unit
+            )
+            for run in pooled.group.runs if len(pooled.group.runs) > 1 else ():
+                yield line._replace(series=run.metrics[key], role="seed", key=None)
+            yield line
+
+
+def _overlay(entries: Sequence[Entry], titles: Sequence[str]) -> Chart:
+    panels = [
+        Panel("", title, list(_overlaid(entries, title)), _longest(entries)) for title in titles
+    ]
+    return Chart([panel for panel in panels if panel.lines])
+
+
+def _every_signal(document: Document, entries: Sequence[Entry]) -> None:
+    """Series with a label can number thousands, so only those of the findings are drawn."""
+    watched = [series for entry in entries for series in entry.pooled.findings[0].transitions]
+    linked = {link.key for link in document.links()}
+    is_all = all(series.key.label for series in watched)
+    drawn = [s.title for s in watched if not s.key.label or s.key in linked or is_all]
+    if (chart := _overlay(entries, list(dict.fromkeys(drawn)))).panels:
+        left_out = len({series.title for series in watched}) - len(chart.panels)
+        said = (
+            f" Not drawn: {left_out:,} series that some seed lacks, or that have a label and no "
+            "landmark in most seeds. Each run's own report has them."
+        )
+        document.figure(EVERY_SIGNAL, chart, _MEANS + said * bool(left_out))
+
+
+def _span(estimate: Interval, time: Timeline) -> list[Any]:
     steps = estimate.mean, estimate.low, estimate.high
     return ["" if step is None else step / time.steps_per_unit for step in steps]
 
 
-def _headline(entry: _Entry) -> str:
-    seeds, time = entry.pooled.seeds, entry.time
-    usual = [
-        f"{name} at {time.unit} {time.when(found.mean)} ({found.seeds} of {seeds.runs})"
-        for name, found in seeds.times.items()
-        if 2 * found.seeds > seeds.runs
-    ]
-    return f"{entry.name}: {'; '.join(usual) or 'no transition is found in most seeds'}."
-
-
-def _final_table(document: Document, entries: Sequence[_Entry]) -> None:
+def _final_table(document: Document, entries: Sequence[Entry]) -> None:
     rows = []
     for name, pooled, time in entries:
         cells = [
@@ -90,10 +99,10 @@ def _final_table(document: Document, entries: Sequence[_Entry]) -> None:
         rows.append([name, len(pooled.group.runs), *cells, " to ".join(map(time.when, ends))])
     if any(values for entry in entries for values in entry.pooled.finals.values()):
         header = ["group", "seeds", *entries[0].pooled.finals, entries[0].time.unit]
-        document.table(HEADLINE_TITLE, header, rows)
+        document.table(roles.HEADLINE_TITLE, header, rows)
 
 
-def _timing_tables(document: Document, entry: _Entry) -> None:
+def _timing_tables(document: Document, entry: Entry) -> None:
     name, time, seeds = entry.name, entry.time, entry.pooled.seeds
     times = [
         [what, f"{at.seeds} of {seeds.runs}", *_span(at, time), at.resolution / time.steps_per_unit]
@@ -105,61 +114,89 @@ def _timing_tables(document: Document, entry: _Entry) -> None:
     ]
     if times:
         header = ["what", "seeds", f"mean {time.unit}", "95% from", "to", "± grid"]
-        document.table(f"When each series turned: {name}", header, times)
+        document.table(f"When each series turned: {name}", header, times, folded=True)
     if lags:
         header = ["first", "second", "seeds", f"lag in {time.unit}s", "95% from", "to", "clear"]
         document.table(f"Leads and lags: {name}", header, lags, folded=True)
 
 
-def _group_section(document: Document, entry: _Entry, names: groups.Names) -> None:
+def _group_section(document: Document, entry: Entry, names: groups.Names) -> None:
     runs, pooled = entry.pooled.group.runs, entry.pooled
     document.section(entry.name)
     document.paragraph("Runs: " + ", ".join(names[run] for run in runs), "aside")
     _timing_tables(document, entry)
-    # Delays are averaged only over studies that count from one stage and share a tolerance.
-    designs: dict[tuple[str, float], dict[str, Plasticity]] = {}
+    designs: dict[str, dict[str, Plasticity]] = {}
     for run, findings in zip(runs, pooled.findings, strict=True):
         if study := findings.plasticity:
-            designs.setdefault((study.anchor, study.tolerance), {})[names[run]] = study
-    for studies in designs.values():
-        whose = ", ".join(studies) if len(designs) > 1 else entry.name
-        add_windows(document, studies, entry.time, f"Plasticity windows: {whose}")
+            designs.setdefault(entry.windows_title(names[run], names), {})[names[run]] = study
+    for title, studies in designs.items():
+        add_windows(document, studies, entry.time, title)
     for signal, plot in plots_of(runs[0]):
         if plot.compare:
             titled = dataclasses.replace(plot, title=f"{plot.title}: {entry.name}")
             add_plot(document, pooled.mean, signal, titled, entry.time, [r.metrics for r in runs])
 
 
-def _document(entries: Sequence[_Entry], names: groups.Names, subtitle: str) -> Document:
-    document = Document(f"Comparison of {len(names)} runs", subtitle)
-    document.section("Findings")
-    for _, pooled, _ in entries:
-        for caution in pooled.group.cautions:
-            document.paragraph(caution, "warning")
-        for run, findings in zip(pooled.group.runs, pooled.findings, strict=True):
-            for caution in findings.cautions:
-                document.paragraph(f"{names[run]}: {caution}", "warning")
-    document.bullets(map(_headline, entries))
-    crossed = [entry for entry in entries if entry.pooled.crossing]
-    if panels := [
-        overview.Panel(pooled.crossing, pooled.mean, time, name)
-        for name, pooled, time in crossed
-        if pooled.crossing
-    ]:
-        columns = len({column for _, column in (e.pooled.group.grid_place for e in crossed)})
+def _shared(by_group: Mapping[str, Claim]) -> list[Claim]:
+    """What several groups have alike is said once."""
+    sharing: dict[Claim, list[str]] = {}
+    for name, claim in by_group.items():
+        sharing.setdefault(claim, []).append(name)
+    return [
+        claim._replace(text=f"{'; '.join(names)}: " * (len(sharing) > 1) + claim.text)
+        for claim, names in sharing.items()
+    ]
+
+
+def _opening(entries: Sequence[Entry], how: str) -> dict[str, list[Claim]]:
+    abouts = {entry.name: about(entry.pooled.group.runs[0]) for entry in entries}
+    opening = {
+        "Task": _shared({name: Claim(x.task, note=x.notes) for name, x in abouts.items()}),
+        "Model": _shared({name: Claim(x.model) for name, x in abouts.items()}),
+    }
+    sizes = "; ".join(f"{entry.name} ({len(entry.pooled.group.runs)})" for entry in entries)
+    note = "The task and the model are those of each group's first run."
+    return opening | {"Groups": [Claim(f"{how}: {sizes}.", note=note)]}
+
+
+def _story(document: Document, entry: Entry, names: groups.Names) -> None:
+    group = entry.pooled.group
+    document.cautions += group.cautions
+    for run, findings in zip(group.runs, entry.pooled.findings, strict=True):
+        document.cautions += [f"{names[run]}: {caution}" for caution in findings.cautions]
+    cards, rest = comparison_story.phases(entry)
+    document.blocks += cards
+    if not (cards or rest):
+        document.paragraph(f"{entry.name}: no transition is found in most seeds.")
+    document.bullets(comparison_story.by_seed(entry, names))
+    with document.fold(f"{entry.name}: in no phase ({len(rest):,})", is_open=not cards):
+        document.bullets(rest)
+
+
+def _crossings(document: Document, entries: Sequence[Entry]) -> None:
+    crossed = [(entry, entry.pooled.crossing) for entry in entries if entry.pooled.crossing]
+    if panels := [overview.crossing_panel(x, e.pooled.mean, e.time, e.name) for e, x in crossed]:
+        columns, first = len({e.pooled.group.grid_place[1] for e, _ in crossed}), crossed[0][1]
         caption = (
             "Means over seeds, with bands of one standard error. A crossing is found with "
-            f"{panels[0].crossing.normalisation}."
+            f"{first.normalisation}."
         )
-        draw = functools.partial(overview.crossings, panels, columns if columns > 1 else 0)
-        document.figure(panels[0].crossing.title, draw, caption)
-    if any(entry.pooled.findings[0].transitions for entry in entries):
-        caption = (
-            "Faint lines are single seeds. A mean and its band cover the steps that all its seeds "
-            "reached."
-        )
-        document.figure("Every signal", functools.partial(_overlay, entries), caption)
+        document.figure(first.title, Chart(panels, "crossing", columns * (columns > 1)), caption)
+
+
+def _document(entries: Sequence[Entry], names: groups.Names, how: str) -> Document:
+    document = Document(f"Comparison of {len(names)} runs", _longest(entries))
+    document.opening = _opening(entries, how)
+    if (loss := _overlay(entries, [roles.LOSS_TITLE])).panels:
+        document.lead_figure("The course of training", loss, _MEANS, "loss")
+    document.section("Findings")
+    document.paragraph(_WHAT_PHASES_ARE, "aside")
+    for entry in entries:
+        _story(document, entry, names)
     _final_table(document, entries)
+    document.section("Side by side")
+    _crossings(document, entries)
+    _every_signal(document, entries)
     for entry in entries:
         _group_section(document, entry, names)
     return document
@@ -182,13 +219,13 @@ def write_comparison(
             f"{run.folder.path} has no measurements. Run `trace-jax replay` on it first.",
         )
     if isinstance(folders, Mapping):
-        subtitle = "The runs of each declared group are averaged"
+        how = "The runs of each declared group are averaged"
         grouped = [
             groups.declared_group(name, [runs[folder] for folder in members], names)
             for name, members in folders.items()
         ]
     else:
-        subtitle = "Runs that differ only in their seed are averaged"
+        how = "Runs that differ only in their seed are averaged"
         grouped = sorted(groups.found_groups(list(names), names), key=lambda g: g.grid_place)
     for caution in (caution for group in grouped for caution in group.cautions):
         warn(caution)
@@ -198,4 +235,4 @@ def write_comparison(
     )
     entries, outputs = [_entry(group, in_epochs) for group in grouped], Outputs(out)
     outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
-    return page.write(_document(entries, names, subtitle), outputs)
+    return write(_document(entries, names, how), outputs)

@@ -1,7 +1,8 @@
 """What changed inside, in plain sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from trace_analysis.findings.mechanisms.candidates import key_of
 from trace_analysis.findings.mechanisms.records import (
     Candidate,
     Example,
@@ -11,32 +12,46 @@ from trace_analysis.findings.mechanisms.records import (
     Shift,
     TokenGroups,
 )
-from trace_analysis.findings.records import Effect, ForkTest
+from trace_analysis.findings.records import Effect, Findings, ForkTest
 from trace_analysis.findings.roles import spelled
+from trace_analysis.report.charts import Timeline
+from trace_analysis.report.document import Claim, Link
 from trace_analysis.report.prose import size_of_delay
-from trace_analysis.report.style import Timeline, listed
+from trace_analysis.report.words import listed, some_of
+from trace_analysis.store.metrics import Key
 from trace_jax.models.parts import JOINED
 
-NOT_A_CAUSE = (
+GROUPS = "Tokens that are learned together"
+HEAD_NAMES = "L1H2 is head 2 of layer 1, both counted from 0."
+_NOT_A_CAUSE = (
     "Moving together is not a cause: these parts changed when the performance did, and no more. "
     "`trace-jax explain` tests them by freezing."
 )
-REPLACEABLE = (
+_REPLACEABLE = (
     "A part can be replaced by another, so a freeze that delays nothing does not show the part to "
     "be idle. A delay shows that its weights had to change, not what they came to do."
 )
 _ROLES = {"induction": ("an induction head", "induction heads")}
 _ROLES |= {"previous_token": ("a previous-token head", "previous-token heads")}
 _MOST_NAMED, _NOTABLE = 6, 0.05
+Define = Callable[[str, Key], str]  # a sentence on a measure, given what to call it
 
 
-def span(before: int, after: int, time: Timeline) -> str:
-    return f"{time.unit}s {time.when(before)} and {time.when(after)}"
+def caveats(findings: Findings) -> list[str]:
+    has_parts = any(found.measured for found in findings.explanations)
+    return [_NOT_A_CAUSE] * has_parts + [_REPLACEABLE] * (has_parts or bool(findings.fork_tests))
+
+
+def tokens_title(before: int, after: int, time: Timeline) -> str:
+    return f"Tokens in context, between {time.span(before, after)}"
+
+
+def forks_title(test: ForkTest, time: Timeline) -> str:
+    return f"Freezing before the transition between {time.span(test.before, test.after)}"
 
 
 def _named(parts: Sequence[str]) -> str:
-    more = len(parts) - _MOST_NAMED
-    return listed([*parts[:_MOST_NAMED], *[f"{more} more"] * (more > 0)])
+    return some_of(parts, _MOST_NAMED)
 
 
 def metric_name(shift: Shift) -> str:
@@ -65,25 +80,57 @@ def _roles(heads: Sequence[Candidate]) -> Iterator[str]:
         )
 
 
-def _heads(found: Explanation, time: Timeline) -> Iterator[str]:
-    assert found.measured is not None
-    between, roles = f"Between {span(*found.measured, time)}", list(_roles(found.heads))
-    others = [_evidence(head) for head in found.heads if head.leads and not head.role]
-    if roles:
-        yield f"{between}, {'; and '.join(roles)}."
-    if others:
-        opening = "Also changed" if roles else f"{between}, the heads that changed most"
-        yield f"{opening}: {_named(others)}."
-    if found.heads and not (roles or others):
+def roles_formed(explanations: Sequence[Explanation]) -> str:
+    """For a title, as "induction heads form"."""
+    roles = [head.role for found in explanations for head in found.heads if head.role in _ROLES]
+    named = [_ROLES[role][roles.count(role) > 1] for role in dict.fromkeys(roles)]
+    return f"{listed(named)} form{'s' * (len(roles) == 1)}" if roles else ""
+
+
+def _links(parts: Sequence[Candidate], span: tuple[float, float]) -> list[Link]:
+    return [
+        Link(part.part, key_of(part.part, part.role or part.evidence[0].metric), span)
+        for part in parts[:_MOST_NAMED]
+    ]
+
+
+def _definitions(metrics: Iterable[str], define: Define) -> str:
+    names = {m: "ablation cost" if m.endswith("ablation") else spelled(m) for m in metrics}
+    return "".join(define(name.capitalize(), key_of("", m)) for m, name in names.items())
+
+
+def parts(found: Explanation, time: Timeline, define: Define = lambda *_: "") -> Iterator[Claim]:
+    """The heads that took a role, and then the other heads and the blocks that changed most."""
+    if found.measured is None:
+        return
+    between, span = f"Between {time.span(*found.measured)}", time.in_units(*found.measured)
+    with_role = [head for head in found.heads if head.role]
+    if with_role:
+        note = _definitions((head.role for head in with_role), define)
+        if any(head.fed_by for head in with_role):
+            note += " A head feeds another if that score falls without it."
+        yield Claim(
+            f"{between}, {'; and '.join(_roles(found.heads))}.", _links(with_role, span), note
+        )
+    if others := [head for head in found.heads if head.leads and not head.role]:
+        opening = "Also changed" if with_role else f"{between}, the heads that changed most"
+        note = _definitions((shift.metric for head in others for shift in head.evidence), define)
+        yield Claim(
+            f"{opening}: {_named(list(map(_evidence, others)))}.", _links(others, span), note
+        )
+    if found.heads and not (with_role or others):
         moved = [head for head in found.heads if head.evidence]
-        yield (
+        yield Claim(
             f"{between}, no head stands out: {len(moved)} of {len(found.heads)} changed "
             "clearly in a score or in ablation cost"
             + "".join(f", led by {_evidence(h)}" for h in moved[:1])
-            + "."
+            + ".",
+            _links(moved[:1], span),
+            _definitions((shift.metric for head in moved[:1] for shift in head.evidence), define),
         )
-    if blocks := [_evidence(block) for block in found.blocks if block.leads]:
-        yield f"Of the blocks, {_named(blocks)} changed most."
+    if blocks := [block for block in found.blocks if block.leads]:
+        text = f"Of the blocks, {_named(list(map(_evidence, blocks)))} changed most."
+        yield Claim(text, _links(blocks, span), _definitions(["block_ablation"], define))
 
 
 def quoted(example: Example) -> str:
@@ -108,25 +155,20 @@ def _gain(gain: Gain) -> str:
     return " ".join(said)
 
 
-def explanation(found: Explanation, time: Timeline) -> str:
-    moment = found.moment
-    return " ".join(
-        [
-            f"{moment.title} {'came' if moment.stage else 'had a transition'} between "
-            f"{span(moment.before, moment.after, time)}.",
-            *(_heads(found, time) if found.measured else ()),
-            *([_gain(found.gain)] if found.gain else ()),
-        ]
-    )
+def gain(found: Explanation, time: Timeline) -> Iterator[Claim]:
+    if found.gain and (text := _gain(found.gain)):
+        yield Claim(
+            text, [Link("tokens", to=tokens_title(found.gain.before, found.gain.after, time))]
+        )
 
 
-def groups(found: TokenGroups, time: Timeline) -> str:
+def _groups(found: TokenGroups, time: Timeline) -> str:
     every = [*found.learned, *filter(None, [found.rest])]
     total = sum(group.tokens for group in every)
     if not found.learned:
         return f"Of {total:,} validation tokens, none has a loss that fell and stayed down."
     times = [
-        f"{one.tokens / total:.0%} mostly between {span(one.before or 0, one.after or 0, time)}"
+        f"{one.tokens / total:.0%} mostly between {time.span(one.before or 0, one.after or 0)}"
         for one in found.learned
     ]
     count = "one group" if len(times) == 1 else f"{len(times)} groups"
@@ -135,6 +177,10 @@ def groups(found: TokenGroups, time: Timeline) -> str:
         f"Of {total:,} validation tokens, those whose loss fell and stayed down form {count}: "
         f"{listed(times)}."
     ) + " The others lost more than these gained, so these may only be lucky guesses." * is_luck
+
+
+def groups(found: TokenGroups, time: Timeline) -> Claim:
+    return Claim(_groups(found, time), [Link("figure", to=GROUPS)])
 
 
 def part_name(effect: Effect) -> str:
@@ -156,17 +202,22 @@ def _verdicts(effects: Sequence[Effect], time: Timeline) -> Iterator[str]:
         yield f"freezing {part_name(effect)} is unresolved ({size_of_delay(effect, time)})"
 
 
-def fork_test(test: ForkTest, time: Timeline) -> Iterator[str]:
+def fork_test(test: ForkTest, time: Timeline) -> Iterator[Claim]:
+    link = Link("figure", to=forks_title(test, time))
     for step in dict.fromkeys(effect.step for effect in test.effects):
         effects = [effect for effect in test.effects if effect.step == step]
-        text = (
+        yield Claim(
             f"Forks at {time.unit} {time.when(step)} tested the transition between "
-            f"{span(test.before, test.after, time)}, timed as {effects[0].stage}. A delay counts "
-            f"if it is surely over {time.when(test.tolerance)} {time.unit}s."
+            f"{time.span(test.before, test.after)}, timed as {effects[0].stage}.",
+            [link],
+            "A fork trains on with one part frozen. Its delay, against an unfrozen twin, counts if "
+            f"it is surely over {time.when(test.tolerance)} {time.unit}s. The candidates are the "
+            "heads that changed most, and the controls those that changed least.",
         )
         for name, controls in (("candidates", False), ("controls", True)):
             if own := [effect for effect in effects if is_control(test, effect) == controls]:
-                text += f" Of the {name}, {'; '.join(_verdicts(own, time))}."
-        if any(e.verdict == "delayed" and is_control(test, e) for e in effects):
-            text += " The controls, which only changed least, matter too, so compare the sizes."
-        yield text
+                matter = controls and any(effect.verdict == "delayed" for effect in own)
+                yield Claim(
+                    f"Of the {name}, {'; '.join(_verdicts(own, time))}."
+                    + " So the controls matter too: compare the sizes." * matter
+                )

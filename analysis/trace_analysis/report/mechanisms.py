@@ -1,13 +1,12 @@
 """The section on what changed inside: rankings, tokens in context, and the forks that test them."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
+from trace_analysis.findings.mechanisms.explaining import token_losses
+from trace_analysis.findings.mechanisms.patterns import patterns_of
 from trace_analysis.findings.mechanisms.records import (
     Candidate,
     Example,
@@ -17,30 +16,36 @@ from trace_analysis.findings.mechanisms.records import (
 )
 from trace_analysis.findings.records import Findings, ForkTest
 from trace_analysis.report import mechanism_prose as prose
-from trace_analysis.report import style
-from trace_analysis.report.document import Document
-from trace_analysis.report.style import Timeline
+from trace_analysis.report.charts import (
+    Chart,
+    DelayLine,
+    DelayPanel,
+    Delays,
+    Line,
+    Look,
+    Panel,
+    Timeline,
+)
+from trace_analysis.report.document import Document, Passages
+from trace_analysis.report.windows import estimate
 from trace_analysis.store.metrics import Series
+from trace_analysis.store.stored_run import StoredRun
 
 _GROUPS_CAPTION = (
     "Tokens are parted only where few are learned at the times between. They were grouped by these "
     "very curves, so other tokens of the same kinds would differ somewhat less."
 )
+_GAIN_CAPTION = (
+    "Blue is a target whose loss fell, and orange one whose loss rose. Grey text is read and not "
+    "scored. Point at a token for its losses."
+)
+_LOSS_CAPTION = (
+    "The deeper the orange, the higher a target's loss. Grey text is read and not scored."
+)
 _FORKS_CAPTION = (
     "How much later the transition came than in an unfrozen twin. A bar is the 95% interval over "
     "replicates, and an arrow is a lower bound. The dashed line is the delay that does not count."
 )
-
-
-def sentences(findings: Findings, time: Timeline) -> list[str]:
-    has_parts = any(found.measured for found in findings.explanations)
-    return [
-        *(prose.explanation(found, time) for found in findings.explanations),
-        *([prose.groups(findings.token_groups, time)] if findings.token_groups else ()),
-        *[prose.NOT_A_CAUSE] * has_parts,
-        *(text for test in findings.fork_tests for text in prose.fork_test(test, time)),
-        *[prose.REPLACEABLE] * (has_parts or bool(findings.fork_tests)),
-    ]
 
 
 def _ranking(document: Document, title: str, parts: Sequence[Candidate]) -> None:
@@ -52,7 +57,7 @@ def _ranking(document: Document, title: str, parts: Sequence[Candidate]) -> None
         rows.append([part.part, part.strength, *cells, ", ".join(part.fed_by)])
     if rows:
         header = ["part", "strength", *metrics.values(), "fed by"]
-        document.table(f"{title} (* is a clear change)", header, rows, folded=True)
+        document.table(f"{title} (* is a clear change)", header, rows)
 
 
 def _example_row(example: Example) -> list[Any]:
@@ -60,12 +65,12 @@ def _example_row(example: Example) -> list[Any]:
 
 
 def _explanation(document: Document, found: Explanation, time: Timeline) -> None:
-    between = f"between {prose.span(found.moment.before, found.moment.after, time)}"
+    between = f"between {time.span(found.moment.before, found.moment.after)}"
     _ranking(document, f"Heads {between}", found.heads)
     _ranking(document, f"Blocks {between}", found.blocks)
     if (gain := found.gain) and gain.examples:
         document.table(
-            f"Tokens that gained most between {prose.span(gain.before, gain.after, time)}",
+            f"Tokens that gained most between {time.span(gain.before, gain.after)}",
             ["context", "target", "loss before", "loss after"],
             list(map(_example_row, gain.examples)),
         )
@@ -79,23 +84,20 @@ def _by_name(groups: TokenGroups) -> dict[str, TokenGroup]:
     return named | ({"the rest": groups.rest} if groups.rest else {})
 
 
-def _group_curves(groups: TokenGroups, time: Timeline) -> Figure:
-    figure, (axes,) = style.panel_grid(1)
-    entries: dict[str, Any] = {}
-    for index, (name, group) in enumerate(_by_name(groups).items()):
-        look = {"color": style.GREY} if group is groups.rest else style.line_style(index)
-        curve = Series(np.array(groups.steps), np.array(group.loss), np.array(group.errors), {})
-        entries[f"{name} ({group.tokens:,} tokens)"] = Line2D([], [], **look)
-        entries |= style.draw_series(axes, curve, time, **look)
-    style.time_axis(axes, time)
-    axes.set_ylabel("Mean loss")
-    style.legend(figure, entries)
-    return figure
+def _group_curves(groups: TokenGroups, time: Timeline) -> Chart:
+    lines = [
+        Line(
+            f"{name} ({group.tokens:,} tokens)",
+            Series(np.array(groups.steps), np.array(group.loss), np.array(group.errors), {}),
+            Look(index),
+        )
+        for index, (name, group) in enumerate(_by_name(groups).items())
+    ]
+    return Chart([Panel("", "Mean loss", lines, time)])
 
 
 def _groups(document: Document, groups: TokenGroups, time: Timeline) -> None:
-    draw = functools.partial(_group_curves, groups, time)
-    document.figure("Tokens that are learned together", draw, _GROUPS_CAPTION)
+    document.figure(prose.GROUPS, _group_curves(groups, time), _GROUPS_CAPTION)
     document.table(
         "Groups of tokens",
         ["group", "size", "half of the gain", "share of the group (of all tokens)", "typical"],
@@ -111,29 +113,33 @@ def _groups(document: Document, groups: TokenGroups, time: Timeline) -> None:
             ]
             for name, group in _by_name(groups).items()
         ],
+        folded=True,
     )
 
 
-def _delays(test: ForkTest, time: Timeline) -> Figure:
+def _delays(test: ForkTest, time: Timeline) -> Delays:
     effects = sorted(test.effects, key=lambda e: (not prose.is_control(test, e), e.delay))
-    figure = Figure(figsize=(6.4, 1 + 0.3 * len(effects)), layout="constrained")
-    axes, unit = figure.subplots(), time.steps_per_unit
-    for row, effect in enumerate(effects):
-        colour = style.GREY if prose.is_control(test, effect) else style.COLOURS[1]
-        ends = [effect.delay if end is None else end for end in (effect.low, effect.high)]
-        axes.plot(np.divide(ends, unit), [row, row], color=colour)
-        axes.plot(effect.delay / unit, row, ">" if effect.censored else "o", color=colour)
-    axes.set_yticks(range(len(effects)), [f"{e.layer} from {time.when(e.step)}" for e in effects])
-    axes.axvline(test.tolerance / unit, color=style.GREY, linestyle="--", linewidth=0.9)
-    axes.set_xlabel(f"Delay ({time.unit}s)")
-    colours = {"candidate": style.COLOURS[1], "control": style.GREY}
-    style.legend(figure, {k: Line2D([], [], color=c, marker="o") for k, c in colours.items()})
-    return figure
+    lines = [
+        DelayLine(
+            name,
+            Look(None if controls else 1),
+            [
+                estimate(row, found, time)
+                for row, found in enumerate(effects)
+                if prose.is_control(test, found) == controls
+            ],
+        )
+        for name, controls in (("candidate", False), ("control", True))
+    ]
+    rows = [f"{found.layer} from {time.when(found.step)}" for found in effects]
+    return Delays(
+        [DelayPanel("", lines, test.tolerance / time.steps_per_unit)], time.unit, rows=rows
+    )
 
 
 def _fork_test(document: Document, test: ForkTest, time: Timeline) -> None:
-    title = f"Freezing before the transition between {prose.span(test.before, test.after, time)}"
-    document.figure(title, functools.partial(_delays, test, time), _FORKS_CAPTION)
+    title = prose.forks_title(test, time)
+    document.figure(title, _delays(test, time), _FORKS_CAPTION)
     document.table(
         f"{title}: each delay",
         ["frozen", "as", "from", "delay", "95% from", "to", "replicates", "censored", "verdict"],
@@ -155,11 +161,31 @@ def _fork_test(document: Document, test: ForkTest, time: Timeline) -> None:
     )
 
 
-def add_mechanisms(document: Document, findings: Findings, time: Timeline) -> None:
-    if findings.explanations or findings.token_groups or findings.fork_tests:
+def _passages(run: StoredRun, findings: Findings, time: Timeline) -> list[Passages]:
+    """Across each moment that has a gain, or else across the whole run."""
+    if (tokens := token_losses(run)) is None:
+        return []
+    spans = [(one.gain.before, one.gain.after) for one in findings.explanations if one.gain]
+    blocks = []
+    for before, after in dict.fromkeys(spans or [(int(tokens.steps[0]), int(tokens.steps[-1]))]):
+        title, caption = prose.tokens_title(before, after, time), _GAIN_CAPTION
+        if before == after:
+            title, caption = "Tokens in context", _LOSS_CAPTION
+        if passages := tokens.passages(before, after):
+            blocks.append(Passages(title, caption, passages, before != after))
+    return blocks
+
+
+def add_mechanisms(document: Document, run: StoredRun, findings: Findings) -> None:
+    time, passages = document.time, _passages(run, findings, document.time)
+    document.patterns = patterns_of(run, findings.explanations)
+    if passages or findings.explanations or findings.token_groups or findings.fork_tests:
         document.section("What changed inside")
+    document.blocks += passages
     for found in findings.explanations:
-        _explanation(document, found, time)
+        between = time.span(found.moment.before, found.moment.after)
+        with document.fold(f"What moved between {between}, as tables"):
+            _explanation(document, found, time)
     if findings.token_groups:
         _groups(document, findings.token_groups, time)
     for test in findings.fork_tests:

@@ -1,22 +1,56 @@
-"""The findings of a run in plain sentences."""
+"""How a run ended, its stages and its freezing study, in plain sentences."""
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from trace_analysis.findings import roles
 from trace_analysis.findings.records import Course, Effect, Findings, Plasticity
-from trace_analysis.report import landmark_prose
-from trace_analysis.report.style import Timeline, listed, number
+from trace_analysis.report.charts import Timeline
+from trace_analysis.report.document import Claim, Link
+from trace_analysis.report.plots import cell
+from trace_analysis.report.words import listed, number, numbers
+from trace_analysis.store.metrics import Metrics
+
+WINDOWS = "Plasticity windows"
+_WHAT_FORKS_ARE = (
+    "A fork trains on from a saved state with one part frozen, and its delay is counted from an "
+    "unfrozen twin's time."
+)
 
 
-def _course(course: Course, time: Timeline) -> str:
-    text = (
-        f"{course.title} went from {number(course.first.value)} to {number(course.last.value)} "
-        f"between {time.unit}s {time.when(course.first.step)} and {time.when(course.last.step)}."
-    )
-    if lowest := course.lowest:
-        text += (
-            f" It was lowest, at {number(lowest.value)}, at {time.unit} {time.when(lowest.step)}."
-        )
-    return text
+def _went(course: Course) -> str:
+    return "from {} to {}".format(*numbers([course.first.value, course.last.value]))
+
+
+def scores(courses: Sequence[Course], time: Timeline, unless: Sequence[str]) -> Iterator[Claim]:
+    """How the loss and accuracy went across a phase, but for those whose title is in `unless`."""
+    if own := [course for course in courses if course.title not in unless]:
+        span = time.span(own[0].first.step, own[0].last.step)
+        went = listed([f"{course.title.lower()} went {_went(course)}" for course in own])
+        yield Claim(f"Between {span}, {went}.")
+
+
+def _ends(metrics: Metrics) -> Iterator[str]:
+    for key, title in roles.SCORES.items():
+        if (series := metrics.get(key)) is not None:
+            first = number(series.values[0]) + " †" * (series.steps[0] in series.notes)
+            went = f"went from {first} to" if len(series.steps) > 1 else "is"
+            yield f"{title} {went} {cell(metrics, key)}."
+            if note := series.notes.get(series.steps[-1]) or series.notes.get(series.steps[0]):
+                yield f"(† {note}.)"
+
+
+def outcome(metrics: Metrics, findings: Findings, time: Timeline) -> Iterator[Claim]:
+    said = list(_ends(metrics))
+    if findings.loss and (lowest := findings.loss.lowest):
+        at = f"{time.unit} {time.when(lowest.step)}"
+        said.append(f"The loss was lowest, at {number(lowest.value)}, at {at}.")
+    if (floor := metrics.get(roles.LOSS_FLOOR)) and np.isfinite(floor.values[-1]):
+        said.append(f"A perfect model's loss is {number(floor.values[-1])}.")
+    if said:
+        yield Claim(" ".join(said), [Link("figure", roles.LOSS)])
+    yield from map(Claim, _stages(findings.stages, time))
 
 
 def _stages(stages: dict[str, int | None], time: Timeline) -> Iterator[str]:
@@ -69,16 +103,8 @@ def _effects(
         )
 
 
-def _windows(plasticity: Plasticity, time: Timeline) -> Iterator[str]:
-    for stage in plasticity.worth_showing:
-        effects = [found for found in plasticity.effects if found.stage == stage]
-        yield from _effects(stage, effects, plasticity.tolerance, time)
-
-
-def sentences(findings: Findings, time: Timeline) -> list[str]:
-    return [
-        *([_course(findings.loss, time)] if findings.loss else ()),
-        *_stages(findings.stages, time),
-        *landmark_prose.sentences(findings.transitions, time),
-        *(_windows(findings.plasticity, time) if findings.plasticity else ()),
-    ]
+def effects_on(stage: str, study: Plasticity, time: Timeline) -> Iterator[Claim]:
+    effects = [found for found in study.effects if found.stage == stage]
+    texts = _effects(stage, effects, study.tolerance, time) if stage in study.worth_showing else ()
+    for index, text in enumerate(texts):
+        yield Claim(text, [Link("figure", to=WINDOWS)], _WHAT_FORKS_ARE * (index == 0))

@@ -1,18 +1,21 @@
 """The report of one run: what was found, the figures, then the settings."""
 
-import functools
 import itertools
 from pathlib import Path
 
 import numpy as np
 
+from trace_analysis.findings.about import about
 from trace_analysis.findings.records import Crossing, Findings
-from trace_analysis.findings.shown import plots_of
+from trace_analysis.findings.shown import plots_of, undrawn_metrics
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import landmark_prose, mechanisms, overview, page, prose, style
+from trace_analysis.report import landmark_prose, mechanisms, overview, prose
+from trace_analysis.report.charts import Chart, Timeline
 from trace_analysis.report.document import Document
 from trace_analysis.report.plots import add_plot, lacks_metrics
+from trace_analysis.report.story import add_story
 from trace_analysis.report.windows import add_windows
+from trace_analysis.report.writing import write
 from trace_analysis.store.export import write_csv
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.labelled import array_names
@@ -28,7 +31,7 @@ _TIMELINE_CAPTION = (
 _MAX_LABELLED_STRIPS = 12
 
 
-def _crossing_caption(crossing: Crossing, time: style.Timeline) -> str:
+def _crossing_caption(crossing: Crossing, time: Timeline) -> str:
     falling, rising = crossing.falling.noun, crossing.rising.noun
     verdict = f"there is no lasting fall of {falling} below {rising}"
     if crossing.step is not None:
@@ -40,42 +43,40 @@ def _crossing_caption(crossing: Crossing, time: style.Timeline) -> str:
     )
 
 
-def _landmarks(
-    document: Document, run: StoredRun, findings: Findings, time: style.Timeline
-) -> None:
-    labelled = [series for series in findings.transitions if series.key.label]
-    plain = [series for series in findings.transitions if not series.key.label]
-    marked = [series for series in labelled if series.landmarks or not plain][:_MAX_LABELLED_STRIPS]
+def _landmarks(document: Document, run: StoredRun, findings: Findings) -> None:
+    """The timeline has every landmark that no signal's figure has, so each has a link."""
+    time, watched = document.time, findings.transitions
+    drawn = {
+        (signal, metric)
+        for signal, plot in plots_of(run)
+        if plot.kind != "table"
+        for metric in plot.metrics
+    }
+    labelled = [series for series in watched if series.key.label]
+    plain = [series for series in watched if not series.key.label]
+    marked = [series for series in labelled if series.landmarks or not plain]
+    marked = [
+        s
+        for i, s in enumerate(marked)
+        if i < _MAX_LABELLED_STRIPS or (s.landmarks and s.key[:2] not in drawn)
+    ]
     if strips := [*plain, *marked]:
         left_out = f" Of {len(labelled)} series by label, {len(marked)} are drawn." * bool(labelled)
-        draw = functools.partial(overview.timeline, run.metrics, strips, time)
-        document.figure("Which signal turned when", draw, _TIMELINE_CAPTION + left_out, "timeline")
-    header, rows = landmark_prose.table(findings.transitions, time)
+        chart = overview.timeline(run.metrics, strips, time)
+        with document.fold("Every watched series on one time axis"):
+            document.figure(
+                "Which signal turned when", chart, _TIMELINE_CAPTION + left_out, "timeline"
+            )
+    header, rows = landmark_prose.table(watched, time)
     if rows:
         document.table("Landmarks", header, rows, folded=True)
-
-
-def _findings(document: Document, run: StoredRun, findings: Findings, time: style.Timeline) -> None:
-    document.section("Findings")
-    for caution in findings.cautions:
-        document.paragraph(caution, "warning")
-    if not run.metrics:
-        document.bullets(
-            ["No series has been measured yet. Run `trace-jax replay` on this folder."]
-        )
-        return
-    if inside := mechanisms.sentences(findings, time):
-        document.bullets(inside)
-    document.bullets(prose.sentences(findings, time))
-    _landmarks(document, run, findings, time)
     if crossing := findings.crossing:
-        draw = functools.partial(overview.crossings, [overview.Panel(crossing, run.metrics, time)])
-        document.figure(crossing.title, draw, _crossing_caption(crossing, time))
-    if findings.plasticity:
-        add_windows(document, {"": findings.plasticity}, time)
+        chart = Chart([overview.crossing_panel(crossing, run.metrics, time)], "crossing")
+        with document.fold("The crossing that TRACE looks for"):
+            document.figure(crossing.title, chart, _crossing_caption(crossing, time))
 
 
-def _signals(document: Document, run: StoredRun, time: style.Timeline) -> None:
+def _signals(document: Document, run: StoredRun, time: Timeline) -> None:
     for signal, plots in itertools.groupby(plots_of(run), key=lambda item: item[0]):
         document.section(signal.replace("_", " ").capitalize())
         for _, plot in plots:
@@ -88,15 +89,24 @@ def _signals(document: Document, run: StoredRun, time: style.Timeline) -> None:
                     f"be drawn are {known}. Mend the Plot and replay.",
                     "warning",
                 )
+        if undrawn := undrawn_metrics(run, signal):
+            document.paragraph(
+                f"Not drawn, but in metrics.csv: {', '.join(undrawn)}. Give the signal `plots` to "
+                "choose its figures.",
+                "aside",
+            )
+
+
+def _arrays(document: Document, run: StoredRun) -> None:
     if arrays := array_names(run):
-        document.section("Arrays")
         rows = [
             [k.signal, k.metric, k.split, k.layer, ", ".join(dims)] for k, dims in arrays.items()
         ]
         document.table(
-            "Not drawn: read each with trace_analysis.open_run(folder).array(signal, metric)",
+            "Arrays: read each with trace_analysis.open_run(folder).array(signal, metric)",
             ["signal", "metric", "split", "layer", "dimensions"],
             rows,
+            folded=True,
             save=False,
         )
 
@@ -106,11 +116,11 @@ def _settings(document: Document, run: StoredRun) -> None:
     document.section("Data and settings")
     document.bullets(
         [
-            *manifest.notes,
             *(f"Skipped {name}: {why}." for name, why in run.index.skipped.items()),
             "Every setting is listed, also those that do not apply to this data or model.",
         ]
     )
+    _arrays(document, run)
     signals = {
         f"{name}.{setting}": value
         for name, declared in run.index.signals.items()
@@ -127,13 +137,14 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     steps = np.unique(
         np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
     )
-    time = style.Timeline(run.unit, run.steps_per_unit, steps, findings.stages, gaps)
-    facts = run.manifest.name, f"{run.manifest.parameters:,} parameters"
-    document = Document(
-        run.folder.path.name, " · ".join([*facts, f"{len(steps):,} points in time"])
-    )
-    _findings(document, run, findings, time)
-    mechanisms.add_mechanisms(document, findings, time)
+    time = Timeline(run.unit, run.steps_per_unit, steps, findings.stages, gaps)
+    document = Document(run.folder.path.name, time)
+    add_story(document, run, findings, about(run))
+    _landmarks(document, run, findings)
+    if findings.plasticity:
+        document.section("Freezing")
+        add_windows(document, {"": findings.plasticity}, time, prose.WINDOWS)
+    mechanisms.add_mechanisms(document, run, findings)
     _signals(document, run, time)
     _settings(document, run)
     return document
@@ -146,4 +157,4 @@ def write_report(folder: RunFolder) -> Path:
         findings = summarise(run)
         write_csv(run)
         outputs.findings(findings.as_json())
-        return page.write(document_of(run, findings), outputs)
+        return write(document_of(run, findings), outputs)

@@ -10,6 +10,7 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Array, Key, Measured, Metrics, collect
 from trace_analysis.store.results import Record
+from trace_data import Task
 
 
 class StoredRun:
@@ -30,6 +31,10 @@ class StoredRun:
     @property
     def steps_per_unit(self) -> int:
         return self.manifest.epoch_steps or 1
+
+    @functools.cached_property
+    def task(self) -> Task | None:
+        return self.folder.task() if self.folder.has_task else None
 
     def records(self, signal: str, key: str | None = None) -> list[Record]:
         """By step, those of the folder's training; by default under the signal's current key."""

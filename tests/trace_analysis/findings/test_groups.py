@@ -26,7 +26,7 @@ def runs(tmp_path_factory):
         "setting": {"seed": 4, "settings": {"performance.examples": 9}},
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trace_analysis.report.page._picture", lambda *_: "")
+        patch.setattr("trace_analysis.report.paper.save", lambda *_: "")
         for name, changes in variants.items():
             how = {
                 "optimiser": optax.sgd(0.2),

@@ -22,6 +22,11 @@ _FEEDS, _MOST_FEEDERS = 0.1, 4  # the share of a score that ablating a feeder ta
 Span = tuple[int, int]
 
 
+def key_of(part: str, metric: str) -> Key:
+    """The induction score is measured on repeats of random tokens, and so on no split."""
+    return Key(HEADS, metric, "val" * (metric != "induction"), label=part)
+
+
 def _at(run: StoredRun, key: Key, span: Span) -> np.ndarray:
     series = run.metrics[key]
     return series.values[np.searchsorted(series.steps, span)]

@@ -13,19 +13,19 @@ from trace_analysis.findings.records import ForkTest
 from trace_analysis.store.stored_run import StoredRun
 
 
-def _is_measured(run: StoredRun, signal: str) -> bool:
+def is_measured(run: StoredRun, signal: str) -> bool:
     """A released program may have a signal of its own by this name."""
     return bool(run.records(signal)) and run.index.signals[signal].built_in
 
 
 def token_losses(run: StoredRun) -> TokenLosses | None:
-    return TokenLosses(run) if _is_measured(run, TOKENS) else None
+    return TokenLosses(run) if is_measured(run, TOKENS) else None
 
 
 def explanations(
     run: StoredRun, moments: Sequence[Moment], tokens: TokenLosses | None
 ) -> tuple[Explanation, ...]:
-    steps = np.array([record.step for record in run.records(HEADS)] * _is_measured(run, HEADS))
+    steps = np.array([record.step for record in run.records(HEADS)] * is_measured(run, HEADS))
     found = []
     for moment in moments:
         span, of_tokens = around(steps, moment), tokens and around(tokens.steps, moment)

@@ -68,6 +68,21 @@ class Example:
 
 
 @dataclasses.dataclass(frozen=True)
+class Token:
+    text: str
+    losses: tuple[float, float] | None  # at the two ends of a span, if it is scored
+
+
+@dataclasses.dataclass(frozen=True)
+class Passage:
+    """A stretch of a validation example."""
+
+    example: int
+    gained_most: bool  # it was chosen for that, and not at random
+    tokens: tuple[Token, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class LabelShare:
     annotation: str
     label: str

@@ -11,13 +11,15 @@ from trace_analysis.findings.mechanisms.records import (
     Example,
     Gain,
     LabelShare,
+    Passage,
+    Token,
     TokenGroup,
     TokenGroups,
 )
 from trace_analysis.signals.signal import evenly_spread
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
-from trace_data.targets import in_context, target_labels
+from trace_data.targets import in_context, passage, target_labels
 
 TOKENS = "tokens"
 _MOST_STEPS = 128
@@ -40,9 +42,9 @@ class TokenLosses:
         assert found is not None
         return found.value[self._places].astype(float)
 
-    @functools.cached_property
+    @property
     def _task(self) -> Task | None:
-        return self._run.folder.task() if self._run.folder.has_task else None
+        return self._run.task
 
     @functools.cached_property
     def _labels(self) -> dict[str, tuple[np.ndarray, Sequence[str]]]:
@@ -72,20 +74,47 @@ class TokenLosses:
             ]
         return tuple(found)
 
+    def _one_an_example(self, order: np.ndarray) -> np.ndarray:
+        """Of each example, its first token in `order`."""
+        return order[np.sort(np.unique(self._places[0][order], return_index=True)[1])]
+
+    def _place(self, token: int) -> tuple[int, int]:
+        """Its row and column in the validation split."""
+        return int(self._rows[self._places[0][token]]), int(self._columns[self._places[1][token]])
+
     def _examples(
         self, order: np.ndarray, start: np.ndarray, end: np.ndarray
     ) -> tuple[Example, ...]:
         """The first tokens of `order` that are in different examples."""
         if self._task is None:
             return ()
-        firsts = np.sort(np.unique(self._places[0][order], return_index=True)[1])
         found = []
-        for token in order[firsts[:_EXAMPLES]]:
-            row = int(self._rows[self._places[0][token]])
-            column = int(self._columns[self._places[1][token]])
+        for token in self._one_an_example(order)[:_EXAMPLES]:
+            row, column = self._place(token)
             text = in_context(self._task, self._task.splits["val"], row, column)
             found.append(Example(*text, float(start[token]), float(end[token]), row, column))
         return tuple(found)
+
+    def passages(self, before: int, after: int) -> list[Passage]:
+        """The examples with the tokens that gained most, and as many drawn at random."""
+        if self._task is None:
+            return []
+        start, end = self.at(before), self.at(after)
+        gains, rows = np.nan_to_num(start - end), self._places[0]
+        best = self._one_an_example(np.argsort(-gains)[: np.count_nonzero(gains > 0)])[:_EXAMPLES]
+        drawn = np.random.default_rng(0).permutation(np.unique(rows, return_index=True)[1])
+        drawn = drawn[~np.isin(rows[drawn], rows[best])][:_EXAMPLES]
+        found = []
+        for token in (*best, *drawn):
+            row, column = self._place(token)
+            losses: dict[int | None, tuple[float, float]] = {
+                self._place(int(other))[1]: (float(start[other]), float(end[other]))
+                for other in np.flatnonzero(rows == rows[token])
+            }
+            words = passage(self._task, self._task.splits["val"], row, column)
+            tokens = tuple(Token(word.text, losses.get(word.column)) for word in words)
+            found.append(Passage(row, bool(token in best), tokens))
+        return found
 
     def gain(self, before: int, after: int) -> Gain | None:
         """Shares are of the net fall in the weighted loss. None unless that is clear."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trace_analysis.signals.built_in._excerpt import Excerpt, excerpt_of
 from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Split, Task
@@ -35,6 +36,7 @@ class Scene(NamedTuple):
     links: dict[str, Link]
     outputs: np.ndarray  # [examples, K], as from `Sample.outputs_by_example`
     examples: int
+    excerpt: Excerpt
 
 
 def _grid_of(site: Site) -> tuple[int, ...] | None:
@@ -95,7 +97,7 @@ def checked_sites(study: Study, sample: Sample) -> list[Site]:
 
 
 def scene_of(
-    sample: Sample, sites: Sequence[Site], links: Mapping[str, Any], previous: bool
+    study: Study, sample: Sample, sites: Sequence[Site], links: Mapping[str, Any], previous: bool
 ) -> Scene:
     rows, cells = _rows_of(sample, sites), sample.plan.cells
     placed = {
@@ -107,7 +109,9 @@ def scene_of(
         positions = sample.layout.table.positions[cells] if sample.layout.per_position else counted
         placed[PREVIOUS] = Link(positions - 1, positions[..., None])
     outputs, _ = sample.outputs_by_example()
-    return Scene(sample.batches, rows, placed, outputs, int(rows.examples.max()) + 1)
+    heads = max(1, len(head_names(sites, "attention")))
+    excerpt = excerpt_of(sample, rows, heads, study.task.token_names, placed.get(INDUCTION))
+    return Scene(sample.batches, rows, placed, outputs, int(rows.examples.max()) + 1, excerpt)
 
 
 def _repeating_split(task: Task, count: int, any_token: bool, trimmed: bool) -> Split | None:
@@ -158,4 +162,4 @@ def repeats_of(study: Study, sites: Sequence[Site], count: int, any_token: bool)
     if not is_packed(study.model) and lengths != {split.weights.shape[1]}:
         return None  # it adds positions of its own, such as a class token
     repeating = dataclasses.replace(study, task=Task({"train": split, "val": split}))
-    return scene_of(sample_of(repeating, "val", count), sites, split.links, previous=False)
+    return scene_of(study, sample_of(repeating, "val", count), sites, split.links, previous=False)

@@ -17,6 +17,7 @@ from trace_analysis.signals.built_in._attending import (
     repeats_of,
     scene_of,
 )
+from trace_analysis.signals.built_in._excerpt import cropped
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study, sample_of
@@ -53,6 +54,7 @@ class _Pass(NamedTuple):
 
     tallies: dict[str, Tally]
     odd: Any  # [H], whether the weights are not shares
+    shares: Any  # [H, P, P], on the scene's excerpt
     means: list[Any]  # for each site
     losses: Any  # [examples], each one's weighted sum
 
@@ -68,7 +70,7 @@ def _prepare(study: Study, settings: HeadSettings) -> tuple[Any, _Context]:
             )
     links = {f"attention_to/{name}": link for name, link in sample.split.links.items()}
     scenes = (
-        scene_of(sample, sites, links, True),
+        scene_of(study, sample, sites, links, True),
         repeats_of(study, sites, settings.repeats, settings.any_token),
     )
     ablations = ablation.ablations_of(sites)
@@ -93,7 +95,7 @@ def _run(model: Model, variables: Variables, scene: Scene, scored: bool, given: 
     """`given` has each site's mask and mean, or None. What the caller does not use is not run."""
 
     def of_chunk(chunk: Any) -> Any:
-        batch, rows, links = chunk
+        batch, rows, links, shown = chunk
 
         def visit(kind: str, value: jax.Array, replacement: Any) -> tuple[jax.Array, Any]:
             if kind != "attention":
@@ -102,19 +104,22 @@ def _run(model: Model, variables: Variables, scene: Scene, scored: bool, given: 
             seen = value, attention.visible(value, rows), rows, scene.examples
             tallies = {name: attention.along(link, *seen) for name, link in links.items()}
             odd = attention.are_not_shares(value, rows)
-            return value, (tallies | {"entropy": attention.entropy(*seen)}, odd)
+            shares = cropped(value, shown, scene.excerpt.positions)
+            return value, (tallies | {"entropy": attention.entropy(*seen)}, odd, shares)
 
         forward = functools.partial(model.apply, variables, batch.inputs, None)
         (outputs, _), readings = visiting(forward, visit, given)
         return readings, model.criterion(outputs, batch.targets) * batch.weights if scored else None
 
-    readings, losses = jax.lax.map(of_chunk, (scene.batches, scene.rows, scene.links))
+    chunks = scene.batches, scene.rows, scene.links, scene.excerpt.row
+    readings, losses = jax.lax.map(of_chunk, chunks)
     readings = jax.tree.map(lambda x: x.sum(0), readings)
     layers = [found for found in readings if isinstance(found, tuple)]
     tokens = jnp.sum(scene.rows.examples >= 0)
     return _Pass(
-        _joined([tallies for tallies, _ in layers]),
-        jnp.concatenate([odd for _, odd in layers]) > 0 if layers else None,
+        _joined([tallies for tallies, _, _ in layers]),
+        jnp.concatenate([odd for _, odd, _ in layers]) > 0 if layers else None,
+        jnp.concatenate([shares for _, _, shares in layers]) if layers else None,
         [None if isinstance(found, tuple) else found / tokens for found in readings],
         _by_example(losses, scene) if scored else None,
     )
@@ -156,12 +161,20 @@ def _reliance(name: str, tally: Tally, heads: Sequence[str]) -> Reading:
     )
 
 
+def _on_excerpt(metric: str, found: _Pass, scene: Scene, heads: Sequence[str]) -> Reading:
+    coords = {"head": tuple(heads), "query": scene.excerpt.names, "key": scene.excerpt.names}
+    return Reading(metric, found.shares.astype(jnp.float16), dims=tuple(coords), coords=coords)
+
+
 def _of_scene(
     model: Model, variables: Variables, scene: Scene, context: _Context, scored: bool
 ) -> Iterator[Reading]:
     run = functools.partial(_run, model, variables, scene)
     intact = run(False, [None] * context.sites)
     yield from _scores(intact, [*scene.links, *["entropy"] * scored], context.heads)
+    if context.heads:
+        metric = "attention" if scored else "attention_on_repeats"
+        yield _on_excerpt(metric, intact, scene, context.heads)
     ablations = context.ablations
     if ablations is None or not (scored or ablations.heads):
         return
@@ -223,5 +236,5 @@ def heads(task: Task) -> Signal:
         vectorise=False,
         plots=plots,
         watch=[Watch(title, name, "val" * (name != INDUCTION)) for name, title in titles.items()],
-        version=f"1 {links_digest(val)}",
+        version=f"2 {links_digest(val)}",
     )

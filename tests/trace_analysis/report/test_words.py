@@ -1,4 +1,4 @@
-from trace_analysis.report.style import numbers
+from trace_analysis.report.words import numbers
 
 
 def test_close_values_get_the_digits_that_tell_them_apart():

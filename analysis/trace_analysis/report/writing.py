@@ -1,0 +1,17 @@
+"""A document's files: the page, each figure as PNG and PDF, and each table as CSV."""
+
+from pathlib import Path
+
+from trace_analysis.report import page, paper
+from trace_analysis.report.document import Cell, Document, Picture, Table
+from trace_analysis.store.outputs import Outputs
+
+
+def write(document: Document, outputs: Outputs) -> Path:
+    for block in document.walk():
+        if isinstance(block, Picture):
+            paper.save(block, outputs)
+        elif isinstance(block, Table) and block.name:
+            values = ([c.value if isinstance(c, Cell) else c for c in row] for row in block.rows)
+            outputs.table(block.name, block.header, values)
+    return outputs.page(page.rendered(document))
