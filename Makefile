@@ -3,7 +3,7 @@ VENV ?= .venv
 TESTS ?= not slow
 BIN := $(VENV)/bin
 
-.PHONY: install run test bench
+.PHONY: install run browser test bench
 
 install: $(VENV)/installed
 
@@ -22,7 +22,13 @@ $(VENV)/runnable: pyproject.toml | $(BIN)/pip
 run: $(VENV)/runnable
 	$(BIN)/trace-jax run --preset=quick --out=runs/quick
 
-test: install
+# The tests of the page need a Chromium. Without one they are skipped, and pytest says so.
+browser: install
+	@command -v chromium || command -v chromium-browser || command -v google-chrome \
+		|| $(BIN)/playwright install chromium \
+		|| echo "No Chromium could be found or installed, so the report's page will not be tested."
+
+test: browser
 	$(BIN)/ruff check --quiet .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy --no-error-summary

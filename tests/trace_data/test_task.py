@@ -5,6 +5,7 @@ import pytest
 
 from trace_data import DataError, Split, Task
 from trace_data.storage import load_task, save_task, task_digest
+from trace_data.targets import passage
 from trace_data.task import at_last_position
 
 IDS = np.array([[0, 5, 6], [7, 8, 9], [0, 0, 4]])
@@ -64,3 +65,19 @@ def test_refusals(make, message):
 
 def test_branches_take_the_place_of_lengths_as_they_did_when_released():
     assert Split(IDS, IDS, lengths=[1, 1, 1], branches=0 * IDS).weights.all()
+
+
+def test_a_passage_puts_each_target_where_it_is_predicted():
+    def quoted(split, row=0, column=0):
+        task = Task({"train": split, "val": split}, token_names=list("abcdef"))
+        return [tuple(word) for word in passage(task, split, row, column)]
+
+    ids = np.array([[0, 1, 2, 3, 4]])
+    prompted = Split(ids[:, :-1], ids[:, 1:], np.array([[0, 0, 1, 1]]))
+    assert quoted(prompted, column=2) == [("a", None), ("b", None), ("c", None), ("d", 2), ("e", 3)]
+    tagged = Split(ids[:, :2], np.array([[7, 9]]))
+    assert quoted(tagged) == [("a", None), ("→ 7", 0), ("b", None), ("→ 9", 1)]
+    assert quoted(Split(ids[:, :2], np.array([3]))) == [("a", None), ("b", None), ("→ 3", 0)]
+    long = np.arange(301)[None] % 6
+    words = quoted(Split(long[:, :-1], long[:, 1:]), column=200)
+    assert (words[0], words[-1], ("d", 200) in words) == (("…", None), ("…", None), True)

@@ -38,12 +38,8 @@ def test_a_run_has_its_documented_files_and_learns(original):
     assert len(losses) == 7
     assert losses[-1] < losses[0] / 1.5
     page = (original / "report.html").read_text()
-    assert (
-        len(re.findall('src="data:image/png', page))
-        == len(re.findall("src=", page))
-        == len(list(original.glob("figures/*.pdf")))
-        > 3
-    )
+    drawn = {path.stem for path in original.glob("figures/*.pdf")}
+    assert set(re.findall('<figure id="figure-([^"]*)"', page)) == drawn > {"phases", "timeline"}
 
 
 def test_a_repeated_run_computes_nothing_and_an_extended_one_equals_a_longer_one(

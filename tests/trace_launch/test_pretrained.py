@@ -116,6 +116,8 @@ def hub(trained, tmp_path, monkeypatch):
             revision = revision.lstrip("0") if len(revision) == 40 else revision[4:]
             file = trained[0] / f"checkpoint-{revision}" / name
             content = file.read_bytes() if file.is_file() else b""
+            if name == "special_tokens_map.json" and not content:  # as a mirror answers
+                return self.send_error(404)
             self.send_response(403 if revision in refused else 200 if content else 404)
             for header, value in {
                 "X-Repo-Commit": revision.zfill(40),

@@ -32,7 +32,7 @@ def _point(series: Series, step: int) -> Point | None:
 def subject_of(run: StoredRun, key: Key) -> Subject:
     if not run.index.signals[key.signal].built_in:
         return "own"
-    return "performance" if key.signal in roles.PERFORMANCE else "inside"
+    return "outputs" if key.signal in roles.PERFORMANCE else "inside"
 
 
 def _baselines(run: StoredRun, key: Key, step: int) -> Iterator[Baseline]:

@@ -107,7 +107,7 @@ class Baseline:
     value: float
 
 
-Subject = Literal["performance", "inside", "own"]  # "own" is of a user's signal
+Subject = Literal["outputs", "inside", "own"]  # of the model; "own" is a user's signal
 
 
 @dataclasses.dataclass(frozen=True)

@@ -108,7 +108,7 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
 def _card(number: int, turns: Sequence[_Turn], entry: Entry) -> Card:
     lead, *others = turns
     news = [lead, *(turn for turn in others if not turn.restates_loss)]
-    headings = {"performance": "Performance", "inside": "Changed inside", "own": "Your signals"}
+    headings = {"outputs": "Performance", "inside": "Changed inside", "own": "Your signals"}
     parts, rest = {}, list[Claim]()
     for subject, heading in headings.items():
         if own := [_claim(turn, entry) for turn in news if turn.seeds[0].subject == subject]:

@@ -158,7 +158,7 @@ def _gain(gain: Gain) -> str:
 def gain(found: Explanation, time: Timeline) -> Iterator[Claim]:
     if found.gain and (text := _gain(found.gain)):
         yield Claim(
-            text, [Link("tokens", to=tokens_title(found.gain.before, found.gain.after, time))]
+            text, [Link("in context", to=tokens_title(found.gain.before, found.gain.after, time))]
         )
 
 

@@ -76,7 +76,7 @@ def _references(
     users: dict[tuple[str, bytes], list[tuple[Key, Line, bool]]] = {}
     for line in lines:
         for key, is_own in references[line.key].items() if line.key else ():
-            name = spelled(key.metric).partition("(")[0]
+            name = spelled(key.metric.partition("(")[0])
             users.setdefault((name, metrics[key].values.tobytes()), []).append((key, line, is_own))
     for (name, _), ((key, line, is_own), *others) in users.items():
         look = line.look if is_own and not others else Look()

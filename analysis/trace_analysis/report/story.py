@@ -25,7 +25,7 @@ _WHAT_PHASES_ARE = (
 
 
 def _is_gain(found: Evidence) -> bool:
-    is_lasting = found.subject == "performance" and found.kind in ("transition", "onset")
+    is_lasting = found.subject == "outputs" and found.kind in ("transition", "onset")
     return found.kind == "stage" or (is_lasting and meanings.is_gain(found.key, found.move))
 
 
@@ -84,16 +84,16 @@ def _card(
     news = [lead, *(found for found in others if not found.restates_loss)]
     by_subject = {
         subject: _in_turn([found for found in news if found.subject == subject])
-        for subject in ("performance", "inside", "own")
+        for subject in ("outputs", "inside", "own")
     }
     parts = [c for one in explained for c in mechanism_prose.parts(one, time, teller.definition)]
     gains = [claim for one in explained for claim in mechanism_prose.gain(one, time)]
     room = dict.fromkeys(by_subject, _MOST_SHOWN) | {"inside": max(1, _MOST_SHOWN - len(parts))}
     shown = {name: list(map(teller.claim, own[: room[name]])) for name, own in by_subject.items()}
-    is_learning = lead.subject == "performance" and _is_gain(lead)
+    is_learning = lead.subject == "outputs" and _is_gain(lead)
     headings = {
         "Learned" if is_learning else "Performance": [
-            *shown["performance"],
+            *shown["outputs"],
             *gains,
             *prose.scores(phase.scores, time, unless=[found.title for found in news]),
         ],
@@ -123,7 +123,7 @@ def _outcome(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Cla
     yield from prose.outcome(run.metrics, findings, time)
     if tops := list(highest_scores(run)):
         scores = [f"{roles.spelled(k.metric)}, {k.label} with {cell(run.metrics, k)}" for k in tops]
-        links = [Link(key.label, key) for key in tops]
+        links = list({key.label: Link(key.label, key) for key in tops}.values())
         text = f"The heads that score highest at the end: {'; '.join(scores)}."
         yield Claim(text, links, mechanism_prose.HEAD_NAMES)
     if findings.token_groups:

@@ -10,6 +10,9 @@ import trace_jax
 from helpers import measured, small_model, task_of
 from torch_models import IDS, tiny
 from trace_analysis import Unavailable
+from trace_analysis.replay.meter import Meter
+from trace_analysis.selection import select
+from trace_analysis.signals.checking import checked_study
 from trace_data import Task, alchemy_task, generate_episodes
 from trace_data.token_ids import next_token_split
 from trace_jax.tracing.sites import visiting
@@ -152,3 +155,19 @@ def test_weights_that_are_not_shares_are_flagged():
     model = circuits.model(mark=lambda x, kind: trace_jax.site(2 * x, kind) / 2)
     rows, _ = measured(model, circuits.task(), circuits.weights(), "heads", heads__ablate=False)
     assert all("sum to 1" in note for note in by_head(rows, "induction", "note").values())
+
+
+def test_the_attention_that_is_kept_is_that_of_transformers_on_the_named_tokens(tmp_path):
+    network = tiny("gpt_neox")
+    network.save_pretrained(tmp_path)
+    model, ids = trace_jax.from_pretrained(tmp_path), np.where(np.tri(3, 12, 7), IDS, -1)
+    task = Task(dict.fromkeys(("train", "val"), next_token_split(ids)))
+    (signal,) = select(task, ["heads"], {"heads.ablate": False, "heads.repeats": 2}).signals
+    variables = model.init(None)
+    meter = Meter(signal, checked_study(model, task, variables, [signal])[0], variables, chunk=1)
+    (result,) = meter.results([variables])
+    assert {array.metric for array in result.arrays} == {"attention", "attention_on_repeats"}
+    for array in result.arrays:
+        tokens = [int(name.partition(": ")[2]) for name in array.coords["query"]]
+        layers = network(torch.tensor([tokens]), output_attentions=True).attentions
+        np.testing.assert_allclose(array.value, torch.cat(layers, 1)[0].detach(), atol=1e-3)

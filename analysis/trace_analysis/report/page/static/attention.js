@@ -31,7 +31,7 @@ function attentionKind(head, choice, side) {
     return { rows: [`from ${tokens[query]}`, `to ${tokens[key]}`, `share ${written(shareAt(query, key))}`] };
   }
 
-  return { height: 400, margin: { l: 84, r: 44, t: 4, b: 84 }, plot, describe };
+  return { height: Math.min(510, innerWidth + 30), margin: { l: 84, r: 44, t: 4, b: 84 }, plot, describe };
 }
 
 function chooser(label, options, chosen, choose) {

@@ -66,7 +66,7 @@ class Figure {
     return panels.map((panel) => {
       const rows = valuesOf(panel);
       const title = [titleOf(panel), valueLabel && `colour: ${valueLabel}`].filter(Boolean).join(" · ");
-      const isLayout = panel.columns.length === 1 && rows.every((line) => line.isHead) && rows.every((line) => /^L\d+H\d+$/.test(line.name));
+      const isLayout = panel.columns.length === 1 && rows.every((line) => /^L\d+H\d+$/.test(line.name));
       return new View(title, isLayout ? headsKind(rows, this.state, pick) : gridKind(panel, rows, this.state, pick, { upward: kind === "heatmap" }));
     });
   }

@@ -100,7 +100,7 @@ function shadingLayout(panel, isFirst) {
  * `state` is the figure's: the names that are `hidden`, and the line that a finding has `focused`.
  * A strip is low, and only the last has the time axis. In a crossing each line fills its own axis.
  */
-function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = true, isCrossing = false, height = 220 } = {}) {
+function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = true, isCrossing = false, height = hasOneTime() ? 120 : 220 } = {}) {
   let scale = LINEAR;
   const shownLines = () => panel.lines.filter((line) => !state.hidden.has(line.name) && !state.hidden.has(line.of));
   const foot = isLast ? 38 : 4;

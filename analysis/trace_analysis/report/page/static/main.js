@@ -26,6 +26,7 @@ function showAxis() {
   byId("linear").ariaPressed = String(!axis.log);
   [byId("from").value, byId("to").value] = axis.shown.map((end) => (Number.isInteger(end) ? end : Number(end.toFixed(1))));
   byId("whole").hidden = isWhole;
+  for (const control of document.querySelectorAll("nav > .switch, nav > .range, nav > .hint")) control.hidden = hasOneTime();
   byId("marked").hidden = !axis.marked;
   const ends = [...new Set(axis.marked ?? [])].map(timeText);
   byId("marked").firstChild.textContent = `Marked: ${ends.join(" to ")}`;

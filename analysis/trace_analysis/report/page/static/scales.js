@@ -128,3 +128,5 @@ const axis = {
   get scale() { return this.log ? logarithmic(report.axis.knee) : LINEAR; },
   get range() { return padded(this.shown.map(this.scale.to), 0.015); },
 };
+
+const hasOneTime = () => axis.whole[0] === axis.whole[1];

@@ -199,7 +199,7 @@ function timeLayout(panel, view, { labelled = true, namesStages = true } = {}) {
   const xaxis = plotlyAxis(axis.scale, axis.range, Math.max(2, view.inner.width / 70), {
     showticklabels: labelled, tickangle: 0, ...(labelled && { title }),
   });
-  if (axis.whole[0] === axis.whole[1]) {
+  if (hasOneTime()) {
     Object.assign(xaxis, { tickvals: [axis.scale.to(axis.whole[0])], ticktext: [timeText(axis.whole[0])] });
   }
   return { xaxis, shapes, annotations: namesStages ? annotations : [] };
