@@ -159,7 +159,7 @@ def freeze(
         max_delay: give a fork up this long after its twin's last stage. 0 is the run's length.
         signals: those of your own that the stages name.
         settings: of the stages' signals. By default the run's.
-        together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
+        together: forks to train side by side. By default 1 on a CPU, and 64 elsewhere.
         shard: `(i, n)` trains the i-th of n shares of the forks, for n processes on one folder.
             The last to finish writes the report.
 
@@ -228,7 +228,7 @@ def explain(
         replicates: forks of each head, on new orders of batches.
         max_delay: give a fork up this long after its twin's transition. 0 is the run's length.
         settings: of the signals. By default the run's.
-        together: forks to train side by side. By default 1 on a CPU, and all elsewhere.
+        together: forks to train side by side. By default 1 on a CPU, and 64 elsewhere.
         shard: `(i, n)` trains the i-th of n shares of the forks, for n processes on one folder.
             The last to finish writes the report.
 
@@ -296,7 +296,7 @@ def sweep(
         grid: for `model`, `task` or any argument of `train`, the values to try: a list of whole
             numbers, or a dict from a name to each value.
         shard: `(i, n)` does the i-th of n shares, for n processes on one folder.
-        together: seeds to train side by side. By default 1 on a CPU, and all elsewhere.
+        together: seeds to train side by side. By default 1 on a CPU, and 64 elsewhere.
         **options: the other arguments of `train`, such as `steps`.
 
     Returns:

@@ -51,7 +51,7 @@ _SIGNALS = [
     _SET,
 ]
 _TOGETHER = Flag(
-    "together", 0, "Runs to train side by side in one program. Default: 1 on a CPU, else all."
+    "together", 0, "Runs to train side by side in one program. Default: 1 on a CPU, else 64."
 )
 _SHARD = Flag(
     "shard", "", "I/N: do share I, from 0, of the N that workers on one folder do between them."

@@ -65,6 +65,11 @@ def definition(key: Key, events: Mapping[str, str]) -> str:
     return f"{text}; “head” is the output layer" if is_output else text
 
 
+def annotation(key: Key) -> str:
+    """Of a series of performance by label, what its labels are of."""
+    return key.metric.removeprefix("loss_by/").removesuffix("/token_accuracy")
+
+
 def baseline_name(metric: str) -> str:
     name = metric.partition("(")[0].rpartition("/")[2]
     return _BASELINES.get(name, name.replace("_", " "))

@@ -39,7 +39,9 @@ def _what_happened(phase: Phase, about: About) -> str:
     labels = [e.key.label for e in kin if e.key.label and (e.move > 0) == (lead.move > 0)]
     named = some_of(list(dict.fromkeys(labels)), 3) if labels else ""
     if _is_gain(lead) and named:
-        return f"The model gets better at targets labelled {named}"
+        return (
+            f"The model gets better at targets labelled {named} ({meanings.annotation(lead.key)})"
+        )
     if _is_gain(lead) and (words := meanings.gain_in_words(lead.key)):
         return words
     return turn_name(family(lead), lead.kind, lead.move > 0) + f" for {named}" * bool(named)

@@ -31,7 +31,7 @@ def own(model, variables, batch, context, key):
     size = variables["params"]["query"][1, 2].max()
     flags = {HOSTILE: size > 8}
     return [
-        Reading("odd", np.array([size, 1]), labels=(HOSTILE, "plain"), flags=flags),
+        Reading("odd", np.array([size, 1, 2]), labels=(HOSTILE, "one", "two"), flags=flags),
         *(Reading("deep", size + depth, layer=name) for depth, name in enumerate(LAYERS)),
     ]
 

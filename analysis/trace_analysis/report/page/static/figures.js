@@ -32,7 +32,7 @@ class Figure {
     this.views.forEach((view) => view.remove());
     this.views = this.isGrid ? this.gridViews() : this.data.panels.map((panel, index) => this.plainView(panel, index));
     this.panels.replaceChildren(...this.views.map((view) => view.node));
-    const canSwitch = this.data.kind === "lines" && this.rows.length > 1;
+    const canSwitch = this.data.kind === "lines" && (this.rows.length > 2 || this.data.gridRows);
     const choose = (index) => {
       this.isGrid = index === 1;
       this.build();
