@@ -22,9 +22,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
-def test_a_pages_python_runs_in_order_and_its_assertions_hold(
-    page, tmp_path, monkeypatch, unrendered
-):
+def test_a_pages_python_runs_in_order_and_its_assertions_hold(page, tmp_path, monkeypatch, undrawn):
     monkeypatch.chdir(tmp_path)
     source = "\n".join(blocks(page, "python"))
     assert "assert " in source

@@ -13,9 +13,7 @@ class Span(NamedTuple):
     after: float
     must_lead: bool = False  # it joins no group but one of nearly its own span
     may_lead: bool = True
-    stands_alone: bool = (
-        True  # a group that it leads is kept even if no other member could have led
-    )
+    stands_alone: bool = True  # its group is kept even if no other member could have led
 
 
 def _inside(one: Span, other: Span) -> float:

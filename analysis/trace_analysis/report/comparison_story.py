@@ -94,7 +94,7 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
     if any(len(found.course) < 2 for found in seeds):
         return Claim(_when(turn.name, entry), [link])
     start, end = numbers([float(np.mean([e.course[i].value for e in seeds])) for i in (0, 1)])
-    baselines = {"the first checkpoint": [found.first.value for found in seeds]}
+    baselines = {"the first value": [found.first.value for found in seeds]}
     for baseline in (baseline for found in seeds for baseline in found.baselines):
         baselines.setdefault(baseline.name, []).append(baseline.value)
     means = "; ".join(
@@ -102,7 +102,10 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
     )
     flagged = " Some of those values are flagged." * any(found.flagged for found in seeds)
     note = f"On average from {start} to {end}. To compare: {means}.{flagged}"
-    return Claim(_when(turn.name, entry), [link], note)
+    text = _when(turn.name, entry)
+    if returns := sum(found.only_returns for found in seeds):
+        text += f" In {returns} of them that is only a move back towards the first value."
+    return Claim(text, [link], note)
 
 
 def _card(number: int, turns: Sequence[_Turn], entry: Entry) -> Card:

@@ -107,4 +107,4 @@ def test_labels_and_splits_are_searched_and_parts_reach_the_test(tmp_path, undra
         "mine: reshuffled": [],
     }
     page = (tmp_path / "report.html").read_text()
-    assert "mine: score fell from 1 to 0 in a transition between steps 14 and 15" in page
+    assert "mine: score fell from 1 to 0 between steps 14 and 15" in page

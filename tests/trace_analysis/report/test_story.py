@@ -78,6 +78,7 @@ def test_a_comparison_tells_the_phases_that_its_seeds_share(tmp_path):
     early = page.split('class="card"')[1]
     assert [f"&lt;{name}&gt; rises at" in early for name in "abc"] == [True, True, False]
     assert re.search(r"&lt;c&gt; rises at step (59|60)\d \(2 of 2 seeds; 95% interval", page)
+    assert ("move back" in early, "In 2 of them that is only a move back" in page) == (False, True)
     (panel,) = re.findall(r'&lt;c&gt; rises at[^<]*<a [^>]*data-panel="(\d+)"', page)
     assert payload(page)["figures"]["figure-every-signal"]["panels"][int(panel)]["yLabel"] == "<c>"
 

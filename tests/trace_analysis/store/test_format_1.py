@@ -95,7 +95,7 @@ def test_a_report_has_the_same_rows_and_findings(cli, released, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_every_row_survives_replay_and_further_training(cli, released, tmp_path, name):
+def test_every_row_survives_replay_and_further_training(cli, released, tmp_path, name, undrawn):
     original, (flags, length, longer) = released / name, TRAINED[name]
     run = copy_of(original, tmp_path)
     assert cli("replay", run, *flags)[0] == 0
@@ -109,7 +109,9 @@ def test_every_row_survives_replay_and_further_training(cli, released, tmp_path,
     assert holds(findings(run)["plasticity"], findings(original)["plasticity"])
 
 
-def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(cli, released, tmp_path):
+def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(
+    cli, released, tmp_path, undrawn
+):
     run, score = copy_of(released / "live", tmp_path), {"signal": "curvature", "metric": "score"}
     cli("report", run)
     assert any("errors of curvature" in text for text in findings(run)["cautions"])
@@ -122,7 +124,7 @@ def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(cli, re
 
 
 @pytest.mark.parametrize("name", ["live", "own_model"])
-def test_old_forks_stand_beside_new_ones(cli, released, tmp_path, name):
+def test_old_forks_stand_beside_new_ones(cli, released, tmp_path, name, undrawn):
     run = copy_of(released / name, tmp_path)
     assert cli("freeze", run, *TRAINED[name][0], "--at=10", "--frozen=none")[0] == 0
     old, new = (findings(folder)["plasticity"]["forks"] for folder in (released / name, run))
