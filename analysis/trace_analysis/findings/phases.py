@@ -146,6 +146,7 @@ def phases_of(
             must_lead=any(found.is_of(moment) for moment in moments),
             may_lead=not found.restates_loss,
             stands_alone=found.subject != "inside" or not found.key.label,
+            lasts_until=found.course[1].step if found.kind == "onset" else None,
         )
         for found in every
     ]

@@ -14,6 +14,7 @@ class Span(NamedTuple):
     must_lead: bool = False  # it joins no group but one of nearly its own span
     may_lead: bool = True
     stands_alone: bool = True  # its group is kept even if no other member could have led
+    lasts_until: float | None = None  # of an onset, whose span holds only the start of its move
 
 
 def _inside(one: Span, other: Span) -> float:
@@ -32,6 +33,8 @@ def _fit(span: Span, leader: Span) -> float:
     else:
         is_short = span.after - span.before <= _LONGEST * (leader.after - leader.before)
         fits = own >= 0.5 or (theirs >= 0.5 and is_short)
+    if not fits and span.lasts_until is not None:
+        return _fit(span._replace(after=span.lasts_until, lasts_until=None), leader)
     return (own + theirs) * fits
 
 

@@ -49,6 +49,11 @@ class _Turn(NamedTuple):
         return before, after
 
     @property
+    def lasts_until(self) -> float | None:
+        ends = [found.course[1].step for found in self.seeds if found.kind == "onset"]
+        return float(np.mean(ends)) if ends else None
+
+    @property
     def restates_loss(self) -> bool:
         return 2 * sum(found.restates_loss for found in self.seeds) > len(self.seeds)
 
@@ -104,7 +109,7 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
     note = f"On average from {start} to {end}. To compare: {means}.{flagged}"
     text = _when(turn.name, entry)
     if returns := sum(found.only_returns for found in seeds):
-        text += f" In {returns} of them that is only a move back towards the first value."
+        text += f" In {returns} of them that is a move back, and not clearly past the first value."
     return Claim(text, [link], note)
 
 
@@ -142,6 +147,7 @@ def phases(entry: Entry) -> tuple[list[Card], list[Claim]]:
                 must_lead=turn.seeds[0].kind == "stage",
                 may_lead=not turn.restates_loss,
                 stands_alone=turn.seeds[0].subject != "inside" or not turn.seeds[0].key.label,
+                lasts_until=turn.lasts_until,
             )
             for turn in turns
         ]

@@ -79,7 +79,7 @@ class Teller:
             text = f"Stage {found.title} was complete at {time.unit} {time.when(found.after)}."
             text += f" Its series {what_it_did(found, time)}." if len(found.course) > 1 else ""
         if found.only_returns:
-            text += f" That is only a move back towards {self._start(found)}."
+            text += f" That is a move back towards {self._start(found)}, and not clearly past it."
         link = Link("figure", found.key, time.in_units(found.before, found.after))
         meaning = "" if found.subject == "own" else self.definition("This measure", found.key)
         return Claim(text, [link], self._baselines(found) + meaning)
@@ -141,6 +141,18 @@ def limits(watched: Sequence[Watched]) -> Iterator[str]:
             f"With {most} points in time, only a stark landmark can be told from noise. Save or "
             f"measure {ENOUGH_POINTS} or more to find the others."
         )
+
+
+def none_inside(evidence: Sequence[Evidence], inside: Sequence[Watched]) -> Claim:
+    """For a phase with no news from those series, which may be for want of a search."""
+    if any(found.subject == "inside" for found in evidence):
+        return Claim("The landmarks here only restate the loss. They are folded below.")
+    most = max((series.points for series in inside), default=0)
+    if most < MIN_POINTS:
+        return Claim(f"Not searched: no built-in measure of the inside has {MIN_POINTS} points.")
+    few = f"With {most} points in time, only a stark one could be told from noise."
+    text = "No measure of the model's inside has a confirmed landmark here."
+    return Claim(text, note=few * (most < ENOUGH_POINTS))
 
 
 def table(watched: Sequence[Watched], time: Timeline) -> tuple[list[str], list[list[object]]]:

@@ -6,7 +6,8 @@ from trace_analysis.findings import meanings, roles
 from trace_analysis.findings.about import About
 from trace_analysis.findings.mechanisms.patterns import highest_scores
 from trace_analysis.findings.mechanisms.records import Explanation
-from trace_analysis.findings.records import Evidence, Findings, Phase
+from trace_analysis.findings.phases import subject_of
+from trace_analysis.findings.records import Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
 from trace_analysis.report import landmark_prose, mechanism_prose, overview, prose
 from trace_analysis.report.charts import Timeline
@@ -79,7 +80,13 @@ def _forks(phase: Phase, findings: Findings, time: Timeline) -> Iterator[Claim]:
 
 
 def _card(
-    number: int, phase: Phase, findings: Findings, about: About, teller: Teller, time: Timeline
+    number: int,
+    phase: Phase,
+    findings: Findings,
+    inside: Sequence[Watched],
+    about: About,
+    teller: Teller,
+    time: Timeline,
 ) -> Card:
     explained = [x for x in findings.explanations if any(e.is_of(x.moment) for e in phase.evidence)]
     lead, *others = phase.evidence
@@ -100,7 +107,7 @@ def _card(
             *prose.scores(phase.scores, time, unless=[found.title for found in news]),
         ],
         "Changed inside": [*parts, *shown["inside"]]
-        or [Claim("No measure of the model's inside has a confirmed landmark here.")],
+        or [landmark_prose.none_inside(others, inside)],
         "Your signals": shown["own"],
         "Forks": list(_forks(phase, findings, time))
         or [Claim("None tested this, so nothing here is shown to be its cause.")],
@@ -168,8 +175,9 @@ def add_story(document: Document, run: StoredRun, findings: Findings, about: Abo
         return
     if len(time.steps) > 1 and (chart := overview.phases(run.metrics, findings, time)).panels:
         document.lead_figure("The course of training", chart, _LEAD_CAPTION, "phases")
+    inside = [series for series in findings.transitions if subject_of(run, series.key) == "inside"]
     cards = [
-        _card(number, phase, findings, about, teller, time)
+        _card(number, phase, findings, inside, about, teller, time)
         for number, phase in enumerate(findings.phases, 1)
     ]
     if cards:

@@ -61,13 +61,14 @@ def test_landmarks_that_fall_together_are_one_phase_with_their_baselines(tmp_pat
     ]
     start = f"{late.evidence[0].first.value:.3g}"
     for text in (run.report.read_text(), run._repr_html_()):
-        assert "only a move back towards the first checkpoint (step 0)" in text
+        assert "a move back towards the first checkpoint (step 0), and not clearly past" in text
         assert f"To compare: the first checkpoint (step 0), {start}." in text
         assert ("&lt;c&gt; rose" in text, "<c>" in text, "untrained" in text) == (
             True,
             False,
             False,
         )
+        assert ("Not searched" in text, "has a confirmed landmark here" in text) == (True, False)
     assert "<script" not in run._repr_html_()
 
 
@@ -78,7 +79,7 @@ def test_a_comparison_tells_the_phases_that_its_seeds_share(tmp_path):
     early = page.split('class="card"')[1]
     assert [f"&lt;{name}&gt; rises at" in early for name in "abc"] == [True, True, False]
     assert re.search(r"&lt;c&gt; rises at step (59|60)\d \(2 of 2 seeds; 95% interval", page)
-    assert ("move back" in early, "In 2 of them that is only a move back" in page) == (False, True)
+    assert ("move back" in early, "In 2 of them that is a move back" in page) == (False, True)
     (panel,) = re.findall(r'&lt;c&gt; rises at[^<]*<a [^>]*data-panel="(\d+)"', page)
     assert payload(page)["figures"]["figure-every-signal"]["panels"][int(panel)]["yLabel"] == "<c>"
 
@@ -89,6 +90,13 @@ def test_a_chain_of_overlaps_joins_no_phases_and_a_long_drift_is_in_none():
     assert gathered([second, first, *bridges, drift]) == [[1, 2], [0, 3]]
     assert gathered([Span(0, 10, stands_alone=False), Span(2, 8, may_lead=False)]) == []
     assert len(gathered([Span(at, at + 1) for at in range(0, 40, 2)])) == 5
+
+
+def test_an_onset_joins_the_phase_that_its_move_runs_through():
+    stage = Span(48, 58, must_lead=True)
+    assert gathered([stage, Span(40, 50, lasts_until=60)]) == [[0, 1]]
+    assert gathered([stage, Span(40, 50)]) == [[1], [0]]
+    assert gathered([stage, Span(0, 10, lasts_until=60)]) == [[1], [0]]
 
 
 def test_a_page_that_is_thinned_says_so_and_keeps_its_findings_whole(tmp_path, monkeypatch):
