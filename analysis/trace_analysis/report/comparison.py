@@ -35,6 +35,7 @@ _MEANS = (
     "Faint lines are single seeds. A mean and its band, which is one standard error over the "
     "seeds, cover the steps that all its seeds reached. A group of one run has that run's own band."
 )
+_HEADS_DIFFER = " A head's number is arbitrary, so one name can have another role in each seed."
 
 
 def _entry(group: groups.Group, in_epochs: bool) -> Entry:
@@ -79,7 +80,9 @@ def _every_signal(document: Document, entries: Sequence[Entry]) -> None:
             f" Not drawn: {left_out:,} series that some seed lacks, or that have a label and no "
             "landmark in most seeds. Each run's own report has them."
         )
-        document.figure(EVERY_SIGNAL, chart, _MEANS + said * bool(left_out))
+        has_heads = any(roles.is_head(s.key) and s.title in drawn for s in watched)
+        caption = _MEANS + _HEADS_DIFFER * has_heads + said * bool(left_out)
+        document.figure(EVERY_SIGNAL, chart, caption)
 
 
 def _span(estimate: Interval, time: Timeline) -> list[Any]:

@@ -88,7 +88,9 @@ def _when(name: str, entry: Entry) -> str:
     at, time = entry.pooled.seeds.times[name], entry.time
     text = f"{name} at {time.unit} {time.when(at.mean)}"
     text += f" ({at.seeds} of {entry.pooled.seeds.runs} seeds"
-    if at.low is not None and at.high is not None:
+    if at.low is not None and at.low == at.high:
+        text += "; the measurements are too far apart to show how they differ"
+    elif at.low is not None and at.high is not None:
         text += f"; 95% interval {time.when(at.low)} to {time.when(at.high)}"
     return text + ")."
 

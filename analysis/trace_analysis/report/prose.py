@@ -82,9 +82,15 @@ def _effects(
     if late := {e.layer: _delay(e, time) for e in tested if e.verdict == "delayed"}:
         yield f"{stage} was delayed by freezing {listed(list(late.values()))}."
     if harmless := [found for found in tested if found.verdict == "no_effect"]:
+        earliest = [
+            f"{layer} from {time.unit} "
+            + time.when(min(found.step for found in harmless if found.layer == layer))
+            for layer in dict.fromkeys(found.layer for found in harmless)
+        ]
         yield (
             f"In {len(harmless)} of {len(tested)} tested freezes, any delay of {stage} is within "
-            f"the tolerance of {time.when(tolerance)} {time.unit}s."
+            f"the tolerance of {time.when(tolerance)} {time.unit}s. Each layer's earliest such "
+            f"freeze: {listed(earliest)}."
         )
     if doubtful := [found for found in tested if found.verdict == "unresolved"]:
         cut_short = any(found.censored or found.twins_censored for found in doubtful)
@@ -103,8 +109,22 @@ def _effects(
         )
 
 
+def _came_too_late(found: Effect, study: Plasticity) -> bool:
+    """A freeze just after a stage can still undo it, since a stage must hold for a while."""
+    complete = study.control[found.stage]
+    return complete is not None and found.step >= complete and not (found.delay or found.censored)
+
+
 def effects_on(stage: str, study: Plasticity, time: Timeline) -> Iterator[Claim]:
+    if stage not in study.worth_showing:
+        return
     effects = [found for found in study.effects if found.stage == stage]
-    texts = _effects(stage, effects, study.tolerance, time) if stage in study.worth_showing else ()
+    in_time = [found for found in effects if not _came_too_late(found, study)]
+    texts = list(_effects(stage, in_time, study.tolerance, time))
+    if late := len(effects) - len(in_time):
+        texts.append(
+            f"{stage} was already complete at {late} of the {len(effects)} freezes. A freeze that "
+            "late cannot show what it needed."
+        )
     for index, text in enumerate(texts):
         yield Claim(text, [Link("figure", to=WINDOWS)], _WHAT_FORKS_ARE * (index == 0))
