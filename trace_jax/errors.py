@@ -11,6 +11,10 @@ class TraceError(ValueError):
     """A model, checkpoint or setting that cannot be used. The message names cause and remedy."""
 
 
+class NotFinite(TraceError):
+    """A model's outputs at one checkpoint, which says nothing of its other checkpoints."""
+
+
 class Diverged(TraceError):
     def __init__(self, step: int) -> None:
         super().__init__(

@@ -12,7 +12,7 @@ from trace_analysis.replay.meters import Meters
 from trace_analysis.report import write_report
 from trace_analysis.selection import Selection, as_stages, select
 from trace_analysis.shards import ALONE, Shard, as_shard
-from trace_analysis.signals.checking import checked_study
+from trace_analysis.signals.checking import checked_on_checkpoints
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.signals.study import Study
@@ -22,7 +22,7 @@ from trace_analysis.store.schemas import Manifest
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
 from trace_jax import Model, Trajectory, trees
-from trace_jax.checkpoints.trajectory import last_sound, open_for
+from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 
 
@@ -138,7 +138,7 @@ def analyse(
     selection = select(task, signals, settings).with_stages(task, timed)
     folder.check_free()
     trajectory = open_for(model, checkpoints, warn_in_python)
-    study, caveats = checked_study(model, task, last_sound(trajectory), selection.signals)
+    study, caveats = checked_on_checkpoints(model, task, trajectory, selection.signals)
     selection.check_stages(study, timed)
     open_for_analysis(folder, study)
     run = measure(

@@ -9,7 +9,7 @@ import jax
 
 from trace_analysis.findings.stages import Stage
 from trace_analysis.selection import Selection, select
-from trace_analysis.signals.checking import checked_study
+from trace_analysis.signals.checking import checked_on_checkpoints, checked_study
 from trace_analysis.signals.registry import BUILT_IN, SignalSpec
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study
@@ -117,14 +117,12 @@ def study_of(
     checkpoints: Trajectory | None = None,
 ) -> tuple[Study, list[str]]:
     """With the caveats of the model's preflight, which our own transformer does not need."""
-    if checkpoints is not None:
-        variables = last_sound(checkpoints)
-    elif is_built_in(model):
-        return Study(model, task, shapes_of(model) or {}), []
-    else:
-        variables = jax.tree.map(widened, initial_variables(model, seed))
     if is_built_in(model):
-        return Study(model, task, trees.shapes(variables)), []
+        like = shapes_of(model) if checkpoints is None else trees.shapes(last_sound(checkpoints))
+        return Study(model, task, like or {}), []
+    if checkpoints is not None:
+        return checked_on_checkpoints(model, task, checkpoints, signals)
+    variables = jax.tree.map(widened, initial_variables(model, seed))
     return checked_study(model, task, variables, signals)
 
 

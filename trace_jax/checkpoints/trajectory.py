@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -211,10 +212,10 @@ def load_sound(trajectory: Trajectory, step: int) -> Variables:
     return variables
 
 
-def last_sound(trajectory: Trajectory) -> Variables:
-    """The last checkpoint that can be measured."""
+def last_sound(trajectory: Trajectory, until: float = math.inf) -> Variables:
+    """The last checkpoint that can be measured, of those up to a step."""
     require(len(trajectory.steps), "The trajectory has no steps.")
-    for step in trajectory.steps[:0:-1]:
+    for step in (step for step in trajectory.steps[:0:-1] if step <= until):
         with contextlib.suppress(files.DamagedCheckpoint):  # replay names it
             return load_sound(trajectory, step)
     return load_sound(trajectory, trajectory.steps[0])

@@ -10,7 +10,7 @@ import numpy as np
 
 from trace_jax import devices, trees
 from trace_jax.batches.packing import Batch
-from trace_jax.errors import TraceError, first_line, require
+from trace_jax.errors import NotFinite, TraceError, first_line, require
 from trace_jax.estimators import full_precision
 from trace_jax.models.measuring import for_measuring, resized
 from trace_jax.models.model import Model, Variables, cross_entropy, is_packed
@@ -192,12 +192,12 @@ def preflight(
 
     forward = compiled()
     outputs = forward(batch.inputs)
-    require(
-        not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs)),
-        "The model's outputs are not finite. Check its weights, that no id or position is beyond "
-        "its tables (--tokenizer, --window), and that no position, even of padding, has all of its "
-        "attention masked with -inf.",
-    )
+    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs)):
+        raise NotFinite(
+            "The model's outputs are not finite. Check its weights, that no id or position is "
+            "beyond its tables (--tokenizer, --window), and that no position, even of padding, has "
+            "all of its attention masked with -inf."
+        )
     require(
         not _differ(outputs, compiled()(batch.inputs)),
         f"The model gives different outputs for the same input, as dropout does. {_EVAL_MODE}",

@@ -43,7 +43,7 @@ _GAINS = {
     ("token_accuracy", "val"): "More validation targets are predicted right",
     ("token_accuracy", "train"): "More training targets are predicted right",
     ("exact_match", "val"): "The model gets more examples wholly right",
-    ("in_context", "val"): "The model gains more from its context",
+    ("in_context", "val"): "Late tokens gain on early ones",
 }
 
 
@@ -77,7 +77,7 @@ def baseline_name(metric: str) -> str:
 
 def is_gain(key: Key, move: float) -> bool:
     """Whether a move in a series of performance is for the better."""
-    is_loss = _stem(key.metric) in ("loss", "loss_by/*", "in_context")
+    is_loss = _stem(key.metric) in ("loss", "perplexity", "loss_by/*", "in_context")
     return key.signal != "events" and move != 0 and (move < 0) == is_loss
 
 

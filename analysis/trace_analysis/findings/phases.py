@@ -23,6 +23,8 @@ from trace_analysis.findings.watching import chance_by_sampling
 from trace_analysis.store.metrics import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
+_AS_FAR, _OFTEN = 0.8, 6  # a share of a turn's size; and moves, which make three round trips
+
 
 def _point(series: Series, step: int) -> Point | None:
     at = np.flatnonzero((series.steps == step) & np.isfinite(series.values))
@@ -35,7 +37,7 @@ def subject_of(run: StoredRun, key: Key) -> Subject:
     return "outputs" if key.signal in roles.PERFORMANCE else "inside"
 
 
-def _baselines(run: StoredRun, key: Key, step: int) -> Iterator[Baseline]:
+def baselines_of(run: StoredRun, key: Key, step: int) -> Iterator[Baseline]:
     """The dashed lines of its figures, and a probe's control task, at one step."""
     drawn = [
         reference
@@ -62,6 +64,11 @@ def _only_returns(run: StoredRun, key: Key, first: Point, start: Point, end: Poi
     )
 
 
+def _recurs(series: Series, size: float) -> bool:
+    """Noise that flips between two levels and later stops can pass the test of a turn."""
+    return bool(np.sum(np.abs(np.diff(series.values)) >= _AS_FAR * abs(size)) >= _OFTEN)
+
+
 def _first(series: Series) -> Point:
     at = np.flatnonzero(np.isfinite(series.values))[0]
     return Point(int(series.steps[at]), float(series.values[at]))
@@ -85,9 +92,10 @@ def _of_landmarks(run: StoredRun, watched: Watched) -> Iterator[Evidence]:
             p_value=change.p_value,
             flagged=change.flagged,
             first=first,
-            baselines=tuple(_baselines(run, key, end.step)),
+            baselines=tuple(baselines_of(run, key, end.step)),
             only_returns=not rest and _only_returns(run, key, first, start, end),
             restates_loss=bool(watched.restates_loss),
+            recurs=bool(rest) and _recurs(run.metrics[key], end.value - start.value),
         )
 
 
@@ -104,7 +112,7 @@ def _of_stage(run: StoredRun, moment: Moment) -> Evidence:
         p_value=None,
         flagged=any(step in series.notes for step in ends),
         first=_first(series),
-        baselines=tuple(_baselines(run, moment.key, moment.after)),
+        baselines=tuple(baselines_of(run, moment.key, moment.after)),
     )
 
 
@@ -144,7 +152,7 @@ def phases_of(
             found.before,
             found.after,
             must_lead=any(found.is_of(moment) for moment in moments),
-            may_lead=not found.restates_loss,
+            may_lead=not (found.restates_loss or found.recurs),
             stands_alone=found.subject != "inside" or not found.key.label,
             lasts_until=found.course[1].step if found.kind == "onset" else None,
         )

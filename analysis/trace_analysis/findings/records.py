@@ -127,6 +127,7 @@ class Evidence:
     baselines: tuple[Baseline, ...]  # such as chance, where the course ends or turns
     only_returns: bool = False  # it moves back towards its first value, and not clearly past it
     restates_loss: bool = False
+    recurs: bool = False  # a turn, in a series that often moves as far in one step
 
     @property
     def move(self) -> float:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.optimize
 import scipy.special
 
-from trace_analysis.findings.records import Findings
+from trace_analysis.findings.records import Change, Findings
 from trace_analysis.store.metrics import Metrics, Series
 
 # For a landmark whose first leg goes down, and up.
@@ -58,6 +59,12 @@ class AcrossSeeds:
     lags: list[Lag]
 
 
+class SharedLandmark(NamedTuple):
+    name: str
+    title: str  # of its series
+    by_seed: dict[int, Change]  # for the seeds that have it
+
+
 class _Turn(NamedTuple):
     middle: float
     half_width: float
@@ -97,26 +104,53 @@ def turn_name(title: str, kind: str, is_up: bool) -> str:
     return f"{title} {'is complete' if kind == 'stage' else _VERBS[kind][is_up]}"
 
 
-def _turns(findings: Findings, every: Sequence[Findings]) -> dict[str, _Turn]:
-    """Each series' largest landmark of each kind and direction, and each stage.
+def _matched(seeds: Sequence[Sequence[Change]]) -> list[dict[int, Change]]:
+    """One series' landmarks of one kind, as events that each map seeds to theirs; largest first.
 
-    What some seed never measured is left out, or that seed would count as one where it never came.
+    Where a loss falls twice, the larger fall can be the first in one seed and the second in the
+    next. So the landmarks are paired with those of the seed that has most, by time and by size.
     """
-    turns = {}
-    for series in findings.transitions:
-        if all(series.title in {other.title for other in one.transitions} for one in every):
-            for change in sorted(series.landmarks, key=lambda change: abs(change.size)):
+    places = [np.array([(c.before + c.after, abs(c.size)) for c in own]) for own in seeds]
+    reference, scale = max(places, key=len), np.concatenate([*filter(len, places)]).max(0)
+    events: list[dict[int, Change]] = [{} for _ in reference]
+    for seed, own in enumerate(places):
+        if len(own):
+            costs = np.sum(((own[:, None] - reference) / scale) ** 2, -1)
+            for index, event in zip(*scipy.optimize.linear_sum_assignment(costs), strict=True):
+                events[event][seed] = seeds[seed][index]
+    return sorted(events, key=lambda event: -sum(abs(change.size) for change in event.values()))
+
+
+def shared_landmarks(findings: Sequence[Findings]) -> Iterator[SharedLandmark]:
+    """What some seed never measured is left out, or it would count as one where none came."""
+    titles = [{series.title for series in one.transitions} for one in findings]
+    kinds: dict[tuple[str, str], list[list[Change]]] = {}
+    for seed, one in enumerate(findings):
+        for series in (s for s in one.transitions if all(s.title in own for own in titles)):
+            for change in series.landmarks:
                 name = turn_name(series.title, change.kind, change.size > 0)
-                ends = change.before, change.after
-                turns[name] = _Turn(sum(ends) / 2, (change.after - change.before) / 2)
-    for stage, step in findings.stages.items():
-        if step is not None and all(stage in one.stages for one in every):
-            turns[turn_name(stage, "stage", True)] = _Turn(step, 0)
-    return turns
+                kinds.setdefault((name, series.title), [[] for _ in findings])[seed].append(change)
+    for (name, title), seeds in kinds.items():
+        for rank, event in enumerate(_matched(seeds), 1):
+            yield SharedLandmark(name + f" (no. {rank} by size)" * (rank > 1), title, event)
+
+
+def _turns(findings: Sequence[Findings]) -> list[dict[str, _Turn]]:
+    """Each seed's landmarks and stages."""
+    seeds: list[dict[str, _Turn]] = [{} for _ in findings]
+    for name, _, by_seed in shared_landmarks(findings):
+        for seed, change in by_seed.items():
+            half_width = (change.after - change.before) / 2
+            seeds[seed][name] = _Turn(change.before + half_width, half_width)
+    for turns, own in zip(seeds, findings, strict=True):
+        for stage, step in own.stages.items():
+            if step is not None and all(stage in one.stages for one in findings):
+                turns[turn_name(stage, "stage", True)] = _Turn(step, 0)
+    return seeds
 
 
 def across_seeds(findings: Sequence[Findings]) -> AcrossSeeds:
-    seeds, times = [_turns(one, findings) for one in findings], {}
+    seeds, times = _turns(findings), {}
     for name in dict.fromkeys(itertools.chain(*seeds)):
         middles, half_widths = zip(*(turns[name] for turns in seeds if name in turns), strict=True)
         times[name] = Time(**vars(interval(middles)), resolution=float(np.mean(half_widths)))

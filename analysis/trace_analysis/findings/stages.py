@@ -60,6 +60,11 @@ class Stage(NamedTuple):
         held = np.lib.stride_tricks.sliding_window_view(passed, PATIENCE).all(1)
         return int(steps[held.argmax()]) if held.any() else None
 
+    def is_lost(self, metrics: Metrics, every: int) -> bool:
+        if (key := self.key(metrics)) is None or self.completion(metrics, every) is None:
+            return False
+        return not self._passed(metrics[key], every)[1][-PATIENCE:].any()
+
 
 def _parse_stage(text: str) -> Stage:
     if (parts := _STAGE.fullmatch(text.replace(" ", ""))) is None:

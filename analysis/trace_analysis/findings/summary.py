@@ -10,7 +10,7 @@ from trace_analysis.findings.mechanisms.moments import moments_of
 from trace_analysis.findings.phases import phases_of
 from trace_analysis.findings.plasticity import forks_left_out, plasticity
 from trace_analysis.findings.records import Course, Crossing, Findings, Point
-from trace_analysis.findings.stages import Stage, stages_of
+from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
 from trace_analysis.findings.watching import watch
 from trace_analysis.store.metrics import Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
@@ -53,7 +53,7 @@ def _loss(metrics: Metrics) -> Course | None:
 
 
 def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
-    yield from run.index.damaged.values()
+    yield from (text for _, text in sorted(run.index.damaged.items()))
     yield from run.warnings
     if run.progress and run.progress.status == "training":
         yield f"Training has not finished: it had reached step {run.progress.step:,}."
@@ -70,9 +70,19 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
     loss, floor = run.metrics.get(roles.LOSS), run.metrics.get(roles.LOSS_FLOOR)
     if loss and floor and np.any(loss.values + 3 * loss.errors < floor.values):
         yield "Validation loss is below the generator's floor, so the model is seeing its targets."
+    if loss and len(broken := loss.steps[~np.isfinite(loss.values)]):
+        yield (
+            f"The validation loss is not finite at {len(broken):,} of the {len(loss.steps):,} "
+            f"steps measured, first at step {broken[0]:,}."
+        )
     for stage in stages:
         if stage.key(run.metrics) is None:
             yield f"The stage {stage.name} has no measurements, so it could not be timed."
+        elif stage.is_lost(run.metrics, run.steps_per_unit):
+            yield (
+                f"The stage {stage.name} was complete, but holds at none of the last {PATIENCE} "
+                "measurements."
+            )
     for study in (run.folder, *run.folder.fork_tests()):
         if unfinished := study.unfinished_forks():
             yield (

@@ -47,25 +47,47 @@ def chance_by_sampling(series: Series, parts: Parts, start: int, stop: int) -> f
     return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error > 0 else 0.0
 
 
+def _extreme(series: Series, found: Landmark) -> Point:
+    """Of a turn. The fitted line may bend a point or two away from it."""
+    start, stop = (
+        max(found.before, found.legs[0].start + 1),
+        min(found.after, found.legs[1].stop - 1),
+    )
+    near = series.where((series.steps >= start) & (series.steps <= stop))
+    return _point(series, int(near.steps[np.argmax(np.sign(found.size) * near.values)]))
+
+
 def _change(series: Series, parts: Parts, found: Landmark) -> Change:
     steps = [found.legs[0].start, *(leg.stop for leg in found.legs)]
     by_sampling = [chance_by_sampling(series, parts, leg.start, leg.stop) for leg in found.legs]
+    course, size = [_point(series, step) for step in steps], found.size
+    if len(found.legs) == 2:
+        top = _extreme(series, found)
+        course[1], size = top, size + top.value - course[1].value
     return Change(
         kind=found.kind,
         before=found.before,
         after=found.after,
-        size=found.size,
+        size=size,
         score=found.score,
         p_value=max(found.p_value, *by_sampling),
-        course=tuple(_point(series, step) for step in steps),
-        flagged=any(step in series.notes for step in steps),
+        course=tuple(course),
+        flagged=any(point.step in series.notes for point in course),
     )
+
+
+def _is_flank_of(turn: Change, spike: Change) -> bool:
+    """The first point of a slow spike can pass for a peak of its own."""
+    is_pair = turn.kind in ("peak", "trough") and spike.kind == "spike"
+    is_within = spike.before <= turn.course[1].step <= spike.after
+    return is_pair and is_within and spike.size / turn.size >= 0.5
 
 
 def changes(series: Series, parts: Parts) -> tuple[Change, ...]:
     """The landmarks that stand out from the noise of training and from that of the examples."""
     found = (_change(series, parts, mark) for mark in landmarks(series.steps, series.values))
-    return tuple(change for change in found if change.p_value <= FALSE_ALARMS)
+    passed = [change for change in found if change.p_value <= FALSE_ALARMS]
+    return tuple(one for one in passed if not any(_is_flank_of(one, other) for other in passed))
 
 
 def untested_turn(series: Series, parts: Parts) -> tuple[Point, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.signals.display import Watch
-from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.signal import UNDEFINED, Reading, Signal
 from trace_analysis.store.metrics import Array, Key, Result, Row
 from trace_jax.errors import require
 
@@ -54,7 +54,8 @@ def _rows(reading: Reading) -> Iterator[Row]:
         value, stderr = _number(values[index]), _number(errors[index])
         notes = [note for note, raised in flags.items() if raised[index]]
         if not math.isfinite(value):
-            value, stderr, notes = math.nan, math.nan, [f"undefined: {reading.undefined}"]
+            reasons = [note for note in notes if note.startswith(UNDEFINED)]
+            value, stderr, notes = math.nan, math.nan, reasons or [UNDEFINED + reading.undefined]
         where = reading.metric, reading.split, reading.layer, str(label)
         yield Row(*where, value, stderr, "; ".join(notes))
 
@@ -83,7 +84,7 @@ def _array(reading: Reading) -> Array:
     raised = {note: np.broadcast_to(flag, value.shape) for note, flag in reading.flags.items()}
     notes = [note for note, flag in raised.items() if flag.any()]
     if not (finite := np.isfinite(value)).all():
-        value, notes = np.where(finite, value, np.nan), [*notes, f"undefined: {reading.undefined}"]
+        value, notes = np.where(finite, value, np.nan), [*notes, UNDEFINED + reading.undefined]
     stderr = reading.stderr
     return Array(
         reading.metric,

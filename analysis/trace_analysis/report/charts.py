@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trace_analysis.report.words import number
+from trace_analysis.report.words import in_full
 from trace_analysis.store.metrics import Key, Series
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
@@ -24,7 +24,7 @@ class Timeline(NamedTuple):
     gaps: tuple[int, ...] = ()
 
     def when(self, step: float) -> str:
-        return number(step / self.steps_per_unit)
+        return in_full(step / self.steps_per_unit)
 
     def span(self, before: float, after: float) -> str:
         return f"{self.unit}s {self.when(before)} and {self.when(after)}"

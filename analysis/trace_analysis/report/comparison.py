@@ -164,7 +164,7 @@ def _opening(entries: Sequence[Entry], how: str) -> dict[str, list[Claim]]:
 
 def _story(document: Document, entry: Entry, names: groups.Names) -> None:
     group = entry.pooled.group
-    document.cautions += group.cautions
+    document.cautions += entry.pooled.cautions
     for run, findings in zip(group.runs, entry.pooled.findings, strict=True):
         document.cautions += [f"{names[run]}: {caution}" for caution in findings.cautions]
     cards, rest = comparison_story.phases(entry)

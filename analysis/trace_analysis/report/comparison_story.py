@@ -7,8 +7,8 @@ import numpy as np
 
 from trace_analysis.findings.comparison import Pooled
 from trace_analysis.findings.groups import Names
-from trace_analysis.findings.records import Evidence
-from trace_analysis.findings.seeds import turn_name
+from trace_analysis.findings.records import Evidence, Findings
+from trace_analysis.findings.seeds import shared_landmarks, turn_name
 from trace_analysis.findings.spans import Span, gathered
 from trace_analysis.report import mechanism_prose, prose
 from trace_analysis.report.charts import Timeline
@@ -58,15 +58,23 @@ class _Turn(NamedTuple):
         return 2 * sum(found.restates_loss for found in self.seeds) > len(self.seeds)
 
 
+def _evidence(findings: Findings) -> list[Evidence]:
+    return [*(found for phase in findings.phases for found in phase.evidence), *findings.unplaced]
+
+
 def _usual_turns(pooled: Pooled) -> list[_Turn]:
     """Those that say most come first."""
     by_name: dict[str, list[Evidence]] = {}
-    for findings in pooled.findings:
-        every = [*(e for phase in findings.phases for e in phase.evidence), *findings.unplaced]
-        every.sort(key=lambda found: 0 if found.kind == "stage" else abs(found.move))
-        largest = {turn_name(e.title, e.kind, e.kind == "stage" or e.move > 0): e for e in every}
-        for name, found in largest.items():
-            by_name.setdefault(name, []).append(found)
+    told = [
+        {(e.title, e.kind, e.before, e.after): e for e in _evidence(findings)}
+        for findings in pooled.findings
+    ]
+    for found in (found for own in told for found in own.values() if found.kind == "stage"):
+        by_name.setdefault(turn_name(found.title, "stage", True), []).append(found)
+    for name, title, by_seed in shared_landmarks(pooled.findings):
+        by_name[name] = [
+            told[seed][title, c.kind, c.before, c.after] for seed, c in by_seed.items()
+        ]
     usual = [n for n, at in pooled.seeds.times.items() if 2 * at.seeds > pooled.seeds.runs]
     turns = [_Turn(name, by_name[name]) for name in usual if name in by_name]
 
@@ -91,7 +99,7 @@ def _when(name: str, entry: Entry) -> str:
     if at.low is not None and at.low == at.high:
         text += "; the measurements are too far apart to show how they differ"
     elif at.low is not None and at.high is not None:
-        text += f"; 95% interval {time.when(at.low)} to {time.when(at.high)}"
+        text += f"; 95% interval {time.when(max(0, at.low))} to {time.when(at.high)}"
     return text + ")."
 
 
@@ -112,6 +120,8 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
     text = _when(turn.name, entry)
     if returns := sum(found.only_returns for found in seeds):
         text += f" In {returns} of them that is a move back, and not clearly past the first value."
+    if recurs := sum(found.recurs for found in seeds):
+        text += f" In {recurs} of them it often moves as far in one step, so this may be its noise."
     return Claim(text, [link], note)
 
 
@@ -147,7 +157,7 @@ def phases(entry: Entry) -> tuple[list[Card], list[Claim]]:
             Span(
                 *turn.span,
                 must_lead=turn.seeds[0].kind == "stage",
-                may_lead=not turn.restates_loss,
+                may_lead=not (turn.restates_loss or all(e.recurs for e in turn.seeds)),
                 stands_alone=turn.seeds[0].subject != "inside" or not turn.seeds[0].key.label,
                 lasts_until=turn.lasts_until,
             )

@@ -80,6 +80,7 @@ class Teller:
             text += f" Its series {what_it_did(found, time)}." if len(found.course) > 1 else ""
         if found.only_returns:
             text += f" That is a move back towards {self._start(found)}, and not clearly past it."
+        text += " It often moves as far in one step, so this may be its noise." * found.recurs
         link = Link("figure", found.key, time.in_units(found.before, found.after))
         meaning = "" if found.subject == "own" else self.definition("This measure", found.key)
         return Claim(text, [link], self._baselines(found) + meaning)

@@ -31,6 +31,7 @@ _REPLACEABLE = (
     "A part can be replaced by another, so a freeze that delays nothing does not show the part to "
     "be idle. A delay shows that its weights had to change, not what they came to do."
 )
+_WHICH_TOKENS = "“Much” is beyond its noise, and a tenth or more of the largest gains."
 _ROLES = {"induction": ("an induction head", "induction heads")}
 _ROLES |= {"previous_token": ("a previous-token head", "previous-token heads")}
 _MOST_NAMED, _NOTABLE = 6, 0.05
@@ -166,7 +167,7 @@ def _groups(found: TokenGroups, time: Timeline) -> str:
     every = [*found.learned, *filter(None, [found.rest])]
     total = sum(group.tokens for group in every)
     if not found.learned:
-        return f"Of {total:,} validation tokens, none has a loss that fell and stayed down."
+        return f"Of {total:,} validation tokens, none gained much and kept it."
     times = [
         f"{one.tokens / total:.0%} mostly between {time.span(one.before or 0, one.after or 0)}"
         for one in found.learned
@@ -174,13 +175,13 @@ def _groups(found: TokenGroups, time: Timeline) -> str:
     count = "one group" if len(times) == 1 else f"{len(times)} groups"
     is_luck = sum(group.tokens * (group.loss[0] - group.loss[-1]) for group in every) <= 0
     return (
-        f"Of {total:,} validation tokens, those whose loss fell and stayed down form {count}: "
+        f"Of {total:,} validation tokens, those that gained much and kept it form {count}: "
         f"{listed(times)}."
     ) + " The others lost more than these gained, so these may only be lucky guesses." * is_luck
 
 
 def groups(found: TokenGroups, time: Timeline) -> Claim:
-    return Claim(_groups(found, time), [Link("figure", to=GROUPS)])
+    return Claim(_groups(found, time), [Link("figure", to=GROUPS)], _WHICH_TOKENS)
 
 
 def part_name(effect: Effect) -> str:

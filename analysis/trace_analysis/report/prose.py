@@ -6,6 +6,7 @@ import numpy as np
 
 from trace_analysis.findings import roles
 from trace_analysis.findings.records import Course, Effect, Findings, Plasticity
+from trace_analysis.findings.stages import PATIENCE
 from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Claim, Link
 from trace_analysis.report.plots import cell
@@ -38,7 +39,7 @@ def _ends(metrics: Metrics) -> Iterator[str]:
             went = f"went from {first} to" if len(series.steps) > 1 else "is"
             yield f"{title} {went} {cell(metrics, key)}."
             if note := series.notes.get(series.steps[-1]) or series.notes.get(series.steps[0]):
-                yield f"(† {note}.)"
+                yield f"({'† ' * (not note.startswith('undefined'))}{note}.)"
 
 
 def outcome(metrics: Metrics, findings: Findings, time: Timeline) -> Iterator[Claim]:
@@ -59,7 +60,10 @@ def _stages(stages: dict[str, int | None], time: Timeline) -> Iterator[str]:
         times = [f"{name} at {time.unit} {time.when(step)}" for step, name in reached]
         yield f"Stages complete: {listed(times)}."
     if missed := [name for name, step in stages.items() if step is None]:
-        yield f"Not complete by the last measurement: {listed(missed)}."
+        yield (
+            f"Not complete by the last measurement: {listed(missed)}. A stage must hold at "
+            f"{PATIENCE} measurements in a row."
+        )
 
 
 def size_of_delay(found: Effect, time: Timeline) -> str:

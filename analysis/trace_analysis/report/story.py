@@ -6,7 +6,7 @@ from trace_analysis.findings import meanings, roles
 from trace_analysis.findings.about import About
 from trace_analysis.findings.mechanisms.patterns import highest_scores
 from trace_analysis.findings.mechanisms.records import Explanation
-from trace_analysis.findings.phases import subject_of
+from trace_analysis.findings.phases import baselines_of, subject_of
 from trace_analysis.findings.records import Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
 from trace_analysis.report import landmark_prose, mechanism_prose, overview, prose
@@ -14,7 +14,7 @@ from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Card, Claim, Document, Link
 from trace_analysis.report.landmark_prose import Teller, family
 from trace_analysis.report.plots import cell
-from trace_analysis.report.words import listed, some_of
+from trace_analysis.report.words import listed, number, some_of
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_SHOWN, _MOST_FOLDED = 4, 40  # under one heading
@@ -26,8 +26,10 @@ _WHAT_PHASES_ARE = (
 
 
 def _is_gain(found: Evidence) -> bool:
-    is_lasting = found.subject == "outputs" and found.kind in ("transition", "onset")
-    return found.kind == "stage" or (is_lasting and meanings.is_gain(found.key, found.move))
+    if found.kind == "stage" and (found.key.signal == "events" or len(found.course) < 2):
+        return True
+    is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
+    return is_lasting and found.subject == "outputs" and meanings.is_gain(found.key, found.move)
 
 
 def _what_happened(phase: Phase, about: About) -> str:
@@ -45,7 +47,8 @@ def _what_happened(phase: Phase, about: About) -> str:
         )
     if _is_gain(lead) and (words := meanings.gain_in_words(lead.key)):
         return words
-    return turn_name(family(lead), lead.kind, lead.move > 0) + f" for {named}" * bool(named)
+    turn = turn_name(family(lead), lead.kind, lead.move > 0) + " back" * lead.only_returns
+    return turn + f" for {named}" * bool(named)
 
 
 def _title(phase: Phase, explanations: Sequence[Explanation], about: About) -> str:
@@ -80,7 +83,7 @@ def _forks(phase: Phase, findings: Findings, time: Timeline) -> Iterator[Claim]:
 
 
 def _card(
-    number: int,
+    place: int,
     phase: Phase,
     findings: Findings,
     inside: Sequence[Watched],
@@ -99,9 +102,8 @@ def _card(
     gains = [claim for one in explained for claim in mechanism_prose.gain(one, time)]
     room = dict.fromkeys(by_subject, _MOST_SHOWN) | {"inside": max(1, _MOST_SHOWN - len(parts))}
     shown = {name: list(map(teller.claim, own[: room[name]])) for name, own in by_subject.items()}
-    is_learning = lead.subject == "outputs" and _is_gain(lead)
     headings = {
-        "Learned" if is_learning else "Performance": [
+        "Learned" if _is_gain(lead) else "Performance": [
             *shown["outputs"],
             *gains,
             *prose.scores(phase.scores, time, unless=[found.title for found in news]),
@@ -119,7 +121,7 @@ def _card(
         f"Landmarks that only restate the loss ({len(echoes):,})": _listed(echoes, teller),
     }
     return Card(
-        number,
+        place,
         f"{time.unit.capitalize()}s {time.when(phase.before)} to {time.when(phase.after)}",
         _title(phase, explained, about),
         time.in_units(phase.before, phase.after),
@@ -134,7 +136,10 @@ def _outcome(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Cla
         scores = [f"{roles.spelled(k.metric)}, {k.label} with {cell(run.metrics, k)}" for k in tops]
         links = list({key.label: Link(key.label, key) for key in tops}.values())
         text = f"The heads that score highest at the end: {'; '.join(scores)}."
-        yield Claim(text, links, mechanism_prose.HEAD_NAMES)
+        step = int(run.metrics[tops[0]].steps[-1])
+        even = [number(x.value) for key in tops for x in baselines_of(run, key, step)]
+        note = f" Even attention would score {listed(even)}." if len(even) == len(tops) else ""
+        yield Claim(text, links, mechanism_prose.HEAD_NAMES + note)
     if findings.token_groups:
         yield mechanism_prose.groups(findings.token_groups, time)
 
@@ -158,9 +163,20 @@ def _asides(document: Document, findings: Findings, teller: Teller) -> None:
         document.bullets(landmark_prose.without_news(watched))
 
 
+def _cautions(findings: Findings) -> list[str]:
+    """Many damaged checkpoints would push the story off the first screen."""
+    more = sorted(findings.damaged)[_MOST_SHOWN:]
+    left_out = {findings.damaged[step] for step in more}
+    said = [text for text in findings.cautions if text not in left_out]
+    if more:
+        steps = some_of([f"{step:,}" for step in more], _MOST_FOLDED)
+        said.insert(_MOST_SHOWN, f"Also damaged: steps {steps}. findings.json gives each reason.")
+    return said
+
+
 def add_story(document: Document, run: StoredRun, findings: Findings, about: About) -> None:
     time, teller = document.time, Teller(about, document.time)
-    document.cautions += [*findings.cautions, *filter(None, [about.caution])]
+    document.cautions += [*_cautions(findings), *filter(None, [about.caution])]
     document.opening = {
         "Task": [Claim(about.task, note=about.notes)],
         "Model": [Claim(about.model)],
@@ -177,8 +193,8 @@ def add_story(document: Document, run: StoredRun, findings: Findings, about: Abo
         document.lead_figure("The course of training", chart, _LEAD_CAPTION, "phases")
     inside = [series for series in findings.transitions if subject_of(run, series.key) == "inside"]
     cards = [
-        _card(number, phase, findings, inside, about, teller, time)
-        for number, phase in enumerate(findings.phases, 1)
+        _card(place, phase, findings, inside, about, teller, time)
+        for place, phase in enumerate(findings.phases, 1)
     ]
     if cards:
         document.paragraph(_WHAT_PHASES_ARE, "aside")

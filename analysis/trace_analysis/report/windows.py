@@ -18,7 +18,7 @@ Studies = Mapping[str, Plasticity]
 
 
 def _verdict(found: Effect) -> str:
-    return found.verdict.replace("_", " ") if found.tested else "untested"
+    return found.verdict.replace("no_effect", "no delay") if found.tested else "untested"
 
 
 def estimate(at: float, found: Effect, time: Timeline) -> Estimate:

@@ -20,6 +20,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
+def in_full(value: float) -> str:
+    """For times, of which every whole digit counts."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 2**63 else number(value)
+
+
 def numbers(values: Sequence[float]) -> list[str]:
     """With enough digits to show how the finite `values` differ."""
     gaps = [abs(b - a) for a, b in itertools.pairwise(values) if a != b]

@@ -11,8 +11,9 @@ from trace_analysis.signals.registry import SECOND_ORDER, is_ours
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, batch_of_scored
 from trace_data import Split, Task
-from trace_jax import Batch, Model, devices, trees
-from trace_jax.errors import TraceError, require
+from trace_jax import Batch, Model, Trajectory, devices, trees
+from trace_jax.checkpoints.trajectory import last_sound
+from trace_jax.errors import NotFinite, TraceError, require
 from trace_jax.estimators.derivative_check import AGREES, ProductCheck, rounding_warning
 from trace_jax.models.model import Variables
 from trace_jax.models.preflight import preflight
@@ -20,6 +21,7 @@ from trace_jax.models.pretrained.model import PretrainedModel, token_ids
 
 _PREFLIGHT_EXAMPLES = 4
 _UNCONFIRMED = "Finite differences were too noisy to confirm this model's Hessian-vector products."
+_DIVERGED = "The model's outputs are not finite at its last usable checkpoint: training diverged."
 _NOT_COMPARED = "There is no memory to compare this model's Hessian-vector products with float64's."
 
 
@@ -103,9 +105,8 @@ def _with_products_checked(
     if not is_our_model and (is_needed or not all(map(is_ours, signals))):
         try:
             value = float(jax.jit(loss)(jax.device_put(variables, devices.home_of(variables))))
-            require(
-                np.isfinite(value), f"The loss is {value} at these parameters. Check the criterion."
-            )
+            if not np.isfinite(value):
+                raise NotFinite(f"The loss is {value} at these parameters. Check the criterion.")
             caveats += [_UNCONFIRMED] * (not check.confirm(variables))
         except TraceError as error:
             if is_needed:
@@ -134,3 +135,15 @@ def checked_study(
         _check_missing_targets(study, variables, batch)
     study, about_products = _with_products_checked(study, variables, batch, signals)
     return study, [*caveats, *about_products, *_padding_caveats(study, batch)]
+
+
+def checked_on_checkpoints(
+    model: Model, task: Task, trajectory: Trajectory, signals: Sequence[Signal]
+) -> tuple[Study, list[str]]:
+    """At the last checkpoint or, since training may have diverged by then, at an early one."""
+    try:
+        return checked_study(model, task, last_sound(trajectory), signals)
+    except NotFinite:
+        early = trajectory.steps[len(trajectory.steps) // 10]
+        study, caveats = checked_study(model, task, last_sound(trajectory, early), signals)
+        return study, [_DIVERGED, *caveats]

@@ -15,6 +15,7 @@ from trace_jax.models.model import Variables
 
 # `Run.array` gives these names to its own dimensions and coordinates.
 _RESERVED_DIMS = {"step", "split", "layer", "label", "value", "stderr", "flagged", "note"}
+UNDEFINED = "undefined: "  # opens the note of a NaN; a flag that opens so gives the reason
 
 
 class Unavailable(TraceError):

@@ -108,3 +108,12 @@ def test_labels_and_splits_are_searched_and_parts_reach_the_test(tmp_path, undra
     }
     page = (tmp_path / "report.html").read_text()
     assert "mine: score fell from 1 to 0 between steps 14 and 15" in page
+
+
+@pytest.mark.parametrize("shape", [[3, 6, 10, 3], [4, 8, 10, 6, 3, 1], [0.2, 1.75, 6, 1.75, 0.2]])
+def test_a_slow_spike_is_one_turn_and_has_its_whole_height(shape):
+    values = 1 + 0.0005 * np.random.default_rng(1).normal(size=80)
+    values[40 : 40 + len(shape)] += shape
+    (found,) = (one for one in changes(series(values), unknown) if one.size > 0)
+    assert found.course[1].value == values.max()
+    assert found.size == pytest.approx(values.max() - found.course[0].value)

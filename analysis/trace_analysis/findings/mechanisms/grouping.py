@@ -89,6 +89,13 @@ def _earlier_side(
     return None
 
 
+def span_of(falls: np.ndarray) -> tuple[int, int]:
+    """The two steps, by index, between which these tokens make the middle half of their gain."""
+    made = np.cumsum(falls.sum(1))
+    first, last = np.searchsorted(made, [made[-1] / 4, 3 * made[-1] / 4])
+    return int(first), int(last) + 1
+
+
 def groups_of(steps: np.ndarray, falls: np.ndarray, examples: np.ndarray) -> list[np.ndarray]:
     """The tokens of each group, in order of time. `examples` [N] numbers each one's example."""
     axis, least = axis_of(steps), max(_LEAST_TOKENS, _LEAST_SHARE * falls.shape[1])
@@ -96,6 +103,10 @@ def groups_of(steps: np.ndarray, falls: np.ndarray, examples: np.ndarray) -> lis
 
     def divided(tokens: np.ndarray) -> list[np.ndarray]:
         earlier = _earlier_side(falls[:, tokens], middles, examples[tokens], least)
-        return [tokens] if earlier is None else divided(tokens[earlier]) + divided(tokens[~earlier])
+        if earlier is None:
+            return [tokens]
+        early, late = tokens[earlier], tokens[~earlier]
+        is_one_time = span_of(falls[:, early]) == span_of(falls[:, late])
+        return [tokens] if is_one_time else divided(early) + divided(late)
 
     return divided(np.arange(falls.shape[1])) if falls.shape[1] else []

@@ -139,9 +139,7 @@ class TokenLosses:
         errors = np.linalg.norm(influences, axis=1) * (count / max(1, count - 1)) ** 0.5
         before = after = None
         if falls is not None:
-            made = np.cumsum(falls[:, tokens].sum(1))
-            first, last = np.searchsorted(made, [made[-1] / 4, 3 * made[-1] / 4])
-            before, after = int(steps[first]), int(steps[last + 1])
+            before, after = (int(steps[end]) for end in grouping.span_of(falls[:, tokens]))
         typical = tokens[np.argsort(np.linalg.norm(own - mean[:, None], axis=0))]
         return TokenGroup(
             len(tokens),

@@ -18,7 +18,7 @@ from trace_analysis.findings.mechanisms.records import Token
 from trace_analysis.report.document import Cell, Document, Passages, Table
 from trace_analysis.report.page.links import Targets
 from trace_analysis.report.page.payload import payload_of
-from trace_analysis.report.words import number
+from trace_analysis.report.words import in_full, number
 from trace_analysis.store.outputs import figure_file
 
 _SCRIPTS = ("scales", "views", "lines", "grid", "delays", "attention", "figures", "main")
@@ -40,7 +40,7 @@ def _assets() -> dict[str, str]:
 
 
 def _cell_text(cell: Any) -> str:
-    return number(cell) if isinstance(cell, float) else str(cell)
+    return in_full(cell) if isinstance(cell, float) else str(cell)
 
 
 def _notes(table: Table) -> str:

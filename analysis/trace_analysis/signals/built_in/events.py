@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.signals.built_in._choosing import chosen, if_all_chosen
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study, at_cells, sample_of
@@ -79,10 +80,14 @@ def factorise(predicted: jax.Array, context: _Context) -> Iterator[Reading]:
         hits, trials = jnp.sum(given & within[event.inside], 1), given.sum(1)
         where: dict[str, Any] = {"split": "val", "labels": context.labels[event.by]}
         undefined = f"no prediction is in {event.given or 'this group'}"
-        yield Reading(event.name, *ratio(hits, trials), undefined=undefined, **where)
-        yield Reading(f"chance({event.name})", context.chance[event.name], **where)
-        yield Reading(f"hits({event.name})", hits.sum(0), **where)
-        yield Reading(f"trials({event.name})", trials.sum(0), **where)
+        counted = (
+            Reading(event.name, *ratio(hits, trials), undefined=undefined, **where),
+            Reading(f"hits({event.name})", hits.sum(0), **where),
+            Reading(f"trials({event.name})", trials.sum(0), **where),
+        )
+        share, *counts = if_all_chosen(counted, predicted, jnp.asarray(context.outputs >= 0))
+        yield from (share, Reading(f"chance({event.name})", context.chance[event.name], **where))
+        yield from counts
 
 
 def _measure(
@@ -90,7 +95,7 @@ def _measure(
 ) -> list[Reading]:
     def predict(batch: Batch) -> jax.Array:
         outputs, _ = model.apply(variables, batch.inputs, None)
-        return required_logits(outputs, batch.weights.shape).argmax(-1)
+        return chosen(required_logits(outputs, batch.weights.shape))
 
     predicted = jax.lax.map(predict, batches)
     return list(factorise(predicted.reshape(-1)[context.outputs], context))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.signals.built_in._choosing import chosen, if_all_chosen
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, at_cells, sample_of
@@ -98,10 +99,31 @@ def _predictions(
     # The highest of one logit is always the first, whatever the model says.
     if logits is None or logits.shape[-1] == 1:
         return None
-    highest = logits.argmax(-1)
+    highest = chosen(logits)
     if model.criterion is cross_entropy:
         return highest, jnp.zeros(highest.shape, bool)
     return highest, model.criterion(outputs, logits.argmin(-1)) < model.criterion(outputs, highest)
+
+
+def _accuracies(
+    predicted: jax.Array, reversed_: jax.Array, targets: jax.Array, rows: _Rows, split: str
+) -> Iterator[Reading]:
+    scored = jnp.asarray(rows.outputs >= 0)
+    backwards = {
+        "the criterion favours the lowest output, not the highest": 2 * jnp.sum(reversed_ & scored)
+        > scored.sum()
+    }
+    right = (predicted == targets) & scored
+    yield Reading(
+        "token_accuracy", *ratio(right.sum(1), scored.sum(1)), flags=backwards, split=split
+    )
+    if rows.sentences:
+        exact = jnp.all(right == scored, axis=1)
+        yield Reading("exact_match", *ratio(exact, jnp.ones(len(exact))), split=split)
+        score_ = bleu(predicted, targets, scored)
+        yield Reading("bleu", *score_, split=split, undefined="no target has four tokens")
+    for name, category in rows.categories.items():
+        yield from _by_category(name, category, predicted, right)
 
 
 def _split_readings(
@@ -129,21 +151,8 @@ def _split_readings(
     if guesses is None:
         return
     predicted, reversed_, targets = map(by_example, (*guesses, batches.targets))
-    backwards = {
-        "the criterion favours the lowest output, not the highest": 2 * jnp.sum(reversed_ & scored)
-        > scored.sum()
-    }
-    right = (predicted == targets) & scored
-    yield Reading(
-        "token_accuracy", *ratio(right.sum(1), scored.sum(1)), flags=backwards, split=split
-    )
-    if rows.sentences:
-        exact = jnp.all(right == scored, axis=1)
-        yield Reading("exact_match", *ratio(exact, jnp.ones(len(exact))), split=split)
-        score_ = bleu(predicted, targets, scored)
-        yield Reading("bleu", *score_, split=split, undefined="no target has four tokens")
-    for name, category in rows.categories.items():
-        yield from _by_category(name, category, predicted, right)
+    accuracies = _accuracies(predicted, reversed_, targets, rows, split)
+    yield from if_all_chosen(accuracies, predicted, scored)
 
 
 def _measure(

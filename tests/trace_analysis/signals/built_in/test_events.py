@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from trace_analysis.signals.built_in._choosing import NO_CHOICE
 from trace_analysis.signals.built_in.events import events, factorise
 from trace_analysis.signals.study import Study
 from trace_data import (
@@ -30,6 +31,18 @@ def factors(task, guess):
         for metric in (event.name, f"chance({event.name})", f"trials({event.name})"):
             assert found[metric].shape == (groups,), metric
     return found
+
+
+def test_a_prediction_that_was_never_made_leaves_the_factors_undefined():
+    task = alchemy_task(*generate_episodes("withheld"), encoding="transitions")
+    found = factors(
+        task, lambda truth, _: np.where(np.arange(len(truth))[:, None], truth, NO_CHOICE)
+    )
+    assert np.isnan([found["A"], found["hits(A)"], found["chance(A)"]]).tolist() == [
+        [True],
+        [True],
+        [False],
+    ]
 
 
 CHANCE = {
