@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trace_analysis.findings.roles import is_head_score
+from trace_analysis.findings.roles import is_event, is_head_score
 from trace_analysis.store.metrics import Key
 
 # By signal and by `_stem`.
@@ -56,7 +56,7 @@ def _stem(metric: str) -> str:
 
 def definition(key: Key, events: Mapping[str, str]) -> str:
     """Of a built-in series; empty where its title says enough. `events` are the task's."""
-    if key.signal == "events":
+    if is_event(key):
         return f"how often {events[key.metric]}" if key.metric in events else ""
     if key.signal == "heads" and is_head_score(key.metric) and "/" in key.metric:
         return "the share of a head's attention that goes to those tokens"
@@ -78,7 +78,7 @@ def baseline_name(metric: str) -> str:
 def is_gain(key: Key, move: float) -> bool:
     """Whether a move in a series of performance is for the better."""
     is_loss = _stem(key.metric) in ("loss", "perplexity", "loss_by/*", "in_context")
-    return key.signal != "events" and move != 0 and (move < 0) == is_loss
+    return not is_event(key) and move != 0 and (move < 0) == is_loss
 
 
 def gain_in_words(key: Key) -> str:

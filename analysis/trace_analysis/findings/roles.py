@@ -26,6 +26,11 @@ def is_head_score(metric: str) -> bool:
     return metric in ("induction", "previous_token") or metric.startswith(_LINKED)
 
 
+def is_event(key: Key) -> bool:
+    """Its rise need not be a gain, unless the task makes it a stage."""
+    return key.signal == "events"
+
+
 def is_head(key: Key) -> bool:
     return bool(re.fullmatch(r"L\d+H\d+", key.label))
 

@@ -26,8 +26,8 @@ _WHAT_PHASES_ARE = (
 
 
 def _is_gain(found: Evidence) -> bool:
-    if found.kind == "stage" and (found.key.signal == "events" or len(found.course) < 2):
-        return True
+    if found.kind == "stage" and (roles.is_event(found.key) or len(found.course) < 2):
+        return found.subject == "outputs"
     is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
     return is_lasting and found.subject == "outputs" and meanings.is_gain(found.key, found.move)
 

@@ -53,7 +53,7 @@ def test_a_series_that_flips_at_random_leads_no_phase(tmp_path):
     """About a quarter of such series pass the test of a landmark, and this is one."""
     flips = np.where(np.random.default_rng(1).random(len(STEPS)) < 0.2, 0.75, 0.25)
     values = np.where(STEPS < 400, flips, 1)
-    saved = Trajectory(STEPS.tolist(), lambda step: {"params": np.float32([values[step // 10], 1])})
+    saved = Trajectory(STEPS.tolist(), lambda at: {"params": np.float32([values[at // 10], at])})
     signal = Signal("mine", lambda model, variables, *_: {"flips": variables["params"][0]})
     analyse(MODEL, task_of(POINTS, POINTS.argmax(1)), saved, tmp_path, signals=[signal])
     found = open_run(tmp_path).findings

@@ -46,6 +46,6 @@ def test_a_new_setting_changes_a_key_only_away_from_its_default():
 
 @pytest.mark.parametrize("name", keys.ALWAYS_KEYED)
 def test_each_signals_keyed_settings_are_the_released_ones_in_their_order(name):
-    released = json.loads((RUN.parent / "interface.json").read_text())["names"][f"--set={name}"]
+    released = json.loads((RUN.parent / "settings-v1.json").read_text())[name]
     keyed = keys.keyed_settings(name, registry.default_settings(name), built_in=True)
     assert list(keyed) == released[: len(keyed)] == list(keys.ALWAYS_KEYED[name])
