@@ -45,6 +45,7 @@ def run_three(words):
     return "".join(printed for (printed, _), _ in ended)
 
 
+@pytest.mark.slow
 def test_three_replays_with_one_killed_equal_a_single_one(trained, tmp_path, cli, undrawn):
     single, shared = (shutil.copytree(trained, tmp_path / name) for name in ("single", "shared"))
     signals = "--signals=dimension,weights"
