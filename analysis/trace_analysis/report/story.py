@@ -26,10 +26,12 @@ _WHAT_PHASES_ARE = (
 
 
 def _is_gain(found: Evidence) -> bool:
+    if found.subject != "outputs":
+        return False
     if found.kind == "stage" and (roles.is_event(found.key) or len(found.course) < 2):
-        return found.subject == "outputs"
+        return True
     is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
-    return is_lasting and found.subject == "outputs" and meanings.is_gain(found.key, found.move)
+    return is_lasting and meanings.is_gain(found.key, found.move)
 
 
 def _what_happened(phase: Phase, about: About) -> str:
