@@ -16,6 +16,8 @@ FLOOR = 3e-4
 _SMOOTHEST = 0.4  # the mean product of the signs of neighbouring innovations
 # So many equal moves show a unit: fewer, all one way or both ways, may be a clean curve's steps.
 _UNIT_STAIRS, _UNIT_BLIPS, _STILL_SHARE = 5, 3, 0.2
+_KEPT_ENDS = 3  # points at each end of a constant stretch, which make a landmark's flank
+_NOISY_MOVES = 12  # a broken line can follow fewer exactly, and they show no noise
 
 
 class Memory(NamedTuple):
@@ -63,6 +65,19 @@ def is_too_smooth(innovations: np.ndarray) -> bool:
     """Innovations that follow each other this closely are trend that the fit has yet to follow."""
     agreement = np.sign(innovations[1:-1] * innovations[2:])
     return bool(agreement.mean() > max(_SMOOTHEST, 2.5 / np.sqrt(len(agreement))))
+
+
+def is_informative(values: np.ndarray) -> np.ndarray:
+    """[N]: every point but those deep inside a stretch that is exactly constant.
+
+    Such a stretch tells nothing of the noise. Left whole, it would make the noise elsewhere look
+    smaller than it is, and its tails heavier. A series that hardly moves at all may be a clean
+    curve, and is kept whole.
+    """
+    if np.count_nonzero(np.diff(values)) < _NOISY_MOVES:
+        return np.ones(len(values), bool)
+    around = np.lib.stride_tricks.sliding_window_view(values, 2 * _KEPT_ENDS + 1)
+    return np.pad(np.ptp(around, axis=1) > 0, _KEPT_ENDS, constant_values=True)
 
 
 def dithered(values: np.ndarray) -> np.ndarray:

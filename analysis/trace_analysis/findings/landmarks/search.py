@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings.landmarks.noise import dithered
+from trace_analysis.findings.landmarks.noise import dithered, is_informative
 from trace_analysis.findings.landmarks.shapes import MIN_FLANK, Kind, Shape, shapes_of
 from trace_analysis.findings.landmarks.trend import fit_trend
 from trace_jax.errors import require
@@ -115,6 +115,7 @@ def landmarks(
     grid, y = grid[np.isfinite(y)], y[np.isfinite(y)]
     if len(y) < MIN_POINTS or np.ptp(y / (np.abs(y).max() or 1)) <= 1e-12:
         return []
+    grid, y = grid[is_informative(y)], y[is_informative(y)]
     scaled = dithered(y / np.abs(y).max())
     trend = fit_trend(grid.astype(float) - float(grid[0]), scaled)
     line = trend.line * np.ptp(scaled) * np.abs(y).max()
