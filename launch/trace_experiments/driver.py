@@ -96,7 +96,7 @@ def train_jobs(
     with contextlib.ExitStack() as stack:
         recorders = {}
         for job in jobs if is_writer() else ():
-            recorders[job] = Recorder(job, live, experiment.recipe, starts[job])
+            recorders[job] = Recorder(job, live, experiment, starts[job])
             stack.callback(recorders[job].close)
         for step in sorted(set(starts.values())):
             level = {job: Reached(step, states.pop(job)) for job in jobs if starts[job] == step}

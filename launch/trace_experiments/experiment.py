@@ -17,17 +17,20 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_data import Task
 from trace_experiments.host import Host
-from trace_experiments.programs import model_program, optimiser_program
+from trace_experiments.programs import model_program, optimiser_program, statistics_of
 from trace_experiments.schedule import Cadence, Schedule, cadence_of
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.packing import make_layout
+from trace_jax.checkpoints.adam import AdamState, adam_in
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.trajectory import last_sound, shapes_of
 from trace_jax.computation import Program
 from trace_jax.errors import require
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.models.state_dict import is_built_in, starts_saved
+from trace_jax.training.adam_probe import AdamProbe
+from trace_jax.training.optimiser import learning_rate
 from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.training.updates import Updater
 
@@ -85,6 +88,27 @@ class Experiment:
     @functools.cached_property
     def updater(self) -> Updater:
         return Updater(self.optimiser, self.shapes["params"])
+
+    @functools.cached_property
+    def statistics(self) -> list[str]:
+        """The names of the model's running statistics."""
+        return statistics_of(self.study, self.shapes)
+
+    @functools.cached_property
+    def _probe(self) -> AdamProbe:
+        return AdamProbe(self.updater)
+
+    def adam_in(self, step: int, optimiser_state: Any) -> AdamState | None:
+        """With its constants, from the recipe or else measured. Raises `NotAdam`."""
+        if not self.recipe.is_named and self.optimiser is not None:
+            return self._probe(optimiser_state)
+        if self.recipe.is_named and not self.recipe.is_adam:
+            return None
+        adam = adam_in(optimiser_state, self.study.like["params"])
+        if adam is None or not self.recipe.is_named:
+            return adam
+        rate = float(learning_rate(self.recipe, max(0, step - 1)))
+        return adam._replace(learning_rate=rate, certain=True)
 
     @functools.cached_property
     def programs(self) -> dict[str, Program]:
@@ -157,7 +181,7 @@ def select_for_training(
         return select(task, specs, betas | dict(settings))
     selection = select(task, specs, settings)
     wanted = "sharpness" in {*(s.name for s in selection.signals), *(s.signal for s in stages)}
-    # The state of a user's optimiser shows what it is, as far as anything can.
+    # A user's optimiser is probed at each state.
     if not wanted or not recipe.is_named:
         return selection
     reason = f"it is defined for Adam, and this run's optimiser is {recipe.optimiser}"

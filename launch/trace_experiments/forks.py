@@ -26,6 +26,7 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver, pipeline
 from trace_experiments.experiment import Experiment
 from trace_experiments.fork_plan import NOTHING, Plan
+from trace_experiments.methods import STOPPED_STATISTICS
 from trace_experiments.recorder import Job
 from trace_experiments.states import StateStore
 from trace_jax import devices, hardware, trees
@@ -41,13 +42,23 @@ def _seed_of(seed: int, replicate: int) -> int:
     return int(np.random.SeedSequence([seed, replicate]).generate_state(1)[0] >> 1)
 
 
-def _twin_name(base: TrainState, replicate: int, width: int, by_entry: bool) -> str:
+def _twin_name(base: TrainState, replicate: int, width: int, program: Sequence[str]) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
     cores = devices.cores() if hardware.current().is_host else None
     machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count(), cores
-    facts = trees.digest(base), width, machine, *["by entry"] * by_entry
-    program = hashlib.sha256(repr(facts).encode()).hexdigest()
-    return f"{int(base.step)}-r{replicate}-{program[:12]}"
+    facts = trees.digest(base), width, machine, *program
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return f"{int(base.step)}-r{replicate}-{digest[:12]}"
+
+
+def start_again(fork: RunFolder) -> None:
+    """Its measurements stay in its logs, set aside."""
+    stored = StoredRun(fork)
+    if stored.progress:
+        fork.write_progress(Progress(stored.manifest.fork_step or 0, "training"))
+    Journal(fork).set_aside(stored.index.weights)
+    if fork.states.exists():
+        shutil.rmtree(fork.states)
 
 
 class Piece(NamedTuple):
@@ -148,7 +159,8 @@ class Forks:
         if not (possible := pipeline.can_repeat(self.experiment)):
             self.experiment.host.warn(
                 "A model with max pooling cannot be trained repeatably on a GPU, so a fork and its "
-                "twin differ by rounding too. Use replicates, and freeze 'none' to see that noise."
+                "twin differ by rounding too. The intervals allow for that noise, and freezing "
+                "'none' shows it."
             )
         return possible
 
@@ -157,11 +169,12 @@ class Forks:
     ) -> Job:
         """`twin` is empty for a twin itself."""
         run, plan, step = self.run, self.plan, int(base.step)
+        stopped = STOPPED_STATISTICS if self.experiment.statistics else {}
         fork.create(
             dataclasses.replace(
                 run.manifest,
                 format_version=FORMAT_VERSION,
-                config=run.manifest.config | {"repeatable": self._repeatable},
+                config=run.manifest.config | {"repeatable": self._repeatable} | stopped,
                 versions=run.manifest.versions | {"devices": hardware.described()},
                 parent="../.." if twin else "../../..",
                 fork_step=step,
@@ -173,15 +186,12 @@ class Forks:
             )
         )
         stored = StoredRun(fork)
-        begun_elsewhere = stored.manifest.twin != twin
-        if stored.progress and (begun_elsewhere or not self._is_measured(stored, last)):
+        if stored.manifest.twin != twin:
+            start_again(fork)
+        elif stored.progress and not self._is_measured(stored, last):
             # Its weights were not kept, so it must run again.
             fork.write_progress(Progress(step, "training"))
-        if begun_elsewhere:
-            Journal(fork).set_aside(stored.index.weights)
-            if fork.states.exists():
-                shutil.rmtree(fork.states)
-        fork.amend(twin=twin, horizon=last)
+        fork.amend(twin=twin, horizon=last, config=stored.manifest.config | stopped)
 
         def declare(journal: Journal) -> dict[str, Declaration]:
             assert run.index.model is not None
@@ -213,6 +223,8 @@ class Forks:
         trainer = (
             pipeline.trainer_for(experiment, self._repeatable, by_entry) if by_entry else as_run
         )
+        variants = {"by entry": by_entry, "stopped statistics": experiment.statistics}
+        program = [name for name, applies in variants.items() if applies]
         timing = experiment.selection.for_stages(study.task, self.plan.stages)
         live = LiveSignals(study, timing, self._repeatable)
         original = pipeline.job_for(experiment, live)
@@ -235,7 +247,7 @@ class Forks:
                 if reached.diverged_at is not None:
                     raise Diverged(reached.diverged_at)
                 base = reached.state
-            name, last = _twin_name(base, replicate, width, by_entry), self.plan.cadence.last
+            name, last = _twin_name(base, replicate, width, program), self.plan.cadence.last
             where = f"at {step // experiment.unit}" + f", replicate {replicate}" * bool(replicate)
             with (twin := folder.twin(name)).training(wait=True):
                 finish([self._job(twin, base, NOTHING, replicate, "", last)], f"twin {where}")

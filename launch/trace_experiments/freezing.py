@@ -9,13 +9,15 @@ from trace_analysis.findings.stages import Stage
 from trace_analysis.progress import say_beside_progress
 from trace_analysis.report import write_report
 from trace_analysis.shards import Shard
+from trace_analysis.store.export import refresh_csv
 from trace_analysis.store.folder import Changed, RunFolder
 from trace_analysis.store.schemas import Design
 from trace_experiments import pipeline
 from trace_experiments.claiming import check_training
 from trace_experiments.experiment import Experiment
 from trace_experiments.fork_plan import NOTHING, Freezes, Plan, plan_of
-from trace_experiments.forks import Forks
+from trace_experiments.forks import Forks, start_again
+from trace_experiments.methods import STOPPED_STATISTICS, check_methods, let_statistics_run
 from trace_jax.errors import require
 from trace_jax.models.groups import layer_names
 from trace_jax.models.parts import part_named
@@ -37,6 +39,20 @@ def _check_earlier_forks(
                 f"In {folder.forks_path}, the part {layer!r} stands for other parameters than it "
                 "does in this model. Nothing was changed. Give this group another name."
             )
+
+
+def _set_aside_unstopped_forks(experiment: Experiment) -> None:
+    forks = [fork for fork in experiment.folder.forks() if let_statistics_run(experiment, fork)]
+    for fork in forks:
+        start_again(fork)
+        refresh_csv(fork)
+        fork.amend(config=fork.manifest().config | STOPPED_STATISTICS)
+    if forks:
+        experiment.host.warn(
+            f"In the forks {', '.join(fork.path.name for fork in forks)}, an earlier release let "
+            "the frozen part's running statistics move. They are set aside, and those that are "
+            "asked for are trained again."
+        )
 
 
 def _stages_to_time(experiment: Experiment, freezes: Freezes) -> Sequence[Stage]:
@@ -81,6 +97,7 @@ def _leaves_to_freeze(experiment: Experiment, layers: Sequence[str]) -> dict[str
 def check_finished(experiment: Experiment) -> None:
     require(experiment.checkpoints is None, "Freezing needs a run that trace-jax trained.")
     check_training(experiment)
+    check_methods(experiment)
     progress = experiment.folder.progress()
     require(
         progress and progress.reaches(experiment.schedule.steps),
@@ -105,6 +122,7 @@ def run_forks(experiment: Experiment, freezes: Freezes, together: int, shard: Sh
             control = pipeline.measure(experiment, timing)
             plan = plan_of(experiment, freezes, control, stages)
             _check_earlier_forks(folder, plan.stages, leaves)
+            _set_aside_unstopped_forks(experiment)
             forks = Forks(experiment, control, plan, leaves, min(together, len(leaves)))
             timed = [list(stage) for stage in plan.stages]
             asked = forks.names(), forks.horizons()

@@ -17,9 +17,10 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver
 from trace_experiments.claiming import check_training, claim
 from trace_experiments.experiment import Experiment, initial_variables
+from trace_experiments.methods import check_methods, check_saved_weights, note_methods
 from trace_experiments.programs import model_program
-from trace_experiments.recorder import Job, with_known_constants
-from trace_experiments.states import StateStore
+from trace_experiments.recorder import Job
+from trace_experiments.states import StateStore, optimiser_state_at
 from trace_jax import Trajectory, hardware
 from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.errors import Diverged, require
@@ -51,6 +52,7 @@ def trainer_for(experiment: Experiment, repeatable: bool, by_entry: bool = False
         share_support=schedule.share_support,
         by_entry=by_entry,
         repeatable=repeatable,
+        whole=bool(experiment.statistics),
     )
 
 
@@ -58,16 +60,17 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
     if experiment.checkpoints is not None:
         return experiment.checkpoints
     folder, like = experiment.folder, experiment.study.like
+    check_saved_weights(experiment)
 
     def adam(step: int) -> Any:
         if step not in saved.state_steps(folder):
             return None
         try:
-            state = saved.state_tree(saved.read_state(folder, step))
+            state = optimiser_state_at(experiment, step)
         except DamagedCheckpoint as error:
             experiment.host.warn(f"{error}. Adam's sharpness is undefined there.")
             return None
-        return with_known_constants(experiment.recipe, step, state, like["params"])
+        return experiment.adam_in(step, state)
 
     # A user's variables may be widened or thinned out as they are loaded.
     own = saved.own_checkpoints(folder, like, as_saved=is_built_in(experiment.study.model))
@@ -113,6 +116,8 @@ def train(
         for experiment in experiments:
             claim(experiment)
         return {}
+    for experiment in experiments:
+        check_methods(experiment)
     repeatable = first.schedule.repeatable
     require(
         not repeatable or can_repeat(first),
@@ -124,6 +129,7 @@ def train(
         for experiment in experiments if driver.is_writer() else ():
             locks.enter_context(experiment.folder.training())
             claim(experiment)
+            note_methods(experiment)
         jobs = {job_for(experiment, live): experiment for experiment in experiments}
         if meters and driver.is_writer() and not all(job.finished for job in jobs):
             # Measured during training, these have little left to replay.

@@ -13,6 +13,7 @@ from trace_jax.computation import Program
 from trace_jax.models.model import Variables, training_loss
 from trace_jax.models.state_dict import starts_saved
 from trace_jax.parameters import free_part, of_free_part
+from trace_jax.training.statistics import beside_params, running_statistics
 from trace_jax.training.updates import Updater
 from trace_jax.trees import Tree
 
@@ -39,6 +40,12 @@ def model_program(study: Study, shapes: Variables) -> Program:
         }
 
     return Program(parts, shapes, bounded_batch(study, "train", PROBE_EXAMPLES))
+
+
+def statistics_of(study: Study, shapes: Variables) -> list[str]:
+    if not beside_params(shapes):
+        return []
+    return running_statistics(study.model, shapes, bounded_batch(study, "train", PROBE_EXAMPLES))
 
 
 def optimiser_program(updater: Updater, params: Tree) -> Program:

@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 
@@ -16,16 +15,14 @@ from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Measured, collect
 from trace_analysis.store.schemas import Declaration, Progress
 from trace_analysis.store.stored_run import StoredRun
+from trace_experiments.experiment import Experiment
 from trace_experiments.schedule import Cadence
 from trace_experiments.states import StateStore
 from trace_jax import trees
-from trace_jax.checkpoints.adam import adam_in
+from trace_jax.checkpoints.adam import AdamState
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.writing import StepWriter
 from trace_jax.training.loop import Reached
-from trace_jax.training.optimiser import learning_rate
-from trace_jax.training.recipe import OptimiserConfig
-from trace_jax.trees import Tree
 
 # At most this much training is lost to a kill.
 STATE_SECONDS = 30
@@ -53,26 +50,16 @@ class Job:
         return progress is not None and progress.reaches(self.cadence.last)
 
 
-def with_known_constants(recipe: OptimiserConfig, step: int, state: Any, params: Tree) -> Any:
-    """An optimiser's state for `sharpness`. A named Adam's rate is known from its recipe."""
-    if not recipe.is_named:
-        return state
-    if not recipe.is_adam or (adam := adam_in(state, params)) is None:
-        return None
-    return adam._replace(learning_rate=float(learning_rate(recipe, max(0, step - 1))), certain=True)
-
-
 class Recorder:
     """Saves happen in order on one background thread, at most one step behind training."""
 
-    def __init__(self, job: Job, live: LiveSignals, recipe: OptimiserConfig, start: int) -> None:
-        self._job, self._recipe = job, recipe
+    def __init__(self, job: Job, live: LiveSignals, experiment: Experiment, start: int) -> None:
+        self._job, self._experiment = job, experiment
         job.folder.amend()
         self._journal = Journal(job.folder)
         declarations = job.declare(self._journal)
         self._follower = Follower(self._journal, job.states.warn, checked=True)
         self._live = LiveLog(self._journal, self._follower, live, declarations)
-        self._needs_adam = any(meter.signal.needs_adam for meter in live.meters.values())
         self._history = self._measured_before(start, declarations)
         progress = job.folder.progress()
         self._saved = (
@@ -108,11 +95,10 @@ class Recorder:
         if not job.stages:
             self._follower.arrive(step, trees.digest(variables))
             return False
-        adam = (
-            with_known_constants(self._recipe, step, reached.state, variables["params"])
-            if self._needs_adam
-            else None
-        )
+
+        def adam() -> AdamState | None:
+            return self._experiment.adam_in(step, reached.state.optimiser_state)
+
         self._history += self._of_stages(self._live.measure(step, variables, adam, reuse=True))
         metrics = collect(self._history)
         return all(stage.completion(metrics, job.unit) is not None for stage in job.stages)

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from trace_analysis.store import saved
 from trace_analysis.store.folder import Changed, RunFolder
+from trace_experiments.experiment import Experiment
 from trace_jax import trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.training.updates import TrainState
@@ -32,7 +34,7 @@ class StateStore:
         leaves = {name: np.asarray(leaf) for name, leaf in trees.named_leaves(state).items()}
         return saved.state_tree({name: x for name, x in leaves.items() if is_needed(name, x)})
 
-    def _filled(self, step: int, found: dict[str, Any]) -> TrainState:
+    def filled(self, step: int, found: dict[str, Any]) -> TrainState:
         base = trees.named_leaves(self.base)
         unfit = [name for name, x in found.items() if np.shape(x) != np.shape(base.get(name, [0]))]
         if self.frozen is None:
@@ -50,7 +52,19 @@ class StateStore:
         for step in reversed(saved.state_steps(self.folder)):
             if step <= at_most:
                 try:
-                    return self._filled(step, saved.read_state(self.folder, step))
+                    return self.filled(step, saved.read_state(self.folder, step))
                 except DamagedCheckpoint as error:
                     self.warn(f"{error}. Going on from an earlier state.")
         return self.base
+
+
+def optimiser_state_at(experiment: Experiment, step: int) -> Any:
+    """In the optimiser's own types if that is a user's and at hand, and else as nested dicts."""
+    leaves = saved.read_state(experiment.folder, step)
+    if experiment.optimiser is None or experiment.recipe.is_named:
+        return saved.state_tree(leaves).get("optimiser_state")
+    like = jax.eval_shape(experiment.updater.init, experiment.shapes["params"])
+    zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
+    own = {name: x for name, x in leaves.items() if name.startswith("optimiser_state")}
+    store = StateStore(experiment.folder, TrainState(None, {}, zeros), experiment.host.warn)
+    return store.filled(step, own).optimiser_state

@@ -97,7 +97,8 @@ def test_any_optimiser_matches_plain_optax_resumes_and_freezes(optimiser, tmp_pa
     assert_close(last_weights(resumed)["params"], params)
 
     # The run was measured at step 7, off its grid, and the forks must be too.
-    run = freeze(model, task, resumed, optimiser=optimiser, at=[2], frozen=["none", "head"])
+    how = {"optimiser": optimiser, "at": [2], "frozen": ["none", "head"], "replicates": 1}
+    run = freeze(model, task, resumed, **how)
     delays = {fork.layer: fork.stages[STAGE] for fork in run.findings.plasticity.forks}
     assert (delays["none"].delay, delays["none"].censored) == (0, False)
     (state,) = (run.path / "forks" / "head@2" / "states").iterdir()
@@ -186,7 +187,7 @@ def test_it_leaves_the_process_alone_and_saves_on_ctrl_c(tmp_path):
 
 @pytest.mark.slow
 def test_sharpness_is_skipped_unless_the_optimiser_is_known_to_be_adam(tmp_path):
-    def run(name, optimiser, **settings):
+    def run(name, optimiser):
         how = {"signals": ["performance", "sharpness"], "state_every": 1, "checkpoint_every": 5}
         return train(
             dense_model(),
@@ -194,7 +195,6 @@ def test_sharpness_is_skipped_unless_the_optimiser_is_known_to_be_adam(tmp_path)
             tmp_path / name,
             5,
             optimiser=optimiser,
-            settings=settings,
             **how,
         )
 
@@ -202,7 +202,7 @@ def test_sharpness_is_skipped_unless_the_optimiser_is_known_to_be_adam(tmp_path)
         assert set(run("rmsprop", optax.rmsprop(1e-3)).metrics.signal) == {"performance"}
     ours, theirs = (
         run("ours", None),
-        run("theirs", optax.adam(1e-3), **{"sharpness.learning_rate": 1e-3}),
+        run("theirs", optax.adam(1e-3)),
     )
     assert value(theirs, step="5", metric="over_threshold") == pytest.approx(
         value(ours, step="5", metric="over_threshold"), rel=1e-3

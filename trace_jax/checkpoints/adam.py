@@ -1,10 +1,11 @@
 """Adam's part of an optimiser's state, which may be live or restored as plain dicts and lists.
 
-Several optimisers keep a `count`, a `mu` and a `nu` just as Adam does, and once saved they have no
-type to be known by. So a state also says how far it can be trusted to be Adam's.
+Yogi, Adamax, RAdam and Nadam keep the very state that Adam does, and a step that scales the update
+keeps none. So an optax state can show that it is not Adam's, but never that it is.
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from trace_jax.parameters import free_part
 from trace_jax.trees import Tree
 
 _INJECTED = {"learning_rate": "learning_rate", "beta_1": "b1", "beta_2": "b2", "epsilon": "eps"}
-_STEPS_AFTER_ADAMW = 2  # weight decay and the rate; LAMB has its trust ratio besides
+_STEPS_AFTER_ADAMW = 2  # weight decay and the rate
 
 
 class NotAdam(TraceError):
@@ -35,14 +36,13 @@ class AdamState(NamedTuple):
     beta_2: float = math.nan
     epsilon: float = math.nan
     epsilon_root: float = 0.0
-    certain: bool = False  # that it is Adam, with these constants
-    rescaled: bool = False  # more steps follow its scaling than do in AdamW
+    certain: bool = True  # that it is Adam's, with these constants
 
 
 class _Node(NamedTuple):
     fields: Mapping[str, Any]
     kind: str  # the name of its type
-    following: int  # how many states come after it in its chain
+    following: int  # how many states come after it, in its chain and in those around that
     injected: Mapping[str, Any]  # the hyperparameters around it
 
 
@@ -62,11 +62,12 @@ def _with_moments(node: Any, following: int, injected: Mapping[str, Any]) -> Ite
         yield _Node(children, type(node).__name__, following, injected)
         return
     injected = _children(children.get("hyperparams")) or injected
-    if following and "hyperparams" in children:  # a later step may scale the rate again
-        injected = {name: value for name, value in injected.items() if name != "learning_rate"}
-    for name, child in children.items():
-        after = len(children) - 1 - int(name) if name.isdecimal() else 0
-        yield from _with_moments(child, after, injected)
+    for place, (name, child) in enumerate(children.items()):
+        if name.isdecimal():  # a restored chain may be in any order
+            place = int(name)
+        is_chain = name.isdecimal() or isinstance(node, OrderedDict)
+        after = max(0, len(children) - 1 - place) if is_chain else 0
+        yield from _with_moments(child, following + after, injected)
 
 
 def _moment(node: _Node, free: Tree) -> dict[str, np.ndarray]:
@@ -93,13 +94,12 @@ def _constants(node: _Node) -> dict[str, Any]:
     if node.kind.startswith("ScaleBy") and node.kind != "ScaleByAdamState":
         raise NotAdam(f"it is defined for Adam, and this optimiser's state is a {node.kind}")
     found: dict[str, Any] = {ours: _scalar(node.injected.get(x)) for ours, x in _INJECTED.items()}
+    if node.following > (_STEPS_AFTER_ADAMW if "weight_decay" in node.injected else 1):
+        found["learning_rate"] = math.nan  # it is scaled again, as by LAMB's trust ratio
     count = _scalar(node.fields.get("count"))
     return found | {
         "updates": None if math.isnan(count) else int(count),
         "epsilon_root": _scalar(node.injected.get("eps_root", 0.0)),
-        # Yogi and Adamax, whose `nu` is not Adam's, take no eps_root.
-        "certain": node.injected.keys() >= {"b2", "eps", "eps_root"},
-        "rescaled": node.following > _STEPS_AFTER_ADAMW,
     }
 
 
@@ -126,4 +126,4 @@ def adam_in(optimiser_state: Any, params: Tree) -> AdamState | None:
                 f"{'none' if not held else 'several, or one of another shape,'} for {name}"
             )
         leaves[name] = held[0] if like.size else np.zeros(like.shape, like.dtype)
-    return AdamState(trees.with_leaves(free, leaves), **constants[0])
+    return AdamState(trees.with_leaves(free, leaves), **constants[0], certain=False)

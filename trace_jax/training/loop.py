@@ -17,11 +17,12 @@ import numpy as np
 
 from trace_jax import devices, hardware, trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import Examples, make_layout
+from trace_jax.batches.packing import Examples, Layout, make_layout
 from trace_jax.batches.sampling import Arrays, Capacity, Draw
 from trace_jax.batches.stream import Stream
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables, is_packed
+from trace_jax.training.statistics import moving_statistics
 from trace_jax.training.step import training_step
 from trace_jax.training.updates import TrainState, Updater, trainable_mask
 from trace_jax.trees import Tree
@@ -46,6 +47,7 @@ class Reached:
     held: TrainState  # of all lanes, stacked if `lane` is a number
     lane: int | None = None
     diverged_at: int | None = None  # the step at which its loss or state stopped being finite
+    has_other_weights: bool = False
 
     def _on_host(self, part: Tree) -> Tree:
         part = jax.device_get(part)
@@ -53,11 +55,19 @@ class Reached:
 
     @functools.cached_property
     def variables(self) -> Variables:
+        """Those to evaluate, which with a schedule-free optimiser are not the state's."""
+        if self.has_other_weights:
+            return self.state.evaluated()
         return self._on_host(self.held.variables)
 
     @functools.cached_property
     def state(self) -> TrainState:
         return self._on_host(self.held)
+
+
+class _InOnePiece(Layout):
+    def chunk_rows(self, tokens: int) -> int:
+        return len(self)
 
 
 class _Program(NamedTuple):
@@ -96,7 +106,8 @@ class Trainer:
     One lane spreads each batch over the devices of all hosts. Several lanes run as one `vmap`ped
     program and are themselves dealt out over the devices. Only with `by_entry` can a lane freeze
     anything but layers. That is another program, which may round differently. A `repeatable` one
-    gives the same bits each time, on a GPU too.
+    gives the same bits each time, on a GPU too. A large batch is run in pieces, unless it must be
+    `whole`, as for batch statistics.
     """
 
     def __init__(
@@ -109,9 +120,12 @@ class Trainer:
         share_support: bool = False,
         by_entry: bool = False,
         repeatable: bool = False,
+        whole: bool = False,
     ) -> None:
         self.model, self.updater, self.by_entry = model, updater, by_entry
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
+        if whole:
+            self.layout = _InOnePiece(**vars(self.layout))
         self.batch_size, self._hardware = min(batch_size, len(self.layout)), hardware.current()
         self.stream = Stream(self.layout, self.batch_size, self._hardware.dispatch_tokens)
         self._options = dict(self._hardware.repeatable) if repeatable else {}
@@ -187,10 +201,15 @@ class Trainer:
         def together(parts: Sequence[Tree]) -> Tree:
             return devices.put(parts[0] if len(lanes) == 1 else trees.stack(parts), home)
 
-        state, seeds = together([lane.state for lane in lanes]), [lane.seed for lane in lanes]
+        def mask_of(lane: Lane) -> Variables:
+            flags = trainable_mask(self.model, variables["params"], lane.frozen, self.by_entry)
+            return {"params": flags, **moving_statistics(self.model, variables, flags)}
+
+        masks, seeds = [mask_of(lane) for lane in lanes], [lane.seed for lane in lanes]
+        starts = zip(lanes, masks, strict=True)
+        state = together([self.updater.frozen_from(x.state, mask["params"]) for x, mask in starts])
         diverged_at = together([np.int32(_SOUND)] * len(lanes))
-        mask_of = functools.partial(trainable_mask, self.model, variables["params"])
-        fixed = together([(np.uint32(x.seed), mask_of(x.frozen, self.by_entry)) for x in lanes])
+        fixed = together(list(zip(map(np.uint32, seeds), masks, strict=True)))
         # Padding rows have no weight in the loss, but they would enter batch statistics.
         exact = set(variables) != {"params"}
         for stop in stops:
@@ -206,8 +225,11 @@ class Trainer:
         require(len({int(lane.state.step) for lane in lanes}) == 1, "Lanes must start together.")
         width = 1 if len(lanes) == 1 else devices.sharing(jax.devices(), len(lanes))[1]
         reached = self._stops([*lanes, *[lanes[-1]] * (width - len(lanes))], stops)
+        other = self.updater.has_other_weights
         for step, state, flags in reached if self._hardware.is_host else _one_behind(reached):
             yield [
-                Reached(step, state, lane if width > 1 else None, None if at == _SOUND else at)
+                Reached(
+                    step, state, lane if width > 1 else None, None if at == _SOUND else at, other
+                )
                 for lane, at in enumerate(np.ravel(flags)[: len(lanes)].tolist())
             ]

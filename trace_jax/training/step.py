@@ -9,14 +9,14 @@ from trace_jax import trees
 from trace_jax.batches.packing import Layout, Plan, Table
 from trace_jax.models.model import Model, Variables, training_loss
 from trace_jax.parameters import free_part, with_free_part
-from trace_jax.training.updates import TrainState, Updater
+from trace_jax.training.updates import TrainState, Updater, where_trainable
 from trace_jax.trees import Tree
 
 
 def training_step(
     state: TrainState,
     seed: jax.Array,
-    trainable: Tree,
+    trainable: Variables,
     table: Table,
     plan: Plan,
     *,
@@ -37,7 +37,8 @@ def training_step(
         batch, key = layout.gather(table, part), jax.random.fold_in(step_key, chunk)
         params = with_free_part(variables["params"], free)
         total, updated = training_loss(model, {**variables, "params": params}, batch, key)
-        return total / weight, {**variables, **updated}
+        moved = {x: where_trainable(trainable[x], updated[x], variables[x]) for x in updated}
+        return total / weight, {**variables, **moved}
 
     def loss_at(free: Tree) -> jax.Array:
         chunks = jnp.arange(len(plan.cells))
@@ -61,4 +62,4 @@ def training_step(
             0, len(plan.cells), add_chunk, (state.variables, zeros)
         )
     stepped = state._replace(variables=variables)
-    return updater.apply(stepped, loss, gradients, trainable, loss_at), loss
+    return updater.apply(stepped, loss, gradients, trainable["params"], loss_at), loss

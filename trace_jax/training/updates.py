@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from trace_jax import trees
+from trace_jax.checkpoints.iterates import copies_in, evaluated, with_frozen_copies
 from trace_jax.errors import TraceError, first_line, require
 from trace_jax.models.groups import leaves_of_layer, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables
@@ -25,6 +26,12 @@ class TrainState(NamedTuple):
     step: Any
     variables: Variables
     optimiser_state: Tree
+
+    def evaluated(self) -> Variables:
+        """The variables to save as a checkpoint, and to measure. The state must be on the host."""
+        params = self.variables["params"]
+        free = evaluated(free_part(params), self.optimiser_state)
+        return {**self.variables, "params": jax.device_get(with_free_part(params, free))}
 
 
 class FreezesItself(optax.GradientTransformationExtraArgs):
@@ -68,8 +75,8 @@ def _stand_in_loss(params: Tree) -> jax.Array:
 class Updater:
     """An optax transformation whose state is plain arrays of fixed types, fit to loop and to save.
 
-    Nothing here depends on what the state holds. `params` gives the shapes. The optimiser sees
-    only their free part, so a mask or a counter among them never moves.
+    `params` gives the shapes. The optimiser sees only their free part, so a mask or a counter among
+    them never moves.
     """
 
     def __init__(self, optimiser: Any, params: Tree) -> None:
@@ -79,11 +86,11 @@ class Updater:
             f"The optimiser is {optimiser!r:.60}. Give an optax transformation, {_EXAMPLE}.",
         )
         self._optimiser = optax.with_extra_args_support(optimiser)
+        self.params = jax.eval_shape(free_part, trees.shapes(params))
         try:
             # An update may widen a type, as when a state starts as the integer 0.
             self._like = jax.eval_shape(
-                lambda p: self._trial(self._optimiser.init(p), p, p)[1],
-                jax.eval_shape(free_part, trees.shapes(params)),
+                lambda p: self._trial(self._optimiser.init(p), p, p)[1], self.params
             )
         except (TypeError, ValueError, AttributeError, KeyError) as error:
             cause = first_line(error)
@@ -92,6 +99,8 @@ class Updater:
                 "given the tree under 'params', its gradient, and the extra arguments value, grad "
                 "and value_fn. Match its masks and labels to that tree."
             ) from error
+        # Whether the weights to evaluate are not those that training goes on from.
+        self.has_other_weights = bool(copies_in(self._like, self.params))
 
     def _trial(self, state: Tree, params: Tree, gradients: Tree) -> tuple[Tree, Tree]:
         extra = {"value": _stand_in_loss(params), "grad": gradients, "value_fn": _stand_in_loss}
@@ -116,9 +125,22 @@ class Updater:
     def init(self, params: Tree) -> Tree:
         return self._plain(self._optimiser.init(free_part(params)))
 
+    def update(self, gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+        change, state = self._optimiser.update(gradients, self._typed(state), params, **extra)
+        return change, self._plain(state)
+
     def initial_state(self, variables: Variables) -> TrainState:
         state = TrainState(np.int32(0), variables, jax.jit(self.init)(variables["params"]))
         return jax.tree.map(np.asarray, state)
+
+    def frozen_from(self, state: TrainState, trainable: Tree) -> TrainState:
+        """A frozen part trains on as it is evaluated, or the rest would adapt to other weights."""
+        if not self.has_other_weights:
+            return state
+        own, measured = state.variables["params"], state.evaluated()["params"]
+        params = jax.tree.map(np.where, trainable, own, measured)
+        held = with_frozen_copies(state.optimiser_state, free_part(params), trainable)
+        return jax.device_get(TrainState(state.step, {**state.variables, "params": params}, held))
 
     def trial_updates(self, params: Tree, gradients: Tree, counts: jax.Array) -> Tree:
         """Two updates from the start, and two with every counter set to each of `counts`.
@@ -161,8 +183,8 @@ class Updater:
                 "grad": gradients,
                 "value_fn": lambda tried: loss_at(where_trainable(trainable, tried, params)),
             }
-        typed = self._typed(state.optimiser_state)
-        change, optimiser_state = self._optimiser.update(gradients, typed, params, **extra)
+        change, optimiser_state = self.update(gradients, state.optimiser_state, params, **extra)
         moved = where_trainable(trainable, optax.apply_updates(params, change), params)
         variables = {**state.variables, "params": with_free_part(state.variables["params"], moved)}
-        return TrainState(state.step + 1, variables, self._plain(optimiser_state))
+        optimiser_state = with_frozen_copies(optimiser_state, params, trainable)
+        return TrainState(state.step + 1, variables, optimiser_state)

@@ -1,6 +1,7 @@
 """One signal on one study: prepared once, compiled once, run on chunks of checkpoints."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -39,26 +40,32 @@ def _compiler_options(signal: Signal, repeatable: bool) -> dict[str, Any]:
 
 
 def adam_for(signal: Signal, optimiser_state: Any, like: Variables) -> AdamState | None:
-    """Where the signal needs it and the state has it. Another optimiser is `Unavailable`."""
+    """Where the signal needs it and the state has it. Another optimiser is `Unavailable`.
+
+    The state may be given as a function, which is then called only if it is needed.
+    """
+    if not signal.needs_adam:
+        return None
     try:
-        adam = adam_in(optimiser_state, like["params"]) if signal.needs_adam else None
-    except NotAdam as reason:
-        raise Unavailable(str(reason)) from None
-    if adam is not None and adam.rescaled and not getattr(signal.settings, "adam", True):
+        state = optimiser_state() if callable(optimiser_state) else optimiser_state
+        adam = adam_in(state, like["params"])
+    except (NotAdam, NeedsTorch) as reason:
+        raise Unavailable(str(reason).rstrip(".")) from None
+    if adam is not None and not adam.certain and not getattr(signal.settings, "adam", True):
         raise Unavailable(
-            "it is defined for Adam, and this optimiser does more after Adam's scaling than AdamW "
-            f"does, as LAMB would. If it is Adam, set {signal.name}.adam=true"
+            "it is defined for Adam, and a state alone cannot tell Adam from Nadam, RAdam, Yogi, "
+            "Adamax or LAMB. If the optimiser is plain Adam or AdamW, set "
+            f"{signal.name}.adam=true, and any of {signal.name}.beta_1, beta_2, epsilon and "
+            "learning_rate that the state does not record"
         )
     return adam
 
 
 def adam_at(signal: Signal, trajectory: Trajectory, step: int, like: Variables) -> AdamState | None:
-    if not signal.needs_adam or trajectory.optimiser_state is None:
+    if trajectory.optimiser_state is None:
         return None
     try:
-        return adam_for(signal, trajectory.optimiser_state(step), like)
-    except (NotAdam, NeedsTorch) as reason:
-        raise Unavailable(str(reason).rstrip(".")) from None
+        return adam_for(signal, functools.partial(trajectory.optimiser_state, step), like)
     except (DamagedCheckpoint, FileNotFoundError):
         return None  # deleted since its weights were read; the value then says that it has no state
 
@@ -77,7 +84,7 @@ def snapshot_for(
     numbers = ("learning_rate", "beta_1", "beta_2", "epsilon", "epsilon_root")
     state = {name: np.float32(getattr(found, name)) for name in numbers} | {
         "saved": np.bool_(adam is not None),
-        "certain": np.bool_(found.certain),
+        "certain": np.bool_(adam is not None and adam.certain),
         "step": np.float32(step if found.updates is None else found.updates),
         "second_moment": found.second_moment,
     }

@@ -16,14 +16,11 @@ from trace_analysis.signals.signal import Reading, Signal
 from trace_data import Task
 from trace_jax import Model
 from trace_jax.adam_defaults import BETA_1, BETA_2, EPSILON
-from trace_jax.estimators import vectors
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.sampling import from_influences
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 from trace_jax.trees import Tree
-
-_UNSEEN = "these examples use weights that Adam never had a gradient for, which inflates it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +31,9 @@ class SharpnessSettings(shared.LanczosSettings):
     beta_2: float = setting(BETA_2, "Adam's decay of squared gradients.", least=0, below=1)
     epsilon: float = setting(EPSILON, "Adam's epsilon.", above=0)
     adam: bool = setting(
-        False, "Your word that the state is Adam's, with these constants unless it records others."
+        False,
+        "Your word that a state is plain Adam's or AdamW's, with these constants unless it "
+        "records others.",
     )
 
 
@@ -54,20 +53,6 @@ def _with_highest(search: shared.Search, scale: Tree) -> tuple[Eigenpairs, jax.A
     return jax.lax.while_loop(pending, again, (start, 0))[0]
 
 
-def _uses_unseen(
-    model: Model,
-    variables: Variables,
-    rows: shared.Rows,
-    settings: SharpnessSettings,
-    moments: Tree,
-) -> jax.Array:
-    """Such as the embedding of a token that training never met. Only epsilon scales it."""
-    gradient = shared.curvature_of(model, variables, settings, flat=False)(rows.batches).gradient
-    pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(moments), strict=True)
-    slopes = [jnp.max(jnp.abs(slope) * (moment == 0), initial=0) for slope, moment in pairs]
-    return jnp.stack(slopes).max() > 1e-6 * vectors.length(gradient)
-
-
 def _measure(
     model: Model,
     variables: Variables,
@@ -85,25 +70,24 @@ def _measure(
 
     def scale_of(moment: jax.Array) -> jax.Array:
         root = jnp.sqrt(moment / correction + adam["epsilon_root"])
-        return jnp.where(known, (root + epsilon) ** -0.5, 0)
+        # A weight that never had a gradient, such as an unseen token's embedding, is left out. Its
+        # first gradient would set its moment, so Adam never divides its step by epsilon alone.
+        return jnp.where(known & (moment > 0), (root + epsilon) ** -0.5, 0)
 
     # P^-1 H is not symmetric, but has the eigenvalues of P^-1/2 H P^-1/2.
     search = shared.scaled_search(model, variables, rows, settings, key)
     top, pulls = _with_highest(search, jax.tree.map(scale_of, adam["second_moment"]))
     highest = top.values.argmax()
     value, pulls = jnp.where(known, top.values[highest], jnp.nan), pulls[:, highest]
-    rate = settings.learning_rate or adam["learning_rate"]
-    threshold = (2 + 2 * beta_1) / ((1 - beta_1) * rate)
-    assumed = (
-        f"assumes Adam with beta_2 = {settings.beta_2} and epsilon = {settings.epsilon}; if that "
-        "is so, set sharpness.adam=true"
+    is_known = adam["certain"] & ~jnp.isnan(adam["learning_rate"])
+    rate = jnp.where(
+        is_known, adam["learning_rate"], settings.learning_rate or adam["learning_rate"]
     )
+    threshold = (2 + 2 * beta_1) / ((1 - beta_1) * rate)
     flags = shared.unconverged(top.converged) | {
         "all curvature is negative": value < 0,
         "its residual is over 5% of it: lower tolerance": top.residuals[highest]
         > 0.05 * abs(value),
-        _UNSEEN: known & _uses_unseen(model, variables, rows, settings, adam["second_moment"]),
-        assumed: ~(adam["certain"] | settings.adam),
     }
     where: dict[str, Any] = {"split": "train", "flags": flags}
     no_state = "Adam has no saved state at this step"
@@ -146,6 +130,7 @@ def sharpness(task: Task) -> Signal:
         prepare=shared.prepare,
         vectorise=False,
         needs_adam=True,
+        version="2",
         plots=[plot],
         watch=[Watch("Adam's sharpness", "preconditioned", "train")],
     )
