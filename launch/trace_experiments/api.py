@@ -24,6 +24,7 @@ from trace_experiments.freezing import run_forks
 from trace_experiments.host import Host
 from trace_experiments.preparing import Arguments, as_list
 from trace_experiments.question import Question
+from trace_experiments.replicates import REPLICATES
 from trace_experiments.schedule import Schedule
 from trace_jax import Batch, Model, TraceError, trees
 from trace_jax.batches import sampling
@@ -64,6 +65,7 @@ def train(
         out: the run folder.
         steps: the updates to make in all.
         optimiser: any optax transformation of the tree under `params`. By default Adam at 0.001.
+            Of a schedule-free one, the averaged weights are saved and measured.
         batch_size: the examples in a step.
         checkpoint_every: the steps between checkpoints. By default a twentieth of the first
             call's `steps`.
@@ -127,7 +129,7 @@ def freeze(
     optimiser: Any = None,
     at: Sequence[int] | None = None,
     frozen: Sequence[str] | None = None,
-    replicates: int = 1,
+    replicates: int = REPLICATES,
     stages: Sequence[str] = (),
     tolerance: float = 0.0,
     max_delay: int = 0,
@@ -139,9 +141,9 @@ def freeze(
     """Fork a finished run with one part frozen at a time, and report how late each stage comes.
 
     Each fork is compared with an unfrozen twin, which starts from the same state and takes the
-    same batches. A frozen part's parameters keep every bit, whatever the momentum or decay;
-    running statistics, such as BatchNorm's, go on following the data. The cost is printed before
-    training starts. Call it again to go on, or to add forks or replicates.
+    same batches. A frozen part's parameters keep every bit, whatever the momentum or decay, and
+    so do its running statistics, such as BatchNorm's. The cost is printed before training starts.
+    Call it again to go on, or to add forks or replicates.
 
     Args:
         model: the one that was trained. Another is refused.
@@ -151,8 +153,8 @@ def freeze(
         at: the times to freeze from, in the run's unit. By default five across the stages.
         frozen: layers, components, blocks or heads of the model's `groups`, one to a fork.
             `"L0H0+L0H1"` freezes both, and `"none"` nothing. By default every layer but `head`.
-        replicates: pairs of forks for each part and time, each on a new order of batches. Use 3
-            or more to test a delay. With 1, the pair keeps the run's order, and is untested.
+        replicates: pairs of forks for each part and time, each on a new order of batches. 3 show
+            only a large delay. With 1, the pair keeps the run's order, and gives no verdict.
         stages: thresholds to time in place of the run's own. Times are counted from the first.
         tolerance: a delay that does not count. 0 is the interval between measurements, or 10 in a
             run that counts epochs.
@@ -178,8 +180,8 @@ def freeze(
         ...     model, task, "forked", steps=40, optimiser=sgd, signals=[], stages=[stage]
         ... )
         >>> run = trace_experiments.freeze(model, task, run, optimiser=sgd, at=[4], frozen=["w"])
-        >>> run.findings.plasticity.forks[0].stages[stage].censored
-        True
+        >>> run.findings.plasticity.effects[0].verdict
+        'delayed'
     """
     freezes = Freezes(
         at=[whole("a time in `at`", time) for time in as_list("at", at)],

@@ -11,6 +11,7 @@ from trace_analysis.findings.stages import PATIENCE, Stage
 from trace_analysis.store.metrics import Metrics
 from trace_analysis.store.stored_run import StoredRun
 from trace_experiments.experiment import Experiment
+from trace_experiments.replicates import REPLICATES
 from trace_experiments.schedule import Cadence
 from trace_jax.errors import require
 
@@ -27,7 +28,7 @@ class Freezes:
     stages: Sequence[Stage] = ()
     tolerance: float = 0.0
     max_delay: int = 0
-    replicates: int = 1
+    replicates: int = REPLICATES
     roles: Mapping[str, Any] = dataclasses.field(
         default_factory=dict
     )  # more fields of the `Design`

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from trace_experiments.replicates import REPLICATES
 from trace_jax.settings import Settings, setting
 
 
@@ -24,8 +25,8 @@ class FreezeFlags(Settings):
         0.0, "A delay that does not count. 0 is 10 epochs, or one measuring interval.", least=0
     )
     replicates: int = setting(
-        1,
-        "Pairs of forks on new orders of batches. 3 or more test a delay; 1 is untested.",
+        REPLICATES,
+        "Pairs of forks on new orders of batches. 3 show only a large delay; 1 gives no verdict.",
         least=1,
     )
     max_delay: int = setting(

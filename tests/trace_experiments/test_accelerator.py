@@ -25,16 +25,15 @@ def test_a_run_and_its_forks_agree_with_a_cpus(cli, tmp_path, monkeypatch):
         monkeypatch.setenv(hardware.VARIABLE, name)
         how = "--steps=40", "--stages=performance/loss<=5.5", f"--out={tmp_path / name}"
         assert cli("run", *TINY, signals, small, *how)[0] == 0
-        assert cli("freeze", tmp_path / name, "--at=5")[0] == 0
+        assert cli("freeze", tmp_path / name, "--at=5", "--replicates=1")[0] == 0
     for metric in ("loss", "eigenvalue", "trace", "two_nn", "pos/accuracy", "movement_by_layer"):
         cpu, accelerator = (
             [float(row["value"]) for row in read_rows(tmp_path / name, metric=metric)]
             for name in ("cpu", "accelerator")
         )
         assert accelerator == pytest.approx(cpu, rel=2e-2, nan_ok=True), metric
-    assert (
-        findings(tmp_path / "accelerator")["plasticity"] == findings(tmp_path / "cpu")["plasticity"]
-    )
+    cpu, accelerator = (findings(tmp_path / name)["plasticity"] for name in ("cpu", "accelerator"))
+    assert cpu["effects"] and accelerator == cpu
 
 
 def test_forks_are_repeatable_and_a_run_is_if_asked(cli, tmp_path, monkeypatch):
@@ -58,7 +57,7 @@ def test_forks_are_repeatable_and_a_run_is_if_asked(cli, tmp_path, monkeypatch):
     assert cli(*command, "--repeatable", f"--out={tmp_path / 'same'}")[0] == 0
     assert seen == [{}, options]
     monkeypatch.setattr(Runner, "__init__", noting)
-    assert cli("freeze", tmp_path / "fast", "--at=5", "--frozen=none")[0] == 0
+    assert cli("freeze", tmp_path / "fast", "--at=5", "--frozen=none", "--replicates=1")[0] == 0
     assert seen[-2:] == [options, options]  # the stage's signal, and the training
     folders = "fast", "same", "fast/forks/none@5"
     assert [recorded(tmp_path / name) for name in folders] == [False, True, True]
@@ -75,4 +74,4 @@ def test_max_pooling_cannot_repeat_and_says_so(tmp_path, monkeypatch):
         train(model, dense_task(), tmp_path, 4, repeatable=True, **how)
     train(model, dense_task(), tmp_path, 4, **how)
     with pytest.warns(UserWarning, match="differ by rounding too"):
-        freeze(model, dense_task(), tmp_path, at=[0], frozen=["none"], **how)
+        freeze(model, dense_task(), tmp_path, at=[0], frozen=["none"], replicates=1, **how)

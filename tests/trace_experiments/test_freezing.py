@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import optax
@@ -10,6 +11,8 @@ from trace_analysis.findings.records import Delay
 from trace_experiments import freeze, train
 from trace_jax import TraceError
 from trace_jax.checkpoints.files import stamp
+from trace_launch.studies import freezes_of
+from trace_launch.study_flags import FreezeFlags
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("ignore:.*more steps")]
 STAGE, SGD, FEWER = "performance/loss<=0.5", optax.sgd(0.04), {"performance.examples": 9}
@@ -21,7 +24,7 @@ def trained(out, steps=80, model=None):
 
 
 def forked(out, model=None, **options):
-    how = {"optimiser": SGD, "at": [0], "frozen": ["none"]} | options
+    how = {"optimiser": SGD, "at": [0], "frozen": ["none"], "replicates": 1} | options
     return freeze(model or dense_model(), dense_task(), out, **how).findings
 
 
@@ -110,6 +113,18 @@ def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path
     before = stamp(tmp_path / "forks" / "twins")
     assert forked(tmp_path, model, replicates=3, max_delay=20, **how) == found
     assert stamp(tmp_path / "forks" / "twins") == before
+
+
+def test_the_default_replicates_give_both_verdicts(tmp_path):
+    model, how = noisy_run(tmp_path), {"at": [2], "frozen": ["spare", "layer_0"], "max_delay": 20}
+    run = freeze(model, dense_task(), tmp_path, optimiser=SGD, **how)
+    verdicts = {effect.layer: effect.verdict for effect in run.findings.plasticity.effects}
+    assert verdicts == {"spare": "no_effect", "layer_0": "delayed"}
+
+
+def test_the_command_has_the_librarys_default_replicates():
+    default = inspect.signature(freeze).parameters["replicates"].default
+    assert freezes_of(FreezeFlags()).replicates == default >= 8
 
 
 def test_one_replicate_is_called_untested(tmp_path):

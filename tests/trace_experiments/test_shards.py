@@ -53,7 +53,7 @@ def test_a_seed_that_goes_on_alone_keeps_the_program_that_it_began_in(tmp_path):
 def test_forks_that_were_given_up_too_soon_for_a_longer_wait_are_left_out(tmp_path):
     def work(max_delay, shard):
         how = {"at": [0], "frozen": ["layer_0", "head"], "max_delay": max_delay, "shard": shard}
-        return freeze(model, task, tmp_path, optimiser=sgd, **how).findings
+        return freeze(model, task, tmp_path, optimiser=sgd, replicates=1, **how).findings
 
     model, task, sgd = dense_model(), dense_task(), optax.sgd(0.1)
     stages = ["performance/loss/train<=0.5"]
