@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ class Sentence:
             it is the words with a space between each two.
         heads: For each word, the index of its syntactic head among `tokens`, or None for the root
             or an unknown one. The `heads` signal measures the attention paid to it.
+        spellings: Each word as `text` spells it, if that is not as in `tokens`. Where several words
+            are written as one, as `de le` is `du`, the first has that spelling and the rest have
+            an empty one.
 
     Example:
         >>> from trace_data import Sentence
@@ -48,20 +52,34 @@ class Sentence:
     details: Mapping[str, str] = dataclasses.field(default_factory=dict)
     text: str = dataclasses.field(default="", compare=False)
     heads: Sequence[int | None] = dataclasses.field(default=(), compare=False)
+    spellings: Sequence[str] = dataclasses.field(default=(), compare=False)
+
+
+def words_of(text: str) -> list[str]:
+    """All copies of a word are one object, which takes an eighth of the memory."""
+    return list(map(sys.intern, text.split()))
+
+
+def spelled(sentence: Sentence, written: Sequence[str]) -> Sentence:
+    """With its words as the file has them, before they were normalised."""
+    if list(written) == list(sentence.tokens) or len(written) != len(sentence.tokens):
+        return sentence
+    return dataclasses.replace(sentence, spellings=written)
 
 
 def assign_splits(sentences: Sequence[Sentence], seed: int) -> list[Sentence]:
     """80/10/10 at random, with all copies of a sentence on the same side."""
-    copies = collections.Counter(tuple(sentence.tokens) for sentence in sentences)
+    keys = [tuple(sentence.tokens) for sentence in sentences]
+    copies = collections.Counter(keys)
     distinct = list(copies)
     room = {name: max(1, round(SPLITS[name] * len(sentences))) for name in ("val", "test")}
     side = {}
     for index in np.random.default_rng([seed, 2]).permutation(len(distinct)):
-        tokens = distinct[index]
-        side[tokens] = next((name for name in room if room[name] >= copies[tokens]), "train")
-        if side[tokens] != "train":
-            room[side[tokens]] -= copies[tokens]
-    return [dataclasses.replace(s, split=side[tuple(s.tokens)]) for s in sentences]
+        count = copies[distinct[index]]
+        side[distinct[index]] = chosen = next((n for n in room if room[n] >= count), "train")
+        if chosen != "train":
+            room[chosen] -= count
+    return [dataclasses.replace(s, split=side[key]) for s, key in zip(sentences, keys, strict=True)]
 
 
 def json_lines(sentences: Sequence[Sentence]) -> Iterator[str]:

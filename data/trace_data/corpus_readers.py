@@ -1,24 +1,30 @@
 """A corpus from one file or several, in any format that is read."""
 
+import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trace_data.corpus import SPLIT_NAMES, Sentence
+from trace_data.corpus import SPLIT_NAMES, Sentence, words_of
 from trace_data.errors import require
-from trace_data.files import Document, read_document
+from trace_data.files import Document, read_bytes, read_document
 from trace_data.formats import records, rows, tables
 from trace_data.formats.telling import format_of
 from trace_data.formats.tokens import as_characters, is_unspaced
+from trace_data.progress import progress_bar
 
 Files = str | Path | Sequence[str | Path] | Mapping[str, str | Path | Sequence[str | Path]]
+_OPENING = 100  # sentences
+_NEARLY_ALWAYS = 0.8
 
 
 def _read_text(document: Document, text_column: str) -> Iterator[Sentence]:
     if text_column:
         raise document.error(1, f"there is no column {text_column!r}. Check --text_column.")
-    return (Sentence(line.split(), text=line) for _, line in document.lines())
+    for (_, line), written in zip(document.lines(), document.written_lines(), strict=False):
+        yield Sentence(words_of(line), text=written.rstrip("\r\n"))
 
 
 _READERS = {
@@ -41,24 +47,54 @@ def is_parquet(path: str | Path, form: str) -> bool:
     )
 
 
-def _with_word_labels(sentences: list[Sentence]) -> list[Sentence]:
-    """A list that is not of a sentence's words matches their number elsewhere only by chance."""
-    odd = {n for s in sentences for n, labels in s.labels.items() if len(labels) != len(s.tokens)}
+def _with_word_labels(sentences: list[Sentence], path: Path, text_column: str) -> list[Sentence]:
+    """Without the lists that are about something else, such as a document's tags.
+
+    Those match the number of words only by chance. One that nearly always does has a mistake in it.
+    """
+    fits: dict[str, list[bool]] = collections.defaultdict(list)
+    for sentence in sentences:
+        for name, labels in sentence.labels.items():
+            fits[name].append(len(labels) == len(sentence.tokens))
+    others = [name for name in fits if not all(fits[name])]
+    for name in others:
+        odd = [s for s in sentences if name in s.labels][fits[name].index(False)]
+        require(
+            text_column or sum(fits[name]) < _NEARLY_ALWAYS * len(fits[name]),
+            f"{path}: `{ascii(name)[1:-1]}` has an entry for each word in most sentences, but not "
+            f"in {' '.join(odd.tokens)[:60]!r}. Mend that. If it is no label of words, name the "
+            "text with --text_column, and it is left out.",
+        )
+    if not others:
+        return sentences
     return [
-        dataclasses.replace(s, labels={n: v for n, v in s.labels.items() if n not in odd})
-        if odd
-        else s
+        dataclasses.replace(s, labels={n: v for n, v in s.labels.items() if n not in others})
         for s in sentences
     ]
 
 
-def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sentence]:
+def _sentences(path: Path, form: str, text_column: str) -> tuple[Iterator[Sentence], int]:
+    """Those that have words, and about how many characters there are to go through."""
     if is_parquet(path, form):
-        sentences = list(tables.read_parquet(path, text_column))
+        data = read_bytes(path)
+        found, size = tables.read_parquet(path, data, text_column), len(data)
     else:
         document = read_document(path)
-        sentences = list(_READERS[form or format_of(document, text_column)](document, text_column))
-    sentences = _with_word_labels([sentence for sentence in sentences if sentence.tokens])
+        reader = _READERS[form or format_of(document, text_column)]
+        found, size = reader(document, text_column), len(document.text)
+    return (sentence for sentence in found if sentence.tokens), size
+
+
+def check_openings(files: Files, form: str, text_column: str) -> None:
+    """Refuse at once what `read_corpus` would refuse in the first sentences of any file."""
+    for path, _ in files_with_splits(files):
+        list(itertools.islice(_sentences(path, form, text_column)[0], _OPENING))
+
+
+def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sentence]:
+    found, size = _sentences(path, form, text_column)
+    with progress_bar(f"read {path.name}", "sentence", size, found) as counted:
+        sentences = _with_word_labels(list(counted), path, text_column)
     require(sentences, f"{path}, line 1: there are no sentences in the file.")
     require(
         tokens or not is_unspaced(sentences),
@@ -110,7 +146,8 @@ def read_corpus(
 
     - `text` has a sentence on each line, split at white space, and no labels.
     - `jsonl` has an object on each line, with a `tokens` list or a `text` string, and perhaps
-      `split`, `logprobs` and `end_logprob`. Every other list holds a label for each word.
+      `split`, `logprobs` and `end_logprob`. Any other list with an entry for each word holds
+      their labels.
     - `json` is a list of such objects, or a corpus in a format that ABSynth's authors publish.
       `parquet` is a table of them, and needs the `parquet` extra.
     - `csv`, `tsv` or `table` has a header, a `text` or `sentence` column, and perhaps `split`.
@@ -128,8 +165,9 @@ def read_corpus(
             default, except that it must be asked for where the text puts no space between words.
 
     Returns:
-        A `Sentence` for each of the files', in order, with its text in Unicode's composed form
-        (NFC). `split` is empty unless the files give it. A label of -100 is unknown, so None.
+        A `Sentence` for each of the files', in order, with its words in Unicode's composed form
+        (NFC) and its `text` as written. `split` is empty unless the files give it. A label of -100
+        is unknown, so None.
 
     Raises:
         DataError: If a file cannot be read, is malformed or holds no sentence, or if only some of

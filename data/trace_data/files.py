@@ -18,7 +18,7 @@ import numpy as np
 from trace_data.errors import DataError, require
 
 MAX_BYTES = 2**29  # after decompression
-MAX_LINE = 2**20  # characters, in the formats that are read by line
+MAX_LINE = 2**24  # characters, in the formats that are read by line
 MAX_NESTING = 64
 
 _MARKS = (
@@ -33,7 +33,10 @@ _COMPRESSIONS: dict[str, tuple[bytes, Any]] = {  # by suffix: how the file opens
     ".xz": (b"\xfd7zXZ", lzma.open),
 }
 _UNREAD = (".zip", ".zst", ".zstd", ".7z", ".tar", ".tgz", ".xlsx", ".xls", ".arrow", ".feather")
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b]")
+_MARK = "\ufeff"
+# Each conversion of a file for Windows may have put one more carriage return before a line feed.
+_CARRIAGE_RETURN = re.compile(r"\r(?:\r{0,2}\n)?")
+_LINE = re.compile(r"[^\r\n]*(?:\r{0,3}\n|\r|\Z)")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
@@ -43,10 +46,18 @@ def suffix_of(path: Path) -> str:
     return Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix
 
 
+def normalised(text: str) -> str:
+    """With accents composed (NFC) and no byte-order marks, so that a word has one spelling."""
+    return unicodedata.normalize("NFC", text.replace(_MARK, ""))
+
+
 @dataclasses.dataclass(frozen=True)
 class Document:
+    """A file's text twice, with the same lines in both."""
+
     path: Path
-    text: str
+    text: str  # normalised, with plain newlines: for its structure, its words and their labels
+    written: str  # for a tokenizer
 
     @property
     def suffix(self) -> str:
@@ -70,9 +81,13 @@ class Document:
         for number, line in enumerate(self.text.split("\n"), 1):
             if len(line) > MAX_LINE:
                 raise self.error(
-                    number, f"the line is over {MAX_LINE:,} characters. Put one sentence on a line."
+                    number, f"the line is over {MAX_LINE:,} characters. Split it into several."
                 )
             yield number, line
+
+    def written_lines(self) -> Iterator[str]:
+        """With their endings. Files that were joined end to end leave a mark at a line's start."""
+        return (line[0].lstrip(_MARK) for line in _LINE.finditer(self.written))
 
     def parse_json(self, text: str, first_line: int = 1) -> Any:
         if text.count("[") + text.count("{") > MAX_NESTING and _nesting(text) > MAX_NESTING:
@@ -139,6 +154,10 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
+    # In UTF-32, a character's highest byte is zero, and the next is its plane of Unicode.
+    for encoding, highest, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
+        if set(data[highest:4096:4]) == {0} and max(data[plane:4096:4], default=0) <= 3:
+            return encoding
     # Without a mark, UTF-16 shows as zeros in every other byte.
     even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
     if max(even, odd) > len(data[:4096]) / 8 and min(even, odd) < max(even, odd) / 8:
@@ -147,26 +166,23 @@ def _encoding(data: bytes) -> str:
 
 
 def read_document(path: str | Path) -> Document:
-    """UTF-8, -16 or -32, compressed or not, as NFC text with plain newlines and no marks."""
+    """UTF-8, -16 or -32, compressed or not."""
     path = Path(path).expanduser()
     data = read_bytes(path)
     encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        written = data.decode(encoding).rstrip("\x1a")
     except UnicodeDecodeError as error:
         line = 1 + data[: error.start].decode(encoding, "replace").count("\n")
         raise DataError(
             f"{path}, line {line}: byte 0x{data[error.start]:02x} is not {encoding.upper()}. "
             "If this is text in a legacy encoding, save it as UTF-8."
         ) from None
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    document = Document(
-        path, unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a"))
-    )
-    if control := _CONTROL.search(document.text):
+    document = Document(path, normalised(_CARRIAGE_RETURN.sub("\n", written)), written)
+    if (zero := document.text.find("\0")) >= 0:
         raise document.error(
-            document.line_at(control.start()),
-            f"control character {control.group()!r} means that this is not text. Give a text file.",
+            document.line_at(zero),
+            r"control character '\x00' means that this is not text. Give a text file, in UTF-8.",
         )
     require(document.text.strip(), f"{path}, line 1: the file is empty. Give one with data in it.")
     return document

@@ -17,12 +17,20 @@ from trace_data.errors import DataError
 from trace_data.inputs import arrays_of
 from trace_data.split import Split
 from trace_data.task import Event, Task
+from trace_data.windows import AS_WRITTEN, OPENED
 
 _GROUPS = ("annotations", "target_annotations", "candidates")
 _NAMES = ("token_names", "class_names")
 _ARRAYS = ("inputs", "targets", "weights", "branches", "logprobs")
 # The task's hash covers these, in this order, and any later field that is not at its default.
 _EVENT_FIELDS = ("name", "inside", "given", "stage", "by", "figure")
+_CORRECTED_IDS = (
+    "if the corpus and the tokenizer are the same, the cause is that the earlier release that made "
+    "this folder did not always give a model its tokenizer's own ids (it could change accents, "
+    "spaces or a treebank's contractions, leave BPE dropout on, ignore the tokenizer or its "
+    "config, leave the start token out of a window, or score a space in place of a word), so "
+    "measure again into a new --out folder"
+)
 
 
 def _event_fields(event: Event) -> dict[str, Any]:
@@ -120,7 +128,10 @@ def task_differences(old: Task, new: Task) -> list[str]:
             if _bytes(getattr(before, field)) != _bytes(getattr(after, field))
         ]:
             found.append(f"the {' and '.join(fields)} of {name} differ")
-    return found or ["its labels, annotations or events differ"]
+    found = found or ["its labels, annotations or events differ"]
+    if {AS_WRITTEN, OPENED} & {*new.notes} and not {AS_WRITTEN, OPENED} & {*old.notes}:
+        found.append(_CORRECTED_IDS)
+    return found
 
 
 def save_task(task: Task, file: BinaryIO) -> None:

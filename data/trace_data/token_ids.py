@@ -1,7 +1,8 @@
 """Next-token prediction on text that is token ids already."""
 
 import collections
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,31 +12,28 @@ from trace_data.corpus_readers import Files, files_with_splits
 from trace_data.errors import DataError, require
 from trace_data.split import IGNORED, MAX_SEQUENCE, Split
 from trace_data.task import Task
+from trace_data.windows import OPENED, SAMPLED, WINDOW, Windows, drawn, in_windows, joined, whole
 
-WINDOW = 128
 Labels = Mapping[str, np.ndarray]
-
-
-def in_windows(stream: np.ndarray, window: int) -> np.ndarray:
-    """[N, window + 1], padded with -1. Each starts on the last token of the one before."""
-    require(len(stream) > 1, "A split of the corpus has under two tokens. Give more text.")
-    window = min(window, len(stream) - 1)
-    filled = np.pad(stream, (0, -(len(stream) - 1) % window), constant_values=-1)
-    return np.lib.stride_tricks.sliding_window_view(filled, window + 1)[::window]
+Start = Callable[[], Sequence[int]]  # finding a tokenizer may take a download
 
 
 def next_token_split(
-    ids: np.ndarray, read: Labels | None = None, written: Labels | None = None
+    ids: np.ndarray,
+    added: np.ndarray | None = None,
+    read: Labels | None = None,
+    written: Labels | None = None,
 ) -> Split:
-    """From `ids` [N, T + 1], in which padding is negative.
+    """From `ids` [N, T + 1], with negative padding. What follows an `added` id is not scored.
 
     `read` [N, T + 1] labels the ids, and `written` [N, T] the targets. With labels, the last token
     is read too, though nothing follows it, so that the probes see every word.
     """
     real = ids >= 0
-    scored = real[:, :-1] & real[:, 1:]
+    followed = real[:, :-1] & real[:, 1:]
+    scored = followed if added is None else followed & ~added[:, :-1]
     if not (read and written):
-        return Split(ids[:, :-1].clip(0), ids[:, 1:].clip(0), scored, mask=scored)
+        return Split(ids[:, :-1].clip(0), ids[:, 1:].clip(0), scored, mask=followed)
 
     def longer(array: np.ndarray, fill: int) -> np.ndarray:
         return np.pad(array, ((0, 0), (0, 1)), constant_values=fill)
@@ -54,7 +52,14 @@ def holds_ids(files: Files) -> bool:
     return any(path.suffix.lower() == ".npy" for path, _ in files_with_splits(files))
 
 
-def _read(path: Path, window: int, usual: int) -> np.ndarray:
+def _cut(ids: np.ndarray, window: int, start: Sequence[int]) -> Windows:
+    """Ids that never hold the tokenizer's `start` were made without it, so they get none."""
+    if not start or not np.isin(start, ids).all() or len(real := np.flatnonzero(ids >= 0)) < 2:
+        return in_windows(ids, window)
+    return in_windows(ids[real[0] : real[-1] + 1], window, start)
+
+
+def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
     try:
         ids = np.load(path.expanduser(), allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
@@ -71,34 +76,58 @@ def _read(path: Path, window: int, usual: int) -> np.ndarray:
         "integer type that is too narrow gives other negative ids.",
     )
     ids = ids.astype(np.int32)
-    rows = in_windows(ids, window or usual) if ids.ndim == 1 else ids
-    if ids.ndim == 2 and 0 < window < ids.shape[1] - 1:
-        rows = np.concatenate([in_windows(row, window) for row in ids])
-    require(rows.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
-    rows = rows[((rows[:, :-1] >= 0) & (rows[:, 1:] >= 0)).any(1)]
-    require(len(rows), f"{path} has no sequence of two tokens. Its shape is {list(ids.shape)}.")
+    if ids.ndim == 1:
+        rows = _cut(ids, window or usual, start())
+    elif 0 < window < ids.shape[1] - 1:
+        rows = joined([_cut(row, window, start()) for row in ids])
+    else:
+        rows = whole(ids)
+    require(rows.ids.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
+    rows = rows.rows(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1))
+    require(len(rows.ids), f"{path} has no sequence of two tokens. Its shape is {list(ids.shape)}.")
     return rows
 
 
+def _dealt(rows: Windows, seed: int) -> dict[str, Windows]:
+    dealt = assign_splits([Sentence([row.tobytes().hex()]) for row in rows.ids], seed)
+    sides = np.array([sentence.split for sentence in dealt])
+    return {split: rows.rows(sides == split) for split in SPLITS if split in sides}
+
+
 def ids_task(
-    files: Files, *, window: int = 0, usual: int = WINDOW, seed: int = 0, name: str = "ids"
+    files: Files,
+    *,
+    window: int = 0,
+    usual: int = WINDOW,
+    start: Start = tuple,
+    max_examples: int = 0,
+    seed: int = 0,
+    name: str = "ids",
 ) -> Task:
-    """With no `window`, a row is read whole, and one long sequence in windows of `usual`."""
-    named = [(_read(path, window, usual), split) for path, split in files_with_splits(files)]
-    width, groups = max(rows.shape[1] for rows, _ in named), collections.defaultdict(list)
-    for rows, split in named:
-        groups[split].append(np.pad(rows, ((0, 0), (0, width - rows.shape[1])), constant_values=-1))
-    joined = {split: np.concatenate(parts) for split, parts in groups.items()}
-    if joined.keys() == {""}:
-        rows = joined[""]
-        dealt = assign_splits([Sentence([row.tobytes().hex()]) for row in rows], seed)
-        sides = np.array([sentence.split for sentence in dealt])
-        joined = {split: rows[sides == split] for split in SPLITS if split in sides}
+    """With no `window`, a row is read whole, and one long sequence in windows of `usual`.
+
+    A split of over twice `max_examples`, if that is given, is a random sample of so many.
+    """
+    start, groups = functools.cache(start), collections.defaultdict(list)
+    for path, split in files_with_splits(files):
+        groups[split].append(_read(path, window, usual, start))
+    width = max(rows.ids.shape[1] for parts in groups.values() for rows in parts)
+    by_split = {split: joined(parts, width) for split, parts in groups.items()}
+    if by_split.keys() == {""}:
+        by_split = _dealt(by_split[""], seed)
     require(
-        {"train", "val"} <= joined.keys() <= SPLITS.keys(),
+        {"train", "val"} <= by_split.keys() <= SPLITS.keys(),
         "The ids give no train and val splits. Give more distinct sequences, or name each file's "
         "split as in --corpus=val=FILE.",
     )
-    splits = {split: next_token_split(rows) for split, rows in joined.items()}
-    size = 1 + max(int(rows.max()) for rows in joined.values())
-    return Task(splits, name=f"{name}, next_token", vocabulary=size, classes=size)
+    size = 1 + max(int(rows.ids.max()) for rows in by_split.values())
+    samples = {
+        split: rows.rows(drawn(len(rows.ids), seed)[:max_examples])
+        for split, rows in by_split.items()
+        if 0 < 2 * max_examples < len(rows.ids)
+    }
+    notes = [OPENED] if any(rows.added.any() for rows in by_split.values()) else []
+    if samples:
+        notes.append(SAMPLED)
+    splits = {split: next_token_split(*rows) for split, rows in (by_split | samples).items()}
+    return Task(splits, name=f"{name}, next_token", vocabulary=size, classes=size, notes=notes)

@@ -54,6 +54,8 @@ SAVED_AS = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32 without a mark": lambda text: text.encode("utf-32-le"),
+    "big-endian utf-32 without a mark": lambda text: text.encode("utf-32-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n\t\n".encode(),
@@ -157,7 +159,7 @@ def test_any_words_survive_json_lines_and_text(tmp_path, seed):
         ),
         ("a.jsonl", '{"tokens": ["a"]}\n\n{"tokens": ["a"', "line 3: not valid JSON"),
         ("a.jsonl", '{"tokens": ["a"], "tokens": ["b"]}', "line 1: the key 'tokens' appears twice"),
-        ("a.jsonl", '{"tokens": ["\\ud800"]}', "line 1: `tokens` holds"),
+        ("a.jsonl", '{"tokens": [1.5]}', "line 1: `tokens` holds"),
         ("a.json", "[" * 100_000, "line 1: the JSON is nested"),
         (
             "a.json",

@@ -1,5 +1,6 @@
 """Tables, columns and several files, as people save them."""
 
+import csv
 import json
 import random
 
@@ -183,6 +184,36 @@ def test_lists_that_are_not_words_or_their_labels(read):
         read("a.json", '{"text": ["the cat sat", "a dog ran"]}')
     with pytest.raises(DataError, match="--text_column=2"):
         read("a.conll", "O\twhat\nO\tis\nO\tthis\n")
+
+
+@pytest.mark.parametrize("beside", [{}, {"tokens": ["a", "b"]}])
+def test_lists_about_a_whole_text_are_left_out(read, beside):
+    others = [["news"], ["fits", "by chance"], [], [{"name": "x"}, {"name": "y"}], [0.5, 0.5]]
+    records = [{"text": "a b", "tags": tags, "pos": ["X", "Y"], **beside} for tags in others]
+    corpus = read("a.jsonl", "\n".join(map(json.dumps, records)))
+    assert corpus == [Sentence(["a", "b"], {"pos": ["X", "Y"]})] * 5
+
+
+def test_labels_with_one_mistake_are_not_taken_for_such_a_list(read):
+    records = [{"text": "a b", "pos": ["X", "Y"]}] * 9 + [{"text": "c d e", "pos": ["X", "Y"]}]
+    with pytest.raises(DataError, match=r"`pos` has an entry for each word .* not in 'c d e'"):
+        read("a.jsonl", "\n".join(map(json.dumps, records)))
+
+
+def test_half_a_character_is_the_replacement_character(read):
+    (sentence,) = read("a.jsonl", json.dumps({"text": "cut 😀 \ud83d"}))
+    assert (sentence.text, sentence.tokens) == ("cut 😀 \ufffd", ["cut", "😀", "\ufffd"])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.json"])
+def test_a_document_may_be_a_book(read, name):
+    book, limit = 'he said, "no" ' * 80_000 + "\nthe end", csv.field_size_limit()
+    frame = pd.DataFrame({"id": [1, 2], "text": [book, "short"]})
+    content = frame.to_json(orient="records", lines=True)
+    if name.endswith("sv"):
+        content = frame.to_csv(sep="," if name == "a.csv" else "\t", index=False)
+    assert [sentence.text for sentence in read(name, content)] == [book, "short"]
+    assert csv.field_size_limit() == limit
 
 
 def test_prose_is_not_a_table(read):

@@ -1,5 +1,6 @@
 """Sentences as records of named fields: JSON, JSON Lines, and the rows of a table."""
 
+import dataclasses
 import math
 import re
 import unicodedata
@@ -7,21 +8,26 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trace_data.absynth import published
-from trace_data.corpus import SPLIT_NAMES, Sentence
+from trace_data.corpus import SPLIT_NAMES, Sentence, spelled, words_of
 from trace_data.errors import DataError, require
-from trace_data.files import Document
+from trace_data.files import Document, normalised
 from trace_data.split import IGNORED
 
 TEXT_NAMES = ("tokens", "words", "sentence", "text")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def _encodable(text: str) -> str:
+    """Text that was cut inside an emoji ends in half a character, which no tokenizer takes."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def _text(value: Any, what: str) -> str:
-    require(
-        isinstance(value, str | int) and not _SURROGATE.search(str(value)),
-        f"{what} holds {ascii(value)[:40]}, which is not a word or label. Give text.",
-    )
-    return unicodedata.normalize("NFC", str(value)).strip()
+    if not isinstance(value, str | int):
+        raise DataError(
+            f"{what} holds {ascii(value)[:40]}, which is not a word or label. Give text."
+        )
+    return unicodedata.normalize("NFC", _encodable(str(value))).strip()
 
 
 def _texts(values: list[Any], what: str) -> list[Any]:
@@ -61,71 +67,114 @@ def _text_key(record: Mapping[str, Any], text_column: str) -> str:
     if isinstance(record[worded[0]], str):
         texts = [key for key in worded if isinstance(record[key], str)]
         require(
-            len({"".join(record[key].split()) for key in texts}) == 1,
+            len(texts) == 1 or len({"".join(record[key].split()) for key in texts}) == 1,
             f"the text could be {' or '.join(texts)}. Name one with --text_column.",
         )
     return worded[0]
 
 
-def from_record(record: Any, text_column: str) -> Sentence:
-    if isinstance(record, str):
-        record = {"sentence": record}
-    if isinstance(record, list):
-        record = {"tokens": record}
+def _words(value: Any, key: str) -> list[str]:
+    if not isinstance(value, list):
+        return [] if value is None else words_of(_text(value, key))
+    words = _texts(value, f"`{key}`")
+    require(all(words), f"`{key}` holds an empty word. Remove it.")
     require(
-        isinstance(record, dict),
-        "a sentence must be an object with a `tokens` list or a `text` string.",
-    )
-    key = _text_key(record, text_column)
-    words = "" if record[key] is None else record[key]
-    tokens = _texts(words, f"`{key}`") if isinstance(words, list) else _text(words, key).split()
-    if not tokens:
-        return Sentence(())
-    require(all(tokens), f"`{key}` holds an empty word. Remove it.")
-    require(
-        2 * sum(word.count(" ") > 1 for word in tokens) <= len(tokens),
+        2 * sum(word.count(" ") > 1 for word in words) <= len(words),
         f"`{key}` is a list of sentences, not of words. Give each sentence a record of its own.",
     )
-    labels = published.labels_of(tokens, record) if key == "sentence" else {}
-    lists = {
-        name: value for name, value in record.items() if name != key and isinstance(value, list)
-    }
+    return words
+
+
+def _labels(lists: Mapping[str, list[Any]], words: int, may_be_other: bool) -> dict[str, list[Any]]:
+    """A list that cannot be the labels of these words is left empty, if it `may_be_other`."""
+    labels = {}
     for name, values in lists.items():
         require(
-            len(values) == len(tokens) or (text_column and name != "logprobs"),
-            f"`{ascii(name)[1:-1]}` has {len(values)} entries for {len(tokens)} words. "
+            len(values) == words or may_be_other,
+            f"`{ascii(name)[1:-1]}` has {len(values)} entries for {words} words. "
             "Give one for each word, with null where it is unknown. If it is no label of words, "
             "name the text with --text_column, and it is left out.",
         )
+        is_other = may_be_other and (
+            len(values) != words or not all(isinstance(x, str | int | None) for x in values)
+        )
+        labels[_text(name, "a key")] = [] if is_other else as_labels(_texts(values, f"`{name}`"))
+    return labels
+
+
+def _as_written(sentence: Sentence, words: Any, beside: Any) -> Sentence:
+    """`words` is the field that gave the sentence's words, and `beside` the record's `text`."""
+    if isinstance(words, list):
+        sentence = spelled(sentence, [_encodable(str(word)).strip() for word in words])
+    text = _encodable(next((x for x in (words, beside) if isinstance(x, str)), ""))
+    if isinstance(words, str) and sentence.labels:
+        sentence = spelled(sentence, list(filter(normalised, text.split())))
+    return dataclasses.replace(sentence, text=text)
+
+
+def _normalised(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {normalised(name): _normalised(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_normalised, value))
+    return normalised(value) if isinstance(value, str) else value
+
+
+def from_record(written: Any, text_column: str, normalise: bool = False) -> Sentence:
+    """With `normalise`, all but the text for a tokenizer is read as `Document.text` has it."""
+    if isinstance(written, str):
+        written = {"sentence": written}
+    if isinstance(written, list):
+        written = {"tokens": written}
+    require(
+        isinstance(written, dict),
+        "a sentence must be an object with a `tokens` list or a `text` string.",
+    )
+    record = written
+    if normalise:
+        record, written = _normalised(written), {normalised(k): v for k, v in written.items()}
+    key = _text_key(record, text_column)
+    if not (tokens := _words(record[key], key)):
+        return Sentence(())
+    lists = {
+        name: value for name, value in record.items() if name != key and isinstance(value, list)
+    }
     logprobs, end = lists.pop("logprobs", None), record.get("end_logprob")
-    lists = {name: v if len(v) == len(tokens) else [] for name, v in lists.items()}
-    labels |= {_text(name, "a key"): as_labels(_texts(v, f"`{name}`")) for name, v in lists.items()}
+    require(
+        logprobs is None or len(logprobs) == len(tokens),
+        f"`logprobs` has {len(logprobs or ())} entries for {len(tokens)} words. Give one for each.",
+    )
+    has_text = isinstance(record[key], str) or isinstance(record.get("text"), str)
+    labels = published.labels_of(tokens, record) if key == "sentence" else {}
+    labels |= _labels(lists, len(tokens), may_be_other=has_text or bool(text_column))
     split = _text(record.get("split") or "", "`split`").lower()
     require(
         not split or split in SPLIT_NAMES, f"`split` is {split[:40]!r}. Use train, val or test."
     )
-    return Sentence(
+    sentence = Sentence(
         tokens,
         labels,
         SPLIT_NAMES.get(split, ""),
         logprobs=None if logprobs is None else [_logprob(value) for value in logprobs],
         end_logprob=None if end is None else _logprob(end),
-        text=next((x for x in (words, record.get("text")) if isinstance(x, str)), ""),
     )
+    return _as_written(sentence, written[key], written.get("text"))
 
 
 def read_json_lines(document: Document, text_column: str) -> Iterator[Sentence]:
-    for number, line in document.lines():
+    for (number, line), written in zip(document.lines(), document.written_lines(), strict=False):
         if line.strip():
-            record = document.parse_json(line, number)
+            written = written.rstrip("\r\n")
+            record = document.parse_json(written, number)
             try:
-                yield from_record(record, text_column)
+                yield from_record(record, text_column, normalise=written != line)
             except DataError as error:
                 raise document.error(number, str(error)) from None
 
 
 def read_json(document: Document, text_column: str) -> Iterator[Sentence]:
-    content = document.parse_json(document.text)
+    written = "\n".join(line.rstrip("\r\n") for line in document.written_lines())
+    content, normalise = document.parse_json(written), normalised(written) != written
     if isinstance(content, dict) and "episodes" in content:
         raise document.error(1, "this file holds Alchemy episodes. Give it to --episodes.")
     records = content.get("corpus", [content]) if isinstance(content, dict) else content
@@ -133,7 +182,7 @@ def read_json(document: Document, text_column: str) -> Iterator[Sentence]:
         raise document.error(1, "expected a list of sentences.")
     for index, record in enumerate(records, 1):
         try:
-            yield from_record(record, text_column)
+            yield from_record(record, text_column, normalise)
         except DataError as error:
             values = record.values() if isinstance(record, dict) else [record]
             line = document.line_of(*[value for value in values if isinstance(value, str)][:1])

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from trace_data.corpus import Sentence
+from trace_data.corpus import Sentence, spelled
 from trace_data.errors import DataError, require
-from trace_data.files import Document
+from trace_data.files import Document, normalised
 from trace_data.formats.records import as_labels
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -25,6 +25,12 @@ def blocks(document: Document) -> Iterator[list[Line]]:
 
 def cells_of(line: str) -> list[str]:
     return [cell.strip() for cell in line.strip().split("\t" if "\t" in line.strip() else None)]
+
+
+def _written_cell(line: str, place: int) -> str:
+    """A cell that is only a byte-order mark is no cell of the normalised line."""
+    cells = [cell for cell in cells_of(line) if normalised(cell) or not cell]
+    return "".join(cells[place : place + 1]) or "_"
 
 
 def _conllu_word(line: str, names: Sequence[str], expected: int) -> dict[str, str] | None:
@@ -52,6 +58,25 @@ def _conllu_word(line: str, names: Sequence[str], expected: int) -> dict[str, st
     return word
 
 
+def _surface(rows: Sequence[Mapping[str, str]], forms: Sequence[str]) -> tuple[str, list[str]]:
+    """The text that a sentence's rows make, given their written `forms`, and each word's spelling.
+
+    A range, such as `1-2 du`, is how its words are written, unless they only split it up.
+    """
+    ids = [row.get("id", "1") for row in rows]
+    spellings = [form for form, id_ in zip(forms, ids, strict=True) if id_.isdecimal()]
+    text, range_end = "", 0
+    for row, form, id_ in zip(rows, forms, ids, strict=True):
+        if "-" in id_:
+            first, range_end = map(int, id_.split("-"))
+            if (parts := spellings[first - 1 : range_end]) and "".join(parts) != form:
+                spellings[first - 1 : range_end] = [form, *[""] * (len(parts) - 1)]
+        elif not id_.isdecimal() or int(id_) <= range_end:
+            continue
+        text += form if "SpaceAfter=No" in row.get("misc", "") else f"{form} "
+    return text.strip(), spellings
+
+
 def read_conllu(document: Document, text_column: str) -> Iterator[Sentence]:
     """CoNLL-U Plus names its columns in a comment, and any of its own are labels too."""
     header = COLUMNS_HEADER.search(document.text)
@@ -63,22 +88,29 @@ def read_conllu(document: Document, text_column: str) -> Iterator[Sentence]:
             "in the --text_column.",
         )
     labelled = [name for name in names if name in _LABELLED or name not in (*_CONLLU, form)]
+    written = list(document.written_lines())
     for block in blocks(document):
         words: list[dict[str, str]] = []
+        rows, forms, text = [], [], ""
         for number, line in block:
             # Where the words come first, one may start with # too.
             is_row = names[0] != "id" and line.count("\t") == len(names) - 1 > 0
+            if line.lstrip()[0] == "#" and not is_row:
+                text += written[number - 1].rstrip("\r\n").partition("# text = ")[2]
+                continue
             try:
-                if is_row or line.lstrip()[0] != "#":
-                    words += filter(None, [_conllu_word(line, names, len(words) + 1)])
+                words += filter(None, [_conllu_word(line, names, len(words) + 1)])
             except DataError as error:
                 raise document.error(number, str(error)) from None
+            rows.append(dict(zip(names, cells_of(line), strict=True)))
+            forms.append(_written_cell(written[number - 1], names.index(form)))
         if words:
             labels = {name: as_labels([word[name] for word in words], "_") for name in labelled}
-            written = "".join(line.partition("# text = ")[2] for _, line in block if line[0] == "#")
             indices = {str(index + 1): index for index in range(len(words))}
             heads = [indices.get(word["head"]) for word in words if "head" in word]
-            yield Sentence([word[form] for word in words], labels, text=written, heads=heads)
+            surface, spellings = _surface(rows, forms)
+            tokens = [word[form] for word in words]
+            yield spelled(Sentence(tokens, labels, text=text or surface, heads=heads), spellings)
 
 
 def _is_comment(line: str) -> bool:
@@ -108,7 +140,7 @@ def _word_column(document: Document, sentences: list[list[list[str]]], text_colu
 def read_columns(document: Document, text_column: str) -> Iterator[Sentence]:
     """As in CoNLL-2003. Each other column is a label, named by its place."""
     sentences: list[list[list[str]]] = []
-    width = 0
+    width, lines, written = 0, list(document.written_lines()), []
     for block in blocks(document):
         rows = []
         for number, line in itertools.dropwhile(lambda line: _is_comment(line[1]), block):
@@ -123,9 +155,12 @@ def read_columns(document: Document, text_column: str) -> Iterator[Sentence]:
                     "blank one, and remove any line that is not a word.",
                 )
             rows.append(cells)
+            written.append(lines[number - 1])
         sentences += [rows] * bool(rows)
     words = _word_column(document, sentences, text_column) if sentences else 0
+    written_words = (_written_cell(line, words) for line in written)
     for rows in sentences:
         columns = [list(column) for column in zip(*rows, strict=True)]
         labels = {f"column_{i + 1}": as_labels(c, "_") for i, c in enumerate(columns) if i != words}
-        yield Sentence([word or "_" for word in columns[words]], labels)
+        spellings = list(itertools.islice(written_words, len(rows)))
+        yield spelled(Sentence([word or "_" for word in columns[words]], labels), spellings)

@@ -1,6 +1,8 @@
 """Tables with a sentence to a row: CSV, TSV and parquet."""
 
+import contextlib
 import csv
+import dataclasses
 import io
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 from trace_data import files
 from trace_data.corpus import Sentence
 from trace_data.errors import DataError, require
-from trace_data.files import Document
+from trace_data.files import Document, normalised
 from trace_data.formats.records import from_record
 
 SEPARATORS = "\t,;|"
@@ -22,6 +24,7 @@ class Header(NamedTuple):
     line: int  # from 1
     separator: str
     names: list[str]  # in lower case
+    is_padded: bool = False  # with spaces around its cells
 
 
 def cells_of(line: str, separator: str) -> list[str]:
@@ -53,38 +56,76 @@ def find_header(document: Document, text_column: str) -> Header | None:
             names = [cell.strip().lower() for cell in cells_of(line, separator)]
             if wanted.intersection(names) and _is_title(lines[:number], separator, len(names)):
                 is_alone = len(names) == 1 and document.suffix != ".tsv"
-                return Header(number + 1, "," if is_alone else separator, names)
+                is_padded = any(cell != cell.strip() for cell in cells_of(line, separator))
+                return Header(number + 1, "," if is_alone else separator, names, is_padded)
     return None
 
 
-def _rows(document: Document, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Those after the header, each with its first line."""
+@contextlib.contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    """The limit is one for the whole process, so it is put back."""
+    limit = csv.field_size_limit(files.MAX_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
+
+
+class _Row(NamedTuple):
+    line: int  # its first
+    cells: list[str]
+    written: list[str]  # the cells with their own spaces, line endings and accents
+
+
+def _rows(document: Document, header: Header) -> Iterator[_Row]:
+    """Those after the header."""
     lines = [line.rstrip(" ") + "\n" for _, line in document.lines()][header.line :]
+    written = itertools.islice(document.written_lines(), header.line, None)
     # Many tab-separated files quote nothing, and there a sentence may start with a quotation mark.
-    is_quoted = header.separator != "\t" or _is_well_quoted(lines)
-    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    is_quoted = header.separator != "\t" or _is_well_quoted(lines, len(header.names))
+    dialect: dict[str, Any] = {
+        "delimiter": header.separator,
+        "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+    }
     reader = csv.reader(
-        lines,
-        delimiter=header.separator,
-        quoting=quoting,
-        strict=True,
-        skipinitialspace=is_quoted and len(header.names) > 1,
+        lines, strict=True, skipinitialspace=is_quoted and len(header.names) > 1, **dialect
     )
-    start = header.line + 1
-    try:
-        for row in reader:
-            yield start, row
-            start = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise document.error(start, f"the row cannot be read ({error}). Mend its quotes.") from None
+    while (done := reader.line_num) < len(lines):
+        start = header.line + done + 1
+        try:
+            with _cells_of_any_length():
+                cells = next(reader)
+                own = list(itertools.islice(written, reader.line_num - done))
+                exact = csv.reader(own, skipinitialspace=header.is_padded, **dialect)
+                row = _Row(start, cells, next(exact, []))
+        except csv.Error as error:
+            cause = f"the row cannot be read ({error}). Mend its quotes."
+            raise document.error(start, cause) from None
+        yield row
 
 
-def _is_well_quoted(lines: Sequence[str]) -> bool:
+def _written_text(cells: Sequence[str], place: int, header: Header, sentence: Sentence) -> str:
+    """Spaces around a cell are its own, unless the header's cells have them too.
+
+    A space before a cell's opening quote shows that they are not, as its words then differ.
+    """
+    cell = "".join(cells[place : place + 1])
+    if normalised(cell).split() != sentence.tokens:
+        return sentence.text
+    return cell.strip() if header.is_padded else cell
+
+
+def _is_well_quoted(lines: Sequence[str], width: int) -> bool:
+    """A cell with a tab and a line break may be rows that stray quotation marks have joined."""
     try:
-        rows = list(csv.reader(lines, delimiter="\t", strict=True))
+        with _cells_of_any_length():
+            rows = list(csv.reader(lines, delimiter="\t", strict=True))
     except csv.Error:
         return False
-    return not any("\t" in cell and "\n" in cell for row in rows for cell in row)
+    if not any("\t" in cell and "\n" in cell for row in rows for cell in row):
+        return True
+    is_row_a_line = all(line.count("\t") + 1 == width for line in lines if line.strip())
+    return not is_row_a_line and all(len(row) == width for row in rows if row)
 
 
 def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
@@ -103,8 +144,9 @@ def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
             header.line, f"the text could be {' or '.join(texts)}. Name one with --text_column."
         )
     width = len(header.names)
-    for number, row in _rows(document, header):
-        row = [header.separator.join(row)] if width == 1 else row
+    for number, row, written in _rows(document, header):
+        if width == 1:
+            row, written = [header.separator.join(row)], [header.separator.join(written)]
         record = dict(zip(header.names, map(str.strip, row), strict=False))
         # Files that were joined end to end have their header again.
         is_header = header.line and [cell.strip().lower() for cell in row] == header.names
@@ -120,12 +162,14 @@ def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
                 not record[texts[0]].startswith(("['", '["')),
                 "the text is a printed list. Join its words with spaces, or save it as JSON Lines.",
             )
-            yield from_record({"text": record[texts[0]], "split": record.get("split")}, "")
+            sentence = from_record({"text": record[texts[0]], "split": record.get("split")}, "")
         except DataError as error:
             raise document.error(number, str(error)) from None
+        text = _written_text(written, header.names.index(texts[0]), header, sentence)
+        yield dataclasses.replace(sentence, text=text)
 
 
-def read_parquet(path: Path, text_column: str) -> Iterator[Sentence]:
+def _parquet_records(path: Path, data: bytes) -> Iterator[dict[str, Any]]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -134,17 +178,20 @@ def read_parquet(path: Path, text_column: str) -> Iterator[Sentence]:
             f"{path}: reading parquet needs pyarrow. Run: pip install 'trace-jax[parquet]'"
         ) from error
     try:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(files.read_bytes(path)))
-        size, records = 0, []
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        size = 0
         for batch in file.iter_batches(batch_size=256):
             files.check_size(path, size := size + batch.nbytes)
-            records += batch.to_pylist()
+            yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0][:160]
         raise DataError(
             f"{path}: this is no sound parquet file ({cause}). Copy it again."
         ) from error
-    for number, record in enumerate(records, 1):
+
+
+def read_parquet(path: Path, data: bytes, text_column: str) -> Iterator[Sentence]:
+    for number, record in enumerate(_parquet_records(path, data), 1):
         try:
             sentence = from_record(record, text_column)
         except DataError as error:

@@ -60,7 +60,7 @@ def format_of(document: Document, text_column: str) -> str:
     """By extension. Where that does not settle it, by how the text opens."""
     suffix, opening = document.suffix, document.text[:65536].lstrip()
     is_one_list = opening.startswith("[") and not re.match(r"\[[^\n]*\]\s*\n\s*\[", opening)
-    one_record_a_line = re.match(r'\{[^\n]*\}\s*\n\s*\{\s*"', opening)
+    one_record_a_line = re.match(r'\s*\{[^\n]*\}\s*\n\s*\{\s*"', document.text)
     if (suffix in (".jsonl", ".ndjson") and not is_one_list) or one_record_a_line:
         return "jsonl"
     is_json = re.match(r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening)

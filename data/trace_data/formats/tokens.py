@@ -21,7 +21,7 @@ def as_characters(sentence: Sentence) -> Sentence:
         name: [None if owner is None else values[owner] for owner in owners[1:]]
         for name, values in sentence.labels.items()
     }
-    return Sentence(list(SPACE.join(words)), labels, sentence.split)
+    return Sentence(list(SPACE.join(words)), labels, sentence.split, text=sentence.text)
 
 
 def is_unspaced(sentences: Sequence[Sentence]) -> bool:
