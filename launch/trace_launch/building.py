@@ -34,8 +34,10 @@ def _corpus_name(data: DataConfig) -> str:
 
 def reads_words(config: Config) -> bool:
     """Whether text gets a vocabulary of its own, and not a tokenizer's or ready-made ids."""
-    ids = config.data.corpus and holds_ids(corpus_files(config.data.corpus))
-    return not (ids or config.data.tokenizer or pretrained.is_pretrained(config.run))
+    data = config.data
+    if data.tokenizer or (data.corpus and holds_ids(corpus_files(data.corpus))):
+        return False
+    return not (pretrained.is_pretrained(config.run) or pretrained.tokenizer_file(config))
 
 
 def _token_task(config: Config) -> Task:
@@ -46,8 +48,15 @@ def _token_task(config: Config) -> Task:
     )
     name = _corpus_name(data)
     if holds_ids(files := corpus_files(data.corpus)):
-        usual = pretrained.default_window(config.run)
-        return ids_task(files, window=data.window, usual=usual, seed=data.data_seed, name=name)
+        return ids_task(
+            files,
+            window=data.window,
+            usual=pretrained.default_window(config.run),
+            start=functools.partial(pretrained.start_tokens, config),
+            max_examples=data.max_examples,
+            seed=data.data_seed,
+            name=name,
+        )
     # Words are only what labels are given to, so text without spaces needs no splitting.
     sentences = build_sentences(dataclasses.replace(data, tokens="words"))
     return pretrained.subwords_of(sentences, config, name)
@@ -62,6 +71,7 @@ def build_task(config: Config) -> Task:
     require(
         not data.window, "--window needs a --tokenizer or token ids. For words, use --max_words."
     )
+    require(not data.max_examples, "--max_examples needs a --tokenizer or token ids.")
     if source_of(data) == "alchemy":
         return alchemy_task(
             *build_episodes(data), encoding=data.encoding, support_order=data.support_order

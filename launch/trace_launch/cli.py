@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from trace_analysis.progress import say_beside_progress as say
 from trace_data import DataError
 from trace_jax.errors import Diverged, TraceError, unknown
-from trace_launch import flags, interruption, runtime
+from trace_launch import early_checks, flags, interruption, runtime
 from trace_launch.given import FAILED, OK, REFUSED
 from trace_launch.help_text import help_text
 
@@ -26,6 +26,8 @@ def execute(words: Sequence[str]) -> int:
         if words[0] not in flags.COMMANDS:
             raise unknown("command", words[0], flags.COMMANDS)
         given, arguments = flags.parse(words[0], words[1:])
+        if words[0] in ("run", "train", "sweep"):
+            early_checks.check_flags(given)
         runtime.join_hosts(given)
         # Only now is JAX imported, after `main` has set the process up.
         module = importlib.import_module(f"trace_launch.{flags.COMMANDS[words[0]].module}")

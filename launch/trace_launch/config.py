@@ -57,6 +57,12 @@ class DataConfig(Settings):
         "Tokens in an example, with a tokenizer or ids. 0 is 128, or a whole row of ids.",
         least=0,
     )
+    max_examples: int = setting(
+        0,
+        "With a tokenizer or ids, a much larger split is a random sample of so many examples. 0 "
+        "keeps all. With --checkpoints, the default is what the signals read: 2,500.",
+        least=0,
+    )
     objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
     sentences: int = setting(
         25_000, "ABSynth sentences, or induction sequences, to generate.", least=10, below=10**7

@@ -12,6 +12,7 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_analysis.store.schemas import FROM_PYTHON, names_code
 from trace_data import Task
+from trace_data.windows import SAMPLED
 from trace_experiments.claiming import check_record
 from trace_experiments.experiment import (
     Experiment,
@@ -23,6 +24,7 @@ from trace_experiments.experiment import (
 from trace_jax import hardware
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
+from trace_jax.settings import parse_like
 from trace_launch import building, pretrained
 from trace_launch.config import FIELDS, Config, DataConfig, listed, make_config
 from trace_launch.console import TERMINAL
@@ -104,6 +106,24 @@ def _start(folder: RunFolder, request: Request) -> _Start:
     )
 
 
+def _examples_asked(request: Request) -> int:
+    """The most that any signal has been told to read."""
+    told = [str(x) for name, x in request.signal_settings.items() if name.endswith(".examples")]
+    return max((parse_like(0, "examples", count) for count in told), default=0)
+
+
+def _with_sample(folder: RunFolder, config: Config, request: Request) -> Config:
+    """Where nothing is trained, a new run keeps only as much text as its signals can read."""
+    if "max_examples" in request.changes:
+        return config
+    most = 0
+    if folder.exists:
+        most = folder.manifest().config.get("max_examples", 0)
+    elif config.run.checkpoints and config.data.corpus and not building.reads_words(config):
+        most = max(registry.default_settings("performance").examples, _examples_asked(request))
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, max_examples=most))
+
+
 def _task(
     folder: RunFolder, config: Config, request: Request, build: Callable[[Config], Task]
 ) -> Task:
@@ -130,10 +150,15 @@ def plan(
     """Nothing is written. Unless the experiment `trains`, its optimiser is not built."""
     folder.check_free()
     start = _start(folder, request)
-    config = make_config(start.config, request.changes)
+    config = _with_sample(folder, make_config(start.config, request.changes), request)
     for name in request.signals or ():
         registry.find(name)
     task = _task(folder, config, request, build_task)
+    require(
+        SAMPLED not in task.notes or _examples_asked(request) <= config.data.max_examples,
+        f"This run keeps a sample of {config.data.max_examples:,} examples of its corpus, and a "
+        "signal is set to read more. Give a larger --max_examples, and a new --out folder.",
+    )
     model, run = building.build_model(config, task), config.run
     task, checkpoints = pretrained.with_model_noted(task, model), None
     if run.checkpoints:

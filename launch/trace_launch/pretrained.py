@@ -4,14 +4,14 @@ import dataclasses
 from pathlib import Path
 
 from trace_data import Sentence, Task, subword_task
-from trace_data.token_ids import WINDOW
+from trace_data.tokenizer import FILES, load_tokenizer
+from trace_data.windows import WINDOW
 from trace_jax import Model, from_pretrained
 from trace_jax.checkpoints import sources
-from trace_jax.errors import require
+from trace_jax.errors import TraceError, require
 from trace_jax.models.pretrained.model import PretrainedModel
 from trace_launch.config import Config, RunConfig, listed
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+from trace_launch.early_checks import refuse_adapters
 
 
 def _last_revision(run: RunConfig) -> str:
@@ -23,11 +23,8 @@ def is_pretrained(run: RunConfig) -> bool:
     if run.model or not run.checkpoints:
         return False
     source = sources.located(run.checkpoints)
-    require(
-        isinstance(source, str) or not sources.beside_weights(source, "adapter_config.json"),
-        f"{source} holds PEFT adapters, not whole models. Merge each into its base model with "
-        "merge_and_unload, and save that.",
-    )
+    if isinstance(source, Path):
+        refuse_adapters(source)
     return isinstance(source, str) or sources.config_of(source) is not None
 
 
@@ -46,20 +43,27 @@ def with_model_noted(task: Task, model: Model) -> Task:
     return dataclasses.replace(task, notes=list(dict.fromkeys([note, *task.notes])))
 
 
-def _tokenizer_file(config: Config) -> Path:
+def _tokenizer_source(config: Config) -> sources.Source:
+    return sources.located(config.data.tokenizer or config.run.checkpoints)
+
+
+def tokenizer_file(config: Config) -> Path | None:
+    """The one that was named, or else the checkpoints' own."""
     given = config.data.tokenizer
-    source = sources.located(given or config.run.checkpoints)
-    if isinstance(source, Path) and source.is_file():
+    if not (given or config.run.checkpoints):
+        return None
+    source = _tokenizer_source(config)
+    if given and isinstance(source, Path) and source.is_file():
         return source
     revision = "" if given else _last_revision(config.run)
     # Asking for the others brings them to lie beside the first, where they are read.
-    found, *_ = [sources.beside_weights(source, name, revision) for name in _TOKENIZER_FILES]
-    require(
-        found,
-        f"{source} has no tokenizer.json. Give the model's tokenizer, as --tokenizer=FOLDER or "
-        "--tokenizer=hf://ORG/NAME, or token ids as --corpus=ids.npy.",
-    )
-    return found or Path()
+    found, *_ = [sources.beside_weights(source, name, revision) for name in FILES]
+    return found
+
+
+def start_tokens(config: Config) -> list[int]:
+    """What the tokenizer, if there is one, puts before every text."""
+    return load_tokenizer(file).start if (file := tokenizer_file(config)) else []
 
 
 def default_window(run: RunConfig) -> int:
@@ -68,6 +72,22 @@ def default_window(run: RunConfig) -> int:
 
 
 def subwords_of(sentences: list[Sentence], config: Config, name: str) -> Task:
-    window = config.data.window or default_window(config.run)
-    tokenizer, seed = _tokenizer_file(config), config.data.data_seed
-    return subword_task(sentences, tokenizer, window=window, seed=seed, name=name)
+    data, tokenizer = config.data, tokenizer_file(config)
+    if tokenizer is None:
+        raise TraceError(
+            f"{_tokenizer_source(config)} has no tokenizer.json. Give the model's tokenizer, as "
+            "--tokenizer=FOLDER or --tokenizer=hf://ORG/NAME, or token ids as --corpus=ids.npy."
+        )
+    require(
+        any(s.text or not all(map(str.isdecimal, s.tokens)) for s in sentences),
+        f"{name} holds lists of numbers, which a tokenizer would read as digits. If they are token "
+        "ids, save them with numpy.save, as --corpus=ids.npy. If they are text, give it as `text`.",
+    )
+    return subword_task(
+        sentences,
+        tokenizer,
+        window=data.window or default_window(config.run),
+        seed=data.data_seed,
+        name=name,
+        max_examples=data.max_examples,
+    )

@@ -1,0 +1,134 @@
+"""From a command line to the ids that a model is measured on."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from helpers import curve
+from torch_models import TEXT, save_tokenizer, tiny
+from trace_analysis.store.folder import RunFolder
+from trace_jax import TraceError
+from trace_launch.building import build_task
+from trace_launch.config import make_config
+from trace_launch.presets import preset
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A model whose tokenizer adds the start token 1."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny("gpt2", vocab_size=280).save_pretrained(folder)
+    return folder, save_tokenizer(folder, starts=True)
+
+
+def task_from(**flags):
+    flags = {name: str(value) for name, value in flags.items()}
+    return build_task(make_config(preset("quick").config, flags))
+
+
+def test_mistakes_are_refused_before_jax_is_imported(tmp_path):
+    (tmp_path / "lora/checkpoint-5").mkdir(parents=True)
+    (tmp_path / "lora/checkpoint-5/adapter_config.json").write_text("{}")
+    (tmp_path / "a.jsonl").write_text('{"body": "some words"}')
+    lines = [
+        [command, flag, f"--out={tmp_path}/run"]
+        for command in ("run", "train", "sweep")
+        for flag in (f"--corpus={tmp_path}/a.jsonl", f"--checkpoints={tmp_path}/lora")
+    ]
+    script = (
+        "import json, sys; from trace_launch.cli import execute; "
+        "print(*map(execute, json.loads(sys.argv[1])), 'jax' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, json.dumps(lines)]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.stdout.split() == ["2"] * 6 + ["False"], ended.stderr
+    assert ended.stderr.count("--text_column") == ended.stderr.count("PEFT adapters") == 3
+
+
+def test_a_folder_remembers_how_its_corpus_is_read(saved, cli, tmp_path):
+    records = [json.dumps({"body": f"dogs bark {i}"}) for i in range(20)]
+    (tmp_path / "a.jsonl").write_text("\n".join(records))
+    command = "train", f"--corpus={tmp_path}/a.jsonl", f"--out={tmp_path}/run"
+    first = f"--checkpoints={saved[0]}", "--text_column=body", "--signals=weights"
+    assert cli(*command, *first)[0] == cli(*command)[0] == 0
+
+
+@pytest.fixture
+def large(saved, tmp_path):
+    """A command whose corpus has some 45,000 windows."""
+    lines = [f"{i} {TEXT[0]}" for i in range(12_000)]
+    (tmp_path / "large.txt").write_text("\n".join(lines))
+    data = f"--checkpoints={saved[0]}", f"--corpus={tmp_path}/large.txt", "--window=4"
+    return "train", *data, "--signals=weights", f"--out={tmp_path}/run"
+
+
+def test_only_what_signals_read_is_kept_and_a_replay_needs_no_more(large, cli, tmp_path):
+    out = tmp_path / "run"
+    assert cli(*large)[0] == cli(*large)[0] == 0
+    assert len(RunFolder(out).task().splits["train"]) == 2500
+    (tmp_path / "large.txt").unlink()
+    assert cli("replay", out, "--signals=performance")[0] == 0
+    assert np.isfinite(curve(out)[0])
+    status, _, said = cli("replay", out, "--set=performance.examples=3000")
+    assert (status, "a larger --max_examples" in said) == (2, True)
+
+
+def test_the_sample_is_as_large_as_a_signal_is_told_to_read(large, cli, tmp_path):
+    assert cli(*large, "--signals=performance", "--set=performance.examples=3000")[0] == 0
+    assert len(RunFolder(tmp_path / "run").task().splits["train"]) == 3000
+
+
+def test_a_folder_from_before_sampling_keeps_its_whole_corpus(large, cli, tmp_path):
+    assert cli(*large, "--max_examples=0")[0] == 0
+    manifest = json.loads((path := tmp_path / "run/run.json").read_text())
+    del manifest["config"]["max_examples"], manifest["defaults"]["max_examples"]
+    path.write_text(json.dumps(manifest))
+    assert cli(*large)[0] == 0
+    assert len(RunFolder(path.parent).task().splits["train"]) > 30_000
+
+
+def test_long_work_shows_its_progress(saved, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("\n".join(f"{i} {TEXT[0] * 50}" for i in range(3000)))
+    task_from(corpus=tmp_path / "a.txt", tokenizer=saved[0], max_examples=10)
+    said = capsys.readouterr().err
+    assert "read a.txt: 3000 sentences" in said
+    assert "tokenise train: 100%" in said
+
+
+def test_your_own_model_reads_the_tokenizer_beside_its_checkpoints(saved, tmp_path):
+    folder, tokenizer = saved
+    for split in ("train", "val"):
+        (tmp_path / f"{split}.txt").write_text(TEXT[0])
+    corpus = f"{tmp_path}/train.txt,{tmp_path}/val.txt"
+    task = task_from(model="own:model", checkpoints=folder, corpus=corpus, objective="next_token")
+    assert task.splits["val"].inputs.tolist() == [tokenizer(TEXT[0]).input_ids]
+    with pytest.raises(TraceError, match="Give --corpus"):
+        task_from(model="own:model", checkpoints=folder)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (4, -1)])
+@pytest.mark.parametrize("first", [1, 2])
+def test_ids_that_hold_the_start_token_have_it_in_every_window(saved, shape, first, tmp_path):
+    ids = np.arange(100, 260)
+    ids[::40] = first
+    np.save(tmp_path / "ids.npy", ids.reshape(shape))
+    splits = task_from(checkpoints=saved[0], corpus=tmp_path / "ids.npy", window=8).splits.values()
+    assert all(set(split.inputs[:, 0]) == {1} for split in splits) == (first == 1)
+    scored = np.concatenate([split.targets[split.weights > 0] for split in splits])
+    assert sorted(scored[scored > 2]) == ids[ids > 2].tolist()
+
+
+def test_many_rows_of_ids_are_sampled(tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(400).reshape(100, 4))
+    task = task_from(corpus=tmp_path / "ids.npy", max_examples=7)
+    assert ([len(split) for split in task.splits.values()], task.vocabulary) == ([7, 10, 10], 400)
+
+
+def test_ids_in_json_are_not_tokenised_as_digits(saved, cli, tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(f'{{"tokens": [{i}, 7]}}' for i in range(20)))
+    flags = f"--checkpoints={saved[0]}", f"--corpus={tmp_path}/a.jsonl", f"--out={tmp_path}/run"
+    status, _, said = cli("train", *flags, "--signals=weights")
+    assert (status, "--corpus=ids.npy" in said) == (2, True)
