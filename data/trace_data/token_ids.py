@@ -83,7 +83,7 @@ def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
     else:
         rows = whole(ids)
     require(rows.ids.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
-    rows = rows.rows(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1))
+    rows = rows.rows(np.flatnonzero(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1)))
     require(len(rows.ids), f"{path} has no sequence of two tokens. Its shape is {list(ids.shape)}.")
     return rows
 

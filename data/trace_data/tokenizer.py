@@ -53,12 +53,13 @@ def _class_of(settings: Mapping[str, Any]) -> str:
     return settings.get("tokenizer_class", "").removesuffix("Fast")
 
 
+def _read_settings(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
 def _settings(path: Path) -> dict[str, Any]:
     """Of the files beside tokenizer.json. The special tokens' map overrules an old config only."""
-    config, special = (
-        json.loads(file.read_bytes()) if file.exists() else {}
-        for file in map(path.with_name, FILES[1:])
-    )
+    config, special = (_read_settings(path.with_name(name)) for name in FILES[1:])
     layers = (special, config) if "added_tokens_decoder" in config else (config, special)
     given = {name: x for layer in layers for name, x in layer.items() if x is not None}
     # GPT-2's files, for one, leave its special token to its class.
