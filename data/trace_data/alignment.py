@@ -51,8 +51,8 @@ def _found(words: Sequence[str], text: str) -> list[tuple[int, int]]:
 def aligned(encoding: Any, spans: np.ndarray) -> Alignment:
     """Of a `tokenizers.Encoding` of the text in which the words have these `spans`."""
     starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-    first: np.ndarray = np.searchsorted(spans[:, 1], starts, "right")
-    last: np.ndarray = np.searchsorted(spans[:, 0], ends) - 1
+    first = np.asarray(np.searchsorted(spans[:, 1], starts, "right"))
+    last = np.asarray(np.searchsorted(spans[:, 0], ends)) - 1
     # A space that the tokenizer puts before a word is given the place of the word's first letter.
     is_put_in = np.isin(encoding.tokens, _SPACES) & (np.append(starts[1:], np.inf) < ends)
     covering = np.flatnonzero((first <= last) & ~is_put_in)
