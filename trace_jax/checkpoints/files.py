@@ -1,8 +1,10 @@
 """Reading checkpoint files, without ever writing beside them."""
 
+import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ STEP_NAMES = ("step", "global_step")
 # Orbax's record of a step, its one item, and our entry in the record.
 RECORD, ITEM, DIGEST = "_CHECKPOINT_METADATA", "default", "trace_jax_digest"
 # The files in which transformers saves a model. An index lists the shards of its weights.
-CONFIG = "config.json"
+CONFIG, TRAINER_STATE = "config.json", "trainer_state.json"
 MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -75,6 +77,19 @@ def is_model_folder(path: Path) -> bool:
 
 def is_part_of_model(path: Path) -> bool:
     return path.name in MODEL_FILES or bool(re.fullmatch(_SHARD, path.name))
+
+
+def holds_named_tensors(path: Path) -> bool:
+    """Whether it is a safetensors file, or a folder with one or with transformers' weights."""
+    return any(f.suffix == ".safetensors" or is_part_of_model(f) for f in (path, *path.glob("*")))
+
+
+def is_run_folder(path: Path) -> bool:
+    """Its `data.npz` would pass for weights."""
+    try:
+        return b'"format_version"' in (path / "run.json").read_bytes()
+    except OSError:
+        return False
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -133,11 +148,15 @@ def _read_orbax(path: Path) -> Tree:
     return tree
 
 
-def _read_shards(shards: list[Path]) -> Tree:
-    if len(shards) != (count := int(re.findall(_SHARD, shards[0].name)[0][0])):
-        raise FileNotFoundError(f"it has {len(shards)} shards of {count}")
+def _read_shards(shards: list[Path], count: int) -> Tree:
+    if (present := sum(map(Path.exists, shards))) != count:
+        raise FileNotFoundError(f"it has {present} shards of {count}")
     read = read_torch if is_torch_file(shards[0]) else safetensors.numpy.load_file
     return _nested({name: leaf for shard in shards for name, leaf in read(shard).items()})
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(read_json(index)["weight_map"].values()))
 
 
 def _read_file(path: Path) -> Tree:
@@ -152,24 +171,40 @@ def _read_file(path: Path) -> Tree:
         return _nested({k: x.view(jnp.bfloat16) if x.dtype == "V2" else x for k, x in file.items()})
 
 
-def read_tree(path: Path) -> Tree:
-    """Everything in one step's folder or file."""
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
         if not path.exists():
             raise FileNotFoundError("it is missing")
+        yield
+    except (MemoryError, NeedsTorch):
+        raise
+    except Exception as error:  # orbax and safetensors raise plain Exception for a bad file
+        raise DamagedCheckpoint(f"Checkpoint {path} cannot be read: {first_line(error)}") from error
+
+
+def read_tree(path: Path) -> Tree:
+    """Everything in one step's folder or file."""
+    with _reading(path):
         if not path.is_dir():
             return _read_file(path)
         if _orbax_items(path) or not (inside := _weight_files(path)):
             return _read_orbax(path)
         shards = [file for file in inside if re.fullmatch(_SHARD, file.name)]
         if shards == inside or (shards and is_model_folder(path)):
-            return _read_shards(shards)
+            return _read_shards(shards, int(re.findall(_SHARD, shards[0].name)[0][0]))
         trees_by_file = {file.stem: _read_file(file) for file in inside}
         return trees_by_file if len(inside) > 1 else trees_by_file[inside[0].stem]
-    except (MemoryError, NeedsTorch):
-        raise
-    except Exception as error:  # orbax and safetensors raise plain Exception for a bad file
-        raise DamagedCheckpoint(f"Checkpoint {path} cannot be read: {first_line(error)}") from error
+
+
+def read_model(folder: Path) -> Tree:
+    """The weights that transformers would load, whatever other copies lie beside them."""
+    with _reading(folder):
+        entry = next(folder / name for name in MODEL_FILES if (folder / name).exists())
+        if entry.suffix != ".json":
+            return _read_file(entry)
+        shards = [folder / name for name in shard_names(entry)]
+        return _read_shards(shards, len(shards))
 
 
 def read_optimiser(path: Path) -> Tree:
@@ -183,7 +218,7 @@ def read_optimiser(path: Path) -> Tree:
 def recorded_step(path: Path) -> int | None:
     """The step that a checkpoint holds beside its weights, or in a safetensors header."""
     try:
-        if (state := path / "trainer_state.json").exists():
+        if (state := path / TRAINER_STATE).exists():
             return read_json(state).get("global_step")
         tree = {} if is_model_folder(path) else read_tree(path)
     except DamagedCheckpoint:  # with no step either, it is named among those left out

@@ -2,16 +2,22 @@
 
 import contextlib
 import dataclasses
-import json
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trace_jax.checkpoints.files import CONFIG, MODEL_FILES
-from trace_jax.checkpoints.steps import step_called
-from trace_jax.errors import TraceError, first_line, require
+from trace_jax.checkpoints.files import CONFIG, MODEL_FILES, is_part_of_model, shard_names
+from trace_jax.checkpoints.steps import step_called, without_counts
+from trace_jax.errors import TraceError, require
 
 SCHEME = "hf://"
+
+
+def _reason(error: BaseException) -> str:
+    """The hub gives it after the first line. Addresses are left out, as they may hold a secret."""
+    text = re.sub(r"( for url:?| at:)? '?https?://\S+| \(Request ID[^)]*\)", "", str(error))
+    return " ".join(text.split())[:500] or type(error).__name__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,24 +38,38 @@ class Revision:
                 self.repository, name, revision=self.name or None, cache_dir=cache
             )
         except Exception as error:  # the hub's own, its HTTP client's and the disk's
-            # A mirror answers with a bare 404, which the client takes for a failed connection.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            unreached = isinstance(error, errors.LocalEntryNotFoundError) and status != 404
+            unreached = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not unreached:
                 return None
+            cause = (error.__cause__ or error) if unreached else error
+            if unreached and self._is_absent(name, cause):
+                return None
             raise TraceError(
-                f"{name} of {self} cannot be fetched ({first_line(error)}). Check the names, your "
+                f"{name} of {self} cannot be fetched ({_reason(cause)}). Check the names, your "
                 "access and the network, and repeat the command: it keeps what was measured."
             ) from error
         return Path(found)
 
-    def _cached(self, name: str) -> Path | None:
+    def _is_absent(self, name: str, failure: BaseException) -> bool:
+        """Of a file that is not cached, when the hub's client could not ask for it."""
+        from huggingface_hub import errors
+
+        # A mirror answers with a bare 404, which the client takes for a failed connection.
+        if getattr(getattr(failure, "response", None), "status_code", None) == 404:
+            return True
+        # Offline by the user's choice, transformers too does without any file that it can.
+        is_needed = name in (CONFIG, "tokenizer.json") or is_part_of_model(Path(name))
+        if isinstance(failure, errors.OfflineModeIsEnabled) and not is_needed:
+            return True
+        return self._cached(name) is not None
+
+    def _cached(self, name: str) -> object:
+        """Its path as text, or a mark that the hub has no such file, or None."""
         import huggingface_hub
 
-        found = huggingface_hub.try_to_load_from_cache(
+        return huggingface_hub.try_to_load_from_cache(
             self.repository, name, revision=self.name or None
         )
-        return Path(found) if isinstance(found, str) else None
 
     def config(self) -> Path:
         found = self.file(CONFIG)
@@ -65,14 +85,14 @@ class Revision:
         require(entry, f"{self} has none of {', '.join(names)}. Choose another revision.")
         assert entry is not None
         if entry.suffix == ".json":
-            for shard in sorted(set(json.loads(entry.read_bytes())["weight_map"].values())):
+            for shard in shard_names(entry):
                 self.file(shard, cache)
         return entry.parent
 
     @contextlib.contextmanager
     def weights(self) -> Iterator[Path]:
         """A folder with them. Those of a named revision that were not cached are deleted after."""
-        cached = [name for name in MODEL_FILES if self._cached(name)]
+        cached = [name for name in MODEL_FILES if isinstance(self._cached(name), str)]
         if cached or not self.name:
             yield self._fetch([*cached, *MODEL_FILES], None)
             return
@@ -98,4 +118,12 @@ def revisions_by_step(source: str, names: Sequence[str]) -> dict[int, Revision]:
         revision = Revision(source.removeprefix(SCHEME).strip("/"), name)
         first = found.setdefault(step or 0, revision)
         require(first == revision, f"{first.name} and {name} are both step {step}. Keep one.")
+    implied = [name for name in names if "=" not in name]
+    for name in implied:
+        require(
+            without_counts(name) == without_counts(implied[0]),
+            f"The revisions {implied[0]} and {name} seem to be of two stages of training, which "
+            "may each count steps from 0. After each revision of a later stage, give its step in "
+            "the whole training, as in NAME=143000.",
+        )
     return dict(sorted(found.items()))

@@ -1,11 +1,13 @@
 """The files that lie beside the weights of a Hugging Face model, in a folder or on the hub."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trace_jax.checkpoints import files, hub
+from trace_jax.checkpoints.steps import entries, step_called
 from trace_jax.errors import require
 from trace_jax.paths import local_path
 
@@ -25,20 +27,38 @@ def _revision(source: str, name: str) -> hub.Revision:
     return revision
 
 
+def _place_in_training(checkpoint: Path) -> tuple[int, list[int]]:
+    step = step_called(checkpoint.name)
+    return -1 if step is None else step, list(map(int, re.findall(r"\d+", checkpoint.name)))
+
+
+def _is_whole(path: Path) -> bool:
+    """A trainer may be in the middle of writing or deleting it."""
+    try:
+        return path.is_file() and (path.suffix != ".json" or files.read_json(path) is not None)
+    except (files.DamagedCheckpoint, FileNotFoundError):
+        return False
+
+
 def _copies(source: Source, name: str, revision: str) -> Iterator[Path]:
     """In a folder of checkpoints, each one's from the last back, and then the folder's own."""
     if isinstance(source, str):
         yield from filter(None, [_revision(source, revision).file(name)])
         return
+    numbered = [path for path in entries(source) if re.search(r"\d", path.name)]
+    paths = [path / name for path in sorted(numbered, key=_place_in_training, reverse=True)]
+    paths.append(source / name)
+    # Where none is whole, the reader of a damaged one says what is wrong with it.
+    whole = filter(_is_whole, paths)
+    if first := next(whole, None) or next(filter(Path.is_file, paths), None):
+        yield from itertools.chain([first], whole)
 
-    def numbers(path: Path) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", path.parent.name)]
 
-    inside = sorted(filter(numbers, source.glob(f"*/{name}")), key=numbers, reverse=True)
-    # A trainer may be in the middle of writing the last, which is then shorter than the one before.
-    if len(inside) > 1 and inside[0].stat().st_size < inside[1].stat().st_size:
-        inside = inside[1:]
-    yield from filter(Path.is_file, (*inside, source / name))
+def configs_in(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Each checkpoint that has one, from the first to the last. Failing those, the folder."""
+    paths = list(_copies(folder, files.CONFIG, ""))[::-1]
+    inside = [path for path in paths if path.parent != folder]
+    return [(path.parent, files.read_json(path)) for path in inside or paths]
 
 
 def beside_weights(source: Source, name: str, revision: str = "") -> Path | None:

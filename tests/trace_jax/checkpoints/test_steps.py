@@ -1,9 +1,13 @@
+import json
+
 import flax.serialization
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 
+from helpers import curve, dense_model, dense_task, weights
+from trace_analysis import analyse
 from trace_jax import TraceError, open_checkpoints
 
 
@@ -30,7 +34,12 @@ def saved(folder, names, **extra):
         ("100_lr3e-4_L12 200_lr3e-4_L12", [100, 200]),
         ("model_50_0.91 model_100_0.85", [50, 100]),
         ("epoch1_350 epoch2_700", [350, 700]),
-        ("epoch_3 epoch_12", [3, 12]),
+        ("gpt2_100 gpt2_200", [100, 200]),
+        ("mlp_5k mlp_10k", [5000, 10000]),
+        ("my_model_100 my_model_200", [100, 200]),
+        ("0 model_100 checkpoint-200 run2_ckpt_300_ema", [0, 100, 200, 300]),
+        ("ckpt_512_100 ckpt_512_200", [100, 200]),
+        ("2024-01-01_100 2024-01-02_200", [100, 200]),
         ("model.ckpt-100 model.ckpt-2000", [100, 2000]),
     ],
 )
@@ -53,9 +62,12 @@ def test_a_checkpoint_without_a_step_is_named_and_left_out(tmp_path, odd):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("m_1_300 m_2_600", "could be 1 or 300"),
+        ("m_1_300 m_2_600", "Nothing tells the step"),
+        ("ckpt_1_300 ckpt_2_600", "Nothing tells the step"),
+        ("stage1-step900 stage2-step100", "differ in their stage"),
+        ("step100_seed1 step200_seed2", "differ in their seed"),
         ("step_100_512 step_200_512", "could be 100 or 100512"),
-        ("epoch_1_reward_120 epoch_2_reward_250", "could be 1 or 120"),
+        ("epoch_1_reward_120 epoch_2_reward_250", "Nothing tells the step"),
         ("ckpt_2024-01-01_23-00 ckpt_2024-01-01_23-30", "Nothing tells the step"),
         ("step_5 step_5_ema", "both step 5"),
         ("epoch1-step90 epoch2-step10", "start again in each epoch"),
@@ -65,6 +77,89 @@ def test_a_checkpoint_without_a_step_is_named_and_left_out(tmp_path, odd):
 def test_two_readings_are_refused(tmp_path, names, message):
     with pytest.raises(TraceError, match=message):
         open_checkpoints(saved(tmp_path, names))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model_width#",
+        "model_hidden_#",
+        "width_#",
+        "model_#_layers",
+        "pythia-#m",
+        "llama-#b-sft",
+        "epoch_#",
+        "run-#",
+        "final_#_epochs",
+        "model_v#",
+        "model_17123456#",
+        "model_202401#",
+        "llama-#-finetuned",
+    ],
+)
+def test_a_number_that_nothing_calls_a_step_is_none(tmp_path, name):
+    saved(tmp_path, " ".join(name.replace("#", number) for number in ("12", "24")))
+    with pytest.raises(TraceError, match=r"Nothing tells the step.*step_pattern"):
+        open_checkpoints(tmp_path)
+
+
+def test_epochs_give_way_to_the_recorded_steps_unless_a_pattern_asks_for_them(tmp_path):
+    for epoch in (1, 2):
+        saved(tmp_path, f"epoch_{epoch}", step=350 * epoch)
+    assert open_checkpoints(tmp_path).steps == [350, 700]
+    assert open_checkpoints(tmp_path, step_pattern=r"_(\d+)").steps == [1, 2]
+
+
+def model_folder(folder, step=None):
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file({"w": np.ones(2, np.float32)}, folder / "model.safetensors")
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    if step:
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+
+
+@pytest.mark.parametrize("name", ["olmo-1b-final", "llama-7b-sft", "llama-2", "final_3_epochs"])
+def test_a_final_copy_has_no_step_whatever_its_name(tmp_path, name):
+    for step in (500, 1000):
+        model_folder(tmp_path / f"checkpoint-{step}", step)
+    model_folder(tmp_path / name)
+    with pytest.warns(UserWarning, match=f"Left out {name}"):
+        assert open_checkpoints(tmp_path).steps == [500, 1000]
+
+
+def test_a_trainers_record_outweighs_a_number_after_a_name(tmp_path):
+    for number in (1, 2):
+        model_folder(tmp_path / f"sft_{number}", 500 * number)
+    assert open_checkpoints(tmp_path).steps == [500, 1000]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["tmp-checkpoint-40", "eval-step-30", "analysis-1", "7"])
+def test_what_else_is_in_a_trainers_folder_is_passed_over(tmp_path, name):
+    model_folder(tmp_path)
+    model_folder(tmp_path / "checkpoint-20", 20)
+    if name.startswith("tmp"):
+        model_folder(tmp_path / name, 40)
+    else:
+        (tmp_path / name).mkdir()
+        saved(tmp_path / name, "data")
+    assert open_checkpoints(tmp_path).steps == [20]
+
+
+def test_a_run_folder_among_the_checkpoints_is_not_one(tmp_path, undrawn):
+    np.savez(tmp_path / "step_5.npz", **weights(5)["params"])
+    for _ in range(2):
+        analyse(dense_model(), dense_task(), tmp_path, tmp_path / "1", signals=["performance"])
+    assert list(curve(tmp_path / "1")) == [5]
+
+
+def test_revisions_of_two_stages_need_their_steps_in_the_whole_training():
+    first, second = "stage1-step1907359-tokens4001B", "stage2-ingredient1-step23852-tokens51B"
+    for names in ([first, second], ["stage1-step1000", second], ["base-step900", "sft-step100"]):
+        with pytest.raises(TraceError, match="two stages"):
+            open_checkpoints("hf://org/name", revisions=names)
+    names = ["stage1-step0-tokens0B", first, f"{second}=1931211"]
+    assert open_checkpoints("hf://org/name", revisions=names).steps == [0, 1907359, 1931211]
 
 
 def test_a_pattern_settles_it(tmp_path):
@@ -83,8 +178,8 @@ def test_a_checkpoints_own_record_settles_it(tmp_path):
     assert open_checkpoints(tmp_path, like={"params": {"w": np.float32(0)}}).load(250)
 
 
-def test_a_recorded_step_is_not_mixed_with_epochs(tmp_path):
-    saved(tmp_path, "epoch_1 epoch_2 best", step=200)
+def test_a_recorded_step_is_not_mixed_with_a_count_of_saves(tmp_path):
+    saved(tmp_path, "ckpt_1 ckpt_2 best", step=200)
     with pytest.warns(UserWarning, match="Left out best"):
         assert open_checkpoints(tmp_path).steps == [1, 2]
 
