@@ -1,11 +1,10 @@
 """What a `config.json` says about a decoder.
 
-Each family's reader takes the options that it implements. Any option left over is refused, unless
-it is known to have no bearing on the logits.
+Each family's reader takes the options that it implements, and refuses any other that transformers
+reads to make the logits. A key that transformers does not read changes nothing, there or here.
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -13,18 +12,15 @@ from trace_jax.errors import TraceError, require
 from trace_jax.models.pretrained.layers import ACTIVATIONS, Rotary
 
 _USE_TORCH = "Wrap the PyTorch model with trace_jax.from_torch, and give that as --model."
-# Bookkeeping, text generation, other heads, and ways to compute the same logits.
-_WITHOUT_BEARING = re.compile(
-    r"_.*|.*_token_ids?|.*_version|architectures|model_type|(torch_)?dtype|use_cache|return_dict"
-    r"|output_(attentions|hidden_states|scores|past)|id2label|label2id|num_labels|problem_type"
-    r"|finetuning_task|task_specific_params|tokenizer_class|summary_.*|classifier_dropout|n_ctx"
-    r"|do_sample|(max|min)_(length|new_tokens)|temperature|top_[kp]|typical_p|num_beam.*|num_return_sequences"
-    r"|.*_penalty|.*no_repeat_ngram_size|early_stopping|remove_invalid_values"
-    r"|return_dict_in_generate|gradient_checkpointing|torchscript|use_bfloat16|tf_legacy_loss"
-    r"|is_decoder|is_llama_config|pretraining_tp|chunk_size_feed_forward|reorder_and_upcast_attn"
-    r"|attn_implementation|transformers\.js_config|unsloth_fixed|(begin_)?suppress_tokens"
+# In every family, these change the model unless they are empty.
+_ONLY_OFF = (
+    "add_cross_attention",
+    "auto_map",  # the model's own code
+    "per_layer_config",
+    "pruned_heads",
+    "quantization_config",
+    "transformers_weights",
 )
-_ONLY_OFF = ("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "pruned_heads")
 _REQUIRED = object()
 
 
@@ -52,20 +48,20 @@ class Architecture:
     scaled: bool = True  # scores are divided by the root of `head_width`
     scaled_by_depth: bool = False
     padding: int | None = None  # the token whose embedding has no gradient where it is looked up
+    padding_in_doubt: bool = False  # the module that was trained may have been built without it
     embedding_dropout: float = 0.0
     attention_dropout: float = 0.0
     update_dropout: float = 0.0
 
 
 class _Options:
-    """A config from which each option is removed as it is read."""
+    """A config, less the options that the user says to ignore."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.given = config
-        self.left = {name: value for name, value in config.items() if value is not None}
+    def __init__(self, config: Mapping[str, Any], ignored: Collection[str] = ()) -> None:
+        self.given, self.ignored = config, ignored
 
     def take(self, name: str, kind: type, default: Any = _REQUIRED) -> Any:
-        value = self.left.pop(name, default)
+        value = default if self.given.get(name) is None else self.given[name]
         require(value is not _REQUIRED, f"it lacks {name}. Restore it from a copy.")
         fits = isinstance(value, int | float if kind is float else kind)
         require(
@@ -76,8 +72,12 @@ class _Options:
         return kind(value)
 
     def only(self, name: str, implemented: Any) -> None:
-        value = self.left.pop(name, implemented)
-        require(value == implemented, f"{name} = {value!r} is not implemented. {_USE_TORCH}")
+        value = self.given.get(name)
+        require(
+            value is None or name in self.ignored or (value or None) == (implemented or None),
+            f"{name} = {value!r:.60} is not implemented. {_USE_TORCH} If it has no bearing on the "
+            f"logits, give --ignore_options={name}.",
+        )
 
 
 def _rotary(options: _Options, head_width: int, share: float | None = None) -> Rotary:
@@ -87,15 +87,18 @@ def _rotary(options: _Options, head_width: int, share: float | None = None) -> R
     """
     base = options.take("rope_theta" if share is None else "rotary_emb_base", float, 10_000)
     gathered = options.take("rope_parameters", dict, {})
-    rope = _Options(options.take("rope_scaling", dict, {}) or gathered)
+    rope = _Options(options.take("rope_scaling", dict, {}) or gathered, options.ignored)
     base = rope.take("rope_theta", float, base)
-    if share is not None:
+    if share is None:
+        share = 1.0
+    else:
         share = rope.take("partial_rotary_factor", float, options.take("rotary_pct", float, share))
+    require(0 <= share <= 1, f"its rotary part is {share} of a head. Give 0 to 1.")
     # Some versions write these again under names that others do not read, so they must agree.
     options.only("rope_theta", base)
     for holder in (options, rope):
-        holder.only("partial_rotary_factor", share or 1)
-    width = int(head_width * (share or 1))
+        holder.only("partial_rotary_factor", share)
+    width = int(head_width * share)
     require(width % 2 == 0, f"its rotary part has the odd width {width}. {_USE_TORCH}")
     kind = rope.take("rope_type", str, rope.take("type", str, "default"))
     require(
@@ -105,22 +108,34 @@ def _rotary(options: _Options, head_width: int, share: float | None = None) -> R
     rotary = Rotary(base, width, 1.0 if kind == "default" else rope.take("factor", float))
     if kind == "llama3":
         context = rope.take("original_max_position_embeddings", int)
+        options.only("original_max_position_embeddings", context)
         turns = (rope.take(f"{end}_freq_factor", float) for end in ("low", "high"))
         rotary = rotary._replace(blend=tuple(count / context for count in turns))
-    options.left |= {f"rope_parameters.{name}": value for name, value in rope.left.items()}
+    for name, value in rope.given.items():
+        require(
+            not isinstance(value, dict | list) or f"rope_parameters.{name}" in options.ignored,
+            f"rope_parameters.{name} makes positions differ by layer or by axis, which is not "
+            f"implemented. {_USE_TORCH}",
+        )
     return rotary
 
 
 def _gpt2(options: _Options) -> dict[str, Any]:
     width, heads = options.take("n_embd", int), options.take("n_head", int)
+    layers, context = options.take("n_layer", int), options.take("n_positions", int, 1024)
+    # transformers takes these names for the same four.
+    options.only("hidden_size", width)
+    options.only("num_attention_heads", heads)
+    options.only("num_hidden_layers", layers)
+    options.only("max_position_embeddings", context)
     return {
-        "layers": options.take("n_layer", int),
+        "layers": layers,
         "width": width,
         "heads": heads,
         "key_heads": heads,
         "head_width": width // heads,
         "ffn": options.take("n_inner", int, 4 * width),
-        "context": options.take("n_positions", int, 1024),
+        "context": context,
         "activation": options.take("activation_function", str, "gelu_new"),
         "epsilon": options.take("layer_norm_epsilon", float, 1e-5),
         "tied": options.take("tie_word_embeddings", bool, True),
@@ -151,6 +166,7 @@ def _sizes(options: _Options, activation: str) -> dict[str, Any]:
 
 def _gpt_neox(options: _Options) -> dict[str, Any]:
     sizes, dropout = _sizes(options, "gelu"), options.take("hidden_dropout", float, 0)
+    options.only("head_dim", sizes["head_width"])
     return sizes | {
         "epsilon": options.take("layer_norm_eps", float, 1e-5),
         "rotary": _rotary(options, sizes["head_width"], share=0.25),
@@ -164,7 +180,6 @@ def _gpt_neox(options: _Options) -> dict[str, Any]:
 def _gated(options: _Options, epsilon: float, padding: int | None = None) -> dict[str, Any]:
     sizes = _sizes(options, "silu")
     head_width = options.take("head_dim", int, sizes["head_width"])
-    options.only("rope_interleaved", False)
     padding = options.given.get("pad_token_id", padding)
     require(isinstance(padding, int | None), f"pad_token_id is {padding!r}. Give one id, or null.")
     return sizes | {
@@ -187,10 +202,7 @@ def _llama(options: _Options) -> dict[str, Any]:
 def _qwen2(options: _Options) -> dict[str, Any]:
     found = _gated(options, 1e-6)
     options.only("use_sliding_window", False)
-    options.only("use_mrope", False)
     options.only("layer_types", ["full_attention"] * found["layers"])
-    for unused in ("sliding_window", "max_window_layers"):
-        options.left.pop(unused, None)
     return found | {"biased": ("qkv",)}
 
 
@@ -209,7 +221,7 @@ FAMILIES: dict[str, Callable[[_Options], dict[str, Any]]] = {
 
 
 def _read(config: Mapping[str, Any], ignored: Collection[str]) -> Architecture:
-    family, options = config.get("model_type"), _Options(config)
+    family, options = config.get("model_type"), _Options(config, ignored)
     require(
         isinstance(family, str) and family in FAMILIES,
         f"its model_type is {family!r}, and only {', '.join(FAMILIES)} are built in. {_USE_TORCH}",
@@ -228,18 +240,9 @@ def _read(config: Mapping[str, Any], ignored: Collection[str]) -> Architecture:
         found.heads % found.key_heads == 0,
         f"its {found.heads} heads cannot share {found.key_heads} keys equally. Mend it.",
     )
-    unread = [
-        name
-        for name, value in options.left.items()
-        if name not in ignored and not _WITHOUT_BEARING.fullmatch(name)
-        if value or name not in _ONLY_OFF
-    ]
-    require(
-        not unread,
-        f"{', '.join(f'{name} = {options.left[name]!r:.60}' for name in unread)} is not "
-        f"implemented. {_USE_TORCH} If it has no bearing on the logits, give "
-        f"--ignore_options={','.join(unread)}.",
-    )
+    options.only("is_causal", True)
+    for name in _ONLY_OFF:
+        options.only(name, False)
     return found
 
 

@@ -102,6 +102,9 @@ def states_of(
     embedded = jnp.take(tables["tokens"], inputs.tokens.reshape(-1), axis=0, mode="fill")
     if arch.padding is not None:
         is_padding = inputs.tokens.reshape(-1, 1) == arch.padding % arch.vocabulary
+        if arch.padding_in_doubt and key is None:
+            # A module that was built with a padding token drew its row as zeros, and left it so.
+            is_padding = ~embedded.any(-1, keepdims=True)
         embedded = jnp.where(is_padding, jax.lax.stop_gradient(embedded), embedded)
     if arch.rotary is None:
         embedded += jnp.take(tables["positions"], inputs.positions.reshape(-1), axis=0, mode="fill")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax.batches.packing import Batch, Packed, one_to_a_row
-from trace_jax.checkpoints import sources
+from trace_jax.checkpoints import files, sources
 from trace_jax.checkpoints.trajectory import last_sound, open_checkpoints
 from trace_jax.errors import require
 from trace_jax.models.model import Model, PackedModel, Variables
@@ -24,7 +24,15 @@ from trace_jax.models.state_dict import PyTorchModel
 from trace_jax.settings import identifying
 
 # They describe the training alone, so checkpoints may differ in them.
-_OF_TRAINING = ("initial_deviation", "embedding_dropout", "attention_dropout", "update_dropout")
+_OF_TRAINING = (
+    "initial_deviation",
+    "embedding_dropout",
+    "attention_dropout",
+    "update_dropout",
+    "padding",
+    "padding_in_doubt",
+)
+_TRAINERS_FILES = (files.TRAINER_STATE, "training_args.bin")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,15 +110,31 @@ def _check_same(arch: Architecture, ignored: Sequence[str], config: Any, where: 
     )
 
 
+def _is_padding_in_doubt(folder: Path, padding: int | None) -> bool:
+    """Whether the module that was trained may have had another `padding_idx` than the config has.
+
+    A module takes it from its config when it is built. A Trainer then writes the tokenizer's pad
+    token into that config, and a tokenizer that has none is usually given its end or start token.
+    """
+    configs = sources.configs_in(folder)
+    (first, config), (_, last) = configs[0], configs[-1]
+    if config.get("pad_token_id") != last.get("pad_token_id"):
+        return True
+    borrowed = np.hstack([config.get("eos_token_id"), config.get("bos_token_id")]).tolist()
+    return padding in borrowed and any((first / name).exists() for name in _TRAINERS_FILES)
+
+
 def model_of(arch: Architecture, ignored: Sequence[str] = ()) -> PretrainedModel:
     """With weights that are drawn afresh."""
     # These identify stored results, so a field that is added later must have a default.
     fields = [f.name for f in dataclasses.fields(arch) if f.default is dataclasses.MISSING]
+    # The doubt changes no logit, and must not part a run from the losses that it has stored.
+    named = dataclasses.replace(arch, padding_in_doubt=False)
     return PretrainedModel(
         functools.partial(_apply, arch),
         functools.partial(weights.fresh_variables, arch),
         causal=True,
-        identity=f"pretrained {identifying(arch, fields)}",
+        identity=f"pretrained {identifying(named, fields)}",
         groups=weights.groups_of(arch),
         scorer=functools.partial(_loss_sum, arch),
         state_dict=weights.state_dict_of(arch, functools.partial(_check_same, arch, ignored)),
@@ -137,8 +161,8 @@ def from_pretrained(
         revision: of a hub model. By default `main`.
         fresh: whether `init` draws new weights, to train from scratch. By default it gives those
             of `source`, or of the last checkpoint there.
-        ignore_options: names in the config that you know to have no bearing on the logits. Any
-            other option that is not implemented is refused.
+        ignore_options: names in the config that are refused as not implemented, and that you know
+            to have no bearing on the logits.
 
     Example:
         >>> import json, pathlib, jax, numpy as np, trace_jax
@@ -153,7 +177,12 @@ def from_pretrained(
     require(not isinstance(ignore_options, str), "Give ignore_options as a list of names.")
     source = sources.located(source)
     config, where = sources.required_config(source, revision)
-    model = model_of(architecture_of(config, ignore_options, where), tuple(ignore_options))
+    arch = architecture_of(config, ignore_options, where)
+    if isinstance(source, Path) and arch.padding is not None:
+        arch = dataclasses.replace(
+            arch, padding_in_doubt=_is_padding_in_doubt(source, arch.padding)
+        )
+    model = model_of(arch, tuple(ignore_options))
     if fresh:
         return model
 
