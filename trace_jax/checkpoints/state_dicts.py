@@ -3,12 +3,13 @@
 import collections
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trace_jax.checkpoints.adam import AdamState, NotAdam
+from trace_jax.checkpoints.evidence import Witness, contradicts
 from trace_jax.checkpoints.matching import Parts, listed, require_match
 from trace_jax.checkpoints.torch_files import as_plain
 from trace_jax.errors import require
@@ -19,57 +20,78 @@ from trace_jax.trees import Tree, named_leaves
 
 # What `torch.compile`, activation checkpointing and FSDP put into a name.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# The names that transformers' Trainers and example scripts have spared from weight decay.
+_SPARED = (
+    r"bias$",
+    r"bias|layer_norm\.weight",
+    r"bias|layernorm|rmsnorm",
+    r"bias|layernorm|rmsnorm|(^|[._])norm\.",
+)
+_NAME_THEM = "Make the optimiser from named_parameters(), which records names"
 
 
 def _parts(name: str) -> Parts:
     return tuple(part for part in re.split(r"[./]", name) if part and part not in _WRAPPERS)
 
 
-def _spellings(spec: StateDict) -> Iterator[dict[Parts, str]]:
-    names = {name: name for name in (*spec.parameters, *spec.buffers, *spec.aliases)}
-    yield {_parts(name): name for name in names}
-    if spec.body:
-        yield {_parts(name.removeprefix(f"{spec.body}.")): name for name in names}
+class _Place(NamedTuple):
+    spec: StateDict
+    root: Parts
+    wanted: dict[Parts, str]  # its names, by their spelling under the root
+
+
+def _spellings(specs: Iterable[StateDict]) -> Iterator[tuple[StateDict, dict[Parts, str]]]:
+    for spec in specs:
+        names = (*spec.parameters, *spec.buffers, *spec.aliases)
+        yield spec, {_parts(name): name for name in names}
+        if spec.body:
+            yield spec, {_parts(name.removeprefix(f"{spec.body}.")): name for name in names}
 
 
 def _located(
-    saved: Mapping[Parts, Any], spec: StateDict, subtree: Parts
-) -> tuple[Parts, dict[Parts, str]] | None:
-    """The place under which the most of the model's names are found, and their spelling there."""
-    best: tuple[int, list[Parts], dict[Parts, str]] = 0, [], {}
-    for wanted in _spellings(spec):
+    saved: Mapping[Parts, Any], specs: Iterable[StateDict], subtree: Parts
+) -> _Place | None:
+    """Where the most of the model's names are found. Of equal specs, the first is taken."""
+    most, places = 0, list[_Place]()
+    for spec, wanted in _spellings(specs):
         hits = collections.Counter(
             name[:cut]
             for name in saved
             for cut in range(len(name))
             if name[cut:] in wanted and name[: len(subtree)] == subtree
         )
-        if (most := max(hits.values(), default=0)) > best[0]:
-            best = most, [root for root in hits if hits[root] == most], wanted
-    _, roots, wanted = best
+        if max(hits.values(), default=0) > most:
+            most = max(hits.values())
+            places = [_Place(spec, root, wanted) for root in hits if hits[root] == most]
+    roots = [place.root for place in places]
     require(len(roots) < 2, f"it holds the weights at {listed(roots)}. Name one as the subtree.")
-    return (roots[0], wanted) if roots else None
+    return places[0] if places else None
 
 
-def read_live(state: Any, model: Model) -> Any:
+def read_live(state: Any, model: Model, witness: Callable[[], Witness] | None = None) -> Any:
     """A module's or an optimiser's `state_dict()` as the model reads it. All else is unchanged."""
     if not (isinstance(model, PyTorchModel) and isinstance(state, Mapping)) or "params" in state:
         return state
     tree, spec = as_plain(state), model.state_dict
-    found = adam_in_torch(tree, spec) if "param_groups" in state else variables_in(tree, spec, "")
+    if "param_groups" in state:
+        return adam_in_torch(tree, spec, witness)
+    found = variables_in(tree, spec, "")
     require(
-        found or "param_groups" in state,
+        found,
         "These are neither the model's variables nor its module's state_dict(). Give one of those.",
     )
     return found
 
 
-def variables_in(tree: Tree, spec: StateDict, subtree: str) -> Variables | None:
-    """None if the tree holds nothing under PyTorch's names."""
+def variables_in(
+    tree: Tree, spec: StateDict, subtree: str, exported: bool = False
+) -> Variables | None:
+    """None if it holds nothing under PyTorch's names. `save_pretrained` wrote an `exported` one."""
+    specs = filter(None, (spec.exported, spec) if exported else (spec, spec.exported))
     saved = {_parts(name): leaf for name, leaf in named_leaves(tree).items() if is_array(leaf)}
-    if (place := _located(saved, spec, _parts(subtree))) is None:
+    if (place := _located(saved, specs, _parts(subtree))) is None:
         return None
-    root, wanted = place
+    spec, root, wanted = place
     inside = {name[len(root) :]: x for name, x in saved.items() if name[: len(root)] == root}
     found = {wanted[name]: array for name, array in inside.items() if name in wanted}
     for alias, name in spec.aliases.items():
@@ -102,43 +124,73 @@ def _optimisers(node: Any) -> Iterator[Mapping[str, Any]]:
             yield from _optimisers(child)
 
 
-def _orders(groups: Sequence[Any], spec: StateDict) -> Iterator[list[list[str]]]:
-    """The names that each group may hold. An optimiser's state seldom records them.
+def _recorded_names(groups: Sequence[Any], spec: StateDict) -> list[str]:
+    ours = {
+        _parts(name): spec.aliases.get(name, name) for name in (*spec.parameters, *spec.aliases)
+    }
 
-    The usual two groups each keep the model's order. One has the weights that decay.
-    """
+    def own(name: Parts) -> str:
+        return next((ours[name[i:]] for i in range(len(name)) if name[i:] in ours), "")
+
+    return [own(_parts(name)) for group in groups for name in group["param_names"]]
+
+
+def _usual_orders(groups: Sequence[Any], spec: StateDict) -> set[tuple[str, ...]]:
+    """The model's own order, in one group or in two of which one is spared from weight decay."""
     names = list(spec.parameters)
-    if all("param_names" in group for group in groups):
-        ours = {_parts(name): spec.aliases.get(name, name) for name in (*names, *spec.aliases)}
-
-        def own(name: Parts) -> str:
-            return next((ours[name[i:]] for i in range(len(name)) if name[i:] in ours), "")
-
-        yield [[own(_parts(name)) for name in group["param_names"]] for group in groups]
-        return
-    yield [names]
-    matrices = [name for name in names if len(spec.parameters[name]) > 1]
-    for decayed in (matrices, [name for name in names if not name.endswith("bias")]):
-        others = [name for name in names if name not in decayed]
-        yield from ([decayed, others], [others, decayed])
+    spared = [[], [name for name in names if len(spec.parameters[name]) < 2]]
+    spared += [[name for name in names if re.search(words, name.lower())] for words in _SPARED]
+    splits = [([name for name in names if name not in some], some) for some in spared]
+    return {
+        (*first, *second)
+        for first, second in (*splits, *(split[::-1] for split in splits))
+        if len(first) == len(groups[0]["params"]) and len(groups) == 1 + bool(second)
+    }
 
 
-def _states_by_name(optimiser: Mapping[str, Any], spec: StateDict) -> dict[str, Any]:
+def _states_by_name(
+    optimiser: Mapping[str, Any], spec: StateDict, witness: Callable[[], Witness] | None
+) -> dict[str, Any]:
+    """An optimiser numbers its parameters, and seldom names them."""
     groups = [group for group in optimiser["param_groups"] if group["params"]]
     states = [optimiser["state"].get(str(i), {}) for group in groups for i in group["params"]]
-    for order in _orders(groups, spec):
-        if [len(names) for names in order if names] == [len(g["params"]) for g in groups]:
-            named = dict(zip((name for names in order for name in names), states, strict=True))
-            shapes = {name: np.shape(state.get("exp_avg_sq")) for name, state in named.items()}
-            if shapes == dict(spec.parameters):
-                return named
-    raise NotAdam(
-        "it needs Adam's second moment of every parameter, and the optimiser's numbered states "
-        "cannot be matched to them. Make the optimiser from named_parameters(), which records names"
-    )
+    if (held := sum(map(bool, states))) != len(spec.parameters):
+        raise NotAdam(
+            f"it needs Adam's second moment of every parameter, and the optimiser has {held} for "
+            f"the model's {len(spec.parameters)}, as when some are frozen"
+        )
+    shapes = [np.shape(state.get("exp_avg_sq")) for state in states]
+    by_shape = {shape: name for name, shape in spec.parameters.items()}
+    orders: Iterable[Sequence[str]]
+    if all("param_names" in group for group in groups):
+        orders, witness = [_recorded_names(groups, spec)], None
+    elif len(by_shape) == len(states):
+        orders, witness = [[by_shape.get(shape, "") for shape in shapes]], None
+    else:
+        orders = _usual_orders(groups, spec)
+    fitting = [
+        dict(zip(order, states, strict=True))
+        for order in orders
+        if dict(zip(order, shapes, strict=False)) == dict(spec.parameters)
+    ]
+    if fitting and witness:
+        seen = witness()
+        fitting = [named for named in fitting if not contradicts(seen, named, spec)]
+        if not fitting:
+            raise NotAdam(
+                "the weights show that the optimiser does not hold its parameters in the model's "
+                f"order, so its numbered states cannot be matched to them. {_NAME_THEM}"
+            )
+    if len(fitting) != 1:
+        raise NotAdam(
+            f"the optimiser's numbered states cannot be matched to the parameters. {_NAME_THEM}"
+        )
+    return fitting[0]
 
 
-def adam_in_torch(tree: Tree, spec: StateDict) -> AdamState | None:
+def adam_in_torch(
+    tree: Tree, spec: StateDict, witness: Callable[[], Witness] | None = None
+) -> AdamState | None:
     """None if the tree holds no optimiser that has made a step. Raises `NotAdam`."""
     if not (found := [optimiser for optimiser in _optimisers(tree) if optimiser["state"]]):
         return None
@@ -149,12 +201,15 @@ def adam_in_torch(tree: Tree, spec: StateDict) -> AdamState | None:
             f"it is defined for one Adam, and the checkpoint holds {len(found)} with the state "
             f"{', '.join(sorted(fields))}"
         )
-    states = _states_by_name(found[0], spec)
-    constants = {(*map(float, group["betas"]), float(group["eps"])) for group in groups}
+    try:
+        constants = {(*map(float, group["betas"]), float(group["eps"])) for group in groups}
+    except (KeyError, TypeError):
+        raise NotAdam("the optimiser does not record Adam's betas and eps as numbers") from None
+    states = _states_by_name(found[0], spec, witness)
     counts = {int(state["step"]) for state in states.values()}
     if len(constants) > 1 or len(counts) > 1:
         raise NotAdam("the optimiser's groups of parameters differ in Adam's constants or counts")
-    rates, (beta_1, beta_2, epsilon) = {float(group["lr"]) for group in groups}, constants.pop()
+    rates, (beta_1, beta_2, epsilon) = {float(g["lr"] or 0) for g in groups}, constants.pop()
     return AdamState(
         spec.assemble({name: state["exp_avg_sq"] for name, state in states.items()})["params"],
         # A schedule that has run out leaves a rate of 0, which has no threshold.

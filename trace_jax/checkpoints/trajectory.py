@@ -13,6 +13,7 @@ import numpy as np
 
 from trace_jax import trees
 from trace_jax.checkpoints import files, hub
+from trace_jax.checkpoints.evidence import Witness
 from trace_jax.checkpoints.matching import find_variables, rearranged, widened
 from trace_jax.checkpoints.state_dicts import adam_in_torch, read_live, variables_in
 from trace_jax.checkpoints.steps import find_steps
@@ -72,18 +73,19 @@ class Wanted:
             self.state_dict.check_config(files.read_json(config), str(where))
 
     def variables(self, path: Path, where: object) -> Variables:
-        tree = files.read_tree(path)
+        exported = bool(self.state_dict) and files.is_model_folder(path)
+        tree = files.read_model(path) if exported and not self.subtree else files.read_tree(path)
         try:
-            found = self.state_dict and variables_in(tree, self.state_dict, self.subtree)
+            found = self.state_dict and variables_in(tree, self.state_dict, self.subtree, exported)
             return found or find_variables(tree, self.like, self.subtree)
         except TraceError as error:
             raise TraceError(f"Checkpoint {where}: {error}") from None
 
-    def optimiser_state(self, path: Path) -> Any:
+    def optimiser_state(self, path: Path, witness: Callable[[], Witness]) -> Any:
         if self.state_dict is None:
             return files.read_tree(path)
         tree = files.read_optimiser(path)
-        return adam_in_torch(tree, self.state_dict) or tree
+        return adam_in_torch(tree, self.state_dict, witness) or tree
 
 
 def _wanted_by(model: Model, subtree: str) -> Wanted:
@@ -102,9 +104,9 @@ def open_checkpoints(
 ) -> Trajectory:
     r"""Open a folder of orbax, safetensors, npz, msgpack or PyTorch checkpoints, read-only.
 
-    A step is what a name calls the step, or else the one number in which the names differ, or else
-    the `step` that the checkpoint holds. A name with two readings is refused, and a checkpoint with
-    none is left out with a warning.
+    A step is what a name calls the step or the checkpoint's number, or else the `step` that the
+    checkpoint holds. A name with two readings is refused, and a checkpoint with none is left out
+    with a warning.
 
     Args:
         folder: holds entries such as `100/`, `step_1k/` or `model_100.safetensors`. Or it
@@ -173,6 +175,15 @@ def _open(
     return open_paths(folder, paths, wanted)
 
 
+def _witness(steps: list[int], load: Callable[[int], Variables], step: int) -> Witness:
+    """With the checkpoint before, or else the one after."""
+    now, place = load(step), steps.index(step)
+    for other in (*steps[:place][-1:], *steps[place + 1 :][:1]):
+        with contextlib.suppress(files.DamagedCheckpoint):  # replay names it
+            return Witness(now, (load(other), now) if other < step else (now, load(other)))
+    return Witness(now)
+
+
 def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> SavedTrajectory:
     """A path that is absent counts as a damaged checkpoint."""
     require(
@@ -185,11 +196,14 @@ def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> Saved
         wanted.check_config(paths[step] / files.CONFIG, paths[step])
         return wanted.variables(paths[step], paths[step])
 
+    def optimiser_state(step: int) -> Any:
+        return wanted.optimiser_state(paths[step], lambda: _witness(sorted(paths), load, step))
+
     return SavedTrajectory(
         sorted(paths),
         load,
         stamp=lambda step: files.stamp(paths[step]) + wanted.subtree,
-        optimiser_state=lambda step: wanted.optimiser_state(paths[step]),
+        optimiser_state=optimiser_state,
         folder=folder,
         subtree=wanted.subtree,
     )
@@ -253,5 +267,5 @@ def open_for(
         return as_measured(read_live(checkpoints.load(step), model), like)
 
     own = checkpoints.optimiser_state
-    state = own and (lambda step: read_live(own(step), model))
+    state = own and (lambda step: read_live(own(step), model, lambda: _witness(steps, load, step)))
     return dataclasses.replace(checkpoints, steps=steps, load=load, optimiser_state=state)

@@ -16,6 +16,7 @@ class StateDict:
     parameters: Mapping[str, tuple[int, ...]]  # shapes, in the order of `named_parameters`
     like: Variables  # the shapes of the variables
     assemble: Callable[[Mapping[str, np.ndarray]], Variables]  # only moves entries about
+    take_apart: Callable[[Variables], Mapping[str, np.ndarray]]  # the other way, for the parameters
     buffers: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     # Other names of a parameter, as of a head that is tied to the embedding.
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -23,6 +24,10 @@ class StateDict:
     ignored: str = ""  # a regular expression for entries that may be there and are not read
     # Given a checkpoint's `config.json` and where that is, it refuses one of another model.
     check_config: Callable[[Any, str], None] | None = None
+    # The same model as `save_pretrained` writes it, where that renames, joins or splits tensors.
+    exported: "StateDict | None" = None
+    # Given the variables and an average of their gradients, whether that has its layers mixed up.
+    has_mixed_layers: Callable[[Variables, Variables], bool] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

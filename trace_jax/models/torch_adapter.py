@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import itertools
+import sys
 import threading
 import warnings
 from collections import OrderedDict
@@ -111,7 +114,42 @@ def _state_dict(module: Any) -> StateDict:
 
     like = trees.shapes(assemble({name: as_numpy(saved[name]) for name in names}))
     aliases = {name: first for name, first in names.items() if name != first}
-    return StateDict(parameters, like, assemble, buffers, aliases)
+    own = StateDict(parameters, like, assemble, _by_dotted_name, buffers, aliases)
+    return dataclasses.replace(own, exported=_exported(module, own))
+
+
+def _exported(module: Any, own: StateDict) -> StateDict | None:
+    """Version 5 of transformers saves many models under the names and shapes of version 4."""
+    library = sys.modules.get("transformers.core_model_loading")
+    if library is None or not hasattr(module, "base_model_prefix"):
+        return None
+    torch, tensors = import_torch("from_torch"), module.state_dict(keep_vars=True)
+    shapes = {**own.parameters, **own.buffers}
+    names = {id(tensors[name]): name for name in shapes}
+    written = library.revert_weight_conversion(module, tensors)
+    renamed = {saved: names[id(x)] for saved, x in written.items() if id(x) in names}
+    if written.keys() == renamed.keys() and all(x is tensors.get(n) for n, x in written.items()):
+        return None
+    rebuilt = [name for name in shapes if name not in renamed.values()]
+    ends = np.cumsum([0, *(tensors[name].numel() for name in rebuilt)])
+    first_names = {name: saved for saved, name in reversed(renamed.items())}
+
+    def assemble(found: Mapping[str, np.ndarray]) -> Variables:
+        arrays = {name: found[saved] for name, saved in first_names.items()}
+        # Tensors that hold their own entries' numbers show where the conversion puts each entry.
+        spans = dict(zip(rebuilt, itertools.pairwise(ends), strict=True))
+        numbered = {name: torch.arange(*spans[name]).reshape(shapes[name]) for name in rebuilt}
+        entries = np.full(ends[-1], np.nan, np.float32)
+        for saved, places in library.revert_weight_conversion(module, numbered).items():
+            entries[places.numpy()] = found[saved]
+        arrays |= {name: entries[slice(*spans[name])].reshape(shapes[name]) for name in rebuilt}
+        return own.assemble(arrays)
+
+    aliases = {saved: first_names[n] for saved, n in renamed.items() if saved != first_names[n]}
+    kept = {saved: tuple(x.shape) for saved, x in written.items() if saved not in aliases}
+    buffers = {saved: shape for saved, shape in kept.items() if renamed.get(saved) in own.buffers}
+    parameters = {saved: shape for saved, shape in kept.items() if saved not in buffers}
+    return StateDict(parameters, own.like, assemble, own.take_apart, buffers, aliases)
 
 
 def _floats(outputs: Any) -> list[Any]:
@@ -232,6 +270,8 @@ def from_torch(
         ((5, 2), (5, 4))
     """
     torch = import_torch("from_torch", "torchax")
+    # torchax offers JAX as an accelerator. With no other, a Trainer would choose it and fail.
+    torch.jax.is_available = torch.cuda.is_available
     require(isinstance(module, torch.nn.Module), f"Give an nn.Module, not {type(module).__name__}.")
     require(not isinstance(hidden, str), f"Give hidden as a list, such as [{hidden!r}].")
     module = copy.deepcopy(getattr(module, "_orig_mod", module)).cpu().float().eval()

@@ -1,11 +1,14 @@
 import jax
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+import transformers
+from transformers.core_model_loading import Chunk, Transpose, WeightConverter
 
 import trace_jax
 from helpers import measured, task_of
-from torch_models import IDS, SmallGPT, next_token_loss, product_as_weights
+from torch_models import IDS, SmallGPT, next_token_loss, product_as_weights, tiny
 from trace_jax import trees
 from trace_jax.checkpoints.state_dicts import read_live
 
@@ -40,6 +43,46 @@ def test_a_small_gpt_has_pytorchs_loss_and_hessian_product(tmp_path):
         np.testing.assert_allclose(trees.named_leaves(found)[name], leaf, atol=2e-5)
     rows, caveats = measured(model, task_of(IDS[:, :-1], IDS[:, 1:]), variables, "performance")
     assert (rows["performance/loss/val"].value, caveats) == (pytest.approx(loss.item()), [])
+
+
+class _Split(transformers.PreTrainedModel):
+    """It saves two of its matrices as one, and a third transposed under its own name."""
+
+    def __init__(self):
+        super().__init__(transformers.PreTrainedConfig())
+        self.first, self.second, self.third = (torch.nn.Linear(3, 3, bias=False) for _ in range(3))
+        self.post_init()
+        self._weight_conversions = [
+            WeightConverter("both.weight", ["first.weight", "second.weight"], [Chunk(0)]),
+            WeightConverter("third.weight", "third.weight", [Transpose(0, 1)]),
+        ]
+
+    def forward(self, x):
+        return self.third(self.first(x) * self.second(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "example"), [(lambda: tiny("gpt_neox", num_hidden_layers=1), IDS[:1]), (_Split, X)]
+)
+def test_what_save_pretrained_renames_or_joins_is_read_back(make, example, tmp_path):
+    network = make()
+    model = trace_jax.from_torch(network, example)
+    network.save_pretrained(tmp_path / "1")
+    (tmp_path / "2").mkdir()
+    safetensors.torch.save_file(network.state_dict(), tmp_path / "2" / "model.safetensors")
+    written = safetensors.torch.load_file(tmp_path / "1" / "model.safetensors")
+    assert written.keys() != network.state_dict().keys()
+    trajectory = trace_jax.open_checkpoints(tmp_path, model=model)
+    assert {trees.digest(trajectory.load(s)) for s in (1, 2)} == {trees.digest(model.init(None))}
+
+
+def test_a_trainer_still_trains_beside_it(tmp_path):
+    trace_jax.from_torch(torch.nn.Linear(3, 2), X)
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True)
+    rows = [{"input_ids": row, "labels": row} for row in IDS.tolist()]
+    assert (
+        transformers.Trainer(tiny("gpt2"), arguments, train_dataset=rows).train().global_step == 1
+    )
 
 
 class _Reversed(torch.autograd.Function):

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from trace_jax import trees
+from trace_jax.checkpoints.evidence import is_misplaced
 from trace_jax.models.groups import Groups
 from trace_jax.models.model import Variables
 from trace_jax.models.pretrained.architecture import Architecture
@@ -182,6 +183,43 @@ def _assembled(arch: Architecture, saved: Mapping[str, np.ndarray]) -> Variables
     return _as_variables(leaves)
 
 
+def _taken_apart(arch: Architecture, variables: Variables) -> dict[str, np.ndarray]:
+    leaves, saved = trees.named_leaves(variables["params"]), {}
+    for tensor in _tensors(arch):
+        parts = [leaves[x][... if tensor.layer is None else tensor.layer] for x in tensor.leaves]
+        array = np.stack(parts, 1 if arch.family == "gpt_neox" else 0)
+        transposed = tensor.transposed
+        saved[tensor.name] = (
+            array.reshape(tensor.shape[::-1]).T if transposed else array.reshape(tensor.shape)
+        )
+    return saved
+
+
+def _has_mixed_layers(arch: Architecture, variables: Variables, gradient: Variables) -> bool:
+    """Whether some layer's weights fit another layer's gradient far better than their own.
+
+    Doubling a value's feature and halving the output weights that read it changes no loss. So for
+    each feature, the weights times their gradient have one sum on both sides. An average of recent
+    gradients nearly keeps that balance, and another layer's does not.
+    """
+    weights, slopes = (tree["params"]["layers"]["attention"] for tree in (variables, gradient))
+
+    def sums(name: str) -> np.ndarray:
+        """[layer of the weights, layer of the gradient, head, feature]."""
+        kernels = weights[name]["kernel"], slopes[name]["kernel"]
+        return np.einsum("ahkd,bhkd->abhk", *kernels, optimize=True).astype(float)
+
+    read = sums("value")
+    if "qkv" in arch.biased:
+        read += weights["value"]["bias"][:, None] * slopes["value"]["bias"]
+    written = sums("out").reshape(*read.shape[:3], -1, arch.head_width).sum(3)
+    sizes = np.sum(read**2 + written**2, (2, 3))
+    balance = 2 * np.sum(read * written, (2, 3)) / np.where(sizes > 0, sizes, 1)
+    # Fisher's transform, in units of its spread between unrelated vectors.
+    scores = np.arctanh(balance.clip(-0.999, 0.999)) * max(read[0, 0].size - 3, 0) ** 0.5
+    return is_misplaced([scores])
+
+
 def state_dict_of(arch: Architecture, check_config: Callable[..., None]) -> StateDict:
     names = _NAMES[arch.family]
     head = f"{names.body}.{names.embedding}.weight" if arch.tied else f"{names.head}.weight"
@@ -190,10 +228,12 @@ def state_dict_of(arch: Architecture, check_config: Callable[..., None]) -> Stat
         parameters={tensor.name: tensor.shape for tensor in _tensors(arch)},
         like=_as_variables(shapes),
         assemble=functools.partial(_assembled, arch),
+        take_apart=functools.partial(_taken_apart, arch),
         aliases={f"{name}.weight": head for name in {names.head, "lm_head"} - {head[:-7]}},
         body=names.body,
         ignored=_BUFFERS,
         check_config=check_config,
+        has_mixed_layers=functools.partial(_has_mixed_layers, arch),
     )
 
 

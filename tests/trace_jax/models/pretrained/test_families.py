@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 import torch
+import transformers
+from jax.flatten_util import ravel_pytree
 
 import trace_jax
-from torch_models import IDS, OPTIONS, next_token_loss, product_as_weights, tiny
+from torch_models import IDS, OPTIONS, next_token_loss, product_as_weights, save_tokenizer, tiny
 from trace_jax import trees
 from trace_jax.models.groups import owners_of
 from trace_jax.models.pretrained import decoder, layers
@@ -57,6 +59,9 @@ def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch)
     assert trees.count(variables) == network.num_parameters()
     names = [model.state_dict.aliases.get(name, name) for name, _ in network.named_parameters()]
     assert list(model.state_dict.parameters) == names
+    apart = model.state_dict.take_apart(variables)
+    for name, weight in zip(names, network.parameters(), strict=True):
+        np.testing.assert_array_equal(apart[name], weight.detach())
 
 
 @pytest.mark.parametrize(
@@ -66,6 +71,11 @@ def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch)
             "gpt_neox",
             {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"},
             {"rotary_pct": 0.5, "rotary_emb_base": 30, "rope_scaling": None},
+        ),
+        (
+            "gpt_neox",
+            {"rope_parameters": {"rope_theta": 30.0, "partial_rotary_factor": 0.0}},
+            {"rotary_pct": 0},
         ),
         ("qwen2", {}, {"rope_theta": 20, "rope_scaling": {"type": "linear", "factor": 3}}),
         ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}, {"n_ctx": 32}),
@@ -106,6 +116,61 @@ def test_an_option_that_is_not_implemented_is_refused(changes, message, tmp_path
         trace_jax.from_pretrained(tmp_path)
     if "is_causal" in changes:
         trace_jax.from_pretrained(tmp_path, ignore_options=["is_causal"])
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_a_key_is_passed_over_only_if_transformers_logits_do_not_depend_on_it(family, tmp_path):
+    network = tiny(family)
+    model, _ = opened(network, tmp_path)
+    written, expected = json.loads((tmp_path / "config.json").read_text()), their_logits(network)
+    unread = {"n_special": 0, "predict_special_tokens": True, "loss_type": "ForCausalLMLoss"}
+    edit(tmp_path, **unread, notes={"by": "me"})
+    assert trace_jax.from_pretrained(tmp_path).identity == model.identity
+    changes = {name: not value for name, value in written.items() if isinstance(value, bool)}
+    changes |= {"is_causal": False, "hidden_size": 32, "original_max_position_embeddings": 8}
+    for name, value in (changes | {"head_dim": 2, "max_position_embeddings": 16}).items():
+        (tmp_path / "config.json").write_text(json.dumps(written | {name: value}))
+        try:
+            is_passed_over = trace_jax.from_pretrained(tmp_path).identity == model.identity
+        except trace_jax.TraceError:
+            is_passed_over = False
+        if is_passed_over:
+            changed = type(network).from_pretrained(tmp_path, attn_implementation="eager")
+            np.testing.assert_allclose(their_logits(changed).detach(), expected.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("built_with", "start_is_kept"), [(None, True), (None, False), (0, False)])
+def test_curvature_is_that_of_the_module_that_a_trainer_trained(
+    built_with, start_is_kept, tmp_path
+):
+    def built(seed=0):
+        return tiny("llama", seed, pad_token_id=built_with, tie_word_embeddings=False)
+
+    network, direction, ids = built(), built(1), np.where(IDS < 20, 0, IDS)
+    if built_with is not None:
+        network.model.embed_tokens.weight.data[built_with] = 0  # as transformers draws it
+    if start_is_kept:
+        network.save_pretrained(tmp_path / "run" / "checkpoint-0")
+    arguments = transformers.TrainingArguments(
+        tmp_path / "run", max_steps=1, save_steps=1, report_to=[], use_cpu=True
+    )
+    rows = [{"input_ids": row, "labels": row} for row in ids.tolist()]
+    tokenizer = save_tokenizer(tmp_path / "tokenizer")
+    transformers.Trainer(network, arguments, train_dataset=rows, processing_class=tokenizer).train()
+    assert (network.config.pad_token_id, network.model.embed_tokens.padding_idx) == (0, built_with)
+    model = trace_jax.from_pretrained(tmp_path / "run")
+    trajectory = trace_jax.open_checkpoints(tmp_path / "run", model=model)
+    *_, variables = map(trajectory.load, trajectory.steps)
+    _, vector = opened(direction, tmp_path / "vector")
+    loss = next_token_loss(their_logits(network, ids[:, :-1]), ids)
+    _, expected = opened(product_as_weights(network, loss, direction), tmp_path / "product")
+    batch = BATCH._replace(inputs=ids[:, :-1], targets=ids[:, 1:])
+    product = jax.jit(lambda w, v: trace_jax.hvp(lambda x: model.loss(x, batch)[0] / 33, w, v))
+    with jax.default_matmul_precision("highest"):
+        found, expected = (ravel_pytree(x)[0] for x in (product(variables, vector), expected))
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    # Results are kept under the name that the last config alone gives.
+    assert model.identity == opened(network, tmp_path / "alone")[0].identity
 
 
 def test_a_declared_head_is_the_one_that_pytorch_numbers_so(tmp_path):
