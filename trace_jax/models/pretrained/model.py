@@ -120,7 +120,7 @@ def _is_padding_in_doubt(folder: Path, padding: int | None) -> bool:
     (first, config), (_, last) = configs[0], configs[-1]
     if config.get("pad_token_id") != last.get("pad_token_id"):
         return True
-    borrowed = np.hstack([config.get("eos_token_id"), config.get("bos_token_id")]).tolist()
+    borrowed = [x for end in ("bos", "eos") for x in np.ravel(config.get(f"{end}_token_id", []))]
     return padding in borrowed and any((first / name).exists() for name in _TRAINERS_FILES)
 
 
