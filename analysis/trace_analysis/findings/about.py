@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
+from trace_analysis.findings.wording import Wording, wording_of
 from trace_analysis.store.stored_run import StoredRun
-from trace_data import DataError
+from trace_data import DataError, Task
 from trace_data.describing import described, event_meanings
+from trace_data.split_notes import NOT_ITS_SPLITS
 from trace_jax import TraceError
 
 
@@ -16,6 +18,7 @@ class About:
     model: str
     events: dict[str, str]  # by name, what is so when each holds
     starts_untrained: bool  # step 0 is known to hold random weights
+    wording: Wording
     caution: str = ""
 
 
@@ -45,20 +48,26 @@ def _model(run: StoredRun) -> Iterator[str]:
         yield f"It was measured at {len(steps):,} points, steps {min(steps):,} to {max(steps):,}."
 
 
-def about(run: StoredRun) -> About:
+def readable_task(run: StoredRun) -> tuple[Task | None, str]:
     """The measurements stand without the folder's copy of the data, so its damage is a caution."""
-    notes = run.manifest.notes
+    try:
+        return run.task, ""
+    except (DataError, TraceError) as error:
+        return None, f"The task cannot be described: {error}"
+
+
+def about(run: StoredRun) -> About:
+    wording = wording_of(run)
+    notes = [note for note in run.manifest.notes if note != NOT_ITS_SPLITS]
     of_model = [note for note in notes if note.startswith("The model is ")]
     of_task = [note for note in notes if note not in of_model]
-    try:
-        task, caution = run.task, ""
-    except (DataError, TraceError) as error:
-        task, caution = None, f"The task cannot be described: {error}"
+    task, caution = readable_task(run)
     return About(
-        " ".join([f"“{run.manifest.name}”.", *(described(task) if task else ())]),
-        " ".join(of_task),
+        " ".join([f"“{run.manifest.name}”.", *map(wording.of, described(task) if task else ())]),
+        " ".join(filter(None, [wording.explanation, *map(wording.of, of_task)])),
         " ".join([*of_model, *_model(run)]),
         event_meanings(task) if task else {},
         _is_ours(run),
+        wording,
         caution,
     )

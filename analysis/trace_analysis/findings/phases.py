@@ -17,7 +17,7 @@ from trace_analysis.findings.records import (
     Subject,
     Watched,
 )
-from trace_analysis.findings.shown import plots_of, references_of
+from trace_analysis.findings.shown import plots_of, references_of, scores_of
 from trace_analysis.findings.spans import Span, gathered
 from trace_analysis.findings.watching import chance_by_sampling
 from trace_analysis.store.metrics import Key, Series
@@ -34,6 +34,8 @@ def _point(series: Series, step: int) -> Point | None:
 def subject_of(run: StoredRun, key: Key) -> Subject:
     if not run.index.signals[key.signal].built_in:
         return "own"
+    if roles.is_ablation(key):
+        return "needs"
     return "outputs" if key.signal in roles.PERFORMANCE else "inside"
 
 
@@ -118,7 +120,7 @@ def _of_stage(run: StoredRun, moment: Moment) -> Evidence:
 
 def scores_between(run: StoredRun, before: int, after: int) -> Iterator[Course]:
     """The validation loss and accuracy, at the nearest steps that enclose a span."""
-    for key, title in roles.SCORES.items():
+    for key, title in scores_of(run).items():
         if (series := run.metrics.get(key)) is not None:
             steps = series.steps
             ends = steps[steps <= before].max(initial=-1), steps[steps >= after][:1].sum()
@@ -134,7 +136,8 @@ def _rank(found: Evidence, moments: Sequence[Moment]) -> tuple[object, ...]:
         found.kind != "stage",
         not is_moment,
         found.restates_loss,
-        found.subject == "inside",
+        found.is_internal,
+        found.subject == "needs",
         bool(found.key.label),
         found.p_value or 0,
     )
@@ -153,7 +156,7 @@ def phases_of(
             found.after,
             must_lead=any(found.is_of(moment) for moment in moments),
             may_lead=not (found.restates_loss or found.recurs),
-            stands_alone=found.subject != "inside" or not found.key.label,
+            stands_alone=not (found.is_internal and found.key.label),
             lasts_until=found.course[1].step if found.kind == "onset" else None,
         )
         for found in every

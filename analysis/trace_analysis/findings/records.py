@@ -107,7 +107,8 @@ class Baseline:
     value: float
 
 
-Subject = Literal["outputs", "inside", "own"]  # of the model; "own" is a user's signal
+# Of the model. "needs" is what ablation shows, and "own" is a user's signal.
+Subject = Literal["outputs", "inside", "needs", "own"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +133,10 @@ class Evidence:
     @property
     def move(self) -> float:
         return self.course[1].value - self.course[0].value
+
+    @property
+    def is_internal(self) -> bool:
+        return self.subject in ("inside", "needs")
 
     def is_of(self, moment: Moment) -> bool:
         is_same_kind = self.title == moment.stage if moment.stage else self.kind == "transition"
@@ -240,7 +245,7 @@ class ForkTest:
     before: int
     after: int
     candidates: tuple[str, ...]
-    controls: tuple[str, ...]
+    controls: tuple[str, ...]  # they have no part in the finding; there may be none
     tolerance: float
     effects: tuple[Effect, ...]
 

@@ -6,6 +6,7 @@ from trace_analysis.findings.records import Curve
 from trace_analysis.store.metrics import Key
 
 _LINKED = "attention_to/"
+HEAD_KINDS = {"induction": "induction head", "previous_token": "previous-token head"}
 LOSS = Key("performance", "loss", "val")
 LOSS_TITLE = "Validation loss"
 LOSS_FLOOR = LOSS._replace(metric="floor_loss")
@@ -26,6 +27,17 @@ def is_head_score(metric: str) -> bool:
     return metric in ("induction", "previous_token") or metric.startswith(_LINKED)
 
 
+def head_with(role: str) -> str:
+    """As "an induction head", for one of those scores."""
+    kind = HEAD_KINDS.get(role, f"head with {spelled(role)}")
+    return f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"
+
+
+def is_ablation(key: Key) -> bool:
+    """It shows what a model needs. It can rise for a part that training never touched."""
+    return key.signal == "heads" and key.metric.endswith("ablation")
+
+
 def is_event(key: Key) -> bool:
     """Its rise need not be a gain, unless the task makes it a stage."""
     return key.signal == "events"
@@ -33,6 +45,10 @@ def is_event(key: Key) -> bool:
 
 def is_head(key: Key) -> bool:
     return bool(re.fullmatch(r"L\d+H\d+", key.label))
+
+
+def layer_of(head: str) -> int:
+    return int(head.removeprefix("L").partition("H")[0])
 
 
 def is_labelled_by_layer(key: Key) -> bool:

@@ -3,23 +3,17 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.optimize
 import scipy.special
 
-from trace_analysis.findings.records import Change, Findings
-from trace_analysis.store.metrics import Metrics, Series
+from trace_analysis.findings.recurring import Event, turn_name
+from trace_analysis.store.metrics import Series
 
-# For a landmark whose first leg goes down, and up.
-_VERBS = {
-    "transition": ("falls", "rises"),
-    "onset": ("starts to fall", "starts to rise"),
-    "spike": ("spikes down", "spikes"),
-    **dict.fromkeys(("peak", "trough"), ("has a trough", "peaks")),
-}
+_INTERPOLATED = "a seed was not measured here, and is interpolated"
+Stages = Mapping[str, int | None]  # when each was complete
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +28,8 @@ class Interval:
 
 @dataclasses.dataclass(frozen=True)
 class Time(Interval):
+    """Over the `seeds` in which the landmark is confirmed, or the stage complete."""
+
     resolution: float  # the mean half-width of the gaps between checkpoints that hold the change
 
 
@@ -59,12 +55,6 @@ class AcrossSeeds:
     lags: list[Lag]
 
 
-class SharedLandmark(NamedTuple):
-    name: str
-    title: str  # of its series
-    by_seed: dict[int, Change]  # for the seeds that have it
-
-
 class _Turn(NamedTuple):
     middle: float
     half_width: float
@@ -83,85 +73,66 @@ def interval(values: Sequence[float]) -> Interval:
     return Interval(len(values), mean, mean - reach, mean + reach)
 
 
-def mean_over_seeds(seeds: Sequence[Metrics]) -> Metrics:
-    """At the steps that every seed has, with the standard error over seeds and all their notes."""
+def _within(values: Sequence[float], least: float, most: float) -> Interval:
+    """For times on one grid, whose true mean cannot lie outside two bounds.
+
+    Times that tie have no interval: the grid hides how they differ.
+    """
+    found = interval(values)
+    if found.low is None or found.high is None or min(values) == max(values):
+        return Interval(found.seeds, found.mean, None, None)
+    return Interval(found.seeds, found.mean, max(least, found.low), min(most, found.high))
+
+
+def mean_over_seeds(seeds: Sequence[Series]) -> Series | None:
+    """With the standard error over the seeds, and all their notes.
+
+    It has every step at which any was measured, within the span that all cover, if there is one.
+    """
     if len(seeds) == 1:
         return seeds[0]
-    mean = {}
-    for key in seeds[0]:
-        if all(key in seed for seed in seeds):
-            every = [seed[key] for seed in seeds]
-            steps = functools.reduce(np.intersect1d, (series.steps for series in every))
-            values = np.stack([series.values[np.isin(series.steps, steps)] for series in every])
-            notes = {step: note for series in every for step, note in series.notes.items()}
-            if len(steps):
-                mean[key] = Series(steps, values.mean(0), seed_error(values), notes)
-    return mean
+    steps = functools.reduce(np.union1d, (seed.steps for seed in seeds))
+    first, last = max(seed.steps[0] for seed in seeds), min(seed.steps[-1] for seed in seeds)
+    if first > last:
+        return None
+    steps = steps[(steps >= first) & (steps <= last)]
+    values = np.stack([np.interp(steps, seed.steps, seed.values) for seed in seeds])
+    notes = {int(s): _INTERPOLATED for seed in seeds for s in np.setdiff1d(steps, seed.steps)}
+    notes |= {step: note for seed in seeds for step, note in seed.notes.items()}
+    return Series(steps, values.mean(0), seed_error(values), notes)
 
 
-def turn_name(title: str, kind: str, is_up: bool) -> str:
-    """As "Validation loss falls", for a kind of landmark or a stage."""
-    return f"{title} {'is complete' if kind == 'stage' else _VERBS[kind][is_up]}"
-
-
-def _matched(seeds: Sequence[Sequence[Change]]) -> list[dict[int, Change]]:
-    """One series' landmarks of one kind, as events that each map seeds to theirs; largest first.
-
-    Where a loss falls twice, the larger fall can be the first in one seed and the second in the
-    next. So the landmarks are paired with those of the seed that has most, by time and by size.
-    """
-    places = [np.array([(c.before + c.after, abs(c.size)) for c in own]) for own in seeds]
-    reference, scale = max(places, key=len), np.concatenate([*filter(len, places)]).max(0)
-    events: list[dict[int, Change]] = [{} for _ in reference]
-    for seed, own in enumerate(places):
-        if len(own):
-            costs = np.sum(((own[:, None] - reference) / scale) ** 2, -1)
-            for index, event in zip(*scipy.optimize.linear_sum_assignment(costs), strict=True):
-                events[event][seed] = seeds[seed][index]
-    return sorted(events, key=lambda event: -sum(abs(change.size) for change in event.values()))
-
-
-def shared_landmarks(findings: Sequence[Findings]) -> Iterator[SharedLandmark]:
-    """What some seed never measured is left out, or it would count as one where none came."""
-    titles = [{series.title for series in one.transitions} for one in findings]
-    kinds: dict[tuple[str, str], list[list[Change]]] = {}
-    for seed, one in enumerate(findings):
-        for series in (s for s in one.transitions if all(s.title in own for own in titles)):
-            for change in series.landmarks:
-                name = turn_name(series.title, change.kind, change.size > 0)
-                kinds.setdefault((name, series.title), [[] for _ in findings])[seed].append(change)
-    for (name, title), seeds in kinds.items():
-        for rank, event in enumerate(_matched(seeds), 1):
-            yield SharedLandmark(name + f" (no. {rank} by size)" * (rank > 1), title, event)
-
-
-def _turns(findings: Sequence[Findings]) -> list[dict[str, _Turn]]:
+def _turns(events: Sequence[Event], stages: Sequence[Stages]) -> list[dict[str, _Turn]]:
     """Each seed's landmarks and stages."""
-    seeds: list[dict[str, _Turn]] = [{} for _ in findings]
-    for name, _, by_seed in shared_landmarks(findings):
-        for seed, change in by_seed.items():
+    seeds: list[dict[str, _Turn]] = [{} for _ in stages]
+    for event in events:
+        for seed, _, change in event.sightings:
             half_width = (change.after - change.before) / 2
-            seeds[seed][name] = _Turn(change.before + half_width, half_width)
-    for turns, own in zip(seeds, findings, strict=True):
-        for stage, step in own.stages.items():
-            if step is not None and all(stage in one.stages for one in findings):
+            seeds[seed][event.name] = _Turn(change.before + half_width, half_width)
+    for turns, own in zip(seeds, stages, strict=True):
+        for stage, step in own.items():
+            if step is not None and all(stage in other for other in stages):
                 turns[turn_name(stage, "stage", True)] = _Turn(step, 0)
     return seeds
 
 
-def across_seeds(findings: Sequence[Findings]) -> AcrossSeeds:
-    seeds, times = _turns(findings), {}
+def across_seeds(
+    events: Sequence[Event], stages: Sequence[Stages], start: int, end: int
+) -> AcrossSeeds:
+    """Of runs that were measured from step `start` to step `end`."""
+    seeds, times = _turns(events, stages), {}
     for name in dict.fromkeys(itertools.chain(*seeds)):
         middles, half_widths = zip(*(turns[name] for turns in seeds if name in turns), strict=True)
-        times[name] = Time(**vars(interval(middles)), resolution=float(np.mean(half_widths)))
+        found = _within(middles, start, end)
+        times[name] = Time(**vars(found), resolution=float(np.mean(half_widths)))
     times = dict(sorted(times.items(), key=lambda item: item[1].mean))
     lags = []
     for first, second in itertools.combinations(times, 2):
         gaps = [t[second].middle - t[first].middle for t in seeds if first in t and second in t]
         if len(gaps) >= 2:
-            lag = interval(gaps)
-            assert lag.low is not None and lag.high is not None
+            lag = _within(gaps, start - end, end - start)
+            may_be_0 = lag.low is not None and lag.high is not None and lag.low <= 0 <= lag.high
             resolution = max(times[first].resolution, times[second].resolution)
-            clear = lag.low * lag.high > 0 and abs(lag.mean) > resolution
+            clear = not may_be_0 and abs(lag.mean) > resolution
             lags.append(Lag(**vars(lag), first=first, second=second, clear=clear))
-    return AcrossSeeds(len(findings), times, lags)
+    return AcrossSeeds(len(stages), times, lags)

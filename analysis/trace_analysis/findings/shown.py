@@ -1,9 +1,13 @@
 """Which of a run's series are drawn, and which are searched for landmarks."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
+from trace_analysis.findings import roles
+from trace_analysis.findings.wording import Wording, wording_of
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
 
 _MAX_DEFAULT_METRICS = 12
@@ -45,15 +49,34 @@ def _default_metrics(run: StoredRun, signal: str) -> list[Key]:
     return list({key.metric: key for key in run.metrics if key.signal == signal}.values())
 
 
+def scores_of(run: StoredRun) -> dict[Key, str]:
+    """The loss and the accuracy that head a report, with their titles."""
+    wording = wording_of(run)
+    return {key: wording.of(title) for key, title in roles.SCORES.items()}
+
+
+def _signals(run: StoredRun) -> list[tuple[Declaration, Wording]]:
+    """With the wording for each one's own text.
+
+    The built-in ones come first, so that a user's cannot take their titles or their files' names.
+    """
+    ours, signals = wording_of(run), run.index.signals.values()
+    in_order = sorted(signals, key=lambda declared: not declared.built_in)
+    return [(declared, ours if declared.built_in else Wording()) for declared in in_order]
+
+
 def plots_of(run: StoredRun) -> Iterator[tuple[str, Plot]]:
     """Of the signals that have results, each with the signal's name."""
     measured = {key.signal for key in run.metrics}
-    for signal, declared in run.index.signals.items():
+    for declared, wording in _signals(run):
+        signal = declared.name
         plots = [Plot(**plot) for plot in declared.plots] or [
             Plot(f"{signal}: {key.metric}", [key.metric], y_label=key.metric)
             for key in _default_metrics(run, signal)[:_MAX_DEFAULT_METRICS]
         ]
-        yield from ((signal, plot) for plot in plots if signal in measured)
+        for plot in plots if signal in measured else ():
+            title, y_label, caption = map(wording.of, (plot.title, plot.y_label, plot.caption))
+            yield signal, dataclasses.replace(plot, title=title, y_label=y_label, caption=caption)
 
 
 def undrawn_metrics(run: StoredRun, signal: str) -> list[str]:
@@ -65,9 +88,9 @@ def undrawn_metrics(run: StoredRun, signal: str) -> list[str]:
 def _default_watches(run: StoredRun, signal: str) -> list[Watch]:
     """Every metric on every split. The title names the split, unless it is the metric's last."""
     pairs = dict.fromkeys((key.metric, key.split) for key in run.metrics if key.signal == signal)
-    last = dict(pairs.keys())
+    last, named = dict(pairs.keys()), wording_of(run).split
     return [
-        Watch(f"{signal}: {metric}" + f" ({split})" * (split != last[metric]), metric, split)
+        Watch(f"{signal}: {metric}" + f" ({named(split)})" * (split != last[metric]), metric, split)
         for metric, split in pairs
     ]
 
@@ -75,11 +98,12 @@ def _default_watches(run: StoredRun, signal: str) -> list[Watch]:
 def watched_in(run: StoredRun) -> dict[Key, str]:
     """With their titles. Of a metric that several layers have, each label of the last layer."""
     found: dict[Key, str] = {}
-    for signal, declared in run.index.signals.items():
+    for declared, wording in _signals(run):
+        signal = declared.name
         for watch in [Watch(**watch) for watch in declared.watch] or _default_watches(run, signal):
             keys = [key for key in run.metrics if key[:3] == (signal, watch.metric, watch.split)]
             for key in keys:
                 if key.layer == keys[-1].layer:
-                    title = watch.title + f": {key.label}" * bool(key.label)
+                    title = wording.of(watch.title) + f": {key.label}" * bool(key.label)
                     found[key] = title + f" ({key.path})" * (title in found.values())
     return found

@@ -10,6 +10,7 @@ from trace_analysis.findings.mechanisms.moments import moments_of
 from trace_analysis.findings.phases import phases_of
 from trace_analysis.findings.plasticity import forks_left_out, plasticity
 from trace_analysis.findings.records import Course, Crossing, Findings, Point
+from trace_analysis.findings.shown import scores_of
 from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
 from trace_analysis.findings.watching import watch
 from trace_analysis.store.metrics import Metrics, Series
@@ -41,15 +42,15 @@ def crossing(metrics: Metrics) -> Crossing | None:
     return Crossing(roles.FALLING, roles.RISING, step, count, _NORMALISATION)
 
 
-def _loss(metrics: Metrics) -> Course | None:
-    if (loss := metrics.get(roles.LOSS)) is None or not np.isfinite(loss.values).any():
+def _loss(run: StoredRun) -> Course | None:
+    if (loss := run.metrics.get(roles.LOSS)) is None or not np.isfinite(loss.values).any():
         return None
     first, last, lowest = (
         Point(int(loss.steps[at]), float(loss.values[at]))
         for at in (0, -1, np.nanargmin(loss.values))
     )
     rose = last.value > 1.05 * lowest.value + 2 * loss.errors[-1]
-    return Course(roles.LOSS_TITLE, first, last, lowest if rose else None)
+    return Course(scores_of(run)[roles.LOSS], first, last, lowest if rose else None)
 
 
 def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
@@ -68,11 +69,12 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
             "predict."
         )
     loss, floor = run.metrics.get(roles.LOSS), run.metrics.get(roles.LOSS_FLOOR)
+    title = scores_of(run)[roles.LOSS]
     if loss and floor and np.any(loss.values + 3 * loss.errors < floor.values):
-        yield "Validation loss is below the generator's floor, so the model is seeing its targets."
+        yield f"{title} is below the generator's floor, so the model is seeing its targets."
     if loss and len(broken := loss.steps[~np.isfinite(loss.values)]):
         yield (
-            f"The validation loss is not finite at {len(broken):,} of the {len(loss.steps):,} "
+            f"{title} is not finite at {len(broken):,} of the {len(loss.steps):,} "
             f"steps measured, first at step {broken[0]:,}."
         )
     for stage in stages:
@@ -100,19 +102,20 @@ def summarise(run: StoredRun) -> Findings:
     stages, watched, tokens = stages_of(run), watch(run), token_losses(run)
     moments = moments_of(run, stages, watched)
     phases, unplaced = phases_of(run, moments, watched)
+    explained = explanations(run, moments, tokens)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,
         crossing=crossing(run.metrics),
         plasticity=plasticity(run),
-        loss=_loss(run.metrics),
+        loss=_loss(run),
         damaged=run.index.damaged,
         skipped=run.index.skipped,
         warnings=tuple(run.warnings),
         cautions=tuple(_cautions(run, stages)),
-        explanations=explanations(run, moments, tokens),
+        explanations=explained,
         token_groups=tokens.groups() if tokens else None,
-        fork_tests=fork_tests(run),
+        fork_tests=fork_tests(run, explained),
         phases=phases,
         unplaced=unplaced,
     )

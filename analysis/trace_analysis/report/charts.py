@@ -26,6 +26,13 @@ class Timeline(NamedTuple):
     def when(self, step: float) -> str:
         return in_full(step / self.steps_per_unit)
 
+    def cell(self, step: float | None) -> float | str:
+        """For a table: in units, as a whole number if it is one, and empty if there is none."""
+        if step is None:
+            return ""
+        units = step / self.steps_per_unit
+        return int(units) if units % 1 == 0 else units
+
     def span(self, before: float, after: float) -> str:
         return f"{self.unit}s {self.when(before)} and {self.when(after)}"
 

@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,81 +12,97 @@ from trace_analysis.findings.about import about
 from trace_analysis.findings.comparison import pool
 from trace_analysis.findings.records import Plasticity
 from trace_analysis.findings.seeds import Interval, seed_error
-from trace_analysis.findings.shown import plots_of
+from trace_analysis.findings.shown import plots_of, scores_of
+from trace_analysis.findings.wording import Wording, wording_of
 from trace_analysis.report import comparison_story, overview
+from trace_analysis.report.cells import Cell, Shown
 from trace_analysis.report.charts import Chart, Line, Look, Panel, Timeline
 from trace_analysis.report.comparison_story import EVERY_SIGNAL, Entry
-from trace_analysis.report.document import Cell, Claim, Document
+from trace_analysis.report.document import Claim, Document
 from trace_analysis.report.plots import add_plot
 from trace_analysis.report.windows import add_windows
 from trace_analysis.report.writing import write
 from trace_analysis.store.folder import RunFolder, distinct_names
+from trace_analysis.store.metrics import Key
 from trace_analysis.store.outputs import Outputs
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
 _WHAT_PHASES_ARE = (
-    "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. A "
-    "phase is those that most of a group's seeds have, and that fall together. A landmark's time "
-    "is the middle of its interval."
+    "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. Those "
+    "of several seeds count as one if they are alike in size and time. A phase is those that most "
+    "of a group's seeds have, and that fall together. A landmark's time is the middle of its "
+    "interval."
 )
 _MEANS = (
     "Faint lines are single seeds. A mean and its band, which is one standard error over the "
-    "seeds, cover the steps that all its seeds reached. A group of one run has that run's own band."
+    "seeds, cover the span that all its seeds reached; a seed is interpolated at a marked step. A "
+    "group of one run has that run's own band."
 )
-_HEADS_DIFFER = " A head's number is arbitrary, so one name can have another role in each seed."
+_HEADS_DIFFER = (
+    " A head's number is arbitrary, so seeds' heads are averaged only where they share a landmark."
+)
+
+
+_Titles = tuple[str, str]  # of a panel and of its y axis
 
 
 def _entry(group: groups.Group, in_epochs: bool) -> Entry:
-    first = group.runs[0]
-    steps = np.unique(np.concatenate([s.steps for run in group.runs for s in run.metrics.values()]))
+    first, pooled = group.runs[0], pool(group)
     unit = (first.unit, first.steps_per_unit) if in_epochs else ("step", 1)
-    return Entry(group.name, pool(group), Timeline(*unit, steps))
+    return Entry(group.name, pooled, Timeline(*unit, pooled.steps))
 
 
 def _longest(entries: Sequence[Entry]) -> Timeline:
     return max((entry.time for entry in entries), key=lambda t: t.steps.max() / t.steps_per_unit)
 
 
-def _overlaid(entries: Sequence[Entry], title: str) -> Iterator[Line]:
-    for index, (name, pooled, time) in enumerate(entries):
-        key = next((s.key for s in pooled.findings[0].transitions if s.title == title), None)
-        if key is not None and key in pooled.mean:
-            line = Line(
-                name, pooled.mean[key], Look(index), key=key, steps_per_unit=time.steps_per_unit
-            )
-            for run in pooled.group.runs if len(pooled.group.runs) > 1 else ():
-                yield line._replace(series=run.metrics[key], role="seed", key=None)
-            yield line
+def _curves(entry: Entry) -> dict[_Titles, Key]:
+    pooled = entry.pooled
+    keys = {("", series.title): series.key for series in pooled.findings[0].transitions}
+    keys |= {(event.name, event.title): event.key for event in pooled.events if event.by_role}
+    return {titles: key for titles, key in keys.items() if key in pooled.mean}
 
 
-def _overlay(entries: Sequence[Entry], titles: Sequence[str]) -> Chart:
-    panels = [
-        Panel("", title, list(_overlaid(entries, title)), _longest(entries)) for title in titles
-    ]
-    return Chart([panel for panel in panels if panel.lines])
+def _overlay(entries: Sequence[Entry], wanted: Collection[_Titles]) -> Chart:
+    lines: dict[_Titles, list[Line]] = {}
+    for index, entry in enumerate(entries):
+        pooled, unit = entry.pooled, entry.time.steps_per_unit
+        for titles, key in _curves(entry).items():
+            if titles in wanted:
+                mean = Line(entry.name, pooled.mean[key], Look(index), key=key, steps_per_unit=unit)
+                seeds = pooled.curves[key] if len(pooled.curves[key]) > 1 else []
+                behind = [mean._replace(series=seed, role="seed", key=None) for seed in seeds]
+                lines.setdefault(titles, []).extend([*behind, mean])
+    return Chart([Panel(*titles, own, _longest(entries)) for titles, own in lines.items()])
 
 
 def _every_signal(document: Document, entries: Sequence[Entry]) -> None:
     """Series with a label can number thousands, so only those of the findings are drawn."""
-    watched = [series for entry in entries for series in entry.pooled.findings[0].transitions]
+    curves = [curve for entry in entries for curve in _curves(entry).items()]
     linked = {link.key for link in document.links()}
-    is_all = all(series.key.label for series in watched)
-    drawn = [s.title for s in watched if not s.key.label or s.key in linked or is_all]
-    if (chart := _overlay(entries, list(dict.fromkeys(drawn)))).panels:
-        left_out = len({series.title for series in watched}) - len(chart.panels)
-        said = (
-            f" Not drawn: {left_out:,} series that some seed lacks, or that have a label and no "
-            "landmark in most seeds. Each run's own report has them."
-        )
-        has_heads = any(roles.is_head(s.key) and s.title in drawn for s in watched)
-        caption = _MEANS + _HEADS_DIFFER * has_heads + said * bool(left_out)
-        document.figure(EVERY_SIGNAL, chart, caption)
+    is_all = all(key.label for _, key in curves)
+    drawn = {titles for titles, key in curves if not key.label or key in linked or is_all}
+    if drawn:
+        watched = [series for entry in entries for series in entry.pooled.findings[0].transitions]
+        caption = _MEANS
+        if any(roles.is_head(series.key) for series in watched):
+            caption += _HEADS_DIFFER
+        if left_out := len({("", series.title) for series in watched} - drawn):
+            caption += f" Each run's own report has {left_out:,} more series."
+        document.figure(EVERY_SIGNAL, _overlay(entries, drawn), caption)
 
 
-def _span(estimate: Interval, time: Timeline) -> list[Any]:
-    steps = estimate.mean, estimate.low, estimate.high
-    return ["" if step is None else step / time.steps_per_unit for step in steps]
+def _span(estimate: Interval, time: Timeline) -> Iterator[float | str]:
+    return map(time.cell, (estimate.mean, estimate.low, estimate.high))
+
+
+def _ends(steps: Sequence[int], time: Timeline) -> Shown:
+    """Runs that stop early, or are not finished, end at different times."""
+    if not steps:
+        return Shown("", {})
+    text = " to ".join(map(time.when, sorted({min(steps), max(steps)})))
+    return Shown(text, {"from": time.cell(min(steps)), "to": time.cell(max(steps))})
 
 
 def _final_table(document: Document, entries: Sequence[Entry]) -> None:
@@ -97,18 +112,16 @@ def _final_table(document: Document, entries: Sequence[Entry]) -> None:
             Cell(float(np.mean(values)), float(seed_error(values))) if values else ""
             for values in pooled.finals.values()
         ]
-        # Runs that stop early, or are not finished, end at different times.
-        ends = sorted({min(pooled.last_steps, default=0), max(pooled.last_steps, default=0)})
-        rows.append([name, len(pooled.group.runs), *cells, " to ".join(map(time.when, ends))])
+        rows.append([name, len(pooled.group.runs), *cells, _ends(pooled.last_steps, time)])
     if any(values for entry in entries for values in entry.pooled.finals.values()):
         header = ["group", "seeds", *entries[0].pooled.finals, entries[0].time.unit]
-        document.table(roles.HEADLINE_TITLE, header, rows)
+        document.table(document.wording.of(roles.HEADLINE_TITLE), header, rows)
 
 
 def _timing_tables(document: Document, entry: Entry) -> None:
     name, time, seeds = entry.name, entry.time, entry.pooled.seeds
     times = [
-        [what, f"{at.seeds} of {seeds.runs}", *_span(at, time), at.resolution / time.steps_per_unit]
+        [what, at.seeds, seeds.runs, *_span(at, time), time.cell(at.resolution)]
         for what, at in seeds.times.items()
     ]
     lags = [
@@ -116,7 +129,15 @@ def _timing_tables(document: Document, entry: Entry) -> None:
         for lag in seeds.lags
     ]
     if times:
-        header = ["what", "seeds", f"mean {time.unit}", "95% from", "to", "± grid"]
+        header = [
+            "what",
+            "confirmed in",
+            "of seeds",
+            f"mean {time.unit}",
+            "95% from",
+            "to",
+            "resolution",
+        ]
         document.table(f"When each series turned: {name}", header, times, folded=True)
     if lags:
         header = ["first", "second", "seeds", f"lag in {time.unit}s", "95% from", "to", "clear"]
@@ -137,7 +158,7 @@ def _group_section(document: Document, entry: Entry, names: groups.Names) -> Non
     for signal, plot in plots_of(runs[0]):
         if plot.compare:
             titled = dataclasses.replace(plot, title=f"{plot.title}: {entry.name}")
-            add_plot(document, pooled.mean, signal, titled, entry.time, [r.metrics for r in runs])
+            add_plot(document, pooled.mean, signal, titled, entry.time, pooled.curves)
 
 
 def _shared(by_group: Mapping[str, Claim]) -> list[Claim]:
@@ -167,13 +188,16 @@ def _story(document: Document, entry: Entry, names: groups.Names) -> None:
     document.cautions += entry.pooled.cautions
     for run, findings in zip(group.runs, entry.pooled.findings, strict=True):
         document.cautions += [f"{names[run]}: {caution}" for caution in findings.cautions]
-    cards, rest = comparison_story.phases(entry)
+    cards, rest, rare = comparison_story.phases(entry)
     document.blocks += cards
     if not (cards or rest):
-        document.paragraph(f"{entry.name}: no transition is found in most seeds.")
+        document.paragraph(f"{entry.name}: no landmark is alike in most seeds.")
     document.bullets(comparison_story.by_seed(entry, names))
     with document.fold(f"{entry.name}: in no phase ({len(rest):,})", is_open=not cards):
         document.bullets(rest)
+    title = f"{entry.name}: in half of the seeds or fewer ({len(rare):,})"
+    with document.fold(title, is_open=not cards):
+        document.bullets(rare)
 
 
 def _crossings(document: Document, entries: Sequence[Entry]) -> None:
@@ -187,10 +211,13 @@ def _crossings(document: Document, entries: Sequence[Entry]) -> None:
         document.figure(first.title, Chart(panels, "crossing", columns * (columns > 1)), caption)
 
 
-def _document(entries: Sequence[Entry], names: groups.Names, how: str) -> Document:
-    document = Document(f"Comparison of {len(names)} runs", _longest(entries))
-    document.opening = _opening(entries, how)
-    if (loss := _overlay(entries, [roles.LOSS_TITLE])).panels:
+def _document(
+    entries: Sequence[Entry], names: groups.Names, how: str, cautions: Sequence[str]
+) -> Document:
+    wording = Wording(any(wording_of(run).of_samples for run in names))
+    document = Document(f"Comparison of {len(names)} runs", _longest(entries), wording)
+    document.opening, document.cautions = _opening(entries, how), list(cautions)
+    if (loss := _overlay(entries, {("", scores_of(run)[roles.LOSS]) for run in names})).panels:
         document.lead_figure("The course of training", loss, _MEANS, "loss")
     document.section("Findings")
     document.paragraph(_WHAT_PHASES_ARE, "aside")
@@ -209,8 +236,12 @@ def write_comparison(
     folders: Mapping[str, Sequence[RunFolder]] | Sequence[RunFolder],
     out: Path,
     warn: Callable[[str], None],
+    cautions: Sequence[str] = (),
 ) -> Path:
-    """Of groups that the user declares by name, or of runs whose groups are found."""
+    """Of groups that the user declares by name, or of runs whose groups are found.
+
+    `cautions` head the page, such as one for each run that had to be left out.
+    """
     require(not RunFolder(out).exists, f"{out} is a run folder. Give the comparison another --out.")
     every = list(itertools.chain(*folders.values()) if isinstance(folders, Mapping) else folders)
     require(every, "There are no runs to compare. Give some folders.")
@@ -238,4 +269,4 @@ def write_comparison(
     )
     entries, outputs = [_entry(group, in_epochs) for group in grouped], Outputs(out)
     outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
-    return write(_document(entries, names, how), outputs)
+    return write(_document(entries, names, how, cautions), outputs)

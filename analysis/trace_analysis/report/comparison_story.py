@@ -8,15 +8,21 @@ import numpy as np
 from trace_analysis.findings.comparison import Pooled
 from trace_analysis.findings.groups import Names
 from trace_analysis.findings.records import Evidence, Findings
-from trace_analysis.findings.seeds import shared_landmarks, turn_name
+from trace_analysis.findings.recurring import Event, turn_name
 from trace_analysis.findings.spans import Span, gathered
 from trace_analysis.report import mechanism_prose, prose
 from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Card, Claim, Link
-from trace_analysis.report.words import number, numbers
+from trace_analysis.report.words import listed, number, numbers
 
 EVERY_SIGNAL = "Every signal"
 _MOST_SHOWN = 4
+_HEADINGS = {
+    "outputs": "Performance",
+    "inside": "Changed inside",
+    "needs": mechanism_prose.NEEDS,
+    "own": "Your signals",
+}
 
 
 class Entry(NamedTuple):
@@ -38,10 +44,11 @@ class Entry(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    """One that most seeds have, with the evidence of each."""
+    """A landmark or a stage, with the evidence of each seed that has it."""
 
     name: str
     seeds: list[Evidence]
+    event: Event | None = None
 
     @property
     def span(self) -> tuple[float, float]:
@@ -62,52 +69,68 @@ def _evidence(findings: Findings) -> list[Evidence]:
     return [*(found for phase in findings.phases for found in phase.evidence), *findings.unplaced]
 
 
-def _usual_turns(pooled: Pooled) -> list[_Turn]:
+def _turns(pooled: Pooled) -> list[_Turn]:
     """Those that say most come first."""
-    by_name: dict[str, list[Evidence]] = {}
-    told = [
-        {(e.title, e.kind, e.before, e.after): e for e in _evidence(findings)}
-        for findings in pooled.findings
-    ]
-    for found in (found for own in told for found in own.values() if found.kind == "stage"):
-        by_name.setdefault(turn_name(found.title, "stage", True), []).append(found)
-    for name, title, by_seed in shared_landmarks(pooled.findings):
-        by_name[name] = [
-            told[seed][title, c.kind, c.before, c.after] for seed, c in by_seed.items()
-        ]
-    usual = [n for n, at in pooled.seeds.times.items() if 2 * at.seeds > pooled.seeds.runs]
-    turns = [_Turn(name, by_name[name]) for name in usual if name in by_name]
+    told = [_evidence(findings) for findings in pooled.findings]
+    stages: dict[str, list[Evidence]] = {}
+    for found in (found for own in told for found in own if found.kind == "stage"):
+        stages.setdefault(turn_name(found.title, "stage", True), []).append(found)
+    turns = [_Turn(name, stages[name]) for name in pooled.seeds.times if name in stages]
+    by_place = {(i, e.key, e.kind, e.before, e.after): e for i, own in enumerate(told) for e in own}
+    for event in pooled.events:
+        seeds = [by_place[i, key, c.kind, c.before, c.after] for i, key, c in event.sightings]
+        turns.append(_Turn(event.name, seeds, event))
 
     def rank(turn: _Turn) -> tuple[object, ...]:
         one = turn.seeds[0]
-        is_inside = one.subject == "inside"
         return (
             one.kind != "stage",
             turn.restates_loss,
-            is_inside,
+            one.is_internal,
+            one.subject == "needs",
             bool(one.key.label),
             one.key.split != "val",
+            -len(turn.seeds),
         )
 
     return sorted(turns, key=rank)
 
 
-def _when(name: str, entry: Entry) -> str:
-    at, time = entry.pooled.seeds.times[name], entry.time
-    text = f"{name} at {time.unit} {time.when(at.mean)}"
-    text += f" ({at.seeds} of {entry.pooled.seeds.runs} seeds"
-    if at.low is not None and at.low == at.high:
-        text += "; the measurements are too far apart to show how they differ"
-    elif at.low is not None and at.high is not None:
-        text += f"; 95% interval {time.when(max(0, at.low))} to {time.when(at.high)}"
-    return text + ")."
+def _when(name: str, entry: Entry, is_tested: bool = False) -> str:
+    """A seed in which the test confirms no such landmark may still have a like curve."""
+    at, time, runs = entry.pooled.seeds.times[name], entry.time, entry.pooled.seeds.runs
+    count = f"{at.seeds} of {runs} seeds"
+    if is_tested and at.seeds < runs:
+        count = f"confirmed in {count}"
+    if at.low is not None and at.high is not None:
+        count += f"; 95% interval {time.when(at.low)} to {time.when(at.high)}"
+    elif at.seeds > 1:
+        count += "; the measurements are too far apart to show how they differ"
+    return f"{name} at {time.unit} {time.when(at.mean)} ({count})."
+
+
+def _in_other_seeds(event: Event, entry: Entry) -> str:
+    """What the curves of the seeds without the landmark did meanwhile."""
+    having = {one.seed for one in event.sightings}
+    legs = [[point.step for point in one.change.course[:2]] for one in event.sightings]
+    start, stop = np.mean(legs, 0).tolist()
+    went = [
+        "from {} to {}".format(*numbers(np.interp([start, stop], x.steps, x.values).tolist()))
+        for seed, run in enumerate(entry.pooled.group.runs)
+        if seed not in having and (x := run.metrics.get(event.key))
+        if x.steps[0] <= start and stop <= x.steps[-1]
+    ]
+    others = "other seeds go" if len(went) > 1 else "other seed goes"
+    return f" Between {entry.time.span(start, stop)}, the {others} {listed(went)}." if went else ""
 
 
 def _claim(turn: _Turn, entry: Entry) -> Claim:
-    seeds = turn.seeds
-    link = Link("figure", seeds[0].key, entry.time.in_units(*turn.span), EVERY_SIGNAL, entry.name)
+    seeds, event = turn.seeds, turn.event
+    key, span = event.key if event else seeds[0].key, entry.time.in_units(*turn.span)
+    link = Link("figure", key, span, EVERY_SIGNAL, entry.name)
+    text = _when(turn.name, entry, is_tested=bool(event))
     if any(len(found.course) < 2 for found in seeds):
-        return Claim(_when(turn.name, entry), [link])
+        return Claim(text, [link])
     start, end = numbers([float(np.mean([e.course[i].value for e in seeds])) for i in (0, 1)])
     baselines = {"the first value": [found.first.value for found in seeds]}
     for baseline in (baseline for found in seeds for baseline in found.baselines):
@@ -117,20 +140,20 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
     )
     flagged = " Some of those values are flagged." * any(found.flagged for found in seeds)
     note = f"On average from {start} to {end}. To compare: {means}.{flagged}"
-    text = _when(turn.name, entry)
+    if event and event.by_role:
+        note += f" The heads, seed by seed: {listed([one.key.label for one in event.sightings])}."
     if returns := sum(found.only_returns for found in seeds):
         text += f" In {returns} of them that is a move back, and not clearly past the first value."
     if recurs := sum(found.recurs for found in seeds):
         text += f" In {recurs} of them it often moves as far in one step, so this may be its noise."
-    return Claim(text, [link], note)
+    return Claim(text + _in_other_seeds(event, entry) if event else text, [link], note)
 
 
 def _card(number: int, turns: Sequence[_Turn], entry: Entry) -> Card:
     lead, *others = turns
     news = [lead, *(turn for turn in others if not turn.restates_loss)]
-    headings = {"outputs": "Performance", "inside": "Changed inside", "own": "Your signals"}
     parts, rest = {}, list[Claim]()
-    for subject, heading in headings.items():
+    for subject, heading in _HEADINGS.items():
         if own := [_claim(turn, entry) for turn in news if turn.seeds[0].subject == subject]:
             parts[heading], rest = own[:_MOST_SHOWN], [*rest, *own[_MOST_SHOWN:]]
     echoes = [_claim(turn, entry) for turn in others if turn.restates_loss]
@@ -149,16 +172,18 @@ def _card(number: int, turns: Sequence[_Turn], entry: Entry) -> Card:
     )
 
 
-def phases(entry: Entry) -> tuple[list[Card], list[Claim]]:
-    """The cards, and what most seeds have that is on none of them."""
-    turns = _usual_turns(entry.pooled)
+def phases(entry: Entry) -> tuple[list[Card], list[Claim], list[Claim]]:
+    """The cards; what most seeds have that is on none; and the main landmarks of fewer seeds."""
+    every, seeds = _turns(entry.pooled), entry.pooled.seeds
+    usual = [name for name, at in seeds.times.items() if 2 * at.seeds > seeds.runs]
+    turns = [turn for turn in every if turn.name in usual]
     groups = gathered(
         [
             Span(
                 *turn.span,
                 must_lead=turn.seeds[0].kind == "stage",
                 may_lead=not (turn.restates_loss or all(e.recurs for e in turn.seeds)),
-                stands_alone=turn.seeds[0].subject != "inside" or not turn.seeds[0].key.label,
+                stands_alone=not (turn.seeds[0].is_internal and turn.seeds[0].key.label),
                 lasts_until=turn.lasts_until,
             )
             for turn in turns
@@ -167,9 +192,10 @@ def phases(entry: Entry) -> tuple[list[Card], list[Claim]]:
     cards = [_card(n, [turns[i] for i in group], entry) for n, group in enumerate(groups, 1)]
     placed = {index for group in groups for index in group}
     rest = [_claim(turn, entry) for index, turn in enumerate(turns) if index not in placed]
-    seeds, told = entry.pooled.seeds, {turn.name for turn in turns}
-    untold = [n for n, at in seeds.times.items() if 2 * at.seeds > seeds.runs and n not in told]
-    return cards, [*(Claim(_when(name, entry)) for name in untold), *rest]
+    told = {turn.name for turn in turns}
+    untold = [Claim(_when(name, entry)) for name in usual if name not in told]
+    rare = [_claim(x, entry) for x in every if x.name not in told and not x.seeds[0].key.label]
+    return cards, [*untold, *rest], rare
 
 
 def by_seed(entry: Entry, names: Names) -> Iterator[Claim]:

@@ -1,28 +1,17 @@
 """A report as data: its story, figures and tables in order, for a renderer to write."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from trace_analysis.findings.mechanisms.patterns import Patterns
 from trace_analysis.findings.mechanisms.records import Passage
+from trace_analysis.findings.wording import Wording
 from trace_analysis.report.charts import Chart, Delays, Timeline
-from trace_analysis.report.words import number
 from trace_analysis.store.metrics import Key
 from trace_jax.errors import unknown
-
-
-class Cell(NamedTuple):
-    """A measured value in a table."""
-
-    value: float
-    error: float = float("nan")
-    note: str = ""
-
-    def __str__(self) -> str:
-        flagged = " †" if self.note and self.value == self.value else ""
-        return number(self.value) + (f" ± {self.error:.2g}" if self.error > 0 else "") + flagged
 
 
 class Link(NamedTuple):
@@ -112,8 +101,8 @@ class Document:
     The first screen has the `cautions`, the `opening` by heading, and the `lead` figure.
     """
 
-    def __init__(self, title: str, time: Timeline) -> None:
-        self.title, self.time = title, time
+    def __init__(self, title: str, time: Timeline, wording: Wording | None = None) -> None:
+        self.title, self.time, self.wording = title, time, wording or Wording()
         self.cautions: list[str] = []
         self.opening: dict[str, list[Claim]] = {}
         self.lead: Picture | None = None
@@ -122,11 +111,11 @@ class Document:
         self._names: set[str] = set()
 
     def _file_name(self, title: str) -> str:
-        name = stem = (
+        stem = (
             re.sub(r"[^a-z0-9]+", "-", title.lower().replace("'", "")).strip("-")[:80] or "figure"
         )
-        while name in self._names:
-            name = f"{stem}-{len(self._names)}" if name == stem else f"{name}x"
+        numbered = (f"{stem}-{number}" for number in itertools.count(2))
+        name = next(x for x in itertools.chain([stem], numbered) if x not in self._names)
         self._names.add(name)
         return name
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from trace_analysis.findings import meanings
 from trace_analysis.findings.about import About
 from trace_analysis.findings.landmarks.search import MIN_POINTS
-from trace_analysis.findings.records import Evidence, Watched
+from trace_analysis.findings.records import Change, Evidence, Watched
 from trace_analysis.findings.watching import ENOUGH_POINTS
+from trace_analysis.report.cells import Shown
 from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Claim, Link
 from trace_analysis.report.words import listed, number, numbers
@@ -127,7 +128,7 @@ def without_news(watched: Sequence[Watched]) -> Iterator[str]:
         yield f"Too few values (under {MIN_POINTS}) to look for landmarks in: {_names(few)}."
     if echoes := [series for series in watched if series.restates_loss]:
         yield (
-            f"These only restate the validation loss, which accounts for at least "
+            f"These only restate the loss, which accounts for at least "
             f"{int(100 * min(s.restates_loss or 1 for s in echoes))}% of their variance: "
             f"{_names(echoes)}."
         )
@@ -156,17 +157,23 @@ def none_inside(evidence: Sequence[Evidence], inside: Sequence[Watched]) -> Clai
     return Claim(text, note=few * (most < ENOUGH_POINTS))
 
 
+def _kind(change: Change) -> Shown:
+    if change.flagged:
+        return Shown(f"{change.kind} †", {"": change.kind, "flagged": "yes"})
+    return Shown(change.kind, {"": change.kind, "flagged": "no"})
+
+
 def table(watched: Sequence[Watched], time: Timeline) -> tuple[list[str], list[list[object]]]:
     """The header and the rows."""
     header = ["series", "kind", f"after {time.unit}", f"by {time.unit}", "change", "p", "confirmed"]
     rows: list[list[object]] = [
         [
             series.title,
-            change.kind + " †" * change.flagged,
-            time.when(change.before),
-            time.when(change.after),
+            _kind(change),
+            time.cell(change.before),
+            time.cell(change.after),
             change.size,
-            p_text(change.p_value).removeprefix("p ").removeprefix("= "),
+            Shown(p_text(change.p_value).lstrip("p ="), {"": change.p_value}),
             "yes" if change in series.landmarks else "no",
         ]
         for series in watched

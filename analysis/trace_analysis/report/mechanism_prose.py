@@ -1,8 +1,8 @@
-"""What changed inside, in plain sentences."""
+"""Heads, blocks, tokens and forks, in plain sentences."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from trace_analysis.findings.mechanisms.candidates import key_of
+from trace_analysis.findings.mechanisms.candidates import by_need, key_of
 from trace_analysis.findings.mechanisms.records import (
     Candidate,
     Example,
@@ -13,7 +13,7 @@ from trace_analysis.findings.mechanisms.records import (
     TokenGroups,
 )
 from trace_analysis.findings.records import Effect, Findings, ForkTest
-from trace_analysis.findings.roles import spelled
+from trace_analysis.findings.roles import HEAD_KINDS, head_with, spelled
 from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Claim, Link
 from trace_analysis.report.prose import size_of_delay
@@ -22,19 +22,26 @@ from trace_analysis.store.metrics import Key
 from trace_jax.models.parts import JOINED
 
 GROUPS = "Tokens that are learned together"
+NEEDS = "The model needs"
 HEAD_NAMES = "L1H2 is head 2 of layer 1, both counted from 0."
 _NOT_A_CAUSE = (
-    "Moving together is not a cause: these parts changed when the performance did, and no more. "
-    "`trace-jax explain` tests them by freezing."
+    "Moving together is not a cause: a head whose attention changed when the performance did may "
+    "have had no part in it. `trace-jax explain` tests heads by freezing."
+)
+WHAT_COST_IS = (
+    "Ablation cost is the rise in loss when a part's output is replaced by its mean. It shows what "
+    "the model needs, and not where training acted: it can rise for a part that was never updated."
+)
+_NO_CONTROLS = (
+    "There are no controls: every other head has a part in the finding, or shares weights with one "
+    "that has. So nothing shows how much freezing just any head would delay it."
 )
 _REPLACEABLE = (
     "A part can be replaced by another, so a freeze that delays nothing does not show the part to "
     "be idle. A delay shows that its weights had to change, not what they came to do."
 )
 _WHICH_TOKENS = "“Much” is beyond its noise, and a tenth or more of the largest gains."
-_ROLES = {"induction": ("an induction head", "induction heads")}
-_ROLES |= {"previous_token": ("a previous-token head", "previous-token heads")}
-_MOST_NAMED, _NOTABLE = 6, 0.05
+_MOST_NAMED, _MOST_NEEDED, _NOTABLE = 6, 3, 0.05
 Define = Callable[[str, Key], str]  # a sentence on a measure, given what to call it
 
 
@@ -55,16 +62,16 @@ def _named(parts: Sequence[str]) -> str:
     return some_of(parts, _MOST_NAMED)
 
 
-def metric_name(shift: Shift) -> str:
-    return "ablation cost" if shift.is_cost else spelled(shift.metric)
-
-
 def _went(shift: Shift) -> str:
-    return f"{metric_name(shift)} {shift.start:z.2f} to {shift.end:z.2f}"
+    return f"{spelled(shift.metric)} {shift.start:z.2f} to {shift.end:z.2f}"
 
 
-def _evidence(candidate: Candidate) -> str:
-    return f"{candidate.part} ({'; '.join(map(_went, candidate.evidence))})"
+def _changed(head: Candidate) -> str:
+    return f"{head.part} ({_went(head.score)})" if head.score else head.part
+
+
+def _holders(role: str, count: int) -> str:
+    return f"{HEAD_KINDS[role]}s" if count > 1 else head_with(role)
 
 
 def _roles(heads: Sequence[Candidate]) -> Iterator[str]:
@@ -72,7 +79,8 @@ def _roles(heads: Sequence[Candidate]) -> Iterator[str]:
         own = [head for head in heads if head.role == role]
         many, (best,) = len(own) > 1, (s for s in own[0].shifts if s.metric == role)
         did = f"turned {'their' if many else 'its'} {spelled(role)}"
-        did = f"became {_ROLES[role][many]}" if role in _ROLES else did
+        if role in HEAD_KINDS:
+            did = f"became {_holders(role, len(own))}"
         feeders = list(dict.fromkeys(feeder for head in own for feeder in head.fed_by))
         yield (
             f"head{'s' * many} {_named([head.part for head in own])} {did} "
@@ -83,55 +91,64 @@ def _roles(heads: Sequence[Candidate]) -> Iterator[str]:
 
 def roles_formed(explanations: Sequence[Explanation]) -> str:
     """For a title, as "induction heads form"."""
-    roles = [head.role for found in explanations for head in found.heads if head.role in _ROLES]
-    named = [_ROLES[role][roles.count(role) > 1] for role in dict.fromkeys(roles)]
+    roles = [head.role for found in explanations for head in found.heads if head.role in HEAD_KINDS]
+    named = [_holders(role, roles.count(role)) for role in dict.fromkeys(roles)]
     return f"{listed(named)} form{'s' * (len(roles) == 1)}" if roles else ""
 
 
-def _links(parts: Sequence[Candidate], span: tuple[float, float]) -> list[Link]:
+def _links(heads: Sequence[Candidate], span: tuple[float, float]) -> list[Link]:
     return [
-        Link(part.part, key_of(part.part, part.role or part.evidence[0].metric), span)
-        for part in parts[:_MOST_NAMED]
+        Link(head.part, key_of(head.part, head.role or head.score.metric), span)
+        for head in heads[:_MOST_NAMED]
+        if head.score
     ]
 
 
-def _definitions(metrics: Iterable[str], define: Define) -> str:
-    names = {m: "ablation cost" if m.endswith("ablation") else spelled(m) for m in metrics}
-    return "".join(define(name.capitalize(), key_of("", m)) for m, name in names.items())
+def _definitions(heads: Sequence[Candidate], define: Define) -> str:
+    metrics = dict.fromkeys(head.role or head.score.metric for head in heads if head.score)
+    return "".join(define(spelled(m).capitalize(), key_of("", m)) for m in metrics)
 
 
 def parts(found: Explanation, time: Timeline, define: Define = lambda *_: "") -> Iterator[Claim]:
-    """The heads that took a role, and then the other heads and the blocks that changed most."""
-    if found.measured is None:
+    """The heads that took a role, and then the others whose attention changed most."""
+    scored = [head for head in found.heads if any(not shift.is_cost for shift in head.shifts)]
+    if found.measured is None or not scored:
         return
     between, span = f"Between {time.span(*found.measured)}", time.in_units(*found.measured)
-    with_role = [head for head in found.heads if head.role]
+    with_role = [head for head in scored if head.role]
     if with_role:
-        note = _definitions((head.role for head in with_role), define)
+        note = _definitions(with_role, define)
         if any(head.fed_by for head in with_role):
             note += " A head feeds another if that score falls without it."
+        yield Claim(f"{between}, {'; and '.join(_roles(scored))}.", _links(with_role, span), note)
+    if others := [head for head in scored if head.leads and not head.role]:
+        opening = "Attention also changed" if with_role else f"{between}, attention changed most"
+        text = f"{opening} in {_named(list(map(_changed, others)))}."
+        yield Claim(text, _links(others, span), _definitions(others, define))
+    if not (with_role or others):
+        moved = [head for head in scored if head.score]
         yield Claim(
-            f"{between}, {'; and '.join(_roles(found.heads))}.", _links(with_role, span), note
-        )
-    if others := [head for head in found.heads if head.leads and not head.role]:
-        opening = "Also changed" if with_role else f"{between}, the heads that changed most"
-        note = _definitions((shift.metric for head in others for shift in head.evidence), define)
-        yield Claim(
-            f"{opening}: {_named(list(map(_evidence, others)))}.", _links(others, span), note
-        )
-    if found.heads and not (with_role or others):
-        moved = [head for head in found.heads if head.evidence]
-        yield Claim(
-            f"{between}, no head stands out: {len(moved)} of {len(found.heads)} changed "
-            "clearly in a score or in ablation cost"
-            + "".join(f", led by {_evidence(h)}" for h in moved[:1])
-            + ".",
+            f"{between}, no head's attention stands out: {len(moved)} of {len(scored)} changed "
+            "clearly in a score" + "".join(f", led by {_changed(h)}" for h in moved[:1]) + ".",
             _links(moved[:1], span),
-            _definitions((shift.metric for head in moved[:1] for shift in head.evidence), define),
+            _definitions(moved[:1], define),
         )
-    if blocks := [block for block in found.blocks if block.leads]:
-        text = f"Of the blocks, {_named(list(map(_evidence, blocks)))} changed most."
-        yield Claim(text, _links(blocks, span), _definitions(["block_ablation"], define))
+
+
+def needs(found: Explanation, time: Timeline) -> Iterator[Claim]:
+    """The blocks and the heads whose ablation costs most, once the moment has passed."""
+    costs = [
+        (part.part, part.cost)
+        for kind in (found.blocks, found.heads)
+        for part in by_need(kind)[:_MOST_NEEDED]
+        if part.needed and part.cost
+    ]
+    if found.measured and costs:
+        span, step = time.in_units(*found.measured), time.when(found.measured[1])
+        named = listed([f"{part} ({cost.end:z.2f})" for part, cost in costs])
+        links = [Link(part, key_of(part, cost.metric), span) for part, cost in costs]
+        text = f"At {time.unit} {step}, the ablation costs that stand out are those of {named}."
+        yield Claim(text, links, WHAT_COST_IS)
 
 
 def quoted(example: Example) -> str:
@@ -167,7 +184,7 @@ def _groups(found: TokenGroups, time: Timeline) -> str:
     every = [*found.learned, *filter(None, [found.rest])]
     total = sum(group.tokens for group in every)
     if not found.learned:
-        return f"Of {total:,} validation tokens, none gained much and kept it."
+        return f"Of the {total:,} tokens that were followed, none gained much and kept it."
     times = [
         f"{one.tokens / total:.0%} mostly between {time.span(one.before or 0, one.after or 0)}"
         for one in found.learned
@@ -175,8 +192,8 @@ def _groups(found: TokenGroups, time: Timeline) -> str:
     count = "one group" if len(times) == 1 else f"{len(times)} groups"
     is_luck = sum(group.tokens * (group.loss[0] - group.loss[-1]) for group in every) <= 0
     return (
-        f"Of {total:,} validation tokens, those that gained much and kept it form {count}: "
-        f"{listed(times)}."
+        f"Of the {total:,} tokens that were followed, those that gained much and kept it form "
+        f"{count}: {listed(times)}."
     ) + " The others lost more than these gained, so these may only be lucky guesses." * is_luck
 
 
@@ -212,8 +229,9 @@ def fork_test(test: ForkTest, time: Timeline) -> Iterator[Claim]:
             f"{time.span(test.before, test.after)}, timed as {effects[0].stage}.",
             [link],
             "A fork trains on with one part frozen. Its delay, against an unfrozen twin, counts if "
-            f"it is surely over {time.when(test.tolerance)} {time.unit}s. The candidates are the "
-            "heads that changed most, and the controls those that changed least.",
+            f"it is surely over {time.when(test.tolerance)} {time.unit}s. The candidates are "
+            "heads that may have a part in the transition, and the controls have none in the "
+            "finding.",
         )
         for name, controls in (("candidates", False), ("controls", True)):
             if own := [effect for effect in effects if is_control(test, effect) == controls]:
@@ -222,3 +240,5 @@ def fork_test(test: ForkTest, time: Timeline) -> Iterator[Claim]:
                     f"Of the {name}, {'; '.join(_verdicts(own, time))}."
                     + " So the controls matter too: compare the sizes." * matter
                 )
+        if not test.controls:
+            yield Claim(_NO_CONTROLS, [link])

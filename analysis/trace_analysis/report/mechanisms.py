@@ -1,21 +1,26 @@
-"""The section on what changed inside: rankings, tokens in context, and the forks that test them."""
+"""The section on heads, blocks and tokens: rankings, passages, and the forks that test them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from trace_analysis.findings.mechanisms.candidates import by_need
 from trace_analysis.findings.mechanisms.explaining import token_losses
 from trace_analysis.findings.mechanisms.patterns import patterns_of
 from trace_analysis.findings.mechanisms.records import (
     Candidate,
     Example,
     Explanation,
+    LabelShare,
+    Shift,
     TokenGroup,
     TokenGroups,
 )
 from trace_analysis.findings.records import Findings, ForkTest
+from trace_analysis.findings.roles import spelled
 from trace_analysis.report import mechanism_prose as prose
+from trace_analysis.report.cells import Shown
 from trace_analysis.report.charts import (
     Chart,
     DelayLine,
@@ -48,16 +53,28 @@ _FORKS_CAPTION = (
 )
 
 
-def _ranking(document: Document, title: str, parts: Sequence[Candidate]) -> None:
-    metrics = {shift.metric: prose.metric_name(shift) for part in parts for shift in part.shifts}
+def _went(shift: Shift) -> Shown:
+    text = f"{shift.start:z.3f} → {shift.end:z.3f}" + (" *" if shift.clear else "")
+    change = {"change stderr": shift.error, "change clear": "yes" if shift.clear else "no"}
+    return Shown(text, {"before": shift.start, "after": shift.end, **change})
+
+
+def _attention(document: Document, title: str, heads: Sequence[Candidate]) -> None:
+    metrics = dict.fromkeys(s.metric for head in heads for s in head.shifts if not s.is_cost)
     rows = []
-    for part in parts:
-        went = {s.metric: f"{s.start:z.3f} → {s.end:z.3f}" + " *" * s.clear for s in part.shifts}
+    for head in heads:
+        went = {shift.metric: _went(shift) for shift in head.shifts}
         cells = (went.get(metric, "") for metric in metrics)
-        rows.append([part.part, part.strength, *cells, ", ".join(part.fed_by)])
-    if rows:
-        header = ["part", "strength", *metrics.values(), "fed by"]
-        document.table(f"{title} (* is a clear change)", header, rows)
+        rows.append([head.part, head.strength, *cells, ", ".join(head.fed_by)])
+    if metrics:
+        document.table(title, ["part", "strength", *map(spelled, metrics), "fed by"], rows)
+
+
+def _needs(document: Document, title: str, found: Explanation) -> None:
+    parts = [*by_need(found.blocks), *by_need(found.heads)]
+    if rows := [[part.part, _went(part.cost)] for part in parts if part.cost]:
+        document.table(title, ["part", "ablation cost"], rows)
+        document.paragraph(prose.WHAT_COST_IS, "aside")
 
 
 def _example_row(example: Example) -> list[Any]:
@@ -65,9 +82,11 @@ def _example_row(example: Example) -> list[Any]:
 
 
 def _explanation(document: Document, found: Explanation, time: Timeline) -> None:
-    between = f"between {time.span(found.moment.before, found.moment.after)}"
-    _ranking(document, f"Heads {between}", found.heads)
-    _ranking(document, f"Blocks {between}", found.blocks)
+    if found.measured:
+        span = time.span(*found.measured)
+        document.paragraph("In these tables, * marks a clear change.", "aside")
+        _attention(document, f"The attention of heads between {span}", found.heads)
+        _needs(document, f"What the model needs at {span}", found)
     if (gain := found.gain) and gain.examples:
         document.table(
             f"Tokens that gained most between {time.span(gain.before, gain.after)}",
@@ -96,25 +115,35 @@ def _group_curves(groups: TokenGroups, time: Timeline) -> Chart:
     return Chart([Panel("", "Mean loss", lines, time)])
 
 
+def _half_gained(group: TokenGroup, time: Timeline) -> Shown:
+    if group.before is None or group.after is None:
+        return Shown("", {})
+    text = f"{time.when(group.before)} to {time.when(group.after)}"
+    return Shown(text, {"from": time.cell(group.before), "to": time.cell(group.after)})
+
+
+def _label_row(label: LabelShare) -> list[Any]:
+    shares = (Shown(f"{share:.0%}", {"": share}) for share in (label.share, label.overall))
+    return [label.annotation, label.label, *shares]
+
+
 def _groups(document: Document, groups: TokenGroups, time: Timeline) -> None:
     document.figure(prose.GROUPS, _group_curves(groups, time), _GROUPS_CAPTION)
-    document.table(
-        "Groups of tokens",
-        ["group", "size", "half of the gain", "share of the group (of all tokens)", "typical"],
+    named = _by_name(groups).items()
+    rows = [
         [
-            [
-                name,
-                group.tokens,
-                f"{time.when(group.before or 0)} to {time.when(group.after)}"
-                if group.after
-                else "",
-                prose.shares(group.labels),
-                "; ".join(map(prose.quoted, group.examples)),
-            ]
-            for name, group in _by_name(groups).items()
-        ],
-        folded=True,
-    )
+            name,
+            group.tokens,
+            _half_gained(group, time),
+            "; ".join(map(prose.quoted, group.examples)),
+        ]
+        for name, group in named
+    ]
+    header = ["group", "size", "half of the gain", "typical"]
+    document.table("Groups of tokens", header, rows, folded=True)
+    if rows := [[name, *_label_row(label)] for name, group in named for label in group.labels]:
+        header = ["group", "annotation", "label", "share of the group", "share of all tokens"]
+        document.table("Labels in the groups of tokens", header, rows, folded=True)
 
 
 def _delays(test: ForkTest, time: Timeline) -> Delays:
@@ -130,6 +159,7 @@ def _delays(test: ForkTest, time: Timeline) -> Delays:
             ],
         )
         for name, controls in (("candidate", False), ("control", True))
+        if test.controls or not controls
     ]
     rows = [f"{found.layer} from {time.when(found.step)}" for found in effects]
     return Delays(
@@ -147,10 +177,7 @@ def _fork_test(document: Document, test: ForkTest, time: Timeline) -> None:
             [
                 e.layer,
                 "control" if prose.is_control(test, e) else "candidate",
-                *(
-                    "" if x is None else x / time.steps_per_unit
-                    for x in (e.step, e.delay, e.low, e.high)
-                ),
+                *map(time.cell, (e.step, e.delay, e.low, e.high)),
                 e.replicates,
                 e.censored,
                 e.verdict.replace("_", " "),
@@ -180,11 +207,11 @@ def add_mechanisms(document: Document, run: StoredRun, findings: Findings) -> No
     time, passages = document.time, _passages(run, findings, document.time)
     document.patterns = patterns_of(run, findings.explanations)
     if passages or findings.explanations or findings.token_groups or findings.fork_tests:
-        document.section("What changed inside")
+        document.section("Heads, blocks and tokens")
     document.blocks += passages
     for found in findings.explanations:
         between = time.span(found.moment.before, found.moment.after)
-        with document.fold(f"What moved between {between}, as tables"):
+        with document.fold(f"Between {between}, as tables"):
             _explanation(document, found, time)
     if findings.token_groups:
         _groups(document, findings.token_groups, time)

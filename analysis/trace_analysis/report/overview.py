@@ -1,16 +1,17 @@
 """The charts that set signals side by side: the phases, the timeline, and two series that cross."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from trace_analysis.findings import roles
 from trace_analysis.findings.records import Change, Crossing, Findings, Watched
 from trace_analysis.report.charts import Chart, Line, Look, Panel, Shading, Timeline
-from trace_analysis.store.metrics import Metrics
+from trace_analysis.store.metrics import Key, Metrics
 
 
-def phases(metrics: Metrics, findings: Findings, time: Timeline) -> Chart:
+def phases(
+    metrics: Metrics, scores: Mapping[Key, str], findings: Findings, time: Timeline
+) -> Chart:
     """The loss, and the series that leads each phase, with the phases shaded."""
-    titles = {key: title for key, title in roles.SCORES.items() if key in metrics}
+    titles = {key: title for key, title in scores.items() if key in metrics}
     watched = {series.key: series.title for series in findings.transitions}
     leaders = [phase.evidence[0] for phase in findings.phases]
     titles |= {found.key: watched.get(found.key, found.title) for found in leaders}

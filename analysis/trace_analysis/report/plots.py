@@ -9,27 +9,27 @@ import numpy as np
 from trace_analysis.findings import roles
 from trace_analysis.findings.roles import spelled
 from trace_analysis.findings.shown import PLACE, belongs, keys_named, references_of
+from trace_analysis.findings.wording import Wording
+from trace_analysis.report.cells import Cell
 from trace_analysis.report.charts import MOST_COLOURED, Chart, Line, Look, Panel, Timeline
-from trace_analysis.report.document import Cell, Document
+from trace_analysis.report.document import Document
 from trace_analysis.signals.display import Plot
-from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.metrics import Key, Metrics, Series
 
 _COLUMNS = ("metric", *PLACE)
 _FEW_LAYERS = 8  # more than these are easier to read as a grid
 Panels = Mapping[str, Sequence[Key]]
 
 
-def _name(key: Key, columns: Sequence[str]) -> str:
-    parts = (
-        spelled(key.metric) if column == "metric" else getattr(key, column) for column in columns
-    )
-    return ", ".join(filter(None, parts))
+def _name(key: Key, columns: Sequence[str], wording: Wording) -> str:
+    words = key._replace(metric=spelled(key.metric), split=wording.split(key.split))
+    return ", ".join(filter(None, (getattr(words, column) for column in columns)))
 
 
-def _by_panel(keys: Sequence[Key], plot: Plot) -> dict[str, list[Key]]:
+def _by_panel(keys: Sequence[Key], plot: Plot, wording: Wording) -> dict[str, list[Key]]:
     panels: dict[str, list[Key]] = {}
     for key in keys:
-        panels.setdefault(_name(key, plot.panels), []).append(key)
+        panels.setdefault(_name(key, plot.panels, wording), []).append(key)
     return panels
 
 
@@ -37,11 +37,11 @@ def _varying(groups: Sequence[Sequence[Key]], among: Sequence[str] = _COLUMNS) -
     return [c for c in among if any(len({getattr(key, c) for key in keys}) > 1 for keys in groups)]
 
 
-def _line_names(panels: Panels) -> dict[Key, str]:
+def _line_names(panels: Panels, wording: Wording) -> dict[Key, str]:
     """By what tells a panel's lines apart. A head is named even where it is the only one."""
     columns = _varying(list(panels.values()))
     return {
-        key: _name(key, columns) or key.label * roles.is_head(key)
+        key: _name(key, columns, wording) or key.label * roles.is_head(key)
         for keys in panels.values()
         for key in keys
     }
@@ -97,19 +97,19 @@ def _lines(
     metrics: Metrics,
     signal: str,
     plot: Plot,
-    keys: Sequence[Key],
+    by_panel: Panels,
+    names: Mapping[Key, str],
     time: Timeline,
-    seeds: Sequence[Metrics],
+    seeds: Mapping[Key, Sequence[Series]],
 ) -> Chart:
-    by_panel, references = _by_panel(keys, plot), references_of(metrics, signal, plot, keys)
-    names = _line_names(by_panel)
+    references = references_of(metrics, signal, plot, list(names))
     looks, panels = _looks(metrics, by_panel, names), []
     for title, members in by_panel.items():
         lines = [Line(names[key], metrics[key], looks[names[key]], key=key) for key in members]
         behind = [
-            Line(names[key], seed[key], looks[names[key]], "seed")
-            for key, seed in itertools.product(members, seeds)
-            if key in seed
+            Line(names[key], seed, looks[names[key]], "seed")
+            for key in members
+            for seed in seeds.get(key, ())
         ]
         panels.append(
             Panel(
@@ -123,9 +123,9 @@ def _lines(
     return Chart(panels, grid_rows=_grid_rows(plot, by_panel, names))
 
 
-def _heatmap(metrics: Metrics, plot: Plot, keys: Sequence[Key], time: Timeline) -> Chart:
-    by_panel = _by_panel(keys, plot)
-    names = _line_names(by_panel)
+def _heatmap(
+    metrics: Metrics, plot: Plot, by_panel: Panels, names: Mapping[Key, str], time: Timeline
+) -> Chart:
     panels = [
         Panel(
             title,
@@ -154,11 +154,12 @@ def cell(metrics: Metrics, key: Key, at: int = -1) -> Cell:
 
 def _tables(document: Document, metrics: Metrics, signal: str, plot: Plot) -> None:
     columns = {name: keys for name in plot.metrics if (keys := keys_named(metrics, signal, name))}
-    for panel, members in _by_panel(next(iter(columns.values())), plot).items():
+    wording = document.wording
+    for panel, members in _by_panel(next(iter(columns.values())), plot, wording).items():
         naming = _varying([members], PLACE) or ["split"]
         rows = []
         for member in members:
-            row: list[Any] = [_name(member, naming)]
+            row: list[Any] = [_name(member, naming, wording)]
             for name, keys in columns.items():
                 key = next((key for key in keys if belongs(key, member)), None)
                 row.append(
@@ -168,6 +169,10 @@ def _tables(document: Document, metrics: Metrics, signal: str, plot: Plot) -> No
         title = ", ".join(filter(None, (plot.title, panel)))
         header = [", ".join(naming), *map(spelled, columns)]
         document.table(title, header, rows, folded=bool(plot.panels) or len(rows) > _FEW_LAYERS)
+
+
+def _reworded(series: Series, wording: Wording) -> Series:
+    return series._replace(notes={step: wording.of(note) for step, note in series.notes.items()})
 
 
 def lacks_metrics(metrics: Metrics, signal: str, plot: Plot) -> bool:
@@ -180,21 +185,24 @@ def add_plot(
     signal: str,
     plot: Plot,
     time: Timeline,
-    seeds: Sequence[Metrics] = (),
+    seeds: Mapping[Key, Sequence[Series]] | None = None,
 ) -> None:
     """`seeds` are drawn faintly behind. A plot that has none of its metrics is left out."""
     keys = [key for name in plot.metrics for key in keys_named(metrics, signal, name)]
     if not keys:
         return
+    metrics = metrics | {key: _reworded(metrics[key], document.wording) for key in keys}
     if plot.kind == "table":
         _tables(document, metrics, signal, plot)
         if plot.caption:
             document.paragraph(plot.caption, "aside")
         return
+    by_panel = _by_panel(keys, plot, document.wording)
+    names = _line_names(by_panel, document.wording)
     if plot.kind == "heatmap":
-        chart = _heatmap(metrics, plot, keys, time)
+        chart = _heatmap(metrics, plot, by_panel, names, time)
     else:
-        chart = _lines(metrics, signal, plot, keys, time, seeds)
+        chart = _lines(metrics, signal, plot, by_panel, names, time, seeds or {})
     notes = sorted(
         {note for key in keys for text in metrics[key].notes.values() for note in text.split("; ")}
     )

@@ -1,6 +1,6 @@
 """How a run ended, its stages and its freezing study, in plain sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Claim, Link
 from trace_analysis.report.plots import cell
 from trace_analysis.report.words import listed, number, numbers
-from trace_analysis.store.metrics import Metrics
+from trace_analysis.store.metrics import Key, Metrics
 
 WINDOWS = "Plasticity windows"
 _WHAT_FORKS_ARE = (
@@ -28,12 +28,14 @@ def scores(courses: Sequence[Course], time: Timeline, unless: Sequence[str]) -> 
     """How the loss and accuracy went across a phase, but for those whose title is in `unless`."""
     if own := [course for course in courses if course.title not in unless]:
         span = time.span(own[0].first.step, own[0].last.step)
-        went = listed([f"{course.title.lower()} went {_went(course)}" for course in own])
+        went = listed(
+            [f"{course.title[0].lower() + course.title[1:]} went {_went(course)}" for course in own]
+        )
         yield Claim(f"Between {span}, {went}.")
 
 
-def _ends(metrics: Metrics) -> Iterator[str]:
-    for key, title in roles.SCORES.items():
+def _ends(metrics: Metrics, titles: Mapping[Key, str]) -> Iterator[str]:
+    for key, title in titles.items():
         if (series := metrics.get(key)) is not None:
             first = number(series.values[0]) + " †" * (series.steps[0] in series.notes)
             went = f"went from {first} to" if len(series.steps) > 1 else "is"
@@ -42,8 +44,10 @@ def _ends(metrics: Metrics) -> Iterator[str]:
                 yield f"({'† ' * (not note.startswith('undefined'))}{note}.)"
 
 
-def outcome(metrics: Metrics, findings: Findings, time: Timeline) -> Iterator[Claim]:
-    said = list(_ends(metrics))
+def outcome(
+    metrics: Metrics, titles: Mapping[Key, str], findings: Findings, time: Timeline
+) -> Iterator[Claim]:
+    said = list(_ends(metrics, titles))
     if findings.loss and (lowest := findings.loss.lowest):
         at = f"{time.unit} {time.when(lowest.step)}"
         said.append(f"The loss was lowest, at {number(lowest.value)}, at {at}.")
@@ -67,11 +71,15 @@ def _stages(stages: dict[str, int | None], time: Timeline) -> Iterator[str]:
 
 
 def size_of_delay(found: Effect, time: Timeline) -> str:
-    size = f"{'at least ' * bool(found.censored)}{time.when(found.delay)} {time.unit}s"
+    """A fork that never completed the stage bounds the delay from below, and such a twin above."""
+    if found.censored and found.twins_censored:
+        return "of unknown size, since some forks and some twins never got there"
+    bound = "at least " if found.censored else "at most " if found.twins_censored else ""
+    size = f"{bound}{time.when(found.delay)} {time.unit}s"
     if found.low is not None:
         high = "or more" if found.high is None else f"to {time.when(found.high)}"
-        size += f", 95% interval {time.when(found.low)} {high}"
-    return size
+        return f"{size}, 95% interval {time.when(found.low)} {high}"
+    return size if found.high is None else f"{size}, 95% interval {time.when(found.high)} or less"
 
 
 def _delay(found: Effect, time: Timeline) -> str:

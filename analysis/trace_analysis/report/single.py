@@ -1,6 +1,7 @@
 """The report of one run: what was found, the figures, then the settings."""
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,16 @@ from trace_analysis.findings.about import about
 from trace_analysis.findings.records import Crossing, Findings
 from trace_analysis.findings.shown import plots_of, undrawn_metrics
 from trace_analysis.findings.summary import summarise
+from trace_analysis.findings.wording import wording_of
 from trace_analysis.report import landmark_prose, mechanisms, overview, prose
 from trace_analysis.report.charts import Chart, Timeline
 from trace_analysis.report.document import Document
 from trace_analysis.report.plots import add_plot, lacks_metrics
 from trace_analysis.report.story import add_story
 from trace_analysis.report.windows import add_windows
+from trace_analysis.report.words import listed
 from trace_analysis.report.writing import write
+from trace_analysis.signals import catalogue
 from trace_analysis.store.export import write_csv
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.labelled import array_names
@@ -111,21 +115,33 @@ def _arrays(document: Document, run: StoredRun) -> None:
         )
 
 
+def _unmeasured(run: StoredRun) -> Iterator[str]:
+    index, wording = run.index, wording_of(run)
+    yield from (f"Skipped {name}: {wording.of(why)}." for name, why in index.skipped.items())
+    asked = dict.fromkeys([*run.manifest.signals, *index.declarations, *index.skipped])
+    if waiting := [name for name in asked if not (name in index.skipped or run.records(name))]:
+        yield f"Asked for, but not measured yet: {listed(waiting)}."
+    if others := [name for name in catalogue.stored()["summaries"] if name not in asked]:
+        yield f"Built-in signals that were not asked for: {listed(others)}."
+
+
+def _signal_settings(run: StoredRun) -> Iterator[tuple[str, object]]:
+    """A folder leaves out some settings that are at their defaults, which never change."""
+    for name, declared in run.index.signals.items():
+        defaults = catalogue.defaults(name) if declared.built_in else {}
+        yield from ((f"{name}.{k}", v) for k, v in {**defaults, **declared.settings}.items())
+
+
 def _settings(document: Document, run: StoredRun) -> None:
-    manifest = run.manifest
+    manifest, signals = run.manifest, dict(_signal_settings(run))
     document.section("Data and settings")
     document.bullets(
         [
-            *(f"Skipped {name}: {why}." for name, why in run.index.skipped.items()),
+            *_unmeasured(run),
             "Every setting is listed, also those that do not apply to this data or model.",
         ]
     )
     _arrays(document, run)
-    signals = {
-        f"{name}.{setting}": value
-        for name, declared in run.index.signals.items()
-        for setting, value in declared.settings.items()
-    }
     versions = manifest.versions | {"data hash": manifest.data_hash}
     for title, values in (("Run", manifest.config), ("Signals", signals), ("Versions", versions)):
         if rows := [(name, str(value)) for name, value in values.items()]:
@@ -138,7 +154,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
     )
     time = Timeline(run.unit, run.steps_per_unit, steps, findings.stages, gaps)
-    document = Document(run.folder.path.name, time)
+    document = Document(run.folder.path.name, time, wording_of(run))
     add_story(document, run, findings, about(run))
     _landmarks(document, run, findings)
     if findings.plasticity:

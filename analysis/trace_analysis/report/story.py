@@ -8,7 +8,8 @@ from trace_analysis.findings.mechanisms.patterns import highest_scores
 from trace_analysis.findings.mechanisms.records import Explanation
 from trace_analysis.findings.phases import baselines_of, subject_of
 from trace_analysis.findings.records import Evidence, Findings, Phase, Watched
-from trace_analysis.findings.seeds import turn_name
+from trace_analysis.findings.recurring import turn_name
+from trace_analysis.findings.shown import scores_of
 from trace_analysis.report import landmark_prose, mechanism_prose, overview, prose
 from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Card, Claim, Document, Link
@@ -48,7 +49,7 @@ def _what_happened(phase: Phase, about: About) -> str:
             f"The model gets better at targets labelled {named} ({meanings.annotation(lead.key)})"
         )
     if _is_gain(lead) and (words := meanings.gain_in_words(lead.key)):
-        return words
+        return about.wording.of(words)
     turn = turn_name(family(lead), lead.kind, lead.move > 0) + " back" * lead.only_returns
     return turn + f" for {named}" * bool(named)
 
@@ -98,11 +99,13 @@ def _card(
     news = [lead, *(found for found in others if not found.restates_loss)]
     by_subject = {
         subject: _in_turn([found for found in news if found.subject == subject])
-        for subject in ("outputs", "inside", "own")
+        for subject in ("outputs", "inside", "needs", "own")
     }
     parts = [c for one in explained for c in mechanism_prose.parts(one, time, teller.definition)]
+    needs = [c for one in explained for c in mechanism_prose.needs(one, time)]
     gains = [claim for one in explained for claim in mechanism_prose.gain(one, time)]
     room = dict.fromkeys(by_subject, _MOST_SHOWN) | {"inside": max(1, _MOST_SHOWN - len(parts))}
+    room["needs"] = 0 if needs and lead.subject != "needs" else _MOST_SHOWN
     shown = {name: list(map(teller.claim, own[: room[name]])) for name, own in by_subject.items()}
     headings = {
         "Learned" if _is_gain(lead) else "Performance": [
@@ -112,6 +115,7 @@ def _card(
         ],
         "Changed inside": [*parts, *shown["inside"]]
         or [landmark_prose.none_inside(others, inside)],
+        mechanism_prose.NEEDS: [*needs, *shown["needs"]],
         "Your signals": shown["own"],
         "Forks": list(_forks(phase, findings, time))
         or [Claim("None tested this, so nothing here is shown to be its cause.")],
@@ -133,7 +137,7 @@ def _card(
 
 
 def _outcome(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Claim]:
-    yield from prose.outcome(run.metrics, findings, time)
+    yield from prose.outcome(run.metrics, scores_of(run), findings, time)
     if tops := list(highest_scores(run)):
         scores = [f"{roles.spelled(k.metric)}, {k.label} with {cell(run.metrics, k)}" for k in tops]
         links = list({key.label: Link(key.label, key) for key in tops}.values())
@@ -191,7 +195,8 @@ def add_story(document: Document, run: StoredRun, findings: Findings, about: Abo
             ["No series has been measured yet. Run `trace-jax replay` on this folder."]
         )
         return
-    if len(time.steps) > 1 and (chart := overview.phases(run.metrics, findings, time)).panels:
+    chart = overview.phases(run.metrics, scores_of(run), findings, time)
+    if len(time.steps) > 1 and chart.panels:
         document.lead_figure("The course of training", chart, _LEAD_CAPTION, "phases")
     inside = [series for series in findings.transitions if subject_of(run, series.key) == "inside"]
     cards = [

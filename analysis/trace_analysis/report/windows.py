@@ -6,6 +6,7 @@ from typing import Any
 
 from trace_analysis.findings.plasticity import averaged
 from trace_analysis.findings.records import Effect, Plasticity
+from trace_analysis.report.cells import Shown
 from trace_analysis.report.charts import DelayLine, DelayPanel, Delays, Estimate, Look, Timeline
 from trace_analysis.report.document import Document
 
@@ -62,7 +63,7 @@ def _rows(
     for (name, study), stage, layer in itertools.product(studies.items(), stages, layers):
         if found := study.windows.get(stage, {}).get(layer):
             ends = [
-                "none" if step is None else (step - study.origin) / time.steps_per_unit
+                Shown("none", {}) if step is None else time.cell(step - study.origin)
                 for step in (found.last_delayed, found.safe_from)
             ]
             yield [*[name] * (len(studies) > 1), stage, layer, *ends]
@@ -77,7 +78,7 @@ def _effect_rows(studies: Studies, stages: Sequence[str], time: Timeline) -> Ite
                     *[name] * (len(studies) > 1),
                     found.stage,
                     found.layer,
-                    *("" if step is None else step / time.steps_per_unit for step in steps),
+                    *map(time.cell, steps),
                     found.replicates,
                     found.censored,
                     found.twins_censored,

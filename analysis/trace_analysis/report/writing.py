@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from trace_analysis.report import page, paper
-from trace_analysis.report.document import Cell, Document, Picture, Table
+from trace_analysis.report.cells import in_columns
+from trace_analysis.report.document import Document, Picture, Table
 from trace_analysis.store.outputs import Outputs
 
 
@@ -12,6 +13,6 @@ def write(document: Document, outputs: Outputs) -> Path:
         if isinstance(block, Picture):
             paper.save(block, outputs)
         elif isinstance(block, Table) and block.name:
-            values = ([c.value if isinstance(c, Cell) else c for c in row] for row in block.rows)
-            outputs.table(block.name, block.header, values)
+            header, *rows = in_columns(block.header, block.rows)
+            outputs.table(block.name, header, rows)
     return outputs.page(page.rendered(document))

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import optax
 import pytest
 import scipy.stats
@@ -68,13 +69,13 @@ def test_users_own_runs_are_pooled_only_as_declared(runs, tmp_path):
     assert sizes(tmp_path) == {"outside 0/trace": 1, "outside 1/trace": 1}
     seeds = [open_run(runs[name]) for name in "012"]
     page = compare({"<i>mine": own, "seeds": seeds}, tmp_path).read_text()
-    assert (sizes(tmp_path), "<i>" in page) == ({"<i>mine": 2, "seeds": 3}, False)
+    assert sizes(tmp_path) == {"<i>mine": 2, "seeds": 3}
+    assert ("&lt;i&gt;mine" in page, "<i>" in page) == (True, False)
     times = [run.findings.stages[STAGE] for run in seeds]
     found = findings(tmp_path)["groups"]["seeds"]["times"][f"{STAGE} is complete"]
     assert len(set(times)) > 1
-    assert (found["low"], found["high"]) == pytest.approx(
-        scipy.stats.ttest_1samp(times, 0).confidence_interval()
-    )
+    expected = np.clip(scipy.stats.ttest_1samp(times, 0).confidence_interval(), 0, 40)
+    assert [found["low"], found["high"]] == pytest.approx(expected)
 
 
 def test_a_declared_group_that_the_folders_contradict(runs, tmp_path):

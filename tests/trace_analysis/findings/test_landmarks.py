@@ -121,6 +121,24 @@ def test_the_unit_of_a_rounded_series_is_no_event(draw):
     assert false_alarms(draw, np.arange(100), 30, seeded()) < 0.15
 
 
+@pytest.mark.parametrize("rho", [0.0, 1.0])
+@pytest.mark.parametrize("still", [np.s_[:50], np.s_[50:], np.arange(100) % 33 < 23])
+def test_a_constant_stretch_makes_no_event_of_the_noise_beside_it(rho, still):
+    def draw(rng, count):
+        innovations = rng.standard_normal(count)
+        innovations[still] = 0
+        return series.correlated(innovations, rho)
+
+    assert false_alarms(draw, np.arange(100), 20, seeded()) <= 0.1
+
+
+@pytest.mark.parametrize("way", [1, -1], ids=["to a constant", "from one"])
+def test_a_jump_beside_a_constant_stretch_is_found(way):
+    steps, noises = np.arange(100), np.random.default_rng(0).normal(0.4, 0.02, (10, 100))
+    found = [spans(steps, np.where(steps < 50, noise, 1)[::way]) for noise in noises]
+    assert found == [[(49, 50)]] * 10
+
+
 def test_a_walk_may_take_longer_strides_where_checkpoints_are_sparse():
     steps = np.r_[0:1000:20, 1000:5000:200, 5000:6000:20]
 

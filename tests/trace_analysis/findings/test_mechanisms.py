@@ -1,10 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 import scipy.special
 
 import circuits
 from calibration.mechanisms import ONE_GROUP, curves, grouped
-from helpers import findings
+from helpers import findings, task_of
 from trace_analysis import analyse, open_run
 from trace_analysis.findings.mechanisms.tokens import TokenLosses
 from trace_analysis.store.folder import RunFolder
@@ -58,13 +60,41 @@ def test_the_report_names_the_head_its_feeder_and_the_tokens(tmp_path, unrendere
     assert [(h.part, h.role, h.fed_by) for h in found.heads if h.role] == [
         ("L1H2", "induction", ("L0H1",))
     ]
-    assert {head.part for head in found.heads[:2]} == {"L1H2", "L0H1"}
+    # The feeder's weights never change, though the model comes to need it.
+    assert [head.part for head in found.heads if head.leads] == ["L1H2"]
+    assert {head.part for head in found.heads if head.needed} == {"L1H2", "L0H1"}
     assert (found.gain.labels[0].label, found.gain.labels[0].share > 0.9) == ("repeated pair", True)
     example = found.gain.examples[0]
     assert f"{example.context.split()[-1]} {example.target}" in example.context
     assert "head L1H2 became an induction head" in page
     assert ("not a cause" in page, "&lt;w1&gt;" in page, "<w1>" in page) == (True, True, False)
     assert len(findings(tmp_path)["token_groups"]["learned"]) == 1
+
+
+def test_what_the_model_needs_is_not_told_as_what_training_changed(tmp_path, undrawn):
+    """Only the last block is ever updated. It comes to use the first, whose cost then soars."""
+
+    def forward(params, x):
+        first = site(x[:, None] @ params["first"], "feed_forward")
+        idle = site(0 * first, "feed_forward") + site(0 * first, "feed_forward")
+        return site(params["last"] * (first + idle), "feed_forward")[:, 0]
+
+    def saved(step):
+        last = np.float32(4 * scipy.special.expit((step - 105) / 3) + step / 1e4)
+        return {"params": {"first": np.eye(2, dtype=np.float32), "last": last}}
+
+    points = np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)
+    model, task = from_function(forward), task_of(points, points.argmax(1))
+    trajectory, signals = Trajectory(range(0, 200, 10), saved), ["performance", "heads"]
+    page = analyse(model, task, trajectory, tmp_path, signals=signals).read_text()
+    told = dict(re.findall(r"(?s)<dt>(.*?)</dt>(.*?)</dd>", page))
+    assert not re.search("feed_forward|blation", told["Changed inside"])
+    assert "feed_forward_0" in told["The model needs"]
+    assert "not where training acted" in told["The model needs"]
+    (found,) = findings(tmp_path)["explanations"]
+    assert {(block["strength"], block["leads"]) for block in found["blocks"]} == {(0, False)}
+    needed = {block["part"] for block in found["blocks"] if block["needed"]}
+    assert needed == {"feed_forward_0", "feed_forward_3"}
 
 
 def test_moving_a_site_measures_the_heads_again(tmp_path, undrawn):

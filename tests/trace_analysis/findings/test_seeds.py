@@ -1,43 +1,113 @@
-import types
+"""What a comparison says of several seeds."""
 
+import numpy as np
 import pytest
 import scipy.stats
 
-from trace_analysis.findings.records import Change, Watched
-from trace_analysis.findings.seeds import across_seeds
-from trace_analysis.store.metrics import Key
+from helpers import findings
+from made_up import STEPS, compared, made_up, rise, table, text_of
+
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
-def test_lags_are_paired_within_seeds():
-    def findings(first, second):
-        turns = [
-            Watched(
-                title,
-                Key("", ""),
-                9,
-                (Change("transition", step - 5, step + 5, 1, 9, 0, (), False),),
-            )
-            for title, step in (("x", first), ("y", second))
-        ]
-        return types.SimpleNamespace(transitions=turns, stages={"A": None})
-
-    found = across_seeds([findings(100, 150), findings(400, 445), findings(900, 955)])
-    (lag,) = found.lags
-    expected = scipy.stats.ttest_rel([150, 445, 955], [100, 400, 900]).confidence_interval()
-    assert (lag.first, lag.clear) == ("x rises", True)
-    assert (lag.low, lag.high) == pytest.approx(expected)
-    assert found.times["x rises"].high > found.times["y rises"].mean
-    assert not across_seeds([findings(100, 102)] * 3).lags[0].clear
+def pooled(folder, *seeds, **options):
+    runs = [made_up(folder / str(i), i, curves, **options) for i, curves in enumerate(seeds)]
+    page = compared(folder, runs)
+    return findings(page.parent)["groups"]["seeds"], page
 
 
-def test_two_falls_are_matched_by_time_whichever_is_the_larger():
-    def findings(*falls):
-        found = [Change("transition", at - 5, at + 5, -size, 9, 0, (), False) for at, size in falls]
-        return types.SimpleNamespace(transitions=[Watched("x", Key("", ""), 9, found)], stages={})
+def counts(found):
+    return {name: (at["seeds"], round(at["mean"], -1)) for name, at in found["times"].items()}
 
-    seeds = [findings((200, 0.26), (600, 0.28)), findings((210, 0.36), (620, 0.2))]
-    times = across_seeds([*seeds, findings((610, 0.1)), findings((190, 0.3))]).times
-    assert {name: (at.seeds, at.mean) for name, at in times.items()} == {
-        "x falls": (3, 200),
-        "x falls (no. 2 by size)": (3, 610),
-    }
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """By figure, the panels that would be drawn."""
+    panels = {}
+
+    def save(picture, outputs):
+        panels[picture.name] = picture.chart.panels
+
+    monkeypatch.setattr("trace_analysis.report.paper.save", save)
+    return panels
+
+
+@pytest.mark.parametrize(
+    ("at", "size"), [(100, 0.02), (270, 0.02), (100, 0.37)], ids=["both", "size", "time"]
+)
+def test_a_landmark_that_is_unlike_the_others_is_another_event(tmp_path, at, size):
+    seeds = [{"x": rise(*one)} for one in ((at, size), (280, 0.37), (260, 0.37))]
+    found, page = pooled(tmp_path, *seeds)
+    assert counts(found) == {"X rises": (2, 270), "X rises (no. 2 by size)": (1, at)}
+    assert "X rises at step 270 (confirmed in 2 of 3 seeds;" in text_of(page)
+
+
+def test_two_falls_are_matched_by_time_whichever_is_the_larger(tmp_path):
+    falls = [((200, 0.26), (600, 0.28)), ((210, 0.36), (620, 0.2)), ((610, 0.1),), ((190, 0.3),)]
+    found, _ = pooled(tmp_path, *({"x": -sum(rise(*one) for one in own)} for own in falls))
+    assert counts(found) == {"X falls": (3, 200), "X falls (no. 2 by size)": (3, 610)}
+
+
+def test_heads_are_matched_by_role_and_never_averaged_by_number(tmp_path, drawn):
+    heads = ["L1H0", "L1H2", "L2H1"]
+    seeds = [
+        {f"induction:{head}": rise(at, 0.5 * (head == own)) for head in heads}
+        for own, at in zip(heads, (290, 300, 310), strict=True)
+    ]
+    found, page = pooled(tmp_path, *seeds)
+    assert counts(found) == {"Induction of a head rises": (3, 300)}
+    assert "seed by seed: L1H0, L1H2 and L2H1" in text_of(page)
+    ((mean,),) = (panel.values for panel in drawn["every-signal"])
+    expected = np.mean([rise(at, 0.5) for at in (290, 300, 310)], 0)
+    np.testing.assert_allclose(mean.series.values, expected, atol=1e-3)
+
+
+def test_a_count_is_of_tests_and_the_other_seeds_curve_is_given(tmp_path):
+    _, page = pooled(tmp_path, {"x": -rise(390)}, {"x": -rise(410)}, {"x": -STEPS / 100})
+    text = text_of(page)
+    assert "X falls at step 400 (confirmed in 2 of 3 seeds;" in text
+    assert "Between steps 390 and 410, the other seed goes from -3.9 to -4.1." in text
+
+
+def test_an_interval_lies_inside_the_run_and_is_the_same_everywhere(tmp_path):
+    steps = STEPS + 1000
+    found, page = pooled(tmp_path, {"x": rise(300)}, {"x": rise(500)}, steps=steps)
+    (at,), (row,) = found["times"].values(), table(page.parent, "when")
+    assert (at["low"], at["high"]) == (float(row["95% from"]), float(row["to"])) == (1000, 1800)
+    assert "95% interval 1,000 to 1,800" in text_of(page)
+
+
+def test_seeds_that_tie_have_no_interval_anywhere(tmp_path):
+    found, page = pooled(tmp_path, *[{"x": rise(300), "y": rise(304)}] * 2)
+    assert {(at["low"], at["high"]) for at in found["times"].values()} == {(None, None)}
+    assert {row["95% from"] for row in table(page.parent, "when")} == {""}
+    assert [lag["clear"] for lag in found["lags"]] == [False]
+
+
+def test_lags_are_paired_within_seeds(tmp_path):
+    firsts, seconds = [300, 400, 500], [350, 440, 560]
+    seeds = [{"x": rise(x), "y": rise(y)} for x, y in zip(firsts, seconds, strict=True)]
+    found, _ = pooled(tmp_path, *seeds)
+    (lag,) = found["lags"]
+    expected = scipy.stats.ttest_rel(seconds, firsts).confidence_interval()
+    assert (lag["first"], lag["clear"]) == ("X rises", True)
+    assert (lag["low"], lag["high"]) == pytest.approx(expected)
+    assert found["times"]["X rises"]["high"] > found["times"]["Y rises"]["mean"]
+
+
+def test_a_mean_has_the_steps_of_every_seed_and_marks_those_it_interpolates(tmp_path, drawn):
+    grids = [np.array([0, 10, 20, 30]), np.array([0, 11, 21, 31])]
+    runs = [
+        made_up(tmp_path / str(i), i, {"x": (1 + 2 * i) * steps}, steps)
+        for i, steps in enumerate(grids)
+    ]
+    compared(tmp_path, runs)
+    ((mean,),) = (panel.values for panel in drawn["every-signal"])
+    assert mean.series.steps.tolist() == [0, 10, 11, 20, 21, 30]
+    np.testing.assert_allclose(mean.series.values, 2 * mean.series.steps, atol=1e-3)
+    assert [step in mean.series.notes for step in mean.series.steps] == [False] + [True] * 5
+
+
+def test_seeds_with_no_span_in_common_get_a_caution(tmp_path):
+    runs = [made_up(tmp_path / str(i), i, {"x": np.zeros(2)}, [10 * i, 10 * i + 5]) for i in (0, 1)]
+    assert "no span of steps has mine in every run" in text_of(compared(tmp_path, runs))

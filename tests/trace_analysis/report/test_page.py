@@ -42,7 +42,11 @@ def browser():
     with sync_playwright() as playwright:
         found = next(filter(None, map(shutil.which, names)), playwright.chromium.executable_path)
         if not Path(found).exists():
-            pytest.skip("The page is untested: install Chromium, or `playwright install chromium`.")
+            pytest.fail(
+                "No browser was found to test the page in. Put Chromium on the path, as "
+                "`apt install chromium` does, or run `playwright install chromium`.",
+                pytrace=False,
+            )
         yield playwright.chromium.launch(executable_path=found)
 
 

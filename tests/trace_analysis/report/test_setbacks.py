@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from helpers import task_of
-from trace_analysis import Signal, analyse, compare, open_run
+from trace_analysis import analyse, open_run
 from trace_jax import Trajectory, from_function
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -35,13 +35,20 @@ def test_outputs_that_become_nan_have_no_accuracy_and_the_rest_is_measured(tmp_p
     assert not run.findings.phases
 
 
+def test_a_gain_is_told_as_learning(tmp_path):
+    run = analysed(tmp_path, np.where(STEPS < 400, -2, 2))
+    assert [(phase.before, phase.after) for phase in run.findings.phases] == [(390, 400)]
+    assert "<dt>Learned</dt>" in run._repr_html_()
+
+
 def test_a_collapse_is_not_learning_and_a_lost_stage_is_a_caution(tmp_path):
     stages = [f"performance/token_accuracy{sign}0.5" for sign in (">=", "<=")]
     run = analysed(tmp_path, np.where(STEPS < 400, 2, -2), 12_000_000 + STEPS, stages=stages)
     (caution,) = run.findings.cautions
     assert f"{stages[0]} was complete, but holds at none of the last 3" in caution
     text = run._repr_html_()
-    assert ("Steps 12,000,390 to 12,000,400" in text, "Learned" in text) == (True, False)
+    assert "Steps 12,000,390 to 12,000,400" in text
+    assert ("<dt>Performance</dt>" in text, "Learned" in text) == (True, False)
 
 
 def test_a_recovery_that_ends_worse_than_the_start_is_not_learning(tmp_path):
@@ -50,18 +57,20 @@ def test_a_recovery_that_ends_worse_than_the_start_is_not_learning(tmp_path):
 
 
 def test_a_series_that_flips_at_random_leads_no_phase(tmp_path):
-    """About a quarter of such series pass the test of a landmark, and this is one."""
-    flips = np.where(np.random.default_rng(1).random(len(STEPS)) < 0.2, 0.75, 0.25)
-    values = np.where(STEPS < 400, flips, 1)
-    saved = Trajectory(STEPS.tolist(), lambda at: {"params": np.float32([values[at // 10], at])})
-    signal = Signal("mine", lambda model, variables, *_: {"flips": variables["params"][0]})
-    analyse(MODEL, task_of(POINTS, POINTS.argmax(1)), saved, tmp_path, signals=[signal])
+    """Some such series pass the test of a landmark, and this is one. Another series has a jump."""
+    rng = np.random.default_rng(1)
+    flips = np.where(STEPS < 400, np.where(rng.random(len(STEPS)) < 0.2, 0.75, 0.25), 1)
+    flips += rng.normal(0, 1e-6, len(STEPS))
+    jumps = (STEPS > 700) + rng.normal(0, 0.01, len(STEPS))
+    params = np.stack([flips, jumps], 1, dtype=np.float32)
+    saved = Trajectory(STEPS.tolist(), lambda step: {"params": params[step // 10]})
+
+    def mine(model, variables, batch, context, key):
+        return dict(zip(("flips", "jumps"), variables["params"], strict=True))
+
+    analyse(MODEL, task_of(POINTS, POINTS.argmax(1)), saved, tmp_path, signals=[mine])
     found = open_run(tmp_path).findings
-    assert {one.recurs for one in found.unplaced} == {True}
-    assert all(len(phase.evidence[0].course) == 2 for phase in found.phases)
-
-
-def test_seeds_that_share_few_steps_get_a_caution(tmp_path):
-    grids = [np.array([0, 10, 20, 30]), np.array([0, 11, 21, 31])]
-    runs = [analysed(tmp_path / str(i), i + steps / 10, steps) for i, steps in enumerate(grids)]
-    assert "share only 1," in compare({"both": runs}, tmp_path / "out").read_text()
+    assert {(one.key.metric, one.recurs) for one in found.unplaced} == {("flips", True)}
+    leaders = [(phase.evidence[0].key.metric, phase.evidence[0].kind) for phase in found.phases]
+    assert ("jumps", "transition") in leaders
+    assert {kind for _, kind in leaders} == {"transition"}

@@ -1,8 +1,8 @@
-"""Heads and blocks, ranked by the change in their scores and ablation costs between two steps."""
+"""Heads and blocks between two steps: whose attention changed, and which the model needs."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import scipy.special
@@ -48,15 +48,10 @@ def _shift(run: StoredRun, key: Key, span: Span, level: float) -> Shift:
     return Shift(key.metric, start, end, error, bool(is_clear and not series.notes.keys() & span))
 
 
-def _role(run: StoredRun, head: str, shifts: Sequence[Shift], span: Span) -> Shift | None:
-    def is_role(shift: Shift) -> bool:
-        name = HEADS, f"uniform({shift.metric})", head
-        even = next(key for key in run.metrics if (key.signal, key.metric, key.label) == name)
-        least = max(_ROLE_SCORE, _ROLE_TIMES_EVEN * _at(run, even, span)[1])
-        return shift.end - shift.start >= _ROLE_RISE and shift.end >= least
-
-    scores = [shift for shift in shifts if shift.clear and not shift.is_cost]
-    return max(filter(is_role, scores), key=lambda shift: shift.size, default=None)
+def _describes(run: StoredRun, head: str, score: Shift, span: Span) -> bool:
+    name = HEADS, f"uniform({score.metric})", head
+    even = next(key for key in run.metrics if (key.signal, key.metric, key.label) == name)
+    return bool(score.end >= max(_ROLE_SCORE, _ROLE_TIMES_EVEN * _at(run, even, span)[1]))
 
 
 def _feeders(run: StoredRun, head: str, role: Shift, step: int) -> tuple[str, ...]:
@@ -72,18 +67,38 @@ def _feeders(run: StoredRun, head: str, role: Shift, step: int) -> tuple[str, ..
 def _candidate(
     run: StoredRun, part: str, shifts: Sequence[Shift], span: Span, unit: float
 ) -> Candidate:
-    score = max((shift.size for shift in shifts if not shift.is_cost), default=0.0)
+    scores = [shift for shift in shifts if not shift.is_cost]
+    held = [score for score in scores if _describes(run, part, score, span)]
+    taken = [score for score in held if score.clear and score.end - score.start >= _ROLE_RISE]
+    role = max(taken, key=lambda score: score.size, default=None)
     cost = sum(shift.size for shift in shifts if shift.is_cost)
-    found = Candidate(part, score + (cost and cost / unit), tuple(shifts))
-    if role := _role(run, part, shifts, span):
-        return dataclasses.replace(
-            found, role=role.metric, fed_by=_feeders(run, part, role, span[1])
-        )
-    return found
+    return Candidate(
+        part,
+        max((score.size for score in scores), default=0.0),
+        tuple(shifts),
+        role=role.metric if role else "",
+        fed_by=_feeders(run, part, role, span[1]) if role else (),
+        holds_role=bool(held),
+        change_in_need=cost and cost / unit,
+    )
+
+
+def _outstanding(sizes: Mapping[str, float]) -> set[str]:
+    """Where most parts are alike, none stands out."""
+    least = max([_LEAST_STRENGTH, *(_SHARE_OF_BEST * size for size in sizes.values())])
+    large = {part for part, size in sizes.items() if size >= least}
+    return large if 2 * len(large) <= len(sizes) else set()
+
+
+def _final_cost(part: Candidate) -> float:
+    return part.cost.end if part.cost else 0.0
+
+
+def by_need(parts: Sequence[Candidate]) -> list[Candidate]:
+    return sorted(parts, key=_final_cost, reverse=True)
 
 
 def _ranked(run: StoredRun, keys: Sequence[Key], span: Span) -> tuple[Candidate, ...]:
-    """Where most parts changed alike, none leads but those that took a role."""
     shifts: dict[str, list[Shift]] = {}
     for key in keys:
         if np.isfinite(_at(run, key, span)).all():
@@ -94,13 +109,27 @@ def _ranked(run: StoredRun, keys: Sequence[Key], span: Span) -> tuple[Candidate,
     unit = abs(float(np.diff(_at(run, loss, span))[0])) if loss in run.metrics else 0.0
     unit = max([unit, *(s.size for own in shifts.values() for s in own if s.is_cost)])
     found = [_candidate(run, part, own, span, unit) for part, own in shifts.items()]
-    least = max([_LEAST_STRENGTH, *(_SHARE_OF_BEST * one.strength for one in found)])
-    strong = [one for one in found if one.strength >= least]
-    leading = [one for one in strong if one.evidence and 2 * len(strong) <= len(found)]
+    strong = _outstanding({one.part: one.strength for one in found})
+    needed = _outstanding({one.part: unit and _final_cost(one) / unit for one in found})
     return tuple(
-        dataclasses.replace(one, leads=bool(one.role) or one in leading)
-        for one in sorted(found, key=lambda one: -one.strength)
+        dataclasses.replace(
+            one,
+            leads=bool(one.role or (one.score and one.part in strong)),
+            needed=bool(one.part in needed and one.cost and one.cost.end > 2 * one.cost.error),
+        )
+        for one in sorted(by_need(found), key=lambda one: -one.strength)
     )
+
+
+def suspicion(head: Candidate) -> float:
+    """How well worth a fork it is. Either kind of change is a hint, which the fork then tests."""
+    return head.strength + head.change_in_need
+
+
+def suspects(heads: Sequence[Candidate]) -> list[Candidate]:
+    """Those that took a role or stand out in `suspicion`."""
+    strong = _outstanding({head.part: suspicion(head) for head in heads})
+    return [h for h in heads if h.role or (h.part in strong and any(s.clear for s in h.shifts))]
 
 
 def ranked_parts(run: StoredRun, span: Span) -> tuple[tuple[Candidate, ...], tuple[Candidate, ...]]:

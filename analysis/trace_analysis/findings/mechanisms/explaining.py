@@ -35,12 +35,18 @@ def explanations(
     return tuple(found)
 
 
-def fork_tests(run: StoredRun) -> tuple[ForkTest, ...]:
+def fork_tests(run: StoredRun, explained: Sequence[Explanation]) -> tuple[ForkTest, ...]:
+    """A head that was frozen as a control, but has a part in the finding, counts as a candidate."""
     tests = []
     for folder in run.folder.fork_tests():
         design, study = folder.design(), plasticity(StoredRun(folder))
         if design and study:
-            roles = tuple(design.candidates), tuple(design.controls)
             before, after = design.span
-            tests.append(ForkTest(before, after, *roles, study.tolerance, tuple(study.effects)))
+            near = [x for x in explained if x.moment.before < after and before < x.moment.after]
+            involved = set(design.candidates).union(*(one.involved for one in near))
+            frozen = dict.fromkeys([*design.candidates, *design.controls])
+            candidates = tuple(head for head in frozen if head in involved)
+            controls = tuple(head for head in frozen if head not in involved)
+            effects = tuple(study.effects)
+            tests.append(ForkTest(before, after, candidates, controls, study.tolerance, effects))
     return tuple(sorted(tests, key=lambda test: test.after))

@@ -12,7 +12,10 @@ from trace_analysis.findings.mechanisms.records import Explanation
 from trace_analysis.store.metrics import Key
 from trace_analysis.store.stored_run import StoredRun
 
-_EXAMPLES = {"attention": "A validation example", "attention_on_repeats": "Random tokens, repeated"}
+_EXAMPLES = {
+    "attention": "An example of the data",
+    "attention_on_repeats": "Random tokens, repeated",
+}
 
 
 class Pattern(NamedTuple):

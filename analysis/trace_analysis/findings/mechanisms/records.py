@@ -35,24 +35,31 @@ class Shift:
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """A head or a block.
+    """A head or a block: how its attention changed, and how much the model needs it.
 
-    `strength` is its largest change in a score, plus that in ablation cost as a share of the
-    change in the loss.
+    `strength` is its largest change in an attention score, and so is 0 for a block. Ablation costs
+    are kept apart from it, since a part that training never touched can come to be needed.
     """
 
     part: str
     strength: float
     shifts: tuple[Shift, ...]
-    leads: bool = False
-    role: str = ""  # the score that now describes it, if one does
+    leads: bool = False  # in the change of its attention
+    role: str = ""  # the score that now describes it, if one came to
     fed_by: tuple[str, ...] = ()  # heads without which that score falls, by most first
+    holds_role: bool = False  # some score describes it at the end, since whenever
+    needed: bool = False  # at the end, its ablation cost stands out
+    change_in_need: float = 0.0  # that of its ablation cost, as a share of that of the loss
 
     @property
-    def evidence(self) -> list[Shift]:
-        """The largest clear change in a score, and a clear one in ablation cost."""
-        clear = sorted((shift for shift in self.shifts if shift.clear), key=lambda s: -s.size)
-        return [*[s for s in clear if not s.is_cost][:1], *(s for s in clear if s.is_cost)]
+    def score(self) -> Shift | None:
+        """Its largest clear change in an attention score."""
+        clear = (shift for shift in self.shifts if shift.clear and not shift.is_cost)
+        return max(clear, key=lambda shift: shift.size, default=None)
+
+    @property
+    def cost(self) -> Shift | None:
+        return next((shift for shift in self.shifts if shift.is_cost), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +133,12 @@ class Explanation:
 
     moment: Moment
     measured: tuple[int, int] | None  # the checkpoints around it at which heads were compared
-    heads: tuple[Candidate, ...]  # strongest first
-    blocks: tuple[Candidate, ...]
+    heads: tuple[Candidate, ...]  # strongest first, and among equals the most needed
+    blocks: tuple[Candidate, ...]  # the most needed first
     gain: Gain | None
+
+    @property
+    def involved(self) -> set[str]:
+        """The heads that have a part in it, and so can be no controls."""
+        own = {head.part for head in self.heads if head.leads or head.holds_role or head.needed}
+        return own.union(*(head.fed_by for head in self.heads))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trace_analysis.findings.about import readable_task
 from trace_analysis.findings.landmarks.search import MIN_POINTS
 from trace_analysis.findings.mechanisms import grouping
 from trace_analysis.findings.mechanisms.records import (
@@ -42,9 +43,10 @@ class TokenLosses:
         assert found is not None
         return found.value[self._places].astype(float)
 
-    @property
+    @functools.cached_property
     def _task(self) -> Task | None:
-        return self._run.task
+        """The losses stand without the folder's copy of the data. `about` reports its damage."""
+        return readable_task(self._run)[0]
 
     @functools.cached_property
     def _labels(self) -> dict[str, tuple[np.ndarray, Sequence[str]]]:

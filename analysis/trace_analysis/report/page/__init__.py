@@ -15,7 +15,8 @@ import jinja2
 import plotly.offline
 
 from trace_analysis.findings.mechanisms.records import Token
-from trace_analysis.report.document import Cell, Document, Passages, Table
+from trace_analysis.report.cells import Cell
+from trace_analysis.report.document import Document, Passages, Table
 from trace_analysis.report.page.links import Targets
 from trace_analysis.report.page.payload import payload_of
 from trace_analysis.report.words import in_full, number
@@ -40,7 +41,7 @@ def _assets() -> dict[str, str]:
 
 
 def _cell_text(cell: Any) -> str:
-    return in_full(cell) if isinstance(cell, float) else str(cell)
+    return in_full(cell) if isinstance(cell, int | float) else str(cell)
 
 
 def _notes(table: Table) -> str:
