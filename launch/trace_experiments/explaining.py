@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trace_analysis.findings.mechanisms.candidates import suspects, suspicion
 from trace_analysis.findings.mechanisms.records import Explanation, Moment
 from trace_analysis.findings.roles import LOSS
 from trace_analysis.findings.stages import Stage, parse_stages, stages_of
@@ -47,7 +48,7 @@ def _chosen(run: StoredRun, near: int) -> Explanation:
     )
     if near < 0:
         # Before the first checkpoints nothing is in place, and every head rises.
-        return max(found, key=lambda one: (one.moment.before > 0, one.heads[0].strength))
+        return max(found, key=lambda x: (x.moment.before > 0, max(map(suspicion, x.heads))))
     step = near * run.steps_per_unit
 
     def distance(one: Explanation) -> tuple[int, int]:
@@ -60,22 +61,17 @@ def _chosen(run: StoredRun, near: int) -> Explanation:
 def _sides(
     found: Explanation, count: int, parts: Mapping[str, Part]
 ) -> tuple[list[str], list[str]]:
-    """The strongest heads, and as many of the weakest that share no parameter with those."""
-    order = [head.part for head in found.heads]
+    """The candidates, and up to as many controls, which have no part in the finding."""
+    order = [head.part for head in sorted(found.heads, key=suspicion, reverse=True)]
     require(
         set(order) <= parts.keys(),
         f"The model's groups do not say which parameters each head has, such as {order[0]}. "
         "Declare them, as in groups={'head': {'L0H0': ['attention/qkv@:,0:16'], ...}}.",
     )
-    leading = sum(head.leads for head in found.heads)
-    count = count or max(1, min(leading, _MOST_CANDIDATES, len(order) // 2))
-    taken = [piece for head in order[:count] for piece in parts[head]]
-    others = [head for head in order[count:] if not overlap(taken, parts[head])]
-    require(
-        len(others) >= count,
-        f"Beside {count} candidates, only {len(others)} heads with weights of their own are left "
-        "as controls. Ask for fewer candidates, or use `freeze`.",
-    )
+    count = count or max(1, min(len(suspects(found.heads)), _MOST_CANDIDATES))
+    involved = found.involved.union(order[:count])
+    taken = [piece for head in involved for piece in parts.get(head, ())]
+    others = [head for head in order if head not in involved and not overlap(taken, parts[head])]
     return order[:count], others[-count:]
 
 
@@ -109,7 +105,7 @@ def _fork_time(run: StoredRun, moment: Moment, stage: Stage, at: int) -> int:
 
 def _with_joint(parts: Sequence[str]) -> list[str]:
     """Heads that stand in for each other are missed only when all are frozen."""
-    return list(dict.fromkeys([*parts, JOINED.join(sorted(parts))]))
+    return [*parts, JOINED.join(sorted(parts))] if len(parts) > 1 else list(parts)
 
 
 def run_test(
@@ -125,9 +121,10 @@ def run_test(
     candidates, controls = _sides(found, question.candidates, heads)
     stage = _stage_of(run, moment)
     time = _fork_time(run, moment, stage, question.at)
+    others = f"the controls {', '.join(controls)}" if controls else "no head is left as a control"
     say_beside_progress(
         f"Testing {stage.name} from {run.unit} {time}: the candidates are {', '.join(candidates)}, "
-        f"and the controls {', '.join(controls)}."
+        f"and {others}."
     )
     name = hashlib.sha256(repr((stage, moment.before)).encode()).hexdigest()[:6]
     folder = experiment.folder.fork_test(f"{moment.after}-{name}")

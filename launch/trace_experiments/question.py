@@ -18,7 +18,9 @@ class Question(Settings):
         -1, "The time to fork at; -1 is as long before the transition as it lasts.", least=-1
     )
     candidates: int = setting(
-        0, "Heads to freeze, with as many controls; 0 is those that lead, up to 4.", least=0
+        0,
+        "Heads to freeze, with up to as many controls; 0 is those that stand out, up to 4.",
+        least=0,
     )
     replicates: int = setting(5, "Forks of each head, on new orders of batches.", least=2)
     max_delay: int = setting(

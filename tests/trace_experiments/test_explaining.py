@@ -1,10 +1,14 @@
+import json
+
 import jax
 import numpy as np
 import optax
 import pytest
 
+import circuits
 import trace_jax
 from helpers import dense_model, dense_task, small_model, small_task, task_of
+from trace_analysis import open_run
 from trace_analysis.store import saved
 from trace_analysis.store.folder import RunFolder
 from trace_experiments import explain, freeze, train
@@ -25,6 +29,7 @@ def test_a_frozen_head_keeps_every_bit_while_its_neighbour_moves(tmp_path, undra
     (fork,), params = RunFolder(tmp_path).forks(), variables["params"]
     state = saved.read_state(fork, saved.state_steps(fork)[-1])
     frozen = entries_of(part_named(model.groups, params, "L0H1+feed_forward"), params)
+    assert set(np.concatenate([np.ravel(x) for x in jax.tree.leaves(frozen)])) == {False, True}
     for name, inside in trees.named_leaves(frozen).items():
         start = trees.named_leaves(params)[name]
         np.testing.assert_array_equal(state.get(f"variables/params/{name}", start) == start, inside)
@@ -48,9 +53,6 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     train(model, task, tmp_path, 600, checkpoint_every=20, **how)
     with pytest.raises(TraceError, match="do not say which parameters"):
         explain(four_heads(), task, tmp_path, optimiser=SGD)
-    shared = four_heads(groups={"head": {f"L0H{head}": ["w"] for head in range(4)}})
-    with pytest.raises(TraceError, match="weights of their own"):
-        explain(shared, task, tmp_path, optimiser=SGD)
     with pytest.raises(TraceError, match="Fork before that"):
         explain(model, task, tmp_path, optimiser=SGD, at=500)
     run = explain(model, task, tmp_path, optimiser=SGD, replicates=3, max_delay=60)
@@ -61,6 +63,55 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     assert test.effects[0].step < test.before
     assert run.findings.plasticity is None
     assert "freezing L0H2 delays it (at least" in run.report.read_text()
+
+
+HEADS = {f"L{layer}H{head}": [f"gates@{layer},{head}"] for layer in (0, 1) for head in (0, 1, 2)}
+IS_FORMING = np.arange(6).reshape(2, 3) == 5
+# Whatever the gradient, it opens the induction head's gate, most of the way by step 12.
+OPENING = optax.stateless(lambda *_: {"gates": 2.0 * jax.numpy.asarray(IS_FORMING)})
+
+
+def circuit(heads):
+    """L1H2 becomes an induction head, fed by L0H1. L1H0 is a previous-token head all along."""
+
+    def forward(params, ids):
+        weights, gates = circuits.weights(induction=0.3, back=1)["params"], params["gates"]
+        query = weights["query"] * jax.nn.sigmoid(gates)[..., None, None]
+        return circuits.forward(weights | {"query": query}, ids)
+
+    start = {"gates": np.where(IS_FORMING, -21, 21).astype(np.float32)}
+    return trace_jax.from_function(forward, lambda key: start, groups={"head": heads})
+
+
+def trained(model, folder):
+    how = {"optimiser": OPENING, "batch_size": 4, "checkpoint_every": 1, "state_every": 1}
+    signals = {"signals": ["performance", "heads"], "settings": {"heads.repeats": 8}}
+    return train(model, circuits.task(), folder, 19, **how, **signals)
+
+
+def test_a_control_neither_feeds_a_head_nor_holds_a_role(tmp_path, undrawn, monkeypatch):
+    asked, model = [], circuit(HEADS)
+    monkeypatch.setattr("trace_experiments.explaining.run_forks", lambda *x: asked.append(x[1]))
+    trained(model, tmp_path)
+    explain(model, circuits.task(), tmp_path, optimiser=OPENING, candidates=3)
+    candidates, controls = (set(asked[0].roles[side]) for side in ("candidates", "controls"))
+    assert {"L1H2", "L0H1"} < candidates
+    assert controls == {"L0H0", "L0H2", "L1H1"} - candidates
+
+
+def test_where_no_head_can_be_a_control_the_report_says_so(tmp_path, undrawn):
+    model = circuit(HEADS | dict.fromkeys(("L0H0", "L0H2", "L1H1"), HEADS["L0H1"]))
+    trained(model, tmp_path)
+    run = explain(model, circuits.task(), tmp_path, optimiser=OPENING, candidates=1, replicates=2)
+    (test,) = run.findings.fork_tests
+    assert (test.candidates, test.controls) == (("L1H2",), ())
+    assert [effect.layer for effect in test.effects] == ["L1H2"]
+    assert "There are no controls" in run.report.read_text()
+    # An earlier release could store a feeder as a control.
+    (design,) = tmp_path.glob("explain-*/design.json")
+    design.write_text(json.dumps(json.loads(design.read_text()) | {"controls": ["L0H1"]}))
+    (test,) = open_run(tmp_path).findings.fork_tests
+    assert (test.candidates, test.controls) == (("L1H2", "L0H1"), ())
 
 
 def test_a_model_without_sites_is_refused_with_the_remedy(tmp_path, undrawn):
