@@ -24,6 +24,7 @@ from trace_jax.errors import require
 
 Choice = Mapping[str, str]  # for each axis of the grid, the label of one of its values
 _NAMED_BY_VALUE = ("size", "ablation", "preset")
+_FIRST_VERSION = "1"
 
 
 class Point(NamedTuple):
@@ -75,7 +76,12 @@ def grid_points(
 
 
 def _code(experiment: Experiment) -> dict[str, str]:
-    return {s.name: code for s in experiment.selection.signals if (code := code_of(s))}
+    """By signal, what an edit or a correction changes. A finished run is then measured again."""
+    known = {
+        s.name: code_of(s) + (s.version if s.version != _FIRST_VERSION else "")
+        for s in experiment.selection.signals
+    }
+    return {name: code for name, code in known.items() if code}
 
 
 def _checked(point: Point) -> Experiment:
@@ -141,6 +147,11 @@ def _awaited(others: Sequence[Point]) -> list[Point]:
     return [point for point in sound if not point.done] or list(filter(is_stale, sound))
 
 
+def _left_out(point: Point) -> str:
+    what = "diverged" if point.diverged else "failed"
+    return f"{point.folder.path.name} {what}, and is left out of the comparison."
+
+
 def run_sweep(
     out: Path, groups: Sequence[Sequence[Point]], shard: Shard, together: int, host: Host
 ) -> Outcome:
@@ -164,9 +175,8 @@ def run_sweep(
         return Outcome(None, failures)
     for point in others:
         if point.diverged:
-            host.warn(f"{point.folder.path.name} diverged, and is left out of the comparison.")
-            every.remove(point)
-    done = [
-        point.folder for point in every if point.done and point.folder.path.name not in failures
-    ]
-    return Outcome(write_comparison(done, out, host.warn) if done else None, failures)
+            host.warn(_left_out(point))
+    lost = [p for p in every if p.diverged or not p.done or p.folder.path.name in failures]
+    if not (done := [point.folder for point in every if point not in lost]):
+        return Outcome(None, failures)
+    return Outcome(write_comparison(done, out, host.warn, list(map(_left_out, lost))), failures)

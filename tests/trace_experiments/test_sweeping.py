@@ -1,7 +1,12 @@
+import dataclasses
+
 import optax
 import pytest
 
 from helpers import TINY, curve, dense_model, dense_task, findings
+from trace_analysis.signals.built_in import performance
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import sweep
 from trace_jax import TraceError
 from trace_jax.checkpoints.files import stamp
@@ -32,9 +37,24 @@ def test_shards_share_a_grid_and_a_failure_is_raised_last(tmp_path):
         call(rates)
     groups = {name: group["runs"] for name, group in findings(tmp_path)["groups"].items()}
     assert groups == {"optimiser slow": 2, "optimiser fast": 2}
+    page = (tmp_path / "report.html").read_text()
+    assert "optimiser=wild-seed0 diverged, and is left out" in page
     assert curve(tmp_path / "optimiser=fast-seed0")[4] < curve(tmp_path / "optimiser=slow-seed0")[4]
     with pytest.raises(TraceError, match="Did you mean 'batch_size'"):
         call(["slow"], batchsize=4)
+
+
+def test_a_finished_run_is_measured_again_by_a_corrected_signal(tmp_path, monkeypatch):
+    def call():
+        sweep(dense_model(), dense_task(), tmp_path, seeds=[0], steps=2, signals=["performance"])
+        return StoredRun(RunFolder(tmp_path / "seed0")).index.signals["performance"].version
+
+    def corrected(task, made=performance.performance):
+        return dataclasses.replace(made(task), version="corrected")
+
+    assert call() != "corrected"
+    monkeypatch.setattr(performance, "performance", corrected)
+    assert call() == "corrected"
 
 
 def test_files_of_one_name_are_each_their_own_with_what_they_import(cli, tmp_path, monkeypatch):
