@@ -219,7 +219,8 @@ class Forks:
         experiment, folder, study = self.experiment, self.run.folder, self.experiment.study
         as_run, width = pipeline.trainer_for(experiment, self._repeatable), self.width
         frozen = self.leaves.keys() - {NOTHING}
-        by_entry = not are_layers(study.model, experiment.shapes["params"], frozen)
+        has_parts = not are_layers(study.model, experiment.shapes["params"], frozen)
+        by_entry = has_parts or bool(experiment.statistics)  # so that the twin has their mask too
         trainer = (
             pipeline.trainer_for(experiment, self._repeatable, by_entry) if by_entry else as_run
         )

@@ -31,6 +31,7 @@ def test_a_run_and_its_forks_agree_with_a_cpus(cli, tmp_path, monkeypatch):
             [float(row["value"]) for row in read_rows(tmp_path / name, metric=metric)]
             for name in ("cpu", "accelerator")
         )
+        assert np.isfinite(cpu).any(), metric
         assert accelerator == pytest.approx(cpu, rel=2e-2, nan_ok=True), metric
     cpu, accelerator = (findings(tmp_path / name)["plasticity"] for name in ("cpu", "accelerator"))
     assert cpu["effects"] and accelerator == cpu

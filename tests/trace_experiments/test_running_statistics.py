@@ -7,7 +7,7 @@ import pytest
 from flax import linen as nn
 
 import trace_jax
-from helpers import X, linen, nnx_network, task_of
+from helpers import X, digests, linen, nnx_network, task_of
 from trace_analysis.store import saved
 from trace_analysis.store.folder import RunFolder
 from trace_experiments import freeze, train
@@ -76,6 +76,13 @@ def test_every_collection_of_a_frozen_linen_layer_stops_and_no_other(tmp_path):
     every = moved_statistics(tmp_path, "head").keys()
     assert {"batch_stats/a/norm/mean", "counters/a/calls"} < every
     assert moved_statistics(tmp_path, "a").keys() == {name for name in every if "/b/" in name}
+
+
+def test_a_fork_that_freezes_nothing_has_its_twins_statistics_to_the_bit(tmp_path):
+    trained(tmp_path, model := linen())
+    forked(tmp_path, model, "none")
+    (fork,), (twin,) = RunFolder(tmp_path).forks(), RunFolder(tmp_path).twins()
+    assert moved_statistics(tmp_path, "none") and digests(fork.states) == digests(twin.states)
 
 
 def test_a_frozen_nnx_layers_statistics_stop(tmp_path):

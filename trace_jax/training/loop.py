@@ -203,6 +203,8 @@ class Trainer:
 
         def mask_of(lane: Lane) -> Variables:
             flags = trainable_mask(self.model, variables["params"], lane.frozen, self.by_entry)
+            if not (self.by_entry or any(x.frozen for x in lanes)):
+                return {"params": flags}  # a mask of the statistics would change a run's rounding
             return {"params": flags, **moving_statistics(self.model, variables, flags)}
 
         masks, seeds = [mask_of(lane) for lane in lanes], [lane.seed for lane in lanes]

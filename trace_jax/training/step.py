@@ -37,8 +37,9 @@ def training_step(
         batch, key = layout.gather(table, part), jax.random.fold_in(step_key, chunk)
         params = with_free_part(variables["params"], free)
         total, updated = training_loss(model, {**variables, "params": params}, batch, key)
-        moved = {x: where_trainable(trainable[x], updated[x], variables[x]) for x in updated}
-        return total / weight, {**variables, **moved}
+        masked = [name for name in updated if name in trainable]
+        held = {x: where_trainable(trainable[x], updated[x], variables[x]) for x in masked}
+        return total / weight, {**variables, **updated, **held}
 
     def loss_at(free: Tree) -> jax.Array:
         chunks = jnp.arange(len(plan.cells))
