@@ -204,8 +204,7 @@ def swapped(network, first, second):
 )
 def test_unnamed_moments_in_another_order_are_found_out(family, first, second, steps, tmp_path):
     for name, pair in (("usual", (first, first)), ("swapped", (first, second))):
-        network = tiny(family, **{"num_key_value_heads": 2} if family == "qwen2" else {})
-        folder, random = tmp_path / name, np.random.default_rng(0)
+        network, folder, random = tiny(family), tmp_path / name, np.random.default_rng(0)
         optimiser = torch.optim.AdamW(swapped(network, *pair), 0.01)
         for step in range(1, steps[-1] + 1):
             backward(network, random.integers(20, size=IDS.shape))

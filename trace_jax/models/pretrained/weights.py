@@ -199,25 +199,32 @@ def _has_mixed_layers(arch: Architecture, variables: Variables, gradient: Variab
     """Whether some layer's weights fit another layer's gradient far better than their own.
 
     Doubling a value's feature and halving the output weights that read it changes no loss. So for
-    each feature, the weights times their gradient have one sum on both sides. An average of recent
-    gradients nearly keeps that balance, and another layer's does not.
+    each feature, the weights times their gradient have one sum on both sides, as they do for each
+    gated unit. An average of recent gradients nearly keeps that balance, and another layer's does
+    not.
     """
-    weights, slopes = (tree["params"]["layers"]["attention"] for tree in (variables, gradient))
+    weights, slopes = (tree["params"]["layers"] for tree in (variables, gradient))
 
-    def sums(name: str) -> np.ndarray:
-        """[layer of the weights, layer of the gradient, head, feature]."""
-        kernels = weights[name]["kernel"], slopes[name]["kernel"]
-        return np.einsum("ahkd,bhkd->abhk", *kernels, optimize=True).astype(float)
+    def sums(block: str, name: str) -> np.ndarray:
+        """[layer of the weights, layer of the gradient, the kernel's other axes but D]."""
+        own, slope = weights[block][name], slopes[block][name]
+        found = np.einsum("a...d,b...d->ab...", own["kernel"], slope["kernel"]).astype(float)
+        is_read = "bias" in own and name in ("value", "up")
+        return found + own["bias"][:, None] * slope["bias"] if is_read else found
 
-    read = sums("value")
-    if "qkv" in arch.biased:
-        read += weights["value"]["bias"][:, None] * slopes["value"]["bias"]
-    written = sums("out").reshape(*read.shape[:3], -1, arch.head_width).sum(3)
-    sizes = np.sum(read**2 + written**2, (2, 3))
-    balance = 2 * np.sum(read * written, (2, 3)) / np.where(sizes > 0, sizes, 1)
-    # Fisher's transform, in units of its spread between unrelated vectors.
-    scores = np.arctanh(balance.clip(-0.999, 0.999)) * max(read[0, 0].size - 3, 0) ** 0.5
-    return is_misplaced([scores])
+    def scores(read: np.ndarray, written: np.ndarray) -> np.ndarray:
+        """Fisher's transform of their agreement, in units of its spread between unrelated sums."""
+        read, written = (x.reshape(arch.layers, arch.layers, -1) for x in (read, written))
+        sizes = np.sum(read**2 + written**2, -1)
+        balance = 2 * np.sum(read * written, -1) / np.where(sizes > 0, sizes, 1)
+        return np.arctanh(balance.clip(-0.999, 0.999)) * max(read.shape[-1] - 3, 0) ** 0.5
+
+    values = sums("attention", "value")
+    outputs = sums("attention", "out").reshape(*values.shape[:3], -1, arch.head_width).sum(3)
+    found = [scores(values, outputs)]
+    if arch.gated:
+        found.append(scores(sums("feed_forward", "up"), sums("feed_forward", "down")))
+    return is_misplaced(found)
 
 
 def state_dict_of(arch: Architecture, check_config: Callable[..., None]) -> StateDict:
