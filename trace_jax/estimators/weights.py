@@ -1,6 +1,5 @@
 """Sizes of weight arrays, in NumPy and double precision."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -19,20 +18,6 @@ def squared_distance(array: Any, other: Any = None) -> float:
         block -= 0 if origin is None else origin[start : start + _BLOCK]
         total += np.vdot(block, block).real
     return float(total)
-
-
-def matrices_of(array: Any, stacked: int) -> np.ndarray:
-    """[count, rows, columns], with one for each index of the `stacked` leading axes.
-
-    The other axes are parted where that is most nearly square, as [heads * features, width] is.
-    Vectors give none.
-    """
-    shape = [size for size in np.shape(array)[stacked:] if size != 1]
-    if len(shape) < 2 or not np.size(array):
-        return np.zeros((0, 1, 1))
-    size, splits = math.prod(shape), [math.prod(shape[:axis]) for axis in range(1, len(shape))]
-    rows = max(splits, key=lambda count: min(count, size // count))
-    return np.reshape(array, (-1, rows, size // rows))
 
 
 def largest_singular_value(matrix: np.ndarray) -> float:

@@ -50,12 +50,13 @@ def _slice(name: str) -> Slice:
     return Slice(name, found[1], tuple(map(_axis, found[2].split(","))))
 
 
-def _spans(selection: Iterable[int | slice]) -> list[slice]:
+def spans_of(selection: Iterable[int | slice]) -> list[slice]:
+    """The same entries, with no axis dropped."""
     return [axis if isinstance(axis, slice) else slice(axis, axis + 1) for axis in selection]
 
 
 def _lies_within(selection: Iterable[int | slice], shape: tuple[int, ...]) -> bool:
-    spans = _spans(selection)
+    spans = spans_of(selection)
     return len(spans) <= len(shape) and all(
         (span.start or 0) < (size if span.stop is None else span.stop) <= size
         for span, size in zip(spans, shape, strict=False)
@@ -67,7 +68,7 @@ def overlap(first: Iterable[Slice], second: Iterable[Slice]) -> bool:
         one.leaf == other.leaf
         and all(
             max(a.start or 0, b.start or 0) < min(a.stop or math.inf, b.stop or math.inf)
-            for a, b in zip(_spans(one.selection), _spans(other.selection), strict=False)
+            for a, b in zip(spans_of(one.selection), spans_of(other.selection), strict=False)
         )
         for one, other in itertools.product(first, second)
     )

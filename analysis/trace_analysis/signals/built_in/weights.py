@@ -13,36 +13,27 @@ from trace_analysis.signals.signal import Comparing, Earlier, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
-from trace_jax.estimators.weights import largest_singular_value, matrices_of, squared_distance
-from trace_jax.models.model import Variables, is_packed
-from trace_jax.models.parts import Part, parts_of
+from trace_jax.estimators.weights import largest_singular_value, squared_distance
+from trace_jax.models.kernels import NO_MATRIX, Kernel, kernels_of, matrices_of
+from trace_jax.models.model import Variables
+from trace_jax.models.parts import Part, parts_of, spans_of
 from trace_jax.parameters import is_free
 from trace_jax.settings import Settings, setting
-from trace_jax.tracing.stacks import stacked_axes
 
 _KINDS = ("layer", "component", "head")
 _UNDEFINED = {
     "norm": "the weights are not finite",
     "distance": "the first checkpoint is gone, or there is no memory to keep it",
     "movement": "there is no earlier checkpoint at hand, or no memory to keep it",
-    "stable_rank": "this part has no matrix, or only zeros",
+    "stable_rank": "this part has no matrix, only zeros, or an array whose inputs and outputs "
+    "cannot be told apart",
 }
 _NEW_GAP = "the gap between checkpoints changes here, which changes this value"
-_VECTORS = ("bias", "scale")  # these may have several axes, one for the heads
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightSettings(Settings):
     stable_rank: bool = setting(True, "Also find each matrix's largest singular value.")
-
-
-def _stacked_axes(study: Study) -> dict[str, int]:
-    """By leaf. Our own models' groups already take their stacks apart."""
-    if is_packed(study.model):
-        return {}
-    inputs = study.batch("val", 1).inputs
-    found = stacked_axes(lambda variables: study.model.apply(variables, inputs, None), study.like)
-    return trees.named_leaves(found["params"])
 
 
 def _prepare(study: Study, settings: WeightSettings) -> tuple[None, Any]:
@@ -55,12 +46,13 @@ def _prepare(study: Study, settings: WeightSettings) -> tuple[None, Any]:
         }
         for kind in _KINDS
     }
-    return None, functools.partial(_readings, kinds, _stacked_axes(study), settings)
+    kernels = kernels_of(study.model, study.like, study.batch("val", 1).inputs)
+    return None, functools.partial(_readings, kinds, kernels, settings)
 
 
 def _readings(
     kinds: Mapping[str, Mapping[str, Part]],
-    stacked: Mapping[str, int],
+    kernels: Mapping[str, Kernel | None],
     settings: WeightSettings,
     params: Any,
     earlier: Earlier,
@@ -71,16 +63,16 @@ def _readings(
     @functools.cache
     def squares(name: str) -> np.ndarray:
         """A piece's norm, distance and movement; and a matrix's norm and top singular value."""
-        _, leaf, selection = pieces[name]
+        leaf, selection = pieces[name].leaf, tuple(spans_of(pieces[name].selection))
         array = np.asarray(now[leaf])[selection]
         moves = [
             squared_distance(array, np.asarray(then[leaf])[selection]) if then else math.nan
             for then in (start, previous)
         ]
-        size, depth = squared_distance(array), stacked.get(leaf, 0)
-        if not settings.stable_rank or leaf.endswith(_VECTORS):
-            return np.array([size, *moves, 0, 0])
-        matrices = matrices_of(array, depth - sum(isinstance(i, int) for i in selection[:depth]))
+        size, kernel = squared_distance(array), kernels[leaf] if settings.stable_rank else NO_MATRIX
+        if kernel is None:
+            return np.array([size, *moves, math.nan, math.nan])
+        matrices = matrices_of(array, kernel)
         tops = sum(largest_singular_value(matrix) ** 2 for matrix in matrices)
         return np.array([size, *moves, size * bool(len(matrices)), tops])
 
@@ -129,4 +121,5 @@ def weights(task: Task) -> Signal:
         jit=False,
         plots=[plot],
         watch=[Watch(title, f"{metric}_by_layer") for metric, title in titles.items()],
+        version="2",
     )
