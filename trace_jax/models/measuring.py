@@ -1,22 +1,25 @@
-"""A model as the signals read it: in float32, with the examples first in every hidden state.
+"""A model as the signals read it: in float32, with examples first and features last in each state.
 
-An axis is never known by its length, since the number of layers may equal that of the examples. The
-axis of examples is the one that grows when the batch does.
+An axis is never known by its length, since the number of layers or of channels may equal that of
+the examples or of the positions. The axis of examples is the one that grows when the batch does.
+Positions come from an axis of the inputs, and features from an axis of the weights.
 """
 
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_jax import trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
+from trace_jax.tracing.axes import Axis, Source, Uses, Value, follow_axes, sources
 from trace_jax.tracing.precision import in_float32, uses_half_precision
 
 _WIDENED = (
@@ -25,11 +28,41 @@ _WIDENED = (
 )
 
 
-class _Axes(NamedTuple):
-    """Where a hidden state has its examples, and what comes before them."""
+class _Order(NamedTuple):
+    """A state's axes as stacked layers, examples, any positions, and features."""
 
-    examples: int = 0
-    kind: str = "layers"  # or `positions`, or `merged` for examples and positions in one axis
+    axes: tuple[int, ...]
+    layers: int = 0  # how many are of stacked layers
+    is_merged: bool = False  # examples and positions share the first axis
+
+    @property
+    def is_plain(self) -> bool:
+        return self == _Order(tuple(range(len(self.axes))))
+
+
+class _Evidence(NamedTuple):
+    """What is known of the inputs' axes."""
+
+    channels: frozenset[Source]  # those that weights sum over
+    positions: frozenset[Source]
+    length: int  # of the positions that have a target or a mask, or else 0
+
+    def leaning(self, axis: Axis) -> int:
+        """1 for features, -1 for positions, and 0 for an axis that is like both or neither."""
+        found = sources(axis)
+        weighted = any(source.kind == "weight" or source in self.channels for source in found)
+        return weighted - any(source.kind != "weight" for source in found)
+
+
+def _evidence(uses: Uses, inputs: Any, length: int) -> _Evidence:
+    met = (sources(axis) for p in uses.products if p.summed or p.kept for axis in p.meets)
+    alone = [found for found in met if len(found) == 1]  # a flattened image tells nothing
+    leaves = trees.named_leaves(inputs).items()
+    return _Evidence(
+        frozenset(source for (source,) in alone if source.kind == "input"),
+        frozenset(Source("input", leaf, 1) for leaf, x in leaves if x.shape[1:2] == (length,)),
+        length,
+    )
 
 
 def resized(tree: Any, examples: int) -> Any:
@@ -44,80 +77,108 @@ def _measuring(model: Model) -> Any:
     return apply
 
 
-def _axes(
-    name: str, shape: tuple[int, ...], grown: tuple[int, ...], real: tuple[int, ...]
-) -> _Axes:
-    """`real` is (examples,) or (examples, positions). `grown` is for one more example."""
-    growth = np.subtract(grown, shape) if len(grown) == len(shape) else np.zeros(0)
-    places, found = np.flatnonzero(growth).tolist(), None
-    if len(places) == 1:
-        (axis,) = places
-        if shape[axis : axis + len(real)] == real and len(shape) > axis + len(real):
-            found = _Axes(axis)
-        elif axis == 1 and shape[1::-1] == real and len(shape) > 2:
-            found = _Axes(axis, "positions")
-        elif axis == 0 and len(real) == len(shape) == 2 and shape[0] == math.prod(real):
-            found = _Axes(axis, "merged")
-    require(
-        found,
-        f"The hidden state {name!r} has shape {shape} for a batch of shape {real}. It needs the "
-        "axes of that batch and then its features; choose another, or reshape it.",
+def _features(state: Value, axes: Sequence[int], evidence: _Evidence) -> int | None:
+    """Which of `axes` holds them. The last, unless another is surely the one, or may be."""
+    leanings = {axis: evidence.leaning(state.axes[axis]) for axis in axes if state.shape[axis] > 1}
+    last, most = axes[-1], max(leanings.values(), default=-1)
+    if len(axes) == 1 or (most < 0 and last not in leanings):
+        return last
+    likeliest = [axis for axis, leaning in leanings.items() if leaning == most >= 0]
+    if last in likeliest:
+        return last
+    return likeliest[0] if len(likeliest) == 1 and leanings.get(last, -1) < 0 else None
+
+
+def _positions(state: Value, examples: int, evidence: _Evidence) -> int | None:
+    """The axis that has one entry for each of the inputs' positions."""
+    others = [axis for axis in range(len(state.shape)) if axis != examples]
+    fitting = [axis for axis in others if state.shape[axis] == evidence.length]
+    followed = [axis for axis in others if sources(state.axes[axis]) & evidence.positions]
+    if followed:
+        return next((axis for axis in followed if axis in fitting), None)
+    # The trail is lost where positions are handled one by one, and stacked again.
+    usual = [
+        axis for axis in (examples + 1, examples - 1) if axis in fitting and axis != others[-1]
+    ]
+    last = evidence.leaning(state.axes[-1])
+    return next((axis for axis in usual if evidence.leaning(state.axes[axis]) <= last), None)
+
+
+def _order(
+    name: str, state: Value, grown: tuple[int, ...], real: tuple[int, ...], evidence: _Evidence
+) -> _Order:
+    """`real` is (examples,) or (examples, positions). `grown` is the shape for one more example."""
+    shape = state.shape
+    about = f"The hidden state {name!r} has shape {shape} for a batch of shape {real}"
+    unlike = (
+        f"{about}. It needs that batch's axes and then its features; choose another, or reshape it."
     )
-    return found or _Axes()
+    require(len(grown) == len(shape) and np.count_nonzero(np.subtract(grown, shape)) == 1, unlike)
+    examples = int(np.flatnonzero(np.subtract(grown, shape))[0])
+    if len(real) == len(shape) == 2 and examples == 0 and shape[0] == math.prod(real):
+        # The positions of one example must lie together.
+        require(all(low == 1 for x, low, _ in state.axes[0] if x in evidence.positions), unlike)
+        return _Order((0, 1), is_merged=True)
+    require(shape[examples] == real[0] and examples < len(shape) - 1, unlike)
+    front = [examples]
+    if evidence.length and len(shape) > 2:
+        position = _positions(state, examples, evidence)
+        front += [] if position is None else [position]
+    require(len(front) >= len(real), unlike)
+    # A recurrent cell is scanned over positions, as stacked layers are over depth.
+    before = [axis for axis in range(examples) if axis not in front]
+    layers = [a for a in before if all(x.kind == "weight" for x in sources(state.axes[a]))]
+    rest = [axis for axis in range(len(shape)) if axis not in (*layers, *front)]
+    require(rest and rest[-1] > examples, unlike)
+    features = _features(state, rest, evidence)
+    require(
+        features is not None,
+        f"{about}, and the way it is computed does not show which axis has its features. Choose "
+        "another state, or reshape this one to [examples, features].",
+    )
+    between = [axis for axis in rest if axis != features]
+    require(
+        len(front) > 1 or not any(sources(state.axes[a]) & evidence.positions for a in between),
+        f"{about}. It lacks the mask's {evidence.length} positions, so its padding cannot be left "
+        "out. Choose another state, or pool this one over its real positions.",
+    )
+    return _Order((*layers, *front, *between, features or 0), len(layers))
 
 
 def _arranged(
-    hidden: Mapping[str, jax.Array], axes: Mapping[str, _Axes], examples: int
+    hidden: Mapping[str, jax.Array], orders: Mapping[str, _Order], examples: int
 ) -> OrderedDict[str, jax.Array]:
     """Layers that are stacked, as by a `scan`, become `name/0`, `name/1` and so on."""
     states: OrderedDict[str, jax.Array] = OrderedDict()
-    for name, state in hidden.items():
-        if axes[name].kind == "positions":
-            states[name] = jnp.swapaxes(state, 0, 1)
-        elif axes[name].kind == "merged":
-            states[name] = state.reshape(examples, -1, state.shape[-1])
-        else:
-            for index in np.ndindex(state.shape[: axes[name].examples]):
-                states["/".join([name, *map(str, index)])] = state[index] if index else state
+    for name, order in orders.items():
+        state = jnp.transpose(hidden[name], order.axes)
+        if order.is_merged:
+            state = state.reshape(examples, -1, state.shape[-1])
+        for index in np.ndindex(state.shape[: order.layers]):
+            states["/".join([name, *map(str, index)])] = state[index] if index else state
     return states
 
 
-def _sequence_lengths(inputs: Any, params: Any) -> set[int]:
-    """Of the inputs that are sequences, less any that could be a number of stacked layers."""
-    sequences = (
-        x for x in jax.tree.leaves(inputs) if x.ndim > 2 or (x.ndim == 2 and x.dtype.kind in "biu")
-    )
-    # Stacking adds an axis to a layer's matrices.
-    stacks = {leaf.shape[0] for leaf in jax.tree.leaves(params) if jnp.ndim(leaf) > 2}
-    return {x.shape[1] for x in sequences} - stacks
+def for_measuring(
+    model: Model, variables: Variables, batch: Batch, padded_to: int = 0
+) -> tuple[Model, list[str]]:
+    """The model itself if it needs no change, and any caveat. Its training is never changed.
 
-
-def for_measuring(model: Model, variables: Variables, batch: Batch) -> tuple[Model, list[str]]:
-    """The model itself if it needs no change, and any caveat. Its training is never changed."""
+    `padded_to` is the length of examples that have padding and one target each.
+    """
     apply, real = _measuring(model), batch.real.shape
-    hidden, grown = (
-        jax.eval_shape(apply, variables, resized(batch.inputs, size))[1]
-        for size in (real[0], real[0] + 1)
-    )
-    axes = {name: _axes(name, hidden[name].shape, grown[name].shape, real) for name in hidden}
-    # A recurrent cell is scanned over positions, as stacked layers are over depth.
-    lengths = _sequence_lengths(batch.inputs, variables["params"])
-    for name, state in hidden.items():
-        if (
-            len(real) == 1
-            and axes[name] == _Axes(1)
-            and state.shape[0] in lengths
-            and state.ndim == 3
-        ):
-            axes[name] = _Axes(1, "positions")
+    (_, hidden), uses = follow_axes(apply, variables, batch.inputs)
+    _, grown = jax.eval_shape(apply, variables, resized(batch.inputs, real[0] + 1))
+    evidence = _evidence(uses, batch.inputs, real[1] if len(real) == 2 else padded_to)
+    orders = {n: _order(n, state, grown[n].shape, real, evidence) for n, state in hidden.items()}
     narrow = uses_half_precision(apply, variables, batch.inputs)
-    if not narrow and set(axes.values()) <= {_Axes()}:
+    if not narrow and all(order.is_plain for order in orders.values()):
         return model, []
 
     def changed(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         if key is not None:
             return model.apply(variables, inputs, key)
         outputs, states = (in_float32(apply) if narrow else apply)(variables, inputs)
-        return outputs, _arranged(states, axes, len(jax.tree.leaves(inputs)[0]))
+        return outputs, _arranged(states, orders, len(jax.tree.leaves(inputs)[0]))
 
     return dataclasses.replace(model, apply=changed), [_WIDENED] * narrow

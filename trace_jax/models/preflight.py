@@ -1,5 +1,6 @@
 """Checks of a user's model that take seconds, before work that takes hours."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,8 @@ from trace_jax.models.parts import parts_of
 from trace_jax.parameters import is_free
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
+_MIXES = "An example's loss depends on the other examples' targets or inputs, or on their number."
+_ROUNDING = 1e-3  # of an output: more than another size of batch changes it
 Forward = Callable[[Any], Any]  # inputs to outputs
 
 
@@ -129,43 +132,80 @@ def _check_causal(forward: Forward, batch: Batch, leaf: str) -> None:
         )
 
 
-def _mixing_caveats(model: Model, forward: Forward, batch: Batch) -> list[str]:
-    """The first example's loss should not move when the others' targets or inputs do."""
+def _unzeroed(variables: Variables) -> Variables:
+    """Weights that start at zero, as a head's may, would hide all that comes before them."""
+    random = np.random.default_rng(0)
+
+    def filled(leaf: Any) -> Any:
+        if not is_free(leaf) or np.asarray(leaf).any():
+            return leaf
+        return random.uniform(0, 0.1, np.shape(leaf)).astype(leaf.dtype)
+
+    return {**variables, "params": jax.tree.map(filled, variables["params"])}
+
+
+def _jittered(outputs: Any) -> Any:
+    """Moved by more than rounding would move them."""
+    random = np.random.default_rng(0)
+
+    def moved(leaf: np.ndarray) -> np.ndarray:
+        if not is_free(leaf):
+            return leaf
+        return (leaf * (1 + _ROUNDING * random.standard_normal(leaf.shape))).astype(leaf.dtype)
+
+    return jax.tree.map(moved, jax.device_get(outputs))
+
+
+def _check_independent(model: Model, forward: Forward, batch: Batch) -> None:
+    """Each example's loss must be the same in a batch of another size, of copies of itself.
+
+    Signals deal the examples into batches as they need, and their errors count examples.
+    """
     outputs, targets = forward(batch.inputs), np.asarray(batch.targets)
-    criterion, scored = jax.jit(model.criterion), np.asarray(batch.weights[0]) > 0
+    criterion, scored = jax.jit(model.criterion), np.asarray(batch.weights) > 0
+    losses = np.asarray(criterion(outputs, targets))
+    rounding = np.abs(criterion(_jittered(outputs), targets) - losses) + 1e-5 * np.abs(losses)
+    allowed = np.asarray(rounding)[scored & np.isfinite(rounding)].max(initial=0)
 
-    def moves(outputs_now: Any, targets_now: np.ndarray) -> bool:
-        before, after = criterion(outputs, targets), criterion(outputs_now, targets_now)
-        return _differ(np.asarray(before)[0][scored], np.asarray(after)[0][scored])
+    def moves(example: int, now: Any) -> bool:
+        same = np.isclose(now, losses[example], rtol=0, atol=allowed, equal_nan=True)
+        return bool(np.any(~same & scored[example]))
 
+    def among_copies(example: int) -> jax.Array:
+        copies = trees.take(batch, np.full(len(targets) + 1, example))
+        return criterion(forward(copies.inputs), copies.targets)
+
+    # So few examples may all have one target.
     others = targets / 2 + 0.3 if targets.dtype.kind == "f" else targets == 0
-    by_targets = moves(outputs, np.concatenate([targets[:1], others[1:].astype(targets.dtype)]))
+    changed = np.concatenate([targets[:1], others[1:].astype(targets.dtype)])
+    if not moves(0, criterion(outputs, changed)[0]) and not any(
+        moves(example, among_copies(example)) for example in range(len(targets))
+    ):
+        return
     shapes = {np.shape(leaf) for leaf in jax.tree.leaves(outputs)}
-    broadcasts = (*targets.shape, 1) in shapes or (
-        targets.shape[-1:] == (1,) and targets.shape[:-1] in shapes
-    )
+    has_column = targets.shape[-1:] == (1,) and targets.shape[:-1] in shapes
     require(
-        not (by_targets and broadcasts),
-        f"The outputs have shape {described(outputs)} and the targets {list(targets.shape)}, so "
-        "the criterion broadcasts them, and compares each output with every example's target. Give "
-        "both the same shape.",
+        not has_column and (*targets.shape, 1) not in shapes,
+        f"{_MIXES} The outputs have shape {described(outputs)} and the targets "
+        f"{list(targets.shape)}, so a criterion broadcasts them, and compares each output with "
+        "every example's target. Give both the same shape.",
     )
-    copies = trees.take(batch.inputs, np.zeros(len(targets), int))
-    text = (
-        "An example's loss depends on the others in its batch, as with batch statistics or a "
-        "contrastive loss. Each value then depends on the size of its signal's batches."
+    raise TraceError(
+        f"{_MIXES} Use running statistics in place of the batch's, and check that no layer or "
+        "criterion works along the axis of examples or divides by their number. Where examples "
+        "are meant to be compared, as in a contrastive loss, make each group of them one example."
     )
-    return [text] * (by_targets or moves(forward(copies), targets))
 
 
 @full_precision
 def preflight(
-    model: Model, variables: Variables, batch: Batch, classes: int = 0
+    model: Model, variables: Variables, batch: Batch, classes: int = 0, padded_to: int = 0
 ) -> tuple[Model, list[str]]:
     """Raise `TraceError`, saying what to change, unless the model can be measured on `batch`.
 
-    Checks groups, shapes, determinism and causality. Returns the model in the form that signals
-    read, and any caveats.
+    Checks groups, shapes, determinism, causality, and that examples do not affect each other.
+    Returns the model in the form that signals read, and any caveats. `padded_to` is the length of
+    examples that have padding and one target each.
     """
     require(
         isinstance(variables, dict) and "params" in variables,
@@ -182,15 +222,15 @@ def preflight(
     if not is_packed(model):
         # One size may equal another axis by chance, and so let a wrong order of axes pass.
         _check_shapes(model, variables, resized(batch, len(batch.weights) + 1), classes)
-        model, caveats = for_measuring(model, variables, batch)
+        model, caveats = for_measuring(model, variables, batch, padded_to)
     variables = jax.device_put(variables, devices.home_of(variables))
 
     # Each is traced afresh, so that randomness on the Python side shows.
-    def compiled() -> Forward:
-        apply = jax.jit(lambda v, x: model.apply(v, x, None)[0])
-        return lambda inputs: apply(variables, inputs)
+    def compiled() -> Callable[[Variables, Any], Any]:
+        return jax.jit(lambda v, x: model.apply(v, x, None)[0])
 
-    forward = compiled()
+    apply = compiled()
+    forward = functools.partial(apply, variables)
     outputs = forward(batch.inputs)
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs)):
         raise NotFinite(
@@ -199,11 +239,11 @@ def preflight(
             "all of its attention masked with -inf."
         )
     require(
-        not _differ(outputs, compiled()(batch.inputs)),
+        not _differ(outputs, compiled()(variables, batch.inputs)),
         f"The model gives different outputs for the same input, as dropout does. {_EVAL_MODE}",
     )
     for leaf in _token_leaves(model, batch):
         _check_causal(forward, batch, leaf)
     if not is_packed(model):
-        caveats += _mixing_caveats(model, forward, batch)
+        _check_independent(model, functools.partial(apply, _unzeroed(variables)), batch)
     return model, caveats

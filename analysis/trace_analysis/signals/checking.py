@@ -61,22 +61,19 @@ def _unmarked_padding(split: Split) -> int | None:
     return None
 
 
-def _padding_caveats(study: Study, batch: Batch) -> list[str]:
-    caveats = []
-    if (token := _unmarked_padding(study.task.splits["val"])) is not None:
-        caveats.append(
-            f"The input {token} looks like padding, but none is marked, so those positions count "
-            "as part of each example. If it is padding, give the splits a `mask` or `lengths`."
-        )
-    if (mask := study.task.splits["train"].mask) is not None:
-        _, hidden = jax.eval_shape(lambda v: study.model.apply(v, batch.inputs, None), study.like)
-        caveats += [
-            f"The hidden state {name!r} does not have the mask's {mask.shape[1]} positions after "
-            "its examples, so any padding in it is averaged with the rest."
-            for name, state in hidden.items()
-            if state.ndim > 2 and state.shape[1] != mask.shape[1]
-        ]
-    return caveats
+def _padding_caveats(task: Task) -> list[str]:
+    if (token := _unmarked_padding(task.splits["val"])) is None:
+        return []
+    return [
+        f"The input {token} looks like padding, but none is marked, so those positions count "
+        "as part of each example. If it is padding, give the splits a `mask` or `lengths`."
+    ]
+
+
+def _padded_to(task: Task) -> int:
+    """The length of the training examples, if each has one target and some have padding."""
+    mask = task.splits["train"].mask
+    return 0 if mask is None or mask.all() else mask.shape[1]
 
 
 def _token_caveats(model: PretrainedModel, task: Task) -> list[str]:
@@ -130,11 +127,11 @@ def checked_study(
         batch = batch_of_scored(study, _PREFLIGHT_EXAMPLES // 2)
     else:
         batch = batch_of_scored(study, _PREFLIGHT_EXAMPLES)
-        model, caveats = preflight(model, variables, batch, _classes_scored(task))
+        model, caveats = preflight(model, variables, batch, _classes_scored(task), _padded_to(task))
         study = dataclasses.replace(study, model=model)
         _check_missing_targets(study, variables, batch)
     study, about_products = _with_products_checked(study, variables, batch, signals)
-    return study, [*caveats, *about_products, *_padding_caveats(study, batch)]
+    return study, [*caveats, *about_products, *_padding_caveats(task)]
 
 
 def checked_on_checkpoints(
