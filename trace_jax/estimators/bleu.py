@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from trace_jax.estimators.sampling import Sampled, from_influences
+from trace_jax.estimators.sampling import Z_95, Sampled, from_influences, proportion, ratio
 
 _ORDERS = 4
 
@@ -21,6 +21,10 @@ def _ngram_counts(predicted: jax.Array, reference: jax.Array, scored: jax.Array)
     return jnp.array(counts).T
 
 
+def _geometric_mean(values: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.mean(jnp.log(values)))
+
+
 def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> Sampled:
     """Unsmoothed, from 0 to 1, over the `scored` positions of [N, T] arrays.
 
@@ -30,6 +34,12 @@ def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> Sampl
         lambda row: _ngram_counts(*row), (predicted, reference, scored), batch_size=256
     )
     matches, candidates = counts.sum(0)
-    value = jnp.exp(jnp.mean(jnp.log(matches / candidates)))
+    precisions = matches / candidates
+    value = _geometric_mean(precisions)
     relative = jnp.mean(counts[:, 0] / matches.clip(1) - counts[:, 1] / candidates, axis=1)
-    return from_influences(value, value * relative)
+    found = from_influences(value, value * relative)
+    # A precision near 0 or 1 is less sure than its spread says, and so may lie nearer the middle.
+    doubt = proportion(counts[:, 0], counts[:, 1]).stderr - ratio(counts[:, 0], counts[:, 1]).stderr
+    inward = Z_95 * jnp.nan_to_num(doubt) * jnp.sign(0.5 - precisions)
+    further = jnp.abs(_geometric_mean(precisions + inward) - value) / Z_95
+    return found._replace(stderr=found.stderr + further)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from trace_analysis.signals.signal import UNDEFINED, Reading
 
 NO_CHOICE = -1
-_NOT_FINITE = UNDEFINED + "the model's outputs are not finite"
 
 
 def chosen(logits: jax.Array) -> jax.Array:
@@ -22,8 +21,17 @@ def if_all_chosen(
 ) -> Iterator[Reading]:
     """The readings, which are undefined if any scored position has no choice."""
     is_broken = jnp.any((predicted == NO_CHOICE) & scored)
+    return undefined_if(is_broken, "the model's outputs are not finite", readings)
+
+
+def if_finite(readings: Iterable[Reading], *states: jax.Array) -> Iterator[Reading]:
+    """A probe's readings. On NaN it would give one answer throughout, which can score well."""
+    is_broken = ~jnp.array([jnp.isfinite(x).all() for x in states]).all()
+    return undefined_if(is_broken, "the hidden states are not finite", readings)
+
+
+def undefined_if(condition: jax.Array, why: str, readings: Iterable[Reading]) -> Iterator[Reading]:
     for reading in readings:
-        value = jnp.where(is_broken, jnp.nan, reading.value)
-        yield dataclasses.replace(
-            reading, value=value, flags={**reading.flags, _NOT_FINITE: is_broken}
-        )
+        value = jnp.where(condition, jnp.nan, reading.value)
+        flags = {**reading.flags, UNDEFINED + why: condition}
+        yield dataclasses.replace(reading, value=value, flags=flags)

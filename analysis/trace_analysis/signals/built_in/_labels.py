@@ -11,7 +11,7 @@ from trace_analysis.signals.points import Points, hidden_names, in_sample_order,
 from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
-from trace_jax.estimators.sampling import Sampled, ratio
+from trace_jax.estimators.sampling import Sampled, proportion
 from trace_jax.models.model import is_packed
 from trace_jax.settings import Settings, setting
 
@@ -69,19 +69,19 @@ class Sentences(NamedTuple):
     def share(self, hits: jax.Array, among: jax.Array) -> Sampled:
         """The sum of `hits` [N, ...] over that of `among`; NaN where that is 0."""
         tallies = (x.astype(jnp.float32) for x in jnp.broadcast_arrays(hits, among))
-        return ratio(*(jax.ops.segment_sum(x, self.owners, self.total) for x in tallies))
+        return proportion(*(jax.ops.segment_sum(x, self.owners, self.total) for x in tallies))
 
 
 def sentences_of(tokens: Tokens) -> Sentences:
     return Sentences(tokens.examples, int(tokens.examples.max()) + 1)
 
 
-def detection_scores(said: jax.Array, true: jax.Array, sentences: Sentences) -> dict[str, Sampled]:
-    """For each label, from [N, C] booleans."""
-    hits = said & true
-    return {
-        "accuracy": sentences.share(said == true, jnp.ones(())),
-        "precision": sentences.share(hits, said),
-        "recall": sentences.share(hits, true),
-        "f1": sentences.share(2 * hits, 1 * said + true),
-    }
+def f1_scores(said: jax.Array, true: jax.Array, sentences: Sentences) -> Sampled:
+    """For each label, from [N, C] booleans.
+
+    F1 counts each hit twice. It is 2J / (1 + J), where J is the proportion of hits among the tokens
+    that have the label or are said to.
+    """
+    overlap, error, parts = sentences.share(said & true, said | true)
+    slope = 2 / (1 + overlap) ** 2
+    return Sampled(2 * overlap / (1 + overlap), slope * error, slope[:, None] * parts)

@@ -15,7 +15,7 @@ from trace_analysis.signals.study import Study, at_cells, sample_of
 from trace_data import Event, Task
 from trace_data.task import EXACT
 from trace_jax import Batch, Model
-from trace_jax.estimators.sampling import ratio
+from trace_jax.estimators.sampling import proportion
 from trace_jax.models.model import Variables
 from trace_jax.models.outputs import required_logits
 from trace_jax.settings import Settings, setting
@@ -81,7 +81,7 @@ def factorise(predicted: jax.Array, context: _Context) -> Iterator[Reading]:
         where: dict[str, Any] = {"split": "val", "labels": context.labels[event.by]}
         undefined = f"no prediction is in {event.given or 'this group'}"
         counted = (
-            Reading(event.name, *ratio(hits, trials), undefined=undefined, **where),
+            Reading(event.name, *proportion(hits, trials), undefined=undefined, **where),
             Reading(f"hits({event.name})", hits.sum(0), **where),
             Reading(f"trials({event.name})", trials.sum(0), **where),
         )
@@ -132,4 +132,5 @@ def events(task: Task) -> Signal:
         stages=stages,
         plots=plots,
         watch=watch,
+        version="2",
     )

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.signals.built_in._choosing import if_finite
 from trace_analysis.signals.built_in._labels import (
     Tokens,
     TokenSettings,
     annotations,
-    detection_scores,
+    f1_scores,
     labelled_tokens,
     sentences_of,
 )
@@ -32,7 +33,6 @@ from trace_jax.estimators.probes import fit_presence_probe
 from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
-_ONE_FIT = "Bands are for this one probe. Fitting it again moves its confidence several times more."
 _UNDEFINED = "the label never occurs or is never predicted"
 
 
@@ -88,25 +88,37 @@ def _measure(
     readings = [Reading("fitted_tokens", fitted_on, split="train")]
     for name, (labels, present, probes, controls) in fitted.items():
         where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _UNDEFINED}
-        always = detection_scores(jnp.ones_like(present), present, sentences)["f1"]
+        always = f1_scores(jnp.ones_like(present), present, sentences)
         readings.append(Reading(f"{name}/always_yes_f1", *always, **where))
         beliefs = map_layers(
             lambda entry: [jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:]],
             {layer: (x, probes[layer], controls[layer]) for layer, x in layers.items()},
         )
         for layer, (belief, control) in beliefs.items():
+            said, at = belief > 0.5, where | {"layer": layer}
+            overall = sentences.share(jnp.mean(said == present, 1), one)
+            # Some have no error, since a new fit moves them far more than other sentences do.
             scores: dict[str, Any] = {
-                "confidence": sentences.share(belief, one),
-                "control_confidence": sentences.share(control, one),
-                "count": (present.sum(0),),
-                **detection_scores(belief > 0.5, present, sentences),
-                "control_f1": detection_scores(control > 0.5, present, sentences)["f1"],
+                "confidence": (belief.mean(0),),
+                "accuracy": sentences.share(said == present, one),
+                "precision": sentences.share(said & present, said),
+                "recall": (sentences.share(said & present, present).value,),
+                "f1": f1_scores(said, present, sentences),
             }
-            readings += [
-                Reading(f"{name}/{m}", *v, layer=layer, **where) for m, v in scores.items()
+            of_probe = [
+                *(Reading(f"{name}/{metric}", *found, **at) for metric, found in scores.items()),
+                Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer),
             ]
-            overall = sentences.share(jnp.mean((belief > 0.5) == present, 1), one)
-            readings.append(Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer))
+            control_f1 = f1_scores(control > 0.5, present, sentences).value
+            of_control = [
+                Reading(f"{name}/control_confidence", control.mean(0), **at),
+                Reading(f"{name}/control_f1", control_f1, **at),
+            ]
+            readings += [
+                Reading(f"{name}/count", present.sum(0), **at),
+                *if_finite(of_probe, belief),
+                *if_finite(of_control, control),
+            ]
     return readings
 
 
@@ -133,7 +145,7 @@ def paper_probes(task: Task) -> Signal:
                 caption="TRACE's probe, fitted on the last checkpoint: it shows how far each "
                 "step's states agree with the final ones, not what could be read from them then. "
                 "Each position is asked about its whole sentence, "
-                "so rare labels are seldom predicted. " + _ONE_FIT,
+                "so rare labels are seldom predicted.",
                 panels=("layer",),
                 compare=True,
             ),
@@ -142,7 +154,7 @@ def paper_probes(task: Task) -> Signal:
                 (f"{name}/control_confidence",),
                 y_label="Mean confidence",
                 caption="The same probe fitted on the first checkpoint, which at step 0 "
-                "is untrained. " + _ONE_FIT,
+                "is untrained.",
                 panels=("layer",),
             ),
             Plot(
@@ -164,4 +176,5 @@ def paper_probes(task: Task) -> Signal:
         anchors=_anchors,
         plots=plots,
         watch=watch,
+        version="2",
     )

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in._choosing import chosen, if_all_chosen
+from trace_analysis.signals.built_in._targets import target_annotations
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, at_cells, sample_of
 from trace_data import Task
 from trace_jax import Batch, Model
+from trace_jax.estimators import at_least_float32
 from trace_jax.estimators.bleu import bleu
-from trace_jax.estimators.sampling import ratio
-from trace_jax.models.model import Variables, cross_entropy, lost_in_rounding
-from trace_jax.models.outputs import logits_in
+from trace_jax.estimators.sampling import proportion, ratio
+from trace_jax.models.model import Variables, cross_entropy
+from trace_jax.models.outputs import logits_in, required_logits
 from trace_jax.settings import Settings, setting
 
 
@@ -43,7 +45,7 @@ def _category(task: Task, name: str, expected: np.ndarray, with_words: bool) -> 
     """Over the labels that some sampled target has."""
     valid = np.zeros((len(task.labels[name]), task.classes), bool)
     for split in task.splits.values():
-        if (labels := split.target_annotations.get(name)) is not None:
+        if (labels := target_annotations(split).get(name)) is not None:
             known = (labels >= 0) & (split.targets >= 0) & (split.targets < task.classes)
             valid[labels[known], split.targets[known]] = True
     present = np.unique(expected[expected >= 0])
@@ -62,7 +64,7 @@ def _prepare(study: Study, settings: PerformanceSettings) -> tuple[Any, Any]:
         sentences = outputs.shape[1] > 1 and split.branches.max() == 0
         categories = {
             annotation: _category(study.task, annotation, expected, bool(sentences))
-            for annotation, labels in split.target_annotations.items()
+            for annotation, labels in target_annotations(split).items()
             if name == "val"
             and study.task.classes
             and (expected := at_cells(labels, cells)).max() >= 0
@@ -85,10 +87,20 @@ def _by_category(
     for metric, hit in hits.items():
         yield Reading(
             f"{name}/{metric}",
-            *ratio(jnp.sum(member * hit[..., None], 1), member.sum(1)),
+            *proportion(jnp.sum(member * hit[..., None], 1), member.sum(1)),
             split="val",
             labels=category.labels,
         )
+
+
+def _losses(model: Model, outputs: Any, targets: jax.Array) -> jax.Array:
+    """A cross-entropy is found from the odds against the target, and so keeps its digits near 0."""
+    if model.criterion is not cross_entropy:
+        return model.criterion(outputs, targets)
+    logits = at_least_float32(required_logits(outputs, targets.shape))
+    picked = jnp.take_along_axis(logits, targets[..., None], axis=-1)
+    is_other = jnp.arange(logits.shape[-1]) != targets[..., None]
+    return jax.nn.softplus(jax.nn.logsumexp(logits - picked, axis=-1, where=is_other))
 
 
 def _predictions(
@@ -115,11 +127,11 @@ def _accuracies(
     }
     right = (predicted == targets) & scored
     yield Reading(
-        "token_accuracy", *ratio(right.sum(1), scored.sum(1)), flags=backwards, split=split
+        "token_accuracy", *proportion(right.sum(1), scored.sum(1)), flags=backwards, split=split
     )
     if rows.sentences:
         exact = jnp.all(right == scored, axis=1)
-        yield Reading("exact_match", *ratio(exact, jnp.ones(len(exact))), split=split)
+        yield Reading("exact_match", *proportion(exact, jnp.ones(len(exact))), split=split)
         score_ = bleu(predicted, targets, scored)
         yield Reading("bleu", *score_, split=split, undefined="no target has four tokens")
     for name, category in rows.categories.items():
@@ -131,7 +143,7 @@ def _split_readings(
 ) -> Iterator[Reading]:
     def score(batch: Batch) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
         outputs, _ = model.apply(variables, batch.inputs, None)
-        return model.criterion(outputs, batch.targets), _predictions(model, outputs, batch.targets)
+        return _losses(model, outputs, batch.targets), _predictions(model, outputs, batch.targets)
 
     def by_example(values: jax.Array) -> jax.Array:
         return jnp.asarray(values).reshape(-1)[rows.outputs]
@@ -142,8 +154,7 @@ def _split_readings(
     for prefix, values in (("", by_example(losses)), ("floor_", rows.floor)):
         if values is not None:
             loss = ratio(jnp.sum(jnp.where(scored, values, 0) * weights, 1), weights.sum(1))
-            flags = lost_in_rounding(model, loss.value)
-            yield Reading(f"{prefix}loss", *loss, flags=flags, split=split)
+            yield Reading(f"{prefix}loss", *loss, split=split)
             if model.criterion is cross_entropy:
                 perplexity = jnp.exp(loss.value)
                 error = perplexity * loss.stderr
@@ -165,6 +176,7 @@ def performance(task: Task) -> Signal:
     """Loss, perplexity, accuracy, exact match and BLEU. One forward pass over two samples."""
     headline = ("loss", "perplexity", "floor_perplexity", "token_accuracy", "exact_match", "bleu")
     val = task.splits["val"]
+    annotations = list(target_annotations(val))
     floor = " The dashed floor is the generator's own score: a model that beats it is leaking."
     plots = [
         Plot(
@@ -193,7 +205,7 @@ def performance(task: Task) -> Signal:
             panels=("metric",),
             compare=name == "roles",
         )
-        for name in val.target_annotations
+        for name in annotations
     ]
     watch = [
         Watch("Validation loss", "loss", "val"),
@@ -201,7 +213,7 @@ def performance(task: Task) -> Signal:
         Watch("Exact match", "exact_match", "val"),
         Watch("Training loss", "loss", "train"),
         Watch("Training accuracy", "token_accuracy", "train"),
-        *(Watch(f"Accuracy by {n}", f"{n}/token_accuracy", "val") for n in val.target_annotations),
+        *(Watch(f"Accuracy by {n}", f"{n}/token_accuracy", "val") for n in annotations),
     ]
     return Signal(
         "performance",
@@ -210,4 +222,5 @@ def performance(task: Task) -> Signal:
         prepare=_prepare,
         plots=plots,
         watch=watch,
+        version="2",
     )

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.signals.built_in._choosing import if_finite
 from trace_analysis.signals.built_in._labels import (
     Sentences,
     Tokens,
     TokenSettings,
     annotations,
-    detection_scores,
+    f1_scores,
     labelled_tokens,
     sentences_of,
 )
@@ -91,22 +92,27 @@ def _readings(
         share = labels.sentences.share(right & among, among)
         return Reading(f"{name}/{metric}", *share, split="val", undefined=_UNDEFINED, **where)
 
-    majority = jax.nn.one_hot(labels.fit[0], classes).sum(0).argmax()
-    yield accuracy("majority_class", labels.test[0] == majority, known)
-    for layer, (predicted, converged) in map_layers(fit_and_predict, layers).items():
+    def of_layer(layer: str, predicted: jax.Array, converged: jax.Array) -> Iterator[Reading]:
         right = predicted == labels.test
         flags = [{"unconverged: raise ridge": ~done} for done in converged]
         yield accuracy("accuracy", right[0], known, layer=layer, flags=flags[0])
         yield accuracy("unseen_words", right[0], known & labels.unseen, layer=layer, flags=flags[0])
-        yield accuracy("control_task", right[1], known, layer=layer, flags=flags[1])
+        # It moves most with the words that the probe was fitted on, which one fit cannot show.
+        control = accuracy("control_task", right[1], known, layer=layer, flags=flags[1])
+        yield dataclasses.replace(control, stderr=None, parts=None)
         said, true = (
             (y[0, :, None] == jnp.arange(classes)) & known[:, None]
             for y in (predicted, labels.test)
         )
-        f1 = detection_scores(said, true, labels.sentences)["f1"]
+        f1 = f1_scores(said, true, labels.sentences)
         yield Reading(
             f"{name}/f1", *f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED
         )
+
+    majority = jax.nn.one_hot(labels.fit[0], classes).sum(0).argmax()
+    yield accuracy("majority_class", labels.test[0] == majority, known)
+    for layer, found in map_layers(fit_and_predict, layers).items():
+        yield from if_finite(of_layer(layer, *found), *layers[layer])
 
 
 def _measure(
@@ -129,8 +135,7 @@ def probes(task: Task) -> Signal:
                 y_label="Accuracy",
                 caption="What can be read off linearly at each step. Judge it against step 0, the "
                 "majority class, words that the probe never saw, and a control task that gives "
-                "each word a random label. Bands are for the probes as fitted; other training "
-                "sentences move the control task about twice as far.",
+                "each word a random label.",
                 panels=("layer",),
                 references={f"{name}/majority_class": ""},
             ),
@@ -148,5 +153,11 @@ def probes(task: Task) -> Signal:
         ]
         watch.append(Watch(f"Probe for {name}", scores[0], "val"))
     return OfStates(
-        "probes", _measure, settings=ProbeSettings(), prepare=_prepare, plots=plots, watch=watch
+        "probes",
+        _measure,
+        settings=ProbeSettings(),
+        prepare=_prepare,
+        plots=plots,
+        watch=watch,
+        version="2",
     )

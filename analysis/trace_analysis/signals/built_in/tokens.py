@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trace_analysis.signals.built_in._targets import inherited_annotations, labels_of_targets
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, sample_of
 from trace_data import Task
-from trace_data.targets import REPETITION, Labels, target_labels
+from trace_data.targets import REPETITION, Labels
 from trace_jax import Batch, Model
 from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables
@@ -81,7 +82,7 @@ def _prepare(study: Study, settings: TokenLossSettings) -> tuple[Batch, Any]:
     positions = spread(table.positions[cells] + 1, -1)
     labels = {
         name: found._replace(ids=found.ids[:, columns])
-        for name, found in target_labels(study.task, sample.split, rows).items()
+        for name, found in labels_of_targets(study.task, sample.split, rows).items()
     }
     if np.ptp(positions[positions > 0]):
         labels.setdefault("position", _position_bins(positions))
@@ -127,7 +128,10 @@ def _measure(
 
 def tokens(task: Task) -> Signal:
     """Each token's loss, for groups learned together and the in-context score. One forward pass."""
-    names = dict.fromkeys([*task.splits["val"].target_annotations, REPETITION, "position"])
+    inherited = inherited_annotations(task.splits["val"])
+    names = dict.fromkeys(
+        [*task.splits["val"].target_annotations, *inherited, REPETITION, "position"]
+    )
     plots = [
         Plot(f"Loss by {name}", [f"loss_by/{name}"], y_label="Validation loss") for name in names
     ]
@@ -144,4 +148,5 @@ def tokens(task: Task) -> Signal:
         prepare=_prepare,
         plots=plots,
         watch=[Watch("In-context score", "in_context", "val"), *watch],
+        version="2" if inherited else "1",  # version 1 lacks only their curves
     )
