@@ -4,7 +4,9 @@ Without a basis to orthogonalise against, rounding brings each eigenvalue that h
 a ghost: a further Ritz value that drifts towards it and ends as a copy. The start vector has almost
 no part along a drifting ghost (Cullum and Willoughby 1985). A copy is known by its vector, which
 points the same way as the original's: a short sketch of each step's vector is kept to show that.
-Two eigenvalues that rounding cannot tell apart may be counted once.
+
+One start shows only one direction of a repeated eigenvalue. So the search is made again from
+another start, and where that finds a new direction, the later ranks are unknown.
 
 Eigenvectors are rebuilt a few at a time, by running the same recurrence again and summing its
 vectors. Each is shown to the caller and then dropped.
@@ -29,6 +31,7 @@ from trace_jax.trees import Tree
 _GHOST_PART = 1e-3
 _PARALLEL = 0.3  # a squared cosine of two sketches, well beyond what orthogonal vectors reach
 _NEAR = 0.05  # a copy lies within this share of the original's value
+_NEW_DIRECTION = 0.05  # of a unit eigenvector: more than rounding turns it
 _NEGLIGIBLE = 1e-3  # of a unit eigenvector, left in the steps that are not run again
 
 
@@ -45,6 +48,7 @@ class _Spectrum(NamedTuple):
     values: jax.Array  # [K]
     residuals: jax.Array  # [K]
     coordinates: jax.Array  # [K, M + 1], of each eigenvector in the recurrence's vectors
+    directions: jax.Array  # [K, SKETCH], its sketch
     done: jax.Array
 
 
@@ -90,8 +94,21 @@ def _spectrum(matrix: _Tridiagonal, k: int, tolerance: float) -> _Spectrum:
         jnp.where(distinct[top], values[top], jnp.nan),
         jnp.where(distinct[top], residuals[top], jnp.nan),
         (columns.T * active * (distinct / lengths)[:, None])[top],
+        (directions * distinct[:, None])[top],
         jnp.all(distinct[top] & converged[top]),
     )
+
+
+def _displaced(found: _Spectrum, again: _Spectrum, tolerance: float) -> jax.Array:
+    """[K]: whether each value is smaller than an eigenvalue that was missed, as `again` shows."""
+    known, residuals = found.directions, jnp.fmax(found.residuals, again.residuals)
+    gram = known @ known.T + jnp.diag(jnp.isnan(found.values))
+    inside = jnp.linalg.solve(gram, known @ again.directions.T).T @ known
+    new, sizes = jnp.linalg.norm(again.directions - inside, axis=1), jnp.abs(again.values)
+    # A vector's part along lesser eigenvectors is at most its residual over the gap to them.
+    gaps = sizes - jnp.abs(jnp.nan_to_num(found.values[-1]))
+    missed = (new > _NEW_DIRECTION) & (new * gaps > 3 * jnp.maximum(tolerance * sizes, residuals))
+    return jnp.abs(found.values) < (1 - 2 * tolerance) * jnp.max(jnp.where(missed, sizes, 0))
 
 
 def _step(operator: Operator, state: _Pass, shares: jax.Array) -> _Pass:
@@ -120,6 +137,7 @@ def _step(operator: Operator, state: _Pass, shares: jax.Array) -> _Pass:
 class _Progress(NamedTuple):
     matrix: _Tridiagonal  # of the first pass
     spectrum: _Spectrum
+    displaced: jax.Array  # [K]
     products: jax.Array
     sound: jax.Array  # each rebuilt vector was as long as its sketch said
     seen: Any  # what `visit` gave, [K, ...]
@@ -136,8 +154,12 @@ def few_vector_lanczos(
     held: int,
     tolerance: float = 1e-3,
     max_iterations: int = 300,
+    check_repeats: bool = True,
 ) -> tuple[Eigenpairs, Any]:
-    """The `k` distinct eigenvalues of largest magnitude, and `visit` of each unit eigenvector.
+    """The `k` eigenvalues of largest magnitude, and `visit` of each unit eigenvector.
+
+    Both are NaN after an eigenvalue whose repeats could not be counted. Without `check_repeats`
+    they are the distinct ones.
 
     `held` eigenvectors are rebuilt in each further pass. That needs products that repeat to the
     bit; where they do not, what `visit` gave is replaced by NaN. The pairs hold no vectors.
@@ -149,19 +171,24 @@ def few_vector_lanczos(
     analysed = functools.partial(_spectrum, k=k, tolerance=tolerance)
 
     def run_pass(number: jax.Array, progress: _Progress) -> _Progress:
-        """Pass 0 finds the values. All share one compiled step, and so round alike."""
+        """The first finds the values and the last checks them. One compiled step rounds alike."""
         first, ranks = number == 0, (number - 1) * held + jnp.arange(held)
+        checks = number > passes
+        searches = first | checks
         wanted = (ranks >= 0) & (ranks < k)
         shares = jnp.where(wanted[:, None], progress.spectrum.coordinates[ranks], 0)
         tails = jnp.triu(jnp.ones((max_iterations,) * 2, dtype)) @ jnp.sum(shares**2, 0)
-        limit = jnp.where(first, max_iterations, jnp.sum(tails > _NEGLIGIBLE**2))
+        limit = jnp.where(searches, max_iterations, jnp.sum(tails > _NEGLIGIBLE**2))
 
         def advance(state: _Pass) -> _Pass:
             state = _step(operator, state, shares)
-            spectrum = jax.lax.cond(first, lambda: analysed(state.matrix), lambda: state.spectrum)
-            return state._replace(spectrum=spectrum, ended=state.ended | (first & spectrum.done))
+            spectrum = jax.lax.cond(
+                searches, lambda: analysed(state.matrix), lambda: state.spectrum
+            )
+            return state._replace(spectrum=spectrum, ended=state.ended | (searches & spectrum.done))
 
-        start = vectors.random_uniform(vectors.after(number, key), like)
+        own_key = jnp.where(checks, jax.random.fold_in(key, 1), key)
+        start = vectors.random_uniform(vectors.after(number, own_key), like)
         sums = jax.tree.map(
             lambda x: jnp.zeros((held, 1), dtype).reshape(-1, *[1] * x.ndim) * x, start
         )
@@ -170,7 +197,11 @@ def few_vector_lanczos(
             advance,
             _Pass(start, start, sums, empty, progress.spectrum, jnp.array(False)),
         )
-        matrix = jax.tree.map(functools.partial(jnp.where, first), end.matrix, progress.matrix)
+        matrix, spectrum = jax.tree.map(
+            functools.partial(jnp.where, first),
+            (end.matrix, end.spectrum),
+            (progress.matrix, progress.spectrum),
+        )
         moved = jnp.abs(end.matrix.beside - matrix.beside) > _NEGLIGIBLE * matrix.beside
         repeated = ~jnp.any(moved & (jnp.arange(max_iterations) < end.matrix.steps))
 
@@ -187,14 +218,16 @@ def few_vector_lanczos(
             return progress._replace(seen=seen, sound=sound)
 
         products = progress.products + end.matrix.steps
-        progress = progress._replace(matrix=matrix, spectrum=end.spectrum, products=products)
+        displaced = checks & _displaced(spectrum, end.spectrum, tolerance)
+        progress = _Progress(matrix, spectrum, displaced, products, progress.sound, progress.seen)
         return jax.lax.fori_loop(0, wanted.sum(), show, progress)
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(analysed, empty))
     seen = jax.tree.map(lambda x: jnp.zeros((k, *x.shape), x.dtype), jax.eval_shape(visit, like))
-    end = jax.lax.fori_loop(
-        0, passes + 1, run_pass, _Progress(empty, nothing, jnp.array(0), jnp.array(True), seen)
+    start = _Progress(empty, nothing, jnp.zeros(k, bool), jnp.array(0), jnp.array(True), seen)
+    end = jax.lax.fori_loop(0, passes + (2 if check_repeats and k > 1 else 1), run_pass, start)
+    values, residuals, seen = jax.tree.map(
+        lambda x: jnp.where(end.displaced, jnp.nan, x.T).T,
+        (end.spectrum.values, end.spectrum.residuals, end.seen),
     )
-    found = end.spectrum
-    pairs = Eigenpairs(found.values, found.residuals, found.done & end.sound, row[:0], end.products)
-    return pairs, end.seen
+    return Eigenpairs(values, residuals, end.spectrum.done & end.sound, row[:0], end.products), seen

@@ -111,12 +111,6 @@ def is_packed(model: Model) -> bool:
     return isinstance(model, PackedModel)
 
 
-def lost_in_rounding(model: Model, mean_loss: jax.Array) -> dict[str, jax.Array]:
-    """A flag for a cross-entropy so small that the right class's probability rounds to 1."""
-    lost = (mean_loss < 8 * jnp.finfo(mean_loss.dtype).eps) & (model.criterion is cross_entropy)
-    return {"the loss is so near 0 that rounding has changed this value": lost}
-
-
 def training_loss(
     model: Model, variables: Variables, batch: Batch, key: jax.Array
 ) -> tuple[jax.Array, Variables]:

@@ -246,13 +246,17 @@ def test_the_loss_scale_and_the_order_and_kinds_of_leaves_change_nothing():
     assert set(only(tiny, "by_layer")) == set(only(plain, "by_layer"))
 
 
-def test_a_saturated_softmax_is_flagged():
+@pytest.mark.parametrize("margin", [5, 18])
+def test_a_saturated_softmax_has_its_true_loss_and_no_curvature(margin):
     model, task = trace_jax.from_function(lambda w, x: x @ w), task_of(np.eye(2), np.arange(2))
-    for margin, flagged in ((5, False), (18, True)):
-        variables = {"params": margin * np.eye(2, dtype=np.float32)}
-        rows, _ = measured(model, task, variables, "performance", "curvature", curvature__k=1)
-        notes = [rows[name].note for name in ("performance/loss/val", SPECTRUM[0])]
-        assert ["rounding" in note for note in notes] == [flagged] * 2
+    variables = {"params": margin * np.eye(2, dtype=np.float32)}
+    rows, _ = measured(model, task, variables, "performance", "curvature", curvature__k=1)
+    loss, top = rows["performance/loss/val"], rows[SPECTRUM[0]]
+    assert (loss.value, loss.note) == (pytest.approx(np.log1p(np.exp(-margin)), rel=1e-5), "")
+    wrong = 1 / (1 + np.exp(margin))
+    expected = wrong * (1 - wrong) if margin == 5 else np.nan
+    assert top.value == pytest.approx(expected, rel=1e-3, nan_ok=True)
+    assert ("rounding" in top.note) == (margin == 18)
 
 
 def test_training_leaves_masks_alone_and_descends_in_complex_weights(tmp_path, undrawn):
@@ -322,12 +326,6 @@ def test_what_cannot_be_measured_is_refused_with_its_cause(network, criterion, t
     model = dataclasses.replace(model, criterion=criterion or model.criterion)
     with pytest.raises(TraceError, match=message):
         measured(model, task_of(POINTS, targets), {"params": weights(0)["params"]["layer_0"]})
-
-
-def test_examples_that_depend_on_their_batch_get_a_caveat():
-    model = trace_jax.from_function(lambda w, x: (x - x.mean(0)) @ w)
-    (caveat,) = measured(model, dense_task(), {"params": weights(0)["params"]["layer_0"]})[1]
-    assert "depends on the others in its batch" in caveat
 
 
 def test_an_accuracy_that_the_criterion_contradicts_is_flagged():

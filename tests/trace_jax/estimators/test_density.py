@@ -28,3 +28,16 @@ def test_density_survives_breakdown():
     diagonal = jnp.array([3.0] * 10 + [0.0] * 30)
     rule = quadrature(lambda v: diagonal * v, diagonal, key=KEY, probes=2, steps=8)
     assert spectrum_summary(rule)[0].value == pytest.approx(10, rel=1e-3)
+
+
+@pytest.mark.parametrize(("used", "power"), [(2000, 1.0), (500, 0.8), (20_000, 1.5)])
+def test_the_errors_cover_what_the_rule_cannot_resolve_near_zero(used, power):
+    """Signs are exact for a diagonal matrix, so all that is left is the rule's own bias."""
+    rng, values = np.random.default_rng(0), np.zeros(20_000)
+    values[:used] = rng.choice([-0.2, 1], used) / np.arange(1, used + 1) ** power
+    diagonal = jnp.asarray(values, jnp.float32)
+    rule = quadrature(lambda v: diagonal * v, diagonal, key=KEY, probes=2, steps=64)
+    shares = abs(values[:used]) / abs(values).sum()
+    truths = np.exp(-shares @ np.log(shares)), shares[values[:used] < 0].sum()
+    for found, truth in zip(spectrum_summary(rule), truths, strict=True):
+        assert 0.3 < abs(found.value - truth) / found.stderr < 2.5

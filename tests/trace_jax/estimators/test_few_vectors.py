@@ -60,3 +60,12 @@ def test_a_sketch_keeps_lengths_and_angles_even_of_one_row():
     rows[:, 7] = rng.standard_normal((20, SHAPE[1])) / SHAPE[1] ** 0.5
     sketches, flat = np.asarray(jax.jit(jax.vmap(vectors.sketch))(rows)), rows.reshape(20, -1)
     assert 0 < np.abs(sketches @ sketches.T - flat @ flat.T).max() < 0.5
+
+
+@pytest.mark.parametrize(("top", "known"), [([9, 5, 5, 5, 4, 3, 2], 2), ([9, 7, 5, 4, 3, 3], 5)])
+def test_a_repeated_eigenvalue_moves_no_other_up_a_rank(top, known):
+    found, quotients = solve(spectrum(top), 0)
+    defined = np.isfinite(found.values)
+    assert defined[:known].all()
+    np.testing.assert_allclose(found.values[defined], np.array(top[:5])[defined], rtol=1e-3)
+    np.testing.assert_array_equal(np.isfinite(quotients), defined)

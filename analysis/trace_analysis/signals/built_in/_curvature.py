@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from trace_analysis.signals.signal import Reading
+from trace_analysis.signals.built_in._choosing import undefined_if
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, folds_of, sample_of
 from trace_jax import Batch, Model, trees
 from trace_jax.estimators import Estimate, Matvec, unit_of, vectors
@@ -18,12 +19,15 @@ from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
 from trace_jax.estimators.operators import OPERATORS, Curvature, curvature
 from trace_jax.estimators.sampling import PARTS, Sampled, from_influences
 from trace_jax.estimators.vectors import Operator
-from trace_jax.models.model import Variables, lost_in_rounding
+from trace_jax.models.model import Variables, cross_entropy
 from trace_jax.parameters import free_part
 from trace_jax.settings import Settings, setting
 from trace_jax.trees import Tree
 
 _FOLDS_WITHOUT_BASIS = 8
+NO_SPECTRUM = (
+    "the spectrum is zero or not finite, or an eigenvalue is repeated, which only a basis can count"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,14 @@ class LanczosSettings(OperatorSettings):
         "for you where the basis does not fit.",
         least=0,
     )
+
+
+class SpectrumSignal(Signal):
+    """Its version follows the method that its settings choose, so each is revised on its own."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "version", "2" if self.settings.few_vectors else "1")
 
 
 class Rows(NamedTuple):
@@ -103,6 +115,7 @@ def few_vector_eigenpairs(
     visit: Callable[[Tree], Any],
     settings: LanczosSettings,
     key: jax.Array,
+    ranked: bool = True,
 ) -> tuple[Eigenpairs, Any]:
     return few_vector_lanczos(
         operator,
@@ -111,6 +124,7 @@ def few_vector_eigenpairs(
         k=min(settings.k, trees.count(like)),
         key=key,
         held=settings.few_vectors,
+        check_repeats=ranked,
         tolerance=settings.tolerance,
         max_iterations=settings.max_iterations,
     )
@@ -120,11 +134,18 @@ Search = Callable[[Tree, Any], tuple[Eigenpairs, jax.Array]]
 
 
 def scaled_search(
-    model: Model, variables: Variables, rows: Rows, settings: LanczosSettings, key: jax.Array
+    model: Model,
+    variables: Variables,
+    rows: Rows,
+    settings: LanczosSettings,
+    key: jax.Array,
+    *,
+    ranked: bool = False,
 ) -> Search:
     """`search(S, shift)` gives the top of S H S + shift, less the shift, and its influences [F, K].
 
-    S is diagonal, given as a tree that broadcasts against the parameters.
+    S is diagonal, given as a tree that broadcasts against the parameters. `ranked` says that each
+    value's rank is read, so that a repeated one must not be missed.
     """
     flat, free = not settings.few_vectors, free_part(variables["params"])
     of_batches = curvature_of(model, variables, settings, flat=flat)
@@ -146,7 +167,7 @@ def scaled_search(
             top = eigenpairs(operator, gradient, settings, key)
             pulls = along_vectors(of_batches, rows.folds, scale * top.vectors)
         else:
-            top, by_vector = few_vector_eigenpairs(operator, free, pulls_on, settings, key)
+            top, by_vector = few_vector_eigenpairs(operator, free, pulls_on, settings, key, ranked)
             pulls = by_vector.T
         top = top._replace(values=top.values - shift, vectors=top.values[:0])
         return top, by_rank(top.values, pulls)
@@ -161,10 +182,11 @@ def unconverged(converged: jax.Array) -> dict[str, jax.Array]:
 def unless_saturated(
     readings: list[Reading], model: Model, variables: Variables, batches: Batch
 ) -> list[Reading]:
-    """The readings, flagged if the softmax on `batches` has too few digits left for curvature."""
+    """The readings, undefined if the softmax on `batches` has too few digits left for curvature."""
     totals, weights = jax.lax.map(lambda batch: model.loss(variables, batch), batches)
-    flags = lost_in_rounding(model, totals.sum() / weights.sum())
-    return [dataclasses.replace(one, flags={**one.flags, **flags}) for one in readings]
+    is_tiny = totals.sum() / weights.sum() < 8 * jnp.finfo(totals.dtype).eps
+    why = "the loss is so near 0 that rounding makes the right class's probability 1"
+    return list(undefined_if(is_tiny & (model.criterion is cross_entropy), why, readings))
 
 
 def ranks(count: int) -> tuple[str, ...]:
@@ -173,7 +195,11 @@ def ranks(count: int) -> tuple[str, ...]:
 
 def spectrum_readings(top: Eigenpairs, influences: jax.Array, split: str) -> list[Reading]:
     """`influences` [F, K] are the folds' on the eigenvalues. A residual is the solver's doubt."""
-    where: dict[str, Any] = {"split": split, "flags": unconverged(top.converged)}
+    where: dict[str, Any] = {
+        "split": split,
+        "flags": unconverged(top.converged),
+        "undefined": NO_SPECTRUM,
+    }
     formulas: dict[str, Any] = {
         "top_sum": jnp.sum,
         "effective_rank": effective_rank,
@@ -184,13 +210,11 @@ def spectrum_readings(top: Eigenpairs, influences: jax.Array, split: str) -> lis
     drowned = jnp.abs(top.values) < 100 * jnp.finfo(top.values.dtype).eps * jnp.abs(top.values[0])
     flags = where["flags"] | {"so far below the largest that rounding has changed it": drowned}
     found = from_influences(top.values, ranked)
-    readings = [Reading("eigenvalue", *found, labels=labels, split=split, flags=flags)]
+    readings = [Reading("eigenvalue", *found, labels=labels, **where | {"flags": flags})]
     for name, formula in formulas.items():
         value, slopes = formula(top.values), jax.grad(formula)(top.values / unit)
         slopes = slopes / unit if name == "effective_rank" else slopes
         # The entropy has no slope at an eigenvalue of 0.
         found = from_influences(value, influences @ jnp.where(top.values != 0, slopes, 0))
-        readings.append(
-            Reading(name, *found, undefined="the spectrum is zero or not finite", **where)
-        )
+        readings.append(Reading(name, *found, **where))
     return [*readings, Reading("residual", top.residuals, labels=labels, **where)]

@@ -35,7 +35,7 @@ def _measure(
     where: dict[str, Any] = {
         "split": "train",
         "flags": shared.unconverged(top.converged),
-        "undefined": "the gradient is zero",
+        "undefined": "the gradient is zero, or an eigenvalue is undefined",
     }
     readings = [
         *shared.spectrum_readings(top, found.pulls, "train"),
@@ -77,7 +77,7 @@ def curvature(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Curvature score", "score", "train"), Watch("Curvature trace", "trace", "train")]
-    return Signal(
+    return shared.SpectrumSignal(
         "curvature",
         _measure,
         settings=CurvatureSettings(),

@@ -40,7 +40,7 @@ def _blocks(
         np.concatenate([g.members for g in groups.values()]), axis=0, return_inverse=True
     )
     block_settings = dataclasses.replace(settings, k=settings.block_k)
-    search = shared.scaled_search(model, variables, rows, block_settings, key)
+    search = shared.scaled_search(model, variables, rows, block_settings, key, ranked=True)
 
     def solve(member: jax.Array) -> tuple[Any, ...]:
         top, pulls = search(groups["layer"].mask(member, free_part(variables["params"])), 0)
@@ -55,6 +55,7 @@ def _blocks(
             flags=shared.unconverged(converged[index]),
             split="train",
             layer=name,
+            undefined=shared.NO_SPECTRUM,
             labels=shared.ranks(residuals.shape[1]),
         )
         for metric, values in (("eigenvalue", found), ("residual", (residuals,)))
@@ -101,7 +102,7 @@ def curvature_detail(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Validation curvature score", "score", "val")]
-    return Signal(
+    return shared.SpectrumSignal(
         "curvature_detail",
         _measure,
         settings=DetailSettings(),

@@ -89,4 +89,5 @@ def density(task: Task) -> Signal:
         vectorise=False,
         plots=plots,
         watch=watch,
+        version="2",
     )

@@ -50,3 +50,14 @@ def test_values_errors_and_the_layers_of_a_stack():
         assert found.value == pytest.approx(trace.mean(), abs=0.5)
         assert 0.7 * error < found.stderr < 1.3 * error + 0.2
     assert abs(np.subtract(*traces.mean(0))) > 2
+
+
+def test_a_head_of_zeros_has_no_sum_rather_than_a_wrong_one():
+    """Its softmax is even, so each eigenvalue occurs once for every class but one."""
+    model, variables = trace_jax.from_function(lambda w, x: x @ w), np.zeros((6, 4), np.float32)
+    settings = {"curvature__k": 3, "curvature__few_vectors": 2}
+    rows, _ = measured(model, dense_task(), {"params": variables}, "curvature", **settings)
+    top = np.linalg.eigvalsh(POINTS[:48].T @ POINTS[:48] / 48)[-1] / 4
+    assert rows["curvature/eigenvalue/train/1"].value == pytest.approx(top, rel=1e-3)
+    assert np.isnan(rows["curvature/top_sum/train"].value)
+    assert "repeated" in rows["curvature/top_sum/train"].note
