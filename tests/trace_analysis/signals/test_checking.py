@@ -221,7 +221,8 @@ def test_a_state_may_have_its_positions_first_or_merged(length):
 
     task = task_of(IDS[:, :length], TARGETS[:, :length])
     rows, _ = measured(trace_jax.from_function(network), task, {"params": PARAMS}, "dimension")
-    assert len({rows[f"dimension/two_nn/val/{name}"].value for name in "abc"}) == 1
+    a, b, c = (rows[f"dimension/two_nn/val/{name}"].value for name in "abc")
+    assert a == b == c
 
 
 @pytest.mark.slow
@@ -243,7 +244,7 @@ def test_the_loss_scale_and_the_order_and_kinds_of_leaves_change_nothing():
         scale = 1 if "in_top" in name else 1e-22
         assert tiny[name].value / scale == pytest.approx(plain[name].value, rel=5e-3)
         assert tiny[name].stderr / scale == pytest.approx(plain[name].stderr, rel=0.2)
-    assert set(only(tiny, "by_layer")) == set(only(plain, "by_layer"))
+    assert set(only(tiny, "by_layer")) == set(only(plain, "by_layer")) != set()
 
 
 @pytest.mark.parametrize("margin", [5, 18])
@@ -328,12 +329,18 @@ def test_what_cannot_be_measured_is_refused_with_its_cause(network, criterion, t
         measured(model, task_of(POINTS, targets), {"params": weights(0)["params"]["layer_0"]})
 
 
-def test_an_accuracy_that_the_criterion_contradicts_is_flagged():
-    def criterion(distances, labels):
-        return optax.softmax_cross_entropy_with_integer_labels(-distances, labels)
+@pytest.mark.parametrize(("sign", "costs"), [(-1, [1, 1]), (1, [1, 100])])
+def test_the_answer_is_the_lowest_output_only_if_the_criterion_wants_it_low(sign, costs):
+    def criterion(outputs, labels):
+        losses = optax.softmax_cross_entropy_with_integer_labels(sign * outputs, labels)
+        return jnp.array(costs)[labels] * losses
 
-    rows, _ = measured(dense_model(criterion=criterion), dense_task(), weights(0), "performance")
-    assert "lowest output" in rows["performance/token_accuracy/val"].note
+    model = dense_model(criterion=criterion)
+    rows, _ = measured(model, dense_task(), weights(0), "performance")
+    answers = np.argmax(sign * model.apply(weights(0), POINTS[48:])[0], 1)
+    found, expected = rows["performance/token_accuracy/val"], np.mean(answers == LABELS[48:])
+    assert expected != 0.5
+    assert (found.value, found.note) == (pytest.approx(expected), "")
 
 
 def test_a_recurrent_cells_steps_are_positions_and_not_layers():

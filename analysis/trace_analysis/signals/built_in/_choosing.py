@@ -2,17 +2,34 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from trace_analysis.signals.signal import UNDEFINED, Reading
+from trace_jax.models.model import Criterion, cross_entropy
 
 NO_CHOICE = -1
 
 
-def chosen(logits: jax.Array) -> jax.Array:
-    """A plain argmax takes a row of NaN for class 0, which can score well."""
+def _favours_lowest(
+    criterion: Criterion, outputs: Any, logits: jax.Array, targets: jax.Array
+) -> jax.Array:
+    """As for distances. It is tried on made-up outputs, which could be probabilities too."""
+    is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=logits.dtype)
+
+    def loss_with(made_up: jax.Array) -> jax.Array:
+        replaced = jax.tree.map(lambda leaf: made_up if leaf is logits else leaf, outputs)
+        return jnp.nansum(criterion(replaced, targets))
+
+    return loss_with(0.5 - is_target / 4) < loss_with(0.5 + is_target / 4)
+
+
+def chosen(criterion: Criterion, outputs: Any, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """By the `logits` among the `outputs`. A plain argmax takes a row of NaN for class 0."""
+    if criterion is not cross_entropy:
+        logits = jnp.where(_favours_lowest(criterion, outputs, logits, targets), -logits, logits)
     return jnp.where(jnp.isfinite(logits.max(-1)), logits.argmax(-1), NO_CHOICE)
 
 

@@ -95,7 +95,8 @@ def _measure(
 ) -> list[Reading]:
     def predict(batch: Batch) -> jax.Array:
         outputs, _ = model.apply(variables, batch.inputs, None)
-        return chosen(required_logits(outputs, batch.weights.shape))
+        logits = required_logits(outputs, batch.weights.shape)
+        return chosen(model.criterion, outputs, logits, batch.targets)
 
     predicted = jax.lax.map(predict, batches)
     return list(factorise(predicted.reshape(-1)[context.outputs], context))

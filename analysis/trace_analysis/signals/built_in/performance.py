@@ -103,32 +103,20 @@ def _losses(model: Model, outputs: Any, targets: jax.Array) -> jax.Array:
     return jax.nn.softplus(jax.nn.logsumexp(logits - picked, axis=-1, where=is_other))
 
 
-def _predictions(
-    model: Model, outputs: Any, targets: jax.Array
-) -> tuple[jax.Array, jax.Array] | None:
-    """The highest output, and whether the criterion prefers the lowest, as for distances."""
+def _predictions(model: Model, outputs: Any, targets: jax.Array) -> jax.Array | None:
     logits = logits_in(outputs, targets.shape) if targets.dtype.kind in "iu" else None
     # The highest of one logit is always the first, whatever the model says.
     if logits is None or logits.shape[-1] == 1:
         return None
-    highest = chosen(logits)
-    if model.criterion is cross_entropy:
-        return highest, jnp.zeros(highest.shape, bool)
-    return highest, model.criterion(outputs, logits.argmin(-1)) < model.criterion(outputs, highest)
+    return chosen(model.criterion, outputs, logits, targets)
 
 
 def _accuracies(
-    predicted: jax.Array, reversed_: jax.Array, targets: jax.Array, rows: _Rows, split: str
+    predicted: jax.Array, targets: jax.Array, rows: _Rows, split: str
 ) -> Iterator[Reading]:
     scored = jnp.asarray(rows.outputs >= 0)
-    backwards = {
-        "the criterion favours the lowest output, not the highest": 2 * jnp.sum(reversed_ & scored)
-        > scored.sum()
-    }
     right = (predicted == targets) & scored
-    yield Reading(
-        "token_accuracy", *proportion(right.sum(1), scored.sum(1)), flags=backwards, split=split
-    )
+    yield Reading("token_accuracy", *proportion(right.sum(1), scored.sum(1)), split=split)
     if rows.sentences:
         exact = jnp.all(right == scored, axis=1)
         yield Reading("exact_match", *proportion(exact, jnp.ones(len(exact))), split=split)
@@ -141,7 +129,7 @@ def _accuracies(
 def _split_readings(
     model: Model, variables: Variables, batches: Batch, rows: _Rows, split: str
 ) -> Iterator[Reading]:
-    def score(batch: Batch) -> tuple[jax.Array, tuple[jax.Array, jax.Array] | None]:
+    def score(batch: Batch) -> tuple[jax.Array, jax.Array | None]:
         outputs, _ = model.apply(variables, batch.inputs, None)
         return _losses(model, outputs, batch.targets), _predictions(model, outputs, batch.targets)
 
@@ -161,8 +149,8 @@ def _split_readings(
                 yield Reading(f"{prefix}perplexity", perplexity, error, split=split)
     if guesses is None:
         return
-    predicted, reversed_, targets = map(by_example, (*guesses, batches.targets))
-    accuracies = _accuracies(predicted, reversed_, targets, rows, split)
+    predicted, targets = by_example(guesses), by_example(batches.targets)
+    accuracies = _accuracies(predicted, targets, rows, split)
     yield from if_all_chosen(accuracies, predicted, scored)
 
 

@@ -51,4 +51,5 @@ def test_coefficients_and_susceptibilities_have_their_closed_forms():
 
 def test_chains_that_diverge_give_no_value():
     rows, *_ = refined(step_size=1.0)
+    assert np.isnan(rows["refined_coefficient/llc/train/first"].value)
     assert all("diverged" in row.note for row in rows.values())
