@@ -41,6 +41,7 @@ CASES = (
     "paper_probes,fit_tokens=4096",
     "information",
 )
+_COVER_A_BIAS = (("density", "effective_rank"), ("density", "negative_mass"))
 
 
 class Drawn(NamedTuple):
@@ -140,7 +141,8 @@ def rows(case: str, found: Mapping[Key, Drawn]) -> Iterator[list[str]]:
     """One for each metric that has an error, over its splits, layers and labels."""
     by_metric: dict[str, list[Drawn]] = {}
     for key, drawn in found.items():
-        if not key.metric.startswith("floor_") and np.isfinite(error_over_spread(drawn)).any():
+        is_left_out = key.metric.startswith("floor_") or (key.signal, key.metric) in _COVER_A_BIAS
+        if not is_left_out and np.isfinite(error_over_spread(drawn)).any():
             by_metric.setdefault(key.metric.rpartition("/")[2], []).append(drawn)
     for metric, group in by_metric.items():
         ratios = np.array([error_over_spread(drawn) for drawn in group])
