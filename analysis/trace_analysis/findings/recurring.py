@@ -28,7 +28,6 @@ class Sighting(NamedTuple):
 
 class Event(NamedTuple):
     name: str
-    title: str  # of its series
     sightings: list[Sighting]  # at most one in each seed
     by_role: bool  # it is of a head, which may have another number in each seed
 
@@ -57,24 +56,28 @@ def _title_by_role(series: Watched, findings: Findings) -> str:
     return series.title.replace(f": {head}", f" of {which}").replace(f"/{head}", "")
 
 
-def _distances(changes: Sequence[Change], start: int) -> np.ndarray:
-    """[N, N], and infinite between two that are not alike."""
+def _distances(changes: Sequence[Change], start: int, by_role: bool) -> np.ndarray:
+    """[N, N], and infinite between two that are not alike.
+
+    Of many heads, those nearest in time would agree on it by selection. So they go by size alone.
+    """
     before, after, size = np.array([(c.before, c.after, abs(c.size)) for c in changes]).T
     in_time, in_size = (
         np.abs(np.log(values[:, None] / values)) / np.log(factor)
         for values, factor in (((before + after) / 2 - start, _TIME_FACTOR), (size, _SIZE_FACTOR))
     )
     touch = (before[:, None] <= after) & (after[:, None] >= before)
-    return np.where((in_size <= 1) & ((in_time <= 1) | touch), np.hypot(in_time, in_size), np.inf)
+    distances = in_size if by_role else np.hypot(in_time, in_size)
+    return np.where((in_size <= 1) & ((in_time <= 1) | touch), distances, np.inf)
 
 
-def _matched(found: Sequence[Sighting], start: int) -> list[list[Sighting]]:
+def _matched(found: Sequence[Sighting], start: int, by_role: bool) -> list[list[Sighting]]:
     """Landmarks of one kind as events, the largest first.
 
     An event is one landmark, with the nearest that is like it in each other seed. The event that
     most seeds have is taken first, and of several the closest.
     """
-    distances = _distances([one.change for one in found], start)
+    distances = _distances([one.change for one in found], start, by_role)
     seeds = np.array([one.seed for one in found])
     by_seed = [np.flatnonzero(seeds == seed) for seed in np.unique(seeds)]
     events = []
@@ -92,15 +95,15 @@ def _matched(found: Sequence[Sighting], start: int) -> list[list[Sighting]]:
 def events_of(findings: Sequence[Findings], start: int) -> Iterator[Event]:
     """What some seed never measured is left out, or it would count as one where none came."""
     measured = set.intersection(*({s.title for s in one.transitions} for one in findings))
-    kinds: dict[tuple[str, str, bool], list[Sighting]] = {}
+    kinds: dict[tuple[str, bool], list[Sighting]] = {}
     for seed, one in enumerate(findings):
         for series in (s for s in one.transitions if s.title in measured):
             by_role = len(findings) > 1 and roles.is_head(series.key)
             title = _title_by_role(series, one) if by_role else series.title
             for change in series.landmarks:
-                kind = turn_name(title, change.kind, change.size > 0), title, by_role
+                kind = turn_name(title, change.kind, change.size > 0), by_role
                 kinds.setdefault(kind, []).append(Sighting(seed, series.key, change))
-    for (name, title, by_role), found in kinds.items():
-        for rank, sightings in enumerate(_matched(found, start), 1):
+    for (name, by_role), found in kinds.items():
+        for rank, sightings in enumerate(_matched(found, start, by_role), 1):
             numbered = name if rank == 1 else f"{name} (no. {rank} by size)"
-            yield Event(numbered, title, sightings, by_role)
+            yield Event(numbered, sightings, by_role)

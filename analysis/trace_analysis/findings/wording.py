@@ -20,7 +20,7 @@ _DATA = re.compile(
     r"\b(validation(?= [a-z])|training(?= (examples|tokens|text|lines|against|and [\d,]+ )))", re.I
 )
 _WHAT_SAMPLES_ARE = (
-    "Samples A and B are random parts of the corpus, stored as the splits val and train. The model "
+    "Samples A and B are parts of one corpus, stored as the splits val and train. The model "
     "was trained elsewhere, and may have seen both or neither."
 )
 

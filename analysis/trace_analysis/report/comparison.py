@@ -44,9 +44,6 @@ _HEADS_DIFFER = (
 )
 
 
-_Titles = tuple[str, str]  # of a panel and of its y axis
-
-
 def _entry(group: groups.Group, in_epochs: bool) -> Entry:
     first, pooled = group.runs[0], pool(group)
     unit = (first.unit, first.steps_per_unit) if in_epochs else ("step", 1)
@@ -57,24 +54,25 @@ def _longest(entries: Sequence[Entry]) -> Timeline:
     return max((entry.time for entry in entries), key=lambda t: t.steps.max() / t.steps_per_unit)
 
 
-def _curves(entry: Entry) -> dict[_Titles, Key]:
+def _curves(entry: Entry) -> dict[str, Key]:
+    """The group's means, by their titles."""
     pooled = entry.pooled
-    keys = {("", series.title): series.key for series in pooled.findings[0].transitions}
-    keys |= {(event.name, event.title): event.key for event in pooled.events if event.by_role}
-    return {titles: key for titles, key in keys.items() if key in pooled.mean}
+    keys = {series.title: series.key for series in pooled.findings[0].transitions}
+    keys |= {event.name: event.key for event in pooled.events if event.by_role}
+    return {title: key for title, key in keys.items() if key in pooled.mean}
 
 
-def _overlay(entries: Sequence[Entry], wanted: Collection[_Titles]) -> Chart:
-    lines: dict[_Titles, list[Line]] = {}
+def _overlay(entries: Sequence[Entry], titles: Collection[str]) -> Chart:
+    lines: dict[str, list[Line]] = {}
     for index, entry in enumerate(entries):
         pooled, unit = entry.pooled, entry.time.steps_per_unit
-        for titles, key in _curves(entry).items():
-            if titles in wanted:
+        for title, key in _curves(entry).items():
+            if title in titles:
                 mean = Line(entry.name, pooled.mean[key], Look(index), key=key, steps_per_unit=unit)
                 seeds = pooled.curves[key] if len(pooled.curves[key]) > 1 else []
                 behind = [mean._replace(series=seed, role="seed", key=None) for seed in seeds]
-                lines.setdefault(titles, []).extend([*behind, mean])
-    return Chart([Panel(*titles, own, _longest(entries)) for titles, own in lines.items()])
+                lines.setdefault(title, []).extend([*behind, mean])
+    return Chart([Panel("", title, own, _longest(entries)) for title, own in lines.items()])
 
 
 def _every_signal(document: Document, entries: Sequence[Entry]) -> None:
@@ -82,13 +80,13 @@ def _every_signal(document: Document, entries: Sequence[Entry]) -> None:
     curves = [curve for entry in entries for curve in _curves(entry).items()]
     linked = {link.key for link in document.links()}
     is_all = all(key.label for _, key in curves)
-    drawn = {titles for titles, key in curves if not key.label or key in linked or is_all}
+    drawn = {title for title, key in curves if not key.label or key in linked or is_all}
     if drawn:
         watched = [series for entry in entries for series in entry.pooled.findings[0].transitions]
         caption = _MEANS
         if any(roles.is_head(series.key) for series in watched):
             caption += _HEADS_DIFFER
-        if left_out := len({("", series.title) for series in watched} - drawn):
+        if left_out := len({series.title for series in watched} - drawn):
             caption += f" Each run's own report has {left_out:,} more series."
         document.figure(EVERY_SIGNAL, _overlay(entries, drawn), caption)
 
@@ -217,7 +215,7 @@ def _document(
     wording = Wording(any(wording_of(run).of_samples for run in names))
     document = Document(f"Comparison of {len(names)} runs", _longest(entries), wording)
     document.opening, document.cautions = _opening(entries, how), list(cautions)
-    if (loss := _overlay(entries, {("", scores_of(run)[roles.LOSS]) for run in names})).panels:
+    if (loss := _overlay(entries, {scores_of(run)[roles.LOSS] for run in names})).panels:
         document.lead_figure("The course of training", loss, _MEANS, "loss")
     document.section("Findings")
     document.paragraph(_WHAT_PHASES_ARE, "aside")

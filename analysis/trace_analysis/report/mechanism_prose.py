@@ -147,7 +147,7 @@ def needs(found: Explanation, time: Timeline) -> Iterator[Claim]:
         span, step = time.in_units(*found.measured), time.when(found.measured[1])
         named = listed([f"{part} ({cost.end:z.2f})" for part, cost in costs])
         links = [Link(part, key_of(part, cost.metric), span) for part, cost in costs]
-        text = f"At {time.unit} {step}, the ablation costs that stand out are those of {named}."
+        text = f"The blocks and heads of highest ablation cost at {time.unit} {step}: {named}."
         yield Claim(text, links, WHAT_COST_IS)
 
 
