@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trace_jax import trees
+from trace_jax import cgroups, trees
 from trace_jax.errors import require
 from trace_jax.trees import Tree
 
@@ -41,7 +41,7 @@ def free_memory() -> int:
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return int(min(stats["bytes_limit"] - stats["bytes_in_use"], _allowed()))
-    return int(min(psutil.virtual_memory().available, _allowed()))
+    return int(min(psutil.virtual_memory().available, cgroups.free_memory(), _allowed()))
 
 
 def needed_bytes(compiled: Any) -> int:
