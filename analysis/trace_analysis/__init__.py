@@ -12,7 +12,8 @@ if typing.TYPE_CHECKING:
     from trace_analysis.signals.display import Plot, Watch
     from trace_analysis.signals.signal import Reading, Signal, Unavailable
     from trace_analysis.signals.study import Study
-    from trace_analysis.store.export import load_metrics, write_tensorboard
+    from trace_analysis.store.export import load_metrics
+    from trace_analysis.store.tensorboard import write_tensorboard
 else:
     __getattr__, __dir__ = lazy.exported(
         __name__,
@@ -24,7 +25,8 @@ else:
             "signals.display": ["Plot", "Watch"],
             "signals.signal": ["Reading", "Signal", "Unavailable"],
             "signals.study": ["Study"],
-            "store.export": ["load_metrics", "write_tensorboard"],
+            "store.export": ["load_metrics"],
+            "store.tensorboard": ["write_tensorboard"],
         },
     )
 

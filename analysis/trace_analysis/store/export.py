@@ -1,4 +1,4 @@
-"""A run's measurements as CSV, a DataFrame or TensorBoard events."""
+"""A run's measurements as CSV or a DataFrame."""
 
 import csv
 import importlib
@@ -13,7 +13,6 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.metrics import Row
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
-from trace_jax.paths import local_path
 
 COLUMNS = ("step", "signal", *Row._fields)
 
@@ -90,35 +89,3 @@ def load_metrics(run: str | Path) -> Any:
         [0, 10, 20]
     """
     return metrics_frame(StoredRun(RunFolder.at(run)))
-
-
-def write_tensorboard(run: str | Path, out: str | Path) -> None:
-    """Write a run's values as TensorBoard scalars, tagged `signal/metric/split/layer/label`.
-
-    Args:
-        run: a run folder.
-        out: the folder for the events. Writing there again replaces them, so give each run its own.
-
-    Example:
-        >>> import os, trace_analysis
-        >>> trace_analysis.write_tensorboard("runs/example", "board/example")
-        >>> os.listdir("board/example")
-        ['events.out.tfevents.trace-jax']
-    """
-    rows = StoredRun(RunFolder.at(run)).rows()
-    # One name, so that writing again replaces the events and does not double them.
-    records = optional_module("tensorboardX.record_writer", "tensorboard")
-    events, summaries = (
-        optional_module(f"tensorboardX.proto.{m}_pb2", "tensorboard") for m in ("event", "summary")
-    )
-    local_path(out).mkdir(parents=True, exist_ok=True)
-    writer = records.RecordWriter(str(local_path(out) / "events.out.tfevents.trace-jax"))
-    writer.write(events.Event(file_version="brain.Event:2").SerializeToString())
-    for step, signal, row in rows:
-        if math.isfinite(row.value):
-            tag = row.key(signal).path
-            summary = summaries.Summary(
-                value=[summaries.Summary.Value(tag=tag, simple_value=row.value)]
-            )
-            writer.write(events.Event(step=step, summary=summary).SerializeToString())
-    writer.close()
