@@ -3,6 +3,7 @@
 import errno
 import importlib.metadata
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -36,7 +37,7 @@ def execute(words: Sequence[str]) -> int:
         say(f"error: {error}")
         return FAILED if isinstance(error, Diverged) else REFUSED
     except OSError as error:
-        if error.errno is None:
+        if error.errno in (None, errno.EPIPE):
             raise
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space" if full else "Mend that"
@@ -51,7 +52,11 @@ def main() -> None:
     runtime.configure_process()
     try:
         with interruption.raising():
-            sys.exit(execute(sys.argv[1:]))
+            status = execute(sys.argv[1:])
+            sys.stdout.flush()
+            sys.exit(status)
+    except BrokenPipeError:  # its reader, such as `head`, has had enough
+        os._exit(128 + signal.SIGPIPE)
     except interruption.Interrupted as interrupted:
         print(
             f"\nStopped by {interrupted}. Repeat the command to go on.", file=sys.stderr, flush=True

@@ -5,6 +5,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from helpers import COMMAND
 from trace_launch import signal_help
 
 
@@ -36,3 +39,12 @@ def test_an_entry_left_by_a_kill_does_not_stop_the_cache(tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_COMPILATION_CACHE_MAX_SIZE": "999999"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | cache, check=True)
     assert len(list(tmp_path.glob("*-cache"))) > 1
+
+
+@pytest.mark.parametrize("words", [["sweep", "--help"], ["--version"]])
+def test_a_reader_that_has_gone_gets_silence(words):
+    reading, writing = os.pipe()
+    os.close(reading)
+    ended = subprocess.run([*COMMAND, *words], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (ended.returncode, ended.stderr) == (141, b"")
