@@ -146,7 +146,7 @@ def delays(run: Path) -> Rows:
 
 
 def leaders(run: Path) -> Rows:
-    """For each stage or transition, the clear changes in the heads and blocks that lead."""
+    """For each stage or transition, the clear changes in parts that lead or are needed."""
     unit, rows = read(run, "run.json")["epoch_steps"] or 1, []
     for found in read(run, "findings.json")["explanations"]:
         moment = found["moment"]
@@ -161,7 +161,8 @@ def leaders(run: Path) -> Rows:
             | {name: shift[name] for name in ("metric", "start", "end")}
             for part in (*found["heads"], *found["blocks"])
             for shift in part["shifts"]
-            if part["leads"] and shift["clear"]
+            if shift["clear"]
+            if part["needed" if shift["metric"].endswith("ablation") else "leads"]
         ] or [when]
     return rows
 

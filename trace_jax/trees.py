@@ -52,7 +52,7 @@ def digest(tree: Tree) -> str:
     for name, leaf in sorted(named_leaves(tree).items()):
         array = np.asarray(leaf)
         hasher.update(f"{name}:{array.dtype}:{array.shape}".encode())
-        hasher.update(array.reshape(-1).view(np.uint8).data)
+        hasher.update(array.ravel().view(np.uint8).data)
     return hasher.hexdigest()[:32]
 
 

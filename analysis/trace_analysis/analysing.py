@@ -2,10 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trace_analysis.progress import say_beside_progress
 from trace_analysis.replay import loop
 from trace_analysis.replay.lineage import Warn
 from trace_analysis.replay.meters import Meters
@@ -16,12 +17,14 @@ from trace_analysis.signals.checking import checked_on_checkpoints
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.signals.study import Study
+from trace_analysis.store import locks
 from trace_analysis.store.export import refresh_csv
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.schemas import Manifest
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
 from trace_jax import Model, Trajectory, trees
+from trace_jax.checkpoints.base_model import with_base
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 
@@ -65,18 +68,24 @@ def measure(
     continues: bool | None = None,
     shard: Shard = ALONE,
     meters: Meters | None = None,
+    accepted: Callable[[], None] = lambda: None,
 ) -> StoredRun:
     """Replay into a folder that exists, write `metrics.csv`, and warn of what the user should know.
 
     `caveats` about the model, and `stages`, replace the folder's own where they are given.
+    `accepted` is called once the folder has taken the checkpoints for its own.
     """
-    checkpoints = loop.begin(folder, study, trajectory, warn, continues, shard)
-    if caveats is not None:
-        checkpoints.journal.note_caveats("model", caveats)
-    if stages is not None:
-        checkpoints.journal.note_stages(stages)
-    with contextlib.nullcontext(meters) if meters else Meters(study) as meters:
-        loop.replay(checkpoints, study, selection, meters)
+    with contextlib.ExitStack() as held:
+        # In one order for all, so that no two replays can wait for each other.
+        for name in sorted(signal.name for signal in selection.signals):
+            held.enter_context(locks.replaying(folder.path, name, shard, say_beside_progress))
+        checkpoints = loop.begin(folder, study, trajectory, warn, continues, shard)
+        accepted()
+        if caveats is not None:
+            checkpoints.journal.note_caveats("model", caveats)
+        if stages is not None:
+            checkpoints.journal.note_stages(stages)
+        loop.replay(checkpoints, study, selection, meters or held.enter_context(Meters(study)))
     run = refresh_csv(folder)
     for message in (*run.index.damaged.values(), *run.warnings):
         warn(message)
@@ -94,6 +103,7 @@ def analyse(
     stages: Sequence[str] | None = None,
     continues: bool | None = None,
     shard: tuple[int, int] = (0, 1),
+    base: str | Path = "",
 ) -> Path:
     """Check the model, replay its checkpoints into a run folder, and write the report.
 
@@ -113,9 +123,12 @@ def analyse(
         stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`. By default
             those that the folder was last given.
         continues: whether these checkpoints are of the training that the folder holds. It matters
-            only for steps that the two do not share, where their weights cannot tell.
+            only for steps that the two do not share, where their weights cannot tell. True
+            also brings back earlier steps that were set aside for want of that word.
         shard: `(i, n)` measures the i-th of n shares of the checkpoints, for n processes on one
             folder. The report carries a caution until all are done.
+        base: the model that the checkpoints were trained from, as a folder, a file or
+            `hf://ORG/NAME`. It is step 0. By default it is the one that a Trainer's folder names.
 
     Returns:
         The path of `report.html`. `open_run(out)` gives the values and the findings.
@@ -137,7 +150,9 @@ def analyse(
     settings = scaled_settings(model, task) | dict(settings or {})
     selection = select(task, signals, settings).with_stages(task, timed)
     folder.check_free()
-    trajectory = open_for(model, checkpoints, warn_in_python)
+    trajectory = with_base(
+        open_for(model, checkpoints, warn_in_python), model, base, warn_in_python
+    )
     study, caveats = checked_on_checkpoints(model, task, trajectory, selection.signals)
     selection.check_stages(study, timed)
     open_for_analysis(folder, study)

@@ -1,6 +1,7 @@
 """Signals inside a user's own training loop."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,13 @@ from trace_analysis.store.journal import Journal
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
 from trace_jax import Model, Trajectory
+from trace_jax.checkpoints.evidence import Witness
+from trace_jax.checkpoints.iterates import copies_in
 from trace_jax.checkpoints.state_dicts import read_live
 from trace_jax.checkpoints.trajectory import as_measured, shapes_of
 from trace_jax.errors import require, whole
 from trace_jax.models.model import Variables
+from trace_jax.models.state_dict import PyTorchModel
 
 
 class Monitor:
@@ -78,6 +82,7 @@ class Monitor:
         self._continues, self._like = continues, shapes_of(model)
         self._log: LiveLog | None = None
         self._held: contextlib.ExitStack | None = None
+        self._previous: Variables | None = None  # their change tells Adam's unnamed states apart
         self._said: set[str] = set()
         self._codes: dict[str, str] = {}  # each signal's fingerprint, as its last use left it
         self._edited: set[str] = set()
@@ -89,7 +94,7 @@ class Monitor:
             not (folder.exists and folder.manifest().trained_here),
             f"{folder.path} holds a run that trace-jax trained. Give the Monitor a new folder.",
         )
-        self._held, self._log = contextlib.ExitStack(), None
+        self._held, self._log, self._codes = contextlib.ExitStack(), None, {}
         self._held.enter_context(folder.training())
         return self
 
@@ -97,7 +102,7 @@ class Monitor:
         selection = self._selection
         study, caveats = checked_study(self._model, self._task, variables, selection.signals)
         selection.check_stages(study, self._stages or ())
-        live = LiveSignals(study, selection.signals)
+        self._live = live = LiveSignals(study, selection.signals)
         open_for_analysis(self._folder, study)
         journal = Journal(self._folder)
         journal.note_caveats("model", caveats)
@@ -116,6 +121,10 @@ class Monitor:
                 self._said.add(message)
                 warn_in_python(message)
 
+    def _is_watched(self, signal: Signal) -> bool:
+        """One that is not compiled follows every later change by itself."""
+        return signal.jit or signal.name not in self._edited
+
     def _newly_edited(self) -> list[Signal]:
         """The signals that read something which the user's loop has changed since their use."""
         used = [signal for signal in self._selection.signals if signal.name in self._codes]
@@ -132,7 +141,8 @@ class Monitor:
             step: how many updates they have had.
             variables: a dict with the key `params`, and any other collections. For a PyTorch
                 model, its `state_dict()`.
-            optimiser_state: the state of your Adam, which only `sharpness` needs.
+            optimiser_state: the state of your Adam, which only `sharpness` needs. For one of
+                optax's, also set `sharpness.adam`.
 
         Returns:
             The scalar values, by `signal/metric/split/layer/label` less the empty parts.
@@ -152,20 +162,25 @@ class Monitor:
         require(step >= 0, f"step is {step}; it counts updates, so it cannot be negative.")
         for signal in self._newly_edited():
             if signal.jit:
-                warn_in_python(
-                    f"The signal {signal.name} reads a variable that has changed. It was compiled "
-                    "with the first value, and keeps it. To follow the variable, make it a Signal "
-                    "with jit=False."
-                )
+                self._live.compile_again(signal)
         variables = jax.tree.map(np.array, read_live(variables, self._model))
         variables = as_measured(variables, self._like)
-        if any(signal.needs_adam for signal in self._selection.signals):
-            optimiser_state = read_live(optimiser_state, self._model)
         first = self._log is None
+        require(
+            not (first and copies_in(optimiser_state, variables.get("params"))),
+            "This optimiser trains at other weights than those to evaluate, and nothing shows "
+            "which these are. Give those to evaluate, as from "
+            "optax.contrib.schedule_free_eval_params, and leave out optimiser_state.",
+        )
+        if any(signal.needs_adam for signal in self._selection.signals):
+            witness = Witness(variables, (self._previous, variables) if self._previous else None)
+            optimiser_state = functools.partial(
+                read_live, optimiser_state, self._model, lambda: witness
+            )
+            self._previous = variables if isinstance(self._model, PyTorchModel) else None
         self._log = self._log or self._begin(step, variables)
         measured = self._log.measure(step, variables, optimiser_state)
-        unedited = [s for s in self._selection.signals if s.name not in self._edited]
-        self._codes = {signal.name: code_of(signal) for signal in unedited}
+        self._codes = {s.name: code_of(s) for s in self._selection.signals if self._is_watched(s)}
         if first:
             self._warn_once()
         return {row.key(signal).path: row.value for _, signal, row in measured}

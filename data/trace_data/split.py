@@ -31,7 +31,8 @@ class Split:
             target of -100 always has weight 0. One with weight 0 may be anything, even NaN.
         annotations: For probes: by name, a label id for each input position, or -1 for none. Each
             is shaped like `weights`, and `Task.labels` names the ids.
-        target_annotations: The same for each target, to break accuracy down by.
+        target_annotations: The same for each target, to break accuracy down by. Targets that
+            are the next inputs have those inputs' `annotations` by default.
         candidates: By name, a set of classes for each scored prediction: [S, K], with the rows in
             the order of `targets[weights > 0]` and padded with -1. An `Event` is defined on them.
         lengths: [N], how many positions of each example are real, where the rest is padding. It is

@@ -155,7 +155,7 @@ def _restored(entry: Any, file: Any) -> Any:
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
     try:
-        with np.load(path, allow_pickle=False) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             yield json.loads(file["header"].tobytes()), file
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(

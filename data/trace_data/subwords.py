@@ -14,12 +14,12 @@ from trace_data.errors import require
 from trace_data.language import label_ids, padded, probed_labels, syntactic_links, with_splits
 from trace_data.progress import progress_bar
 from trace_data.split import MAX_SEQUENCE, Split
+from trace_data.split_notes import GIVEN, NOT_ITS_SPLITS
 from trace_data.task import Task
 from trace_data.token_ids import next_token_split
 from trace_data.tokenizer import Tokenizer, load_tokenizer
 from trace_data.windows import AS_WRITTEN, OPENED, SAMPLED, WINDOW, at_places, drawn, window_places
 
-_NOT_ITS_SPLITS = "'train' and 'val' are parts of this corpus, whatever the model was trained on."
 # A token is about four characters. So a split is sampled only where that saves half the work.
 _CHARACTERS_TO_SAMPLE = 8
 
@@ -106,7 +106,6 @@ def _notes(tokenizer: Tokenizer, window: int, val: Split) -> Iterator[str]:
         yield OPENED
     if unknown := np.isin(val.targets[val.weights > 0], tokenizer.unknown).mean():
         yield f"The tokenizer reads {unknown:.1%} of the validation tokens as unknown."
-    yield _NOT_ITS_SPLITS
 
 
 def subword_task(
@@ -150,6 +149,7 @@ def subword_task(
     """
     require(2 <= window < MAX_SEQUENCE, f"window is {window}; give 2 to {MAX_SEQUENCE - 1}.")
     require(max_examples >= 0, f"max_examples is {max_examples}; give 0 or more.")
+    is_split = bool(sentences and sentences[0].split)
     loaded, sentences = load_tokenizer(tokenizer), with_splits(sentences, seed)
     labels, notes = probed_labels(sentences)
     groups = {split: [s for s in sentences if s.split == split] for split in SPLITS}
@@ -164,7 +164,7 @@ def subword_task(
         for split, group in groups.items()
         if group
     }
-    notes += _notes(loaded, window, splits["val"])
+    notes += [*_notes(loaded, window, splits["val"]), GIVEN if is_split else NOT_ITS_SPLITS]
     if samples:
         notes.append(SAMPLED)
     name = f"{name}, next_token"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trace_data.inputs import arrays_of
 from trace_data.split import Split
 from trace_data.task import Task
 
@@ -52,8 +53,36 @@ def _repetitions(tokens: np.ndarray, targets: np.ndarray, real: np.ndarray) -> n
     return kinds
 
 
+def _read_next(split: Split) -> np.ndarray:
+    """[N, T - 1]: whether each target is the input after it. All false unless that is the task."""
+    branches, scored = split.branches, split.weights > 0
+    goes_on = (branches[:, 1:] == branches[:, :-1]) | (branches[:, :-1] == 0)
+    followed = scored[:, :-1] & goes_on & (branches[:, 1:] >= 0)
+    # An example's last target, such as an end token, may be followed by padding that is not marked.
+    is_inner = scored.cumsum(1)[:, :-1] < scored.sum(1, keepdims=True)
+    for tokens in arrays_of(split.inputs):
+        if tokens.shape == split.targets.shape == scored.shape:
+            same = followed & (split.targets[:, :-1] == tokens[:, 1:])
+            if same.any() and (same == followed)[is_inner].all():
+                return same
+    return np.zeros_like(followed)
+
+
+def inherited_annotations(split: Split) -> dict[str, np.ndarray]:
+    """Targets that are the next inputs have those inputs' labels, unless they are given others."""
+    names = [name for name in split.annotations if name not in split.target_annotations]
+    if not names or split.weights.ndim != 2 or not (is_next := _read_next(split)).any():
+        return {}
+    shifted = {name: np.where(is_next, split.annotations[name][:, 1:], -1) for name in names}
+    return {k: np.pad(ids, ((0, 0), (0, 1)), constant_values=-1) for k, ids in shifted.items()}
+
+
+def target_annotations(split: Split) -> dict[str, np.ndarray]:
+    return {**split.target_annotations, **inherited_annotations(split)}
+
+
 def target_labels(task: Task, split: Split, rows: np.ndarray) -> dict[str, Labels]:
-    """Of some examples: the split's own, and for next tokens whether they repeat the context."""
+    """Of some examples: the split's own, whether next tokens repeat the context, and inherited."""
     found = {
         name: Labels(ids[rows].reshape(len(rows), -1), task.labels.get(name, ()))
         for name, ids in split.target_annotations.items()
@@ -62,7 +91,8 @@ def target_labels(task: Task, split: Split, rows: np.ndarray) -> dict[str, Label
         tokens, real = np.asarray(token_inputs(split)), split.branches >= 0
         kinds = [_repetitions(tokens[row], split.targets[row], real[row]) for row in rows]
         found[REPETITION] = Labels(np.array(kinds), _REPETITIONS)
-    return found
+    inherited = inherited_annotations(split).items()
+    return found | {name: Labels(ids[rows], task.labels[name]) for name, ids in inherited}
 
 
 def token_text(names: Sequence[str], ids: np.ndarray) -> str:

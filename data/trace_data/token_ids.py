@@ -61,7 +61,8 @@ def _cut(ids: np.ndarray, window: int, start: Sequence[int]) -> Windows:
 
 def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
     try:
-        ids = np.load(path.expanduser(), allow_pickle=False)
+        with path.expanduser().open("rb") as file:
+            ids = np.lib.format.read_array(file)
     except (OSError, ValueError, EOFError) as error:
         raise DataError(
             f"{path} cannot be read ({error}). Save the ids with numpy.save."

@@ -214,9 +214,10 @@ def explain(
 ) -> Run:
     """Test by freezing which heads a transition in performance needed.
 
-    It measures `heads`, ranks the heads by how they changed with the transition, and forks before
-    it. The leading heads are frozen one at a time and all together, and so are as many of those
-    that changed least. The model must mark its sites and declare its heads among its `groups`.
+    It measures `heads`, ranks the heads by the change in their attention and ablation cost, and
+    forks before the transition. The first are frozen one at a time and all together, and so are up
+    to as many controls, which have no part in the finding. The model must mark its sites and
+    declare its heads among its `groups`.
 
     Args:
         model: the one that was trained. Another is refused.
@@ -226,7 +227,7 @@ def explain(
         near: a time in the transition or stage to test, in the run's unit. By default the one with
             the strongest candidate.
         at: the time to fork at. By default as long before the transition as that lasts.
-        candidates: how many heads to test. 0 is those that lead, from 1 to 4.
+        candidates: how many heads to test. 0 is those that stand out, from 1 to 4.
         replicates: forks of each head, on new orders of batches.
         max_delay: give a fork up this long after its twin's transition. 0 is the run's length.
         settings: of the signals. By default the run's.

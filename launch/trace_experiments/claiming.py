@@ -8,7 +8,13 @@ from trace_analysis.signals.registry import BUILT_IN, is_ours
 from trace_analysis.store.folder import Changed
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.saved import has_checkpoints, own_checkpoints
-from trace_analysis.store.schemas import FROM_PYTHON, LOCATIONS, Manifest, names_code
+from trace_analysis.store.schemas import (
+    FROM_PYTHON,
+    LOCATIONS,
+    OF_CHECKPOINTS,
+    Manifest,
+    names_code,
+)
 from trace_experiments.experiment import Experiment, of_built_in
 from trace_experiments.schedule import Schedule
 from trace_jax import trees
@@ -159,6 +165,15 @@ def claim(experiment: Experiment) -> None:
         experiment.checkpoints is None
     ):
         new = _config(experiment)
-        moved = {name: new[name] for name in ("steps", *LOCATIONS) if name in new}
+        movable = {"steps", *LOCATIONS}.difference(OF_CHECKPOINTS)
+        moved = {name: value for name, value in new.items() if name in movable}
         folder.amend(config=manifest.config | moved, trained_by=_trained_by(experiment))
     folder.keep_task(experiment.study.task)
+
+
+def remember_checkpoints(experiment: Experiment) -> None:
+    """Where a user's checkpoints lie now, for the commands that come later."""
+    config = experiment.folder.manifest().config
+    if experiment.checkpoints is not None and config.get("checkpoints"):
+        where = {name: experiment.described[name] for name in OF_CHECKPOINTS}
+        experiment.folder.amend(config=config | where)

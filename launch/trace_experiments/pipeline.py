@@ -15,7 +15,7 @@ from trace_analysis.store.journal import Journal
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import driver
-from trace_experiments.claiming import check_training, claim
+from trace_experiments.claiming import check_training, claim, remember_checkpoints
 from trace_experiments.experiment import Experiment, initial_variables
 from trace_experiments.methods import check_methods, check_saved_weights, note_methods
 from trace_experiments.programs import model_program
@@ -146,6 +146,7 @@ def measure(
     *,
     shard: Shard = ALONE,
     meters: Meters | None = None,
+    continues: bool | None = None,
 ) -> StoredRun:
     """Replay the experiment's signals, or `selection`."""
     selection, host = selection or experiment.selection, experiment.host
@@ -159,17 +160,21 @@ def measure(
         host.warn,
         caveats=experiment.caveats,
         stages=[stage.name for stage in experiment.thresholds] if unrecorded else None,
+        continues=continues,
         shard=shard,
         meters=meters,
+        accepted=lambda: remember_checkpoints(experiment),
     )
     for message in analysing.skip_messages(run):
         host.skipped(message)
     return run
 
 
-def train_and_measure(experiment: Experiment) -> StoredRun | None:
+def train_and_measure(experiment: Experiment, continues: bool | None = None) -> StoredRun | None:
     """None on a host that does not write the folder."""
     with Meters(experiment.study) as meters:
         for error in train([experiment], meters).values():
             raise error
-        return measure(experiment, meters=meters) if driver.is_writer() else None
+        if not driver.is_writer():
+            return None
+        return measure(experiment, meters=meters, continues=continues)

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from trace_analysis import write_tensorboard
+from trace_analysis.replay import lineage
 from trace_analysis.report import write_comparison, write_report
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
 from trace_experiments import driver, pipeline
+from trace_experiments.claiming import remember_checkpoints
 from trace_experiments.experiment import Experiment
 from trace_experiments.explaining import run_test
 from trace_experiments.freezing import run_forks
@@ -41,7 +43,7 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
     changes = {
         name: value for name, value in flags.items() if name in FIELDS and name not in without
     }
-    for name in ("checkpoints", "tokenizer"):
+    for name in ("checkpoints", "base", "tokenizer"):
         if changes.get(name) and not is_hub(changes[name]):
             changes[name] = str(local_path(changes[name]))
     signals = listed(flags["signals"]) if "signals" in flags else None
@@ -73,14 +75,16 @@ def _planned(flags: Flags) -> Experiment:
     task = experiment.study.task
     if driver.is_writer():
         size = trees.count(experiment.study.like["params"])
-        say(f"{task.name}: {len(task.splits['train']):,} training examples, {size:,} parameters.")
+        count = len(task.splits["train"])
+        kind = "training examples" if experiment.checkpoints is None else "examples in `train`"
+        say(f"{task.name}: {count:,} {kind}, {size:,} parameters.")
         for note in task.notes:
             say(note)
     return experiment
 
 
 def run(flags: Flags) -> int:
-    measured = pipeline.train_and_measure(_planned(flags))
+    measured = pipeline.train_and_measure(_planned(flags), flags.get("continues"))
     assert measured is not None  # this command has one host
     print(write_report(measured.folder))
     return DAMAGED if measured.index.damaged else OK
@@ -90,13 +94,14 @@ def train(flags: Flags) -> int:
     experiment = _planned(flags)
     for error in pipeline.train([experiment]).values():
         raise error
+    remember_checkpoints(experiment)
     print(experiment.folder.path)
     return OK
 
 
 def replay(flags: Flags, folder: str) -> int:
     shard, experiment = shard_of(flags), plan(_existing(folder), _request(flags), trains=False)
-    measured = pipeline.measure(experiment, shard=shard)
+    measured = pipeline.measure(experiment, shard=shard, continues=flags.get("continues"))
     say(f"`trace-jax report {shlex.quote(folder)}` draws these results.")
     print(measured.folder.metrics_csv)
     return DAMAGED if measured.index.damaged else OK
@@ -108,7 +113,8 @@ def report(flags: Flags, *folders: str) -> int:
         runs += ([] if given.exists else given.runs_inside()) or [_existing(str(given.path))]
     runs = list(dict.fromkeys(runs))
     for one, name in distinct_names(runs).items() if flags.get("tensorboard") else ():
-        write_tensorboard(one.path, local_path(flags["tensorboard"]) / name)
+        board = write_tensorboard(one.path, local_path(flags["tensorboard"]) / name)
+        say(f"The events of {name} are in {board}.")
     if len(runs) == 1:
         require("out" not in flags, "One run's report goes into its own folder; leave out --out.")
         print(write_report(runs[0]))
@@ -116,6 +122,12 @@ def report(flags: Flags, *folders: str) -> int:
         parent = Path(os.path.commonpath([one.path for one in runs]))
         beside = parent if len(folders) == 1 else parent / "comparison"
         print(write_comparison(runs, out_of(flags) if "out" in flags else beside, warn))
+    return OK
+
+
+def restore(flags: Flags, folder: str) -> int:
+    lineage.restore(run := _existing(folder), flags.get("training", 1), warn)
+    print(write_report(run))
     return OK
 
 

@@ -105,6 +105,10 @@ class RunConfig(Settings):
         "Your own checkpoints to replay, as a folder or hf://ORG/NAME; nothing is trained. With a "
         "config.json they need no --model.",
     )
+    base: str = setting(
+        "",
+        "The model that they were trained from, as step 0: a folder, a file or hf://ORG/NAME.",
+    )
     revisions: str = setting(
         "", "Of a hub model, one for each checkpoint, such as step0,step512,main=143000."
     )

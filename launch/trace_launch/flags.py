@@ -56,6 +56,11 @@ _TOGETHER = Flag(
 _SHARD = Flag(
     "shard", "", "I/N: do share I, from 0, of the N that workers on one folder do between them."
 )
+_CONTINUES = Flag(
+    "continues",
+    False,
+    "Whether your checkpoints are of the training that the folder holds, where nothing shows it.",
+)
 _HOSTS = [
     Flag(
         "coordinator",
@@ -66,7 +71,7 @@ _HOSTS = [
     Flag("host_index", 0, "Which this one is, from 0."),
 ]
 _CONFIG = flags_of(list(FIELDS.values()))
-_OF_CHECKPOINTS = ("checkpoints", "revisions", "ignore_options", "subtree", "step_pattern")
+_OF_CHECKPOINTS = ("checkpoints", "base", "revisions", "ignore_options", "subtree", "step_pattern")
 _REPLAYED = flags_of([FIELDS[name] for name in ("model", *_OF_CHECKPOINTS)])
 _TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
 _READING = flags_of([FIELDS[name] for name in ("corpus_format", "text_column", "tokens")])
@@ -76,13 +81,13 @@ COMMANDS = {
     "run": Command(
         "Make the data, train, replay and report. Run again, it goes on where it stopped.",
         "",
-        [*_WHERE, *_SIGNALS, *_CONFIG],
+        [*_WHERE, *_SIGNALS, _CONTINUES, *_CONFIG],
     ),
     "train": Command("Make the data and train.", "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
     "replay": Command(
         "Measure signals on a run's checkpoints; only what is missing is computed.",
         "DIR",
-        [*_SIGNALS, _SHARD, *_REPLAYED],
+        [*_SIGNALS, _SHARD, _CONTINUES, *_REPLAYED],
     ),
     "report": Command(
         "Write a run's report, or compare several runs. A sweep's folder stands for its runs.",
@@ -91,6 +96,11 @@ COMMANDS = {
             Flag("out", "", "Where a comparison goes."),
             Flag("tensorboard", "", "Also write TensorBoard events here."),
         ],
+    ),
+    "restore": Command(
+        "Show a training that was set aside again, and set aside the one that is shown.",
+        "DIR",
+        [Flag("training", 1, "Which, if there are several: 1 is the latest to be set aside.")],
     ),
     "freeze": Command(
         "Fork a finished run with one part frozen at a time, and report each part's window.",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trace_analysis.findings.stages import parse_stages
@@ -22,6 +23,8 @@ from trace_experiments.experiment import (
     study_of,
 )
 from trace_jax import hardware
+from trace_jax.checkpoints.base_model import with_base
+from trace_jax.checkpoints.hub import is_hub
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 from trace_jax.settings import parse_like
@@ -97,6 +100,11 @@ def _start(folder: RunFolder, request: Request) -> _Start:
         "--checkpoints.",
     )
     _require_given(folder, "model", manifest.config, request)
+    saved = request.changes.get("checkpoints", manifest.config.get("checkpoints"))
+    require(
+        not saved or is_hub(saved) or Path(saved).exists(),
+        f"There is no folder {saved}. Say where the checkpoints are now, with --checkpoints.",
+    )
     measured = [name for name, declared in read_index(folder).latest.items() if declared.built_in]
     names = dict.fromkeys([*manifest.signals, *measured])
     return _Start(
@@ -164,7 +172,9 @@ def plan(
     if run.checkpoints:
         where = run.subtree, run.step_pattern, listed(run.revisions)
         checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, *where)
+        checkpoints = with_base(checkpoints, model, run.base, TERMINAL.warn)
     require(checkpoints or not run.revisions, "--revisions needs --checkpoints=hf://ORG/NAME.")
+    require(checkpoints or not run.base, "--base needs the --checkpoints trained from it.")
     start = start._replace(
         signal_settings={**start.signal_settings, **scaled_settings(model, task)}
     )

@@ -6,16 +6,12 @@ After a change to a signal's summary or settings: python -m trace_launch.signal_
 import dataclasses
 import inspect
 import json
-from pathlib import Path
 
+from trace_analysis.signals.catalogue import FILE, stored
 from trace_launch.flags import flags_of
 
-_FILE = Path(__file__).with_suffix(".json")
+__all__ = ["from_source", "stored"]
 Help = dict[str, dict[str, str]]
-
-
-def stored() -> Help:
-    return json.loads(_FILE.read_bytes())
 
 
 def from_source() -> Help:
@@ -30,4 +26,4 @@ def from_source() -> Help:
 
 
 if __name__ == "__main__":
-    _FILE.write_text(json.dumps(from_source(), indent=1) + "\n")
+    FILE.write_text(json.dumps(from_source(), indent=1) + "\n")

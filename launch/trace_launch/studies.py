@@ -50,7 +50,8 @@ def sweep_points(
 
     def build_task(config: Config) -> Task:
         """The seeds of a combination share their data, which is slow to make."""
-        if (recipe := (config.data, config.run.model)) not in last_built:
+        run = config.run
+        if (recipe := (config.data, run.model, run.checkpoints, run.revisions)) not in last_built:
             last_built.clear()
             last_built[recipe] = building.build_task(config)
         return last_built[recipe]

@@ -36,6 +36,7 @@ def test_live_measurement_never_alters_training(tmp_path, unrendered):
         Task({"train": split, "val": split}),
         tmp_path,
         signals=["performance", "curvature", "sharpness"],
+        settings={"sharpness.adam": True},
     ) as monitor:
         weights, last = train(monitor.measure)
     assert weights == train(lambda *_: None)[0]

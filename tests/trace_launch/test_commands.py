@@ -188,6 +188,7 @@ def test_freezing(cli, run, monkeypatch):
     for step in (10, 20):
         shutil.rmtree(run / "states" / str(step))
     command = ["freeze", run, f"--stages={STAGE}", "--at=0,10", "--frozen=none,head"]
+    command += ["--replicates=1"]
     assert cli(*command)[0] == 0
     end = json.loads((run / "forks" / "none@10" / "progress.json").read_text())["step"]
     assert end < 60
@@ -205,7 +206,7 @@ def test_freezing(cli, run, monkeypatch):
 
 
 def test_a_fork_resumes_to_the_same_end(cli, run, tmp_path):
-    command = [f"--stages={STAGE}", "--at=0", "--frozen=head"]
+    command = [f"--stages={STAGE}", "--at=0", "--frozen=head", "--replicates=1"]
     other = shutil.copytree(run, tmp_path / "other")
     assert cli("freeze", run, *command, "--max_delay=1")[0] == 0
     assert max(digests(run / "forks" / "head@0" / "states")) < 60
@@ -215,7 +216,6 @@ def test_a_fork_resumes_to_the_same_end(cli, run, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_sweep_goes_past_a_failure_skips_what_is_finished_and_compares(cli, tmp_path):
     (tmp_path / "no_ffn-seed1").mkdir()
     (tmp_path / "no_ffn-seed1" / "in the way").touch()
@@ -243,7 +243,6 @@ def test_a_sweep_goes_past_a_failure_skips_what_is_finished_and_compares(cli, tm
     assert stamp(tmp_path / "none-seed0") == before
 
 
-@pytest.mark.slow
 def test_generated_episodes_are_inspected_and_learned_in_stages(cli, tmp_path):
     assert cli("generate", "--preset=alchemy-withheld", f"--out={tmp_path}")[0] == 0
     facts = json.loads(cli("inspect", tmp_path / "val.json")[1])
@@ -307,7 +306,6 @@ def test_a_plain_corpus_skips_the_probes_with_a_reason(cli, tmp_path):
     assert (status, "Skipped probes: the data has no word labels" in messages) == (0, True)
 
 
-@pytest.mark.slow
 def test_sharpness_uses_the_runs_own_betas(cli, tmp_path, undrawn):
     command = ["run", *TINY, "--steps=10", "--signals=sharpness", "--set=sharpness.examples=2"]
     assert cli(*command, "--beta_1=0.5", "--beta_2=0.95", f"--out={tmp_path}")[0] == 0
@@ -321,14 +319,14 @@ def test_sharpness_uses_the_runs_own_betas(cli, tmp_path, undrawn):
 
 
 @pytest.mark.parametrize("optimiser", ["muon", "optax:lion"])
-@pytest.mark.slow
 def test_another_optimiser_resumes_and_freezes(cli, tmp_path, optimiser, undrawn):
     command = ["train", *TINY, f"--optimiser={optimiser}", "--stages=performance/loss<=5.3"]
     for out, steps in (("resumed", 20), ("resumed", 40), ("whole", 40)):
         assert cli(*command, f"--steps={steps}", f"--out={tmp_path / out}")[0] == 0
     run = tmp_path / "resumed"
     assert digests(run / "states") == digests(tmp_path / "whole" / "states")
-    assert cli("freeze", run, f"--optimiser={optimiser}", "--at=5", "--frozen=none")[0] == 0
+    study = "--at=5", "--frozen=none", "--replicates=1"
+    assert cli("freeze", run, f"--optimiser={optimiser}", *study)[0] == 0
     (fork,) = (run / "forks" / "none@5" / "states").iterdir()
     ours, control = (read_tree(path)["variables"] for path in (fork, run / "states" / fork.name))
     assert trees.digest(ours) == trees.digest(control)

@@ -17,7 +17,6 @@ import transformers
 
 from helpers import curve, read_rows
 from torch_models import TEXT, next_token_loss, save_tokenizer, tiny
-from trace_analysis.signals.built_in.sharpness import _UNSEEN
 from trace_analysis.store.folder import RunFolder
 
 SMALL = {"vocab_size": 280, "hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4}
@@ -69,7 +68,7 @@ def test_a_trainers_folder_needs_one_command(trained, cli, tmp_path, undrawn):
     groups.load_state_dict(torch.load(folder / "checkpoint-3" / "optimizer.pt"))
     weights = list(network.parameters())
     moment = torch.cat([groups.state[x]["exp_avg_sq"].ravel() for x in weights]) / (1 - 0.999**3)
-    scale, sizes = (moment.sqrt() + 1e-8) ** -0.5, [x.numel() for x in weights]
+    scale, sizes = (moment > 0) * (moment.sqrt() + 1e-8) ** -0.5, [x.numel() for x in weights]
     gradient = torch.autograd.grad(loss_on(network, splits["train"]), weights, create_graph=True)
 
     def product(vector):
@@ -81,8 +80,8 @@ def test_a_trainers_folder_needs_one_command(trained, cli, tmp_path, undrawn):
     operator = scipy.sparse.linalg.LinearOperator((len(scale),) * 2, product, dtype=float)
     (highest,), _ = scipy.sparse.linalg.eigsh(operator, 1, which="LA", tol=1e-4)
     (row,) = read_rows(tmp_path, metric="preconditioned", step="3")
-    # The Trainer saw only the first 8 tokens of each text.
-    assert (float(row["value"]), row["note"]) == (pytest.approx(highest, rel=2e-3), _UNSEEN)
+    # The Trainer saw only the first 8 tokens of each text, so some weights have no moment.
+    assert (float(row["value"]), row["note"]) == (pytest.approx(highest, rel=2e-3), "")
     assert curve(tmp_path, metric="threshold")[3] == pytest.approx(38 / 0.05)
     assert cli("replay", tmp_path)[0] == 0
 
@@ -208,9 +207,7 @@ assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 
-@pytest.mark.parametrize(
-    "signal", ["performance", pytest.param("curvature", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("signal", ["performance", "curvature"])
 def test_four_devices_with_a_quarter_of_the_parameters_each_equal_one(signal, tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 512}
     tiny("llama", **sizes, head_dim=32, attention_bias=False, mlp_bias=False).save_pretrained(

@@ -73,7 +73,6 @@ def assert_same_outcome(folder, undisturbed):
         assert (folder / name).read_text() == (undisturbed / name).read_text()
 
 
-@pytest.mark.slow
 def test_kills_at_random_points_change_nothing(tmp_path, undisturbed):
     rng, total, killed = random.Random(0), work_done(undisturbed), 0
     for kill in range(KILLS):
@@ -88,7 +87,6 @@ def test_kills_at_random_points_change_nothing(tmp_path, undisturbed):
     assert_same_outcome(tmp_path, undisturbed)
 
 
-@pytest.mark.slow
 def test_sigterm_saves_first_and_ctrl_c_and_a_full_disk_lose_nothing(tmp_path, undisturbed):
     messages, status = interrupt(tmp_path, signal.SIGTERM, after=2)
     assert (status, "Repeat the command" in messages) == (143, True)
@@ -120,7 +118,6 @@ def assert_weights_close(folder, reference, step=20):
 
 
 @pytest.mark.parametrize("lanes", [[], ["--seeds=1,2,3,4,0"]], ids=["batches", "seeds"])
-@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path, undisturbed, lanes):
     four = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "TRACE_JAX_HARDWARE": "accelerator"}
     finish(
@@ -143,7 +140,6 @@ def test_four_devices_give_the_results_of_one(tmp_path, undisturbed, lanes):
     assert ours == pytest.approx(theirs[:9], rel=1e-2)
 
 
-@pytest.mark.slow
 def test_two_hosts_give_the_results_of_one(tmp_path, undisturbed):
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

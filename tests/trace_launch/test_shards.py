@@ -45,7 +45,6 @@ def run_three(words):
     return "".join(printed for (printed, _), _ in ended)
 
 
-@pytest.mark.slow
 def test_three_replays_with_one_killed_equal_a_single_one(trained, tmp_path, cli, undrawn):
     single, shared = (shutil.copytree(trained, tmp_path / name) for name in ("single", "shared"))
     signals = "--signals=dimension,weights"
@@ -61,7 +60,6 @@ def test_three_replays_with_one_killed_equal_a_single_one(trained, tmp_path, cli
     assert sum(measured) == len(list(shared.glob("checkpoints/*"))) > max(measured)
 
 
-@pytest.mark.slow
 def test_three_freezes_with_one_killed_equal_a_single_one(trained, tmp_path, cli, undrawn):
     single, shared = (shutil.copytree(trained, tmp_path / name) for name in ("single", "shared"))
     # Workers 0 and 1 want the first twin, and workers 1 and 2 the second.

@@ -166,7 +166,7 @@ def _read_file(path: Path) -> Tree:
         return _nested(safetensors.numpy.load_file(path))
     if path.suffix.lower() != ".npz":
         return flax.serialization.msgpack_restore(path.read_bytes())
-    with np.load(path, allow_pickle=False) as file:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         # NumPy has no bfloat16 of its own, and saves it as two bytes of no type.
         return _nested({k: x.view(jnp.bfloat16) if x.dtype == "V2" else x for k, x in file.items()})
 

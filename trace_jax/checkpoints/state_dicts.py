@@ -218,5 +218,6 @@ def adam_in_torch(
         beta_1=beta_1,
         beta_2=beta_2,
         epsilon=epsilon,
-        certain=all("amsgrad" in group for group in groups),  # RAdam keeps the same state
+        # RAdam keeps the same state, and what an optimiser maximises need not be minus the loss.
+        certain=all("amsgrad" in group and not group.get("maximize") for group in groups),
     )

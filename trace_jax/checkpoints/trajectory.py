@@ -14,6 +14,7 @@ import numpy as np
 from trace_jax import trees
 from trace_jax.checkpoints import files, hub
 from trace_jax.checkpoints.evidence import Witness
+from trace_jax.checkpoints.iterates import evaluated
 from trace_jax.checkpoints.matching import find_variables, rearranged, widened
 from trace_jax.checkpoints.state_dicts import adam_in_torch, read_live, variables_in
 from trace_jax.checkpoints.steps import find_steps
@@ -57,6 +58,7 @@ class SavedTrajectory(Trajectory):
     subtree: str
     # Of what `load` has just given, where it is known without going through the arrays again.
     digest: Callable[[int], str | None] = lambda step: None
+    paths: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # of those on the disk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +79,13 @@ class Wanted:
         tree = files.read_model(path) if exported and not self.subtree else files.read_tree(path)
         try:
             found = self.state_dict and variables_in(tree, self.state_dict, self.subtree, exported)
-            return found or find_variables(tree, self.like, self.subtree)
+            if found:
+                return found
+            variables = find_variables(tree, self.like, self.subtree)
+            if self.subtree or not (self.like or (isinstance(tree, Mapping) and "params" in tree)):
+                return variables
+            # Beside a schedule-free optimiser's state, the parameters are its training iterate.
+            return {**variables, "params": evaluated(variables["params"], tree)}
         except TraceError as error:
             raise TraceError(f"Checkpoint {where}: {error}") from None
 
@@ -88,7 +96,7 @@ class Wanted:
         return adam_in_torch(tree, self.state_dict, witness) or tree
 
 
-def _wanted_by(model: Model, subtree: str) -> Wanted:
+def wanted_by(model: Model, subtree: str) -> Wanted:
     state_dict = model.state_dict if isinstance(model, PyTorchModel) else None
     return Wanted(shapes_of(model), subtree, state_dict)
 
@@ -134,11 +142,11 @@ def open_checkpoints(
         "`like` must be a dict with the key 'params'. Pass {'params': your_parameters}.",
     )
     require(model is None or like is None, "Give `like` or `model`, not both.")
-    wanted = Wanted(like, subtree) if model is None else _wanted_by(model, subtree)
+    wanted = Wanted(like, subtree) if model is None else wanted_by(model, subtree)
     return _open(folder, wanted, step_pattern, revisions, warnings.warn)
 
 
-def _open_hub(source: str, wanted: Wanted, names: Sequence[str]) -> Trajectory:
+def open_hub(source: str, wanted: Wanted, names: Sequence[str]) -> SavedTrajectory:
     revisions = hub.revisions_by_step(source, names)
 
     def load(step: int) -> Variables:
@@ -161,9 +169,9 @@ def _open(
     pattern: str,
     revisions: Sequence[str],
     warn: Callable[[str], None],
-) -> Trajectory:
+) -> SavedTrajectory:
     if hub.is_hub(folder):
-        return _open_hub(str(folder), wanted, revisions)
+        return open_hub(str(folder), wanted, revisions)
     require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
     folder = local_path(folder)
     paths, left_out = find_steps(folder, pattern)
@@ -204,6 +212,7 @@ def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> Saved
         load,
         stamp=lambda step: files.stamp(paths[step]) + wanted.subtree,
         optimiser_state=optimiser_state,
+        paths=paths,
         folder=folder,
         subtree=wanted.subtree,
     )
@@ -258,7 +267,7 @@ def open_for(
 ) -> Trajectory:
     """A user's checkpoints by rising step, as the model reads them."""
     if not isinstance(checkpoints, Trajectory):
-        return _open(checkpoints, _wanted_by(model, subtree), step_pattern, revisions, warn)
+        return _open(checkpoints, wanted_by(model, subtree), step_pattern, revisions, warn)
     like = shapes_of(model)
     steps = sorted(whole("A step", step) for step in checkpoints.steps)
     require(len(set(steps)) == len(steps), "The trajectory has a step twice. Give each once.")

@@ -18,7 +18,7 @@ from trace_jax.errors import require, unknown
 from trace_jax.trees import Tree
 
 KINDS = ("component", "layer")  # those that every model has
-DECLARABLE = (*KINDS, "block", "head")
+DECLARABLE = (*KINDS, "block", "head", "key_value")
 Groups = Mapping[str, Mapping[str, Sequence[str]]]  # kind, then group, to patterns of leaves
 Shape = tuple[int, ...]
 

@@ -42,9 +42,10 @@ class Model:
             training step updates, such as batch statistics.
         identity: text that stands for the computation in a run folder, and that you must change
             when the computation does. Left empty, the computation itself is compared.
-        groups: which parameters make up each `"layer"`, `"component"`, `"block"` and `"head"`. A
-            group is a list of paths under `params`, which may hold `*`, and may end in indices of
-            leading axes, as in `blocks@0`. A block's or a head's may be ranges, as in `qkv@:,0:16`.
+        groups: which parameters make up each `"layer"`, `"component"`, `"block"` and `"head"`,
+            and each `"key_value"` that several heads share. A group is a list of paths under
+            `params`, which may hold `*`, and may end in indices of leading axes, as in `blocks@0`.
+            Those of the last three kinds may be ranges, as in `qkv@:,0:16`.
             Parameters in no layer or component are in `other`. Layers and components that are left
             out are guessed from the names.
 

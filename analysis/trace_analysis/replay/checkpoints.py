@@ -11,6 +11,7 @@ from trace_analysis.signals.signal import Signal
 from trace_analysis.store.journal import Journal
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
+from trace_jax.checkpoints.trainer import Entry, History, history_of
 from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound
 from trace_jax.models.model import Variables
 
@@ -23,6 +24,7 @@ class Read(NamedTuple):
     variables: Variables
     digest: str
     stamp: str
+    logged: Entry | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,20 +60,32 @@ class Checkpoints:
         except DamagedCheckpoint:
             return None
 
+    def history(self, step: int) -> History | None:
+        paths = self.trajectory.paths if isinstance(self.trajectory, SavedTrajectory) else {}
+        return history_of(paths[step]) if step in paths else None
+
+    def logged(self, step: int) -> Entry | None:
+        """The last entry of its Trainer's log. Nothing is noted."""
+        if step in self.journal.index.logged and self.unchanged(step):
+            return self.journal.index.logged[step]
+        return history.last if (history := self.history(step)) else None
+
     def read(self, step: int) -> Read:
         """Nothing is noted, so any thread may call it."""
-        stamp, variables = self._stamp(step), load_sound(self.trajectory, step)
+        stamp, logged = self._stamp(step), self.logged(step)
+        variables = load_sound(self.trajectory, step)
         known = isinstance(self.trajectory, SavedTrajectory) and self.trajectory.digest(step)
-        return Read(variables, known or trees.digest(variables), stamp)
+        return Read(variables, known or trees.digest(variables), stamp, logged)
 
     def load(self, step: int, begun: Future[Read] | None = None) -> Variables | None:
         """Notes its digest, or its damage."""
         try:
-            variables, digest, stamp = begun.result() if begun else self.read(step)
+            variables, digest, stamp, logged = begun.result() if begun else self.read(step)
         except DamagedCheckpoint as error:
             self.journal.note_damage(step, str(error))
             return None
         self.journal.note_weights(step, digest, stamp)
+        self.journal.note_logged(step, logged)
         return variables
 
     def load_anchor(self, step: int) -> Variables:

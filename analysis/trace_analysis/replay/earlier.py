@@ -9,17 +9,17 @@ from typing import Any
 
 from trace_analysis.signals.signal import Earlier
 from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Result
 from trace_analysis.store.results import Record
 from trace_jax import devices, trees
 from trace_jax.models.model import Variables
 
 _MOST_OF_MEMORY = 1 / 8  # for each of the two copies
+_METRICS = ("distance", "movement")  # how those that read the start and the previous one begin
 
 
-def knows_more(record: Record, compared: str) -> bool:
-    """Whether it was compared with a checkpoint that is missing now."""
-    pairs = zip((record.compared or ":").split(":"), compared.split(":"), strict=True)
-    return any(was and not now for was, now in pairs)
+def _compared(record: Record) -> list[str]:
+    return (record.compared or ":").split(":")
 
 
 class Past:
@@ -32,27 +32,43 @@ class Past:
         self._held: dict[str, Any] = {}  # by digest
 
     def _steps(self, step: int, at_hand: Sequence[int]) -> tuple[int | None, int | None]:
-        """The start is the folder's first step, though its weights may be gone."""
+        """The start is the folder's first step, though its weights may be gone.
+
+        A later step is no start of its own: the weights had already moved by then.
+        """
         start, before = min(self._journal.index.weights), [s for s in at_hand if s < step]
         if not self._fits:
             return None, None
-        has_start = start in (step, *before) and not self._is_fork
+        has_start = (start in before or step == 0) and not self._is_fork
         return start if has_start else None, max(before, default=None)
 
     def _digest(self, step: int | None) -> str:
         return "" if step is None else self._journal.index.weights[step]
 
-    def outdates(self, record: Record, at_hand: Sequence[int]) -> bool:
-        """Whether there is another start or a nearer previous checkpoint, and none is missing."""
-        start, previous = self._steps(record.step, at_hand)
-        new, weights = (
-            f"{self._digest(start)}:{self._digest(previous)}",
-            self._journal.index.weights,
-        )
-        old_start, old_previous = (record.compared or ":").split(":")
+    def _standing(self, record: Record, previous: int | None) -> list[str]:
+        """Those of its two that are still the start, and at least as near as `previous`."""
+        weights, (start, nearest) = self._journal.index.weights, _compared(record)
+        is_start = start == weights[min(weights)] and (record.step == 0 or start != record.weights)
         nearer = [weights[step] for step in weights if (previous or 0) <= step < record.step]
-        stands = old_start == self._digest(start) and old_previous in nearer
-        return not (stands or new == record.compared or knows_more(record, new))
+        return [start if is_start else "", nearest if nearest in nearer else ""]
+
+    def outdates(self, record: Record, at_hand: Sequence[int]) -> bool:
+        """Whether another start or a nearer previous checkpoint is at hand."""
+        steps = self._steps(record.step, at_hand)
+        standing = self._standing(record, steps[1])
+        return any(step is not None and not old for step, old in zip(steps, standing, strict=True))
+
+    def completed(self, result: Result, compared: str, old: Record | None) -> tuple[Result, str]:
+        """With what the step's `old` record measured against checkpoints that have gone since."""
+        if old is None:
+            return result, compared
+        weights, new = self._journal.index.weights, compared.split(":")
+        previous = max((s for s in weights if s < old.step and weights[s] == new[1]), default=None)
+        both = [kept or now for kept, now in zip(self._standing(old, previous), new, strict=True)]
+        lost = tuple(name for name, x, now in zip(_METRICS, both, new, strict=True) if x != now)
+        kept = {row.key(""): row for row in old.rows() if row.metric.startswith(lost)}
+        rows = [kept.get(row.key(""), row) for row in result.rows]
+        return result._replace(rows=rows), ":".join(both)
 
     def _gaps(self, step: int, previous: int | None, at_hand: Sequence[int]) -> tuple[int, ...]:
         """Its own, and the last two in the series, which may have steps that are not at hand."""

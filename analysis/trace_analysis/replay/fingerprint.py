@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ _OUR_PACKAGES = ("trace_jax", "trace_data", "trace_analysis", "trace_experiments
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
 
 
-def _is_library_file(file: str, module_name: str) -> bool:
+def is_library_file(file: str, module_name: str) -> bool:
     """A library's code is taken as fixed, and is known by its name."""
     return (
         module_name.partition(".")[0] in (*_OUR_PACKAGES, *sys.builtin_module_names)
@@ -33,22 +34,7 @@ def _is_library_file(file: str, module_name: str) -> bool:
 
 def _is_library(module_name: str) -> bool:
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return module_name != "__main__" and _is_library_file(file, module_name)
-
-
-def file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
-
-
-def users_sources() -> dict[str, str]:
-    """The digest of each of the user's own files that this process has imported, by path."""
-    modules = list(sys.modules.items())
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules}
-    return {
-        file: file_digest(file)
-        for name, file in files.items()
-        if isinstance(file, str) and not _is_library_file(file, name) and Path(file).is_file()
-    }
+    return module_name != "__main__" and is_library_file(file, module_name)
 
 
 def _names_used(code: CodeType) -> set[str]:
@@ -81,10 +67,13 @@ def _with_members(values: list[Any], names: list[str]) -> list[Any]:
 def _function_parts(function: FunctionType) -> list[Any]:
     captured = [_cell_value(cell) for cell in function.__closure__ or ()]
     defaults = [function.__defaults__, function.__kwdefaults__]
-    if _is_library_file(function.__code__.co_filename, function.__globals__.get("__name__", "")):
+    if is_library_file(function.__code__.co_filename, function.__globals__.get("__name__", "")):
         return [function.__qualname__, defaults, captured]
     names = sorted(_names_used(function.__code__))
     read = [function.__globals__[name] for name in names if name in function.__globals__]
+    if {"environ", "getenv"}.intersection(names):
+        texts = [text for text in function.__code__.co_consts if isinstance(text, str)]
+        read += [os.environ[text] for text in texts if text in os.environ]
     return [function.__code__, defaults, vars(function), _with_members([*captured, *read], names)]
 
 

@@ -68,9 +68,7 @@ def _choice_notes(asked: Signal, chosen: Signal) -> list[str]:
         for name, value in vars(chosen.settings).items()
         if value != getattr(asked.settings, name)
     ]
-    limit = " With few vectors, an eigenvalue that occurs twice may be counted once."
-    limit *= bool(getattr(chosen.settings, "few_vectors", 0))
-    return [f"To fit in memory, {' and '.join(changes)} was chosen.{limit}"]
+    return [f"To fit in memory, {' and '.join(changes)} was chosen."]
 
 
 def fitting_job(

@@ -5,20 +5,21 @@ import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from trace_analysis.replay.fingerprint import file_digest, fingerprint, users_sources
+from trace_analysis.replay.fingerprint import fingerprint
 from trace_analysis.replay.meter import Meter, adam_at, snapshot_for
+from trace_analysis.replay.sources import source_digest, users_sources
 from trace_analysis.signals import registry
 from trace_analysis.signals.signal import Signal, evenly_spread
 from trace_analysis.signals.study import Study, bounded_batch
-from trace_analysis.store import keys
+from trace_analysis.store import corrections, keys
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Result
+from trace_analysis.store.results import Record
 from trace_analysis.store.schemas import Declaration, ModelRecord
 from trace_jax import Batch, TraceError, Trajectory, trees
 from trace_jax.checkpoints.files import DamagedCheckpoint
@@ -26,6 +27,7 @@ from trace_jax.checkpoints.trajectory import load_sound
 from trace_jax.computation import Program, changed_parts, declared
 from trace_jax.models.groups import KINDS, Groups, owners_of
 from trace_jax.models.model import Variables
+from trace_jax.models.pretrained.model import PretrainedModel
 from trace_jax.parameters import free_part, of_free_part
 from trace_jax.tracing.sites import sites_in, visiting
 
@@ -40,10 +42,11 @@ def _agree(stored: Result, fresh: Result, *, may_gain: bool) -> bool:
         return {row.key(""): row.value for row in result.rows} | arrays
 
     old, new = numbers(stored), numbers(fresh)
-    # A signal that format 1 had may have gained metrics since.
+    # A signal that format 1 had may have gained metrics since, and digits in a loss near 0.
+    slack = 2e-6 if may_gain else 0
     return (old.keys() <= new.keys() if may_gain else old.keys() == new.keys()) and all(
         np.shape(old[name]) == np.shape(new[name])
-        and np.allclose(old[name], new[name], rtol=_ROUNDING, atol=0, equal_nan=True)
+        and np.allclose(old[name], new[name], rtol=_ROUNDING, atol=slack, equal_nan=True)
         for name in old
     )
 
@@ -126,7 +129,9 @@ def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> Mo
     model, grouping = study.model, _grouping(study.model.groups, study)
     if model.identity:
         regrouped = f" {grouping}" * (grouping != _grouping({}, study))
-        return ModelRecord(model.identity + regrouped, declared(model.identity))
+        in_doubt = isinstance(model, PretrainedModel) and model.architecture.padding_in_doubt
+        exposes = [corrections.PADDING_IN_DOUBT] if in_doubt else []
+        return ModelRecord(model.identity + regrouped, declared(model.identity), exposes)
     program = _measuring_program(study)
     exposes = [*program.traced.hashes, grouping, *_exposed_parts(study, program.data)]
     alike = [known for known in reversed(journal.index.models.values()) if known.exposes == exposes]
@@ -149,6 +154,21 @@ def code_of(signal: Signal) -> str:
     return fingerprint((signal.measure, signal.prepare, signal.settings))
 
 
+def version_of(signal: Signal) -> int:
+    """For its records. A user's signal has its version in its key, and is never corrected."""
+    return corrections.version_number(signal.version) if registry.is_ours(signal) else 1
+
+
+def needs_correcting(
+    journal: Journal, record: Record, signal: Signal, declaration: Declaration
+) -> bool:
+    lacking = corrections.since(signal.name, record.version) if declaration.built_in else []
+    if not (lacking := [one for one in lacking if one.version <= version_of(signal)]):
+        return False
+    stored = corrections.Stored(record.rows(), declaration, journal.index.model)
+    return any(one.shows(stored) or not one.only_if_shown for one in lacking)
+
+
 def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str]) -> Declaration:
     assert journal.index.model is not None
     built_in, code, model = (
@@ -157,8 +177,9 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
         journal.index.model.id,
     )
     settings = keys.keyed_settings(signal.name, signal.settings, built_in=built_in)
+    version = corrections.keyed_version(signal.name, signal.version) if built_in else signal.version
     identity: dict[str, Any] = {
-        "version": signal.version,
+        "version": version,
         "code": code,
         "settings": settings,
         "model": model,
@@ -180,8 +201,8 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
 
 def _edited_sources(old: Declaration) -> dict[str, str]:
     """A function can read its files in ways that no fingerprint sees, as through `getattr`."""
-    now = {path: file_digest(path) for path in old.sources if Path(path).is_file()}
-    return {path: digest for path, digest in now.items() if digest != old.sources[path]}
+    now = {source: source_digest(source) for source in old.sources}
+    return {source: new for source, new in now.items() if new and new != old.sources[source]}
 
 
 def _note_unchecked(journal: Journal, name: str) -> None:

@@ -15,7 +15,6 @@ from trace_analysis.replay.meters import Meters, example_for, is_tiny
 from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Comparing, Signal, Unavailable
 from trace_analysis.signals.study import Study
-from trace_analysis.store import format_1
 from trace_analysis.store.metrics import Result
 from trace_jax import devices
 from trace_jax.models.model import Variables
@@ -106,16 +105,18 @@ class Job:
         record = self._results.find(self._declaration.key, step, self._journal.index.weights[step])
         if record is None:
             return True
+        outdated = identity.needs_correcting(self._journal, record, self.signal, self._declaration)
         if self._past:
-            return self._past.outdates(record, self._checkpoints.sound_before(step))
-        outdated = format_1.has_faulty_errors(self.signal.name, record)
+            return outdated or self._past.outdates(record, self._checkpoints.sound_before(step))
         if not self.signal.needs_adam or (record.adam is None and not outdated):
             return outdated
         # A state that is gone since, as older ones are, leaves the result standing.
         try:
             adam = adam_at(self.signal, self._trajectory, step, self._study.like)
         except Unavailable:
-            return True  # `enqueue` will meet it again, and have the signal skipped
+            # `train` probed the optimiser, which a later replay does not have. If the result is
+            # outdated, `enqueue` meets this again, and has the signal skipped with the reason.
+            return outdated
         return adam is not None and (outdated or adam_digest(self.signal, adam) != record.adam)
 
     def enqueue(self, step: int, variables: Variables, shared: Shared) -> bool:
@@ -135,7 +136,13 @@ class Job:
     def store(self, place: Place, result: Result) -> None:
         writer, key = self._journal.writer, self._declaration.key
         step, weights, adam, compared = place
-        self._results.add(writer, key, step, weights, result, adam=adam, compared=compared)
+        if self._past and compared:
+            old = self._results.find(key, step, weights)
+            result, compared = self._past.completed(result, compared, old)
+        version = identity.version_of(self.signal)
+        self._results.add(
+            writer, key, step, weights, result, version=version, adam=adam, compared=compared
+        )
         self._declare()
 
     def finish(self) -> None:

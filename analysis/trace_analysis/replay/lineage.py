@@ -1,22 +1,31 @@
 """A folder shows one training. Here new weights are held against those that it has seen.
 
-Equal weights at one step prove that two trajectories are one training up to that step. Known steps
-that the new weights do not vouch for are set aside: their results stay in the logs, out of sight.
+Equal weights at one step prove that two trajectories are one training up to that step, and so does
+an equal entry in a Trainer's log. Known steps of another training are set aside: their results stay
+in the logs, out of sight, and can be brought back.
 """
 
-from collections.abc import Callable, Collection
+import functools
+import math
+import shlex
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from trace_analysis.replay.checkpoints import Checkpoints
-from trace_analysis.store.index import LIVE
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.index import LIVE, Index
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.saved import own_checkpoints
-from trace_jax import Trajectory
+from trace_jax.checkpoints.trainer import History
 from trace_jax.checkpoints.trajectory import SavedTrajectory
-from trace_jax.errors import require
+from trace_jax.errors import TraceError, require
 from trace_jax.models.model import Variables
 
 Warn = Callable[[str], None]
-_IF_ONE = "If the two are one training, give continues=True."
+Peek = Callable[[int], str | None]
+_IF_ONE = "If they are one training, give --continues (continues=True from Python)."
+_JOINS = ("training", "overwritten")  # the topics of cautions about how the steps were joined
+_NO_HISTORY = History({}, "")
 
 
 def _span(steps: Collection[int]) -> str:
@@ -26,15 +35,64 @@ def _span(steps: Collection[int]) -> str:
     )
 
 
-def _set_aside(journal: Journal, steps: Collection[int], cause: str, warn: Warn) -> None:
-    if steps:
-        if set(steps) >= journal.index.weights.keys():
-            journal.note_caveats("training", [])
-        journal.set_aside(steps)
-        warn(
-            f"{journal.folder.path} held {_span(steps)} {cause}. They are set aside, not deleted: "
-            "`open_run(folder).superseded` has their values."
+def _clear_cautions(journal: Journal) -> None:
+    for topic in _JOINS:
+        journal.note_caveats(topic, [])
+
+
+def _set_aside(
+    journal: Journal, steps: Collection[int], cause: str, warn: Warn, doubted: Collection[int] = ()
+) -> None:
+    if not steps:
+        return
+    journal.set_aside(steps, doubted)
+    if not journal.index.weights:
+        _clear_cautions(journal)
+    folder = journal.folder
+    remedy = f"`trace-jax restore {shlex.quote(str(folder.path))}` shows them again."
+    if folder.manifest().trained_here:
+        remedy = "`open_run(folder).superseded` has their values."
+    if doubted:
+        remedy += f" These checkpoints may yet follow on from {_span(doubted)}. {_IF_ONE}"
+    warn(f"{folder.path} held {_span(steps)} {cause}. They are set aside, not deleted: {remedy}")
+
+
+def _bring_back(journal: Journal, earlier: Index, steps: Iterable[int]) -> None:
+    for step in steps:
+        journal.note_weights(step, earlier.weights[step], earlier.stamps[step])
+        journal.note_logged(step, earlier.logged.get(step))
+
+
+def _go_back(journal: Journal, earlier: Index, warn: Warn) -> None:
+    """Show a training that was set aside, as it was shown then."""
+    others = dict(journal.index.weights.items() - earlier.weights.items())
+    _set_aside(journal, others, "of another training", warn)
+    _bring_back(journal, earlier, earlier.weights)
+    journal.note_source(earlier.source, earlier.arguments)
+    for topic in _JOINS:
+        journal.note_caveats(topic, earlier.caveats.get(topic, []))
+    if earlier.model:
+        journal.note_model(earlier.model)
+    for declaration in earlier.latest.values():
+        journal.declare(declaration)
+
+
+def restore(folder: RunFolder, number: int, warn: Warn) -> None:
+    """Show the `number`th latest of the trainings that were set aside, in place of today's."""
+    require(
+        not folder.manifest().trained_here,
+        f"trace-jax trained {folder.path}, so its own checkpoints say which training it shows.",
+    )
+    with folder.claiming(), folder.training():
+        journal = Journal(folder)
+        trainings = journal.index.set_aside
+        require(trainings, f"Nothing was set aside in {folder.path}.")
+        choices = "; ".join(f"{n} has {_span(x.weights)}" for n, x in enumerate(trainings, 1))
+        require(
+            1 <= number <= len(trainings),
+            f"There is no training {number} in {folder.path}. Of those set aside, {choices}.",
         )
+        _go_back(journal, trainings[number - 1], warn)
 
 
 def _note_unproven_join(journal: Journal, last: int, first: int) -> None:
@@ -43,11 +101,6 @@ def _note_unproven_join(journal: Journal, last: int, first: int) -> None:
         "seen both times to confirm it. If it is another training, use a new folder."
     )
     journal.note_caveats("training", [*journal.index.caveats.get("training", ()), text][-3:])
-
-
-def _source(trajectory: Trajectory) -> str:
-    saved = isinstance(trajectory, SavedTrajectory)
-    return f"{trajectory.folder}:{trajectory.subtree}" if saved else ""  # type: ignore[attr-defined]
 
 
 def check_own(checkpoints: Checkpoints, like: Variables) -> None:
@@ -64,64 +117,141 @@ def check_own(checkpoints: Checkpoints, like: Variables) -> None:
         )
 
 
-def _compare(checkpoints: Checkpoints) -> tuple[float, list[int]]:
-    """The last step whose weights are the known ones, and the steps whose weights are not."""
-    known = checkpoints.journal.index.weights
-    found = {step: checkpoints.peek(step) for step in checkpoints.steps if step in known}
-    agreeing = [step for step, weights in found.items() if weights == known[step]]
-    conflicts = [step for step, weights in found.items() if weights not in (None, known[step])]
-    return max(agreeing, default=-float("inf")), conflicts
+class _Evidence(NamedTuple):
+    """What new checkpoints show about the steps of a known training."""
+
+    agreed: float  # the two are one training up to this step
+    other: float  # and two from this step on
+    overwritten: list[int]  # steps before `agreed` whose weights differ all the same
 
 
-def _check_overwritten(journal: Journal, steps: Collection[int], agreed: float) -> None:
+def _compare(known: Index, steps: Collection[int], peek: Peek, history: History) -> _Evidence:
+    found = {step: peek(step) for step in steps if step in known.weights}
+    same = [step for step, weights in found.items() if weights == known.weights[step]]
+    changed = [step for step, weights in found.items() if weights and step not in same]
+    proven = max(same, default=-math.inf)
+    changed += [s for s, entry in known.logged.items() if s > proven and history.contradicts(entry)]
+    other = min((step for step in changed if step > proven), default=math.inf)
+    # A checkpoint's last entry may be older than it is, and vouches for no later step.
+    logged = [x[0] for x in known.logged.values() if x[0] < other and history.confirms(x)]
+    return _Evidence(max([proven, *logged]), other, [step for step in changed if step < proven])
+
+
+def _check_one_training(checkpoints: Checkpoints, history: History, evidence: _Evidence) -> None:
     """A second training into one checkpoint folder replaces the first one's steps one by one."""
-    fact = f"The checkpoints have new weights at {_span(steps)}, but the old ones at {agreed:,}"
-    require(
-        len(steps) == 1,
-        f"{fact}, so they seem to be of two trainings. Nothing was changed. Remove the earlier "
-        f"training's checkpoints. {_IF_ONE}",
+    entries = {step: checkpoints.logged(step) for step in checkpoints.steps} if history.log else {}
+    if others := [step for step, entry in entries.items() if entry and history.contradicts(entry)]:
+        cause = f"the last one's trainer_state.json has another log than that at {_span(others)}"
+    elif evidence.overwritten:
+        cause = f"they have new weights at {_span(evidence.overwritten)}, but old ones after that"
+    else:
+        return
+    raise TraceError(
+        f"The checkpoints seem to be of two trainings: {cause}. Nothing was changed. Move one "
+        f"training's checkpoints out of the folder. {_IF_ONE}"
     )
-    journal.note_caveats("overwritten", [f"{fact}. They may be of two trainings."])
+
+
+def _doubtful(known: Index, steps: Collection[int], evidence: _Evidence) -> set[int]:
+    """The known steps that new checkpoints would be joined to, with nothing to show for it."""
+    between = {step for step in known.weights if evidence.agreed < step < evidence.other}
+    if evidence.other < math.inf:
+        return between
+    is_growing = any(step > evidence.agreed and step not in known.weights for step in steps)
+    return between if is_growing and between.difference(steps) else set()
+
+
+def _rejoin(journal: Journal, history: History, warn: Warn) -> None:
+    """Bring back the steps that went on a doubt, up to the first of those that came after."""
+    for earlier in journal.index.set_aside:
+        since = dict(journal.index.weights.items() - earlier.weights.items())
+        others = [step for step, entry in earlier.logged.items() if history.contradicts(entry)]
+        end = min([*since, *others], default=math.inf)
+        gone = earlier.weights.keys() - journal.index.weights.keys()
+        if steps := [step for step in earlier.doubted if step < end and step in gone]:
+            _bring_back(journal, earlier, steps)
+            warn(f"{journal.folder.path} shows {_span(steps)} again, as part of this training.")
+
+
+def _source(checkpoints: Checkpoints) -> str:
+    given = checkpoints.trajectory
+    return f"{given.folder}:{given.subtree}" if isinstance(given, SavedTrajectory) else ""
+
+
+def _is_same_trainer(known: Index, checkpoints: Checkpoints, history: History) -> bool:
+    if known.arguments and history.arguments:
+        return known.arguments == history.arguments
+    is_same_folder = bool(known.source) and known.source == _source(checkpoints)
+    return is_same_folder or any(map(history.confirms, known.logged.values()))
+
+
+def _gap_of_rotation(
+    known: Index, checkpoints: Checkpoints, history: History, doubtful: set[int]
+) -> tuple[int, int] | None:
+    """Its two ends, if only later steps come from one trainer, as when it keeps its last few."""
+    last = max(doubtful.difference(checkpoints.steps))
+    first = min(step for step in checkpoints.steps if step not in known.weights)
+    return (last, first) if last < first and _is_same_trainer(known, checkpoints, history) else None
+
+
+class _Plan(NamedTuple):
+    known: Index  # the training that the checkpoints are closest to: today's, or one set aside
+    others: set[int]  # its steps that are of another training
+    doubted: set[int]  # and those that go only because nothing vouches for them
+    gap: tuple[int, int] | None = None  # two steps that are joined without proof
+
+
+def _plan(checkpoints: Checkpoints, history: History, continues: bool | None) -> _Plan:
+    """Nothing is noted, so a refusal leaves the folder as it was."""
+    journal, steps, peek = checkpoints.journal, checkpoints.steps, functools.cache(checkpoints.peek)
+    trainings = [journal.index, *journal.index.set_aside]
+    compared = [(known, _compare(known, steps, peek, history)) for known in trainings]
+    known, evidence = max(compared, key=lambda pair: pair[1].agreed)
+    others = {step for step in known.weights if step >= evidence.other}
+    if continues:
+        return _Plan(known, others, set())
+    _check_one_training(checkpoints, history, evidence)
+    doubtful = _doubtful(known, steps, evidence)
+    if continues is False or not doubtful:
+        return _Plan(known, others | doubtful, set())
+    if not others and (gap := _gap_of_rotation(known, checkpoints, history, doubtful)):
+        return _Plan(known, set(), set(), gap)
+    # A Trainer deletes its checkpoints, and a live step had none, so these are often all there is.
+    was_live = not others and any(known.stamps[step] == LIVE for step in doubtful)
+    require(
+        history is _NO_HISTORY and not was_live,
+        f"{journal.folder.path} holds {_span(doubtful)}, and these checkpoints do not show whether "
+        f"they are of the same training. Nothing was changed. {_IF_ONE} If not, give --nocontinues "
+        "(continues=False) or a new folder.",
+    )
+    return _Plan(known, others, doubtful)
 
 
 def take_up(checkpoints: Checkpoints, continues: bool | None, warn: Warn) -> None:
     """Make a user's checkpoints the folder's training. The caller holds its `claiming` lock.
 
-    `continues` is the user's word on the known steps that the weights leave in doubt.
+    `continues` is the user's word on the known steps that the evidence leaves in doubt.
     """
-    journal, source = checkpoints.journal, _source(checkpoints.trajectory)
-    index, (agreed, changed) = journal.index, _compare(checkpoints)
-    if continues:
-        journal.note_caveats("overwritten", [])
-    elif overwritten := [step for step in changed if step < agreed]:
-        _check_overwritten(journal, overwritten, agreed)
-    conflicts = [step for step in changed if step > agreed]
-    doubtful = {step for step in index.weights if step > agreed}
-    new = [step for step in checkpoints.steps if step > agreed and step not in index.weights]
-    aside, cause = set[int](), "of another training"
-    if conflicts:
-        aside = {step for step in doubtful if not continues or step >= min(conflicts)}
-    elif new and (absent := doubtful.difference(checkpoints.steps)) and not continues:
-        # A trainer that keeps only its last few checkpoints leaves no step to compare.
-        if continues is None and source and source == index.source and min(new) > max(absent):
-            _note_unproven_join(journal, max(absent), min(new))
-        else:
-            require(
-                continues is False or not any(index.stamps[step] == LIVE for step in absent),
-                f"{journal.folder.path} holds {_span(absent)} measured during a training, and "
-                f"these checkpoints do not show that it is theirs. Nothing was changed. {_IF_ONE} "
-                "If not, give a new folder.",
-            )
-            aside = doubtful
-            cause = "that these checkpoints do not vouch for (continues=True would keep them)"
-    if aside:
+    journal, steps = checkpoints.journal, checkpoints.steps
+    history = next(filter(None, map(checkpoints.history, reversed(steps))), _NO_HISTORY)
+    known, others, doubted, gap = _plan(checkpoints, history, continues)
+    if known is not journal.index:
         with journal.folder.training():
-            _set_aside(journal, aside, cause, warn)
-        if conflicts and not any(step < agreed for step in changed):
-            journal.note_caveats("overwritten", [])
-    journal.note_source(source)
+            _go_back(journal, known, warn)
+    if others or doubted:
+        cause = "of another training" if others else "that these checkpoints do not vouch for"
+        with journal.folder.training():
+            _set_aside(journal, others | doubted, cause, warn, doubted)
+    if gap:
+        _note_unproven_join(journal, *gap)
+    if continues:
+        _clear_cautions(journal)
+        _rejoin(journal, history, warn)
+    journal.note_source(_source(checkpoints), history.arguments)
+    for step in filter(checkpoints.unchanged, steps):
+        journal.note_logged(step, checkpoints.logged(step))
     # Noted before the lock is let go, so that the next worker has something to compare.
-    next((step for step in reversed(checkpoints.steps) if checkpoints.is_sound(step)), None)
+    next((step for step in reversed(steps) if checkpoints.is_sound(step)), None)
 
 
 class Follower:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from trace_analysis.replay import identity
-from trace_analysis.replay.earlier import Past, knows_more
+from trace_analysis.replay.earlier import Past
 from trace_analysis.replay.forward import Forwards, Shared
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.meter import Meter, adam_digest, adam_for, snapshot_for
@@ -42,6 +42,10 @@ class LiveSignals:
             s.name: Meter(s, study, self._zeros, chunk=1, forwards=forwards, repeatable=repeatable)
             for s in signals
         }
+
+    def compile_again(self, signal: Signal) -> None:
+        """A compiled signal keeps the values that it first read, and the user has changed one."""
+        self.meters[signal.name] = Meter(signal, self.study, self._zeros, chunk=1)
 
     def metric_keys(self) -> list[Key]:
         """The series without labels that these signals will give."""
@@ -102,10 +106,17 @@ class LiveLog:
                 earlier, compared = self._pasts[name].of(step, variables, at_hand)
                 snapshot, self._seen[step] = {**snapshot, "earlier": earlier}, weights
             record = results.find(key, step, weights)
-            if record and (reuse or (compared and knows_more(record, compared))):
+            signal, declared = meter.signal, self._declarations[name]
+            if (
+                reuse
+                and record
+                and not identity.needs_correcting(journal, record, signal, declared)
+            ):
                 rows = record.rows()
             else:
                 (result,) = meter.results([snapshot], [shared])
+                if compared:
+                    result, compared = self._pasts[name].completed(result, compared, record)
                 state, rows = adam_digest(meter.signal, adam), result.rows
                 results.add(
                     journal.writer,
@@ -113,6 +124,7 @@ class LiveLog:
                     step,
                     weights,
                     result,
+                    version=identity.version_of(meter.signal),
                     adam=state,
                     compared=compared,
                     live=True,

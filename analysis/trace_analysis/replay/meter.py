@@ -1,5 +1,6 @@
 """One signal on one study: prepared once, compiled once, run on chunks of checkpoints."""
 
+import contextlib
 import dataclasses
 import functools
 import zlib
@@ -13,7 +14,8 @@ from trace_analysis.replay import memory
 from trace_analysis.replay.forward import Forward, Forwards, Shared
 from trace_analysis.replay.readings import as_readings, as_result
 from trace_analysis.replay.runner import Runner
-from trace_analysis.signals.registry import SECOND_ORDER
+from trace_analysis.replay.sources import watching_files
+from trace_analysis.signals.registry import SECOND_ORDER, is_ours
 from trace_analysis.signals.signal import OfStates, Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.metrics import Result
@@ -91,6 +93,10 @@ def snapshot_for(
     return {**variables, "adam": state}
 
 
+def _watching(signal: Signal) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if is_ours(signal) else watching_files()
+
+
 class Meter:
     """`chunk` fixes how many checkpoints run at once.
 
@@ -110,7 +116,7 @@ class Meter:
         repeatable: bool = False,
     ) -> None:
         self.signal, self._study = signal, study
-        with memory.refusing_when_out(signal.name):
+        with memory.refusing_when_out(signal.name), _watching(signal):
             prepared = full_precision(signal.prepare)(study, signal.settings)
         require(
             isinstance(prepared, tuple | list) and len(prepared) == 2,
@@ -153,7 +159,8 @@ class Meter:
         variables, batch = ({}, input_) if self._forwards else (input_, batch)
         key = jax.random.key(zlib.crc32(signal.name.encode()))
         try:
-            found = signal.measure(self._study.model, variables, batch, context, key)
+            with _watching(signal):
+                found = signal.measure(self._study.model, variables, batch, context, key)
             return as_readings(signal, found)
         except jax.errors.JAXTypeError as error:
             raise TraceError(

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from trace_analysis.store import locks
 from trace_analysis.store.files import atomic_write, read_json, write_json
 from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progress, parse
 from trace_data import Task
@@ -221,22 +220,8 @@ class RunFolder:
         """Held from reading the results to writing what shows them, so the newest view wins."""
         return self._lock("export", wait=True)
 
-    @contextlib.contextmanager
-    def _lock(self, name: str, *, wait: bool) -> Iterator[None]:
-        """A lock dies with its holder."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / f".{name}.lock")
-        try:
-            lock.acquire(blocking=wait)
-        except filelock.Timeout:
-            raise TraceError(
-                f"Another process is writing to {self.path} ({name}). Wait for it or stop it; "
-                "`trace-jax replay` and `trace-jax report` work meanwhile."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def _lock(self, name: str, *, wait: bool) -> contextlib.AbstractContextManager[None]:
+        return locks.lock(self.path, name, wait=wait)
 
 
 def distinct_names(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:

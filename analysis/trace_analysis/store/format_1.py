@@ -9,24 +9,11 @@ from trace_analysis.store.files import read_json
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.index import LIVE, Index
 from trace_analysis.store.keys import ALWAYS_KEYED
-from trace_analysis.store.results import Record, SignalResults
+from trace_analysis.store.results import SignalResults
 from trace_analysis.store.schemas import Declaration
 
 # These read other checkpoints. Format 1 did not list which, so they are tied to all.
 _ANCHORED = ("learning_coefficient", "paper_probes", "similarity")
-FAULTY_ERRORS = {
-    **dict.fromkeys(
-        ("curvature", "curvature_detail", "density", "sharpness"),
-        "they are the solver's, and leave out the choice of examples",
-    ),
-    **dict.fromkeys(("dimension", "scales"), "they take the points to be evenly spread"),
-    "probes": "they take the tokens of a sentence to be independent",
-}
-
-
-def has_faulty_errors(signal: str, record: Record) -> bool:
-    """Its value stands, under the same key, until it is measured again."""
-    return signal in FAULTY_ERRORS and not record.order
 
 
 def _declaration(name: str, entry: dict[str, Any], digests: dict[str, str]) -> Declaration:

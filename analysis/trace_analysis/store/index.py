@@ -1,5 +1,6 @@
 """The index: which results hold. It is never stored, but worked out from the writers' journals."""
 
+import copy
 import dataclasses
 from dataclasses import field
 from typing import Any
@@ -15,8 +16,14 @@ class Index:
     # The one training that the folder shows: the digest of the weights at each of its steps.
     weights: dict[int, str] = field(default_factory=dict)
     stamps: dict[int, str] = field(default_factory=dict)  # of the checkpoints that held them
+    # For a Trainer's checkpoint, the last entry in its log: that entry's step and its digest.
+    logged: dict[int, tuple[int, str]] = field(default_factory=dict)
     damaged: dict[int, str] = field(default_factory=dict)
     source: str = ""  # where a user's checkpoints were last read
+    arguments: str = ""  # the digest of the arguments of the Trainer that saved them
+    # The index as it was each time that steps were set aside, oldest first.
+    _before: list["Index"] = field(default_factory=list)
+    doubted: list[int] = field(default_factory=list)  # in those: the steps that went on a doubt
     # Counts the times that steps were set aside. A writer that has not seen the latest is still at
     # work on the training before, so what it says about steps is ignored.
     generation: int = 0
@@ -37,15 +44,18 @@ class Index:
             case {"kind": "weights", "step": step, "weights": weights, "stamp": stamp}:
                 self.weights[step], self.stamps[step] = weights, stamp
                 self.damaged.pop(step, None)
+            case {"kind": "logged", "step": step, "entry": entry}:
+                _set_or_clear(self.logged, step, entry and tuple(entry))
             case {"kind": "damaged", "step": step, "message": message}:
                 _set_or_clear(self.damaged, step, message)
             case {"kind": "set_aside", "steps": steps}:
+                self._before.append(self._copy(doubted=event.get("doubted", steps)))
                 self.generation += 1
-                for facts in (self.weights, self.stamps, self.damaged):
+                for facts in (self.weights, self.stamps, self.logged, self.damaged):
                     for step in steps:
                         facts.pop(step, None)
             case {"kind": "source", "source": source}:
-                self.source = source
+                self.source, self.arguments = source, event.get("arguments", "")
             case {"kind": "model", "model": fields}:
                 model = ModelRecord(
                     **fields | {"computation": Computation(**fields["computation"])}
@@ -71,6 +81,20 @@ class Index:
                 self.stages = stages
             case {"kind": "requested", "settings": settings}:
                 self.requested = settings
+
+    def _copy(self, doubted: list[int]) -> "Index":
+        fields: dict[str, Any] = {name: copy.copy(value) for name, value in vars(self).items()}
+        fields["declarations"] = {name: [declared] for name, declared in self.latest.items()}
+        return dataclasses.replace(Index(**fields), _before=[], doubted=doubted)
+
+    @property
+    def set_aside(self) -> list["Index"]:
+        """The other trainings that the folder has shown, the latest first."""
+        found = [self]
+        for earlier in reversed(self._before):
+            if not any(earlier.weights.items() <= later.weights.items() for later in found):
+                found.append(earlier)
+        return found[1:]
 
     @property
     def model(self) -> ModelRecord | None:

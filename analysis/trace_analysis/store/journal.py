@@ -54,14 +54,18 @@ class Journal:
         if self.index.damaged.get(step, "") != message:
             self._write("damaged", step=step, message=message, generation=self.index.generation)
 
-    def set_aside(self, steps: Iterable[int]) -> None:
-        """They are of another training. Their results stay in the logs."""
-        if steps := sorted(steps):
-            self._write("set_aside", steps=steps)
+    def note_logged(self, step: int, entry: tuple[int, str] | None) -> None:
+        if self.index.logged.get(step) != entry:
+            self._write("logged", step=step, entry=entry, generation=self.index.generation)
 
-    def note_source(self, source: str) -> None:
-        if self.index.source != source:
-            self._write("source", source=source)
+    def set_aside(self, steps: Iterable[int], doubted: Iterable[int] = ()) -> None:
+        """They are of another training, or may be if `doubted`. Their results stay in the logs."""
+        if steps := sorted(steps):
+            self._write("set_aside", steps=steps, doubted=sorted(doubted))
+
+    def note_source(self, source: str, arguments: str) -> None:
+        if (self.index.source, self.index.arguments) != (source, arguments):
+            self._write("source", source=source, arguments=arguments)
 
     def note_model(self, model: ModelRecord) -> None:
         if self.index.model != model:

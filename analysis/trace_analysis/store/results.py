@@ -34,7 +34,8 @@ class Record(NamedTuple):
     order: int
     log: Path
     offset: int
-    compared: str | None = None  # names the earlier weights, for a signal that reads them
+    compared: str | None  # names the earlier weights, for a signal that reads them
+    version: int  # of the built-in signal that measured it; see `corrections`
 
     def rows(self) -> list[Row]:
         rows = logs.read_at(self.log, self.offset)["rows"]
@@ -52,7 +53,7 @@ class Record(NamedTuple):
     def array(self, labels: dict[str, Any]) -> Array:
         path = self.log.parent / labels["file"]
         try:
-            with np.load(path, allow_pickle=False) as file:
+            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 saved = dict(file)
         except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
             raise TraceError(f"{path} cannot be read ({error}). Delete it and replay.") from error
@@ -68,9 +69,9 @@ class Record(NamedTuple):
 
 def _record(entry: dict[str, Any], log: Path, offset: int) -> Record:
     identity = entry["key"], entry["step"], entry["weights"], entry.get("adam")
-    return Record(
-        *identity, entry["live"], entry.get("order", 0), log, offset, entry.get("compared")
-    )
+    order = entry.get("order", 0)  # format 1 has none
+    version = entry.get("version", 1 if order else 0)
+    return Record(*identity, entry["live"], order, log, offset, entry.get("compared"), version)
 
 
 class SignalResults:
@@ -116,6 +117,7 @@ class SignalResults:
         weights: str,
         result: Result,
         *,
+        version: int,
         adam: str | None = None,
         compared: str | None = None,
         live: bool = False,
@@ -127,6 +129,8 @@ class SignalResults:
             for row in result.rows
         ]
         entry = {"step": step, "key": key, "weights": weights, "live": live, "rows": rows}
+        if version > 1:
+            entry["version"] = version
         if adam is not None:
             entry["adam"] = adam
         if compared is not None:

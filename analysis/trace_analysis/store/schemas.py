@@ -17,16 +17,8 @@ FORMAT_VERSION = 2
 # In a config, where a flag would name code, this and a label say that an object came from Python.
 FROM_PYTHON = "python:"
 # Settings that say where something lay. Hashes say whether it is the same, so it may move.
-LOCATIONS = (
-    "corpus",
-    "episodes",
-    "frames",
-    "checkpoints",
-    "step_pattern",
-    "revisions",
-    "tokenizer",
-    "ignore_options",
-)
+OF_CHECKPOINTS = ("checkpoints", "base", "step_pattern", "revisions", "ignore_options")
+LOCATIONS = ("corpus", "episodes", "frames", "tokenizer", *OF_CHECKPOINTS)
 _LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 T = TypeVar("T")
 
@@ -124,8 +116,8 @@ class ModelRecord:
 
     id: str
     computation: Computation
-    # The names of its hidden states and a hash of its groups. They change what is reported of it,
-    # and not what it computes.
+    # The names of its hidden states, a hash of its groups, and the like. They change what is
+    # reported of it, and not what it computes.
     exposes: list[str] = field(default_factory=list)
     contradicts_format_1: bool = False  # its loss is not the one that format 1 stored
 

@@ -1,14 +1,16 @@
 """A run as findings and reports read it. Nothing here is unpickled, and no named code imported."""
 
 import functools
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trace_analysis.store import format_1
+from trace_analysis.store import corrections
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Array, Key, Measured, Metrics, collect
+from trace_analysis.store.metrics import Array, Key, Measured, Metrics, Row, collect
 from trace_analysis.store.results import Record
 from trace_data import Task
 
@@ -46,7 +48,21 @@ class StoredRun:
     def rows(self, keys: Mapping[str, str] | None = None) -> Iterator[Measured]:
         for signal, key in (self.keys if keys is None else keys).items():
             for record in self.records(signal, key):
-                yield from (Measured(record.step, signal, row) for row in record.rows())
+                yield from (Measured(record.step, signal, row) for row in self._rows_of(record))
+
+    @functools.cached_property
+    def _start(self) -> str:
+        return self.index.weights[min(self.index.weights)]
+
+    def _rows_of(self, record: Record) -> list[Row]:
+        """Distances from two starts make no one curve, so only those from today's are shown."""
+        if (record.compared or "").partition(":")[0] in ("", self._start):
+            return record.rows()
+        note = "undefined: it was measured from another start than the other steps"
+        return [
+            row._replace(value=math.nan, note=note) if row.metric.startswith("distance") else row
+            for row in record.rows()
+        ]
 
     def _record(self, signal: str, step: int) -> Record | None:
         return self._results[signal].find(self.keys[signal], step, self.index.weights[step])
@@ -82,6 +98,17 @@ class StoredRun:
                 left_out.setdefault(signal, set()).add(record.step)
         return left_out
 
+    def _uncorrected(self) -> Counter[tuple[str, str]]:
+        """By signal and fault, how many of the results that are shown may still have it."""
+        return Counter(
+            (signal, one.fault)
+            for signal, declared in self.index.signals.items()
+            if declared.built_in
+            for record in self.records(signal)
+            for one in corrections.since(signal, record.version)
+            if one.shows(corrections.Stored(record.rows(), declared, self.index.model))
+        )
+
     def outstanding(self) -> dict[str, set[int]]:
         """By signal, the steps that the workers of a shared replay have yet to measure."""
         index = self.index
@@ -100,10 +127,9 @@ class StoredRun:
             for signal, steps in self._steps_left_out().items()
         ]
         found += [
-            f"At {count:,} steps, the errors of {signal} were stored by an earlier release and are "
-            f"too small: {fault}. Replay measures them again wherever a checkpoint was kept."
-            for signal, fault in format_1.FAULTY_ERRORS.items()
-            if (count := sum(format_1.has_faulty_errors(signal, r) for r in self.records(signal)))
+            f"At {count:,} steps, {signal} was stored by an earlier release, and {fault}. "
+            "Replay measures it again wherever a checkpoint was kept."
+            for (signal, fault), count in self._uncorrected().items()
         ]
         if left := self.outstanding():
             found.append(

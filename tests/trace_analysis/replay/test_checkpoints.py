@@ -92,7 +92,7 @@ def by_group(first, second):
     return optax.multi_transform({"a": first, "b": second}, {"head": "a", "layer_0": "b"})
 
 
-def test_sharpness_takes_the_states_own_count_and_constants_or_says_what_it_assumes(tmp_path):
+def test_sharpness_takes_the_states_own_count_and_constants_or_else_the_settings(tmp_path):
     injected = optax.inject_hyperparams(optax.adamw)(0.01, b1=0.5, b2=0.95, eps=0.01)
     states = {
         1000: after(optax.chain(optax.clip(9.0), injected)),
@@ -102,12 +102,16 @@ def test_sharpness_takes_the_states_own_count_and_constants_or_says_what_it_assu
         save(tmp_path / "saved" / str(step), {"params": PARAMS, "opt_state": state})
     with pytest.warns(UserWarning, match="same weights"):
         trace_analysis.analyse(
-            dense_model(), dense_task(), tmp_path / "saved", tmp_path / "run", signals=["sharpness"]
+            dense_model(),
+            dense_task(),
+            tmp_path / "saved",
+            tmp_path / "run",
+            signals=["sharpness"],
+            settings={"sharpness.adam": True},
         )
     known, assumed = read_rows(tmp_path / "run", metric="preconditioned")
     assert float(known["value"]) == pytest.approx(dense_sharpness(0.01), rel=2e-3)
     assert float(assumed["value"]) == pytest.approx(dense_sharpness(1e-8), rel=2e-3)
-    assert not known["note"] and "assumes Adam with beta_2 = 0.999" in assumed["note"]
     assert curve(tmp_path / "run", metric="threshold")[1000] == pytest.approx(600)
 
 
@@ -116,7 +120,8 @@ def test_sharpness_takes_the_states_own_count_and_constants_or_says_what_it_assu
     [
         (optax.rmsprop(0.1), "state has nu where"),
         (optax.amsgrad(0.1), "nu_max"),
-        (optax.lamb(0.1), "as LAMB would"),
+        (optax.inject_hyperparams(optax.adabelief)(0.1), "ScaleByBelief|cannot tell Adam from"),
+        (optax.lamb(0.1), "cannot tell Adam from"),
         (by_group(optax.adam(0.1), optax.sgd(0.1)), "none for layer_0"),
     ],
 )
@@ -127,20 +132,6 @@ def test_another_optimiser_is_not_taken_for_adam(tmp_path, optimiser, reason):
     for form in (state, restored, flax.serialization.to_state_dict(state)):
         with pytest.raises(Unavailable, match=reason):
             adam_for(signal, form, weights(0))
-
-
-@pytest.mark.parametrize("make", [optax.yogi, optax.adamax, optax.adabelief])
-def test_a_state_that_only_looks_like_adams_is_never_certain(make):
-    (signal,) = select(dense_task(), ["sharpness"], {}).signals
-    assert not adam_for(
-        signal, flax.serialization.to_state_dict(after(make(0.1))), weights(0)
-    ).certain
-
-
-def test_an_injected_rate_that_a_later_step_scales_is_unknown():
-    (signal,) = select(dense_task(), ["sharpness"], {}).signals
-    state = after(optax.chain(optax.inject_hyperparams(optax.adam)(0.1), optax.scale(0.1)))
-    assert np.isnan(adam_for(signal, state, weights(0)).learning_rate)
 
 
 def test_a_monitor_skips_sharpness_for_another_optimiser_and_goes_on(tmp_path):

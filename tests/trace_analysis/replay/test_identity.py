@@ -1,6 +1,8 @@
 """No stale value is served, and none that still holds is computed again."""
 
+import os
 import sys
+import sysconfig
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +74,6 @@ def test_live_results_outlast_a_new_jax_and_other_hidden_states(tmp_path, monkey
     assert stamp(tmp_path / "results" / "performance") == before
 
 
-@pytest.mark.slow
 def test_other_groups_are_measured_again(tmp_path):
     replay(dense_model(), tmp_path, ["curvature"])
     whole = value(tmp_path, step="10", metric="trace")
@@ -124,18 +125,18 @@ def test_an_edit_that_no_fingerprint_sees_is_found_by_measuring(tmp_path, monkey
     assert written[0] != written[1] == written[2] == written[3]
 
 
-def test_a_variable_that_changed_under_a_monitor_is_named_and_measured_again(tmp_path):
+def test_a_variable_that_changed_under_a_monitor_is_followed_and_measured_again(tmp_path):
     state = {"scale": 1.0}
 
     def scaled(model, variables, batch, context, key):
         return {"scale": state["scale"]}
 
     with Monitor(dense_model(), dense_task(), tmp_path, signals=[scaled]) as monitor:
-        monitor.measure(0, weights(0))
-        state["scale"] = 3.0
-        with pytest.warns(UserWarning, match="compiled with the first value"):
-            monitor.measure(10, weights(10))
-    replay(dense_model(), tmp_path, [scaled])
+        for step, scale in ((0, 1.0), (5, 2.0), (10, 3.0)):
+            state["scale"] = scale
+            assert monitor.measure(step, weights(step)) == {"scaled/scale": scale}
+    with pytest.warns(UserWarning, match="measured at 1 more steps"):
+        replay(dense_model(), tmp_path, [scaled])
     assert curve(tmp_path, metric="scale") == {0: 3, 10: 3}
 
 
@@ -143,3 +144,46 @@ def test_steps_that_an_edited_model_cannot_measure_again_are_named(tmp_path):
     replay(weighted([1.0, 1.0]), tmp_path)
     with pytest.warns(UserWarning, match="performance was measured at 1 more steps"):
         replay(weighted([1.0, 9.0]), tmp_path, trajectory=Trajectory([10], weights))
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_file_that_a_signal_opens_is_watched(tmp_path, jit):
+    table = str(tmp_path / "table.txt")
+
+    def looked_up(model, variables, batch, context, key):
+        return {"scale": np.loadtxt(table)}
+
+    for scale in (1, 2):
+        np.savetxt(table, [scale])
+        replay(dense_model(), tmp_path / "run", [Signal("looked_up", looked_up, jit=jit)])
+        assert curve(tmp_path / "run", metric="scale") == {0: scale, 10: scale}
+
+
+def test_a_variable_of_the_environment_is_watched(tmp_path, monkeypatch):
+    def configured(model, variables, batch, context, key):
+        return {"scale": float(os.environ["USERS_SCALE"])}
+
+    for scale in (1, 2):
+        monkeypatch.setenv("USERS_SCALE", str(scale))
+        replay(dense_model(), tmp_path, [configured])
+        assert curve(tmp_path, metric="scale") == {0: scale, 10: scale}
+
+
+def test_an_upgraded_package_is_noticed(tmp_path, monkeypatch):
+    (installed := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    usual = sysconfig.get_path
+    monkeypatch.setattr(sysconfig, "get_path", lambda x: installed if x == "purelib" else usual(x))
+
+    def scored(model, variables, batch, context, key):
+        import some_scorer
+
+        return {"score": some_scorer.SCORE}
+
+    for version in (1, 2):
+        (installed / "some_scorer.py").write_text(f"SCORE = {version}.0")
+        (installed / f"some_scorer-{version}.dist-info").mkdir()
+        sys.modules.pop("some_scorer", None)
+        replay(dense_model(), tmp_path / "run", [scored])
+        assert curve(tmp_path / "run", metric="score") == {0: version, 10: version}

@@ -3,7 +3,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from helpers import curve, dense_model, dense_task, findings, true_loss, weights
+from helpers import curve, dense_model, dense_task, findings, read_rows, true_loss, weights
 from trace_analysis import Monitor, analyse, open_run
 from trace_jax import TraceError, Trajectory
 
@@ -112,17 +112,49 @@ def test_live_measurements_are_not_set_aside_on_a_doubt(tmp_path):
     assert analysed(tmp_path, first, [7], continues=True) == losses(first, [0, 5, 7, 10])
 
 
-def test_checkpoints_that_a_second_training_is_overwriting_are_not_spliced_in_silence(tmp_path):
+def test_checkpoints_that_a_second_training_is_overwriting_are_refused(tmp_path):
     def overwritten_to(last):
         return lambda step: second(step) if step <= last else first(step)
 
     steps = [0, 10, 20, 30]
     analysed(tmp_path, first, steps)
-    with pytest.raises(TraceError, match="2 steps from 10 to 20, but the old ones at 30"):
-        analysed(tmp_path, overwritten_to(20), steps)
+    for last, span in {10: "step 10", 20: "2 steps from 10 to 20"}.items():
+        with pytest.raises(TraceError, match=f"new weights at {span}, but old ones after"):
+            analysed(tmp_path, overwritten_to(last), steps)
     assert curve(tmp_path) == losses(first, steps)
-    with pytest.warns(UserWarning, match="may be of two trainings"):
-        analysed(tmp_path, overwritten_to(10), steps)
     with setting_aside():
         assert analysed(tmp_path, second, steps) == losses(second, steps)
     assert findings(tmp_path)["cautions"] == []
+
+
+def test_going_back_restores_the_steps_whose_checkpoints_are_gone(tmp_path):
+    analysed(tmp_path, first, [0, 10, 20, 30])
+    with setting_aside():
+        analysed(tmp_path, second, [0, 15])
+    with setting_aside():
+        assert analysed(tmp_path, first, [30, 40]) == losses(first, [0, 10, 20, 30, 40])
+
+
+def test_steps_that_went_on_a_doubt_come_back_on_the_users_word(tmp_path):
+    analysed(tmp_path, first, [0, 10])
+    with pytest.warns(UserWarning, match="may yet follow on from 2 steps.*continues=True"):
+        assert analysed(tmp_path, first, [20]) == losses(first, [20])
+    with pytest.warns(UserWarning, match="shows 2 steps from 0 to 10 again"):
+        assert analysed(tmp_path, first, [20], continues=True) == losses(first, [0, 10, 20])
+
+
+def test_steps_that_the_user_disowned_do_not_come_back_when_the_new_training_goes_on(tmp_path):
+    analysed(tmp_path, first, [0, 10])
+    with setting_aside():
+        analysed(tmp_path, second, [20], continues=False)
+    assert analysed(tmp_path, second, [30], continues=True) == losses(second, [20, 30])
+
+
+def test_a_restored_training_has_the_signals_that_read_its_checkpoints(tmp_path, cli):
+    analysed(tmp_path, first, [0, 10], signals=["performance", "similarity"])
+    before = read_rows(tmp_path)
+    with setting_aside():
+        analysed(tmp_path, second, [0, 10], signals=["performance", "similarity"])
+    assert read_rows(tmp_path) != before
+    assert cli("restore", tmp_path)[0] == 0
+    assert read_rows(tmp_path) == before

@@ -1,4 +1,7 @@
+import concurrent.futures
 import dataclasses
+import os
+import threading
 
 import jax.numpy as jnp
 import pytest
@@ -45,8 +48,8 @@ def test_replay_computes_only_what_is_missing(tmp_path, unrendered):
     assert replay([0, 1, 2], "ab", settings={"b.times": 2}) == "bbb"
     assert value(tmp_path, step="2", signal="b") == 2 * value(tmp_path, step="2", signal="a") != 0
     stored[1] = stored[3]
-    with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same|of two trainings"):
-        assert replay([0, 1, 2, 3], "ab") == "aabb"
+    with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same"):
+        assert replay([0, 1, 2, 3], "ab", continues=True) == "aabb"
     with pytest.raises(TraceError, match="Did you mean 'times'"):
         replay([0], "a", settings={"a.tims": 2})
 
@@ -58,3 +61,32 @@ def test_the_callers_double_precision_reaches_the_workers(tmp_path, undrawn, flo
     model, signal = trace_jax.from_function(two_layers), Signal("tiny", tiny, jit=False)
     analyse(model, dense_task(), Trajectory([0], weights), tmp_path, signals=[signal])
     assert value(tmp_path, metric="kept") == pytest.approx(1e-12, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("shard", [(0, 1), (1, 2)])
+def test_a_second_replay_says_who_has_the_folder_and_measures_nothing_twice(
+    tmp_path, undrawn, capsys, shard
+):
+    begun, may_go_on, said = threading.Event(), threading.Event(), ""
+
+    def replay(steps, **options):
+        signal = Signal("size", lambda model, variables, *_: {"size": 1.0}, jit=False)
+        model = trace_jax.from_function(two_layers)
+        analyse(model, dense_task(), steps, tmp_path, signals=[signal], **options)
+
+    def held_up(step):
+        if step == 1:
+            begun.set()
+            may_go_on.wait(60)
+        return weights(step)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first = pool.submit(replay, Trajectory(range(4), held_up))
+        assert begun.wait(60)
+        second = pool.submit(replay, Trajectory(range(4), weights), shard=shard)
+        while "Waiting" not in said and not concurrent.futures.wait([second], 0.05).done:
+            said += capsys.readouterr().err
+        may_go_on.set()
+    first.result(), second.result()
+    assert sum(log.read_text().count("\n") for log in tmp_path.glob("results/size/*")) == 4
+    assert f"Process {os.getpid()} on" in said

@@ -41,7 +41,6 @@ def test_what_does_not_fit_is_refused_or_measured_in_another_way(tmp_path, monke
         assert replay(**large) == rows
 
 
-@pytest.mark.slow
 def test_a_setting_that_is_refused_is_not_remembered(cli, tmp_path, monkeypatch, undrawn):
     def check_fits(signal, needed):
         if refusing:

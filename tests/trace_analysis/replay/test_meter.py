@@ -32,7 +32,6 @@ def dense_study():
     return Study(trace_jax.from_function(two_layers), dense_task(), trees.shapes(weights(0)))
 
 
-@pytest.mark.slow
 def test_signals_that_read_the_same_points_share_a_forward_pass(tmp_path, monkeypatch, undrawn):
     def counted(runner, inputs, real=Runner.__call__):
         passes.extend(one for one in inputs if isinstance(one, dict))

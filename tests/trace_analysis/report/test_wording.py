@@ -4,9 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
 
 from made_up import compared, table, text_of
-from trace_analysis import open_run
+from trace_analysis import analyse, open_run
+from trace_data import Sentence, subword_task
+from trace_jax import Trajectory, from_function
 
 NET = """
 import numpy as np, trace_jax
@@ -63,3 +66,19 @@ def test_the_parts_of_a_corpus_are_called_samples_everywhere(measured, tmp_path,
 def test_files_that_the_user_named_keep_their_names(measured, corpus):
     titles = [series.title for series in measured(corpus).findings.transitions]
     assert {"Training loss", "Validation loss"} <= set(titles)
+
+
+@pytest.mark.parametrize(
+    ("splits", "title"),
+    [(("", ""), "Corpus loss (sample A)"), (("train", "val"), "Validation loss")],
+)
+def test_from_python_the_names_follow_who_split_the_corpus(tmp_path, undrawn, splits, title):
+    words = [f"w{number}" for number in range(20)]
+    pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}))
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    pieces.save(str(tmp_path / "tokenizer.json"))
+    corpus = [Sentence([word] * 4, split=splits[i % 2]) for i, word in enumerate(words)]
+    model = from_function(lambda scale, ids: scale * (ids[..., None] == np.arange(20)))
+    saved = Trajectory([0], lambda step: {"params": np.float32(1)})
+    analyse(model, subword_task(corpus, tmp_path), saved, tmp_path / "run", signals=["performance"])
+    assert open_run(tmp_path / "run").findings.loss.title == title

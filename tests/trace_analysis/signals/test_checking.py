@@ -62,7 +62,6 @@ def encoder(params, ids):
     return hidden @ params["out"], {"h": hidden}
 
 
-@pytest.mark.slow
 def test_the_side_and_amount_of_padding_change_nothing():
     def rows(seed):
         real, ids, targets = padded(seed, IDS, TARGETS)
@@ -182,7 +181,6 @@ def unrolled():
 
 
 @pytest.mark.parametrize("kind", ["listed", "remat in bfloat16"])
-@pytest.mark.slow
 def test_stacked_layers_equal_unrolled_ones(unrolled, kind):
     model = trace_jax.from_linen(Stack(4, kind), PAIR, hidden=["blocks"])
     assert_same_values(by_layer(model, {"blocks": {"Dense_0": STACKED}}), unrolled)
@@ -225,7 +223,6 @@ def test_a_state_may_have_its_positions_first_or_merged(length):
     assert a == b == c
 
 
-@pytest.mark.slow
 def test_the_loss_scale_and_the_order_and_kinds_of_leaves_change_nothing():
     def rows(scale, first, second, **others):
         def network(params, x):

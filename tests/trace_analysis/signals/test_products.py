@@ -32,7 +32,6 @@ def test_only_a_signal_that_takes_a_second_derivative_needs_one():
         checked(*given, "performance", "density")
 
 
-@pytest.mark.slow
 def test_keys_with_a_large_offset_spoil_float32_unless_they_are_centred(tmp_path, monkeypatch):
     network = tiny("gpt_neox")
     for layer in network.gpt_neox.layers:  # on features that do not rotate, as in Pythia

@@ -11,7 +11,7 @@ import pytest
 import trace_analysis
 import trace_jax
 from helpers import ROOT, findings, read_rows
-from trace_analysis.store.format_1 import FAULTY_ERRORS
+from trace_analysis.store import corrections
 
 FIXTURES = ROOT / "tests" / "fixtures"
 USERS_CODE = FIXTURES / "format-1" / "users_code.py"
@@ -39,14 +39,14 @@ def released(tmp_path_factory):
 
 def as_kept(row):
     """Where a replay corrects the error, the value is measured again and may round differently."""
-    if row["signal"] not in FAULTY_ERRORS:
+    if not corrections.since(row["signal"], 0):
         return row
     value = pytest.approx(float(row["value"]), rel=1e-4, abs=1e-6, nan_ok=True)
     return row | {"value": value, "stderr": mock.ANY}
 
 
 def with_number(row):
-    return row | {"value": float(row["value"])} if row["signal"] in FAULTY_ERRORS else row
+    return row | {"value": float(row["value"])} if corrections.since(row["signal"], 0) else row
 
 
 def lost_rows(original, run, **wanted):
@@ -89,7 +89,7 @@ def test_a_report_has_the_same_rows_and_findings(cli, released, tmp_path, name):
     old = findings(released / name)
     searched = [{k: v for k, v in one.items() if k != "changes"} for one in old.pop("transitions")]
     new = findings(run)
-    new["warnings"] = [text for text in new["warnings"] if "are too small" not in text]
+    new["warnings"] = [text for text in new["warnings"] if "an earlier release" not in text]
     assert holds(new, old)
     assert all(any(holds(new, one) for new in findings(run)["transitions"]) for one in searched)
 
@@ -114,9 +114,11 @@ def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(
 ):
     run, score = copy_of(released / "live", tmp_path), {"signal": "curvature", "metric": "score"}
     cli("report", run)
-    assert any("errors of curvature" in text for text in findings(run)["cautions"])
+    assert any("curvature was stored by an earlier" in text for text in findings(run)["cautions"])
     assert [cli(command, run)[0] for command in ("replay", "report")] == [0, 0]
-    assert not any("errors of curvature" in text for text in findings(run)["cautions"])
+    assert not any(
+        "curvature was stored by an earlier" in text for text in findings(run)["cautions"]
+    )
     for old, new in zip(
         read_rows(released / "live", **score), read_rows(run, **score), strict=True
     ):
@@ -126,7 +128,8 @@ def test_the_solvers_errors_carry_a_caution_until_a_replay_corrects_them(
 @pytest.mark.parametrize("name", ["live", "own_model"])
 def test_old_forks_stand_beside_new_ones(cli, released, tmp_path, name, undrawn):
     run = copy_of(released / name, tmp_path)
-    assert cli("freeze", run, *TRAINED[name][0], "--at=10", "--frozen=none")[0] == 0
+    study = "--at=10", "--frozen=none", "--replicates=1"
+    assert cli("freeze", run, *TRAINED[name][0], *study)[0] == 0
     old, new = (findings(folder)["plasticity"]["forks"] for folder in (released / name, run))
     assert [fork for fork in new if fork["step"] != 10] == old
     assert len(new) == len(old) + 1

@@ -271,6 +271,6 @@ def test_adams_moments_reach_their_own_weights(make, refusal, saved, tmp_path):
             trajectory.optimiser_state(1)
         return
     adam = trajectory.optimiser_state(1)
-    assert adam[1:] == (0.02, 1, 0.8, 0.5, 1e-8, 0, True, False)
+    assert adam[1:] == (0.02, 1, 0.8, 0.5, 1e-8, 0, True)
     expected = trajectory.load(1)["params"]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), adam.second_moment, expected)

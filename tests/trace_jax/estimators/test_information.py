@@ -7,7 +7,6 @@ import trace_jax
 KEY = jax.random.key(0)
 
 
-@pytest.mark.slow
 def test_mine_on_gaussians_in_any_units():
     x, noise = np.random.default_rng(0).standard_normal((2, 4000))
     for correlation in (0.4, 0.8):

@@ -262,9 +262,10 @@ def fresh_variables(arch: Architecture, key: jax.Array) -> Variables:
 
 
 def groups_of(arch: Architecture) -> Groups:
-    """A key and a value that several heads share belong to none of them."""
+    """A key and a value that several heads share belong to none of them, and are a part alone."""
     head, depths = [] if arch.tied else ["head"], range(arch.layers)
-    own = ("query", "key", "value") if arch.key_heads == arch.heads else ("query",)
+    shared = () if arch.key_heads == arch.heads else ("key", "value")
+    own = [name for name in ("query", "key", "value") if name not in shared]
     of_head = [*(f"layers/attention/{name}" for name in own), "layers/attention/out/kernel"]
     projections = [f"layers/attention/{name}" for name in ("query", "key", "value", "out")]
     blocks = {"attention": projections, "feed_forward": ["layers/feed_forward"]}
@@ -289,5 +290,11 @@ def groups_of(arch: Architecture) -> Groups:
             f"L{depth}H{index}": [f"{path}@{depth},{index}" for path in of_head]
             for depth in depths
             for index in range(arch.heads)
+        },
+        "key_value": {
+            f"L{depth}KV{index}": [f"layers/attention/{name}@{depth},{index}" for name in shared]
+            for depth in depths
+            for index in range(arch.key_heads)
+            if shared
         },
     }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from trace_analysis.signals.built_in._choosing import undefined_if
-from trace_analysis.signals.signal import Reading, Signal
+from trace_analysis.signals.signal import Reading
 from trace_analysis.signals.study import Study, folds_of, sample_of
 from trace_jax import Batch, Model, trees
 from trace_jax.estimators import Estimate, Matvec, unit_of, vectors
@@ -53,14 +53,6 @@ class LanczosSettings(OperatorSettings):
         "for you where the basis does not fit.",
         least=0,
     )
-
-
-class SpectrumSignal(Signal):
-    """Its version follows the method that its settings choose, so each is revised on its own."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "version", "2" if self.settings.few_vectors else "1")
 
 
 class Rows(NamedTuple):

@@ -77,7 +77,7 @@ def curvature(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Curvature score", "score", "train"), Watch("Curvature trace", "trace", "train")]
-    return shared.SpectrumSignal(
+    return Signal(
         "curvature",
         _measure,
         settings=CurvatureSettings(),
@@ -85,4 +85,5 @@ def curvature(task: Task) -> Signal:
         vectorise=False,
         plots=plots,
         watch=watch,
+        version="2",
     )

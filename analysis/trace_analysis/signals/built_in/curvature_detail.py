@@ -102,7 +102,7 @@ def curvature_detail(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Validation curvature score", "score", "val")]
-    return shared.SpectrumSignal(
+    return Signal(
         "curvature_detail",
         _measure,
         settings=DetailSettings(),
@@ -110,4 +110,5 @@ def curvature_detail(task: Task) -> Signal:
         vectorise=False,
         plots=plots,
         watch=watch,
+        version="2",
     )

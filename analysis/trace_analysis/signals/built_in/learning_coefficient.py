@@ -68,4 +68,5 @@ def learning_coefficient(task: Task) -> Signal:
         anchors=_langevin.calibration_steps,
         plots=[plot],
         watch=[Watch("Learning coefficient", "llc", "train")],
+        version="2",
     )

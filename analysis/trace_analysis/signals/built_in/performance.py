@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in._choosing import chosen, if_all_chosen
-from trace_analysis.signals.built_in._targets import target_annotations
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, at_cells, sample_of
 from trace_data import Task
+from trace_data.targets import target_annotations
 from trace_jax import Batch, Model
 from trace_jax.estimators import at_least_float32
 from trace_jax.estimators.bleu import bleu

@@ -10,11 +10,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from trace_analysis.signals.built_in import _langevin
-from trace_analysis.signals.built_in._targets import labels_of_targets
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study, folds_of
 from trace_data import Task
+from trace_data.targets import target_labels
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.errors import require, unknown
 from trace_jax.estimators.learning_coefficient import MAX_R_HAT
@@ -77,7 +77,7 @@ def _kinds(study: Study, cells: np.ndarray, asked: str) -> tuple[list[str], np.n
     split = study.task.splits["train"]
     rows, columns = np.divmod(cells.clip(0), split.weights[0].size)
     distinct, places = np.unique(rows, return_inverse=True)
-    known = labels_of_targets(study.task, split, distinct)
+    known = target_labels(study.task, split, distinct)
     if asked == _NO_LABELS or not (asked or known):
         return [], np.full(cells.shape, -1)
     if (name := asked or next(iter(known))) not in known:
@@ -167,4 +167,5 @@ def refined_coefficient(task: Task) -> Signal:
             Watch("Refined learning coefficient", "llc", "train"),
             Watch("Susceptibility", "susceptibility", "train"),
         ],
+        version="2",
     )

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.built_in._targets import inherited_annotations, labels_of_targets
 from trace_analysis.signals.display import Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, sample_of
 from trace_data import Task
-from trace_data.targets import REPETITION, Labels
+from trace_data.targets import REPETITION, Labels, inherited_annotations, target_labels
 from trace_jax import Batch, Model
 from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables
@@ -82,7 +81,7 @@ def _prepare(study: Study, settings: TokenLossSettings) -> tuple[Batch, Any]:
     positions = spread(table.positions[cells] + 1, -1)
     labels = {
         name: found._replace(ids=found.ids[:, columns])
-        for name, found in labels_of_targets(study.task, sample.split, rows).items()
+        for name, found in target_labels(study.task, sample.split, rows).items()
     }
     if np.ptp(positions[positions > 0]):
         labels.setdefault("position", _position_bins(positions))

@@ -20,10 +20,12 @@ from trace_jax.models.parts import Part, parts_of, spans_of
 from trace_jax.parameters import is_free
 from trace_jax.settings import Settings, setting
 
-_KINDS = ("layer", "component", "head")
+# The kinds of group that each series shows.
+_KINDS = {"layer": ["layer"], "component": ["component"], "head": ["head", "key_value"]}
 _UNDEFINED = {
     "norm": "the weights are not finite",
-    "distance": "the first checkpoint is gone, or there is no memory to keep it",
+    "distance": "the first checkpoint is this one or is gone, or there is no memory to keep it. "
+    "A base model (--base) would stand for it",
     "movement": "there is no earlier checkpoint at hand, or no memory to keep it",
     "stable_rank": "this part has no matrix, only zeros, or an array whose inputs and outputs "
     "cannot be told apart",
@@ -41,7 +43,8 @@ def _prepare(study: Study, settings: WeightSettings) -> tuple[None, Any]:
     kinds = {
         kind: {
             name: free
-            for name, part in parts_of(study.model.groups, kind, params).items()
+            for declared in _KINDS[kind]
+            for name, part in parts_of(study.model.groups, declared, params).items()
             if (free := [piece for piece in part if is_free(leaves[piece.leaf])])
         }
         for kind in _KINDS
@@ -101,16 +104,16 @@ def weights(task: Task) -> Signal:
     """Each part's norm, distance from the start, movement and stable rank. It reads no data."""
     titles = {
         "norm": "Weight norm",
-        "distance": "Distance from the start",
+        "distance": "Distance from the first checkpoint",
         "movement": "Movement of the weights",
         "stable_rank": "Stable rank",
     }
     plot = Plot(
         "Weights by layer",
         [f"{metric}_by_layer" for metric in titles],
-        caption="Distance is from the first checkpoint, and movement from the one before. Stable "
-        "rank is a matrix's squared norm over its largest squared singular value, averaged over a "
-        "layer's matrices by the latter.",
+        caption="Distance is from the first checkpoint, which is the start of training only if it "
+        "is step 0. Movement is from the one before. Stable rank is a matrix's squared norm over "
+        "its largest squared singular value, averaged over a layer's matrices by the latter.",
         panels=("metric",),
     )
     return Comparing(

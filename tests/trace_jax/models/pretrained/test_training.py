@@ -20,7 +20,7 @@ def test_it_trains_as_pytorch_does_and_a_fork_holds_one_layer_of_the_stack(tmp_p
     how = {"steps": 4, "checkpoint_every": 1, "signals": [], "stages": ["performance/loss<=4.1"]}
     with jax.default_matmul_precision("highest"):
         train(model, task, out, optimiser=optax.sgd(0.1), state_every=1, **how)
-        freeze(model, task, out, optimiser=optax.sgd(0.1), at=[1], frozen=["layer_1"])
+        freeze(model, task, out, optimiser=optax.sgd(0.1), at=[1], frozen=["layer_1"], replicates=1)
     optimiser = torch.optim.SGD(network.parameters(), 0.1)
     for step in range(5):
         loss = next_token_loss(network(torch.tensor(IDS[:, :-1])).logits, IDS)

@@ -1,0 +1,194 @@
+"""A Trainer's folder as it lives: rotated, resumed, overwritten and moved."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import transformers
+
+from helpers import curve
+from torch_models import tiny
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+IDS = np.random.default_rng(0).integers(61, size=(40, 9))
+SMALL = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+def train(folder, steps, rate=0.01, seed=0, resume=None, **how):
+    how = {"save_steps": 1, "logging_steps": 1, "lr_scheduler_type": "constant"} | how
+    how |= {"max_steps": steps, "learning_rate": rate, "seed": seed, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(folder, report_to=[], use_cpu=True, **how)
+    data = [{"input_ids": row, "labels": row} for row in IDS.tolist()]
+    trainer = transformers.Trainer(tiny("gpt_neox", **SMALL), arguments, train_dataset=data)
+    trainer.train(resume_from_checkpoint=resume and str(folder / f"checkpoint-{resume}"))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Every checkpoint of some trainings from one base. `resumed` leaves `first` after step 5."""
+    root = tmp_path_factory.mktemp("trainings")
+    np.save(root / "ids.npy", IDS)
+    tiny("gpt_neox", **SMALL).save_pretrained(root / "base")
+    train(root / "first", 7)
+    shutil.copytree(root / "first", root / "resumed")
+    train(root / "resumed", 7, resume=5, max_grad_norm=0.01, per_device_train_batch_size=4, seed=3)
+    train(root / "second", 7, seed=1)
+    train(root / "unlogged", 7, logging_steps=500)
+    train(root / "unlogged second", 7, logging_steps=500, seed=1)
+    return root
+
+
+@pytest.fixture
+def place(saved, tmp_path):
+    """Makes a folder hold just these steps of a training."""
+
+    def holding(name, training, steps):
+        shutil.rmtree(folder := tmp_path / name, ignore_errors=True)
+        for step in steps:
+            shutil.copytree(saved / training / f"checkpoint-{step}", folder / f"checkpoint-{step}")
+        return f"--checkpoints={folder}"
+
+    return holding
+
+
+@pytest.fixture
+def run(saved, cli, tmp_path):
+    def begin(*flags, out=tmp_path / "run"):
+        flags += f"--corpus={saved}/ids.npy", "--signals=weights", f"--out={out}"
+        status, _, said = cli("run", *flags)
+        assert status == 0, said
+        return out
+
+    return begin
+
+
+def flat(folder):
+    arrays = safetensors.numpy.load_file(folder / "model.safetensors")
+    return np.concatenate([arrays[name].ravel() for name in sorted(arrays)]).astype(float)
+
+
+def norms(saved, **steps_by_training):
+    """They tell the trainings apart, and are worked out here from the Trainer's own files."""
+    found = {
+        step: np.linalg.norm(flat(saved / training / f"checkpoint-{step}"))
+        for training, steps in steps_by_training.items()
+        for step in steps
+    }
+    return pytest.approx(found, rel=1e-6)
+
+
+def shown(out):
+    return curve(out, metric="norm")
+
+
+def test_a_rotated_folder_that_is_moved_is_one_history_and_is_remembered(saved, place, run, cli):
+    out = run(place("here", "first", [1, 2, 3, 4]))
+    shutil.rmtree(out.parent / "here")
+    assert "Say where the checkpoints are now" in cli("replay", out)[2]
+    status, _, said = cli("replay", out, place("there", "first", [5, 6]))
+    assert (status, "warning" in said) == (0, False)
+    assert shown(out) == norms(saved, first=range(1, 7))
+    place("there", "first", [6, 7])
+    assert cli("replay", out)[0] == 0
+    assert shown(out) == norms(saved, first=range(1, 8))
+
+
+def test_a_resume_sets_aside_only_the_steps_that_it_rewrote(saved, place, run, cli):
+    out = run(place("here", "first", range(1, 8)))
+    place("here", "resumed", [6, 7])
+    status, _, said = cli("replay", out)
+    assert (status, "held 2 steps from 6 to 7 of another training" in said) == (0, True)
+    assert shown(out) == norms(saved, first=range(1, 6), resumed=[6, 7])
+    assert shown(out) != norms(saved, first=range(1, 8))
+    assert cli("restore", out)[0] == 0
+    assert shown(out) == norms(saved, first=range(1, 8))
+    assert cli("restore", out)[0] == 0
+    assert shown(out) == norms(saved, first=range(1, 6), resumed=[6, 7])
+    status, _, said = cli("restore", out, "--training=2")
+    assert (status, "1 has 7 steps from 1 to 7" in said) == (2, True)
+
+
+def test_later_steps_of_another_training_in_the_same_folder_are_not_joined(saved, place, run, cli):
+    out = run(place("here", "first", [1, 2, 3, 4]))
+    place("here", "second", [5, 6])
+    assert cli("replay", out)[0] == 0
+    assert shown(out) == norms(saved, second=[5, 6])
+    # Going back restores steps whose checkpoints are gone, with no step in common.
+    assert cli("replay", out, place("elsewhere", "first", [7]))[0] == 0
+    assert shown(out) == norms(saved, first=[1, 2, 3, 4, 7])
+
+
+def test_a_folder_that_holds_two_trainings_is_refused(saved, place, cli, tmp_path):
+    flag = place("here", "first", [5, 6, 7])
+    shutil.copytree(saved / "second" / "checkpoint-2", tmp_path / "here" / "checkpoint-2")
+    flags = flag, f"--corpus={saved}/ids.npy", "--signals=weights", f"--out={tmp_path}/run"
+    status, _, said = cli("run", *flags)
+    assert (status, "of two trainings" in said, "at step 2" in said) == (2, True, True)
+
+
+def test_with_no_log_yet_the_trainers_arguments_decide_or_the_user_is_asked(saved, place, run, cli):
+    out = run(place("here", "unlogged", [1, 2]))
+    assert cli("replay", out, place("there", "unlogged", [3, 4]))[0] == 0
+    assert shown(out) == norms(saved, unlogged=range(1, 5))
+
+    other = place("other", "unlogged second", [5, 6])
+    status, _, said = cli("replay", out, other)
+    assert (status, "--continues" in said, "--nocontinues" in said) == (2, True, True)
+    assert cli("replay", out)[0] == 0  # the folder that was refused is not remembered
+    assert shown(out) == norms(saved, unlogged=range(1, 5))
+    assert cli("replay", out, other, "--nocontinues")[0] == 0
+    assert shown(out) == norms(saved, **{"unlogged second": [5, 6]})
+    assert cli("restore", out)[0] == 0
+    assert shown(out) == norms(saved, unlogged=range(1, 5))
+    assert cli("replay", out, place("there", "first", [6]), "--continues")[0] == 0
+    assert shown(out) == norms(saved, unlogged=range(1, 5), first=[6])
+
+
+def distances(saved, start, steps):
+    return {s: np.linalg.norm(flat(saved / "first" / f"checkpoint-{s}") - start) for s in steps}
+
+
+def test_distance_is_from_the_base_and_never_0_at_a_later_step(saved, place, run, cli):
+    out, base = run(place("here", "first", [2, 3, 4])), flat(saved / "base")
+    from_2 = distances(saved, flat(saved / "first" / "checkpoint-2"), [3, 4]) | {2: np.nan}
+    assert curve(out, metric="distance") == pytest.approx(from_2, rel=1e-5, nan_ok=True)
+    place("here", "first", [4, 5])
+    assert cli("replay", out, f"--base={saved}/base")[0] == 0
+    # Step 3 is gone, and was measured from step 2, so its distance has no place in this curve.
+    expected = distances(saved, base, [4, 5]) | {0: 0, 2: np.nan, 3: np.nan}
+    assert curve(out, metric="distance") == pytest.approx(expected, rel=1e-5, nan_ok=True)
+    step_3 = flat(saved / "first" / "checkpoint-3")
+    assert curve(out, metric="movement")[4] == pytest.approx(distances(saved, step_3, [4])[4], 1e-5)
+    place("here", "first", [7])
+    assert cli("replay", out)[0] == 0
+    assert curve(out, metric="distance")[7] == pytest.approx(distances(saved, base, [7])[7], 1e-5)
+
+
+def name_base(folder, name):
+    """As transformers 4 did."""
+    for path in folder.glob("*/config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"_name_or_path": str(name)}))
+
+
+@pytest.mark.parametrize("named_in", ["config", "card"])
+def test_the_base_that_a_folder_names_is_step_0(saved, place, run, tmp_path, monkeypatch, named_in):
+    flag = place("here", "first", [5, 6])
+    if named_in == "config":
+        name_base(tmp_path / "here", saved / "base")
+    else:
+        (tmp_path / "here" / "README.md").write_text("---\nbase_model: org/tiny\n---\n")
+        cached = tmp_path / "cache" / "models--org--tiny"
+        shutil.copytree(saved / "base", cached / "snapshots" / ("a" * 40))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    expected = distances(saved, flat(saved / "base"), [5, 6]) | {0: 0}
+    assert curve(run(flag), metric="distance") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_name_that_is_not_of_the_start_gives_no_step_0(saved, place, run, tmp_path):
+    tiny("gpt_neox", seed=5, **SMALL).save_pretrained(tmp_path / "only its config")
+    for name in (tmp_path / "only its config", saved / "first" / "checkpoint-4"):
+        flag = place("here", "first", [5, 6])
+        name_base(tmp_path / "here", name)
+        assert list(shown(run(flag, out=tmp_path / f"run of {name.name}"))) == [5, 6]
