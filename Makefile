@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
-TESTS ?= not slow
 BIN := $(VENV)/bin
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+NUMERICAL := $(addprefix tests/trace_jax/,estimators models tracing training) \
+	tests/trace_analysis/signals/built_in
 
 .PHONY: install run browser test bench
 
@@ -22,19 +25,19 @@ $(VENV)/runnable: pyproject.toml | $(BIN)/pip
 run: $(VENV)/runnable
 	$(BIN)/trace-jax run --preset=quick --out=runs/quick
 
-# The tests of the page need a Chromium. Without one they are skipped, and pytest says so.
+# The tests of the page need a Chromium.
 browser: install
 	@command -v chromium || command -v chromium-browser || command -v google-chrome \
-		|| $(BIN)/playwright install chromium \
-		|| echo "No Chromium could be found or installed, so the report's page will not be tested."
+		|| $(BIN)/playwright install chromium
 
+# Tests compile without optimisation, for speed. The numerical ones run again as users compile.
 test: browser
 	$(BIN)/ruff check --quiet .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy --no-error-summary
 	$(BIN)/lint-imports > $(VENV)/imports.log || { cat $(VENV)/imports.log; false; }
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 \
-		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "$(TESTS)"
+	$(PYTEST)
+	XLA_FLAGS= $(PYTEST) $(NUMERICAL)
 
 bench: install
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"

@@ -16,6 +16,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE)
 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # a cap rescans it at each write
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # On such small inputs nearly all the time is compilation, and these flags cut it to a third.
+# `make test` runs the numerical tests again with XLA_FLAGS empty, as users have it.
 _QUICK_COMPILATION = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
@@ -28,6 +29,15 @@ gc.set_threshold(100_000, 50, 100)
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left to finish one alone."""
     items.sort(key=lambda item: item.path.parent.name != "trace_launch")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A test that cannot run, for want of a browser or a library, has not passed."""
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"No test may be skipped: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True)

@@ -153,10 +153,8 @@ def linen(dropout=0.5, **options):
 
 
 def nnx_network():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError):
-        pytest.skip("flax.nnx does not import with this jax")
+    from flax import nnx
+
     rngs = nnx.Rngs(0)
     return nnx, nnx.Sequential(
         nnx.BatchNorm(3, momentum=0.5, rngs=rngs),

@@ -10,11 +10,11 @@ import trace_analysis
 import trace_data
 import trace_experiments
 import trace_jax
-from helpers import ROOT, dense_model, dense_task, nnx_network
+from helpers import ROOT, dense_model, dense_task
 from trace_analysis.signals import registry as signals
 from trace_launch import flags
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
 def blocks(page, language):
@@ -56,8 +56,6 @@ def example_runs(tmp_path_factory):
 def test_a_public_docstring_gives_each_argument_and_an_example_that_holds(
     name, example_runs, tmp_path, monkeypatch, undrawn
 ):
-    if name == "from_nnx":
-        nnx_network()
     value = dict(public_callables())[name]
     text = inspect.getdoc(value)
     arguments = set(inspect.signature(value).parameters) - {"self"}
@@ -86,7 +84,7 @@ def test_every_command_in_the_docs_parses():
 
 def test_every_link_has_a_target_and_every_signal_a_section():
     for page, text in PAGES.items():
-        folder = ROOT if page == "README.md" else ROOT / "docs"
+        folder = ROOT if (ROOT / page).exists() else ROOT / "docs"
         for target in re.findall(r"\]\((?!https://|#)([^)#]+)", text):
             assert (folder / target).exists(), f"{page}: {target}"
     assert set(re.findall(r"^### `(\w+)`", PAGES["signals.md"], re.MULTILINE)) == set(

@@ -9,7 +9,6 @@ from helpers import ROOT, curve, read_rows
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.slow
 def test_an_outside_model_from_python_and_from_the_command_line(cli, tmp_path, monkeypatch):
     script = EXAMPLES / "linen_batchnorm.py"
     monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path)])
@@ -29,7 +28,7 @@ def test_an_outside_model_from_python_and_from_the_command_line(cli, tmp_path, m
             "run",
             *flags,
             "--signals=performance,sharpness",
-            "--set=sharpness.learning_rate=0.01",
+            "--set=sharpness.adam=true,sharpness.learning_rate=0.01",
             f"--out={tmp_path / 'again'}",
         )[0]
         == 0
@@ -70,7 +69,6 @@ def test_a_custom_task_with_custom_signals(cli, tmp_path):
     assert (tmp_path / "figures" / "weight-norm-l2.png").exists()
 
 
-@pytest.mark.slow
 def test_modular_addition_is_memorised_long_before_it_is_grokked(tmp_path, undrawn):
     script = runpy.run_path(str(EXAMPLES / "grokking.py"))
     script["main"](str(tmp_path))

@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import psutil
-import pytest
 
 from helpers import ROOT
 
@@ -30,7 +29,6 @@ def test_a_part_that_fails_or_hangs_costs_only_itself(tmp_path):
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
 
 
-@pytest.mark.slow
 def test_the_small_check_passes_on_a_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     command = [ROOT / "launch" / "gpu_check.sh", "results.txt", "--small"]

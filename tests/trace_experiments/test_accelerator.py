@@ -17,7 +17,6 @@ from trace_jax import TraceError, hardware
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 
-@pytest.mark.slow
 def test_a_run_and_its_forks_agree_with_a_cpus(cli, tmp_path, monkeypatch):
     signals = "--signals=performance,curvature,dimension,probes,weights"
     small = "--set=curvature.k=2,curvature.examples=16,curvature.trace_samples=2"

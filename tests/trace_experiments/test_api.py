@@ -60,16 +60,7 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-4, equal_nan=False)
 
 
-@pytest.mark.parametrize(
-    "optimiser",
-    [
-        pytest.param(
-            x, id=name, marks=[pytest.mark.slow] * (name in ("muon", "schedule", "accumulation"))
-        )
-        for name, x in OPTIMISERS.items()
-    ],
-)
-@pytest.mark.slow
+@pytest.mark.parametrize("optimiser", OPTIMISERS.values(), ids=OPTIMISERS)
 def test_any_optimiser_matches_plain_optax_resumes_and_freezes(optimiser, tmp_path):
     model, task = dense_model(), dense_task()
     how = {"optimiser": optimiser, "batch_size": 20, "checkpoint_every": 4, "state_every": 0}
@@ -185,7 +176,6 @@ def test_it_leaves_the_process_alone_and_saves_on_ctrl_c(tmp_path):
     assert jax.config.jax_default_matmul_precision == precision
 
 
-@pytest.mark.slow
 def test_sharpness_is_skipped_unless_the_optimiser_is_known_to_be_adam(tmp_path):
     def run(name, optimiser):
         how = {"signals": ["performance", "sharpness"], "state_every": 1, "checkpoint_every": 5}

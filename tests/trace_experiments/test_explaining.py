@@ -19,13 +19,12 @@ SGD = optax.sgd(0.05)
 X = np.random.default_rng(0).standard_normal((64, 2)).astype(np.float32)
 
 
-@pytest.mark.slow
 def test_a_frozen_head_keeps_every_bit_while_its_neighbour_moves(tmp_path, undrawn):
     task, (model, variables) = small_task(), small_model(small_task())
     how = {"optimiser": optax.adamw(0.01, weight_decay=0.1)}
     stages = ["performance/loss<=2.8"]
     train(model, task, tmp_path, 12, checkpoint_every=2, signals=[], stages=stages, **how)
-    freeze(model, task, tmp_path, at=[0], frozen=["L0H1+feed_forward"], **how)
+    freeze(model, task, tmp_path, at=[0], frozen=["L0H1+feed_forward"], replicates=1, **how)
     (fork,), params = RunFolder(tmp_path).forks(), variables["params"]
     state = saved.read_state(fork, saved.state_steps(fork)[-1])
     frozen = entries_of(part_named(model.groups, params, "L0H1+feed_forward"), params)

@@ -57,7 +57,6 @@ def test_a_changed_signal_setting_moves_no_delay(tmp_path):
 
 
 @pytest.mark.parametrize("forks_first", [False, True])
-@pytest.mark.slow
 def test_a_run_extended_from_a_step_off_its_grid_has_no_delay(tmp_path, forks_first, monkeypatch):
     monkeypatch.setitem(globals(), "SGD", optax.sgd(0.1))
     on_grid = trained(tmp_path / "whole").findings.stages[STAGE]
@@ -135,7 +134,6 @@ def test_one_replicate_is_called_untested(tmp_path):
     assert "Untested" in page and "was delayed" not in page
 
 
-@pytest.mark.slow
 def test_a_fork_that_began_under_another_program_starts_again_with_a_new_twin(tmp_path):
     for name in ("moved", "fresh"):
         trained(tmp_path / name)

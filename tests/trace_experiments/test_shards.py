@@ -37,7 +37,6 @@ def test_the_comparison_waits_for_every_shard_to_take_up_an_edit(tmp_path):
     assert work(2.0, (1, 2)).exists()
 
 
-@pytest.mark.slow
 def test_a_seed_that_goes_on_alone_keeps_the_program_that_it_began_in(tmp_path):
     def work(name):
         how = {"optimiser": optax.adam(0.1), "signals": ["weights"], "together": 3}
