@@ -50,11 +50,11 @@ def test_a_finished_run_is_measured_again_by_a_corrected_signal(tmp_path, monkey
         return StoredRun(RunFolder(tmp_path / "seed0")).index.signals["performance"].version
 
     def corrected(task, made=performance.performance):
-        return dataclasses.replace(made(task), version="corrected")
+        return dataclasses.replace(made(task), version="9")
 
-    assert call() != "corrected"
+    assert call() != "9"
     monkeypatch.setattr(performance, "performance", corrected)
-    assert call() == "corrected"
+    assert call() == "9"
 
 
 def test_files_of_one_name_are_each_their_own_with_what_they_import(cli, tmp_path, monkeypatch):

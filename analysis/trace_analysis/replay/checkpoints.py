@@ -48,8 +48,9 @@ class Checkpoints:
     def unchanged(self, step: int) -> bool:
         """Whether the index's digest is known to be that of the checkpoint, without loading it."""
         index = self.journal.index
-        stamped = self.trajectory.stamp is not None and step not in index.damaged
-        return stamped and index.stamps.get(step) == self._stamp(step)
+        if self.trajectory.stamp is None or step in index.damaged or step not in index.stamps:
+            return False
+        return index.stamps[step] == self._stamp(step)
 
     def peek(self, step: int) -> str | None:
         """The digest of its weights, or None if it is damaged. Nothing is noted."""

@@ -9,7 +9,7 @@ from trace_analysis.store.files import read_json
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.index import LIVE, Index
 from trace_analysis.store.keys import ALWAYS_KEYED
-from trace_analysis.store.results import SignalResults
+from trace_analysis.store.results import format_1_logs, records_in
 from trace_analysis.store.schemas import Declaration
 
 # These read other checkpoints. Format 1 did not list which, so they are tied to all.
@@ -42,7 +42,7 @@ def read_index(folder: RunFolder) -> Index:
     live = []
     for name, entry in stored["signals"].items():
         index.declarations[name] = [_declaration(name, entry, digests)]
-        live += [r for r in SignalResults(folder, name) if r.live and not r.order]
+        live += [record for record in records_in(format_1_logs(folder, name)) if record.live]
     for record in live:
         index.weights[record.step], index.stamps[record.step] = record.weights, LIVE
     for step, facts in stored["checkpoints"].items():

@@ -7,7 +7,7 @@ are only ever added, so going back to old settings or old weights finds their re
 import math
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,19 +74,27 @@ def _record(entry: dict[str, Any], log: Path, offset: int) -> Record:
     return Record(*identity, entry["live"], order, log, offset, entry.get("compared"), version)
 
 
+def format_1_logs(folder: RunFolder, signal: str) -> Iterable[Path]:
+    return folder.results.glob(f"{signal}.jsonl")
+
+
+def records_in(paths: Iterable[Path]) -> list[Record]:
+    """Even those that later ones have replaced."""
+    return [
+        _record(entry, log, offset)
+        for log in paths
+        for offset, entry in logs.scan(log)
+        if all((log.parent / array["file"]).exists() for array in entry.get("arrays", ()))
+    ]
+
+
 class SignalResults:
     """All of one signal's records. Only their places are held in memory."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         self._path = folder.results / name
         self._records: dict[tuple[str, int, str], Record] = {}
-        format_1 = folder.results.glob(f"{name}.jsonl")
-        found = [
-            _record(entry, log, offset)
-            for log in (*format_1, *sorted(self._path.glob("*.jsonl")))
-            for offset, entry in logs.scan(log)
-            if all((log.parent / array["file"]).exists() for array in entry.get("arrays", ()))
-        ]
+        found = records_in([*format_1_logs(folder, name), *sorted(self._path.glob("*.jsonl"))])
         for record in sorted(found, key=lambda record: record.order):
             self._keep(record)
 

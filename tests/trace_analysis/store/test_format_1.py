@@ -91,6 +91,7 @@ def test_a_report_has_the_same_rows_and_findings(cli, released, tmp_path, name):
     new = findings(run)
     new["warnings"] = [text for text in new["warnings"] if "an earlier release" not in text]
     assert holds(new, old)
+    assert searched
     assert all(any(holds(new, one) for new in findings(run)["transitions"]) for one in searched)
 
 
