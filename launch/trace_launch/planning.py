@@ -107,8 +107,11 @@ def _start(folder: RunFolder, request: Request) -> _Start:
     )
     measured = [name for name, declared in read_index(folder).latest.items() if declared.built_in]
     names = dict.fromkeys([*manifest.signals, *measured])
+    config = {k: v for k, v in manifest.config.items() if k in FIELDS}
+    if saved != config.get("checkpoints"):
+        config.pop("base", None)  # other checkpoints may be of another base
     return _Start(
-        {k: v for k, v in manifest.config.items() if k in FIELDS} or {"steps": 1},
+        config or {"steps": 1},
         [name for name in names if name in registry.BUILT_IN],
         {},
     )

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 import transformers
 
+import trace_jax
 from helpers import curve
 from torch_models import tiny
 
@@ -35,6 +36,8 @@ def saved(tmp_path_factory):
     shutil.copytree(root / "first", root / "resumed")
     train(root / "resumed", 7, resume=5, max_grad_norm=0.01, per_device_train_batch_size=4, seed=3)
     train(root / "second", 7, seed=1)
+    train(root / "by twos", 7, logging_steps=2, save_steps=2)
+    train(root / "by threes", 7, logging_steps=3, save_steps=3, seed=1)
     train(root / "unlogged", 7, logging_steps=500)
     train(root / "unlogged second", 7, logging_steps=500, seed=1)
     return root
@@ -120,12 +123,63 @@ def test_later_steps_of_another_training_in_the_same_folder_are_not_joined(saved
     assert shown(out) == norms(saved, first=[1, 2, 3, 4, 7])
 
 
-def test_a_folder_that_holds_two_trainings_is_refused(saved, place, cli, tmp_path):
-    flag = place("here", "first", [5, 6, 7])
-    shutil.copytree(saved / "second" / "checkpoint-2", tmp_path / "here" / "checkpoint-2")
-    flags = flag, f"--corpus={saved}/ids.npy", "--signals=weights", f"--out={tmp_path}/run"
-    status, _, said = cli("run", *flags)
-    assert (status, "of two trainings" in said, "at step 2" in said) == (2, True, True)
+@pytest.mark.parametrize(
+    ("ours", "theirs", "step"),
+    [(("first", [5, 6, 7]), "second", 2), (("by threes", [3, 6]), "by twos", 4)],
+)
+def test_a_folder_that_holds_two_trainings_is_refused(
+    saved, place, cli, tmp_path, ours, theirs, step
+):
+    flags = place("here", *ours), f"--corpus={saved}/ids.npy", f"--out={tmp_path}/run"
+    shutil.copytree(saved / theirs / f"checkpoint-{step}", tmp_path / "here" / f"checkpoint-{step}")
+    status, _, said = cli("run", *flags, "--signals=weights", "--continues")
+    assert (status, "of two trainings" in said, f"at step {step}" in said) == (2, True, True)
+
+
+def test_a_resume_that_changes_only_a_mean_loss_is_no_other_training(saved, place, run, cli):
+    """After a resume between two entries, the next is a mean over fewer steps."""
+    out = run(place("here", "first", [3, 4, 5, 6]))
+    place("here", "first", [7])
+    state = json.loads((path := out.parent / "here/checkpoint-7/trainer_state.json").read_text())
+    state["log_history"][3]["loss"] += 0.1
+    path.write_text(json.dumps(state))
+    assert (cli("replay", out)[0], shown(out)) == (0, norms(saved, first=range(3, 8)))
+
+
+def change_configs(folder, **changes):
+    for path in folder.glob("*/config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_resume_with_other_dropout_is_the_same_model(saved, place, run, cli, tmp_path):
+    out = run(place("here", "first", [1, 2]))
+    place("here", "first", [3, 4])
+    change_configs(tmp_path / "here", hidden_dropout=0.3)
+    assert cli("replay", out)[0] == 0
+    assert shown(out) == norms(saved, first=range(1, 5))
+
+
+def test_a_final_copy_is_no_step(saved, place, run, cli, tmp_path):
+    flag, here = place("here", "first", [5, 6, 7]), tmp_path / "here"
+    for copy in (here, here / "model-1"):
+        copy.mkdir(exist_ok=True)
+        for name in ("config.json", "model.safetensors"):
+            shutil.copy(here / "checkpoint-7" / name, copy)
+    out = run(flag)
+    assert shown(out) == norms(saved, first=[5, 6, 7])
+    for folder in [path for path in here.iterdir() if path.is_dir()]:
+        shutil.rmtree(folder)
+    status, _, said = cli("replay", out)
+    assert (status, "holds one model and no checkpoints" in said) == (2, True)
+    assert (cli("report", out)[0], shown(out)) == (0, norms(saved, first=[5, 6, 7]))
+
+
+def test_the_best_weights_are_not_given_the_last_step(saved, tmp_path):
+    folder = shutil.copytree(saved / "first" / "checkpoint-2", tmp_path / "output")
+    state = {"global_step": 7, "best_model_checkpoint": "output/checkpoint-2"}
+    for log, steps in (([], [7]), ([{"step": 7, "train_runtime": 1.0}], [0])):
+        (folder / "trainer_state.json").write_text(json.dumps(state | {"log_history": log}))
+        assert trace_jax.open_checkpoints(folder).steps == steps
 
 
 def test_with_no_log_yet_the_trainers_arguments_decide_or_the_user_is_asked(saved, place, run, cli):
@@ -166,10 +220,26 @@ def test_distance_is_from_the_base_and_never_0_at_a_later_step(saved, place, run
     assert curve(out, metric="distance")[7] == pytest.approx(distances(saved, base, [7])[7], 1e-5)
 
 
+def test_a_wrong_base_is_replaced_alone_and_a_base_stays_with_its_checkpoints(
+    saved, place, run, cli, tmp_path
+):
+    tiny("gpt_neox", seed=5, **SMALL).save_pretrained(tmp_path / "wrong")
+    tiny("gpt_neox", **SMALL | {"hidden_size": 4}).save_pretrained(tmp_path / "unfit")
+    out = run(place("here", "first", [1, 2]), f"--base={tmp_path}/wrong")
+    place("here", "first", [4, 5])
+    assert cli("replay", out, f"--base={tmp_path}/unfit")[0] == 2
+    assert cli("replay", out)[0] == 0
+    assert np.isnan(curve(out, metric="movement")[4])  # and not its distance from step 0
+    assert cli("replay", out, f"--base={saved}/base")[0] == 0
+    expected = distances(saved, flat(saved / "base"), [4, 5]) | {0: 0, 1: np.nan, 2: np.nan}
+    assert curve(out, metric="distance") == pytest.approx(expected, rel=1e-5, nan_ok=True)
+    assert cli("replay", out, place("there", "second", [6, 7]))[0] == 0
+    assert shown(out) == norms(saved, second=[6, 7])
+
+
 def name_base(folder, name):
     """As transformers 4 did."""
-    for path in folder.glob("*/config.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"_name_or_path": str(name)}))
+    change_configs(folder, _name_or_path=str(name))
 
 
 @pytest.mark.parametrize("named_in", ["config", "card"])
@@ -188,7 +258,13 @@ def test_the_base_that_a_folder_names_is_step_0(saved, place, run, tmp_path, mon
 
 def test_a_name_that_is_not_of_the_start_gives_no_step_0(saved, place, run, tmp_path):
     tiny("gpt_neox", seed=5, **SMALL).save_pretrained(tmp_path / "only its config")
-    for name in (tmp_path / "only its config", saved / "first" / "checkpoint-4"):
+    ignored = shutil.ignore_patterns("trainer_state.json")
+    shutil.copytree(saved / "first" / "checkpoint-7", tmp_path / "saved over", ignore=ignored)
+    for name in (
+        tmp_path / "only its config",
+        tmp_path / "saved over",
+        saved / "first" / "checkpoint-4",
+    ):
         flag = place("here", "first", [5, 6])
         name_base(tmp_path / "here", name)
         assert list(shown(run(flag, out=tmp_path / f"run of {name.name}"))) == [5, 6]

@@ -14,6 +14,7 @@ from trace_jax.checkpoints.trajectory import (
     SavedTrajectory,
     Trajectory,
     Wanted,
+    last_sound,
     load_sound,
     open_hub,
     open_paths,
@@ -23,6 +24,7 @@ from trace_jax.errors import TraceError, require
 from trace_jax.models.model import Model, Variables
 from trace_jax.paths import local_path
 
+STAMP = "base "  # opens the stamp of a step 0 that is a base model
 _LEAST_CORRELATION = 0.5  # a fine-tune's is near 1, and that of weights drawn afresh near 0
 
 
@@ -57,8 +59,8 @@ def _named_by(checkpoint: Path) -> Path | None:
     return source if files.is_model_folder(source) and not is_own else None
 
 
-def _resembles(base: Variables, trained: Variables) -> bool:
-    """A model that was trained afresh from another's config names that one too."""
+def _likeness(base: Variables, trained: Variables) -> float:
+    """The median correlation of their arrays."""
 
     def correlation(first: np.ndarray, second: np.ndarray) -> float:
         stride = max(1, first.size // 10_000)
@@ -70,7 +72,7 @@ def _resembles(base: Variables, trained: Variables) -> bool:
         for name, leaf in trees.named_leaves(base["params"]).items()
         if np.ptp(leaf) and np.ptp(later[name])
     ]
-    return bool(found) and bool(np.median(found) > _LEAST_CORRELATION)
+    return float(np.median(found or [0]))
 
 
 def _given(base: str | Path, wanted: Wanted) -> Trajectory:
@@ -79,7 +81,7 @@ def _given(base: str | Path, wanted: Wanted) -> Trajectory:
     require(
         files.holds_weights(path := local_path(base)),
         f"The base model {base} holds no weights. Say where it is with --base, or give --base= to "
-        "do without.",
+        "go on without it.",
     )
     return open_paths(path, {0: path}, wanted)
 
@@ -92,8 +94,14 @@ def _named(
         if not first or not (path := _named_by(saved.paths[first])):
             return None
         start = _given(path, wanted)
-        is_start = _resembles(load_sound(start, 0), load_sound(saved, first))
-        require(is_start, f"The weights of {path} are unlike theirs.")
+        weights = load_sound(start, 0)
+        to_first = _likeness(weights, load_sound(saved, first))
+        # A model that was trained afresh from another's config names that one too.
+        require(to_first > _LEAST_CORRELATION, f"The weights of {path} are unlike theirs.")
+        require(
+            _likeness(weights, last_sound(saved)) <= to_first < 1 - 1e-12,
+            f"{path} seems to have been saved over with their result.",
+        )
     except TraceError as error:
         warn(f"No base model is taken as step 0 of {saved.folder}. {error}")
         return None
@@ -114,6 +122,8 @@ def with_base(
     if not (start := _given(base, wanted) if base else _named(saved, wanted, warn)):
         return saved
 
+    stamp: Any = start.stamp
+
     def joined(at_0: Any, later: Any) -> Callable[[int], Any]:
         return lambda step: later(step) if step else at_0(step)
 
@@ -121,6 +131,6 @@ def with_base(
         saved,
         steps=[0, *saved.steps],
         load=joined(start.load, saved.load),
-        stamp=joined(start.stamp, saved.stamp),
+        stamp=joined(lambda _: STAMP + stamp(0), saved.stamp),
         optimiser_state=saved.optimiser_state and joined(lambda _: None, saved.optimiser_state),
     )

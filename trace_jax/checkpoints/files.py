@@ -215,11 +215,21 @@ def read_optimiser(path: Path) -> Tree:
     return read_tree(path)
 
 
+def _trainers_step(state: dict[str, Any]) -> int | None:
+    """After training, a Trainer may have loaded its best weights in place of the last."""
+    step, best = state.get("global_step"), state.get("best_model_checkpoint")
+    has_ended = any(
+        "train_runtime" in entry and entry.get("step") == step
+        for entry in state.get("log_history") or ()
+    )
+    return None if has_ended and best and not str(best).endswith(f"-{step}") else step
+
+
 def recorded_step(path: Path) -> int | None:
     """The step that a checkpoint holds beside its weights, or in a safetensors header."""
     try:
         if (state := path / TRAINER_STATE).exists():
-            return read_json(state).get("global_step")
+            return _trainers_step(read_json(state))
         tree = {} if is_model_folder(path) else read_tree(path)
     except DamagedCheckpoint:  # with no step either, it is named among those left out
         return None

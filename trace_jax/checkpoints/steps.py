@@ -104,6 +104,10 @@ def _by_name(paths: Sequence[Path]) -> Readings:
     stems = {path: _stem(path) for path in paths}
     has_thousands = any(re.search(rf"{_STEP}\D?[\d_]+_0\d\d(?!\d)", s) for s in stems.values())
     called = {path: _called_step(stem, has_thousands) for path, stem in stems.items()}
+    if any((path / files.TRAINER_STATE).exists() for path in paths):
+        # A Trainer's checkpoints say that they are, and `model-1` beside them is a final copy.
+        unsaid = [p for p in paths if not re.search(rf"{_STEP}|checkpoint|ckpt", stems[p])]
+        called |= {path: set() for path in unsaid if not (path / files.TRAINER_STATE).exists()}
     if any(called.values()):
         return called
     ends = {path: m for path, stem in stems.items() if (m := re.fullmatch(_AFTER_NAME, stem))}

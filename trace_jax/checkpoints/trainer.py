@@ -14,6 +14,7 @@ class History(NamedTuple):
     """A resumed Trainer carries the log on, so it outlasts the checkpoints that are deleted."""
 
     log: dict[int, str]  # each entry's digest, by its step
+    step: int  # the checkpoint's own
     arguments: str  # the digest of `training_args.bin`, which is the same throughout one launch
 
     @property
@@ -24,7 +25,11 @@ class History(NamedTuple):
         return self.log.get(entry[0]) == entry[1]
 
     def contradicts(self, entry: Entry) -> bool:
-        return entry[0] in self.log and not self.confirms(entry)
+        """A log lacks none of its ancestors' entries, unless a callback has cut its start off."""
+        step, digest = entry
+        if step in self.log:
+            return self.log[step].partition(" ")[0] != digest.partition(" ")[0]
+        return min(self.log, default=step) < step <= self.step
 
 
 def _digest(content: bytes) -> str:
@@ -32,17 +37,22 @@ def _digest(content: bytes) -> str:
 
 
 def _entry_digest(entry: dict[str, Any]) -> str:
-    """Times and speeds are left out, since they differ between two runs of one training."""
-    values = [entry.get(name) for name in ("loss", "grad_norm", "learning_rate")]
-    return _digest(json.dumps(values).encode())
+    """In two words: of what was true at that step, and of the loss.
+
+    The loss is a mean since the last entry or resume, so it alone tells no two trainings apart
+    where there is a gradient's norm. Times and speeds are left out.
+    """
+    instant = entry.get("grad_norm") or entry["loss"], entry.get("learning_rate")
+    return " ".join(_digest(json.dumps(x).encode()) for x in (instant, entry["loss"]))
 
 
 def history_of(checkpoint: Path) -> History | None:
     """None if no Trainer saved it, or if one is still writing it or has begun to delete it."""
     try:
-        entries = files.read_json(checkpoint / files.TRAINER_STATE).get("log_history") or ()
+        state = files.read_json(checkpoint / files.TRAINER_STATE)
         arguments = b"".join(map(Path.read_bytes, checkpoint.glob("training_args.bin")))
     except (FileNotFoundError, NotADirectoryError, files.DamagedCheckpoint):
         return None
+    entries = state.get("log_history") or ()
     log = {x["step"]: _entry_digest(x) for x in entries if "loss" in x and "step" in x}
-    return History(log, _digest(arguments) if arguments else "")
+    return History(log, state.get("global_step") or 0, _digest(arguments) if arguments else "")

@@ -42,7 +42,7 @@ class Checkpoints:
         """The steps that this worker measures."""
         return self.shard.stretch(self.steps)
 
-    def _stamp(self, step: int) -> str:
+    def stamp(self, step: int) -> str:
         return str(self.trajectory.stamp(step)) if self.trajectory.stamp else ""
 
     def unchanged(self, step: int) -> bool:
@@ -50,7 +50,7 @@ class Checkpoints:
         index = self.journal.index
         if self.trajectory.stamp is None or step in index.damaged or step not in index.stamps:
             return False
-        return index.stamps[step] == self._stamp(step)
+        return index.stamps[step] == self.stamp(step)
 
     def peek(self, step: int) -> str | None:
         """The digest of its weights, or None if it is damaged. Nothing is noted."""
@@ -73,7 +73,7 @@ class Checkpoints:
 
     def read(self, step: int) -> Read:
         """Nothing is noted, so any thread may call it."""
-        stamp, logged = self._stamp(step), self.logged(step)
+        stamp, logged = self.stamp(step), self.logged(step)
         variables = load_sound(self.trajectory, step)
         known = isinstance(self.trajectory, SavedTrajectory) and self.trajectory.digest(step)
         return Read(variables, known or trees.digest(variables), stamp, logged)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trace_analysis.signals.signal import Earlier
+from trace_analysis.store.index import LIVE
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Result
 from trace_analysis.store.results import Record
@@ -40,7 +41,13 @@ class Past:
         if not self._fits:
             return None, None
         has_start = (start in before or step == 0) and not self._is_fork
-        return start if has_start else None, max(before, default=None)
+        return start if has_start else None, self._previous(step, max(before, default=None))
+
+    def _previous(self, step: int, nearest: int | None) -> int | None:
+        """None if the checkpoint before has been deleted, since it is still on the curve."""
+        index = self._journal.index
+        saved = {s for s, stamp in index.stamps.items() if stamp != LIVE} - index.damaged.keys()
+        return None if nearest is None or any(nearest < s < step for s in saved) else nearest
 
     def _digest(self, step: int | None) -> str:
         return "" if step is None else self._journal.index.weights[step]

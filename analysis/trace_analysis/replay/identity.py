@@ -27,7 +27,7 @@ from trace_jax.checkpoints.trajectory import load_sound
 from trace_jax.computation import Program, changed_parts, declared
 from trace_jax.models.groups import KINDS, Groups, owners_of
 from trace_jax.models.model import Variables
-from trace_jax.models.pretrained.model import PretrainedModel
+from trace_jax.models.pretrained.model import PretrainedModel, measured_alike
 from trace_jax.parameters import free_part, of_free_part
 from trace_jax.tracing.sites import sites_in, visiting
 
@@ -124,14 +124,24 @@ def _exposed_parts(study: Study, batch: Batch) -> list[str]:
     return [fingerprint([sites, hashes, parts])] * bool(sites or parts)
 
 
+def _of_pretrained(journal: Journal, model: PretrainedModel, record: ModelRecord) -> ModelRecord:
+    """Under the identity that the folder has for it, though its dropout may have changed since."""
+    known = journal.index.models
+    alike = (old for old in reversed(known.values()) if measured_alike(old.id, record.id))
+    record = known.get(record.id) or next(alike, record)
+    in_doubt = model.architecture.padding_in_doubt
+    return dataclasses.replace(record, exposes=[corrections.PADDING_IN_DOUBT] if in_doubt else [])
+
+
 def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> ModelRecord:
     """The folder's record of this model, or a new one."""
     model, grouping = study.model, _grouping(study.model.groups, study)
     if model.identity:
         regrouped = f" {grouping}" * (grouping != _grouping({}, study))
-        in_doubt = isinstance(model, PretrainedModel) and model.architecture.padding_in_doubt
-        exposes = [corrections.PADDING_IN_DOUBT] if in_doubt else []
-        return ModelRecord(model.identity + regrouped, declared(model.identity), exposes)
+        record = ModelRecord(model.identity + regrouped, declared(model.identity))
+        return (
+            _of_pretrained(journal, model, record) if isinstance(model, PretrainedModel) else record
+        )
     program = _measuring_program(study)
     exposes = [*program.traced.hashes, grouping, *_exposed_parts(study, program.data)]
     alike = [known for known in reversed(journal.index.models.values()) if known.exposes == exposes]
@@ -165,7 +175,7 @@ def needs_correcting(
     lacking = corrections.since(signal.name, record.version) if declaration.built_in else []
     if not (lacking := [one for one in lacking if one.version <= version_of(signal)]):
         return False
-    stored = corrections.Stored(record.rows(), declaration, journal.index.model)
+    stored = corrections.Stored(record.step, record.rows(), declaration, journal.index.model)
     return any(one.shows(stored) or not one.only_if_shown for one in lacking)
 
 

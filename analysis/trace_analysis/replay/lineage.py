@@ -1,43 +1,32 @@
-"""A folder shows one training. Here new weights are held against those that it has seen.
+"""A folder shows one training. The steps of any other are set aside.
 
-Equal weights at one step prove that two trajectories are one training up to that step, and so does
-an equal entry in a Trainer's log. Known steps of another training are set aside: their results stay
-in the logs, out of sight, and can be brought back.
+Their results stay in the logs, out of sight, and can be brought back.
 """
 
-import functools
 import math
 import shlex
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
 
+from trace_analysis.replay import joining
 from trace_analysis.replay.checkpoints import Checkpoints
+from trace_analysis.replay.joining import IF_ONE, span
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.index import LIVE, Index
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.saved import own_checkpoints
 from trace_jax.checkpoints.trainer import History
 from trace_jax.checkpoints.trajectory import SavedTrajectory
-from trace_jax.errors import TraceError, require
+from trace_jax.errors import require
 from trace_jax.models.model import Variables
 
 Warn = Callable[[str], None]
-Peek = Callable[[int], str | None]
-_IF_ONE = "If they are one training, give --continues (continues=True from Python)."
 _JOINS = ("training", "overwritten")  # the topics of cautions about how the steps were joined
-_NO_HISTORY = History({}, "")
-
-
-def _span(steps: Collection[int]) -> str:
-    first, last = min(steps), max(steps)
-    return (
-        f"step {first:,}" if first == last else f"{len(steps):,} steps from {first:,} to {last:,}"
-    )
 
 
 def _clear_cautions(journal: Journal) -> None:
     for topic in _JOINS:
         journal.note_caveats(topic, [])
+    journal.note_join(-1)
 
 
 def _set_aside(
@@ -46,15 +35,15 @@ def _set_aside(
     if not steps:
         return
     journal.set_aside(steps, doubted)
-    if not journal.index.weights:
+    if min(journal.index.weights.keys() - {0}, default=math.inf) > journal.index.last_join:
         _clear_cautions(journal)
     folder = journal.folder
     remedy = f"`trace-jax restore {shlex.quote(str(folder.path))}` shows them again."
     if folder.manifest().trained_here:
         remedy = "`open_run(folder).superseded` has their values."
     if doubted:
-        remedy += f" These checkpoints may yet follow on from {_span(doubted)}. {_IF_ONE}"
-    warn(f"{folder.path} held {_span(steps)} {cause}. They are set aside, not deleted: {remedy}")
+        remedy += f" These checkpoints may yet follow on from {span(doubted)}. {IF_ONE}"
+    warn(f"{folder.path} held {span(steps)} {cause}. They are set aside, not deleted: {remedy}")
 
 
 def _bring_back(journal: Journal, earlier: Index, steps: Iterable[int]) -> None:
@@ -71,6 +60,7 @@ def _go_back(journal: Journal, earlier: Index, warn: Warn) -> None:
     journal.note_source(earlier.source, earlier.arguments)
     for topic in _JOINS:
         journal.note_caveats(topic, earlier.caveats.get(topic, []))
+    journal.note_join(earlier.last_join)
     if earlier.model:
         journal.note_model(earlier.model)
     for declaration in earlier.latest.values():
@@ -87,7 +77,7 @@ def restore(folder: RunFolder, number: int, warn: Warn) -> None:
         journal = Journal(folder)
         trainings = journal.index.set_aside
         require(trainings, f"Nothing was set aside in {folder.path}.")
-        choices = "; ".join(f"{n} has {_span(x.weights)}" for n, x in enumerate(trainings, 1))
+        choices = "; ".join(f"{n} has {span(x.weights)}" for n, x in enumerate(trainings, 1))
         require(
             1 <= number <= len(trainings),
             f"There is no training {number} in {folder.path}. Of those set aside, {choices}.",
@@ -98,8 +88,9 @@ def restore(folder: RunFolder, number: int, warn: Warn) -> None:
 def _note_unproven_join(journal: Journal, last: int, first: int) -> None:
     text = (
         f"Step {first:,} is taken to be of the same training as step {last:,}, but no step was "
-        "seen both times to confirm it. If it is another training, use a new folder."
+        "seen both times to confirm it. If it is another, give --nocontinues (continues=False)."
     )
+    journal.note_join(last)
     journal.note_caveats("training", [*journal.index.caveats.get("training", ()), text][-3:])
 
 
@@ -117,50 +108,6 @@ def check_own(checkpoints: Checkpoints, like: Variables) -> None:
         )
 
 
-class _Evidence(NamedTuple):
-    """What new checkpoints show about the steps of a known training."""
-
-    agreed: float  # the two are one training up to this step
-    other: float  # and two from this step on
-    overwritten: list[int]  # steps before `agreed` whose weights differ all the same
-
-
-def _compare(known: Index, steps: Collection[int], peek: Peek, history: History) -> _Evidence:
-    found = {step: peek(step) for step in steps if step in known.weights}
-    same = [step for step, weights in found.items() if weights == known.weights[step]]
-    changed = [step for step, weights in found.items() if weights and step not in same]
-    proven = max(same, default=-math.inf)
-    changed += [s for s, entry in known.logged.items() if s > proven and history.contradicts(entry)]
-    other = min((step for step in changed if step > proven), default=math.inf)
-    # A checkpoint's last entry may be older than it is, and vouches for no later step.
-    logged = [x[0] for x in known.logged.values() if x[0] < other and history.confirms(x)]
-    return _Evidence(max([proven, *logged]), other, [step for step in changed if step < proven])
-
-
-def _check_one_training(checkpoints: Checkpoints, history: History, evidence: _Evidence) -> None:
-    """A second training into one checkpoint folder replaces the first one's steps one by one."""
-    entries = {step: checkpoints.logged(step) for step in checkpoints.steps} if history.log else {}
-    if others := [step for step, entry in entries.items() if entry and history.contradicts(entry)]:
-        cause = f"the last one's trainer_state.json has another log than that at {_span(others)}"
-    elif evidence.overwritten:
-        cause = f"they have new weights at {_span(evidence.overwritten)}, but old ones after that"
-    else:
-        return
-    raise TraceError(
-        f"The checkpoints seem to be of two trainings: {cause}. Nothing was changed. Move one "
-        f"training's checkpoints out of the folder. {_IF_ONE}"
-    )
-
-
-def _doubtful(known: Index, steps: Collection[int], evidence: _Evidence) -> set[int]:
-    """The known steps that new checkpoints would be joined to, with nothing to show for it."""
-    between = {step for step in known.weights if evidence.agreed < step < evidence.other}
-    if evidence.other < math.inf:
-        return between
-    is_growing = any(step > evidence.agreed and step not in known.weights for step in steps)
-    return between if is_growing and between.difference(steps) else set()
-
-
 def _rejoin(journal: Journal, history: History, warn: Warn) -> None:
     """Bring back the steps that went on a doubt, up to the first of those that came after."""
     for earlier in journal.index.set_aside:
@@ -170,71 +117,13 @@ def _rejoin(journal: Journal, history: History, warn: Warn) -> None:
         gone = earlier.weights.keys() - journal.index.weights.keys()
         if steps := [step for step in earlier.doubted if step < end and step in gone]:
             _bring_back(journal, earlier, steps)
-            warn(f"{journal.folder.path} shows {_span(steps)} again, as part of this training.")
-
-
-def _source(checkpoints: Checkpoints) -> str:
-    given = checkpoints.trajectory
-    return f"{given.folder}:{given.subtree}" if isinstance(given, SavedTrajectory) else ""
-
-
-def _is_same_trainer(known: Index, checkpoints: Checkpoints, history: History) -> bool:
-    if known.arguments and history.arguments:
-        return known.arguments == history.arguments
-    is_same_folder = bool(known.source) and known.source == _source(checkpoints)
-    return is_same_folder or any(map(history.confirms, known.logged.values()))
-
-
-def _gap_of_rotation(
-    known: Index, checkpoints: Checkpoints, history: History, doubtful: set[int]
-) -> tuple[int, int] | None:
-    """Its two ends, if only later steps come from one trainer, as when it keeps its last few."""
-    last = max(doubtful.difference(checkpoints.steps))
-    first = min(step for step in checkpoints.steps if step not in known.weights)
-    return (last, first) if last < first and _is_same_trainer(known, checkpoints, history) else None
-
-
-class _Plan(NamedTuple):
-    known: Index  # the training that the checkpoints are closest to: today's, or one set aside
-    others: set[int]  # its steps that are of another training
-    doubted: set[int]  # and those that go only because nothing vouches for them
-    gap: tuple[int, int] | None = None  # two steps that are joined without proof
-
-
-def _plan(checkpoints: Checkpoints, history: History, continues: bool | None) -> _Plan:
-    """Nothing is noted, so a refusal leaves the folder as it was."""
-    journal, steps, peek = checkpoints.journal, checkpoints.steps, functools.cache(checkpoints.peek)
-    trainings = [journal.index, *journal.index.set_aside]
-    compared = [(known, _compare(known, steps, peek, history)) for known in trainings]
-    known, evidence = max(compared, key=lambda pair: pair[1].agreed)
-    others = {step for step in known.weights if step >= evidence.other}
-    if continues:
-        return _Plan(known, others, set())
-    _check_one_training(checkpoints, history, evidence)
-    doubtful = _doubtful(known, steps, evidence)
-    if continues is False or not doubtful:
-        return _Plan(known, others | doubtful, set())
-    if not others and (gap := _gap_of_rotation(known, checkpoints, history, doubtful)):
-        return _Plan(known, set(), set(), gap)
-    # A Trainer deletes its checkpoints, and a live step had none, so these are often all there is.
-    was_live = not others and any(known.stamps[step] == LIVE for step in doubtful)
-    require(
-        history is _NO_HISTORY and not was_live,
-        f"{journal.folder.path} holds {_span(doubtful)}, and these checkpoints do not show whether "
-        f"they are of the same training. Nothing was changed. {_IF_ONE} If not, give --nocontinues "
-        "(continues=False) or a new folder.",
-    )
-    return _Plan(known, others, doubtful)
+            warn(f"{journal.folder.path} shows {span(steps)} again, as part of this training.")
 
 
 def take_up(checkpoints: Checkpoints, continues: bool | None, warn: Warn) -> None:
-    """Make a user's checkpoints the folder's training. The caller holds its `claiming` lock.
-
-    `continues` is the user's word on the known steps that the evidence leaves in doubt.
-    """
-    journal, steps = checkpoints.journal, checkpoints.steps
-    history = next(filter(None, map(checkpoints.history, reversed(steps))), _NO_HISTORY)
-    known, others, doubted, gap = _plan(checkpoints, history, continues)
+    """Make a user's checkpoints the folder's training. The caller holds its `claiming` lock."""
+    journal, new = checkpoints.journal, joining.arrivals_of(checkpoints)
+    known, others, doubted, gap = joining.plan_for(checkpoints, new, continues)
     if known is not journal.index:
         with journal.folder.training():
             _go_back(journal, known, warn)
@@ -246,12 +135,12 @@ def take_up(checkpoints: Checkpoints, continues: bool | None, warn: Warn) -> Non
         _note_unproven_join(journal, *gap)
     if continues:
         _clear_cautions(journal)
-        _rejoin(journal, history, warn)
-    journal.note_source(_source(checkpoints), history.arguments)
-    for step in filter(checkpoints.unchanged, steps):
+        _rejoin(journal, new.history, warn)
+    journal.note_source(new.source, new.history.arguments)
+    for step in filter(checkpoints.unchanged, new.steps):
         journal.note_logged(step, checkpoints.logged(step))
     # Noted before the lock is let go, so that the next worker has something to compare.
-    next((step for step in reversed(steps) if checkpoints.is_sound(step)), None)
+    next((step for step in reversed(new.steps) if checkpoints.is_sound(step)), None)
 
 
 class Follower:

@@ -18,6 +18,7 @@ PADDING_IN_DOUBT = "padding in doubt"  # in `ModelRecord.exposes`
 class Stored(NamedTuple):
     """An older result, and what it was measured with."""
 
+    step: int
     rows: Sequence[Row]
     declaration: Declaration
     model: ModelRecord | None
@@ -40,6 +41,10 @@ def _noted(*phrases: str) -> Sign:
 
 def _has_exact_proportion(stored: Stored) -> bool:
     return any(row.value in (0, 1) and row.stderr == 0 for row in stored.rows)
+
+
+def _is_its_own_start(stored: Stored) -> bool:
+    return stored.step > 0 and any(x.metric == "distance" and x.value == 0 for x in stored.rows)
 
 
 def _is_of_a_users_model(stored: Stored) -> bool:
@@ -87,6 +92,12 @@ CORRECTIONS = (
         2,
         "the stable rank of any kernel with over two axes may be wrong",
         _is_of_a_users_model,
+    ),
+    Correction(
+        ("weights",),
+        2,
+        "its distance is 0 only because that is the first checkpoint",
+        _is_its_own_start,
     ),
     Correction(
         ("sharpness",),

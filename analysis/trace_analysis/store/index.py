@@ -21,9 +21,10 @@ class Index:
     damaged: dict[int, str] = field(default_factory=dict)
     source: str = ""  # where a user's checkpoints were last read
     arguments: str = ""  # the digest of the arguments of the Trainer that saved them
+    last_join: int = -1  # the last step that later ones were joined to without proof
     # The index as it was each time that steps were set aside, oldest first.
     _before: list["Index"] = field(default_factory=list)
-    doubted: list[int] = field(default_factory=list)  # in those: the steps that went on a doubt
+    doubted: list[int] = field(default_factory=list)  # in those: the steps that went without proof
     # Counts the times that steps were set aside. A writer that has not seen the latest is still at
     # work on the training before, so what it says about steps is ignored.
     generation: int = 0
@@ -54,6 +55,8 @@ class Index:
                 for facts in (self.weights, self.stamps, self.logged, self.damaged):
                     for step in steps:
                         facts.pop(step, None)
+            case {"kind": "join", "step": step}:
+                self.last_join = step
             case {"kind": "source", "source": source}:
                 self.source, self.arguments = source, event.get("arguments", "")
             case {"kind": "model", "model": fields}:

@@ -63,6 +63,10 @@ class Journal:
         if steps := sorted(steps):
             self._write("set_aside", steps=steps, doubted=sorted(doubted))
 
+    def note_join(self, step: int) -> None:
+        if self.index.last_join != step:
+            self._write("join", step=step)
+
     def note_source(self, source: str, arguments: str) -> None:
         if (self.index.source, self.index.arguments) != (source, arguments):
             self._write("source", source=source, arguments=arguments)

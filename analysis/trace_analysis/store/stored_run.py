@@ -106,7 +106,7 @@ class StoredRun:
             if declared.built_in
             for record in self.records(signal)
             for one in corrections.since(signal, record.version)
-            if one.shows(corrections.Stored(record.rows(), declared, self.index.model))
+            if one.shows(corrections.Stored(record.step, record.rows(), declared, self.index.model))
         )
 
     def outstanding(self) -> dict[str, set[int]]:
@@ -127,7 +127,7 @@ class StoredRun:
             for signal, steps in self._steps_left_out().items()
         ]
         found += [
-            f"At {count:,} steps, {signal} was stored by an earlier release, and {fault}. "
+            f"At {count:,} of its steps, {signal} was stored by an earlier release, and {fault}. "
             "Replay measures it again wherever a checkpoint was kept."
             for (signal, fault), count in self._uncorrected().items()
         ]

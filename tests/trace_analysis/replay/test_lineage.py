@@ -71,6 +71,11 @@ def test_checkpoints_that_rotate_in_one_folder_are_joined_with_a_caution(tmp_pat
             analyse(dense_model(), dense_task(), saved, tmp_path / "run", signals=["performance"])
     assert curve(tmp_path / "run") == losses(first, [10, 20])
     assert "Step 20 is taken to be" in findings(tmp_path / "run")["cautions"][0]
+    how = {"signals": ["performance"], "continues": False}
+    with setting_aside():
+        analyse(dense_model(), dense_task(), saved, tmp_path / "run", **how)
+    assert curve(tmp_path / "run") == losses(first, [20])
+    assert findings(tmp_path / "run")["cautions"] == []
 
 
 def test_a_signal_that_read_the_earlier_trainings_checkpoints_is_withheld(tmp_path):
@@ -143,11 +148,24 @@ def test_steps_that_went_on_a_doubt_come_back_on_the_users_word(tmp_path):
         assert analysed(tmp_path, first, [20], continues=True) == losses(first, [0, 10, 20])
 
 
-def test_steps_that_the_user_disowned_do_not_come_back_when_the_new_training_goes_on(tmp_path):
+def test_the_users_last_word_stands(tmp_path):
     analysed(tmp_path, first, [0, 10])
     with setting_aside():
-        analysed(tmp_path, second, [20], continues=False)
-    assert analysed(tmp_path, second, [30], continues=True) == losses(second, [20, 30])
+        assert analysed(tmp_path, first, [20], continues=False) == losses(first, [20])
+    with pytest.warns(UserWarning, match="again, as part of this training"):
+        assert analysed(tmp_path, first, [30], continues=True) == losses(first, [0, 10, 20, 30])
+
+
+def test_a_step_that_is_replaced_on_the_users_word_can_be_restored(tmp_path, cli):
+    def mended(step):
+        return second(step) if step == 10 else first(step)
+
+    analysed(tmp_path, first, [0, 10, 20])
+    with setting_aside():
+        assert analysed(tmp_path, mended, [0, 10, 20], continues=True) == losses(
+            mended, [0, 10, 20]
+        )
+    assert (cli("restore", tmp_path)[0], curve(tmp_path)) == (0, losses(first, [0, 10, 20]))
 
 
 def test_a_restored_training_has_the_signals_that_read_its_checkpoints(tmp_path, cli):

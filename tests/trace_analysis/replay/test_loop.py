@@ -48,7 +48,7 @@ def test_replay_computes_only_what_is_missing(tmp_path, unrendered):
     assert replay([0, 1, 2], "ab", settings={"b.times": 2}) == "bbb"
     assert value(tmp_path, step="2", signal="b") == 2 * value(tmp_path, step="2", signal="a") != 0
     stored[1] = stored[3]
-    with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same"):
+    with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same|set aside"):
         assert replay([0, 1, 2, 3], "ab", continues=True) == "aabb"
     with pytest.raises(TraceError, match="Did you mean 'times'"):
         replay([0], "a", settings={"a.tims": 2})

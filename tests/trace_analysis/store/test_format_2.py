@@ -94,7 +94,7 @@ def test_a_report_has_every_row(cli, released, here, name):
 def test_a_run_with_live_results_arrays_and_forks_goes_on(cli, released, here):
     old, run, saved = released / "live", here / "live", [0, 10, 20, 30]
     assert cli("report", run)[0] == 0
-    assert any("At 4 steps, paper_probes was stored" in x for x in findings(run)["cautions"])
+    assert any("At 4 of its steps, paper_probes was stored" in x for x in findings(run)["cautions"])
     assert [cli(command, run)[0] for command in ("replay", "report")] == [0, 0]
     assert not any("paper_probes was stored" in x for x in findings(run)["cautions"])
     errors = [{row["stderr"] for row in read_rows(x, metric="pos/confidence")} for x in (old, run)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -140,6 +141,12 @@ def model_of(arch: Architecture, ignored: Sequence[str] = ()) -> PretrainedModel
         state_dict=weights.state_dict_of(arch, functools.partial(_check_same, arch, ignored)),
         architecture=arch,
     )
+
+
+def measured_alike(identity: str, other: str) -> bool:
+    """Whether two identities differ only in what describes a training, as after a resume."""
+    of_training = rf"(, )?'({'|'.join(_OF_TRAINING)})': [^,}}]*"
+    return re.sub(of_training, "", identity) == re.sub(of_training, "", other)
 
 
 def from_pretrained(
