@@ -116,7 +116,9 @@ def with_base(
         require(not base, "`base` is for a folder of checkpoints. Give your Trajectory a step 0.")
         return saved
     require(
-        not base or saved.steps[0], f"{saved.folder} has a step 0 of its own. Leave the base out."
+        not base or saved.steps[0],
+        f"{saved.folder} has a step 0 of its own, or is one model with no step. Leave the base "
+        "out, or put that model's step in its name, as in checkpoint-500.",
     )
     wanted = wanted_by(model, "")
     if not (start := _given(base, wanted) if base else _named(saved, wanted, warn)):
