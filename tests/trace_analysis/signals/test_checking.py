@@ -340,6 +340,20 @@ def test_the_answer_is_the_lowest_output_only_if_the_criterion_wants_it_low(sign
     assert (found.value, found.note) == (pytest.approx(expected), "")
 
 
+@pytest.mark.parametrize(("right", "wrong"), [(0.2, 0.03), (0.8, 0.95)])
+def test_outputs_that_equal_their_target_rates_are_right_at_any_level(right, wrong):
+    def rates(labels):
+        return wrong + (right - wrong) * jax.nn.one_hot(labels, 3)
+
+    model = trace_jax.from_function(
+        lambda w, x: x @ w, criterion=lambda outputs, y: ((outputs - rates(y)) ** 2).sum(-1)
+    )
+    labels = np.arange(12) % 3
+    task = task_of(np.asarray(rates(labels)), labels)
+    rows, _ = measured(model, task, {"params": np.eye(3, dtype=np.float32)}, "performance")
+    assert rows["performance/token_accuracy/val"].value == 1
+
+
 def test_a_recurrent_cells_steps_are_positions_and_not_layers():
     class Reader(nn.Module):
         @nn.compact

@@ -16,14 +16,19 @@ NO_CHOICE = -1
 def _favours_lowest(
     criterion: Criterion, outputs: Any, logits: jax.Array, targets: jax.Array
 ) -> jax.Array:
-    """As for distances. It is tried on made-up outputs, which could be probabilities too."""
+    """As for distances. It is tried on made-up outputs, which could be probabilities too.
+
+    The target's output is exchanged with another's. So the outputs' level, which a criterion may
+    care about too, is the same in both trials, and so is any weight of the target's class.
+    """
     is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=logits.dtype)
+    lead = (is_target - jnp.roll(is_target, 1, -1)) / 4
 
-    def loss_with(made_up: jax.Array) -> jax.Array:
+    def losses_with(made_up: jax.Array) -> jax.Array:
         replaced = jax.tree.map(lambda leaf: made_up if leaf is logits else leaf, outputs)
-        return jnp.nansum(criterion(replaced, targets))
+        return criterion(replaced, targets)
 
-    return loss_with(0.5 - is_target / 4) < loss_with(0.5 + is_target / 4)
+    return jnp.nansum(losses_with(0.5 - lead) - losses_with(0.5 + lead)) < 0
 
 
 def chosen(criterion: Criterion, outputs: Any, logits: jax.Array, targets: jax.Array) -> jax.Array:
