@@ -1,7 +1,8 @@
 """Whether an optimiser is Adam, and with which constants, measured from its updates.
 
 Its last update is made again, several times, with made-up moments, gradient and weights. The
-constants are solved for, and Adam with those constants must then predict every trial.
+constants are solved for, and Adam with those constants must then predict every trial. A rate
+of 0 hides them, so they are then measured at a nearby count of updates that has a rate.
 """
 
 import functools
@@ -20,6 +21,7 @@ from trace_jax.trees import Tree
 
 _SMALL, _LARGE = 2.0**-30, 2.0**20  # below any clipping, and above any epsilon
 _MOST_ACCUMULATED = 2**16  # calls for one update
+_SHIFTS = [0, *(sign * 2**power for power in range(20) for sign in (-1, 1))]  # of the count
 _TOLERANCE = 3e-3  # of an update, whose bias correction has few digits in float32
 
 
@@ -70,12 +72,12 @@ def _no_line_search(params: Tree) -> jax.Array:
     raise NotAdam("it is defined for Adam, and this optimiser searches for its rate")
 
 
-def _outcome(updater: Updater, state: Tree, trial: _Trial) -> _Outcome:
+def _outcome(updater: Updater, state: Tree, trial: _Trial, shift: int) -> _Outcome:
     def rewound(path: Any, leaf: jax.Array) -> jax.Array:
         filled = {"mu": trial.mu, "nu": trial.nu, "mini_step": 0, "acc_grads": 0}
         if fields := [field for field in _fields(path) if field in filled]:
             return jnp.full_like(leaf, filled[fields[0]])
-        return jnp.maximum(leaf - 1, 0) if _fields(path[-1:]) == ["count"] else leaf
+        return jnp.maximum(leaf + shift - 1, 0) if _fields(path[-1:]) == ["count"] else leaf
 
     gradients, params = (
         jax.tree.map(lambda like, x=x: jnp.full(like.shape, x, like.dtype), updater.params)
@@ -160,7 +162,7 @@ class AdamProbe:
         self._outcome = jax.jit(functools.partial(_outcome, updater))
 
     def __call__(self, optimiser_state: Tree) -> AdamState | None:
-        """None if there is no second moment, or no rate to see it through. Raises `NotAdam`."""
+        """None if there is no second moment, or never a rate to see it by. Raises `NotAdam`."""
         adam = adam_in(optimiser_state, self._params)
         moments = [x for field in ("mu", "nu") for x in _moments(optimiser_state, field).values()]
         if adam is None or not moments:  # a state that is no named tuple cannot be rewound
@@ -168,14 +170,17 @@ class AdamProbe:
         state = jax.device_put(optimiser_state)
 
         @functools.cache
-        def measure(trial: _Trial) -> _Outcome:
-            return _Outcome(*(np.asarray(x, float) for x in self._outcome(state, trial)))
+        def shifted(shift: int, trial: _Trial) -> _Outcome:
+            return _Outcome(*(np.asarray(x, float) for x in self._outcome(state, trial, shift)))
 
+        # A schedule that ends at 0 may round to just below it.
+        shift = next((x for x in _SHIFTS if np.all(shifted(x, _COASTING).update < 0)), 0)
+        measure, updates = functools.partial(shifted, shift), max(1, (adam.updates or 0) + shift)
         if not measure(_COASTING).update.any():
             return None
         rounding = max(2e-6, *(4 * float(jnp.finfo(x.dtype).eps) for x in moments))
         with np.errstate(all="ignore"):  # another optimiser may give constants that make no sense
-            solved, rates = _solved(adam._replace(updates=adam.updates or 1), measure)
+            solved, rates = _solved(adam._replace(updates=updates), measure)
             if not (np.all(rates > 0) and _predicts(solved, rates, measure, rounding)):
                 raise NotAdam(
                     "it is defined for Adam, and this optimiser's updates were measured and are "
@@ -183,5 +188,8 @@ class AdamProbe:
                 )
         # The rate is not part of the preconditioner, so parameters may differ in it.
         is_shared = np.allclose(rates, rates[0, 0], rtol=rounding, atol=0)
-        rate = float(rates[0, 0]) if is_shared else math.nan
+        rate = float(rates[0, 0]) if is_shared and not shift else math.nan
+        if shift:  # these may follow a schedule too, and the state then has those of its own count
+            recorded = {name: getattr(adam, name) for name in ("beta_1", "beta_2", "epsilon")}
+            solved = solved._replace(**{k: x for k, x in recorded.items() if not math.isnan(x)})
         return solved._replace(learning_rate=rate, updates=adam.updates, certain=True)

@@ -102,8 +102,25 @@ def test_radam_is_refused_while_it_is_sgd_and_then_has_its_rectified_rate():
     assert probed(optax.radam(0.01, b2=0.9)).learning_rate == pytest.approx(0.01 * rectifier, 1e-3)
 
 
-def test_a_rate_of_zero_shows_nothing():
-    assert probed(optax.adam(lambda count: 0.01 * count), calls=1) is None
+ZERO_RATES = {
+    "the end of a decay": (optax.linear_schedule(0.01, 0, 5), CALLS),
+    "rounded below zero": (lambda count: jax.numpy.where(count < 5, 0.01, -1.5e-10), CALLS),
+    "the start of a warm-up": (lambda count: 0.01 * count, 1),
+}
+
+
+@pytest.mark.parametrize("name", ZERO_RATES)
+def test_a_rate_of_zero_hides_neither_adams_constants_nor_another_optimiser(name):
+    schedule, calls = ZERO_RATES[name]
+    adam = probed(optax.adamw(schedule, 0.5, 0.95, 1e-3), calls)
+    assert adam.certain and adam.updates == calls and math.isnan(adam.learning_rate)
+    assert (adam.beta_1, adam.beta_2, adam.epsilon) == pytest.approx((0.5, 0.95, 1e-3), rel=1e-3)
+    with pytest.raises(NotAdam):
+        probed(optax.nadam(schedule), calls)
+
+
+def test_a_rate_that_is_always_zero_shows_nothing():
+    assert probed(optax.adam(0.0)) is None
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,8 @@ def _measure(
     where: dict[str, Any] = {"split": "train", "flags": flags}
     no_state = "Adam has no saved state at this step"
     no_rate = (
-        "it needs Adam's state and rate; for your own checkpoints, set sharpness.learning_rate"
+        "it needs Adam's state and one rate above 0; for your own checkpoints, set "
+        "sharpness.learning_rate"
     )
     readings = [
         Reading("preconditioned", *from_influences(value, pulls), undefined=no_state, **where),
