@@ -21,7 +21,9 @@ from trace_jax.parameters import is_free
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
 _MIXES = "An example's loss depends on the other examples' targets or inputs, or on their number."
-_ROUNDING = 1e-3  # of an output: more than another size of batch changes it
+# More than another size of batch changes an output: of the part in which examples differ, where
+# rounding adds up through the layers, and of any offset that they share.
+_ROUNDING, _OFFSET_ROUNDING = 1e-3, 1e-5
 Forward = Callable[[Any], Any]  # inputs to outputs
 
 
@@ -151,7 +153,12 @@ def _jittered(outputs: Any) -> Any:
     def moved(leaf: np.ndarray) -> np.ndarray:
         if not is_free(leaf):
             return leaf
-        return (leaf * (1 + _ROUNDING * random.standard_normal(leaf.shape))).astype(leaf.dtype)
+        wide = np.atleast_1d(leaf).astype(complex if leaf.dtype.kind == "c" else float)
+        finite = np.where(np.isfinite(wide), wide, 0)
+        size, spread = np.abs(finite), np.abs(finite - finite[:1]).max(0, initial=0)
+        doubt = _ROUNDING * np.minimum(size, spread) + _OFFSET_ROUNDING * size
+        noise = doubt * random.standard_normal(wide.shape)
+        return (wide + noise).reshape(leaf.shape).astype(leaf.dtype)
 
     return jax.tree.map(moved, jax.device_get(outputs))
 

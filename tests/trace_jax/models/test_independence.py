@@ -58,6 +58,25 @@ def test_weights_of_zero_do_not_hide_it():
         loss_of(*MIXING["batch statistics"], weights=0 * WEIGHTS)
 
 
+@pytest.mark.parametrize("offsets", [[1e4], [1e4, 0]])
+def test_a_large_offset_does_not_hide_it(offsets):
+    offsets = np.array(offsets, np.float32)
+
+    def network(w, x):
+        return ((x - x.mean(0)) @ w)[:, None] * (offsets > 0) + offsets
+
+    with pytest.raises(TraceError, match="depends on the other examples"):
+        loss_of(network, lambda o, y: squared(o, y).sum(1), network(WEIGHTS, POINTS))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 1e4), (1e4, 0), (0, 30)])
+def test_large_outputs_may_round_differently_in_another_size_of_batch(scale, offset):
+    def network(w, x):
+        return (scale * x @ w + offset) * (1 + 1e-6 * (len(x) % 2))
+
+    assert np.isfinite(loss_of(network, squared, network(WEIGHTS, POINTS)))
+
+
 def test_rounding_is_no_dependence_even_at_a_perfect_fit():
     def shifted(w, x):
         return (x - x.max()) @ w + x.max() * w.sum()
