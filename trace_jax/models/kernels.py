@@ -35,9 +35,13 @@ def kernels_of(model: Model, like: Variables, inputs: Any) -> dict[str, Kernel |
     """By leaf of the parameters. None where no use tells its sides, or two uses disagree."""
     _, uses = follow_axes(lambda variables, x: model.apply(variables, x, None)[0], like, inputs)
     seen, indexed = collections.defaultdict(set), _by_leaf(uses.indexed)
+    one_sided = collections.defaultdict(list)
     for product in uses.products:
         summed, kept, shared = map(_by_leaf, (product.summed, product.kept, product.shared))
-        for leaf in summed.keys() & kept.keys():
+        both = summed.keys() & kept.keys()
+        for leaf in summed.keys() ^ kept.keys():
+            one_sided[leaf].append(summed[leaf] | kept[leaf] | shared[leaf])
+        for leaf in both:
             if not summed[leaf] & kept[leaf] and not shared[leaf] & (summed[leaf] | kept[leaf]):
                 # A matrix has the singular values of its transpose, as which it may be used too.
                 sides = sorted(tuple(sorted(side[leaf])) for side in (summed, kept))
@@ -47,7 +51,10 @@ def kernels_of(model: Model, like: Variables, inputs: Any) -> dict[str, Kernel |
         if len(seen[leaf]) == 1:
             return next(iter(seen[leaf]))
         own = [axis for axis, size in enumerate(shape) if size > 1 and axis not in indexed[leaf]]
-        if len(own) < 2 or (leaf.endswith(_VECTORS) and not seen[leaf]):
+        # An axis of length 1 has no source, so a product with one output shows only its inputs.
+        is_vector = 1 in shape and any(side.issuperset(own) for side in one_sided[leaf])
+        is_vector |= trees.name_parts(leaf)[-1].endswith(_VECTORS)
+        if len(own) < 2 or (is_vector and not seen[leaf]):
             return NO_MATRIX
         return Kernel((own[0],), (own[1],)) if len(own) == 2 else None
 

@@ -19,7 +19,18 @@ from trace_jax import trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
-from trace_jax.tracing.axes import Axis, Source, Uses, Value, follow_axes, sources
+from trace_jax.tracing.axes import (
+    ANY_ENTRY,
+    DEPTH,
+    GRID,
+    Axis,
+    Source,
+    Uses,
+    Value,
+    follow_axes,
+    is_of_weights,
+    sources,
+)
 from trace_jax.tracing.precision import in_float32, uses_half_precision
 
 _WIDENED = (
@@ -40,29 +51,51 @@ class _Order(NamedTuple):
         return self == _Order(tuple(range(len(self.axes))))
 
 
+def _places(axis: Axis) -> frozenset[Source]:
+    """Its sources in the data."""
+    return frozenset(x for x in sources(axis) if x.kind == "input" or x == GRID)
+
+
 class _Evidence(NamedTuple):
     """What is known of the inputs' axes."""
 
-    channels: frozenset[Source]  # those that weights sum over
+    summed: frozenset[frozenset[Source]]  # the `_places` of each axis that weights sum over
+    channels: frozenset[Source]  # the last axes of inputs of floats, where weights sum over them
+    sequences: Mapping[Source, int]  # the length of each axis that could be one of time
+    mixed: frozenset[Source]  # the axes of weights that take such an axis's place, as in a mixer
     positions: frozenset[Source]
     length: int  # of the positions that have a target or a mask, or else 0
 
     def leaning(self, axis: Axis) -> int:
         """1 for features, -1 for positions, and 0 for an axis that is like both or neither."""
-        found = sources(axis)
-        weighted = any(source.kind == "weight" or source in self.channels for source in found)
-        return weighted - any(source.kind != "weight" for source in found)
+        places = _places(axis)
+        weighted = places in self.summed or any(x.kind == "weight" for x in sources(axis))
+        return weighted - bool(places - self.channels)
 
 
 def _evidence(uses: Uses, inputs: Any, length: int) -> _Evidence:
-    met = (sources(axis) for p in uses.products if p.summed or p.kept for axis in p.meets)
-    alone = [found for found in met if len(found) == 1]  # a flattened image tells nothing
+    def is_one_thing(axis: Axis) -> bool:
+        """Positions that are flattened together with features tell nothing."""
+        whole = 1, max(high for _, _, high in axis)
+        return all((low, high) == whole for x, low, high in axis if x.kind == "weight")
+
+    met = [
+        (_places(axis), product.kept)
+        for product in uses.products
+        for axis in product.meets
+        if (product.summed or product.kept) and _places(axis) and is_one_thing(axis)
+    ]
+    summed = frozenset(places for places, _ in met)
     leaves = trees.named_leaves(inputs).items()
-    return _Evidence(
-        frozenset(source for (source,) in alone if source.kind == "input"),
-        frozenset(Source("input", leaf, 1) for leaf, x in leaves if x.shape[1:2] == (length,)),
-        length,
-    )
+    floats = {leaf for leaf, x in leaves if x.dtype.kind not in "biu"}
+    positions = {Source("input", leaf, 1) for leaf, x in leaves if x.shape[1:2] == (length,)}
+    last = {Source("input", leaf, x.ndim - 1) for leaf, x in leaves if leaf in floats}
+    sequences = {
+        Source("input", leaf, 1): x.shape[1] for leaf, x in leaves if x.ndim > 1 + (leaf in floats)
+    }
+    channels = frozenset(x for x in last - positions if frozenset([x]) in summed)
+    mixed = frozenset(x for places, kept in met if places <= sequences.keys() for x in kept)
+    return _Evidence(summed, channels, sequences, mixed, frozenset(positions), length)
 
 
 def resized(tree: Any, examples: int) -> Any:
@@ -86,13 +119,30 @@ def _features(state: Value, axes: Sequence[int], evidence: _Evidence) -> int | N
     likeliest = [axis for axis, leaning in leanings.items() if leaning == most >= 0]
     if last in likeliest:
         return last
-    return likeliest[0] if len(likeliest) == 1 and leanings.get(last, -1) < 0 else None
+    # An image's sides may take something from the weights too, as in a pixel shuffle.
+    sides = [axis for axis in axes if GRID in sources(state.axes[axis])]
+    is_place = leanings.get(last, -1) < 0 or (last in sides and len(sides) > 1 and most > 0)
+    return likeliest[0] if len(likeliest) == 1 and is_place else None
+
+
+def _is_depth(state: Value, axis: int, evidence: _Evidence) -> bool | None:
+    """Whether an axis before the examples holds layers, and not time. None if it may be either."""
+    alike = {x for x, length in evidence.sequences.items() if length == state.shape[axis]}
+    if found := sources(state.axes[axis]):
+        return is_of_weights(state.axes[axis]) and not (alike and found <= evidence.mixed)
+    # A loop that only counts its turns leaves no source.
+    if not alike or alike & sources(*state.axes) or state.shape[axis] == 1:
+        return True
+    if ANY_ENTRY in state.entries or len(state.entries) == state.shape[axis]:
+        return False
+    return True if len(state.shape) > 3 else None
 
 
 def _positions(state: Value, examples: int, evidence: _Evidence) -> int | None:
     """The axis that has one entry for each of the inputs' positions."""
     others = [axis for axis in range(len(state.shape)) if axis != examples]
     fitting = [axis for axis in others if state.shape[axis] == evidence.length]
+    fitting = [axis for axis in fitting if sources(state.axes[axis]) != {DEPTH}]
     followed = [axis for axis in others if sources(state.axes[axis]) & evidence.positions]
     if followed:
         return next((axis for axis in followed if axis in fitting), None)
@@ -126,8 +176,14 @@ def _order(
         front += [] if position is None else [position]
     require(len(front) >= len(real), unlike)
     # A recurrent cell is scanned over positions, as stacked layers are over depth.
-    before = [axis for axis in range(examples) if axis not in front]
-    layers = [a for a in before if all(x.kind == "weight" for x in sources(state.axes[a]))]
+    before = {a: _is_depth(state, a, evidence) for a in range(examples) if a not in front}
+    require(
+        None not in before.values(),
+        f"{about}, and the way it is computed does not show whether its first axis has layers or "
+        "positions. Return each layer as a state of its own, or put the examples before the "
+        "positions.",
+    )
+    layers = [axis for axis, is_depth in before.items() if is_depth]
     rest = [axis for axis in range(len(shape)) if axis not in (*layers, *front)]
     require(rest and rest[-1] > examples, unlike)
     features = _features(state, rest, evidence)

@@ -4,6 +4,9 @@ A source is an axis of an argument. A value's axis may come from several: `x + p
 input's axis with a weight's, and a reshape lays sources side by side. So each is kept with its span
 of strides. In [H * K], the source K spans 1 to K and H spans K to H * K, and a reshape back to
 [H, K] parts them again.
+
+A stack makes an axis that no argument has. It is known by what its parts differ in: the entries of
+the data that they were made from, as time steps do, or their weights, as layers do.
 """
 
 import dataclasses
@@ -20,14 +23,19 @@ from trace_jax.trees import Tree
 
 _LOOPS = ("scan", "while")
 _ENTERED = ("cond", "custom_jvp_call", "custom_vjp_call", "shard_map", *_LOOPS)
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+ANY_ENTRY = -1  # one whose index is computed
 Shape = tuple[int, ...]
 
 
 class Source(NamedTuple):
-    kind: str  # `weight`, `input`, or `grid` for an axis that a convolution slides along
+    kind: str  # `weight`, `input`, or that of one of the three below
     leaf: str = ""
     axis: int = 0
 
+
+GRID = Source("grid")  # places that a convolution slides along, or that the data choose
+STEP, DEPTH = Source("step"), Source("depth")  # of a stack
 
 Axis = frozenset[tuple[Source, float, float]]
 _BLANK: Axis = frozenset()
@@ -35,6 +43,11 @@ _BLANK: Axis = frozenset()
 
 def sources(*axes: Axis) -> frozenset[Source]:
     return frozenset(source for axis in axes for source, _, _ in axis)
+
+
+def is_of_weights(axis: Axis) -> bool:
+    """Whether it has sources, and the data are not among them."""
+    return bool(axis) and all(x.kind == "weight" or x == DEPTH for x in sources(axis))
 
 
 def _whole(found: Iterable[Source], size: int) -> Axis:
@@ -46,6 +59,9 @@ class Value:
     shape: Shape
     axes: tuple[Axis, ...]
     is_data: bool = False  # whether it depends on the inputs
+    is_chosen: bool = False  # whether it is only kernels that the inputs chose, as experts are
+    weights: frozenset[str] = frozenset()  # the leaves that it depends on
+    entries: frozenset[int] = frozenset()  # of the data's axes, that were taken one at a time
 
     def at(self, places: Iterable[int]) -> list[Axis]:
         return [self.axes[place] for place in places]
@@ -75,8 +91,20 @@ def _shape(var: Any) -> Shape:
     return getattr(var.aval, "shape", ())
 
 
-def _blank(shape: Shape, is_data: bool = False) -> Value:
-    return Value(shape, (_BLANK,) * len(shape), is_data)
+def _blank(shape: Shape) -> Value:
+    return Value(shape, (_BLANK,) * len(shape))
+
+
+def _made_from(values: Sequence[Value], shape: Shape, axes: Sequence[Axis]) -> Value:
+    data = [value for value in values if value.is_data]
+    return Value(
+        shape,
+        tuple(axes),
+        is_data=bool(data),
+        is_chosen=bool(data) and all(value.is_chosen for value in data),
+        weights=frozenset[str]().union(*(value.weights for value in values)),
+        entries=frozenset[int]().union(*(value.entries for value in values)),
+    )
 
 
 def _resized(axes: Sequence[Axis], old: Sequence[int], new: Sequence[int]) -> list[Axis]:
@@ -105,15 +133,22 @@ def _reshaped(value: Value, shape: Shape) -> list[Axis]:
     return [between(math.prod(shape[i + 1 :]), math.prod(shape[i:])) for i in range(len(shape))]
 
 
-def _dot(params: Any, left: Value, right: Value, uses: Uses) -> list[Axis]:
-    summed, shared = params["dimension_numbers"]
+def _dot(
+    numbers: Any, left: Value, right: Value, uses: Uses, groups: Sequence[int] = ()
+) -> list[Axis]:
+    """`groups` are the axes of `right` of which each row of `left` meets one entry."""
+    summed, shared = numbers
     operands, kept = (left, right), list[Axis]()
     for side, own in enumerate(operands):
-        free = own.besides([*summed[side], *shared[side]])
-        kept += free
-        if not own.is_data:
+        other, gone = operands[1 - side], [*summed[side], *shared[side], *(groups if side else ())]
+        free, meets = own.besides(gone), tuple(other.at(summed[1 - side]))
+        if not own.is_data or (own.is_chosen and other.is_data):
             roles = sources(*own.at(summed[side])), sources(*free), sources(*own.at(shared[side]))
-            uses.products.append(Product(*roles, tuple(operands[1 - side].at(summed[1 - side]))))
+            uses.products.append(Product(*roles, meets))
+        if not own.is_data and not own.weights:  # a constant resamples a grid, as `resize` does
+            sizes = [size for place, size in enumerate(own.shape) if place not in gone]
+            free = [_whole(sources(*meets) & {GRID}, size) for size in sizes]
+        kept += free
     return [a | b for a, b in zip(left.at(shared[0]), right.at(shared[1]), strict=True)] + kept
 
 
@@ -123,7 +158,7 @@ def _convolved(params: Any, image: Value, kernel: Value, shape: Shape, uses: Use
         roles = sources(*kernel.at(read)), sources(kernel.axes[made])
         uses.products.append(Product(*roles, meets=(image.axes[channels],)))
     slid = [
-        _whole({Source("grid"), *(x for x in sources(axis) if x.kind != "weight")}, shape[place])
+        _whole({GRID, *(x for x in sources(axis) if x.kind != "weight")}, shape[place])
         for axis, place in zip(image.at(grid), places[2:], strict=True)
     ]
     found = dict(zip(places, [image.axes[batch], kernel.axes[made], *slid], strict=True))
@@ -140,8 +175,29 @@ def _gathered(params: Any, table: Value, indices: Value, shape: Shape, uses: Use
     elif not table.is_data and sum(map(bool, rows)) == 1:
         # Rows of several axes may be vectors, or kernels that each example chooses among.
         uses.products.append(Product(sources(*table.at(picked)), sources(*rows)))
+    if table.is_data:
+        # Data that are reordered or resampled stay what they were, unless the data choose them.
+        along = sources(*table.at(numbers.start_index_map))
+        along = frozenset(GRID if indices.is_data and x.kind == "input" else x for x in along)
+        pairs = zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+        batched = {own: table.axes[place] for own, place in pairs}
+        entries = tuple(
+            axis or batched.get(place, _whole(along, indices.shape[place]))
+            for place, axis in enumerate(entries)
+        )
     of_row, of_index = iter(rows), iter(entries)
     return [next(of_row if i in numbers.offset_dims else of_index) for i in range(len(shape))]
+
+
+def _stacked(parts: Sequence[Value]) -> Axis:
+    """Blank unless the parts all differ in one way, and not in both."""
+    are_steps = len({part.entries for part in parts}) == len(parts)
+    are_layers = len({part.weights for part in parts}) == len(parts)
+    if are_steps == are_layers or not any(part.is_data for part in parts):
+        return _BLANK
+    if are_steps and (len(parts) < 3 or not all(part.entries for part in parts[1:])):
+        return _BLANK  # as of a state's first position, its last and its mean
+    return _whole([STEP if are_steps else DEPTH], len(parts))
 
 
 def _axes_of(equation: Any, operands: Sequence[Value], shape: Shape, uses: Uses) -> Sequence[Axis]:
@@ -151,7 +207,12 @@ def _axes_of(equation: Any, operands: Sequence[Value], shape: Shape, uses: Uses)
         return _blank(shape).axes
     first = operands[0]
     if name == "dot_general":
-        return _dot(params, first, operands[1], uses)
+        return _dot(params["dimension_numbers"], first, operands[1], uses)
+    if name == "ragged_dot_general":
+        ragged = params["ragged_dot_dimension_numbers"]
+        groups = ragged.rhs_group_dimensions
+        made = _dot(ragged.dot_dimension_numbers, first, operands[1], uses, groups)
+        return [_BLANK] * (len(shape) - len(made)) + made
     if name == "conv_general_dilated":
         return _convolved(params, first, operands[1], shape, uses)
     if name == "gather":
@@ -166,7 +227,10 @@ def _axes_of(equation: Any, operands: Sequence[Value], shape: Shape, uses: Uses)
         return [found.get(place, _BLANK) for place in range(len(shape))]
     if name == "stack":
         each = _joined(operands, first.shape)
-        return [*each[: params["axis"]], _BLANK, *each[params["axis"] :]]
+        return [*each[: params["axis"]], _stacked(operands), *each[params["axis"] :]]
+    if name == "concatenate" and shape[params["dimension"]] == len(operands):
+        each, place = _joined(operands, shape), params["dimension"]
+        return [*each[:place], each[place] or _stacked(operands), *each[place + 1 :]]
     if name.startswith(("reduce_", "arg")) and "axes" in params:
         return first.besides(params["axes"])
     if name == "unstack":
@@ -178,6 +242,38 @@ def _axes_of(equation: Any, operands: Sequence[Value], shape: Shape, uses: Uses)
     return axes
 
 
+def _entries_taken(equation: Any, first: Value, result: int) -> set[int]:
+    """Of the axes of `first` that come from the data, and of which this result has one entry."""
+    name, params = equation.primitive.name, equation.params
+    if name in ("unstack", "split"):
+        is_single = name == "unstack" or params["sizes"][result] == 1
+        taken = {params["axis"]: result} if is_single else {}
+    elif name in ("slice", "dynamic_slice"):
+        starts = params.get("start_indices", [ANY_ENTRY] * len(first.shape))
+        taken = {i: starts[i] for i, size in enumerate(_shape(equation.outvars[0])) if size == 1}
+    else:
+        taken = {}
+    return {
+        int(at) for i, at in taken.items() if first.axes[i] and not is_of_weights(first.axes[i])
+    }
+
+
+def _result(equation: Any, operands: Sequence[Value], result: int, uses: Uses) -> Value:
+    name, shape = equation.primitive.name, _shape(equation.outvars[result])
+    value = _made_from(operands, shape, _axes_of(equation, operands, shape, uses))
+    if not value.is_data:
+        return value
+    if name in _PRODUCTS:
+        return dataclasses.replace(value, is_chosen=False)
+    if name == "gather" and not operands[0].is_data:
+        rows = value.at(equation.params["dimension_numbers"].offset_dims)
+        return dataclasses.replace(value, is_chosen=sum(map(bool, rows)) > 1)
+    if name in ("stack", "concatenate") and STEP in sources(*value.axes):
+        return dataclasses.replace(value, entries=frozenset())  # they are an axis again
+    taken = _entries_taken(equation, operands[0], result)
+    return dataclasses.replace(value, entries=value.entries | taken)
+
+
 def _entered(equation: Any, body: Any, operands: Sequence[Value], uses: Uses) -> list[Value]:
     """The results of an inner jaxpr. A `scan` takes a first axis off, and puts one on."""
     jaxpr, turns = equations.opened(body), set[Source]()
@@ -185,10 +281,10 @@ def _entered(equation: Any, body: Any, operands: Sequence[Value], uses: Uses) ->
     def fitted(value: Value, var: Any, first: Iterable[Source] = ()) -> Value:
         shape = _shape(var)
         if len(shape) > len(value.shape):
-            return Value(shape, (_whole(first, shape[0]), *value.axes), value.is_data)
+            return _made_from([value], shape, (_whole(first, shape[0]), *value.axes))
         extra = len(value.shape) - len(shape)
         axes = _resized(value.axes[extra:], value.shape[extra:], shape)
-        return Value(shape, tuple(axes), value.is_data)
+        return _made_from([value], shape, axes)
 
     given = operands[len(operands) - len(jaxpr.invars) :]
     arguments = [fitted(value, var) for value, var in zip(given, jaxpr.invars, strict=True)]
@@ -209,7 +305,7 @@ def _entered(equation: Any, body: Any, operands: Sequence[Value], uses: Uses) ->
 
 def _either(values: Sequence[Value]) -> Value:
     shape = values[0].shape
-    return Value(shape, _joined(values, shape), any(value.is_data for value in values))
+    return _made_from(values, shape, _joined(values, shape))
 
 
 def _step(equation: Any, operands: Sequence[Value], uses: Uses) -> list[Value]:
@@ -218,11 +314,7 @@ def _step(equation: Any, operands: Sequence[Value], uses: Uses) -> list[Value]:
         bodies = params.get("branches") or [params.get("body_jaxpr") or equations.body_of(equation)]
         results = [_entered(equation, body, operands, uses) for body in bodies]
         return [_either(ways) for ways in zip(*results, strict=True)]
-    is_data = any(operand.is_data for operand in operands)
-    return [
-        Value(shape, tuple(_axes_of(equation, operands, shape, uses)), is_data)
-        for shape in map(_shape, equation.outvars)
-    ]
+    return [_result(equation, operands, result, uses) for result in range(len(equation.outvars))]
 
 
 def _follow(program: Any, arguments: Sequence[Value], uses: Uses) -> list[Value]:
@@ -253,7 +345,8 @@ def follow_axes(
         Value(
             shape,
             tuple(_whole([Source(kind, leaf, i)], size) for i, size in enumerate(shape)),
-            kind == "input",
+            is_data=kind == "input",
+            weights=frozenset([leaf] if kind == "weight" else []),
         )
         for (kind, leaf), shape in zip(leaves, map(_shape, program.jaxpr.invars), strict=True)
     ]

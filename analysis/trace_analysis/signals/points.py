@@ -47,7 +47,7 @@ States = OrderedDict[str, jax.Array]  # each layer's points [N, D]
 def hidden_names(study: Study) -> list[str]:
     batch = study.batch("val", 1)
     hidden = jax.eval_shape(
-        lambda v: OrderedDict(study.model.apply(v, batch.inputs, None)[1]), study.like
+        lambda v, x: OrderedDict(study.model.apply(v, x, None)[1]), study.like, batch.inputs
     )
     if not hidden:
         raise Unavailable("the model names no hidden states; give its adapter hidden=[...]")

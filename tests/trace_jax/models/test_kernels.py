@@ -78,6 +78,16 @@ USES = {
         lambda w, x: jnp.einsum("bed,edf->bef", x.reshape(-1, 4, 2), w),
         list,
     ),
+    "experts that are chosen": (
+        (4, 8, 3),
+        lambda w, x: jnp.einsum("bkdh,bd->bh", w[jax.lax.top_k(x[:, :4], 2)[1]], x),
+        list,
+    ),
+    "ragged experts": (
+        (4, 8, 3),
+        lambda w, x: jax.lax.ragged_dot(x, w, jnp.array([len(x), 0, 0, 0])),
+        list,
+    ),
     "convolution": ((3, 3, 2, 2), convolved("HWIO"), lambda w: [w.reshape(18, 2)]),
     "PyTorch's convolution": ((2, 2, 3, 3), convolved("OIHW"), lambda w: [w.reshape(2, 18)]),
     "normalised, reshaped and rounded": ((2, 5, 6), normalised, lambda w: [w.reshape(2, 30)]),
@@ -106,6 +116,25 @@ def test_a_kernel_is_parted_as_it_is_used(use):
     kernel, model = drawn(*shape), trace_jax.from_function(function, criterion=total)
     found = row_of(model, kernel, drawn(4, 8)).value
     assert found == pytest.approx(rank_of(matrices(kernel)), rel=1e-5)
+
+
+@pytest.mark.parametrize("window", [(3,), (3, 3)])
+def test_a_convolution_with_one_output_is_a_vector(window):
+    x = drawn(4, *window, 2)
+    network = nn.Sequential([nn.Conv(5, window), nn.Conv(1, window)])
+    model = trace_jax.from_linen(network, x, criterion=total)
+    params = jax.tree.map(lambda w: drawn(*w.shape), jax.eval_shape(model.init, KEY)["params"])
+    expected = rank_of([params["layers_0"]["kernel"].reshape(-1, 5)])
+    assert row_of(model, params, x).value == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_partitioned_bias_is_no_matrix():
+    def function(params, x):
+        return (x @ params["w"]).reshape(-1, 2, 3) + params["bias"].value
+
+    params = {"bias": nn.Partitioned(drawn(2, 3), (None, None)), "w": drawn(8, 6)}
+    found = row_of(trace_jax.from_function(function, criterion=total), params, drawn(4, 8))
+    assert found.value == pytest.approx(rank_of([params["w"]]), rel=1e-5)
 
 
 def test_stacked_vectors_are_no_matrix():
