@@ -11,7 +11,7 @@ from trace_analysis.signals.points import Points, hidden_names, in_sample_order,
 from trace_analysis.signals.signal import Unavailable
 from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
-from trace_jax.estimators.sampling import Sampled, proportion
+from trace_jax.estimators.sampling import Z_95, Sampled, proportion
 from trace_jax.models.model import is_packed
 from trace_jax.settings import Settings, setting
 
@@ -83,5 +83,7 @@ def f1_scores(said: jax.Array, true: jax.Array, sentences: Sentences) -> Sampled
     that have the label or are said to.
     """
     overlap, error, parts = sentences.share(said & true, said | true)
-    slope = 2 / (1 + overlap) ** 2
+    # The slope of a chord to the end of the interval. A tangent at 0 would reach past 1.
+    far = (overlap + Z_95 * error * jnp.sign(0.5 - overlap)).clip(0, 1)
+    slope = 2 / ((1 + overlap) * (1 + far))
     return Sampled(2 * overlap / (1 + overlap), slope * error, slope[:, None] * parts)

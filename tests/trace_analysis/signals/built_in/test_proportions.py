@@ -8,6 +8,7 @@ import scipy.stats
 import trace_jax
 from helpers import QUICKLY, measured, read_rows
 from trace_analysis import analyse
+from trace_analysis.signals.built_in._labels import Sentences, f1_scores
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.metrics import Key
 from trace_analysis.store.stored_run import StoredRun
@@ -65,7 +66,9 @@ def test_a_perfect_probe_has_a_binomial_error(replayed):
         assert error_of(replayed, *name.split("/")) == pytest.approx((1, WILSON), rel=1e-3)
     # Near 1, a miss costs F1 half of what it costs an accuracy.
     for name in ("probes/f1", "paper_probes/f1", "paper_probes/always_yes_f1"):
-        assert error_of(replayed, *name.split("/")) == pytest.approx((1, WILSON / 2), rel=1e-3)
+        assert error_of(replayed, *name.split("/")) == pytest.approx(
+            (1, WILSON / (2 - 1.96 * WILSON)), rel=1e-3
+        )
 
 
 def test_what_a_new_fit_would_move_most_has_no_error(replayed):
@@ -110,3 +113,10 @@ def test_errors_away_from_the_ends_are_the_spread_of_the_examples():
     for hits, trials in ((1.0 * (np.arange(50) < 10), 1), (few_but_long, 512)):
         found = sampling.proportion(hits, np.full(len(hits), trials))
         assert found.stderr == pytest.approx(scipy.stats.sem(hits / trials), rel=1e-4)
+
+
+def test_the_interval_of_an_f1_of_0_ends_at_the_f1_of_wilsons_end():
+    true = np.arange(20)[:, None] < 2
+    found = f1_scores(np.zeros_like(true), true, Sentences(np.arange(20), 20))
+    end = scipy.stats.binomtest(0, 2).proportion_ci(method="wilson").high
+    assert 1.96 * found.stderr.item() == pytest.approx(2 * end / (1 + end), rel=1e-3)
