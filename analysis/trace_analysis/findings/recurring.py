@@ -72,7 +72,7 @@ def _distances(changes: Sequence[Change], start: int, by_role: bool) -> np.ndarr
 
 
 def _matched(found: Sequence[Sighting], start: int, by_role: bool) -> list[list[Sighting]]:
-    """Landmarks of one kind as events, the largest first.
+    """Landmarks of one kind as events, the largest on average first.
 
     An event is one landmark, with the nearest that is like it in each other seed. The event that
     most seeds have is taken first, and of several the closest.
@@ -89,7 +89,7 @@ def _matched(found: Sequence[Sighting], start: int, by_role: bool) -> list[list[
         members = nearest[best, alike[best]]
         events.append([found[index] for index in members])
         distances[members] = distances[:, members] = np.inf
-    return sorted(events, key=lambda event: -sum(abs(one.change.size) for one in event))
+    return sorted(events, key=lambda event: -np.mean([abs(one.change.size) for one in event]))
 
 
 def events_of(findings: Sequence[Findings], start: int) -> Iterator[Event]:

@@ -44,10 +44,10 @@ _HEADS_DIFFER = (
 )
 
 
-def _entry(group: groups.Group, in_epochs: bool) -> Entry:
+def _entry(group: groups.Group, names: groups.Names, in_epochs: bool) -> Entry:
     first, pooled = group.runs[0], pool(group)
     unit = (first.unit, first.steps_per_unit) if in_epochs else ("step", 1)
-    return Entry(group.name, pooled, Timeline(*unit, pooled.steps))
+    return Entry(group.name, pooled, Timeline(*unit, pooled.steps), names)
 
 
 def _longest(entries: Sequence[Entry]) -> Timeline:
@@ -105,7 +105,7 @@ def _ends(steps: Sequence[int], time: Timeline) -> Shown:
 
 def _final_table(document: Document, entries: Sequence[Entry]) -> None:
     rows = []
-    for name, pooled, time in entries:
+    for name, pooled, time, _ in entries:
         cells = [
             Cell(float(np.mean(values)), float(seed_error(values))) if values else ""
             for values in pooled.finals.values()
@@ -150,7 +150,7 @@ def _group_section(document: Document, entry: Entry, names: groups.Names) -> Non
     designs: dict[str, dict[str, Plasticity]] = {}
     for run, findings in zip(runs, pooled.findings, strict=True):
         if study := findings.plasticity:
-            designs.setdefault(entry.windows_title(names[run], names), {})[names[run]] = study
+            designs.setdefault(entry.windows_title(names[run]), {})[names[run]] = study
     for title, studies in designs.items():
         add_windows(document, studies, entry.time, title)
     for signal, plot in plots_of(runs[0]):
@@ -190,7 +190,7 @@ def _story(document: Document, entry: Entry, names: groups.Names) -> None:
     document.blocks += cards
     if not (cards or rest):
         document.paragraph(f"{entry.name}: no landmark is alike in most seeds.")
-    document.bullets(comparison_story.by_seed(entry, names))
+    document.bullets(comparison_story.by_seed(entry))
     with document.fold(f"{entry.name}: in no phase ({len(rest):,})", is_open=not cards):
         document.bullets(rest)
     title = f"{entry.name}: in half of the seeds or fewer ({len(rare):,})"
@@ -265,6 +265,6 @@ def write_comparison(
     in_epochs = all(run.unit == "epoch" for run in names) and all(
         len({run.steps_per_unit for run in group.runs}) == 1 for group in grouped
     )
-    entries, outputs = [_entry(group, in_epochs) for group in grouped], Outputs(out)
+    entries, outputs = [_entry(group, names, in_epochs) for group in grouped], Outputs(out)
     outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
     return write(_document(entries, names, how, cautions), outputs)

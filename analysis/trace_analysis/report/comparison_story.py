@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trace_analysis.findings import roles
 from trace_analysis.findings.comparison import Pooled
 from trace_analysis.findings.groups import Names
 from trace_analysis.findings.records import Evidence, Findings
@@ -14,6 +15,7 @@ from trace_analysis.report import mechanism_prose, prose
 from trace_analysis.report.charts import Timeline
 from trace_analysis.report.document import Card, Claim, Link
 from trace_analysis.report.words import listed, number, numbers
+from trace_analysis.store.metrics import Key, Metrics
 
 EVERY_SIGNAL = "Every signal"
 _MOST_SHOWN = 4
@@ -31,11 +33,12 @@ class Entry(NamedTuple):
     name: str
     pooled: Pooled
     time: Timeline
+    names: Names
 
-    def windows_title(self, seed: str, names: Names) -> str:
+    def windows_title(self, seed: str) -> str:
         """Delays are averaged only over studies that count from one stage and share a tolerance."""
         designs = {
-            names[run]: (found.plasticity.anchor, found.plasticity.tolerance)
+            self.names[run]: (found.plasticity.anchor, found.plasticity.tolerance)
             for run, found in zip(self.pooled.group.runs, self.pooled.findings, strict=True)
             if found.plasticity
         }
@@ -109,18 +112,33 @@ def _when(name: str, entry: Entry, is_tested: bool = False) -> str:
     return f"{name} at {time.unit} {time.when(at.mean)} ({count})."
 
 
+def _legs(event: Event, metrics: Metrics, start: float, stop: float) -> dict[Key, list[float]]:
+    """The values at two steps of the event's series, or of its measure for every head."""
+    own = event.sightings[0].key
+    keys = [own]
+    if event.by_role:
+        keys = [k for k in metrics if roles.is_head(k) and k._replace(label=own.label) == own]
+    return {
+        key: np.interp([start, stop], x.steps, x.values).tolist()
+        for key in keys
+        if (x := metrics.get(key)) and x.steps[0] <= start and stop <= x.steps[-1]
+    }
+
+
 def _in_other_seeds(event: Event, entry: Entry) -> str:
     """What the curves of the seeds without the landmark did meanwhile."""
     having = {one.seed for one in event.sightings}
-    legs = [[point.step for point in one.change.course[:2]] for one in event.sightings]
-    start, stop = np.mean(legs, 0).tolist()
-    went = [
-        "from {} to {}".format(*numbers(np.interp([start, stop], x.steps, x.values).tolist()))
-        for seed, run in enumerate(entry.pooled.group.runs)
-        if seed not in having and (x := run.metrics.get(event.key))
-        if x.steps[0] <= start and stop <= x.steps[-1]
-    ]
+    steps = [[point.step for point in one.change.course[:2]] for one in event.sightings]
+    start, stop = np.mean(steps, 0).tolist()
+    way, went = np.sign(event.sightings[0].change.size), []
+    for seed, run in enumerate(entry.pooled.group.runs):
+        if seed not in having and (legs := _legs(event, run.metrics, start, stop)):
+            key, leg = max(legs.items(), key=lambda item: way * (item[1][1] - item[1][0]))
+            where = f" in {entry.names[run]} ({key.label})" * event.by_role
+            went.append("from {} to {}".format(*numbers(leg)) + where)
     others = "other seeds go" if len(went) > 1 else "other seed goes"
+    if event.by_role:
+        others = "head that moves furthest that way goes"
     return f" Between {entry.time.span(start, stop)}, the {others} {listed(went)}." if went else ""
 
 
@@ -141,7 +159,9 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
     flagged = " Some of those values are flagged." * any(found.flagged for found in seeds)
     note = f"On average from {start} to {end}. To compare: {means}.{flagged}"
     if event and event.by_role:
-        note += f" The heads, seed by seed: {listed([one.key.label for one in event.sightings])}."
+        runs = entry.pooled.group.runs
+        heads = [f"{one.key.label} in {entry.names[runs[one.seed]]}" for one in event.sightings]
+        note += f" The {'heads are' if len(heads) > 1 else 'head is'} {listed(heads)}."
     if returns := sum(found.only_returns for found in seeds):
         text += f" In {returns} of them that is a move back, and not clearly past the first value."
     if recurs := sum(found.recurs for found in seeds):
@@ -198,16 +218,16 @@ def phases(entry: Entry) -> tuple[list[Card], list[Claim], list[Claim]]:
     return cards, [*untold, *rest], rare
 
 
-def by_seed(entry: Entry, names: Names) -> Iterator[Claim]:
+def by_seed(entry: Entry) -> Iterator[Claim]:
     """Which heads took a role, and what forks showed: neither can be averaged over seeds."""
-    time = entry.time
+    time, names = entry.time, entry.names
     for run, findings in zip(entry.pooled.group.runs, entry.pooled.findings, strict=True):
         explained = [x for x in findings.explanations if any(head.role for head in x.heads)]
         claims = [next(mechanism_prose.parts(one, time)) for one in explained]
         claims += [c for test in findings.fork_tests for c in mechanism_prose.fork_test(test, time)]
         yield from (Claim(f"{names[run]}: {claim.text}") for claim in claims)
         if study := findings.plasticity:
-            link = Link("figure", to=entry.windows_title(names[run], names))
+            link = Link("figure", to=entry.windows_title(names[run]))
             for stage in study.worth_showing:
                 for claim in prose.effects_on(stage, study, time):
                     yield Claim(f"{names[run]}: {claim.text}", [link])

@@ -33,7 +33,7 @@ def drawn(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("at", "size"), [(100, 0.02), (270, 0.02), (100, 0.37)], ids=["both", "size", "time"]
+    ("at", "size"), [(100, 0.02), (270, 0.02), (100, 0.3)], ids=["both", "size", "time"]
 )
 def test_a_landmark_that_is_unlike_the_others_is_another_event(tmp_path, at, size):
     seeds = [{"x": rise(*one)} for one in ((at, size), (280, 0.37), (260, 0.37))]
@@ -56,7 +56,7 @@ def test_heads_are_matched_by_role_and_never_averaged_by_number(tmp_path, drawn)
     ]
     found, page = pooled(tmp_path, *seeds)
     assert counts(found) == {"Induction of a head rises": (3, 300)}
-    assert "seed by seed: L1H0, L1H2 and L2H1" in text_of(page)
+    assert "The heads are L1H0 in 0, L1H2 in 1 and L2H1 in 2." in text_of(page)
     ((mean,),) = (panel.values for panel in drawn["every-signal"])
     expected = np.mean([rise(at, 0.5) for at in (290, 300, 310)], 0)
     np.testing.assert_allclose(mean.series.values, expected, atol=1e-3)
@@ -67,6 +67,18 @@ def test_a_count_is_of_tests_and_the_other_seeds_curve_is_given(tmp_path):
     text = text_of(page)
     assert "X falls at step 400 (confirmed in 2 of 3 seeds;" in text
     assert "Between steps 390 and 410, the other seed goes from -3.9 to -4.1." in text
+
+
+def test_events_are_numbered_by_their_mean_size(tmp_path):
+    seeds = [{"x": rise(200, 0.4) + rise(600, size)} for size in (1, 0, 0)]
+    found, _ = pooled(tmp_path, *seeds)
+    assert counts(found) == {"X rises": (1, 600), "X rises (no. 2 by size)": (3, 200)}
+
+
+def test_the_other_seeds_curve_is_given_for_heads_too(tmp_path):
+    curves = [(rise(390), 0 * STEPS), (rise(410), 0 * STEPS), (-STEPS / 50, STEPS / 100)]
+    _, page = pooled(tmp_path, *({"induction:L1H0": x, "induction:L1H1": y} for x, y in curves))
+    assert "moves furthest that way goes from 3.9 to 4.1 in 2 (L1H1)." in text_of(page)
 
 
 def test_an_interval_lies_inside_the_run_and_is_the_same_everywhere(tmp_path):
