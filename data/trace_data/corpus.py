@@ -29,7 +29,7 @@ class Sentence:
         details: Facts about the whole sentence, such as its frame. They are written out with a
             generated corpus, and do not reach the task.
         text: The sentence as it was written, with its own spaces, for `subword_task`. Left empty,
-            it is the words with a space between each two.
+            it is the words with a space between each two. A word that is not in it has no label.
         heads: For each word, the index of its syntactic head among `tokens`, or None for the root
             or an unknown one. The `heads` signal measures the attention paid to it.
         spellings: Each word as `text` spells it, if that is not as in `tokens`. Where several words
@@ -58,6 +58,10 @@ class Sentence:
 def words_of(text: str) -> list[str]:
     """All copies of a word are one object, which takes an eighth of the memory."""
     return list(map(sys.intern, text.split()))
+
+
+def letters_of(text: str) -> str:
+    return "".join(text.replace("\ufeff", "").split())
 
 
 def spelled(sentence: Sentence, written: Sequence[str]) -> Sentence:

@@ -1,5 +1,7 @@
-"""Documents, joined and cut into windows: all of them, or a sample that costs no more to make."""
+"""Documents, joined and cut into windows: all of them, or a random sample of them."""
 
+import bisect
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,14 +10,15 @@ import numpy as np
 from trace_data.errors import require
 from trace_data.progress import progress_bar
 from trace_data.tokenizer import Tokenizer
-from trace_data.windows import Windows, drawn, in_windows, joined
+from trace_data.windows import Windows, in_windows, one_window_each, predicted_in
 
 _BATCH = 2**18  # characters. A tokenizer holds some hundred bytes for each token that it gives
-# Text that is cut at any character may be tokenised otherwise near the cut, so this many tokens
-# are dropped there.
-_MARGIN = 16
-_STRETCH = 16  # characters for each token of a window and its margins, so about four windows
-_STRETCHES_AT_ONCE = 32
+_SLOT = 48  # characters
+# Text that is cut at any character may be tokenised otherwise near the cut, so this many characters
+# more are read on each side: where tokens are only counted, and where the model is given them.
+_COUNTING_MARGIN, _MARGIN = 24, 96
+_SLOTS_AT_ONCE = 1024
+_REACH = 5  # characters for each token that is wanted, at the first try
 
 
 def batches(texts: Sequence[str]) -> Iterator[slice]:
@@ -38,42 +41,84 @@ def all_windows(texts: Sequence[str], tokenizer: Tokenizer, window: int, title: 
     return in_windows(np.concatenate(parts), window, tokenizer.start)
 
 
-def _stretches(texts: Sequence[str], length: int, seed: int) -> Iterator[list[str]]:
-    """The joined documents in stretches of `length` characters, in random order.
+@dataclasses.dataclass(frozen=True)
+class _Ring:
+    """The documents end to end, and the first after the last, so that no token is near an edge.
 
-    Each is the parts of the documents in it. So a few books are sampled as evenly as many lines.
+    Each has a place for each character, and one more for its end token.
     """
-    edges = np.cumsum([0, *map(len, texts)])
-    for start in (length * drawn(-(-edges[-1] // length), seed)).tolist():
-        first = int(np.searchsorted(edges, start, "right")) - 1
-        stop = min(int(np.searchsorted(edges, start + length)), len(texts))
-        yield [
-            texts[i][max(0, start - edges[i]) : start + length - edges[i]]
-            for i in range(first, stop)
-        ]
+
+    texts: Sequence[str]
+    edges: Sequence[int]
+    tokenizer: Tokenizer
+
+    def _parts(self, first: int, stop: int) -> Iterator[tuple[int, str]]:
+        """Of the documents between two places, each with its own."""
+        while first < stop:
+            place = first % self.edges[-1]
+            index = bisect.bisect(self.edges, place) - 1
+            offset = place - self.edges[index]
+            yield first, self.texts[index][offset : offset + stop - first]
+            first += self.edges[index + 1] - place
+
+    def tokens(self, firsts: Sequence[int], length: int, margin: int) -> Iterator[list[int]]:
+        """For each place, the ids of the tokens that begin within `length` from it."""
+        parts = [list(self._parts(first - margin, first + length + margin)) for first in firsts]
+        encodings = iter(self.tokenizer.encode([text for own in parts for _, text in own]))
+        opening = [0] * len(self.tokenizer.start)
+        for first, own in zip(firsts, parts, strict=True):
+            found = []
+            # A part that was cut gets start and end tokens too, but those lie in the margins.
+            for (place, text), encoding in zip(own, encodings, strict=False):
+                ids = self.tokenizer.framed(encoding)
+                begins = [*opening, *(begin for begin, _ in encoding.offsets)]
+                pairs = itertools.zip_longest(ids, begins, fillvalue=len(text))
+                found += [token for token, begin in pairs if 0 <= place + begin - first < length]
+            yield found
 
 
-def _full_windows(stream: np.ndarray, window: int, start: Sequence[int]) -> Iterator[Windows]:
-    """Short ones would raise the share of tokens that have little context."""
-    if len(stream) > window:
-        windows = in_windows(stream, window, start)
-        yield windows.rows(windows.ids[:, -1] >= 0)
+def _drawn_tokens(ring: _Ring, count: int, seed: int) -> list[tuple[int, int]]:
+    """Each is a slot's place, and a token's number among those that begin in that slot.
+
+    A slot is drawn with a number below the most that any holds, and is kept if it has a token of
+    that number. So every token has the same chance, however many characters it takes.
+    """
+    rng = np.random.default_rng([seed, 3])
+    slots: list[int] = []
+    sizes: list[int] = []
+    shares, kept = np.empty(0), np.empty(0, int)
+    while len(kept) < count:
+        slots += rng.integers(ring.edges[-1], size=_SLOTS_AT_ONCE).tolist()
+        sizes += map(len, ring.tokens(slots[-_SLOTS_AT_ONCE:], _SLOT, _COUNTING_MARGIN))
+        require(any(sizes), "The text has too few tokens to be sampled. Give --max_examples=0.")
+        shares = np.append(shares, rng.random(_SLOTS_AT_ONCE))
+        numbers = (shares * max(sizes)).astype(int)
+        kept = np.flatnonzero(numbers < sizes)
+    return [(slots[index], int(numbers[index])) for index in kept[:count]]
+
+
+def _onward(ring: _Ring, tokens: Sequence[tuple[int, int]], length: int, reach: int) -> np.ndarray:
+    """[tokens, length] ids, from each of those on."""
+    found = ring.tokens([slot for slot, _ in tokens], reach, _MARGIN)
+    rows = [ids[number : number + length] for ids, (_, number) in zip(found, tokens, strict=True)]
+    if short := [index for index, row in enumerate(rows) if len(row) < length]:
+        again = _onward(ring, [tokens[index] for index in short], length, 2 * reach)
+        for index, row in zip(short, again.tolist(), strict=True):
+            rows[index] = row
+    return np.array(rows, np.int32)
 
 
 def sampled_windows(
     texts: Sequence[str], tokenizer: Tokenizer, window: int, title: str, count: int, seed: int
 ) -> Windows:
-    """`count` windows from all over the text, or as many as its stretches hold."""
-    stretches = _stretches(texts, _STRETCH * (window + 2 * _MARGIN), seed)
-    parts: list[Windows] = []
-    found = 0
-    with progress_bar(title, "window", sum(map(len, texts)), total=count) as bar:
-        while found < count and (batch := list(itertools.islice(stretches, _STRETCHES_AT_ONCE))):
-            documents = iter(tokenizer.documents(list(itertools.chain.from_iterable(batch))))
-            for stretch in batch:
-                stream = _stream(itertools.islice(documents, len(stretch)))
-                parts += _full_windows(stream[_MARGIN:-_MARGIN], window, tokenizer.start)
-            found = sum(len(part.ids) for part in parts)
-            bar.update(min(found, count) - bar.n)
-    require(found, "The text has too few tokens to be sampled. Give --max_examples=0.")
-    return joined(parts).rows(slice(count))
+    """`count` windows, each from a token that is drawn by itself, as standard errors assume."""
+    ring = _Ring(texts, [0, *itertools.accumulate(len(text) + 1 for text in texts)], tokenizer)
+    length = predicted_in(window, tokenizer.start) + 1
+    reach, parts = _SLOT + _REACH * length, []
+    at_once = 1 + _BATCH // reach
+    with progress_bar(title, "window", ring.edges[-1], total=count) as bar:
+        tokens = _drawn_tokens(ring, count, seed)
+        for first in range(0, count, at_once):
+            parts.append(_onward(ring, tokens[first : first + at_once], length, reach))
+            bar.update(len(parts[-1]))
+    return one_window_each(np.concatenate(parts), tokenizer.start)

@@ -7,20 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from trace_data.alignment import aligned, text_of, word_spans
+from trace_data.alignment import aligned, check_words, text_of, word_spans
 from trace_data.corpus import SPLITS, Sentence
 from trace_data.documents import all_windows, batches, sampled_windows
 from trace_data.errors import require
 from trace_data.language import label_ids, padded, probed_labels, syntactic_links, with_splits
 from trace_data.progress import progress_bar
 from trace_data.split import MAX_SEQUENCE, Split
-from trace_data.split_notes import GIVEN, NOT_ITS_SPLITS
 from trace_data.task import Task
 from trace_data.token_ids import next_token_split
 from trace_data.tokenizer import Tokenizer, load_tokenizer
-from trace_data.windows import AS_WRITTEN, OPENED, SAMPLED, WINDOW, at_places, drawn, window_places
+from trace_data.windows import (
+    AS_WRITTEN,
+    NOT_ITS_SPLITS,
+    OPENED,
+    SAMPLED,
+    WINDOW,
+    at_places,
+    drawn,
+    window_places,
+)
 
-# A token is about four characters. So a split is sampled only where that saves half the work.
+# A token is about four characters. So a split is sampled only where that leaves half of it out.
 _CHARACTERS_TO_SAMPLE = 8
 
 
@@ -31,9 +39,8 @@ def _pieces(encoding: Any, spans: np.ndarray, tokenizer: Tokenizer, window: int)
     ids = np.array([*opening, *encoding.ids, *tokenizer.closing], int)
     words = np.full((3, len(ids)), -1)
     words[:, len(opening) : len(opening) + len(encoding)] = aligned(encoding, spans)
-    if len(ids) <= window or not tokenizer.start:
-        rows = np.vstack([ids, np.zeros_like(ids), words])
-        return [rows[:, first : first + window] for first in range(0, len(ids), window)]
+    if len(ids) <= window:
+        return [np.vstack([ids, np.zeros_like(ids), words])]
     places = window_places(ids, window - 1, tokenizer.start)
     windows = at_places(ids, places, tokenizer.start)
     words = np.where(places >= 0, words[:, places], -1)
@@ -149,9 +156,10 @@ def subword_task(
     """
     require(2 <= window < MAX_SEQUENCE, f"window is {window}; give 2 to {MAX_SEQUENCE - 1}.")
     require(max_examples >= 0, f"max_examples is {max_examples}; give 0 or more.")
-    is_split = bool(sentences and sentences[0].split)
     loaded, sentences = load_tokenizer(tokenizer), with_splits(sentences, seed)
     labels, notes = probed_labels(sentences)
+    if labels:
+        check_words(sentences)
     groups = {split: [s for s in sentences if s.split == split] for split in SPLITS}
     large = _CHARACTERS_TO_SAMPLE * max_examples * window
     samples = {
@@ -164,7 +172,7 @@ def subword_task(
         for split, group in groups.items()
         if group
     }
-    notes += [*_notes(loaded, window, splits["val"]), GIVEN if is_split else NOT_ITS_SPLITS]
+    notes += [*_notes(loaded, window, splits["val"]), NOT_ITS_SPLITS]
     if samples:
         notes.append(SAMPLED)
     name = f"{name}, next_token"

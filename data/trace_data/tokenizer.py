@@ -39,10 +39,13 @@ class Tokenizer:
         """Each text's `tokenizers.Encoding`, without `start` and `closing`."""
         return self.inner.encode_batch(texts, add_special_tokens=False)
 
+    def framed(self, encoding: Any) -> list[int]:
+        """Its ids as a document's, with one end token after them."""
+        ids = [*self.start, *encoding.ids, *self.closing]
+        return ids if ids[-1:] == self.end else ids + self.end
+
     def documents(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, with one end token after them."""
-        framed = ([*self.start, *found.ids, *self.closing] for found in self.encode(texts))
-        return [ids if ids[-1:] == self.end else ids + self.end for ids in framed]
+        return list(map(self.framed, self.encode(texts)))
 
     def names(self) -> list[str]:
         ids = [[token] for token in range(1 + max(self.inner.get_vocab().values()))]

@@ -78,8 +78,9 @@ def subwords_of(sentences: list[Sentence], config: Config, name: str) -> Task:
             f"{_tokenizer_source(config)} has no tokenizer.json. Give the model's tokenizer, as "
             "--tokenizer=FOLDER or --tokenizer=hf://ORG/NAME, or token ids as --corpus=ids.npy."
         )
+    unwritten = [word for sentence in sentences if not sentence.text for word in sentence.tokens]
     require(
-        any(s.text or not all(map(str.isdecimal, s.tokens)) for s in sentences),
+        not (unwritten and all(map(str.isdecimal, unwritten))),
         f"{name} holds lists of numbers, which a tokenizer would read as digits. If they are token "
         "ids, save them with numpy.save, as --corpus=ids.npy. If they are text, give it as `text`.",
     )

@@ -200,6 +200,18 @@ def test_labels_with_one_mistake_are_not_taken_for_such_a_list(read):
         read("a.jsonl", "\n".join(map(json.dumps, records)))
 
 
+@pytest.mark.parametrize("logprobs", [[-1.0] * 3, [None, -1.0]])
+def test_the_logprobs_of_subwords_are_left_out(read, logprobs):
+    record = json.dumps({"text": "a b", "logprobs": logprobs})
+    assert read("a.jsonl", record) == [Sentence(["a", "b"])]
+
+
+def test_text_may_be_or_open_with_a_printed_list(read):
+    texts = ['["a", "b"]', "['a', 'b'] is a list", "so it is"]
+    corpus = read("a.csv", pd.DataFrame({"text": texts}).to_csv())
+    assert [sentence.text for sentence in corpus] == texts
+
+
 def test_half_a_character_is_the_replacement_character(read):
     (sentence,) = read("a.jsonl", json.dumps({"text": "cut 😀 \ud83d"}))
     assert (sentence.text, sentence.tokens) == ("cut 😀 \ufffd", ["cut", "😀", "\ufffd"])

@@ -102,6 +102,9 @@ CAFE, NO_SPACE = "cafe\u0301", "SpaceAfter=No"
 TREE = row(1, "le", "A") + row(2, CAFE, "B", NO_SPACE) + row(3, "!", "C")
 CONTRACTED = row("1-2", "du") + row(1, "de", "D") + row(2, "le", "A") + row(3, CAFE, "B")
 SPLIT_UP = row("1-2", "don't", misc=NO_SPACE) + row(1, "do", "A") + row(2, "n't", "B")
+BANK = {"tokens": ["a", "-LRB-", "do", "n't", "``", "a", "-RRB-", "."], "upos": list("ABCDEFGH")}
+SPACY = {"text": "a b\n\nc", "tokens": ["a", "b", "\n\n", "c"], "upos": list("ABCD")}
+PAIR = {"tokens": ["a", "!"], "upos": ["A", "B"]}
 # Each file's content, and its text with a bar after each word whose label is probed.
 LABELLED = {
     "commented.conllu": (f"# text = le {CAFE}!\n{TREE}", f"le| {CAFE}|!|"),
@@ -111,6 +114,13 @@ LABELLED = {
     "columns.conll": (f"le A\n{CAFE} B\n", f"le| {CAFE}|"),
     "words.jsonl": (json.dumps({"tokens": ["le", CAFE], "upos": ["A", "B"]}), f"le| {CAFE}|"),
     "text.jsonl": (json.dumps({"text": f"le  {CAFE}", "upos": ["A", "B"]}), f"le|  {CAFE}|"),
+    "bank.jsonl": (json.dumps({"text": "a (don't \"a).", **BANK}), "a| (do|n't| \"a|).|"),
+    "other.conllu": (f"# text = Le {CAFE}!\n{TREE}", f"Le {CAFE}|!|"),
+    "spacy.jsonl": (json.dumps(SPACY), "a| b|\n\nc|"),
+    "sentence.jsonl": (json.dumps({"sentence": "a!", **PAIR}), "a|!|"),
+    "capital.jsonl": (json.dumps({"Text": "so a!", **PAIR}), "so a|!|"),
+    "string.jsonl": (json.dumps({**PAIR, "text": "a!", "tokens": "a !"}), "a|!|"),
+    "named.jsonl": (json.dumps({"sentence": "s1", **PAIR}), "a| !|"),
 }
 
 
@@ -122,6 +132,25 @@ def test_labelled_words_are_read_as_written_too(name, tmp_path):
     (labels,) = val.annotations.values()
     lengths = [len(part.encode()) for part in marked.split("|")[:-1]]
     assert np.flatnonzero(labels[0] >= 0).tolist() == np.cumsum(lengths).tolist()
+
+
+@pytest.mark.parametrize("tokens", [[510, 4370, 15], ["The", "Ġdog", "Ġbarks"]])
+def test_tokens_that_are_not_the_texts_words_are_refused_until_it_is_named(tokens, tmp_path):
+    tokenizer, text = save(of_bytes(), tmp_path), "The dog barks at me"
+    record = {"text": text, "tokens": tokens, "mask": [0, 1, 1], "logprobs": [-1.0] * 3}
+    file = written(tmp_path, "a.jsonl", json.dumps(record))
+    with pytest.raises(DataError, match=r"labelled words are in .*--text_column"):
+        val_of(read_corpus(file), tmp_path)
+    val = val_of(read_corpus(file, text_column="text"), tmp_path)
+    assert stream(val) == tokenizer.encode(text + END).ids
+
+
+def test_a_token_of_a_found_word_and_a_missing_one_has_no_label(tmp_path):
+    save(Tokenizer(models.Unigram([(x, -1.0) for x in (END, "a", "b", ").")], 0)), tmp_path)
+    words = ["a", "-RRB-", ".", "b"]
+    task = task_of([Sentence(words, {"self": words}, text="a).b")], tmp_path)
+    names = [*task.labels["self"], None]
+    assert [names[i] for i in task.splits["val"].annotations["self"][0]] == [None, "a", None, "b"]
 
 
 def test_words_are_the_same_however_their_accents_are_written(tmp_path):
@@ -174,6 +203,16 @@ def test_every_piece_of_a_long_sentence_opens_with_the_start_token(tmp_path):
         known = labels["self"] >= 0
         assert names[labels["self"][known]].tolist() == [f"w{i}" for i in ids[known]] == words
     assert np.array_equal(val.weights > 0, val.target_annotations["self"] >= 0)
+
+
+@pytest.mark.parametrize("window", [2, 5, 17])
+def test_a_long_sentence_with_no_start_token_has_every_token_predicted_once(window, tmp_path):
+    save(of_words(), tmp_path, eos_token="</s>")
+    words = [f"w{i}" for i in range(10, 27)]
+    val = val_of([Sentence(words, {"self": words})], tmp_path, window=window)
+    assert stream(val) == [2, *range(10, 27)]
+    for labels in (val.annotations["self"], val.target_annotations["self"]):
+        assert labels[labels >= 0].tolist() == list(range(17))
 
 
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "bos_token": {"content": "<s>"}, "eos_token": "</s>"}
@@ -272,19 +311,34 @@ def test_a_sample_is_true_windows_from_all_over_the_text(template, length, tmp_p
     corpus = documents(*(" ".join(f"w{i}" for i in part) for part in parts))
     task = task_of(corpus, tmp_path, window=32, max_examples=40)
     val, start = task.splits["val"], [1] * (template != "$A")
-    whole = ",".join(str(token) for part in parts for token in (*start, *part, 2))
+    whole = ",".join(str(token) for part in parts * 2 for token in (*start, *part, 2))
     assert val.inputs.shape == (40, 32)
-    assert (val.branches == 0).all()
+    assert set(val.weights.sum(1)) == {32 - len(start)}
     for ids, targets, scored in zip(val.inputs, val.targets, val.weights > 0, strict=True):
-        assert ",".join(map(str, [*ids[scored], targets[-1]])) in whole
+        assert ",".join(map(str, [*ids[scored], targets[scored][-1]])) in whole
         assert ids[: len(start)].tolist() == start
     words = val.targets[(val.targets > 2) & (val.weights > 0)]
-    assert len(set(words)) == len(words)
     assert np.histogram(words, 3, (0, 6003))[0].min() > 0
     assert task_digest(task_of(corpus, tmp_path, window=32, max_examples=40)) == task_digest(task)
     assert task_digest(task_of(corpus, tmp_path, max_examples=40)) == task_digest(
         task_of(corpus, tmp_path)
     )
+
+
+@pytest.mark.parametrize("words", [2, 2000])
+def test_every_token_has_the_same_chance_and_windows_are_independent(words, tmp_path):
+    """Half of the tokens have 2 characters each, and half have 12."""
+    long = "x" * 11
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1, long: 2, END: 3}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    save(tokenizer, tmp_path)
+    texts = [" ".join([word] * words) for word in ("a", long) for _ in range(16_000 // words)]
+    val = val_of(documents(*texts), tmp_path, window=8, max_examples=2000)
+    short, whole = (val.targets == 1).mean(1), words / (words + 1)
+    assert len(short) == 2000
+    assert short.mean() == pytest.approx(whole / 2, abs=3 * 0.5 / 2000**0.5)
+    assert (val.targets == 3).mean() == pytest.approx(1 - whole, abs=0.01)
+    assert abs(np.corrcoef(short[1:], short[:-1])[0, 1]) < 3 / 2000**0.5
 
 
 def test_labelled_sentences_are_sampled_whole(tmp_path):

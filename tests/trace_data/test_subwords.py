@@ -31,10 +31,11 @@ def test_a_label_is_on_the_last_token_of_its_word(starts, window, tmp_path):
     corpus = [Sentence(read.tokens, read.labels, name, text=read.text) for name in ("train", "val")]
     val = subword_task(corpus, tmp_path, window=window).splits["val"]
     real = val.branches >= 0
+    assert real.sum(1).max() <= window
+    real[1:, 0] = False  # the last token of the piece before
     ids, labels = val.inputs[real], val.annotations["upos"][real]
     assert tokenizer.decode(ids) == ("<s>" if starts else "</s>") + text
     assert labels[labels >= 0].tolist() == list(range(8))
-    assert real.sum(1).max() <= window
     for word, place in zip(words, np.flatnonzero(labels >= 0), strict=True):
         assert tokenizer.decode(ids[: place + 1]).endswith(word)
     if window > len(ids):

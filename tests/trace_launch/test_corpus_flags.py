@@ -127,8 +127,10 @@ def test_many_rows_of_ids_are_sampled(tmp_path):
     assert ([len(split) for split in task.splits.values()], task.vocabulary) == ([7, 10, 10], 400)
 
 
-def test_ids_in_json_are_not_tokenised_as_digits(saved, cli, tmp_path):
-    (tmp_path / "a.jsonl").write_text("\n".join(f'{{"tokens": [{i}, 7]}}' for i in range(20)))
+@pytest.mark.parametrize("first", ["", '{"text": "a b", "tokens": [5, 7]}'])
+def test_ids_in_json_are_not_tokenised_as_digits(saved, cli, first, tmp_path):
+    lines = [first, *(f'{{"tokens": [{i}, 7]}}' for i in range(20))]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
     flags = f"--checkpoints={saved[0]}", f"--corpus={tmp_path}/a.jsonl", f"--out={tmp_path}/run"
     status, _, said = cli("train", *flags, "--signals=weights")
     assert (status, "--corpus=ids.npy" in said) == (2, True)

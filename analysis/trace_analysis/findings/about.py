@@ -4,11 +4,20 @@ import dataclasses
 from collections.abc import Iterator
 
 from trace_analysis.findings.wording import Wording, wording_of
+from trace_analysis.store.schemas import LOCATIONS
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import DataError, Task
 from trace_data.describing import described, event_meanings
-from trace_data.split_notes import NOT_ITS_SPLITS
+from trace_data.windows import NOT_ITS_SPLITS
 from trace_jax import TraceError
+
+# The settings that say what is measured, and on which data. The others say how trace-jax trains.
+_OF_MEASURING = {
+    *LOCATIONS,
+    *("model", "subtree", "stages", "task", "data_seed", "corpus_format", "text_column", "tokens"),
+    *("window", "max_examples", "objective", "sentences", "lexicon", "max_words", "max_vocabulary"),
+    *("hops", "encoding", "support_order"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +55,12 @@ def _model(run: StoredRun) -> Iterator[str]:
         yield "It was measured at one checkpoint, so nothing can be said of when it learned."
     elif steps:
         yield f"It was measured at {len(steps):,} points, steps {min(steps):,} to {max(steps):,}."
+
+
+def settings_of(run: StoredRun) -> dict[str, object]:
+    """Those of training would be false of a model that was trained elsewhere."""
+    config, is_trained_here = run.manifest.config, run.manifest.trained_here
+    return {name: x for name, x in config.items() if is_trained_here or name in _OF_MEASURING}
 
 
 def readable_task(run: StoredRun) -> tuple[Task | None, str]:

@@ -1,7 +1,7 @@
 """What a report calls the splits `train` and `val`.
 
-Where trace-jax cut a corpus up at random for a model that was trained elsewhere, neither part is
-known to be training or validation data. They are then two samples of that corpus.
+Of a model that was trained elsewhere, only the user knows what it saw: a file's name or a `split`
+field is about the corpus. Unless the user says, the splits are two samples of that corpus.
 """
 
 import dataclasses
@@ -10,8 +10,7 @@ import re
 from trace_analysis.store.index import LIVE
 from trace_analysis.store.stored_run import StoredRun
 from trace_data.corpus import SPLIT_NAMES
-from trace_data.corpus_readers import files_with_splits
-from trace_data.split_notes import GIVEN, NOT_ITS_SPLITS
+from trace_data.windows import NOT_ITS_SPLITS
 
 _SAMPLES = {"val": "sample A", "train": "sample B"}
 _MEASURE = re.compile(r"\b(validation|training) (loss|accuracy|curvature score|performance)", re.I)
@@ -53,17 +52,15 @@ class Wording:
         return _WHAT_SAMPLES_ARE if self.of_samples else ""
 
 
-def _names_splits(corpus: str) -> bool:
-    """Of `--corpus`, as in `train=a.txt,val=b.txt` or `train.txt,dev.txt`."""
-    items = [item.strip() for item in corpus.split(",")]
-    is_given = any("=" in item and item.partition("=")[0] in SPLIT_NAMES for item in items)
-    return is_given or any(split for _, split in files_with_splits(items))
+def _names_training_data(corpus: str) -> bool:
+    """Of `--corpus`, as in `train=a.txt,val=b.txt`."""
+    return any(item.strip().startswith("train=") for item in corpus.split(","))
 
 
 def wording_of(run: StoredRun) -> Wording:
     manifest = run.manifest
-    if manifest.trained_here or LIVE in run.index.stamps.values() or GIVEN in manifest.notes:
+    if manifest.trained_here or LIVE in run.index.stamps.values():
         return Wording()
     if corpus := manifest.config.get("corpus"):
-        return Wording(not _names_splits(corpus))
+        return Wording(not _names_training_data(corpus))
     return Wording(NOT_ITS_SPLITS in manifest.notes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trace_analysis.findings.about import about
+from trace_analysis.findings.about import about, settings_of
 from trace_analysis.findings.records import Crossing, Findings
 from trace_analysis.findings.shown import plots_of, undrawn_metrics
 from trace_analysis.findings.summary import summarise
@@ -135,15 +135,12 @@ def _signal_settings(run: StoredRun) -> Iterator[tuple[str, object]]:
 def _settings(document: Document, run: StoredRun) -> None:
     manifest, signals = run.manifest, dict(_signal_settings(run))
     document.section("Data and settings")
-    document.bullets(
-        [
-            *_unmeasured(run),
-            "Every setting is listed, also those that do not apply to this data or model.",
-        ]
-    )
+    which = "Every setting" if manifest.trained_here else "Every setting but those of training"
+    caveat = f"{which} is listed, also those that do not apply to this data or model."
+    document.bullets([*_unmeasured(run), caveat])
     _arrays(document, run)
     versions = manifest.versions | {"data hash": manifest.data_hash}
-    for title, values in (("Run", manifest.config), ("Signals", signals), ("Versions", versions)):
+    for title, values in (("Run", settings_of(run)), ("Signals", signals), ("Versions", versions)):
         if rows := [(name, str(value)) for name, value in values.items()]:
             document.table(title, ("name", "value"), rows, folded=True, save=False)
 

@@ -1,6 +1,6 @@
 """Sentences as records of named fields: JSON, JSON Lines, and the rows of a table."""
 
-import dataclasses
+import itertools
 import math
 import re
 import unicodedata
@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trace_data.absynth import published
-from trace_data.corpus import SPLIT_NAMES, Sentence, spelled, words_of
+from trace_data.corpus import SPLIT_NAMES, Sentence, letters_of, spelled, words_of
 from trace_data.errors import DataError, require
 from trace_data.files import Document, normalised
 from trace_data.split import IGNORED
 
 TEXT_NAMES = ("tokens", "words", "sentence", "text")
+_WRITTEN_NAMES = ("text", "sentence")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -102,14 +103,59 @@ def _labels(lists: Mapping[str, list[Any]], words: int, may_be_other: bool) -> d
     return labels
 
 
-def _as_written(sentence: Sentence, words: Any, beside: Any) -> Sentence:
-    """`words` is the field that gave the sentence's words, and `beside` the record's `text`."""
+def _without_spaces(record: dict[str, Any], key: str) -> dict[str, Any]:
+    """spaCy, for one, makes tokens of white space. They are no words, and their labels go too."""
+    words = record[key] if isinstance(record[key], list) else []
+    if all(kept := [not (isinstance(word, str) and word.isspace()) for word in words]):
+        return record
+    by_word = {
+        name: list(itertools.compress(values, kept))
+        for name, values in record.items()
+        if isinstance(values, list) and len(values) == len(words)
+    }
+    return record | by_word | {"logprobs": None}  # those left would not add up to the sentence's
+
+
+def _logprobs(values: list[Any] | None, words: int, may_be_other: bool) -> list[float] | None:
+    """If they `may_be_other`, such as those of subwords, any that do not fit are left out."""
+    if values is None:
+        return None
+    if may_be_other and (
+        len(values) != words or not all(isinstance(x, int | float) for x in values)
+    ):
+        return None
+    require(
+        len(values) == words,
+        f"`logprobs` has {len(values)} entries for {words} words. Give one for each.",
+    )
+    return list(map(_logprob, values))
+
+
+def _written_text(record: Mapping[str, Any], key: str, is_named: bool) -> str:
+    """The text that the words under `key` come from, if the record has it.
+
+    If the user named that key, another field serves only if it spells just those words. So does a
+    `sentence` with no space, which may be an id.
+    """
+    words = record[key]
+    if isinstance(words, str) and (is_named or key.lower() in _WRITTEN_NAMES):
+        return words
+    for wanted, (name, text) in itertools.product(_WRITTEN_NAMES, record.items()):
+        if name.lower() == wanted and isinstance(text, str) and text.strip():
+            is_text = not is_named and (wanted == "text" or " " in text.strip())
+            spelling = "".join(map(str, words)) if isinstance(words, list) else str(words)
+            if is_text or letters_of(normalised(text)) == letters_of(normalised(spelling)):
+                return text
+    return words if isinstance(words, str) else ""
+
+
+def _as_written(sentence: Sentence, words: Any) -> Sentence:
+    """`words` is the field that gave the sentence's words."""
     if isinstance(words, list):
-        sentence = spelled(sentence, [_encodable(str(word)).strip() for word in words])
-    text = _encodable(next((x for x in (words, beside) if isinstance(x, str)), ""))
+        return spelled(sentence, [_encodable(str(word)).strip() for word in words])
     if isinstance(words, str) and sentence.labels:
-        sentence = spelled(sentence, list(filter(normalised, text.split())))
-    return dataclasses.replace(sentence, text=text)
+        return spelled(sentence, list(filter(normalised, _encodable(words).split())))
+    return sentence
 
 
 def _normalised(value: Any) -> Any:
@@ -134,19 +180,17 @@ def from_record(written: Any, text_column: str, normalise: bool = False) -> Sent
     if normalise:
         record, written = _normalised(written), {normalised(k): v for k, v in written.items()}
     key = _text_key(record, text_column)
+    record, written = _without_spaces(record, key), _without_spaces(written, key)
     if not (tokens := _words(record[key], key)):
         return Sentence(())
     lists = {
         name: value for name, value in record.items() if name != key and isinstance(value, list)
     }
     logprobs, end = lists.pop("logprobs", None), record.get("end_logprob")
-    require(
-        logprobs is None or len(logprobs) == len(tokens),
-        f"`logprobs` has {len(logprobs or ())} entries for {len(tokens)} words. Give one for each.",
-    )
-    has_text = isinstance(record[key], str) or isinstance(record.get("text"), str)
+    text = _encodable(_written_text(written, key, is_named=bool(text_column)))
+    may_be_other = bool(text or text_column)
     labels = published.labels_of(tokens, record) if key == "sentence" else {}
-    labels |= _labels(lists, len(tokens), may_be_other=has_text or bool(text_column))
+    labels |= _labels(lists, len(tokens), may_be_other)
     split = _text(record.get("split") or "", "`split`").lower()
     require(
         not split or split in SPLIT_NAMES, f"`split` is {split[:40]!r}. Use train, val or test."
@@ -155,10 +199,11 @@ def from_record(written: Any, text_column: str, normalise: bool = False) -> Sent
         tokens,
         labels,
         SPLIT_NAMES.get(split, ""),
-        logprobs=None if logprobs is None else [_logprob(value) for value in logprobs],
+        logprobs=_logprobs(logprobs, len(tokens), may_be_other and end is None),
         end_logprob=None if end is None else _logprob(end),
+        text=text,
     )
-    return _as_written(sentence, written[key], written.get("text"))
+    return _as_written(sentence, written[key])
 
 
 def read_json_lines(document: Document, text_column: str) -> Iterator[Sentence]:

@@ -5,7 +5,8 @@ import csv
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from trace_data.formats.records import from_record
 SEPARATORS = "\t,;|"
 _TEXT_NAMES = ("text", "sentence")
 _HEADER_WITHIN = 10  # lines, which leaves room for a title
+_OPENING = 100  # rows
+_PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 
 
 class Header(NamedTuple):
@@ -128,6 +131,14 @@ def _is_well_quoted(lines: Sequence[str], width: int) -> bool:
     return not is_row_a_line and all(len(row) == width for row in rows if row)
 
 
+def _refuse_printed_lists(document: Document, cells: Mapping[int, str]) -> None:
+    """Most of these cells, which are by line, must be so, since real text may be about a list."""
+    lines = [line for line, text in cells.items() if _PRINTED_LIST.fullmatch(text.strip())]
+    if 2 * len(lines) > sum(map(bool, cells.values())):
+        cause = "the text is a printed list. Join its words with spaces, or save it as JSON Lines."
+        raise document.error(lines[0], cause)
+
+
 def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
     """A row with no text is passed over, as a blank line is."""
     if (header := find_header(document, text_column)) is None:
@@ -143,8 +154,11 @@ def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
         raise document.error(
             header.line, f"the text could be {' or '.join(texts)}. Name one with --text_column."
         )
-    width = len(header.names)
-    for number, row, written in _rows(document, header):
+    width, place, rows = len(header.names), header.names.index(texts[0]), _rows(document, header)
+    opening = list(itertools.islice(rows, _OPENING))
+    own = slice(None) if width == 1 else slice(place, place + 1)
+    _refuse_printed_lists(document, {row.line: "".join(row.cells[own]) for row in opening})
+    for number, row, written in itertools.chain(opening, rows):
         if width == 1:
             row, written = [header.separator.join(row)], [header.separator.join(written)]
         record = dict(zip(header.names, map(str.strip, row), strict=False))
@@ -158,14 +172,10 @@ def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
                 f"the row has {len(row)} cells and the header {width}. Put text that holds a "
                 f"{header.separator!r} in quotes.",
             )
-            require(
-                not record[texts[0]].startswith(("['", '["')),
-                "the text is a printed list. Join its words with spaces, or save it as JSON Lines.",
-            )
             sentence = from_record({"text": record[texts[0]], "split": record.get("split")}, "")
         except DataError as error:
             raise document.error(number, str(error)) from None
-        text = _written_text(written, header.names.index(texts[0]), header, sentence)
+        text = _written_text(written, place, header, sentence)
         yield dataclasses.replace(sentence, text=text)
 
 

@@ -1,5 +1,6 @@
 """A corpus that was cut up at random holds no known training data of a model from elsewhere."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ from made_up import compared, table, text_of
 from trace_analysis import analyse, open_run
 from trace_data import Sentence, subword_task
 from trace_jax import Trajectory, from_function
+from trace_launch.config import FIELDS, DataConfig, RunConfig
 
 NET = """
 import numpy as np, trace_jax
@@ -63,16 +65,20 @@ def test_the_parts_of_a_corpus_are_called_samples_everywhere(measured, tmp_path,
 
 
 @pytest.mark.parametrize("corpus", ["train.npy,dev.npy", "train=ids.npy,val=dev.npy"])
-def test_files_that_the_user_named_keep_their_names(measured, corpus):
+def test_only_the_users_word_makes_a_file_training_data(measured, corpus):
     titles = [series.title for series in measured(corpus).findings.transitions]
-    assert {"Training loss", "Validation loss"} <= set(titles)
+    assert ("Training loss" in titles) == ("Validation loss" in titles) == ("=" in corpus)
 
 
-@pytest.mark.parametrize(
-    ("splits", "title"),
-    [(("", ""), "Corpus loss (sample A)"), (("train", "val"), "Validation loss")],
-)
-def test_from_python_the_names_follow_who_split_the_corpus(tmp_path, undrawn, splits, title):
+def test_no_setting_of_training_is_listed_for_a_model_from_elsewhere(measured):
+    page = (measured("ids.npy").path / "report.html").read_text()
+    listed = FIELDS.keys() & re.findall(r"<tr><td>(\w+)</td>", page)
+    of_run = {field.name for x in (DataConfig, RunConfig) for field in dataclasses.fields(x)}
+    assert listed == of_run - {"epochs", "size", "ablation"}
+
+
+@pytest.mark.parametrize("splits", [("", ""), ("train", "val")])
+def test_the_split_fields_of_a_corpus_say_nothing_of_the_model(tmp_path, undrawn, splits):
     words = [f"w{number}" for number in range(20)]
     pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}))
     pieces.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -81,4 +87,4 @@ def test_from_python_the_names_follow_who_split_the_corpus(tmp_path, undrawn, sp
     model = from_function(lambda scale, ids: scale * (ids[..., None] == np.arange(20)))
     saved = Trajectory([0], lambda step: {"params": np.float32(1)})
     analyse(model, subword_task(corpus, tmp_path), saved, tmp_path / "run", signals=["performance"])
-    assert open_run(tmp_path / "run").findings.loss.title == title
+    assert open_run(tmp_path / "run").findings.loss.title == "Corpus loss (sample A)"
