@@ -42,7 +42,8 @@ def as_kept(row):
     if not corrections.since(row["signal"], 0):
         return row
     value = pytest.approx(float(row["value"]), rel=1e-4, abs=1e-6, nan_ok=True)
-    return row | {"value": value, "stderr": mock.ANY}
+    note = mock.ANY if row["value"] == "nan" else row["note"]  # the reason may be worded anew
+    return row | {"value": value, "stderr": mock.ANY, "note": note}
 
 
 def with_number(row):
