@@ -205,6 +205,7 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
         stages=list(signal.stages),
         plots=[dataclasses.asdict(plot) for plot in signal.plots],
         watch=[dataclasses.asdict(watch) for watch in signal.watch],
+        metrics=[dataclasses.asdict(metric) for metric in signal.metrics],
         **identity,
     )
 

@@ -59,3 +59,13 @@ class Watch:
     title: str
     metric: str
     split: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """What one of a signal's metrics is, so that findings and reports need not know its name."""
+
+    name: str
+    _: dataclasses.KW_ONLY
+    role: str = ""
+    meaning: str = ""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.study import Study, bounded_batch
 from trace_jax import Model, TraceError
 from trace_jax.errors import require
@@ -144,6 +144,8 @@ class Signal:
     stages: Sequence[str] = ()
     plots: Sequence[Plot] = ()
     watch: Sequence[Watch] = ()
+    metrics: Sequence[Metric] = ()
+    data: Any = None
     version: str = "1"
 
     def __post_init__(self) -> None:

@@ -144,3 +144,4 @@ class Declaration:
     stages: list[str] = field(default_factory=list)
     plots: list[dict[str, Any]] = field(default_factory=list)
     watch: list[dict[str, Any]] = field(default_factory=list)
+    metrics: list[dict[str, Any]] = field(default_factory=list)
