@@ -19,20 +19,31 @@ from trace_jax.settings import parse_like
 
 SignalSpec = str | Signal | Callable[..., Any]
 
-BUILT_IN = tuple(
-    module.name for module in pkgutil.iter_modules(built_in.__path__) if module.name[0] != "_"
-)
+
+def _built_in_makers() -> dict[str, Callable[[Task], Signal]]:
+    """The functions in each module's `SIGNALS`, or else the one that has the module's name."""
+    makers = []
+    for found in pkgutil.iter_modules(built_in.__path__):
+        module = importlib.import_module(f"{built_in.__name__}.{found.name}")
+        namesake = getattr(module, found.name, None)
+        if hasattr(module, "SIGNALS"):
+            makers += [getattr(module, x) if isinstance(x, str) else x for x in module.SIGNALS]
+        elif getattr(namesake, "__module__", None) == module.__name__:
+            makers.append(namesake)
+    return dict(sorted({maker.__name__: maker for maker in makers}.items()))
+
+
+_MAKERS = _built_in_makers()
+BUILT_IN = tuple(_MAKERS)
 DEFAULT = ("performance", "curvature", "dimension", "probes", "weights")
 SECOND_ORDER = ("curvature", "curvature_detail", "density", "sharpness")  # use Hessian products
-# Released programs may have signals of their own by these names.
-_OPEN_NAMES = ("heads", "refined_coefficient", "tokens", "weights")
 _MEASURE_ARGUMENTS = 5
 
 
 def is_ours(signal: Signal) -> bool:
-    """Whether it is built in. A user's may bear the name of one that a later release added."""
-    module = getattr(signal.measure, "__module__", None)
-    return signal.name in BUILT_IN and module == f"{built_in.__name__}.{signal.name}"
+    """Whether it is built in. Its name cannot tell, since a user's signal may bear any name."""
+    module = getattr(signal.measure, "__module__", None) or ""
+    return signal.name in BUILT_IN and module.startswith(f"{built_in.__name__}.")
 
 
 def find(spec: str) -> Callable[..., Any]:
@@ -40,7 +51,7 @@ def find(spec: str) -> Callable[..., Any]:
         return import_function(spec)
     if spec not in BUILT_IN:
         raise unknown("signal", spec, BUILT_IN)
-    return getattr(importlib.import_module(f"{built_in.__name__}.{spec}"), spec)
+    return _MAKERS[spec]
 
 
 def default_settings(name: str) -> Any:
@@ -61,10 +72,6 @@ def _build(spec: SignalSpec, task: Task) -> Signal:
     else:
         signal = source(task)
     require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
-    require(
-        spec in BUILT_IN or signal.name in _OPEN_NAMES or signal.name not in BUILT_IN,
-        f"A built-in signal is named {signal.name!r}. Rename yours.",
-    )
     return signal
 
 
