@@ -76,7 +76,7 @@ class RunFolder:
             f"{self.path} has format version {version}, and this trace-jax reads up to "
             f"{FORMAT_VERSION}. Upgrade trace-jax.",
         )
-        return parse(Manifest, content, self.path / _MANIFEST)
+        return Manifest.read(content, self.path / _MANIFEST)
 
     def create(self, manifest: Manifest) -> None:
         """Does nothing if the run is there, so that workers may race to it."""
@@ -140,12 +140,12 @@ class RunFolder:
     def forks_path(self) -> Path:
         return self.path / self.study
 
-    def fork(self, layer: str, step: int, replicate: int = 0) -> "RunFolder":
+    def fork(self, name: str, step: int, replicate: int = 0) -> "RunFolder":
         suffix = f"-r{replicate}" if replicate else ""
-        return RunFolder(self.forks_path / f"{layer.replace('/', '.')}@{step}{suffix}")
+        return RunFolder(self.forks_path / f"{name.replace('/', '.')}@{step}{suffix}")
 
     def twin(self, name: str) -> "RunFolder":
-        """An unfrozen fork, which frozen ones are compared with."""
+        """A fork that changes nothing, which the others are compared with."""
         return RunFolder(self.forks_path / "twins" / name)
 
     def twins(self) -> list["RunFolder"]:

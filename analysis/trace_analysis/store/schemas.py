@@ -57,12 +57,27 @@ class Manifest:
     # Only a fork has these.
     parent: str | None = None
     fork_step: int | None = None
-    frozen: str = ""
-    frozen_leaves: list[str] | None = None
+    # What it changes: its `kind`, its `name`, `words` for a reader, and the names of the parameters
+    # that it `covers`, or None.
+    intervention: dict[str, Any] = field(default_factory=dict)
     stages: list[list[Any]] = field(default_factory=list)
     replicate: int = 0  # 0 keeps the run's order of batches, and each other has one of its own
-    twin: str = ""  # the unfrozen fork that it is compared with; if none, the run itself
+    twin: str = ""  # the unchanged fork that it is compared with; if none, the run itself
     horizon: int | None = None  # the step at which it was to be given up
+    frozen: dataclasses.InitVar[str] = ""  # SHIM
+    frozen_leaves: dataclasses.InitVar[list[str] | None] = None  # SHIM
+
+    def __post_init__(self, frozen: str, frozen_leaves: list[str] | None) -> None:  # SHIM
+        if frozen and not self.intervention:  # SHIM
+            object.__setattr__(self, "intervention", _freezing(frozen, frozen_leaves))  # SHIM
+
+    @classmethod
+    def read(cls, content: dict[str, Any], source: Path) -> "Manifest":
+        """Earlier releases could only freeze, and noted the `frozen` part and its leaves."""
+        if content.get("fork_step") is not None and "intervention" not in content:
+            freezing = _freezing(content.get("frozen", ""), content.get("frozen_leaves"))
+            content = content | {"intervention": freezing}
+        return parse(cls, content, source)
 
     @classmethod
     def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
@@ -78,6 +93,16 @@ class Manifest:
 
     def computation(self, of: str) -> Computation | None:
         return Computation(**self.trained_by[of]) if of in self.trained_by else None
+
+
+Manifest.frozen = property(lambda m: m.intervention.get("name", ""))  # type: ignore  # SHIM
+Manifest.frozen_leaves = property(lambda m: m.intervention.get("covers"))  # type: ignore  # SHIM
+
+
+def _freezing(part: str, leaves: list[str] | None) -> dict[str, Any]:
+    if part in ("", "none"):
+        return {"kind": "none", "name": part, "words": "nothing changed", "covers": leaves}
+    return {"kind": "freeze", "name": part, "words": f"{part} frozen", "covers": leaves}
 
 
 @dataclasses.dataclass(frozen=True)
