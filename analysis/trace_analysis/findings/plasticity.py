@@ -117,6 +117,12 @@ def forks_left_out(run: StoredRun) -> list[str]:
     return [fork.folder.path.name for fork in others]
 
 
+def interventions(run: StoredRun) -> dict[str, str]:
+    """By the short name of each of its forks, what that changed, as in "layer_0 frozen"."""
+    names = (fork.manifest().frozen for fork in run.folder.forks())
+    return {name: f"{name} frozen" for name in names}
+
+
 def plasticity(run: StoredRun) -> Plasticity | None:
     """From the finished forks of a run; None if it has none."""
     (keys, finished, _), design = _finished_forks(run), run.folder.design()
