@@ -13,7 +13,7 @@ from trace_analysis.replay.forward import Shared
 from trace_analysis.replay.meter import Meter, adam_at, adam_digest, snapshot_for
 from trace_analysis.replay.meters import Meters, example_for, is_tiny
 from trace_analysis.signals.registry import is_ours
-from trace_analysis.signals.signal import Comparing, Signal, Unavailable
+from trace_analysis.signals.signal import Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.metrics import Result
 from trace_jax import devices
@@ -46,7 +46,7 @@ class Job:
         self.meter: Meter | None = None
         self._meters, self._count = meters, len(checkpoints.share)
         self._declared, self._checkpoints = False, checkpoints
-        compares = isinstance(signal, Comparing)
+        compares = signal.needs_earlier
         self._past = Past(self._journal, study.like, signal.name) if compares else None
         self.anchors = anchors = checkpoints.anchors(signal)
         loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in anchors}

@@ -11,7 +11,7 @@ from trace_analysis.replay.earlier import Past
 from trace_analysis.replay.forward import Forwards, Shared
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.meter import Meter, adam_digest, adam_for, snapshot_for
-from trace_analysis.signals.signal import Comparing, Signal, Unavailable
+from trace_analysis.signals.signal import Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.metrics import Key, Measured
@@ -81,7 +81,7 @@ class LiveLog:
         self._pasts = {
             name: Past(journal, signals.study.like, name)
             for name, meter in self._meters.items()
-            if isinstance(meter.signal, Comparing)
+            if meter.signal.needs_earlier
         }
         self._seen: dict[int, str] = {}  # the weights at each step that was measured here
 

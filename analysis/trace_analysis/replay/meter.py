@@ -16,7 +16,7 @@ from trace_analysis.replay.readings import as_readings, as_result
 from trace_analysis.replay.runner import Runner
 from trace_analysis.replay.sources import watching_files
 from trace_analysis.signals.registry import SECOND_ORDER, is_ours
-from trace_analysis.signals.signal import OfStates, Reading, Signal, Unavailable
+from trace_analysis.signals.signal import Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study
 from trace_analysis.store.metrics import Result
 from trace_jax import Batch, Trajectory, hardware, trees
@@ -123,7 +123,7 @@ class Meter:
             f"The `prepare` of {signal.name!r} must return a pair: the batch and the context.",
         )
         self._prepared, self._forwards = prepared, list[Forward]()
-        if isinstance(signal, OfStates):
+        if signal.needs_states:
             forwards = forwards or Forwards(study.model, chunk)
             self._forwards = [forwards.of(p, signal.name, example, count) for p in prepared[0]]
             prepared = None, prepared[1]

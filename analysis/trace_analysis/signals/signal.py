@@ -1,6 +1,7 @@
 """What a signal is: a measurement of one checkpoint."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -96,6 +97,50 @@ def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
     return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, count)})
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What a signal takes of time and memory, and how it can make do with less.
+
+    Attributes:
+        passes: its work at one checkpoint, in forward passes over its largest batch. The time that
+            a replay announces comes from this.
+        budget: parameters times tokens that it may read of a language model from `from_pretrained`
+            or `from_torch`, on a CPU. A GPU has 1,000 times as much. By default there is no limit.
+        tokens: the fewest and the most that the budget can come to.
+        counts: the settings that count examples, which are lowered to meet the budget.
+        on_text: settings that differ for such a model, whose examples are windows of text.
+        leaner: changes to its settings that measure the same thing in less memory. Each is added
+            to those before it until the compiled signal fits. One that names a setting that the
+            user gave is passed over.
+        copies: how many copies of the parameters it holds, if that is known. Settings that would
+            take half the memory by this count are not even compiled, if there are leaner ones.
+        repeatable: it relies on getting the same bits when it computes something again. That is
+            slower on a GPU.
+
+    Example:
+        >>> from trace_analysis.signals.signal import Cost
+        >>> Cost(passes=3, budget=1e10, leaner=[{"chunk_tokens": 256}]).counts
+        ('examples',)
+    """
+
+    passes: float = 1
+    budget: float | None = None
+    tokens: tuple[float, float] = (0, math.inf)
+    counts: Sequence[str] = ("examples",)
+    on_text: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    leaner: Sequence[Mapping[str, Any]] = ()
+    copies: float = 0
+    repeatable: bool = False
+
+
+class Earlier(NamedTuple):
+    """The parameters that a checkpoint is compared with, or None where they are not at hand."""
+
+    start: Any = None
+    previous: Any = None
+    gaps: tuple[int, ...] = ()  # the steps since the previous checkpoint, and those just before it
+
+
 def _validation_batch(study: Study, settings: Any) -> tuple[Any, Any]:
     return bounded_batch(study, "val", 256), settings
 
@@ -117,6 +162,16 @@ class Signal:
         anchors: `(steps, settings)` to the steps of the other checkpoints that `prepare` reads, as
             `study.anchors`.
         needs_adam: adds the optimiser's state to the variables, as `variables["adam"]`.
+        needs_states: it reads only hidden states. `prepare` gives `study.points(...)` as the batch,
+            or a tuple or dict of them, and `measure` gets each as a dict from layer to [N, D], with
+            no variables. Signals that ask for the same points share one forward pass.
+        needs_earlier: adds the parameters of the first and the previous checkpoint, as
+            `variables["earlier"].start` and `.previous`, or None. It says which metrics read which,
+            by how their names begin: `{"distance": "start", "movement": "previous"}`.
+        needs_hessian: it takes Hessian-vector products. A model whose second derivative is wrong
+            is then refused, and values that float32 spoils are flagged.
+        data: its own, such as `Split`s from a user's files. `prepare` reads it as `study.data`.
+        cost: a `Cost`, or a function from `(model, settings)` to one.
         stages: metrics to time: each is complete once it stays at or above 0.95.
         plots: by default, a figure for each metric.
         watch: by default, each metric is searched for landmarks.
@@ -141,11 +196,15 @@ class Signal:
     vectorise: bool = True
     anchors: Callable[[Sequence[int], Any], Sequence[int]] | None = None
     needs_adam: bool = False
+    needs_states: bool = False
+    needs_earlier: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    needs_hessian: bool = False
+    data: Any = dataclasses.field(default=None, compare=False, repr=False)
+    cost: Cost | Callable[[Model, Any], Cost] | None = None
     stages: Sequence[str] = ()
     plots: Sequence[Plot] = ()
     watch: Sequence[Watch] = ()
     metrics: Sequence[Metric] = ()
-    data: Any = None
     version: str = "1"
 
     def __post_init__(self) -> None:
@@ -162,22 +221,15 @@ class Signal:
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
         )
 
-
-class Earlier(NamedTuple):
-    """The parameters that a checkpoint is compared with, where they are at hand."""
-
-    start: Any = None
-    previous: Any = None
-    gaps: tuple[int, ...] = ()  # the steps since the previous checkpoint, and those just before it
+    def cost_on(self, model: Model) -> Cost:
+        return self.cost(model, self.settings) if callable(self.cost) else self.cost or Cost()
 
 
-class Comparing(Signal):
-    """A signal in NumPy that is given an `Earlier`, as `variables["earlier"]`."""
+def Comparing(*arguments: Any, **options: Any) -> Signal:  # noqa: N802
+    return Signal(
+        *arguments, needs_earlier={"distance": "start", "movement": "previous"}, **options
+    )
 
 
-class OfStates(Signal):
-    """A signal that reads nothing of a checkpoint but hidden states.
-
-    Its `prepare` gives a tuple of `Points` as the batch, and `measure` is given their `States`
-    instead. The replay finds those once for all the signals that ask for the same points.
-    """
+def OfStates(*arguments: Any, **options: Any) -> Signal:  # noqa: N802
+    return Signal(*arguments, needs_states=True, **options)
