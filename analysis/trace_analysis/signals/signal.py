@@ -225,11 +225,11 @@ class Signal:
         return self.cost(model, self.settings) if callable(self.cost) else self.cost or Cost()
 
 
-def Comparing(*arguments: Any, **options: Any) -> Signal:  # noqa: N802
+def Comparing(*arguments: Any, **options: Any) -> Signal:
     return Signal(
         *arguments, needs_earlier={"distance": "start", "movement": "previous"}, **options
     )
 
 
-def OfStates(*arguments: Any, **options: Any) -> Signal:  # noqa: N802
+def OfStates(*arguments: Any, **options: Any) -> Signal:
     return Signal(*arguments, needs_states=True, **options)
