@@ -18,7 +18,7 @@ from unittest import mock
 
 from absl import app
 
-from trace_launch.runtime import configure_process
+from trace_launch.process import configure_process
 
 
 class Case(NamedTuple):
@@ -62,7 +62,7 @@ def _instant_device() -> Iterator[None]:
 def host_seconds(case: Case, out: Path) -> tuple[float, float, float]:
     """Of the training, of loading its checkpoints for a replay, and of CPU time in user mode."""
     from trace_analysis.store.folder import RunFolder
-    from trace_experiments import pipeline
+    from trace_experiments import training
     from trace_launch.planning import Request, plan
 
     requests = [
@@ -72,10 +72,10 @@ def host_seconds(case: Case, out: Path) -> tuple[float, float, float]:
     experiments = [plan(RunFolder(out / str(n)), request) for n, request in enumerate(requests)]
     with _instant_device():
         start, user = time.perf_counter(), os.times().user
-        pipeline.train(experiments)
+        training.train(experiments)
         trained = time.perf_counter()
         for experiment in experiments:
-            pipeline.measure(experiment)
+            training.measure(experiment)
     return trained - start, time.perf_counter() - trained, os.times().user - user
 
 

@@ -34,11 +34,9 @@ from trace_jax.estimators.probes import fit_linear_probe
 from trace_jax.models.transformer import transformer
 from trace_jax.models.transformer_config import TransformerConfig
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.optimiser import named_optimiser
+from trace_jax.training.optimiser import Updater, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
-from trace_jax.training.updates import Updater
-from trace_launch.config import SIZES, make_config
-from trace_launch.presets import PRESETS
+from trace_launch.config import PRESETS, SIZES, make_config
 
 TRACKED_STEPS = 500  # the paper's interval between checkpoints
 

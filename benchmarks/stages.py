@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from trace_launch import runtime
+from trace_launch import process
 
 
 def _timed(owner: Any, name: str, note: Callable[[Any, float], None]) -> Any:
@@ -32,9 +32,9 @@ def _timed(owner: Any, name: str, note: Callable[[Any, float], None]) -> Any:
 
 def main(words: list[str]) -> int:
     start = time.perf_counter()
-    runtime.configure_process()
+    process.configure_process()
     from trace_analysis.replay.meter import Meter
-    from trace_experiments import pipeline
+    from trace_experiments import training
     from trace_launch import cli, commands
 
     def stage(title: str) -> Callable[[Any, float], None]:
@@ -52,8 +52,8 @@ def main(words: list[str]) -> int:
     with contextlib.ExitStack() as stack:
         for patch in (
             _timed(commands, "plan", stage("data and model")),
-            _timed(pipeline, "train", trained),
-            _timed(pipeline, "measure", stage("replay")),
+            _timed(training, "train", trained),
+            _timed(training, "measure", stage("replay")),
             _timed(commands, "write_report", stage("report")),
             *(_timed(Meter, name, of_signal(part)) for name, part in parts.items()),
         ):

@@ -23,7 +23,7 @@ def main(contender: str, arguments: str) -> None:
     module, function = contender.split(":")
     replies, sys.stdout = sys.stdout, sys.stderr
     if module == "ours" or "tuned" in function:
-        from trace_launch.runtime import configure_process
+        from trace_launch.process import configure_process
 
         os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
         configure_process()

@@ -16,8 +16,8 @@ import trace_experiments
 import trace_jax
 from trace_analysis.signals import registry as signals
 from trace_data.storage import task_digest
+from trace_launch.config import PRESETS
 from trace_launch.flags import COMMANDS
-from trace_launch.presets import PRESETS
 
 RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
 PACKAGES = (trace_jax, trace_data, trace_analysis, trace_experiments)

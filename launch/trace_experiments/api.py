@@ -1,7 +1,7 @@
 """The library's functions."""
 
-import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,26 +12,35 @@ import numpy as np
 
 from trace_analysis import Run, open_run
 from trace_analysis.report import write_report
-from trace_analysis.selection import as_stages
-from trace_analysis.shards import as_shard
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.store.folder import RunFolder
 from trace_data import Task
-from trace_experiments import pipeline, preparing, sweeping
-from trace_experiments.explaining import run_test
-from trace_experiments.fork_plan import Freezes
-from trace_experiments.freezing import run_forks
-from trace_experiments.host import Host
-from trace_experiments.preparing import Arguments, as_list
-from trace_experiments.question import Question
-from trace_experiments.replicates import REPLICATES
-from trace_experiments.schedule import Schedule
+from trace_experiments import forks, sweeps, training
+from trace_experiments.experiment import (
+    NOT_IN_PYTHON,
+    PYTHON_DEFAULTS,
+    Host,
+    for_forking,
+    for_training,
+)
+from trace_experiments.explanations import run_test
+from trace_experiments.spec import (
+    Explaining,
+    Forking,
+    Freezing,
+    Schedule,
+    Sweeping,
+    as_list,
+    picked,
+    takes,
+)
 from trace_jax import Batch, Model, TraceError, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.packing import make_layout
 from trace_jax.errors import require, unknown, whole
 
 
+@takes(Schedule, NOT_IN_PYTHON, **PYTHON_DEFAULTS)
 def train(
     model: Model,
     task: Task,
@@ -39,17 +48,10 @@ def train(
     steps: int,
     *,
     optimiser: Any = None,
-    batch_size: int = 128,
-    checkpoint_every: int | None = None,
-    seed: int = 0,
     signals: Sequence[SignalSpec] | None = None,
     stages: Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
-    measure_every: int = 0,
-    early_checkpoints: int = 0,
-    state_every: int = 10,
-    stop_early: bool = False,
-    repeatable: bool = False,
+    **options: Any,
 ) -> Run:
     """Train a model into a run folder, replay its checkpoints, and write the report.
 
@@ -66,22 +68,10 @@ def train(
         steps: the updates to make in all.
         optimiser: any optax transformation of the tree under `params`. By default Adam at 0.001.
             Of a schedule-free one, the averaged weights are saved and measured.
-        batch_size: the examples in a step.
-        checkpoint_every: the steps between checkpoints. By default a twentieth of the first
-            call's `steps`.
-        seed: of the weights, the order of the batches, and dropout.
         signals: to measure on the checkpoints, as for `trace_analysis.analyse`.
         stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`. Their
             signals are measured during training.
         settings: of the signals, such as `{"curvature.k": 5}`. The run remembers them.
-        measure_every: the steps between measurements of the stages, to time them more finely than
-            the checkpoints do. 0 measures at the checkpoints only.
-        early_checkpoints: how many more to save before the first regular one, log-spaced.
-        state_every: keep the optimiser's state at every n-th checkpoint. Forks start sooner from
-            more of them, at the cost of disk.
-        stop_early: end the run once every stage is complete.
-        repeatable: on a GPU, train with slower kernels that give the same bits each time. A CPU
-            always does.
 
     Returns:
         The run, as `trace_analysis.open_run` gives it.
@@ -98,72 +88,38 @@ def train(
         >>> run.findings.stages
         {'performance/loss<=0.1': 10}
     """
-    given = Arguments(
-        model=model,
-        task=task,
-        steps=steps,
-        optimiser=optimiser,
-        batch_size=batch_size,
-        checkpoint_every=checkpoint_every,
-        seed=seed,
-        signals=signals,
-        stages=stages,
-        settings=settings,
-        measure_every=measure_every,
-        early_checkpoints=early_checkpoints,
-        state_every=state_every,
-        stop_early=stop_early,
-        repeatable=repeatable,
+    experiment = for_training(
+        RunFolder.at(out), {}, model, task, steps, optimiser, signals, stages, settings, **options
     )
-    experiment = preparing.for_training(RunFolder.at(out), given)
-    if pipeline.train_and_measure(experiment):
+    if training.train_and_measure(experiment):
         write_report(experiment.folder)
     return open_run(out)
 
 
-def freeze(
+@takes(Forking)
+def fork(
     model: Model,
     task: Task,
     out: str | Path,
     *,
     optimiser: Any = None,
-    at: Sequence[int] | None = None,
-    frozen: Sequence[str] | None = None,
-    replicates: int = REPLICATES,
-    stages: Sequence[str] = (),
-    tolerance: float = 0.0,
-    max_delay: int = 0,
     signals: Sequence[SignalSpec] = (),
     settings: Mapping[str, Any] | None = None,
-    together: int | None = None,
-    shard: tuple[int, int] = (0, 1),
+    **options: Any,
 ) -> Run:
-    """Fork a finished run with one part frozen at a time, and report how late each stage comes.
+    """Train a finished run on from an earlier step with a change, and report what that delays.
 
-    Each fork is compared with an unfrozen twin, which starts from the same state and takes the
-    same batches. A frozen part's parameters keep every bit, whatever the momentum or decay, and
-    so do its running statistics, such as BatchNorm's. The cost is printed before training starts.
-    Call it again to go on, or to add forks or replicates.
+    Each fork is compared with a twin, which starts from the same state, takes the same batches and
+    changes nothing. Every value that names a change gets forks of its own. The cost is printed
+    before training starts. Call it again to go on, or to add forks or replicates.
 
     Args:
         model: the one that was trained. Another is refused.
         task: likewise.
         out: the folder that `train` wrote.
         optimiser: likewise, if `train` was given one.
-        at: the times to freeze from, in the run's unit. By default five across the stages.
-        frozen: layers, components, blocks or heads of the model's `groups`, one to a fork.
-            `"L0H0+L0H1"` freezes both, and `"none"` nothing. By default every layer but `head`.
-        replicates: pairs of forks for each part and time, each on a new order of batches. 3 show
-            only a large delay. With 1, the pair keeps the run's order, and gives no verdict.
-        stages: thresholds to time in place of the run's own. Times are counted from the first.
-        tolerance: a delay that does not count. 0 is the interval between measurements, or 10 in a
-            run that counts epochs.
-        max_delay: give a fork up this long after its twin's last stage. 0 is the run's length.
         signals: those of your own that the stages name.
         settings: of the stages' signals. By default the run's.
-        together: forks to train side by side. By default 1 on a CPU, and 64 elsewhere.
-        shard: `(i, n)` trains the i-th of n shares of the forks, for n processes on one folder.
-            The last to finish writes the report.
 
     Returns:
         The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict.
@@ -179,38 +135,73 @@ def freeze(
         >>> run = trace_experiments.train(
         ...     model, task, "forked", steps=40, optimiser=sgd, signals=[], stages=[stage]
         ... )
-        >>> run = trace_experiments.freeze(model, task, run, optimiser=sgd, at=[4], frozen=["w"])
+        >>> run = trace_experiments.fork(model, task, run, optimiser=sgd, at=[4], frozen=["w"])
         >>> run.findings.plasticity.effects[0].verdict
         'delayed'
     """
-    freezes = Freezes(
-        at=[whole("a time in `at`", time) for time in as_list("at", at)],
-        frozen=as_list("frozen", frozen),
-        stages=as_stages(stages),
-        tolerance=float(tolerance),
-        max_delay=whole("max_delay", max_delay),
-        replicates=whole("replicates", replicates),
-    )
-    given = Arguments(model, task, 0, optimiser=optimiser, signals=signals, settings=settings)
-    experiment = preparing.for_freezing(RunFolder.at(out), given)
-    run_forks(experiment, freezes, pipeline.lanes(together), as_shard(shard))
+    spec = Forking.of_keywords(options)
+    experiment = for_forking(RunFolder.at(out), model, task, optimiser, signals, settings)
+    forks.run_forks(experiment, spec)
     return open_run(out)
 
 
+@takes(Freezing)
+def freeze(
+    model: Model,
+    task: Task,
+    out: str | Path,
+    *,
+    optimiser: Any = None,
+    signals: Sequence[SignalSpec] = (),
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Run:
+    """`fork` with each layer frozen in turn, to find until when each had to keep learning.
+
+    A frozen part's parameters keep every bit, whatever the momentum or decay, and so do its running
+    statistics, such as BatchNorm's.
+
+    Args:
+        model: the one that was trained. Another is refused.
+        task: likewise.
+        out: the folder that `train` wrote.
+        optimiser: likewise, if `train` was given one.
+        signals: those of your own that the stages name.
+        settings: of the stages' signals. By default the run's.
+
+    Returns:
+        The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict.
+
+    Example:
+        >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
+        >>> split = trace_data.Split(np.eye(2), np.arange(2))
+        >>> task = trace_data.Task({"train": split, "val": split})
+        >>> model = trace_jax.from_function(
+        ...     lambda p, x: x @ p["w"], lambda key: {"w": np.zeros((2, 2))}
+        ... )
+        >>> sgd, stage = optax.sgd(1.0), "performance/loss<=0.1"
+        >>> run = trace_experiments.train(
+        ...     model, task, "frozen", steps=40, optimiser=sgd, signals=[], stages=[stage]
+        ... )
+        >>> run = trace_experiments.freeze(model, task, run, optimiser=sgd, at=[4])
+        >>> run.findings.plasticity.effects[0].verdict
+        'delayed'
+    """
+    spec = Freezing.of_keywords(options)
+    experiment = for_forking(RunFolder.at(out), model, task, optimiser, signals, settings)
+    forks.run_forks(experiment, forks.with_every_layer(experiment, spec))
+    return open_run(out)
+
+
+@takes(Explaining)
 def explain(
     model: Model,
     task: Task,
     out: str | Path,
     *,
     optimiser: Any = None,
-    near: int | None = None,
-    at: int | None = None,
-    candidates: int = 0,
-    replicates: int = 5,
-    max_delay: int = 0,
     settings: Mapping[str, Any] | None = None,
-    together: int | None = None,
-    shard: tuple[int, int] = (0, 1),
+    **options: Any,
 ) -> Run:
     """Test by freezing which heads a transition in performance needed.
 
@@ -224,16 +215,7 @@ def explain(
         task: likewise.
         out: the folder that `train` wrote.
         optimiser: likewise, if `train` was given one.
-        near: a time in the transition or stage to test, in the run's unit. By default the one with
-            the strongest candidate.
-        at: the time to fork at. By default as long before the transition as that lasts.
-        candidates: how many heads to test. 0 is those that stand out, from 1 to 4.
-        replicates: forks of each head, on new orders of batches.
-        max_delay: give a fork up this long after its twin's transition. 0 is the run's length.
         settings: of the signals. By default the run's.
-        together: forks to train side by side. By default 1 on a CPU, and 64 elsewhere.
-        shard: `(i, n)` trains the i-th of n shares of the forks, for n processes on one folder.
-            The last to finish writes the report.
 
     Returns:
         The run. Each of `findings.fork_tests` has `candidates`, `controls` and `effects`.
@@ -254,12 +236,8 @@ def explain(
         >>> [(e.layer, e.verdict) for e in run.findings.fork_tests[0].effects]
         [('L0H0', 'delayed'), ('L0H1', 'no_effect')]
     """
-    asked = {"near": near, "at": at, "candidates": candidates, "replicates": replicates}
-    asked["max_delay"] = max_delay
-    question = Question(**{name: whole(name, x) for name, x in asked.items() if x is not None})
-    given = Arguments(model, task, 0, optimiser=optimiser, signals=(), settings=settings)
-    experiment = preparing.for_freezing(RunFolder.at(out), given)
-    run_test(experiment, question, pipeline.lanes(together), as_shard(shard))
+    spec = Explaining.of_keywords(options)
+    run_test(for_forking(RunFolder.at(out), model, task, optimiser, (), settings), spec)
     return open_run(out)
 
 
@@ -275,15 +253,13 @@ def _labelled(axis: str, values: Any) -> dict[str, Any]:
     return {str(label): value for label, value in values.items()}
 
 
+@takes(Sweeping, and_others=True)
 def sweep(
     model: Model | None,
     task: Task | None,
     out: str | Path,
     *,
-    seeds: Sequence[int] = (0,),
     grid: Mapping[str, Any] | None = None,
-    shard: tuple[int, int] = (0, 1),
-    together: int | None = None,
     **options: Any,
 ) -> Path | None:
     """Train every combination of a grid with each seed, and write one report that compares them.
@@ -295,11 +271,8 @@ def sweep(
         model: as for `train`; None if the grid has it.
         task: likewise.
         out: the folder that holds a run folder for each point, and the comparison.
-        seeds: each combination is trained with each, and they are averaged.
         grid: for `model`, `task` or any argument of `train`, the values to try: a list of whole
             numbers, or a dict from a name to each value.
-        shard: `(i, n)` does the i-th of n shares, for n processes on one folder.
-        together: seeds to train side by side. By default 1 on a CPU, and 64 elsewhere.
         **options: the other arguments of `train`, such as `steps`.
 
     Returns:
@@ -320,35 +293,35 @@ def sweep(
         >>> sorted(path.name for path in report.parent.glob("*seed0"))
         ['optimiser=fast-seed0', 'optimiser=slow-seed0']
     """
+    spec, own = picked(Sweeping, options), vars(Sweeping())
+    common = {name: value for name, value in options.items() if name not in own}
     axes = {axis: _labelled(axis, values) for axis, values in (grid or {}).items()}
-    known = [field.name for field in dataclasses.fields(Arguments) if field.name != "seed"]
-    for name in (*axes, *options):
+    known = [name for name in inspect.signature(train).parameters if name not in ("out", "seed")]
+    for name in (*axes, *common):
         require(name != "seed", "Give the sweep `seeds`, not `seed`.")
         if name not in known:
             raise unknown("argument of train", name, known)
-    require("steps" in axes.keys() | options.keys(), "Give the sweep `steps`.")
-    seeds = [whole("a seed", seed) for seed in as_list("seeds", seeds)]
-    require(seeds, "Give the sweep at least one seed.")
+    require("steps" in axes.keys() | common.keys(), "Give the sweep `steps`.")
+    require(spec.seeds, "Give the sweep at least one seed.")
 
-    def point(folder: RunFolder, choice: sweeping.Choice, seed: int) -> sweeping.Point:
+    def point(folder: RunFolder, choice: sweeps.Choice, seed: int) -> sweeps.Point:
         chosen = {axis: axes[axis][label] for axis, label in choice.items()}
-        given = Arguments(**{"model": model, "task": task, **options, **chosen}, seed=seed)
+        given = {"model": model, "task": task, **common, **chosen, "seed": seed}
+        signals, settings = given.get("signals"), given.get("settings") or {}
         request = {
-            "steps": whole("steps", given.steps),
-            "signals": given.signals and [s for s in given.signals if isinstance(s, str)],
-            "settings": {name: repr(value) for name, value in (given.settings or {}).items()},
+            "steps": whole("steps", given["steps"]),
+            "signals": signals and [signal for signal in signals if isinstance(signal, str)],
+            "settings": {name: repr(value) for name, value in settings.items()},
         }
-        return sweeping.Point(
-            folder, request, lambda: preparing.for_training(folder, given, choice)
-        )
+        return sweeps.Point(folder, request, lambda: for_training(folder, choice, **given))
 
     path, labels = RunFolder.at(out).path, {axis: list(values) for axis, values in axes.items()}
-    groups = sweeping.grid_points(path, labels, seeds, point)
-    share, lanes = as_shard(shard), pipeline.lanes(together)
-    report, failures = sweeping.run_sweep(path, groups, share, lanes, Host())
-    for name, error in failures.items():
-        others = f" So did {', '.join(list(failures)[1:])}." * (len(failures) > 1)
-        raise TraceError(f"The run {name} failed: {error}{others}") from error
+    groups = sweeps.grid_points(path, labels, spec.seeds, point)
+    report, failures = sweeps.run_sweep(path, groups, spec, Host())
+    if failures:
+        (name, error), *others = failures.items()
+        more = f" So did {', '.join(name for name, _ in others)}." if others else ""
+        raise TraceError(f"The run {name} failed: {error}{more}") from error
     return report
 
 
@@ -370,7 +343,7 @@ def batches(task: Task, *, batch_size: int = 128, seed: int = 0) -> Iterator[Bat
         >>> [len(batch.inputs) for batch in itertools.islice(stream, 4)]
         [4, 4, 2, 4]
     """
-    schedule = Schedule(seed=whole("seed", seed), batch_size=whole("batch_size", batch_size))
+    schedule = Schedule(seed=seed, batch_size=batch_size)
     layout = make_layout(task.splits["train"], packed=False)
     size = min(schedule.batch_size, len(layout))
     whole_batch = sampling.Capacity(chunks=1, rows=size, slots=size * layout.row_length)

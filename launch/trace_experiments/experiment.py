@@ -1,24 +1,28 @@
 """A run that is ready to go: its folder, model, task, optimiser, schedule and signals."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from trace_analysis.findings.stages import Stage
-from trace_analysis.selection import Selection, select
+from trace_analysis.analysing import check_types, warn_in_python
+from trace_analysis.findings.stages import Stage, parse_stages
+from trace_analysis.selection import Selection, as_stages, select
 from trace_analysis.signals.checking import checked_on_checkpoints, checked_study
 from trace_analysis.signals.registry import BUILT_IN, SignalSpec
 from trace_analysis.signals.signal import Signal
+from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
+from trace_analysis.store.schemas import FROM_PYTHON
 from trace_data import Task
-from trace_experiments.host import Host
 from trace_experiments.programs import model_program, optimiser_program, statistics_of
-from trace_experiments.schedule import Cadence, Schedule, cadence_of
+from trace_experiments.spec import Schedule, picked
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.packing import make_layout
@@ -26,13 +30,68 @@ from trace_jax.checkpoints.adam import AdamState, adam_in
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.trajectory import last_sound, shapes_of
 from trace_jax.computation import Program
-from trace_jax.errors import require
+from trace_jax.errors import require, whole
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.models.state_dict import is_built_in, starts_saved
 from trace_jax.training.adam_probe import AdamProbe
-from trace_jax.training.optimiser import learning_rate
+from trace_jax.training.optimiser import Updater, learning_rate, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
-from trace_jax.training.updates import Updater
+
+_DEFAULT_CHECKPOINTS = 20
+# How `train` in Python differs from the commands' `Schedule`.
+NOT_IN_PYTHON = ("steps", "share_support", "time_unit")
+PYTHON_DEFAULTS: Mapping[str, Any] = {"checkpoint_every": None, "early_checkpoints": 0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """What an experiment needs of the program around it. The defaults suit a library."""
+
+    say: Callable[[str], None] = lambda text: None  # what only a command would print
+    warn: Callable[[str], None] = warn_in_python
+    skipped: Callable[[str], None] = warn_in_python  # that a signal was
+    # Entered around training. Once the list that it yields holds the number of a signal, training
+    # saves and returns. A command fills it from its signal handlers.
+    stop_requests: Callable[[], contextlib.AbstractContextManager[list[int]]] = lambda: (
+        contextlib.nullcontext([])
+    )
+
+
+class Cadence(NamedTuple):
+    """The steps at which a run measures and saves."""
+
+    last: int
+    measured: frozenset[int]
+    checkpoints: frozenset[int] = frozenset()
+    kept_states: frozenset[int] = frozenset()
+
+    def stops(self, start: int, longest: int) -> Iterator[int]:
+        """Every step with something to do from `start` on, never more than `longest` apart."""
+        yield start
+        for stop in sorted(self.measured | self.checkpoints | {self.last}):
+            if start < stop <= self.last:
+                yield from range(start + longest, stop, longest)
+                yield (start := stop)
+
+
+def cadence_of(schedule: Schedule, unit: int) -> Cadence:
+    """No step but the last depends on the run's length, so extending a run moves none.
+
+    `unit` is the number of steps in the schedule's unit of time.
+    """
+    every, last, count = (
+        schedule.checkpoint_every * unit,
+        schedule.steps,
+        schedule.early_checkpoints,
+    )
+    # Halving from the first regular checkpoint, or faster where that would leave the start unseen.
+    ratio = max(2, 32 ** (1 / max(1, count)))
+    early = np.round(every / ratio ** np.arange(1, count + 1)).astype(int).tolist()
+    regular = sorted({*range(0, last + 1, every), *(step for step in early if step <= last)})
+    checkpoints = frozenset([*regular, last])
+    measured = range(0, last + 1, schedule.measure_every * unit) if schedule.measure_every else ()
+    kept = regular[:: schedule.state_every] if schedule.state_every else ()
+    return Cadence(last, checkpoints.union(measured), checkpoints, frozenset(kept))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -189,3 +248,97 @@ def select_for_training(
     return dataclasses.replace(
         selection, signals=others, skipped={**selection.skipped, "sharpness": reason}
     )
+
+
+def _trained_config(folder: RunFolder) -> dict[str, Any]:
+    return folder.manifest().config if folder.exists and folder.manifest().trained_here else {}
+
+
+def _recipe(folder: RunFolder, optimiser: Any, label: str) -> OptimiserConfig:
+    if optimiser is not None:
+        return OptimiserConfig(FROM_PYTHON + label)
+    if not (config := _trained_config(folder)):
+        return OptimiserConfig(warmup_steps=0)
+    recipe = picked(OptimiserConfig, config)
+    require(
+        recipe.is_named,
+        f"{folder.path} was trained with an optimiser of your own. A folder holds no code, so give "
+        "`optimiser` again.",
+    )
+    return recipe
+
+
+def _from_python(
+    folder: RunFolder,
+    model: Model,
+    task: Task,
+    schedule: Schedule,
+    thresholds: Sequence[Stage],
+    optimiser: Any,
+    signals: Sequence[SignalSpec] | None,
+    settings: Mapping[str, Any] | None,
+    labels: Mapping[str, str],
+) -> Experiment:
+    """Nothing is written."""
+    check_types(model, task)
+    folder.check_free()
+    label = {part: labels.get(part, "object") for part in ("model", "task", "optimiser")}
+    recipe = _recipe(folder, optimiser, label["optimiser"])
+    settings = remembered_settings(folder, scaled_settings(model, task)) | dict(settings or {})
+    selection = select_for_training(task, signals, settings, recipe, thresholds)
+    measured = selection.with_stages(task, thresholds).signals
+    study, caveats = study_of(model, task, schedule.seed, measured)
+    return Experiment(
+        folder=folder,
+        study=study,
+        schedule=schedule,
+        selection=selection,
+        thresholds=thresholds,
+        recipe=recipe,
+        optimiser=named_optimiser(recipe) if recipe.is_named else optimiser,
+        caveats=caveats,
+        described={part: FROM_PYTHON + label[part] for part in ("model", "task")},
+    )
+
+
+def for_training(
+    folder: RunFolder,
+    labels: Mapping[str, str],
+    /,
+    model: Model,
+    task: Task,
+    steps: int,
+    optimiser: Any = None,
+    signals: Sequence[SignalSpec] | None = None,
+    stages: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Experiment:
+    """From the arguments of `train`. `labels` name the model, task or optimiser in a sweep."""
+    steps, options = whole("steps", steps), {**PYTHON_DEFAULTS, **options}
+    require(steps >= 1, f"steps is {steps}; it must be at least 1.")
+    if options["checkpoint_every"] is None:
+        usual = max(1, steps // _DEFAULT_CHECKPOINTS)
+        options["checkpoint_every"] = _trained_config(folder).get("checkpoint_every", usual)
+    schedule = dataclasses.replace(Schedule.of_keywords(options, NOT_IN_PYTHON), steps=steps)
+    experiment = _from_python(
+        folder, model, task, schedule, as_stages(stages), optimiser, signals, settings, labels
+    )
+    experiment.selection.check_stages(experiment.study, experiment.thresholds)
+    selection = experiment.selection.with_stages(task, experiment.stages)
+    return dataclasses.replace(experiment, selection=selection)
+
+
+def for_forking(
+    folder: RunFolder,
+    model: Model,
+    task: Task,
+    optimiser: Any,
+    signals: Sequence[SignalSpec],
+    settings: Mapping[str, Any] | None,
+) -> Experiment:
+    """The schedule and the stages are those that the run was trained with."""
+    manifest = folder.manifest()
+    require(manifest.trained_here, f"A fork needs a run that trace-jax trained, not {folder.path}.")
+    schedule, stages = picked(Schedule, manifest.config), parse_stages(manifest.config["stages"])
+    return _from_python(folder, model, task, schedule, stages, optimiser, signals, settings, {})

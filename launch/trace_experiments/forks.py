@@ -1,7 +1,7 @@
-"""Training forks. Each frozen fork has an unfrozen twin, which it is compared with.
+"""Forks: a finished run trained on from an earlier step under an intervention, against a twin.
 
-The two start from one state, take the same batches and run the same compiled program, so they
-differ only in what is frozen. The parts that are frozen at one step share their twin.
+A fork and its twin start from one state, take the same batches and run the same compiled program,
+so they differ only in the intervention. Forks of one kind at one step share their twin.
 """
 
 import contextlib
@@ -10,29 +10,114 @@ import functools
 import hashlib
 import itertools
 import shutil
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from trace_analysis.findings.plasticity import common_steps
+from trace_analysis.findings.stages import PATIENCE, Stage
+from trace_analysis.progress import say_beside_progress
 from trace_analysis.replay.live import LiveSignals
+from trace_analysis.report import write_report
+from trace_analysis.selection import as_stages
 from trace_analysis.store.export import refresh_csv
-from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.folder import Changed, RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Measured, collect
-from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Progress
+from trace_analysis.store.metrics import Measured, Metrics, collect
+from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Design, Progress
 from trace_analysis.store.stored_run import StoredRun
-from trace_experiments import driver, pipeline
-from trace_experiments.experiment import Experiment
-from trace_experiments.fork_plan import NOTHING, Plan
-from trace_experiments.methods import STOPPED_STATISTICS
-from trace_experiments.recorder import Job
-from trace_experiments.states import StateStore
+from trace_experiments import training
+from trace_experiments.claiming import check_training
+from trace_experiments.experiment import Cadence, Experiment
+from trace_experiments.recording import Job, StateStore
+from trace_experiments.releases import (
+    STOPPED_STATISTICS,
+    arithmetic,
+    check_methods,
+    let_statistics_run,
+)
+from trace_experiments.spec import Freezing
 from trace_jax import devices, hardware, trees
-from trace_jax.errors import Diverged
+from trace_jax.errors import Diverged, require
+from trace_jax.models.groups import layer_names
+from trace_jax.training.interventions import Intervention
 from trace_jax.training.loop import Lane
-from trace_jax.training.updates import TrainState, are_layers
+from trace_jax.training.optimiser import TrainState
+
+_DEFAULT_TIMES, _TOLERANCE_EPOCHS = 5, 10
+
+
+class Plan(NamedTuple):
+    """When to fork, what to time, and where to measure, in steps."""
+
+    completions: dict[Stage, int]  # in the run itself
+    steps: list[int]  # at which to fork
+    replicates: range
+    cadence: Cadence
+    wait: int | None  # how long a fork goes on after its twin's last stage
+    tolerance: float
+    keys: dict[str, str]  # of the stages' signals
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self.completions)
+
+
+def _fork_steps(times: Sequence[int], completions: Sequence[int], unit: int, end: int) -> list[int]:
+    require(
+        max(times, default=0) * unit <= end,
+        f"The times to fork at (--at) must lie within the control, which ended at {end // unit}.",
+    )
+    if not times:
+        first = min(completions) if min(completions) < max(completions) else 0
+        spread = np.linspace(first, max(completions), _DEFAULT_TIMES, endpoint=False)
+        times = [int(step // unit) for step in spread]
+    return [time * unit for time in sorted(set(times))]
+
+
+def _completions(
+    experiment: Experiment, metrics: Metrics, stages: Sequence[Stage]
+) -> dict[Stage, int]:
+    """When the control completed each stage that it did."""
+    grid = common_steps(metrics, stages)
+    metrics = {key: series.where(np.isin(series.steps, grid)) for key, series in metrics.items()}
+    times = {stage: stage.completion(metrics, experiment.unit) for stage in stages}
+    completions = {stage: step for stage, step in times.items() if step is not None}
+    require(
+        completions,
+        "The control completed no stage, so no delay can be measured. Train it longer, or give "
+        "other stages.",
+    )
+    for stage in times.keys() - completions.keys():
+        experiment.host.warn(f"The control never completed {stage.name}, so it is left out.")
+    return completions
+
+
+def _plan(
+    experiment: Experiment, spec: Freezing, control: StoredRun, stages: Sequence[Stage]
+) -> Plan:
+    assert control.progress is not None
+    schedule, unit, end = experiment.schedule, experiment.unit, control.progress.step
+    completions = _completions(experiment, control.metrics, stages)
+    steps = _fork_steps(spec.at, list(completions.values()), unit, end)
+    # A fork is measured at exactly the control's steps, or its delays would come from the grids.
+    # Past the control's end it keeps that pace: the live one, or that of the checkpoints.
+    grid = frozenset(common_steps(control.metrics, list(completions)).tolist())
+    pace, interval = experiment.cadence.checkpoints, schedule.checkpoint_every * unit
+    if schedule.measure_every and all(s in grid for s in experiment.cadence.measured if s <= end):
+        pace, interval = experiment.cadence.measured, schedule.measure_every * unit
+    return Plan(
+        completions=completions,
+        steps=steps,
+        replicates=range(1) if spec.replicates == 1 else range(1, spec.replicates + 1),
+        cadence=Cadence(schedule.steps, grid.union(step for step in pace if step > end)),
+        wait=spec.max_delay * unit + (PATIENCE - 1) * interval if spec.max_delay else None,
+        tolerance=spec.tolerance * unit or (_TOLERANCE_EPOCHS * unit if unit > 1 else interval),
+        keys={stage.signal: control.keys[stage.signal] for stage in completions},
+    )
 
 
 def _seed_of(seed: int, replicate: int) -> int:
@@ -42,16 +127,16 @@ def _seed_of(seed: int, replicate: int) -> int:
     return int(np.random.SeedSequence([seed, replicate]).generate_state(1)[0] >> 1)
 
 
-def _twin_name(base: TrainState, replicate: int, width: int, program: Sequence[str]) -> str:
+def _twin_name(base: TrainState, replicate: int, width: int, kind: str) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
     cores = devices.cores() if hardware.current().is_host else None
-    machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count(), cores
-    facts = trees.digest(base), width, machine, *program
+    machine = jax.devices()[0].device_kind, jax.device_count(), cores
+    facts = trees.digest(base), width, machine, kind, arithmetic()
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{int(base.step)}-r{replicate}-{digest[:12]}"
 
 
-def start_again(fork: RunFolder) -> None:
+def _start_again(fork: RunFolder) -> None:
     """Its measurements stay in its logs, set aside."""
     stored = StoredRun(fork)
     if stored.progress:
@@ -62,28 +147,28 @@ def start_again(fork: RunFolder) -> None:
 
 
 class Piece(NamedTuple):
-    """Forks that train side by side."""
+    """Forks of one kind of intervention, which share a twin."""
 
     step: int
     replicate: int
-    parts: Sequence[str]
+    interventions: Sequence[Intervention]
 
 
 @dataclasses.dataclass(frozen=True)
 class Forks:
-    """The forks of one study. `leaves` has the parameters of each part that is to be frozen."""
+    """The forks of one study. `descriptions` has that of each intervention that is asked for."""
 
     experiment: Experiment
     run: StoredRun
     plan: Plan
-    leaves: Mapping[str, list[str]]
-    width: int  # the forks that train side by side
+    descriptions: Mapping[Intervention, dict[str, Any]]
+    together: int  # the most that train side by side
 
     def _inherited(self, step: int) -> list[Measured]:
         return [measured for measured in self.run.rows(self.plan.keys) if measured.step <= step]
 
     def _horizon(self, twin: RunFolder, step: int) -> int:
-        """The step at which a frozen fork is given up."""
+        """The step at which a fork is given up."""
         plan, own = self.plan, StoredRun(twin).rows(self.plan.keys)
         history = [*self._inherited(step), *(measured for measured in own if measured.step > step)]
         metrics = collect(m for m in history if m.step in plan.cadence.measured)
@@ -120,8 +205,17 @@ class Forks:
             fork, self._horizon(twin, step)
         )
 
-    def _folders(self, piece: Piece) -> dict[str, RunFolder]:
-        return {x: self.run.folder.fork(x, piece.step, piece.replicate) for x in piece.parts}
+    def _folders(self, piece: Piece) -> dict[Intervention, RunFolder]:
+        fork = self.run.folder.fork
+        return {x: fork(x.name, piece.step, piece.replicate) for x in piece.interventions}
+
+    def _in_groups(self, alike: Sequence[Intervention]) -> list[Sequence[Intervention]]:
+        return [alike[at : at + self.together] for at in range(0, len(alike), self.together)]
+
+    @functools.cached_property
+    def _by_kind(self) -> dict[str, list[Intervention]]:
+        kinds = dict.fromkeys(one.kind for one in self.descriptions)
+        return {kind: [one for one in self.descriptions if one.kind == kind] for kind in kinds}
 
     def names(self) -> list[str]:
         return [f.path.name for piece in self.pieces() for f in self._folders(piece).values()]
@@ -136,27 +230,23 @@ class Forks:
         }
 
     def pieces(self) -> list[Piece]:
-        """All of the study, in an order that every worker agrees on."""
-        parts = list(self.leaves)
-        groups = [parts[at : at + self.width] for at in range(0, len(parts), self.width)]
-        return [
-            *itertools.starmap(
-                Piece, itertools.product(self.plan.steps, self.plan.replicates, groups)
-            )
-        ]
+        """All of the study, in an order that every worker agrees on. Each trains side by side."""
+        groups = [group for alike in self._by_kind.values() for group in self._in_groups(alike)]
+        every = itertools.product(self.plan.steps, self.plan.replicates, groups)
+        return list(itertools.starmap(Piece, every))
 
-    def missing(self, pieces: Sequence[Piece]) -> dict[tuple[int, int], list[str]]:
-        """By step and replicate, the parts among `pieces` whose forks are yet to be finished."""
-        missing: dict[tuple[int, int], list[str]] = {}
+    def missing(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """The forks among `pieces` that are yet to be finished, with one piece for each twin."""
+        by_twin: dict[tuple[int, int, str], list[Intervention]] = {}
         for piece in pieces:
-            for part, fork in self._folders(piece).items():
+            for one, fork in self._folders(piece).items():
                 if not self._is_done(fork, piece.step):
-                    missing.setdefault((piece.step, piece.replicate), []).append(part)
-        return missing
+                    by_twin.setdefault((piece.step, piece.replicate, one.kind), []).append(one)
+        return [Piece(step, replicate, left) for (step, replicate, _), left in by_twin.items()]
 
     @functools.cached_property
     def _repeatable(self) -> bool:
-        if not (possible := pipeline.can_repeat(self.experiment)):
+        if not (possible := training.can_repeat(self.experiment)):
             self.experiment.host.warn(
                 "A model with max pooling cannot be trained repeatably on a GPU, so a fork and its "
                 "twin differ by rounding too. The intervals allow for that noise, and freezing "
@@ -165,7 +255,13 @@ class Forks:
         return possible
 
     def _job(
-        self, fork: RunFolder, base: TrainState, layer: str, replicate: int, twin: str, last: int
+        self,
+        fork: RunFolder,
+        base: TrainState,
+        change: Intervention,
+        replicate: int,
+        twin: str,
+        last: int,
     ) -> Job:
         """`twin` is empty for a twin itself."""
         run, plan, step = self.run, self.plan, int(base.step)
@@ -178,8 +274,7 @@ class Forks:
                 versions=run.manifest.versions | {"devices": hardware.described()},
                 parent="../.." if twin else "../../..",
                 fork_step=step,
-                frozen=layer,
-                frozen_leaves=self.leaves.get(layer, []),
+                intervention=_described(self.experiment, change),
                 stages=[list(stage) for stage in plan.stages],
                 replicate=replicate,
                 twin=twin,
@@ -187,7 +282,7 @@ class Forks:
         )
         stored = StoredRun(fork)
         if stored.manifest.twin != twin:
-            start_again(fork)
+            _start_again(fork)
         elif stored.progress and not self._is_measured(stored, last):
             # Its weights were not kept, so it must run again.
             fork.write_progress(Progress(step, "training"))
@@ -203,7 +298,7 @@ class Forks:
 
         return Job(
             folder=fork,
-            states=StateStore(fork, base, self.experiment.host.warn, [layer] * (layer != NOTHING)),
+            states=StateStore(fork, base, self.experiment.host.warn, is_fork=True),
             seed=_seed_of(self.experiment.schedule.seed, replicate),
             cadence=plan.cadence._replace(last=last),
             stages=plan.stages,
@@ -212,26 +307,19 @@ class Forks:
             declare=declare,
             resume_by=min(self._first_unmeasured(stored, last), last),
             inherited=self._inherited(step),
+            intervention=change,
         )
 
-    def train(self, missing: Mapping[tuple[int, int], Sequence[str]]) -> None:
+    def train(self, missing: Sequence[Piece]) -> None:
         """Other workers may want the same twin. Whoever comes second waits, and finds it done."""
-        experiment, folder, study = self.experiment, self.run.folder, self.experiment.study
-        as_run, width = pipeline.trainer_for(experiment, self._repeatable), self.width
-        frozen = self.leaves.keys() - {NOTHING}
-        has_parts = not are_layers(study.model, experiment.shapes["params"], frozen)
-        by_entry = has_parts or bool(experiment.statistics)  # so that the twin has their mask too
-        trainer = (
-            pipeline.trainer_for(experiment, self._repeatable, by_entry) if by_entry else as_run
-        )
-        variants = {"by entry": by_entry, "stopped statistics": experiment.statistics}
-        program = [name for name, applies in variants.items() if applies]
+        experiment, study = self.experiment, self.experiment.study
+        trainer = training.trainer_for(experiment, self._repeatable)
         timing = experiment.selection.for_stages(study.task, self.plan.stages)
         live = LiveSignals(study, timing, self._repeatable)
-        original = pipeline.job_for(experiment, live)
+        original = training.job_for(experiment, live)
 
-        def finish(jobs: Sequence[Job], label: str) -> None:
-            diverged = driver.train_jobs(trainer, jobs, live, experiment, label, width)
+        def finish(jobs: Sequence[Job], label: str, width: int) -> None:
+            diverged = training.train_jobs(trainer, jobs, live, experiment, label, width)
             for job, error in diverged.items():
                 experiment.host.warn(
                     f"{job.folder.path.name} diverged at step {error.step}, so it is censored."
@@ -240,23 +328,163 @@ class Forks:
                 refresh_csv(job.folder)
 
         base = None
-        for (step, replicate), layers in missing.items():
+        for step, replicate, left in missing:
             if base is None or base.step != step:
                 # From the nearest kept state, trained on as the run was.
                 start = Lane(original.states.newest(step), original.seed)
-                (reached,) = next(as_run.train([start], [step]))
+                (reached,) = next(trainer.train([start], [step]))
                 if reached.diverged_at is not None:
                     raise Diverged(reached.diverged_at)
                 base = reached.state
-            name, last = _twin_name(base, replicate, width, program), self.plan.cadence.last
-            where = f"at {step // experiment.unit}" + f", replicate {replicate}" * bool(replicate)
-            with (twin := folder.twin(name)).training(wait=True):
-                finish([self._job(twin, base, NOTHING, replicate, "", last)], f"twin {where}")
+            unchanged, last = left[0].twin(), self.plan.cadence.last
+            width = min(self.together, len(self._by_kind[unchanged.kind]))
+            name = _twin_name(base, replicate, width, unchanged.kind)
+            where = f"at {step // experiment.unit}"
+            if replicate:
+                where += f", replicate {replicate}"
+            with (twin := self.run.folder.twin(name)).training(wait=True):
+                job = self._job(twin, base, unchanged, replicate, "", last)
+                finish([job], f"twin {where}", width)
                 last = self._horizon(twin, step)
-            for group in (layers[at : at + width] for at in range(0, len(layers), width)):
+            for group in self._in_groups(left):
                 forks = self._folders(Piece(step, replicate, group))
                 with contextlib.ExitStack() as held:
-                    for layer in sorted(forks):
-                        held.enter_context(forks[layer].training(wait=True))
+                    for fork in sorted(forks.values(), key=lambda fork: fork.path):
+                        held.enter_context(fork.training(wait=True))
                     jobs = [self._job(f, base, x, replicate, name, last) for x, f in forks.items()]
-                    finish(jobs, f"freeze {', '.join(group)} {where}")
+                    finish(jobs, f"fork {', '.join(x.name for x in group)} {where}", width)
+
+
+def _described(experiment: Experiment, change: Intervention) -> dict[str, Any]:
+    model, params = experiment.study.model, experiment.shapes["params"]
+    return change.description(model, params, experiment.updater)
+
+
+def _check_earlier_forks(
+    folder: RunFolder, stages: Sequence[Stage], descriptions: Iterable[Mapping[str, Any]]
+) -> None:
+    covers = {description["name"]: description["covers"] for description in descriptions}
+    for manifest in (fork.manifest() for fork in folder.forks()):
+        old, name = [Stage(*fields) for fields in manifest.stages], manifest.intervention["name"]
+        if old != list(stages):
+            raise Changed(
+                f"{folder.forks_path} times the stages {[s.name for s in old]}, not "
+                f"{[s.name for s in stages]}. Nothing was changed. Give the same stages, or move "
+                "that folder away."
+            )
+        if name in covers and manifest.intervention["covers"] not in (None, covers[name]):
+            raise Changed(
+                f"In {folder.forks_path}, {name!r} stands for other parameters than it does in "
+                "this model. Nothing was changed. Give this group another name."
+            )
+
+
+def _set_aside_unstopped_forks(experiment: Experiment) -> None:
+    forks = [fork for fork in experiment.folder.forks() if let_statistics_run(experiment, fork)]
+    for fork in forks:
+        _start_again(fork)
+        refresh_csv(fork)
+        fork.amend(config=fork.manifest().config | STOPPED_STATISTICS)
+    if forks:
+        experiment.host.warn(
+            f"In the forks {', '.join(fork.path.name for fork in forks)}, an earlier release let "
+            "the frozen part's running statistics move. They are set aside, and those that are "
+            "asked for are trained again."
+        )
+
+
+def _stages_to_time(experiment: Experiment, asked: Sequence[Stage]) -> Sequence[Stage]:
+    """A run that was extended may have completed more stages than its earlier forks timed."""
+    design, stages = experiment.folder.design(), asked or experiment.stages
+    earlier = [Stage(*fields) for fields in design.stages] if design else []
+    if experiment.folder.forks() and earlier and set(earlier) < set(stages) and not asked:
+        experiment.host.warn(
+            f"Only {', '.join(stage.name for stage in earlier)} will be timed, as in the earlier "
+            f"forks. To time the other stages too, move {experiment.folder.forks_path} away."
+        )
+        return earlier
+    return stages
+
+
+def _cost(plan: Plan, missing: Sequence[Piece], trained: int) -> str:
+    """Were each twin to complete its stages when the run did."""
+    end, likely, most = max(plan.completions.values()), 0, 0
+    for step, _, forks in missing:
+        on_time, last = max(0, end - step), plan.cadence.last - step
+        likely += (len(forks) + 1) * on_time
+        longest = last if plan.wait is None else min(last, on_time + plan.wait)
+        most += on_time + len(forks) * longest
+    return (
+        f"Forks to train: {sum(len(piece.interventions) for piece in missing):,}, and twins: "
+        f"{len(missing):,}. That is about {likely:,} steps if no stage is delayed, and {most:,} if "
+        f"every fork is given up: {likely / trained:.1f} to {most / trained:.1f} times the run's "
+        "own."
+    )
+
+
+def _interventions(spec: Freezing) -> list[Intervention]:
+    kinds: list[Any] = Intervention.__subclasses__()
+    asked = [kind(value) for kind in kinds for value in getattr(spec, kind.flag, ())]
+    flags = " or ".join(f"--{kind.flag}" for kind in kinds)
+    require(asked, f"Say what the forks are to change, with {flags}.")
+    return asked
+
+
+def with_every_layer(experiment: Experiment, spec: Freezing) -> Freezing:
+    """The paper's study: where no part is named, each layer but the head is frozen in turn."""
+    layers = layer_names(experiment.study.model.groups, experiment.shapes["params"])
+    return dataclasses.replace(spec, frozen=spec.frozen or [x for x in layers if x != "head"])
+
+
+def check_finished(experiment: Experiment) -> None:
+    require(experiment.checkpoints is None, "A fork needs a run that trace-jax trained.")
+    check_training(experiment)
+    check_methods(experiment)
+    progress = experiment.folder.progress()
+    require(
+        progress and progress.reaches(experiment.schedule.steps),
+        f"{experiment.folder.path} has not finished training. Finish it first.",
+    )
+
+
+def run_forks(
+    experiment: Experiment,
+    spec: Freezing,
+    stages: Sequence[Stage] = (),
+    roles: Mapping[str, Any] | None = None,
+) -> Path | None:
+    """Returns the report, once no worker has a fork left.
+
+    `explain` gives `stages` in place of the spec's, and `roles`, more fields of the `Design`.
+    """
+    folder, study, selection = experiment.folder, experiment.study, experiment.selection
+    check_finished(experiment)
+    descriptions = {one: _described(experiment, one) for one in _interventions(spec)}
+    stages = stages or as_stages(spec.stages)
+    selection.check_stages(study, stages)
+    stages = _stages_to_time(experiment, stages)
+    require(stages, "This run has no stages. Give some, such as 'performance/token_accuracy>=0.9'.")
+    timing = dataclasses.replace(
+        selection, signals=selection.for_stages(study.task, stages), skipped={}
+    )
+    with contextlib.ExitStack() as held:
+        with folder.designing():
+            held.enter_context(folder.forking(*spec.shard))
+            control = training.measure(experiment, timing)
+            plan = _plan(experiment, spec, control, stages)
+            _check_earlier_forks(folder, plan.stages, descriptions.values())
+            _set_aside_unstopped_forks(experiment)
+            together = spec.together or hardware.current().lanes
+            forks = Forks(experiment, control, plan, descriptions, together)
+            timed = [list(stage) for stage in plan.stages]
+            asked = forks.names(), forks.horizons()
+            folder.write_design(Design(timed, plan.tolerance, plan.keys, *asked, **roles or {}))
+        if missing := forks.missing(spec.shard.stretch(forks.pieces())):
+            assert control.progress is not None
+            say_beside_progress(_cost(plan, missing, max(1, control.progress.step)))
+            forks.train(missing)
+    if unfinished := folder.unfinished_forks():
+        experiment.host.say(
+            f"{len(unfinished):,} forks are left to the other shards. The last writes the report."
+        )
+    return None if unfinished else write_report(RunFolder(folder.path))

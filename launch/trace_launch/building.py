@@ -1,4 +1,4 @@
-"""From settings to a task, a model and an optimiser."""
+"""From settings to a task, a model and an optimiser, which may be Hugging Face's or a user's."""
 
 import dataclasses
 import functools
@@ -9,23 +9,115 @@ from typing import Any
 
 from trace_analysis.signals.imports import import_function
 from trace_data import (
+    Sentence,
     Task,
     alchemy_task,
     language_task,
+    subword_task,
 )
 from trace_data.induction import induction_task
 from trace_data.task import at_last_position
 from trace_data.token_ids import holds_ids, ids_task
-from trace_jax import Model
-from trace_jax.errors import require
+from trace_data.tokenizer import FILES, load_tokenizer
+from trace_data.windows import WINDOW
+from trace_experiments.spec import listed
+from trace_jax import Model, from_pretrained
+from trace_jax.checkpoints import sources
+from trace_jax.errors import TraceError, require
+from trace_jax.models.pretrained.model import PretrainedModel
 from trace_jax.models.transformer import transformer
 from trace_jax.training.optimiser import clipped, learning_rate, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
-from trace_launch import pretrained
-from trace_launch.config import Config, DataConfig, listed
-from trace_launch.data_sources import build_episodes, build_sentences, corpus_files, source_of
+from trace_launch.config import Config, DataConfig, RunConfig
+from trace_launch.data import (
+    build_episodes,
+    build_sentences,
+    corpus_files,
+    refuse_adapters,
+    source_of,
+)
 
 _RATE_FLAGS = ("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_learning_rate")
+
+
+def _last_revision(run: RunConfig) -> str:
+    return "".join(listed(run.revisions)[-1:]).partition("=")[0]
+
+
+def is_pretrained(run: RunConfig) -> bool:
+    """Whether the checkpoints say which model they are of, and no other was named."""
+    if run.model or not run.checkpoints:
+        return False
+    source = sources.located(run.checkpoints)
+    if isinstance(source, Path):
+        refuse_adapters(source)
+    return isinstance(source, str) or sources.config_of(source) is not None
+
+
+def _pretrained_model(run: RunConfig) -> Model:
+    ignored = listed(run.ignore_options)
+    return from_pretrained(run.checkpoints, revision=_last_revision(run), ignore_options=ignored)
+
+
+def with_model_noted(task: Task, model: Model) -> Task:
+    """No setting of a run describes a pretrained model, so its report's notes do."""
+    if not isinstance(model, PretrainedModel):
+        return task
+    arch = model.architecture
+    sizes = f"{arch.layers} layers of width {arch.width:,} and {arch.heads} heads"
+    note = f"The model is {arch.family}, with {sizes}."
+    return dataclasses.replace(task, notes=list(dict.fromkeys([note, *task.notes])))
+
+
+def _tokenizer_source(config: Config) -> sources.Source:
+    return sources.located(config.data.tokenizer or config.run.checkpoints)
+
+
+def _tokenizer_file(config: Config) -> Path | None:
+    """The one that was named, or else the checkpoints' own."""
+    given = config.data.tokenizer
+    if not (given or config.run.checkpoints):
+        return None
+    source = _tokenizer_source(config)
+    if given and isinstance(source, Path) and source.is_file():
+        return source
+    revision = "" if given else _last_revision(config.run)
+    # Asking for the others brings them to lie beside the first, where they are read.
+    found, *_ = [sources.beside_weights(source, name, revision) for name in FILES]
+    return found
+
+
+def _start_tokens(config: Config) -> list[int]:
+    """What the tokenizer, if there is one, puts before every text."""
+    return load_tokenizer(file).start if (file := _tokenizer_file(config)) else []
+
+
+def _default_window(run: RunConfig) -> int:
+    model = _pretrained_model(run) if is_pretrained(run) else None
+    return min(WINDOW, model.architecture.context) if isinstance(model, PretrainedModel) else WINDOW
+
+
+def _subwords_of(sentences: list[Sentence], config: Config, name: str) -> Task:
+    data, tokenizer = config.data, _tokenizer_file(config)
+    if tokenizer is None:
+        raise TraceError(
+            f"{_tokenizer_source(config)} has no tokenizer.json. Give the model's tokenizer, as "
+            "--tokenizer=FOLDER or --tokenizer=hf://ORG/NAME, or token ids as --corpus=ids.npy."
+        )
+    unwritten = [word for sentence in sentences if not sentence.text for word in sentence.tokens]
+    require(
+        not (unwritten and all(map(str.isdecimal, unwritten))),
+        f"{name} holds lists of numbers, which a tokenizer would read as digits. If they are token "
+        "ids, save them with numpy.save, as --corpus=ids.npy. If they are text, give it as `text`.",
+    )
+    return subword_task(
+        sentences,
+        tokenizer,
+        window=data.window or _default_window(config.run),
+        seed=data.data_seed,
+        name=name,
+        max_examples=data.max_examples,
+    )
 
 
 def _corpus_name(data: DataConfig) -> str:
@@ -37,7 +129,7 @@ def reads_words(config: Config) -> bool:
     data = config.data
     if data.tokenizer or (data.corpus and holds_ids(corpus_files(data.corpus))):
         return False
-    return not (pretrained.is_pretrained(config.run) or pretrained.tokenizer_file(config))
+    return not (is_pretrained(config.run) or _tokenizer_file(config))
 
 
 def _token_task(config: Config) -> Task:
@@ -51,15 +143,15 @@ def _token_task(config: Config) -> Task:
         return ids_task(
             files,
             window=data.window,
-            usual=pretrained.default_window(config.run),
-            start=functools.partial(pretrained.start_tokens, config),
+            usual=_default_window(config.run),
+            start=functools.partial(_start_tokens, config),
             max_examples=data.max_examples,
             seed=data.data_seed,
             name=name,
         )
     # Words are only what labels are given to, so text without spaces needs no splitting.
     sentences = build_sentences(dataclasses.replace(data, tokens="words"))
-    return pretrained.subwords_of(sentences, config, name)
+    return _subwords_of(sentences, config, name)
 
 
 def build_task(config: Config) -> Task:
@@ -90,7 +182,7 @@ def build_task(config: Config) -> Task:
         isinstance(task, Task),
         f"{data.task} must return a trace_data.Task, not {type(task).__name__}.",
     )
-    if config.run.model or pretrained.is_pretrained(config.run):
+    if config.run.model or is_pretrained(config.run):
         return task
     require(
         task.vocabulary
@@ -103,8 +195,8 @@ def build_task(config: Config) -> Task:
 
 
 def build_model(config: Config, task: Task) -> Model:
-    if pretrained.is_pretrained(config.run):
-        return pretrained.pretrained_model(config.run)
+    if is_pretrained(config.run):
+        return _pretrained_model(config.run)
     if not config.run.model:
         return transformer(config.transformer, task.vocabulary, task.classes)
     function = import_function(config.run.model)
@@ -128,14 +220,15 @@ def build_optimiser(recipe: OptimiserConfig, given: Collection[str]) -> Any:
     takes = inspect.signature(found).parameters if callable(found) else {}
     takes_rate = bool(takes.keys() - {"weight_decay"})
     unread = [flag for flag in _RATE_FLAGS if flag in given and not takes_rate]
-    unread += ["weight_decay"] * bool(recipe.weight_decay and "weight_decay" not in takes)
+    if recipe.weight_decay and "weight_decay" not in takes:
+        unread.append("weight_decay")
     require(
         not unread,
         f"{recipe.optimiser} would ignore --{' and --'.join(unread)}. Leave that out, or make it a "
         "function of (learning_rate, weight_decay).",
     )
     if callable(found):
-        rate = [functools.partial(learning_rate, recipe)] * takes_rate
+        rate = [functools.partial(learning_rate, recipe)] if takes_rate else []
         found = found(
             *rate, **{"weight_decay": recipe.weight_decay} if "weight_decay" in takes else {}
         )

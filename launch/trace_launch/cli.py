@@ -7,12 +7,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from trace_analysis.progress import say_beside_progress as say
 from trace_data import DataError
 from trace_jax.errors import Diverged, TraceError, unknown
-from trace_launch import early_checks, flags, interruption, runtime
-from trace_launch.given import FAILED, OK, REFUSED
-from trace_launch.help_text import help_text
+from trace_launch import data, flags, process
+from trace_launch.process import FAILED, OK, REFUSED, say
 
 
 def execute(words: Sequence[str]) -> int:
@@ -21,15 +19,15 @@ def execute(words: Sequence[str]) -> int:
         if "--version" in words[:1]:
             print(f"trace-jax {importlib.metadata.version('trace-jax')}")
             return OK
-        if not words or {"--help", "-h", "--helpfull"} & set(words) or words[0] == "help":
-            print(help_text(next((word for word in words if word in flags.COMMANDS), None)))
+        if not words or {"--help", "-h"} & set(words) or words[0] == "help":
+            print(flags.help_text(next((word for word in words if word in flags.COMMANDS), None)))
             return OK if words else REFUSED
         if words[0] not in flags.COMMANDS:
             raise unknown("command", words[0], flags.COMMANDS)
         given, arguments = flags.parse(words[0], words[1:])
         if words[0] in ("run", "train", "sweep"):
-            early_checks.check_flags(given)
-        runtime.join_hosts(given)
+            data.refuse_early(given)
+        process.join_hosts(given)
         # Only now is JAX imported, after `main` has set the process up.
         module = importlib.import_module(f"trace_launch.{flags.COMMANDS[words[0]].module}")
         return getattr(module, words[0])(given, *arguments)
@@ -49,15 +47,15 @@ def execute(words: Sequence[str]) -> int:
 
 
 def main() -> None:
-    runtime.configure_process()
+    process.configure_process()
     try:
-        with interruption.raising():
+        with process.stopping_at_once():
             status = execute(sys.argv[1:])
             sys.stdout.flush()
             sys.exit(status)
     except BrokenPipeError:  # its reader, such as `head`, has had enough
         os._exit(128 + signal.SIGPIPE)
-    except interruption.Interrupted as interrupted:
+    except process.Interrupted as interrupted:
         print(
             f"\nStopped by {interrupted}. Repeat the command to go on.", file=sys.stderr, flush=True
         )

@@ -1,35 +1,31 @@
 """The commands. Each takes the parsed flags and its arguments, and returns the exit status."""
 
-import dataclasses
+import functools
 import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from trace_analysis import write_tensorboard
 from trace_analysis.replay import lineage
 from trace_analysis.report import write_comparison, write_report
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
-from trace_experiments import driver, pipeline
+from trace_data import Task
+from trace_experiments import forks, sweeps, training
 from trace_experiments.claiming import remember_checkpoints
 from trace_experiments.experiment import Experiment
-from trace_experiments.explaining import run_test
-from trace_experiments.freezing import run_forks
-from trace_experiments.question import Question
-from trace_experiments.sweeping import run_sweep
+from trace_experiments.explanations import run_test
+from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers, listed, picked
 from trace_jax import trees
 from trace_jax.checkpoints.hub import is_hub
 from trace_jax.errors import require
 from trace_jax.paths import local_path
-from trace_launch import studies
-from trace_launch.config import FIELDS, listed
-from trace_launch.console import TERMINAL, say, warn
-from trace_launch.given import DAMAGED, FAILED, OK, REFUSED, Flags, out_of, shard_of
-from trace_launch.planning import Request, plan
-from trace_launch.study_flags import FreezeFlags, SweepFlags
-
-T = TypeVar("T")
+from trace_jax.settings import parse_like
+from trace_launch import building
+from trace_launch.config import FIELDS, Config, make_config, preset
+from trace_launch.flags import Flags, out_of
+from trace_launch.planning import TERMINAL, Request, plan
+from trace_launch.process import DAMAGED, FAILED, OK, REFUSED, say, warn
 
 
 def _pairs(flags: Flags, name: str, example: str) -> dict[str, str]:
@@ -56,14 +52,6 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
     return Request(flags.get("preset"), changes, signals, settings)
 
 
-def _settings(kind: type[T], flags: Flags) -> T:
-    return kind(**{f.name: flags[f.name] for f in dataclasses.fields(kind) if f.name in flags})  # type: ignore[arg-type]
-
-
-def _lanes(flags: Flags) -> int:
-    return pipeline.lanes(flags.get("together"))
-
-
 def _existing(path: str) -> RunFolder:
     folder = RunFolder.at(path)
     folder.manifest()
@@ -73,7 +61,7 @@ def _existing(path: str) -> RunFolder:
 def _planned(flags: Flags) -> Experiment:
     experiment = plan(RunFolder(out_of(flags)), _request(flags))
     task = experiment.study.task
-    if driver.is_writer():
+    if training.is_writer():
         size = trees.count(experiment.study.like["params"])
         count = len(task.splits["train"])
         kind = "training examples" if experiment.checkpoints is None else "examples in `train`"
@@ -84,7 +72,7 @@ def _planned(flags: Flags) -> Experiment:
 
 
 def run(flags: Flags) -> int:
-    measured = pipeline.train_and_measure(_planned(flags), flags.get("continues"))
+    measured = training.train_and_measure(_planned(flags), flags.get("continues"))
     assert measured is not None  # this command has one host
     print(write_report(measured.folder))
     return DAMAGED if measured.index.damaged else OK
@@ -92,7 +80,7 @@ def run(flags: Flags) -> int:
 
 def train(flags: Flags) -> int:
     experiment = _planned(flags)
-    for error in pipeline.train([experiment]).values():
+    for error in training.train([experiment]).values():
         raise error
     remember_checkpoints(experiment)
     print(experiment.folder.path)
@@ -100,8 +88,9 @@ def train(flags: Flags) -> int:
 
 
 def replay(flags: Flags, folder: str) -> int:
-    shard, experiment = shard_of(flags), plan(_existing(folder), _request(flags), trains=False)
-    measured = pipeline.measure(experiment, shard=shard, continues=flags.get("continues"))
+    shard = picked(Workers, flags).shard
+    experiment = plan(_existing(folder), _request(flags), trains=False)
+    measured = training.measure(experiment, shard=shard, continues=flags.get("continues"))
     say(f"`trace-jax report {shlex.quote(folder)}` draws these results.")
     print(measured.folder.metrics_csv)
     return DAMAGED if measured.index.damaged else OK
@@ -131,29 +120,64 @@ def restore(flags: Flags, folder: str) -> int:
     return OK
 
 
-def freeze(flags: Flags, folder: str) -> int:
-    freezes = studies.freezes_of(_settings(FreezeFlags, flags))
-    experiment = plan(_existing(folder), _request(flags, without=["stages"]))
-    if page := run_forks(experiment, freezes, _lanes(flags), shard_of(flags)):
-        print(page)
+def _printed(report: Path | None) -> int:
+    """There is none while other shards are at work."""
+    if report:
+        print(report)
     return OK
+
+
+def fork(flags: Flags, folder: str) -> int:
+    spec = picked(Forking, flags)
+    experiment = plan(_existing(folder), _request(flags, without=["stages"]))
+    return _printed(forks.run_forks(experiment, spec))
+
+
+def freeze(flags: Flags, folder: str) -> int:
+    spec = picked(Freezing, flags)
+    experiment = plan(_existing(folder), _request(flags, without=["stages"]))
+    return _printed(forks.run_forks(experiment, forks.with_every_layer(experiment, spec)))
 
 
 def explain(flags: Flags, folder: str) -> int:
-    experiment = plan(_existing(folder), _request(flags))
-    if page := run_test(experiment, _settings(Question, flags), _lanes(flags), shard_of(flags)):
-        print(page)
-    return OK
+    spec = picked(Explaining, flags)
+    return _printed(run_test(plan(_existing(folder), _request(flags)), spec))
+
+
+def _sweep_points(flags: Flags) -> list[list[sweeps.Point]]:
+    """Every point's settings are checked before the first is run."""
+    request, grid = _request(flags), _pairs(flags, "grid", "hops=2,3")
+    named = {"size": flags.get("sizes", ""), "ablation": flags.get("ablations", ""), **grid}
+    seeds = [parse_like(0, "seed", seed) for seed in listed(named.pop("seed", ""))]
+    seeds = seeds or flags.get("seeds") or [flags.get("seed", 0)]
+    axes = {name: listed(values) for name, values in named.items() if listed(values)}
+    last_built: dict[object, Task] = {}
+
+    def build_task(config: Config) -> Task:
+        """The seeds of a combination share their data, which is slow to make."""
+        run = config.run
+        if (recipe := (config.data, run.model, run.checkpoints, run.revisions)) not in last_built:
+            last_built.clear()
+            last_built[recipe] = building.build_task(config)
+        return last_built[recipe]
+
+    def point(folder: RunFolder, choice: sweeps.Choice, seed: int) -> sweeps.Point:
+        changes = {**request.changes, **choice, "seed": str(seed)}
+        base = changes.pop("preset", request.preset or "quick")
+        make_config(preset(base).config, changes)
+        own = request._replace(preset=base, changes=changes)
+        planner = functools.partial(plan, folder, own, build_task=build_task)
+        return sweeps.Point(folder, own._asdict(), planner)
+
+    return sweeps.grid_points(out_of(flags), axes, seeds, point)
 
 
 def sweep(flags: Flags) -> int:
-    out, settings = out_of(flags), _settings(SweepFlags, flags)
-    groups = studies.sweep_points(out, _request(flags), settings, _pairs(flags, "grid", "hops=2,3"))
-    comparison, failures = run_sweep(out, groups, shard_of(flags), _lanes(flags), TERMINAL)
+    spec = picked(Sweeping, flags)
+    comparison, failures = sweeps.run_sweep(out_of(flags), _sweep_points(flags), spec, TERMINAL)
     for name, cause in failures.items():
         say(f"failed: {name}: {cause}")
-    if comparison:
-        print(comparison)
+    _printed(comparison)
     if not failures:
         return OK
     return REFUSED if all(isinstance(error, Changed) for error in failures.values()) else FAILED

@@ -1,23 +1,29 @@
-"""Each command's absl flags, drawn from the settings' own fields."""
+"""The commands' flags and `--help`, drawn from the fields of their specs. Nothing imports JAX."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
-from trace_experiments.question import Question
-from trace_jax import TraceError
-from trace_jax.errors import unknown
+from trace_analysis.signals import catalogue
+from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers
+from trace_jax.errors import TraceError, require, unknown
+from trace_jax.paths import local_path
 from trace_jax.settings import parse_like
-from trace_launch.config import FIELDS, SECTIONS
-from trace_launch.study_flags import FreezeFlags, SweepFlags
+from trace_launch.config import FIELDS, PRESETS, DataConfig
+
+Flags = dict[str, Any]  # only those that the user gave
 
 
 class Flag(NamedTuple):
     name: str
     like: Any  # a value of its type; a list if it may be repeated
     description: str
+    parse: Callable[[str, str], Any] | None = None  # of the flag and its text; by default as `like`
 
 
 class Command(NamedTuple):
@@ -32,7 +38,12 @@ def flags_of(fields: Sequence[dataclasses.Field[Any]]) -> list[Flag]:
         choices = ", ".join(filter(None, field.metadata["choices"]))
         return field.metadata["description"] + (f" One of: {choices}." if choices else "")
 
-    return [Flag(field.name, field.default, described(field)) for field in fields]
+    return [Flag(f.name, f.default, described(f), f.metadata.get("parse")) for f in fields]
+
+
+def _of(spec: type, *names: str) -> list[Flag]:
+    """All of its fields, or those that are named."""
+    return flags_of([f for f in dataclasses.fields(spec) if f.name in names or not names])
 
 
 _WHERE = [
@@ -50,12 +61,6 @@ _SIGNALS = [
     ),
     _SET,
 ]
-_TOGETHER = Flag(
-    "together", 0, "Runs to train side by side in one program. Default: 1 on a CPU, else 64."
-)
-_SHARD = Flag(
-    "shard", "", "I/N: do share I, from 0, of the N that workers on one folder do between them."
-)
 _CONTINUES = Flag(
     "continues",
     False,
@@ -74,7 +79,7 @@ _CONFIG = flags_of(list(FIELDS.values()))
 _OF_CHECKPOINTS = ("checkpoints", "base", "revisions", "ignore_options", "subtree", "step_pattern")
 _REPLAYED = flags_of([FIELDS[name] for name in ("model", *_OF_CHECKPOINTS)])
 _TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
-_READING = flags_of([FIELDS[name] for name in ("corpus_format", "text_column", "tokens")])
+_READING = _of(DataConfig, "corpus_format", "text_column", "tokens")
 # Given again, these name one more file. Any other flag replaces its earlier value.
 _FILE_LISTS = ("corpus", "episodes")
 COMMANDS = {
@@ -87,7 +92,7 @@ COMMANDS = {
     "replay": Command(
         "Measure signals on a run's checkpoints; only what is missing is computed.",
         "DIR",
-        [*_SIGNALS, _SHARD, _CONTINUES, *_REPLAYED],
+        [*_SIGNALS, *_of(Workers, "shard"), _CONTINUES, *_REPLAYED],
     ),
     "report": Command(
         "Write a run's report, or compare several runs. A sweep's folder stands for its runs.",
@@ -102,25 +107,30 @@ COMMANDS = {
         "DIR",
         [Flag("training", 1, "Which, if there are several: 1 is the latest to be set aside.")],
     ),
-    "freeze": Command(
-        "Fork a finished run with one part frozen at a time, and report each part's window.",
+    "fork": Command(
+        "Train a finished run on from an earlier step with a change, and time it against a twin.",
         "DIR",
-        [*flags_of(dataclasses.fields(FreezeFlags)), _TOGETHER, _SHARD, *_TRAINED_BY, *_SIGNALS],
+        [*_of(Forking), *_TRAINED_BY, *_SIGNALS],
+    ),
+    "freeze": Command(
+        "Fork a finished run with each layer frozen in turn, and report each one's window.",
+        "DIR",
+        [*_of(Freezing), *_TRAINED_BY, *_SIGNALS],
     ),
     "explain": Command(
         "Fork before a transition, and test whether it needed the heads that changed with it.",
         "DIR",
-        [*flags_of(dataclasses.fields(Question)), _TOGETHER, _SHARD, *_TRAINED_BY, _SET],
+        [*_of(Explaining), *_TRAINED_BY, _SET],
     ),
     "sweep": Command(
         "Run a grid of sizes, ablations, seeds or any settings, and compare the runs.",
         "",
         [
             *_WHERE,
-            *flags_of(dataclasses.fields(SweepFlags)),
+            Flag("sizes", "", "TRACE's sizes to run, such as small,medium,large."),
+            Flag("ablations", "", "Ablations to run, such as none,no_ffn,single_head."),
             Flag("grid", [], "Another axis, such as hops=2,3,4,5. May be repeated."),
-            _TOGETHER,
-            _SHARD,
+            *_of(Sweeping),
             *_SIGNALS,
             *_CONFIG,
         ],
@@ -128,14 +138,14 @@ COMMANDS = {
     "generate": Command(
         "Write the data only: corpus.jsonl, or Alchemy's train.json and val.json.",
         "",
-        [*_WHERE, *flags_of([*dataclasses.fields(SECTIONS["data"]), FIELDS["seed"]])],
-        "data_commands",
+        [*_WHERE, *_of(DataConfig), *flags_of([FIELDS["seed"]])],
+        "data",
     ),
     "inspect": Command(
         "Print, as JSON, what is read from a corpus or an episode file.",
         "FILE...",
         _READING,
-        "data_commands",
+        "data",
     ),
 }
 
@@ -146,17 +156,16 @@ def usage(name: str) -> str:
     return " ".join(filter(None, ("trace-jax", name, command.arguments, flags)))
 
 
-def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def parse(name: str, words: Sequence[str]) -> tuple[Flags, list[str]]:
     """The flags that were given, and the other arguments."""
     command, values = COMMANDS[name], absl_flags.FlagValues()
     for flag in command.flags:
-        kinds: dict[type, Any] = {
-            bool: absl_flags.DEFINE_boolean,
-            list: absl_flags.DEFINE_multi_string,
-        }
-        kinds.get(list if flag.name in _FILE_LISTS else type(flag.like), absl_flags.DEFINE_string)(
-            flag.name, None, flag.description, flag_values=values
-        )
+        define: Any = absl_flags.DEFINE_string
+        if isinstance(flag.like, bool):
+            define = absl_flags.DEFINE_boolean
+        elif isinstance(flag.like, list) or flag.name in _FILE_LISTS:
+            define = absl_flags.DEFINE_multi_string
+        define(flag.name, None, flag.description, flag_values=values)
     try:
         arguments = values([name, *words])[1:]
     except absl_flags.UnrecognizedFlagError as error:
@@ -180,5 +189,57 @@ def parse(name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     for flag in (flag for flag in command.flags if values[flag.name].present):
         value: Any = values[flag.name].value
         value = ",".join(dict.fromkeys(value)) if flag.name in _FILE_LISTS else value
-        given[flag.name] = parse_like(flag.like, f"--{flag.name}", value)
+        read = flag.parse or functools.partial(parse_like, flag.like)
+        given[flag.name] = read(f"--{flag.name}", value)
     return given, arguments
+
+
+def out_of(flags: Flags) -> Path:
+    require(flags.get("out"), "Say where to write, with --out=DIR.")
+    return local_path(flags["out"])
+
+
+def _listing(title: str, entries: dict[str, str]) -> str:
+    width = max(map(len, entries), default=0) + 4
+    lines = (
+        textwrap.fill(
+            text, 100, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width
+        )
+        for name, text in entries.items()
+    )
+    return f"\n{title}:\n" + "\n".join(lines) + "\n" if entries else ""
+
+
+def _spelled(flag: Flag) -> str:
+    if isinstance(flag.like, bool):
+        return f"--[no]{flag.name}"
+    return f"--{flag.name}" + (f"={flag.like}" if flag.like and not flag.parse else "")
+
+
+def help_text(name: str | None) -> str:
+    signals = catalogue.stored()
+    presets = _listing("Presets", {key: preset.description for key, preset in PRESETS.items()})
+    costs = _listing(
+        "Signals, and the cost of each at one checkpoint",
+        signals["summaries"],
+    )
+    if name is None:
+        summaries = {f"{k} {c.arguments}": c.summary for k, c in COMMANDS.items()}
+        return (
+            f"Usage: trace-jax COMMAND [--flag=value ...]\n{_listing('Commands', summaries)}"
+            f"{presets}{costs}\n`trace-jax COMMAND --help` lists its flags, "
+            "and `trace-jax --version` "
+            "the version."
+        )
+    command = COMMANDS[name]
+    described = {_spelled(flag): flag.description for flag in command.flags}
+    has_presets = "--preset" in described
+    title = "Flags, with the defaults that a preset may change" if has_presets else "Flags"
+    parts = [
+        f"Usage: {usage(name)}\n{command.summary}\n",
+        _listing(title, described),
+        presets if has_presets else "",
+        costs if "--signals" in described else "",
+        _listing("Settings for --set", signals["settings"]) if "--set" in described else "",
+    ]
+    return "".join(parts)

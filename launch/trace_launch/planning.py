@@ -17,22 +17,23 @@ from trace_data.windows import SAMPLED
 from trace_experiments.claiming import check_record
 from trace_experiments.experiment import (
     Experiment,
+    Host,
     epoch_steps,
     remembered_settings,
     select_for_training,
     study_of,
 )
+from trace_experiments.spec import listed
 from trace_jax import hardware
 from trace_jax.checkpoints.base_model import with_base
 from trace_jax.checkpoints.hub import is_hub
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 from trace_jax.settings import parse_like
-from trace_launch import building, pretrained
-from trace_launch.config import FIELDS, Config, DataConfig, listed, make_config
-from trace_launch.console import TERMINAL
-from trace_launch.presets import preset
+from trace_launch import building, process
+from trace_launch.config import FIELDS, Config, DataConfig, make_config, preset
 
+TERMINAL = Host(process.say, process.warn, process.say, process.stopping_after_a_save)
 _OF_WORDS = ("objective", "max_words", "max_vocabulary", "tokens")
 
 
@@ -86,7 +87,7 @@ def _require_given(
 def _start(folder: RunFolder, request: Request) -> _Start:
     bare = {"steps": 1}
     is_new = not (request.preset or folder.exists)
-    if is_new and pretrained.is_pretrained(make_config(bare, request.changes).run):
+    if is_new and building.is_pretrained(make_config(bare, request.changes).run):
         return _Start(bare, registry.DEFAULT, {})
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
@@ -171,7 +172,7 @@ def plan(
         "signal is set to read more. Give a larger --max_examples, and a new --out folder.",
     )
     model, run = building.build_model(config, task), config.run
-    task, checkpoints = pretrained.with_model_noted(task, model), None
+    task, checkpoints = building.with_model_noted(task, model), None
     if run.checkpoints:
         where = run.subtree, run.step_pattern, listed(run.revisions)
         checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, *where)
@@ -182,21 +183,22 @@ def plan(
         signal_settings={**start.signal_settings, **scaled_settings(model, task)}
     )
     optimiser, thresholds = None, parse_stages(run.stages)
-    names = request.signals or list(
-        dict.fromkeys([*["events"] * bool(task.events), *start.signals])
-    )
+    usual = ["events", *start.signals] if task.events else start.signals
+    names = request.signals or list(dict.fromkeys(usual))
+    timed = thresholds if trains else []
     settings = remembered_settings(folder, start.signal_settings) | dict(request.signal_settings)
     if checkpoints is None:
         selection = select_for_training(task, names, settings, config.recipe, thresholds)
     else:
-        selection = select(task, names, settings).with_stages(task, thresholds * trains)
-    measured = selection.with_stages(task, thresholds * trains).signals
+        selection = select(task, names, settings).with_stages(task, timed)
+    measured = selection.with_stages(task, timed).signals
     study, caveats = study_of(model, task, config.schedule.seed, measured, checkpoints)
     config = _with_length(config, epoch_steps(study, config.schedule))
     if trains and checkpoints is None:
         _require_given(folder, "optimiser", config.flat(), request)
         optimiser = building.build_optimiser(config.recipe, request.changes.keys())
-    described = config.flat(("data", "run", *["transformer"] * (not pretrained.is_pretrained(run))))
+    sections = ("data", "run") if building.is_pretrained(run) else ("data", "run", "transformer")
+    described = config.flat(sections)
     experiment = Experiment(
         folder=folder,
         study=study,

@@ -90,10 +90,10 @@ def trained(model, folder):
 
 def test_a_control_neither_feeds_a_head_nor_holds_a_role(tmp_path, undrawn, monkeypatch):
     asked, model = [], circuit(HEADS)
-    monkeypatch.setattr("trace_experiments.explaining.run_forks", lambda *x: asked.append(x[1]))
+    monkeypatch.setattr("trace_experiments.explanations.run_forks", lambda *x: asked.append(x[3]))
     trained(model, tmp_path)
     explain(model, circuits.task(), tmp_path, optimiser=OPENING, candidates=3)
-    candidates, controls = (set(asked[0].roles[side]) for side in ("candidates", "controls"))
+    candidates, controls = (set(asked[0][side]) for side in ("candidates", "controls"))
     assert {"L1H2", "L0H1"} < candidates
     assert controls == {"L0H0", "L0H2", "L1H1"} - candidates
 

@@ -11,8 +11,7 @@ from trace_analysis.findings.records import Delay
 from trace_experiments import freeze, train
 from trace_jax import TraceError
 from trace_jax.checkpoints.files import stamp
-from trace_launch.studies import freezes_of
-from trace_launch.study_flags import FreezeFlags
+from trace_launch.flags import COMMANDS
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("ignore:.*more steps")]
 STAGE, SGD, FEWER = "performance/loss<=0.5", optax.sgd(0.04), {"performance.examples": 9}
@@ -98,7 +97,7 @@ def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path
     model = noisy_run(tmp_path)
     how = {"at": [2], "frozen": ["spare", "layer_0", "none", "head"], "together": together}
     found = forked(tmp_path, model, replicates=3, max_delay=20, **how)
-    assert "12 frozen and 3 unfrozen" in capsys.readouterr().err
+    assert "Forks to train: 12, and twins: 3." in capsys.readouterr().err
     effects = {effect.layer: effect for effect in found.plasticity.effects}
     for unread in (effects["spare"], effects["none"]):
         assert (unread.delay, unread.low, unread.high, unread.verdict) == (0, -2, 2, "no_effect")
@@ -123,7 +122,8 @@ def test_the_default_replicates_give_both_verdicts(tmp_path):
 
 def test_the_command_has_the_librarys_default_replicates():
     default = inspect.signature(freeze).parameters["replicates"].default
-    assert freezes_of(FreezeFlags()).replicates == default >= 8
+    (flag,) = (flag for flag in COMMANDS["freeze"].flags if flag.name == "replicates")
+    assert flag.like == default >= 8
 
 
 def test_one_replicate_is_called_untested(tmp_path):

@@ -12,8 +12,7 @@ from torch_models import TEXT, save_tokenizer, tiny
 from trace_analysis.store.folder import RunFolder
 from trace_jax import TraceError
 from trace_launch.building import build_task
-from trace_launch.config import make_config
-from trace_launch.presets import preset
+from trace_launch.config import make_config, preset
 
 
 @pytest.fixture(scope="module")

@@ -170,9 +170,9 @@ def test_joining_hosts_leaves_sigterm_to_the_command():
         port = listener.getsockname()[1]
     script = f"""
 import os, signal, time
-from trace_launch import runtime
+from trace_launch import process
 signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
-runtime.join_hosts({{"coordinator": "127.0.0.1:{port}", "hosts": 1, "host_index": 0}})
+process.join_hosts({{"coordinator": "127.0.0.1:{port}", "hosts": 1, "host_index": 0}})
 os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(5)
 """

@@ -104,7 +104,7 @@ def task_of_array(tmp_path):
 
 
 def test_a_task_that_is_out_of_time_requeues_only_itself(task_of_array):
-    with task_of_array("sweep.sbatch", "--seeds=0", 8, 9, 8, WAIT="1") as process:
+    with task_of_array("array.sbatch", "--seeds=0", 8, 9, 8, WAIT="1") as process:
         assert process.stdout.readline() == "sweep --seeds=0 --shard=8/9\n"
         process.send_signal(signal.SIGUSR1)
         assert process.communicate(timeout=20)[0] == "requeue 50_8\n"

@@ -33,7 +33,7 @@ def test_the_help_of_the_signals_is_current():
 def test_an_entry_left_by_a_kill_does_not_stop_the_cache(tmp_path):
     (tmp_path / "cut-short-cache").write_bytes(b"x")
     script = (
-        "from trace_launch.runtime import configure_process; configure_process(); "
+        "from trace_launch.process import configure_process; configure_process(); "
         "import jax; jax.jit(lambda x: x + 1)(1)"
     )
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_COMPILATION_CACHE_MAX_SIZE": "999999"}

@@ -17,14 +17,14 @@ import numpy as np
 
 from trace_jax import devices, hardware, trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import Examples, Layout, make_layout
+from trace_jax.batches.packing import Examples, Layout, Plan, Table, make_layout
 from trace_jax.batches.sampling import Arrays, Capacity, Draw
 from trace_jax.batches.stream import Stream
 from trace_jax.errors import require
-from trace_jax.models.model import Model, Variables, is_packed
-from trace_jax.training.statistics import moving_statistics
-from trace_jax.training.step import training_step
-from trace_jax.training.updates import TrainState, Updater, trainable_mask
+from trace_jax.models.model import Model, Variables, is_packed, training_loss
+from trace_jax.parameters import free_part, with_free_part
+from trace_jax.training.interventions import Intervention
+from trace_jax.training.optimiser import TrainState, Updater
 from trace_jax.trees import Tree
 
 _SOUND = -1  # in place of the step at which a lane diverged
@@ -32,11 +32,11 @@ _COPIES_HELD = 4  # of a state: being saved, being looked at, and a dispatch's i
 
 
 class Lane(NamedTuple):
-    """Where one training starts, the seed of its batches and dropout, and its frozen parts."""
+    """Where one training starts, the seed of its batches and dropout, and what it changes."""
 
     state: TrainState
     seed: int
-    frozen: tuple[str, ...] = ()
+    intervention: Intervention = Intervention()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,6 +85,63 @@ class _Stop(NamedTuple):
     diverged_at: jax.Array
 
 
+def _step(
+    state: TrainState,
+    seed: jax.Array,
+    arrays: Tree,
+    table: Table,
+    plan: Plan,
+    *,
+    model: Model,
+    layout: Layout,
+    updater: Updater,
+    kind: type[Intervention],
+    rows: Any,
+) -> tuple[TrainState, jax.Array]:
+    """The next state and the loss, from the gradient of a planned batch, a chunk at a time.
+
+    `arrays` are those of an intervention of this `kind`. `rows` is the sharding of a batch's rows,
+    if it has one.
+    """
+    step_key = jax.random.fold_in(jax.random.key(seed), state.step)
+    weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
+
+    def chunk_loss(free: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
+        part = trees.take(plan, chunk)
+        if rows is not None:
+            spread = {name: getattr(part, name) for name in ("cells", "sources", "segments")}
+            part = part._replace(**jax.lax.with_sharding_constraint(spread, rows))
+        batch, key = layout.gather(table, part), jax.random.fold_in(step_key, chunk)
+        params = with_free_part(variables["params"], free)
+        total, updated = training_loss(model, {**variables, "params": params}, batch, key)
+        return total / weight, {**variables, **updated}
+
+    def loss_at(free: Tree) -> jax.Array:
+        chunks = jnp.arange(len(plan.cells))
+        return jax.lax.map(lambda c: chunk_loss(free, state.variables, c)[0], chunks).sum()
+
+    params = free_part(state.variables["params"])
+    differentiated = jax.value_and_grad(chunk_loss, has_aux=True)
+
+    def add_chunk(chunk: Any, carry: tuple[Variables, Any]) -> tuple[Variables, Any]:
+        variables, sums = carry
+        (loss, variables), gradients = differentiated(
+            free_part(variables["params"]), variables, chunk
+        )
+        return variables, jax.tree.map(jnp.add, sums, (loss, gradients))
+
+    if len(plan.cells) == 1:
+        (loss, variables), gradients = differentiated(params, state.variables, 0)
+    else:
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
+        variables, (loss, gradients) = jax.lax.fori_loop(
+            0, len(plan.cells), add_chunk, (state.variables, zeros)
+        )
+    altered = functools.partial(kind.optimiser, arrays=arrays)
+    moved = updater.apply(state._replace(variables=variables), loss, gradients, loss_at, altered)
+    return moved._replace(variables=kind.after_step(state.variables, moved.variables, arrays)), loss
+
+
 def _finite_leaves(state: TrainState) -> list[jax.Array]:
     return [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]
 
@@ -104,10 +161,9 @@ class Trainer:
     """A model, its data and its compiled steps, which every seed and fork shares.
 
     One lane spreads each batch over the devices of all hosts. Several lanes run as one `vmap`ped
-    program and are themselves dealt out over the devices. Only with `by_entry` can a lane freeze
-    anything but layers. That is another program, which may round differently. A `repeatable` one
-    gives the same bits each time, on a GPU too. A large batch is run in pieces, unless it must be
-    `whole`, as for batch statistics.
+    program and are themselves dealt out over the devices. Their interventions must be of one kind.
+    A `repeatable` program gives the same bits each time, on a GPU too. A large batch is run in
+    pieces, unless it must be `whole`, as for batch statistics.
     """
 
     def __init__(
@@ -118,11 +174,10 @@ class Trainer:
         batch_size: int,
         *,
         share_support: bool = False,
-        by_entry: bool = False,
         repeatable: bool = False,
         whole: bool = False,
     ) -> None:
-        self.model, self.updater, self.by_entry = model, updater, by_entry
+        self.model, self.updater = model, updater
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         if whole:
             self.layout = _InOnePiece(**vars(self.layout))
@@ -131,17 +186,19 @@ class Trainer:
         self._options = dict(self._hardware.repeatable) if repeatable else {}
         self._program = functools.cache(self._compile)
 
-    def _advance(self, rows: Any, watched: Sequence[bool]) -> Callable[..., Any]:
+    def _advance(
+        self, kind: type[Intervention], rows: Any, watched: Sequence[bool]
+    ) -> Callable[..., Any]:
         """One lane's dispatch. `watched` says which leaves of its state must stay finite."""
         step = functools.partial(
-            training_step, model=self.model, layout=self.layout, updater=self.updater, rows=rows
+            _step, model=self.model, layout=self.layout, updater=self.updater, kind=kind, rows=rows
         )
 
         def advance(
             state: TrainState,
             diverged_at: jax.Array,
             seed: jax.Array,
-            trainable: Tree,
+            changes: Tree,
             draws: Draw,
             arrays: Arrays,
             count: jax.Array,  # data, so that any number of steps runs the same compiled step
@@ -152,7 +209,7 @@ class Trainer:
 
             def body(index: jax.Array, carry: Any) -> Any:
                 state, diverged_at = carry
-                moved, loss = step(state, seed, trainable, arrays.table, trees.take(plans, index))
+                moved, loss = step(state, seed, changes, arrays.table, trees.take(plans, index))
                 return moved, _first(diverged_at, jnp.isfinite(loss), state.step)
 
             state, diverged_at = jax.lax.fori_loop(0, count, body, (state, diverged_at))
@@ -161,12 +218,14 @@ class Trainer:
 
         return advance
 
-    def _compile(self, lanes: int, watched: tuple[bool, ...], is_large: bool) -> _Program:
+    def _compile(
+        self, kind: type[Intervention], lanes: int, watched: tuple[bool, ...], is_large: bool
+    ) -> _Program:
         """A large state is updated in place, and so must go to the host to be kept."""
         used = jax.devices() if lanes == 1 else devices.sharing(jax.devices(), lanes)[0]
         whole, split = devices.sharding(used, split=False), devices.sharding(used, split=True)
         home = whole if lanes == 1 else split
-        one = self._advance(split if lanes == 1 and len(used) > 1 else None, watched)
+        one = self._advance(kind, split if lanes == 1 and len(used) > 1 else None, watched)
 
         def advance(state: TrainState, own: tuple[Any, ...], *shared: Any) -> Any:
             def lane(state: TrainState, own: tuple[Any, ...]) -> Any:
@@ -196,22 +255,17 @@ class Trainer:
         watched = tuple(bool(np.isfinite(leaf).all()) for leaf in start)
         on_a_device = trees.size_in_bytes(start) * -(-len(lanes) // jax.device_count())
         is_large = _COPIES_HELD * on_a_device > devices.memory_budget()
-        advance, keep, home, arrays = self._program(len(lanes), watched, is_large)
+        (kind,) = {type(lane.intervention) for lane in lanes}
+        advance, keep, home, arrays = self._program(kind, len(lanes), watched, is_large)
 
         def together(parts: Sequence[Tree]) -> Tree:
             return devices.put(parts[0] if len(lanes) == 1 else trees.stack(parts), home)
 
-        def mask_of(lane: Lane) -> Variables:
-            flags = trainable_mask(self.model, variables["params"], lane.frozen, self.by_entry)
-            if not (self.by_entry or any(x.frozen for x in lanes)):
-                return {"params": flags}  # a mask of the statistics would change a run's rounding
-            return {"params": flags, **moving_statistics(self.model, variables, flags)}
-
-        masks, seeds = [mask_of(lane) for lane in lanes], [lane.seed for lane in lanes]
-        starts = zip(lanes, masks, strict=True)
-        state = together([self.updater.frozen_from(x.state, mask["params"]) for x, mask in starts])
+        changes = [lane.intervention.arrays(self.model, variables) for lane in lanes]
+        seeds, starts = [lane.seed for lane in lanes], zip(lanes, changes, strict=True)
+        state = together([kind.start(lane.state, own, self.updater) for lane, own in starts])
         diverged_at = together([np.int32(_SOUND)] * len(lanes))
-        fixed = together(list(zip(map(np.uint32, seeds), masks, strict=True)))
+        fixed = together(list(zip(map(np.uint32, seeds), changes, strict=True)))
         # Padding rows have no weight in the loss, but they would enter batch statistics.
         exact = set(variables) != {"params"}
         for stop in stops:

@@ -1,17 +1,25 @@
-"""The optimisers that can be named in a flag, as optax transformations."""
+"""Optimisers: those that a flag can name, and the update of a state by any optax transformation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from trace_jax import trees
 from trace_jax.adam_defaults import EPSILON
-from trace_jax.errors import require
+from trace_jax.checkpoints.iterates import copies_in, evaluated
+from trace_jax.errors import TraceError, first_line, require
+from trace_jax.models.model import Variables
+from trace_jax.parameters import free_part, with_free_part
 from trace_jax.training.recipe import OptimiserConfig
-from trace_jax.training.updates import FreezesItself, where_trainable, without_frozen
 from trace_jax.trees import Tree
+
+Optimiser = optax.GradientTransformationExtraArgs
+_EXAMPLE = "such as optax.sgd(0.1, momentum=0.9)"
 
 
 def learning_rate(config: OptimiserConfig, step: Any) -> jax.Array:
@@ -28,47 +36,6 @@ def learning_rate(config: OptimiserConfig, step: Any) -> jax.Array:
     return jnp.asarray(cosine(elapsed)) * warm
 
 
-class AdamMoments(NamedTuple):
-    """Run folders store these names, so they must not follow the layout of optax's own states."""
-
-    count: Any
-    first_moment: Tree
-    second_moment: Tree
-
-
-def _adam(config: OptimiserConfig) -> optax.GradientTransformation:
-    """Released runs repeat to the bit only if this keeps its operations, masking included.
-
-    The compiler fuses products with sums by what surrounds them, and so `optax.adamw` rounds
-    differently.
-    """
-    scale = optax.scale_by_adam(config.beta_1, config.beta_2, EPSILON)
-    decay = config.weight_decay if config.optimiser == "adamw" else 0.0
-
-    def update(gradients: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        trainable = extra.get("trainable", jax.tree.map(lambda _: True, params))
-        if config.clip_norm:
-            clip = optax.clip_by_global_norm(config.clip_norm)
-            gradients, _ = clip.update(without_frozen(trainable, gradients), ())
-        if config.optimiser == "adam":
-            gradients = optax.tree_utils.tree_add_scale(gradients, config.weight_decay, params)
-        moments: Any = optax.ScaleByAdamState(*state)
-        direction, moments = scale.update(gradients, moments)
-        rate = learning_rate(config, state.count)
-        change = jax.tree.map(lambda w, d: -(rate * (d + decay * w)), params, direction)
-        return change, AdamMoments(
-            moments.count,
-            where_trainable(trainable, moments.mu, state.first_moment),
-            where_trainable(trainable, moments.nu, state.second_moment),
-        )
-
-    def init(params: Tree) -> Any:
-        moments: Any = scale.init(params)
-        return AdamMoments(*moments)
-
-    return FreezesItself(init, update)
-
-
 def clipped(config: OptimiserConfig, optimiser: Any) -> optax.GradientTransformation:
     if not config.clip_norm:
         return optimiser
@@ -76,17 +43,143 @@ def clipped(config: OptimiserConfig, optimiser: Any) -> optax.GradientTransforma
 
 
 def named_optimiser(config: OptimiserConfig) -> optax.GradientTransformation:
-    if config.is_adam:
-        return _adam(config)
-    rate = functools.partial(learning_rate, config)
-    if config.optimiser == "sgd":
-        decay = optax.add_decayed_weights(config.weight_decay)
-        return clipped(config, optax.chain(decay, optax.sgd(rate, config.momentum or None)))
-    muon = optax.contrib.muon(
-        rate,
-        beta=config.momentum,
-        weight_decay=config.weight_decay,
-        adam_b1=config.beta_1,
-        adam_b2=config.beta_2,
-    )
-    return clipped(config, muon)
+    rate, betas = functools.partial(learning_rate, config), (config.beta_1, config.beta_2)
+    decay = optax.add_decayed_weights(config.weight_decay)
+    if config.optimiser == "adamw":
+        optimiser = optax.adamw(rate, *betas, EPSILON, weight_decay=config.weight_decay)
+    elif config.optimiser == "adam":
+        optimiser = optax.chain(decay, optax.adam(rate, *betas, EPSILON))
+    elif config.optimiser == "sgd":
+        optimiser = optax.chain(decay, optax.sgd(rate, config.momentum or None))
+    else:
+        optimiser = optax.contrib.muon(
+            rate,
+            beta=config.momentum,
+            weight_decay=config.weight_decay,
+            adam_b1=config.beta_1,
+            adam_b2=config.beta_2,
+        )
+    return clipped(config, optimiser)
+
+
+class TrainState(NamedTuple):
+    """Everything that a step reads: with the seed, it fixes the rest of the run."""
+
+    step: Any
+    variables: Variables
+    optimiser_state: Tree
+
+    def evaluated(self) -> Variables:
+        """The variables to save as a checkpoint, and to measure. The state must be on the host."""
+        params = self.variables["params"]
+        free = evaluated(free_part(params), self.optimiser_state)
+        return {**self.variables, "params": jax.device_get(with_free_part(params, free))}
+
+
+def _stand_in_loss(params: Tree) -> jax.Array:
+    squares = [jnp.sum(jnp.abs(leaf) ** 2, dtype=jnp.float32) for leaf in jax.tree.leaves(params)]
+    return jnp.stack(squares).sum()
+
+
+class Updater:
+    """An optax transformation whose state is plain arrays of fixed types, fit to loop and to save.
+
+    `params` gives the shapes. The optimiser sees only their free part, so a mask or a counter among
+    them never moves.
+    """
+
+    def __init__(self, optimiser: Any, params: Tree) -> None:
+        require(
+            callable(getattr(optimiser, "init", None))
+            and callable(getattr(optimiser, "update", None)),
+            f"The optimiser is {optimiser!r:.60}. Give an optax transformation, {_EXAMPLE}.",
+        )
+        self._optimiser = optax.with_extra_args_support(optimiser)
+        self.params = jax.eval_shape(free_part, trees.shapes(params))
+        try:
+            # An update may widen a type, as when a state starts as the integer 0.
+            self._like = jax.eval_shape(
+                lambda p: self._trial(self._optimiser.init(p), p, p)[1], self.params
+            )
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            cause = first_line(error)
+            raise TraceError(
+                f"The optimiser cannot update this model ({type(error).__name__}: {cause}). It is "
+                "given the tree under 'params', its gradient, and the extra arguments value, grad "
+                "and value_fn. Match its masks and labels to that tree."
+            ) from error
+        # Whether the weights to evaluate are not those that training goes on from.
+        self.has_other_weights = bool(copies_in(self._like, self.params))
+
+    def _trial(self, state: Tree, params: Tree, gradients: Tree) -> tuple[Tree, Tree]:
+        extra = {"value": _stand_in_loss(params), "grad": gradients, "value_fn": _stand_in_loss}
+        return self._optimiser.update(gradients, state, params, **extra)
+
+    def _plain(self, state: Tree) -> Tree:
+        def plain(leaf: Any, like: Any) -> jax.Array:
+            return jax.random.key_data(leaf) if trees.is_key(like) else jnp.array(leaf, like.dtype)
+
+        return jax.tree.map(plain, state, self._like)
+
+    def _typed(self, state: Tree) -> Tree:
+        def typed(leaf: Any, like: Any) -> jax.Array:
+            if trees.is_key(like):
+                return jax.random.wrap_key_data(
+                    leaf, impl=jax.random.key_impl(jnp.zeros_like(like))
+                )
+            return leaf
+
+        return jax.tree.map(typed, state, self._like)
+
+    def init(self, params: Tree) -> Tree:
+        return self._plain(self._optimiser.init(free_part(params)))
+
+    def update(self, gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+        change, state = self._optimiser.update(gradients, self._typed(state), params, **extra)
+        return change, self._plain(state)
+
+    def initial_state(self, variables: Variables) -> TrainState:
+        state = TrainState(np.int32(0), variables, jax.jit(self.init)(variables["params"]))
+        return jax.tree.map(np.asarray, state)
+
+    def trial_updates(self, params: Tree, gradients: Tree, counts: jax.Array) -> Tree:
+        """Two updates from the start, and two with every counter set to each of `counts`.
+
+        Optimisers that give the same here behave alike, early in a schedule and late.
+        """
+        params, gradients = free_part(params), free_part(gradients)
+
+        def two_updates(state: Tree) -> Tree:
+            first, state = self._trial(self._typed(state), params, gradients)
+            second, state = self._trial(state, params, jax.tree.map(jnp.square, gradients))
+            return first, second
+
+        def from_count(count: jax.Array) -> Tree:
+            def advanced(leaf: jax.Array) -> jax.Array:
+                return count if leaf.shape == () and leaf.dtype == count.dtype else leaf
+
+            return two_updates(jax.tree.map(advanced, self.init(params)))
+
+        # An integer in the state may be a setting, which only the untouched start shows.
+        return two_updates(self.init(params)), jax.lax.map(from_count, counts)
+
+    def apply(
+        self,
+        state: TrainState,
+        loss: jax.Array,
+        gradients: Tree,
+        loss_at: Callable[[Tree], jax.Array],
+        altered: Callable[[Optimiser], Optimiser],
+    ) -> TrainState:
+        """One update, by the optimiser as an intervention has `altered` it.
+
+        `loss_at(params)` is this batch's loss elsewhere, which only a line search calls.
+        """
+        params = free_part(state.variables["params"])
+        extra = {"value": loss, "grad": gradients, "value_fn": loss_at}
+        optimiser = altered(Optimiser(self.init, self.update))  # type: ignore[arg-type]
+        change, optimiser_state = optimiser.update(
+            gradients, state.optimiser_state, params, **extra
+        )
+        moved = with_free_part(state.variables["params"], optax.apply_updates(params, change))
+        return TrainState(state.step + 1, {**state.variables, "params": moved}, optimiser_state)

@@ -119,8 +119,8 @@ def forks_left_out(run: StoredRun) -> list[str]:
 
 def interventions(run: StoredRun) -> dict[str, str]:
     """By the short name of each of its forks, what that changed, as in "layer_0 frozen"."""
-    names = (fork.manifest().frozen for fork in run.folder.forks())
-    return {name: f"{name} frozen" for name in names}
+    changes = (fork.manifest().intervention for fork in run.folder.forks())
+    return {change["name"]: change["words"] for change in changes}
 
 
 def plasticity(run: StoredRun) -> Plasticity | None:
@@ -139,7 +139,8 @@ def plasticity(run: StoredRun) -> Plasticity | None:
     }
     replicates: dict[tuple[str, int], list[StoredRun]] = {}
     for fork in sorted(finished, key=lambda fork: fork.manifest.replicate):
-        replicates.setdefault((fork.manifest.frozen, fork.manifest.fork_step or 0), []).append(fork)
+        name, step = fork.manifest.intervention["name"], fork.manifest.fork_step or 0
+        replicates.setdefault((name, step), []).append(fork)
     forks, effects = [], []
     for (layer, step), group in sorted(replicates.items()):
         timed = [_pairs(run, control, fork, keys, stages) for fork in _counted(group)]

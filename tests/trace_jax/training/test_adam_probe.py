@@ -7,7 +7,7 @@ import pytest
 
 from trace_jax.checkpoints.adam import NotAdam, adam_in
 from trace_jax.training.adam_probe import AdamProbe
-from trace_jax.training.updates import Updater
+from trace_jax.training.optimiser import Updater
 
 # Named as the fields of Adam's state are, as a VAE's layers might be.
 PARAMS = {"mu": np.array([0.5, -2.0, 1.0], np.float32), "count": np.float32(0.3)}

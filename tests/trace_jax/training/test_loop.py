@@ -8,10 +8,10 @@ from trace_analysis.signals.study import Study
 from trace_jax import devices, hardware, trees
 from trace_jax.batches import sampling
 from trace_jax.models.model import cross_entropy, training_loss
+from trace_jax.training.interventions import Freeze
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.optimiser import named_optimiser
+from trace_jax.training.optimiser import Updater, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
-from trace_jax.training.updates import Updater
 
 RECIPE = OptimiserConfig("adamw", 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
 
@@ -76,7 +76,7 @@ def test_a_resumed_run_repeats_the_original_bit_for_bit(setup):
 def test_frozen_weights_do_not_move_under_momentum_and_decay(setup):
     trainer, start = setup
     (warm,) = final(trainer, [Lane(start, 0)], [10])
-    (after,) = final(trainer, [Lane(warm, 0, ("layer_0",))], [20])
+    (after,) = final(trainer, [Lane(warm, 0, Freeze("layer_0"))], [20])
     before, after = (trees.named_leaves(state.variables) for state in (warm, after))
     unmoved = [name for name in after if np.array_equal(after[name], before[name])]
     assert unmoved == [name for name in after if "layer_0" in name] != []
@@ -84,7 +84,7 @@ def test_frozen_weights_do_not_move_under_momentum_and_decay(setup):
 
 def test_lanes_under_vmap_equal_runs_one_at_a_time(setup):
     trainer, start = setup
-    lanes = [Lane(start, 0), Lane(start, 1, ("embedding",))]
+    lanes = [Lane(start, 0, Freeze()), Lane(start, 1, Freeze("embedding"))]
     for lane, together in zip(lanes, final(trainer, lanes, [10]), strict=True):
         assert_close(together.variables, final(trainer, [lane], [10])[0].variables)
 

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 from trace_analysis.replay.identity import code_of
 from trace_analysis.replay.meters import Meters
 from trace_analysis.report import write_comparison, write_report
-from trace_analysis.shards import Shard
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.outputs import page_of
 from trace_data import DataError
-from trace_experiments import pipeline
+from trace_experiments import training
 from trace_experiments.claiming import check_training
-from trace_experiments.experiment import Experiment
-from trace_experiments.host import Host
-from trace_jax import TraceError
+from trace_experiments.experiment import Experiment, Host
+from trace_experiments.spec import Workers
+from trace_jax import TraceError, hardware
 from trace_jax.errors import require
 
 Choice = Mapping[str, str]  # for each axis of the grid, the label of one of its values
@@ -69,7 +68,8 @@ def grid_points(
         stem = re.sub(r"[^\w=.+-]", "_", "".join(f"{part}-" for part in parts))
         # `a/b` and `a_b` are spelled alike in a folder's name.
         taken[stem] += 1
-        stem += f"{taken[stem]}-" * (taken[stem] > 1)
+        if taken[stem] > 1:
+            stem += f"{taken[stem]}-"
         folders = {seed: RunFolder(out / f"{stem}seed{seed}") for seed in seeds}
         groups.append([point(folder, choice, seed) for seed, folder in folders.items()])
     return groups
@@ -97,7 +97,7 @@ def _is_current(point: Point, experiment: Experiment) -> bool:
 
 def _finish(point: Point, experiment: Experiment, meters: Meters) -> None:
     request = point.request | {"code": _code(experiment)}
-    damaged = pipeline.measure(experiment, meters=meters).index.damaged
+    damaged = training.measure(experiment, meters=meters).index.damaged
     write_report(point.folder)
     require(not damaged, "Some checkpoints are damaged.")
     point.folder.write_sweep_request(request)
@@ -125,7 +125,7 @@ def _run_together(points: Sequence[Point], host: Host) -> dict[str, Exception]:
     if not todo:
         return failures
     with Meters(next(iter(todo)).study) as meters:
-        diverged = attempt(list(todo.values()), pipeline.train, list(todo), meters, len(points))
+        diverged = attempt(list(todo.values()), training.train, list(todo), meters, len(points))
         for experiment, point in todo.items() if diverged is not None else ():
             if experiment in diverged:
                 failures[point.folder.path.name] = diverged[experiment]
@@ -153,10 +153,10 @@ def _left_out(point: Point) -> str:
 
 
 def run_sweep(
-    out: Path, groups: Sequence[Sequence[Point]], shard: Shard, together: int, host: Host
+    out: Path, groups: Sequence[Sequence[Point]], workers: Workers, host: Host
 ) -> Outcome:
     """Shard (I, N) takes every N-th piece from piece I. A piece is seeds that train together."""
-    index, count = shard
+    (index, count), together = workers.shard, workers.together or hardware.current().lanes
     pieces = [
         group[start : start + together]
         for group in groups

@@ -1,10 +1,19 @@
-"""Ways of training that have changed between releases. No curve may be spliced from two of them.
+"""Going on with a run that an earlier release trained.
 
-A run or a fork that one of them affects says so in its config. One that does not say so is older.
+A change of rounding only needs saying. A change of method must not be spliced into a curve, so a
+run or a fork that one affects says so in its config. One that does not say so is older.
 """
 
 import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
+import trace_jax
 from trace_analysis.store import saved
 from trace_analysis.store.folder import Changed, RunFolder
 from trace_experiments.experiment import Experiment
@@ -22,6 +31,48 @@ EVALUATED_WEIGHTS = {"saved_weights": "evaluated"}
 WHOLE_BATCHES = {"batch_statistics": "whole batch"}
 STOPPED_STATISTICS = {"frozen_statistics": "stopped"}
 _NEW_FOLDER = "Nothing was changed, and its report still opens. Train again into a new folder."
+
+_TRAINING_CODE = "training code"  # among a manifest's versions
+
+
+@functools.cache
+def arithmetic() -> str:
+    """Stands for the code that a training step's rounding depends on, ours and the libraries'."""
+    root = Path(trace_jax.__file__).parent
+    folders = ("batches", "models", "training")
+    ours = [path.read_text("utf-8") for x in folders for path in sorted((root / x).rglob("*.py"))]
+    theirs = [importlib.metadata.version(name) for name in ("jaxlib", "jax", "flax", "optax")]
+    return hashlib.sha256(repr((ours, theirs)).encode()).hexdigest()[:12]
+
+
+def warn_of_rounding(experiment: Experiment) -> None:
+    """Call before training on from a saved state."""
+    folder = experiment.folder
+    if folder.progress() and folder.manifest().versions.get(_TRAINING_CODE) != arithmetic():
+        experiment.host.warn(
+            f"Another release of trace-jax or of its libraries began {folder.path}. The steps "
+            "that are trained now follow the same method, but their rounding may differ."
+        )
+
+
+def in_optax_names(saved_state: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Formats 1 and 2 saved a named Adam's state as `count`, `first_moment` and `second_moment`.
+
+    `names` are those of today's state.
+    """
+    if not any(name.startswith("optimiser_state/first_moment/") for name in saved_state):
+        return dict(saved_state)
+    fields = {"count": "count", "mu": "first_moment", "nu": "second_moment"}
+
+    def saved_as(name: str) -> str:
+        found = re.fullmatch(r"optimiser_state/(?:\d+/)+(count|mu|nu)(/.*)?", name)
+        return f"optimiser_state/{fields[found[1]]}{found[2] or ''}" if found else name
+
+    renamed = {name: saved_as(name) for name in names}
+    unused = saved_state.keys() - renamed.values()
+    return {name: saved_state[name] for name in unused} | {
+        name: saved_state[old] for name, old in renamed.items() if old in saved_state
+    }
 
 
 def _lacks(folder: RunFolder, method: dict[str, str]) -> bool:
@@ -69,21 +120,24 @@ def check_methods(experiment: Experiment) -> None:
 
 
 def note_methods(experiment: Experiment) -> None:
-    config = experiment.folder.manifest().config
+    folder = experiment.folder
+    config, versions = folder.manifest().config, folder.manifest().versions
+    if not folder.progress():
+        versions |= {_TRAINING_CODE: arithmetic()}
     if _has_other_weights(experiment):
         config |= EVALUATED_WEIGHTS
     if _has_large_batch_statistics(experiment):
         config |= WHOLE_BATCHES
-    experiment.folder.amend(config=config)
+    folder.amend(config=config, versions=versions)
 
 
 def let_statistics_run(experiment: Experiment, fork: RunFolder) -> bool:
     """Whether running statistics of its frozen part went on moving."""
     if not (experiment.statistics and _lacks(fork, STOPPED_STATISTICS)):
         return False
-    manifest, params = fork.manifest(), experiment.shapes["params"]
+    change, params = fork.manifest().intervention, experiment.shapes["params"]
     groups = experiment.study.model.groups
-    pieces = manifest.frozen_leaves or leaves_of_layer(groups, params, manifest.frozen)
+    pieces = change["covers"] or leaves_of_layer(groups, params, change["name"])
     frozen = {piece.partition("@")[0] for piece in pieces}
     free = [name for name, leaf in trees.named_leaves(params).items() if is_free(leaf)]
     return any(frozen.issuperset(parameters_with(name, free)) for name in experiment.statistics)

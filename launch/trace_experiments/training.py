@@ -1,11 +1,16 @@
-"""The parts of a run, which the library's functions and the commands put together."""
+"""Training an experiment and measuring it: resuming, stopping, on one host or several."""
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
 from trace_analysis import analysing
+from trace_analysis.progress import progress_bar
 from trace_analysis.replay.live import LiveSignals
 from trace_analysis.replay.meters import Meters
 from trace_analysis.selection import Selection
@@ -14,24 +19,113 @@ from trace_analysis.store import saved
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
-from trace_experiments import driver
 from trace_experiments.claiming import check_training, claim, remember_checkpoints
-from trace_experiments.experiment import Experiment, initial_variables
-from trace_experiments.methods import check_methods, check_saved_weights, note_methods
+from trace_experiments.experiment import Experiment, Host, initial_variables
 from trace_experiments.programs import model_program
-from trace_experiments.recorder import Job
-from trace_experiments.states import StateStore, optimiser_state_at
+from trace_experiments.recording import Job, Recorder, StateStore, optimiser_state_at
+from trace_experiments.releases import (
+    check_methods,
+    check_saved_weights,
+    note_methods,
+    warn_of_rounding,
+)
 from trace_jax import Trajectory, hardware
 from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.errors import Diverged, require
 from trace_jax.models.state_dict import is_built_in
-from trace_jax.training.loop import Trainer
+from trace_jax.training.loop import Lane, Reached, Trainer
 
 
-def lanes(together: int | None) -> int:
-    """How many runs to train side by side. On a CPU that gains nothing."""
-    require(together is None or together >= 1, "together must be at least 1.")
-    return together or hardware.current().lanes
+def is_writer() -> bool:
+    """Every host trains, and the first alone reads and writes the run folder."""
+    return jax.process_index() == 0
+
+
+def _from_writer(value: Any) -> Any:
+    if jax.process_count() == 1:
+        return value
+    return jax.device_get(multihost_utils.broadcast_one_to_all(value))
+
+
+def _largest_of_hosts(number: int) -> int:
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
+def _advance(
+    trainer: Trainer,
+    latest: dict[Job, Reached],
+    recorders: Mapping[Job, Recorder],
+    host: Host,
+    label: str,
+    width: int,
+) -> dict[Job, Diverged]:
+    """Train jobs that are at the same step. `latest` has the last good state of each unfinished."""
+    jobs, diverged = list(latest), {}
+    lanes = [Lane(latest[job].state, job.seed, job.intervention) for job in jobs]
+    lanes += lanes[-1:] * (width - len(lanes))
+    start, cadence = latest[jobs[0]].step, jobs[0].cadence
+    with (
+        host.stop_requests() as received,
+        progress_bar(label, cadence.last, "step", start) as bar,
+    ):
+        for results in trainer.train(lanes, cadence.stops(start, trainer.stream.dispatch_steps)):
+            leaving = _largest_of_hosts(max(received, default=0))
+            for job, reached in zip(jobs, results, strict=False):
+                # A lane that has ended runs on unrecorded: dropping it would mean compiling again.
+                if job not in latest:
+                    continue
+                if reached.diverged_at is not None:
+                    diverged[job], last_good = Diverged(reached.diverged_at), latest.pop(job)
+                    if is_writer():
+                        recorders[job].abandon(last_good, diverged=True)
+                    continue
+                latest[job] = reached
+                finished = is_writer() and recorders[job].record(reached, leaving=bool(leaving))
+                if _largest_of_hosts(finished):
+                    del latest[job]
+            bar.update(results[0].step - bar.n)
+            if leaving or not latest:
+                received[:] = [leaving] if leaving else received
+                break
+    return diverged
+
+
+def train_jobs(
+    trainer: Trainer,
+    jobs: Sequence[Job],
+    live: LiveSignals,
+    experiment: Experiment,
+    label: str,
+    width: int = 0,
+) -> dict[Job, Diverged]:
+    """Finish `jobs`, which share a cadence, as one program. Returns those that diverged.
+
+    A program rounds differently for each number of lanes. `width` fixes that number, by running
+    spare copies of the last job.
+    """
+    jobs = [job for job in jobs if not _largest_of_hosts(is_writer() and job.finished)]
+    states = {
+        job: _from_writer(job.states.newest(job.resume_by) if is_writer() else job.states.base)
+        for job in jobs
+    }
+    starts = {job: int(state.step) for job, state in states.items()}
+    diverged: dict[Job, Diverged] = {}
+    with contextlib.ExitStack() as stack:
+        recorders = {}
+        for job in jobs if is_writer() else ():
+            recorders[job] = Recorder(job, live, experiment, starts[job])
+            stack.callback(recorders[job].close)
+        for step in sorted(set(starts.values())):
+            level = {job: Reached(step, states.pop(job)) for job in jobs if starts[job] == step}
+            try:
+                diverged |= _advance(trainer, level, recorders, experiment.host, label, width)
+            except KeyboardInterrupt:  # in a library, where no handler puts it off until a save
+                for job in level if is_writer() else ():
+                    recorders[job].abandon(level[job], diverged=False)
+                raise
+    return diverged
 
 
 def can_repeat(experiment: Experiment) -> bool:
@@ -42,7 +136,7 @@ def can_repeat(experiment: Experiment) -> bool:
     return "select_and_scatter_add" not in operations
 
 
-def trainer_for(experiment: Experiment, repeatable: bool, by_entry: bool = False) -> Trainer:
+def trainer_for(experiment: Experiment, repeatable: bool) -> Trainer:
     study, schedule = experiment.study, experiment.schedule
     return Trainer(
         study.model,
@@ -50,7 +144,6 @@ def trainer_for(experiment: Experiment, repeatable: bool, by_entry: bool = False
         experiment.updater,
         schedule.batch_size,
         share_support=schedule.share_support,
-        by_entry=by_entry,
         repeatable=repeatable,
         whole=bool(experiment.statistics),
     )
@@ -126,17 +219,20 @@ def train(
     trainer = trainer_for(first, repeatable)
     live = LiveSignals(study, first.selection.for_stages(study.task, first.stages), repeatable)
     with contextlib.ExitStack() as locks:
-        for experiment in experiments if driver.is_writer() else ():
+        for experiment in experiments if is_writer() else ():
             locks.enter_context(experiment.folder.training())
             claim(experiment)
             note_methods(experiment)
         jobs = {job_for(experiment, live): experiment for experiment in experiments}
-        if meters and driver.is_writer() and not all(job.finished for job in jobs):
+        for job, experiment in jobs.items():
+            if is_writer() and not job.finished:
+                warn_of_rounding(experiment)
+        if meters and is_writer() and not all(job.finished for job in jobs):
             # Measured during training, these have little left to replay.
             later = [s for s in first.selection.signals if s.name not in live.meters]
             meters.compile_ahead(later, len(first.cadence.checkpoints))
         width = among if repeatable or hardware.current().is_host else 0
-        failed = driver.train_jobs(trainer, list(jobs), live, first, "train", width)
+        failed = train_jobs(trainer, list(jobs), live, first, "train", width)
     return {jobs[job]: error for job, error in failed.items()}
 
 
@@ -175,6 +271,6 @@ def train_and_measure(experiment: Experiment, continues: bool | None = None) -> 
     with Meters(experiment.study) as meters:
         for error in train([experiment], meters).values():
             raise error
-        if not driver.is_writer():
+        if not is_writer():
             return None
         return measure(experiment, meters=meters, continues=continues)

@@ -13,13 +13,11 @@ from trace_analysis.findings.roles import LOSS
 from trace_analysis.findings.stages import Stage, parse_stages, stages_of
 from trace_analysis.findings.summary import summarise
 from trace_analysis.progress import say_beside_progress
-from trace_analysis.shards import Shard
 from trace_analysis.store.stored_run import StoredRun
-from trace_experiments import pipeline
+from trace_experiments import training
 from trace_experiments.experiment import Experiment
-from trace_experiments.fork_plan import Freezes
-from trace_experiments.freezing import check_finished, run_forks
-from trace_experiments.question import Question
+from trace_experiments.forks import check_finished, run_forks
+from trace_experiments.spec import Explaining, Forking
 from trace_jax.errors import require
 from trace_jax.models.parts import JOINED, Part, overlap, parts_of
 
@@ -29,9 +27,9 @@ _MOST_CANDIDATES = 4
 def _measured(experiment: Experiment) -> StoredRun:
     """With the signals that find transitions and candidates, whichever others were chosen."""
     task, selection = experiment.study.task, experiment.selection
-    names = ["performance", "heads", *["events"] * bool(task.events)]
+    names = ["performance", "heads", "events"] if task.events else ["performance", "heads"]
     signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
-    run = pipeline.measure(experiment, dataclasses.replace(selection, signals=signals, skipped={}))
+    run = training.measure(experiment, dataclasses.replace(selection, signals=signals, skipped={}))
     require(
         "heads" not in run.index.skipped,
         f"No head can be tested: {run.index.skipped.get('heads')}. `freeze` tests layers.",
@@ -108,9 +106,7 @@ def _with_joint(parts: Sequence[str]) -> list[str]:
     return [*parts, JOINED.join(sorted(parts))] if len(parts) > 1 else list(parts)
 
 
-def run_test(
-    experiment: Experiment, question: Question, together: int, shard: Shard
-) -> Path | None:
+def run_test(experiment: Experiment, question: Explaining) -> Path | None:
     """Returns the report, once no worker has a fork left."""
     check_finished(experiment)
     with experiment.folder.designing():
@@ -134,6 +130,12 @@ def run_test(
         "candidates": list(dict.fromkeys([*candidates, *(earlier.candidates if earlier else ())])),
         "controls": list(dict.fromkeys([*controls, *(earlier.controls if earlier else ())])),
     }
-    frozen = [*_with_joint(candidates), *_with_joint(controls)]
-    freezes = Freezes([time], frozen, [stage], 0.0, question.max_delay, question.replicates, roles)
-    return run_forks(dataclasses.replace(experiment, folder=folder), freezes, together, shard)
+    spec = Forking(
+        at=[time],
+        frozen=[*_with_joint(candidates), *_with_joint(controls)],
+        replicates=question.replicates,
+        max_delay=question.max_delay,
+        together=question.together,
+        shard=question.shard,
+    )
+    return run_forks(dataclasses.replace(experiment, folder=folder), spec, [stage], roles)

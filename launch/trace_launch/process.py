@@ -1,19 +1,31 @@
-"""Process-wide settings that the command makes and the library never does."""
+"""The command's process: its settings, its messages, Ctrl-C and SIGTERM, and its exit status.
+
+The library does none of this. Messages go to standard error, so that standard output holds only
+results.
+"""
 
 import contextlib
 import ctypes
 import logging
 import os
 import platform
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trace_analysis.progress import say_beside_progress as say
 from trace_jax.errors import require
 
+OK, FAILED, REFUSED, DAMAGED = range(4)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
 
 
 def _print_unraisable(report: Any) -> None:
@@ -77,3 +89,49 @@ def join_hosts(flags: Mapping[str, Any]) -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def stopping_at_once() -> contextlib.AbstractContextManager[None]:
+    """For work in which nothing can be lost."""
+
+    def handler(number: int, _: Any) -> None:
+        raise Interrupted(number)
+
+    return _handled_by(handler)
+
+
+@contextlib.contextmanager
+def stopping_after_a_save() -> Iterator[list[int]]:
+    """Yields the list of signals received. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def handler(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise Interrupted(number)
+        received.append(number)
+
+    with _handled_by(handler):
+        yield received
+    if received:
+        raise Interrupted(received[0])

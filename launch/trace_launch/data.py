@@ -1,0 +1,155 @@
+"""From settings to sentences or episodes, and the commands that need no more than those.
+
+Nothing here imports JAX, which takes seconds, so these commands and their refusals are quick.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from trace_analysis.store.files import atomic_write
+from trace_data import (
+    FRAMES,
+    Sentence,
+    generate_corpus,
+    generate_episodes,
+    read_corpus,
+    read_episodes,
+)
+from trace_data.absynth.frames import read_frames
+from trace_data.alchemy import published
+from trace_data.alchemy.episodes import KINDS, Episodes
+from trace_data.corpus import SPLIT_NAMES, assign_splits, describe_corpus, json_lines
+from trace_data.corpus_readers import Files, check_openings, is_parquet
+from trace_data.files import read_document
+from trace_data.token_ids import holds_ids
+from trace_experiments.spec import listed
+from trace_jax.errors import require, unknown
+from trace_launch.config import FIELDS, DataConfig, make_config, preset
+from trace_launch.flags import Flags, out_of
+from trace_launch.process import OK
+
+_READING = ("corpus", "corpus_format", "text_column")
+_TASKS = ("absynth", "induction", *KINDS)
+
+
+def source_of(data: DataConfig) -> str:
+    """`own`, `alchemy`, `induction` or `language`."""
+    given = [
+        flag
+        for flag, on in (
+            ("--corpus", data.corpus),
+            ("--episodes", data.episodes),
+            ("--task", ":" in data.task),
+        )
+        if on
+    ]
+    require(len(given) < 2, f"Give only one of {' and '.join(given)}.")
+    if ":" in data.task:
+        return "own"
+    if data.task not in _TASKS:
+        raise unknown("task", data.task, _TASKS)
+    if data.task == "induction" and not given:
+        return "induction"
+    return "alchemy" if data.episodes or (data.task in KINDS and not data.corpus) else "language"
+
+
+def corpus_files(text: str) -> Files:
+    """From files with commas between them, each perhaps after its split, as in `val=FILE`."""
+    items = [text] if Path(text).expanduser().is_file() else listed(text)
+    by_split: dict[str, list[str]] = {}
+    for item in items:
+        split, _, file = item.partition("=")
+        if split in SPLIT_NAMES and file:
+            by_split.setdefault(split, []).append(file)
+    require(
+        sum(map(len, by_split.values())) in (0, len(items)),
+        "Name the split of every --corpus file, as in --corpus=train=FILE, or of none.",
+    )
+    return by_split or items
+
+
+def build_sentences(data: DataConfig) -> list[Sentence]:
+    how = {"format": data.corpus_format, "text_column": data.text_column, "tokens": data.tokens}
+    if data.corpus:
+        return read_corpus(corpus_files(data.corpus), **how)
+    require(not any(how.values()), "--corpus_format, --text_column and --tokens need a --corpus.")
+    frames = read_frames(data.frames) if data.frames else FRAMES
+    return generate_corpus(data.sentences, lexicon=data.lexicon, frames=frames, seed=data.data_seed)
+
+
+def build_episodes(data: DataConfig) -> tuple[Episodes, Episodes]:
+    if not data.episodes:
+        return generate_episodes(data.task, data.hops, seed=data.data_seed)
+    paths = listed(data.episodes)
+    require(len(paths) == 2, f"--episodes takes two files, as TRAIN,VAL; it got {len(paths)}.")
+    return read_episodes(paths[0]), read_episodes(paths[1])
+
+
+def refuse_adapters(checkpoints: Path) -> None:
+    """In the folder itself, or in any checkpoint inside it."""
+    name = "adapter_config.json"
+    inside = (path for path in checkpoints.glob(f"*/{name}") if re.search(r"\d", path.parent.name))
+    require(
+        not (checkpoints / name).is_file() and not any(inside),
+        f"{checkpoints} holds PEFT adapters, not whole models. Merge each into its base model with "
+        "merge_and_unload, and save that.",
+    )
+
+
+def refuse_early(flags: Flags) -> None:
+    """Mistakes of `run`, `train` or `sweep`. A folder in use may remember what those leave out."""
+    varied = {axis.partition("=")[0] for axis in flags.get("grid", ())}
+    if any(out_of(flags).glob("*")) or varied & {*_READING, "checkpoints", "model"}:
+        return
+    if flags.get("checkpoints") and not flags.get("model"):
+        refuse_adapters(Path(flags["checkpoints"]).expanduser())
+    data = DataConfig(**{name: flags[name] for name in _READING if name in flags})
+    if data.corpus and not holds_ids(files := corpus_files(data.corpus)):
+        check_openings(files, data.corpus_format, data.text_column)
+
+
+def generate(flags: Flags) -> int:
+    # Here there is only data to seed, so --seed does what --data_seed does.
+    changes = {"data_seed": flags.get("seed", 0), **{k: v for k, v in flags.items() if k in FIELDS}}
+    out, data = (
+        out_of(flags),
+        make_config(preset(flags.get("preset", "quick")).config, changes).data,
+    )
+    require(
+        source_of(data) in ("alchemy", "language"),
+        "generate writes ABSynth or Alchemy data, not induction sequences or your own task.",
+    )
+    if source_of(data) == "alchemy":
+        splits = zip(("train", "val"), build_episodes(data), strict=True)
+        files = {
+            out / f"{name}.json": published.episodes_json(episodes, name)
+            for name, episodes in splits
+        }
+    else:
+        sentences = build_sentences(data)
+        sentences = sentences if sentences[0].split else assign_splits(sentences, data.data_seed)
+        files = {out / "corpus.jsonl": "".join(json_lines(sentences))}
+    for path, text in files.items():
+        require(
+            not path.exists() or path.read_bytes() == text.encode(),
+            f"{path} holds other data. Nothing was changed. Give a new --out folder.",
+        )
+    for path, text in files.items():
+        with atomic_write(path) as file:
+            file.write(text)
+        print(path)
+    return OK
+
+
+def inspect(flags: Flags, *files: str) -> int:
+    data = DataConfig(corpus=",".join(files), **flags)
+    is_text = corpus_files(data.corpus) == [*files[:1]] and not is_parquet(
+        files[0], data.corpus_format
+    )
+    if is_text and published.holds_episodes(document := read_document(files[0])):
+        facts = published.describe_episodes(published.episodes_of(document))
+    else:
+        facts = describe_corpus(build_sentences(data))
+    print(json.dumps(facts, indent=1))
+    return OK

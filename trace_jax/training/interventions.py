@@ -1,0 +1,145 @@
+"""Interventions: changes to training from some step on, which a fork tests against its twin.
+
+A new kind is a subclass of `Intervention` here, and a field of `spec.Forking` for its flag.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trace_jax.checkpoints.iterates import with_frozen_copies
+from trace_jax.models.model import Model, Variables
+from trace_jax.models.parts import Part, entries_of, part_named
+from trace_jax.parameters import free_part, is_free
+from trace_jax.training.optimiser import Optimiser, TrainState, Updater
+from trace_jax.training.statistics import moving_statistics
+from trace_jax.trees import Tree
+
+NOTHING = "none"  # the name of a fork that changes nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class Intervention:
+    """This class changes nothing. A subclass overrides what it needs.
+
+    The class fixes the compiled program, through its static methods. An instance only supplies
+    that program with `arrays`. So a fork runs the very operations that its twin does, and the two
+    cannot differ by rounding. A subclass's first field takes each value of its `flag`, and its
+    defaults must change nothing, since they make the twin.
+    """
+
+    kind: ClassVar[str] = NOTHING
+    flag: ClassVar[str] = ""
+
+    @property
+    def name(self) -> str:
+        """Short, for the fork's folder and for tables."""
+        return NOTHING
+
+    @property
+    def words(self) -> str:
+        """For a sentence, after "with"."""
+        return "nothing changed"
+
+    def twin(self) -> Self:
+        return type(self)()
+
+    def description(self, model: Model, params: Tree, updater: Updater) -> dict[str, Any]:
+        """All that the store and the report know of it. Raises if it cannot be applied."""
+        return {"kind": self.kind, "name": self.name, "words": self.words, "covers": None}
+
+    def arrays(self, model: Model, variables: Variables) -> Tree:
+        """Of the same shapes for every instance of the class."""
+        return ()
+
+    @staticmethod
+    def start(state: TrainState, arrays: Tree, updater: Updater) -> TrainState:
+        """On the host, whenever training starts or resumes."""
+        return state
+
+    @staticmethod
+    def optimiser(inner: Optimiser, arrays: Tree) -> Optimiser:
+        """It must keep the state of `inner`, which it takes over from the run."""
+        return inner
+
+    @staticmethod
+    def after_step(before: Variables, after: Variables, arrays: Tree) -> Variables:
+        return after
+
+
+def _where(moving: Tree, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(jnp.where, moving, new, old)
+
+
+@dataclasses.dataclass(frozen=True)
+class Freeze(Intervention):
+    """A part's parameters and running statistics keep every bit, whatever the momentum or decay.
+
+    `part` is a layer, component, block or head, or several with `+` between them. The arrays are
+    booleans shaped like the variables, true where those go on moving.
+    """
+
+    part: str = NOTHING
+    kind = "freeze"
+    flag = "frozen"
+
+    @property
+    def name(self) -> str:
+        return self.part
+
+    @property
+    def words(self) -> str:
+        return "nothing frozen" if self.part == NOTHING else f"{self.part} frozen"
+
+    def _slices(self, model: Model, params: Tree) -> Part:
+        return [] if self.part == NOTHING else part_named(model.groups, params, self.part)
+
+    def description(self, model: Model, params: Tree, updater: Updater) -> dict[str, Any]:
+        covers = sorted({piece.name for piece in self._slices(model, params)})
+        return super().description(model, params, updater) | {"covers": covers}
+
+    def arrays(self, model: Model, variables: Variables) -> Variables:
+        params = variables["params"]
+        # The optimiser sees a mask or a counter as an empty leaf, which only a scalar fits.
+        moving = jax.tree.map(
+            lambda frozen, leaf: np.logical_not(frozen) if is_free(leaf) else np.True_,
+            entries_of(self._slices(model, params), params),
+            params,
+        )
+        return {"params": moving, **moving_statistics(model, variables, moving)}
+
+    @staticmethod
+    def start(state: TrainState, arrays: Variables, updater: Updater) -> TrainState:
+        """A frozen part trains on as it is evaluated, or the rest would adapt to other weights."""
+        if not updater.has_other_weights:
+            return state
+        own, measured = state.variables["params"], state.evaluated()["params"]
+        params = jax.tree.map(np.where, arrays["params"], own, measured)
+        held = with_frozen_copies(state.optimiser_state, free_part(params), arrays["params"])
+        return jax.device_get(TrainState(state.step, {**state.variables, "params": params}, held))
+
+    @staticmethod
+    def optimiser(inner: Optimiser, arrays: Variables) -> Optimiser:
+        moving = arrays["params"]
+
+        def update(gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+            # A frozen part's gradient must not use up the others' share of a clipped norm.
+            gradients = _where(moving, gradients, jax.tree.map(jnp.zeros_like, gradients))
+            change, state = inner.update(
+                gradients,
+                state,
+                params,
+                value=extra["value"],
+                grad=gradients,
+                value_fn=lambda tried: extra["value_fn"](_where(moving, tried, params)),
+            )
+            return change, with_frozen_copies(state, params, moving)
+
+        return Optimiser(inner.init, update)  # type: ignore[arg-type]
+
+    @staticmethod
+    def after_step(before: Variables, after: Variables, arrays: Variables) -> Variables:
+        return _where(arrays, after, before)
