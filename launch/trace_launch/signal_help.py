@@ -1,29 +1,43 @@
-"""What `--help` says of the built-in signals. It is kept in a file, as their modules import JAX.
+"""Writes the catalogue of built-in signals, which `--help` and findings read in place of the code.
 
-After a change to a signal's summary or settings: python -m trace_launch.signal_help
+After a change to a signal's summary, settings or metrics: python -m trace_launch.signal_help
 """
 
 import dataclasses
 import inspect
 import json
+from typing import Any
 
-from trace_analysis.signals.catalogue import FILE, stored
+import numpy as np
+
+from trace_analysis.signals import catalogue
+from trace_analysis.signals.catalogue import stored  # noqa: F401  # SHIM
 from trace_launch.flags import flags_of
 
-__all__ = ["from_source", "stored"]
-Help = dict[str, dict[str, str]]
 
+def from_source() -> dict[str, dict[str, Any]]:
+    from trace_analysis.signals import registry  # `--help` imports this module, and must not JAX
+    from trace_data import Event, Split, Task
+    from trace_data.task import EXACT
 
-def from_source() -> Help:
-    from trace_analysis.signals import registry
-
-    described: Help = {"summaries": {}, "settings": {}}
+    # It has all that any built-in signal needs.
+    split = Split(np.zeros((1, 1), int), np.zeros(1, int), annotations={"label": np.zeros(1)})
+    task = Task(
+        {"train": split, "val": split}, labels={"label": [""]}, events=[Event(EXACT, EXACT)]
+    )
+    summaries, settings, metrics = {}, {}, {}
     for name in registry.BUILT_IN:
-        described["summaries"][name] = (inspect.getdoc(registry.find(name)) or "").split("\n")[0]
-        for flag in flags_of(dataclasses.fields(registry.default_settings(name))):
-            described["settings"][f"{name}.{flag.name}={flag.like}"] = flag.description
-    return described
+        make = registry.find(name)
+        signal = make(task)
+        summaries[name] = (inspect.getdoc(make) or "").split("\n")[0]
+        for flag in flags_of(dataclasses.fields(signal.settings)):
+            settings[f"{name}.{flag.name}={flag.like}"] = flag.description
+        metrics[name] = [
+            {field: value for field, value in vars(metric).items() if value}
+            for metric in signal.metrics
+        ]
+    return {"summaries": summaries, "settings": settings, "metrics": metrics}
 
 
 if __name__ == "__main__":
-    FILE.write_text(json.dumps(from_source(), indent=1) + "\n")
+    catalogue.FILE.write_text(json.dumps(from_source(), indent=1) + "\n")

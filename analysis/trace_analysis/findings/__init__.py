@@ -1,1 +1,1 @@
-"""What the series say: landmarks, stages, the crossing, and their spread over seeds."""
+"""What the series say, as typed records. `summary.py` is where one run's findings come from."""

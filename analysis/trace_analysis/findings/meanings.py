@@ -1,4 +1,4 @@
-"""What the built-in series measure, in the words that a report gives at their first mention."""
+"""Obsolete: `glossary.py` replaces this. It goes once nothing imports it."""
 
 from collections.abc import Mapping
 

@@ -2,56 +2,57 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings import meanings, roles
+from trace_analysis.findings.changes import chance_by_sampling, enclosing
+from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
-from trace_analysis.findings.mechanisms.records import Moment
 from trace_analysis.findings.records import (
     Baseline,
     Course,
     Evidence,
+    Moment,
     Phase,
     Point,
-    Subject,
     Watched,
+    point_at,
 )
-from trace_analysis.findings.shown import plots_of, references_of, scores_of
-from trace_analysis.findings.spans import Span, gathered
-from trace_analysis.findings.watching import chance_by_sampling
 from trace_analysis.store.metrics import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _AS_FAR, _OFTEN = 0.8, 6  # a share of a turn's size; and moves, which make three round trips
+_MOST_GROUPS = 5  # beyond these, only a span that must lead starts one
+_MOST_SHARED = 0.25  # of either span, between a leader that need not lead and an earlier one
+_LONGEST = 3  # a span that is more times as long as a group's does not single that group out
 
 
-def _point(series: Series, step: int) -> Point | None:
-    at = np.flatnonzero((series.steps == step) & np.isfinite(series.values))
-    return Point(step, float(series.values[at[0]])) if len(at) else None
-
-
-def subject_of(run: StoredRun, key: Key) -> Subject:
-    if not run.index.signals[key.signal].built_in:
-        return "own"
-    if roles.is_ablation(key):
-        return "needs"
-    return "outputs" if key.signal in roles.PERFORMANCE else "inside"
-
-
-def baselines_of(run: StoredRun, key: Key, step: int) -> Iterator[Baseline]:
-    """The dashed lines of its figures, and a probe's control task, at one step."""
-    drawn = [
-        reference
-        for signal, plot in plots_of(run)
-        if signal == key.signal and key.metric in plot.metrics
-        for reference in references_of(run.metrics, signal, plot, [key])[key]
+def phases_of(
+    glossary: Glossary, moments: Sequence[Moment], watched: Sequence[Watched]
+) -> tuple[tuple[Phase, ...], tuple[Evidence, ...]]:
+    """The phases in order of time, and the landmarks that belong to none."""
+    every = [_of_stage(glossary, moment) for moment in moments if moment.stage]
+    every += [found for series in watched for found in _of_landmarks(glossary, series)]
+    every.sort(key=lambda found: _rank(found, moments))
+    spans = [
+        Span(
+            found.before,
+            found.after,
+            must_lead=any(found.is_of(moment) for moment in moments),
+            may_lead=not (found.restates_loss or found.recurs),
+            stands_alone=not (found.is_internal and found.key.label),
+            lasts_until=found.course[1].step if found.kind == "onset" else None,
+        )
+        for found in every
     ]
-    is_own = subject_of(run, key) == "own"
-    for other in dict.fromkeys([*drawn, *([] if is_own else roles.controls_of(key))]):
-        if other in run.metrics and (point := _point(run.metrics[other], step)):
-            name = roles.spelled(other.metric) if is_own else meanings.baseline_name(other.metric)
-            yield Baseline(name, point.value)
+    groups, phases = gathered(spans), []
+    for group in groups:
+        before, after = every[group[0]].before, every[group[0]].after
+        scores = tuple(_scores_between(glossary, before, after))
+        phases.append(Phase(before, after, tuple(every[index] for index in group), scores))
+    placed = {index for group in groups for index in group}
+    return tuple(phases), tuple(found for i, found in enumerate(every) if i not in placed)
 
 
 def _only_returns(run: StoredRun, key: Key, first: Point, start: Point, end: Point) -> bool:
@@ -76,17 +77,14 @@ def _first(series: Series) -> Point:
     return Point(int(series.steps[at]), float(series.values[at]))
 
 
-def _of_landmarks(run: StoredRun, watched: Watched) -> Iterator[Evidence]:
+def _of_landmarks(glossary: Glossary, watched: Watched) -> Iterator[Evidence]:
+    run, key = glossary.run, watched.key
     for change in watched.landmarks:
-        key, first, (start, end, *rest) = (
-            watched.key,
-            _first(run.metrics[watched.key]),
-            change.course,
-        )
+        first, (start, end, *rest) = _first(run.metrics[key]), change.course
         yield Evidence(
             title=watched.title,
             key=key,
-            subject=subject_of(run, key),
+            subject=glossary.subject(key),
             kind=change.kind,
             before=change.before,
             after=change.after,
@@ -94,37 +92,36 @@ def _of_landmarks(run: StoredRun, watched: Watched) -> Iterator[Evidence]:
             p_value=change.p_value,
             flagged=change.flagged,
             first=first,
-            baselines=tuple(baselines_of(run, key, end.step)),
+            baselines=tuple(glossary.baselines(key, end.step)),
             only_returns=not rest and _only_returns(run, key, first, start, end),
             restates_loss=bool(watched.restates_loss),
             recurs=bool(rest) and _recurs(run.metrics[key], end.value - start.value),
         )
 
 
-def _of_stage(run: StoredRun, moment: Moment) -> Evidence:
-    series, ends = run.metrics[moment.key], (moment.before, moment.after)
+def _of_stage(glossary: Glossary, moment: Moment) -> Evidence:
+    series, ends = glossary.run.metrics[moment.key], (moment.before, moment.after)
     return Evidence(
         title=moment.stage,
         key=moment.key,
-        subject=subject_of(run, moment.key),
+        subject=glossary.subject(moment.key),
         kind="stage",
         before=moment.before,
         after=moment.after,
-        course=tuple(point for step in ends if (point := _point(series, step))),
+        course=tuple(point for step in ends if (point := point_at(series, step))),
         p_value=None,
         flagged=any(step in series.notes for step in ends),
         first=_first(series),
-        baselines=tuple(baselines_of(run, moment.key, moment.after)),
+        baselines=tuple(glossary.baselines(moment.key, moment.after)),
     )
 
 
-def scores_between(run: StoredRun, before: int, after: int) -> Iterator[Course]:
-    """The validation loss and accuracy, at the nearest steps that enclose a span."""
-    for key, title in scores_of(run).items():
-        if (series := run.metrics.get(key)) is not None:
-            steps = series.steps
-            ends = steps[steps <= before].max(initial=-1), steps[steps >= after][:1].sum()
-            first, last = (_point(series, int(step)) for step in ends)
+def _scores_between(glossary: Glossary, before: int, after: int) -> Iterator[Course]:
+    """The loss and the accuracy, at the nearest steps that enclose a span."""
+    for key, title in glossary.scores.items():
+        series = glossary.run.metrics[key]
+        if ends := enclosing(series.steps, before, after):
+            first, last = (point_at(series, step) for step in ends)
             if first and last and first.step < last.step:
                 yield Course(title, first, last, None)
 
@@ -143,28 +140,70 @@ def _rank(found: Evidence, moments: Sequence[Moment]) -> tuple[object, ...]:
     )
 
 
-def phases_of(
-    run: StoredRun, moments: Sequence[Moment], watched: Sequence[Watched]
-) -> tuple[tuple[Phase, ...], tuple[Evidence, ...]]:
-    """The phases in order of time, and the landmarks that belong to none."""
-    every = [_of_stage(run, moment) for moment in moments if moment.stage]
-    every += [found for series in watched for found in _of_landmarks(run, series)]
-    every.sort(key=lambda found: _rank(found, moments))
-    spans = [
-        Span(
-            found.before,
-            found.after,
-            must_lead=any(found.is_of(moment) for moment in moments),
-            may_lead=not (found.restates_loss or found.recurs),
-            stands_alone=not (found.is_internal and found.key.label),
-            lasts_until=found.course[1].step if found.kind == "onset" else None,
-        )
-        for found in every
+class Span(NamedTuple):
+    before: float
+    after: float
+    must_lead: bool = False  # it joins no group but one of nearly its own span
+    may_lead: bool = True
+    stands_alone: bool = True  # its group is kept even if no other member could have led
+    lasts_until: float | None = None  # of an onset, whose span holds only the start of its move
+
+
+def _inside(one: Span, other: Span) -> float:
+    """The share of `one` that lies within `other`."""
+    shared = min(one.after, other.after) - max(one.before, other.before)
+    if one.after == one.before:
+        return float(shared >= 0)
+    return max(0, shared) / (one.after - one.before)
+
+
+def _fit(span: Span, leader: Span) -> float:
+    """0 unless it may join the leader's group."""
+    own, theirs = _inside(span, leader), _inside(leader, span)
+    if span.must_lead:
+        fits = min(own, theirs) >= 0.5
+    else:
+        is_short = span.after - span.before <= _LONGEST * (leader.after - leader.before)
+        fits = own >= 0.5 or (theirs >= 0.5 and is_short)
+    if not fits and span.lasts_until is not None:
+        return _fit(span._replace(after=span.lasts_until, lasts_until=None), leader)
+    return own + theirs if fits else 0.0
+
+
+def gathered(spans: Sequence[Span]) -> list[list[int]]:
+    """Groups of indices in order of time, each with its leader first. Earlier `spans` lead first.
+
+    Each is compared with a leader and never with another member, so a chain of overlapping spans
+    cannot join two groups into one.
+    """
+    leaders: list[int] = []
+    for index, span in enumerate(spans):
+        others = [spans[leader] for leader in leaders]
+        if any(_fit(span, other) for other in others):
+            continue
+        is_apart = all(max(_inside(span, x), _inside(x, span)) <= _MOST_SHARED for x in others)
+        if span.must_lead or (span.may_lead and is_apart and len(leaders) < _MOST_GROUPS):
+            leaders.append(index)
+    groups = {leader: [leader] for leader in leaders}
+    for index, span in enumerate(spans):
+        fits = {leader: _fit(span, spans[leader]) for leader in leaders}
+        if index not in groups and any(fits.values()):
+            groups[max(fits, key=fits.__getitem__)].append(index)
+    kept = [
+        [leader, *others]
+        for leader, *others in groups.values()
+        if spans[leader].stands_alone or any(spans[other].may_lead for other in others)
     ]
-    groups, phases = gathered(spans), []
-    for group in groups:
-        before, after = every[group[0]].before, every[group[0]].after
-        scores = tuple(scores_between(run, before, after))
-        phases.append(Phase(before, after, tuple(every[index] for index in group), scores))
-    placed = {index for group in groups for index in group}
-    return tuple(phases), tuple(found for i, found in enumerate(every) if i not in placed)
+    return sorted(kept, key=lambda group: spans[group[0]].before + spans[group[0]].after)
+
+
+# Obsolete: these two go with roles.py.
+_glossary = functools.lru_cache(1)(Glossary)
+
+
+def subject_of(run: StoredRun, key: Key) -> str:
+    return _glossary(run).subject(key)
+
+
+def baselines_of(run: StoredRun, key: Key, step: int) -> Iterator[Baseline]:
+    return _glossary(run).baselines(key, step)

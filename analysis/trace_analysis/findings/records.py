@@ -3,15 +3,23 @@
 import dataclasses
 from typing import Any, Literal
 
+import numpy as np
+
 from trace_analysis.findings.landmarks.shapes import Kind
-from trace_analysis.findings.mechanisms.records import Explanation, Moment, TokenGroups
-from trace_analysis.store.metrics import Key
+from trace_analysis.signals.display import Metric
+from trace_analysis.store.metrics import Key, Series
 
 
 @dataclasses.dataclass(frozen=True)
 class Point:
     step: int
     value: float
+
+
+def point_at(series: Series, step: int) -> Point | None:
+    """None unless it has a finite value there."""
+    at = np.flatnonzero((series.steps == step) & np.isfinite(series.values))
+    return Point(step, float(series.values[at[0]])) if len(at) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +115,18 @@ class Baseline:
     value: float
 
 
-# Of the model. "needs" is what ablation shows, and "own" is a user's signal.
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """A transition in performance, or the rise to a stage, between two steps."""
+
+    title: str
+    key: Key
+    before: int
+    after: int
+    stage: str = ""
+
+
+# Of the model. "needs" is what ablation shows, and "own" is a metric that has no role.
 Subject = Literal["outputs", "inside", "needs", "own"]
 
 
@@ -158,6 +177,161 @@ class Phase:
 
     def as_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"evidence": [one.as_json() for one in self.evidence]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    """The change in one measure of a part, across a moment."""
+
+    key: Key
+    declared: Metric
+    start: float
+    end: float
+    error: float  # of the change
+    clear: bool  # beyond the error of the examples and the series' own jitter
+
+    @property
+    def metric(self) -> str:
+        return self.key.metric
+
+    @property
+    def size(self) -> float:
+        return abs(self.end - self.start)
+
+    @property
+    def is_cost(self) -> bool:
+        return self.declared.role == "ablation"
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("metric", "start", "end", "error", "clear")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A head or a block: how its attention changed, and how much the model needs it.
+
+    `strength` is its largest change in an attention score, and so is 0 for a block. Ablation costs
+    are kept apart from it, since a part that training never touched can come to be needed.
+    """
+
+    part: str
+    strength: float
+    shifts: tuple[Shift, ...]
+    leads: bool = False  # in the change of its attention
+    role: str = ""  # the score that now describes it, if one came to
+    fed_by: tuple[str, ...] = ()  # heads without which that score falls, by most first
+    holds_role: bool = False  # some score describes it at the end, since whenever
+    needed: bool = False  # at the end, its ablation cost stands out
+    change_in_need: float = 0.0  # that of its ablation cost, as a share of that of the loss
+
+    @property
+    def score(self) -> Shift | None:
+        """Its largest clear change in an attention score."""
+        clear = (shift for shift in self.shifts if shift.clear and not shift.is_cost)
+        return max(clear, key=lambda shift: shift.size, default=None)
+
+    @property
+    def cost(self) -> Shift | None:
+        return next((shift for shift in self.shifts if shift.is_cost), None)
+
+    @property
+    def role_score(self) -> Shift | None:
+        """The change in the score that `role` names."""
+        return next((shift for shift in self.shifts if shift.metric == self.role), None)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"shifts": [shift.as_json() for shift in self.shifts]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One token, with its loss at the two ends of a span."""
+
+    context: str
+    target: str
+    start: float
+    end: float
+    example: int  # its row and column in the validation split
+    column: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    text: str
+    losses: tuple[float, float] | None  # at the two ends of a span, if it is scored
+
+
+@dataclasses.dataclass(frozen=True)
+class Passage:
+    """A stretch of a validation example."""
+
+    example: int
+    gained_most: bool  # it was chosen for that, and not at random
+    tokens: tuple[Token, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelShare:
+    annotation: str
+    label: str
+    share: float  # of a group's tokens, or of a net gain, where it can pass 1
+    overall: float  # of all tokens, or of their weight
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenGroup:
+    """Tokens learned together. The middle half of their gain came between `before` and `after`."""
+
+    tokens: int
+    before: int | None  # None for the tokens whose loss did not fall for good
+    after: int | None
+    loss: tuple[float, ...]  # at each of the steps of `TokenGroups`
+    errors: tuple[float, ...]
+    labels: tuple[LabelShare, ...]
+    examples: tuple[Example, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenGroups:
+    steps: tuple[int, ...]
+    learned: tuple[TokenGroup, ...]  # in order of time
+    rest: TokenGroup | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """Which tokens' loss fell between two steps."""
+
+    before: int
+    after: int
+    labels: tuple[LabelShare, ...]
+    examples: tuple[Example, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What moved with a moment. That does not show it to be the cause; a `ForkTest` can."""
+
+    moment: Moment
+    measured: tuple[int, int] | None  # the checkpoints around it at which heads were compared
+    heads: tuple[Candidate, ...]  # strongest first, and among equals the most needed
+    blocks: tuple[Candidate, ...]  # the most needed first
+    gain: Gain | None
+
+    @property
+    def involved(self) -> set[str]:
+        """The heads that have a part in it, and so can be no controls."""
+        own = {head.part for head in self.heads if head.leads or head.holds_role or head.needed}
+        return own.union(*(head.fed_by for head in self.heads))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "moment": vars(self.moment) | {"key": self.moment.key.path},
+            "measured": self.measured,
+            "heads": [head.as_json() for head in self.heads],
+            "blocks": [block.as_json() for block in self.blocks],
+            "gain": self.gain and dataclasses.asdict(self.gain),
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -276,11 +450,7 @@ class Findings:
             "transitions": [watched.as_json() for watched in self.transitions],
             "crossing": self.crossing and self.crossing.as_json(),
             "plasticity": self.plasticity and dataclasses.asdict(self.plasticity),
-            "explanations": [
-                dataclasses.asdict(one)
-                | {"moment": vars(one.moment) | {"key": one.moment.key.path}}
-                for one in self.explanations
-            ],
+            "explanations": [explanation.as_json() for explanation in self.explanations],
             "token_groups": self.token_groups and dataclasses.asdict(self.token_groups),
             "fork_tests": [dataclasses.asdict(test) for test in self.fork_tests],
             "damaged": self.damaged,

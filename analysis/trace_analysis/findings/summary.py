@@ -1,22 +1,66 @@
-"""The findings of one run."""
+"""The findings of one run. `summarise` calls on each of the other modules in turn."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trace_analysis.findings import roles
-from trace_analysis.findings.mechanisms.explaining import explanations, fork_tests, token_losses
-from trace_analysis.findings.mechanisms.moments import moments_of
+from trace_analysis.findings.changes import watch
+from trace_analysis.findings.explanations import explanations, moments_of
+from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.phases import phases_of
 from trace_analysis.findings.plasticity import forks_left_out, plasticity
-from trace_analysis.findings.records import Course, Crossing, Findings, Point
-from trace_analysis.findings.shown import scores_of
+from trace_analysis.findings.records import (
+    Course,
+    Crossing,
+    Curve,
+    Explanation,
+    Findings,
+    ForkTest,
+    Point,
+)
 from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
-from trace_analysis.findings.watching import watch
+from trace_analysis.findings.tokens import token_losses
 from trace_analysis.store.metrics import Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its maximum"
+
+
+def summarise(run: StoredRun) -> Findings:
+    glossary = Glossary(run)
+    stages, watched, tokens = stages_of(run), watch(glossary), token_losses(glossary)
+    moments = moments_of(glossary, stages, watched)
+    phases, unplaced = phases_of(glossary, moments, watched)
+    explained = explanations(glossary, moments, tokens)
+    return Findings(
+        stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
+        transitions=watched,
+        crossing=crossing(run.metrics, glossary),
+        plasticity=plasticity(run),
+        loss=_loss(glossary),
+        damaged=run.index.damaged,
+        skipped=run.index.skipped,
+        warnings=tuple(run.warnings),
+        cautions=tuple(_cautions(glossary, stages)),
+        explanations=explained,
+        token_groups=tokens.groups() if tokens else None,
+        fork_tests=_fork_tests(run, explained),
+        phases=phases,
+        unplaced=unplaced,
+    )
+
+
+def crossing(metrics: Metrics, glossary: Glossary) -> Crossing | None:
+    """TRACE marks its phase shift where the curvature falls below the dimension."""
+    curvature, dimension = glossary.main("curvature"), glossary.main("dimension")
+    if not (curvature and dimension and {curvature, dimension} <= metrics.keys()):
+        return None
+    return Crossing(
+        Curve(curvature, "curvature", "Curvature score"),
+        Curve(dimension, "dimension", "Mean dimension"),
+        *last_fall_below(metrics[curvature], metrics[dimension]),
+        _NORMALISATION,
+    )
 
 
 def last_fall_below(falling: Series, rising: Series) -> tuple[float | None, int]:
@@ -35,25 +79,39 @@ def last_fall_below(falling: Series, rising: Series) -> tuple[float | None, int]
     return float(np.interp(0, -lead[around], steps[around])), len(flips)
 
 
-def crossing(metrics: Metrics) -> Crossing | None:
-    if roles.FALLING.key not in metrics or roles.RISING.key not in metrics:
+def _loss(glossary: Glossary) -> Course | None:
+    if glossary.loss is None:
         return None
-    step, count = last_fall_below(metrics[roles.FALLING.key], metrics[roles.RISING.key])
-    return Crossing(roles.FALLING, roles.RISING, step, count, _NORMALISATION)
-
-
-def _loss(run: StoredRun) -> Course | None:
-    if (loss := run.metrics.get(roles.LOSS)) is None or not np.isfinite(loss.values).any():
+    loss = glossary.run.metrics[glossary.loss]
+    if not np.isfinite(loss.values).any():
         return None
     first, last, lowest = (
         Point(int(loss.steps[at]), float(loss.values[at]))
         for at in (0, -1, np.nanargmin(loss.values))
     )
     rose = last.value > 1.05 * lowest.value + 2 * loss.errors[-1]
-    return Course(scores_of(run)[roles.LOSS], first, last, lowest if rose else None)
+    return Course(glossary.scores[glossary.loss], first, last, lowest if rose else None)
 
 
-def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
+def _fork_tests(run: StoredRun, explained: Sequence[Explanation]) -> tuple[ForkTest, ...]:
+    """A head that was frozen as a control, but has a part in the finding, counts as a candidate."""
+    tests = []
+    for folder in run.folder.fork_tests():
+        design, study = folder.design(), plasticity(StoredRun(folder))
+        if design and study:
+            before, after = design.span
+            near = [x for x in explained if x.moment.before < after and before < x.moment.after]
+            involved = set(design.candidates).union(*(one.involved for one in near))
+            frozen = dict.fromkeys([*design.candidates, *design.controls])
+            candidates = tuple(head for head in frozen if head in involved)
+            controls = tuple(head for head in frozen if head not in involved)
+            effects = tuple(study.effects)
+            tests.append(ForkTest(before, after, candidates, controls, study.tolerance, effects))
+    return tuple(sorted(tests, key=lambda test: test.after))
+
+
+def _cautions(glossary: Glossary, stages: Sequence[Stage]) -> Iterator[str]:
+    run = glossary.run
     yield from (text for _, text in sorted(run.index.damaged.items()))
     yield from run.warnings
     if run.progress and run.progress.status == "training":
@@ -68,15 +126,7 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
             "This is the inverted-mask control: the model sees the tokens that it is asked to "
             "predict."
         )
-    loss, floor = run.metrics.get(roles.LOSS), run.metrics.get(roles.LOSS_FLOOR)
-    title = scores_of(run)[roles.LOSS]
-    if loss and floor and np.any(loss.values + 3 * loss.errors < floor.values):
-        yield f"{title} is below the generator's floor, so the model is seeing its targets."
-    if loss and len(broken := loss.steps[~np.isfinite(loss.values)]):
-        yield (
-            f"{title} is not finite at {len(broken):,} of the {len(loss.steps):,} "
-            f"steps measured, first at step {broken[0]:,}."
-        )
+    yield from _cautions_on_loss(glossary)
     for stage in stages:
         if stage.key(run.metrics) is None:
             yield f"The stage {stage.name} has no measurements, so it could not be timed."
@@ -98,24 +148,18 @@ def _cautions(run: StoredRun, stages: Sequence[Stage]) -> Iterator[str]:
         )
 
 
-def summarise(run: StoredRun) -> Findings:
-    stages, watched, tokens = stages_of(run), watch(run), token_losses(run)
-    moments = moments_of(run, stages, watched)
-    phases, unplaced = phases_of(run, moments, watched)
-    explained = explanations(run, moments, tokens)
-    return Findings(
-        stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
-        transitions=watched,
-        crossing=crossing(run.metrics),
-        plasticity=plasticity(run),
-        loss=_loss(run),
-        damaged=run.index.damaged,
-        skipped=run.index.skipped,
-        warnings=tuple(run.warnings),
-        cautions=tuple(_cautions(run, stages)),
-        explanations=explained,
-        token_groups=tokens.groups() if tokens else None,
-        fork_tests=fork_tests(run, explained),
-        phases=phases,
-        unplaced=unplaced,
-    )
+def _cautions_on_loss(glossary: Glossary) -> Iterator[str]:
+    if glossary.loss is None:
+        return
+    metrics, title = glossary.run.metrics, glossary.scores[glossary.loss]
+    loss = metrics[glossary.loss]
+    if glossary.floor:
+        floor = metrics[glossary.floor]
+        least = np.interp(loss.steps, floor.steps, floor.values)
+        if np.any(loss.values + 3 * loss.errors < least):
+            yield f"{title} is below the generator's floor, so the model is seeing its targets."
+    if len(broken := loss.steps[~np.isfinite(loss.values)]):
+        yield (
+            f"{title} is not finite at {len(broken):,} of the {len(loss.steps):,} "
+            f"steps measured, first at step {broken[0]:,}."
+        )

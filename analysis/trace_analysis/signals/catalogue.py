@@ -1,16 +1,17 @@
-"""The built-in signals and their settings, as data that can be read without their code.
+"""The built-in signals as data, which can be read without their code and without JAX.
 
-After a change to a signal's summary or settings: python -m trace_launch.signal_help
+After a change to a signal's summary, settings or metrics: python -m trace_launch.signal_help
 """
 
 import json
 from pathlib import Path
+from typing import Any
 
 FILE = Path(__file__).with_suffix(".json")
 
 
-def stored() -> dict[str, dict[str, str]]:
-    """`summaries` by signal, and the descriptions of `settings` by `signal.setting=default`."""
+def stored() -> dict[str, dict[str, Any]]:
+    """`summaries` and `metrics` by signal, and what `settings` do by `signal.setting=default`."""
     return json.loads(FILE.read_bytes())
 
 

@@ -1,8 +1,16 @@
-"""How a signal is shown and searched. It is data, stored with the results."""
+"""What a signal's metrics are, and how they are shown and searched: data, stored with results."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, get_args
+
+from trace_jax.errors import require, unknown
+
+PerformanceRole = Literal["loss", "accuracy", "error", "score", "event"]
+InternalRole = Literal["internal", "attention", "ablation", "curvature", "dimension"]
+ReferenceRole = Literal["baseline", "floor"]
+ArrayRole = Literal["token_losses", "pattern", "reliance"]
+Role = Literal[PerformanceRole, InternalRole, ReferenceRole, ArrayRole]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +71,113 @@ class Watch:
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """What one of a signal's metrics is, so that findings and reports need not know its name."""
+    """What one of a signal's metrics is, so that findings and reports need not know its name.
+
+    Performance is what findings explain. Its roles are:
+
+        loss          the loss. The first that is watched heads the report
+        accuracy      likewise, the accuracy
+        error         any other measure in which lower is better
+        score         any other in which higher is better
+        event         a share whose rise need not be a gain, unless it is a stage
+
+    Measures of the model's inside are the evidence:
+
+        internal      any such measure
+        attention     the share of a head's attention that goes somewhere, labelled by head
+        ablation      the rise in loss without a part, which its label or its layer names
+        curvature     with `dimension`, the two series whose crossing TRACE looks for
+        dimension
+
+    These go with the metric that `of` names:
+
+        baseline      what it must beat to mean anything; for `attention`, an even spread
+        floor         the loss of a perfect model. A lower loss is reported as a leak
+        reliance      an array [ablated, head]: how far an `attention` falls without each head
+
+    And two more arrays:
+
+        pattern       [head, query, key]: the attention on one example
+        token_losses  [example, column]: the loss of tokens of the validation split, or NaN
+
+    Attributes:
+        name: that of its readings. One `*` stands for any text, and then for the same text in
+            `title`, `of` and `by`. Of several that fit a reading, the first counts.
+        role: one of the above. With none, its landmarks are listed under "Your signals".
+        title: its name in a sentence. By default, `name` with spaces for underscores.
+        meaning: ends the sentence "This measure is", at its first mention. For a baseline, it says
+            whose score that is, as in "a uniform guess".
+        of: the metric that a `baseline`, `floor` or `reliance` goes with.
+        by: what its labels are of, such as "layer" or an annotation.
+        gain: the title of a phase in which it gets better. `{split}` stands for the split's name.
+        head_kind: what a head with much of this `attention` is called, as in "induction head".
+        compare: put its last value in the table of a report over several runs.
+
+    Raises:
+        TraceError: If the role is unknown, or lacks the `of` that it needs.
+
+    Example:
+        >>> from trace_analysis import Metric
+        >>> metrics = [
+        ...     Metric("sums", role="score", meaning="the share of sums that are right"),
+        ...     Metric("guess", role="baseline", of="sums", meaning="a uniform guess"),
+        ...     Metric("to_*", role="attention", title="attention to the *"),
+        ... ]
+        >>> metrics[2].named("to_carry").title
+        'attention to the carry'
+    """
 
     name: str
     _: dataclasses.KW_ONLY
-    role: str = ""
+    role: Role | Literal[""] = ""
+    title: str = ""
     meaning: str = ""
+    of: str = ""
+    by: str = ""
+    gain: str = ""
+    head_kind: str = ""
+    compare: bool = False
+
+    def __post_init__(self) -> None:
+        if self.role and self.role not in get_args(Role):
+            raise unknown("role", self.role, get_args(Role))
+        require(
+            bool(self.of) == (self.role in ("baseline", "floor", "reliance")),
+            f"The metric {self.name!r} has role={self.role!r} and of={self.of!r}. Give `of` to a "
+            "baseline, a floor or a reliance, naming the metric it goes with, and to no other.",
+        )
+
+    @property
+    def is_performance(self) -> bool:
+        return self.role in get_args(PerformanceRole)
+
+    def is_gain(self, move: float) -> bool:
+        """Whether a change in its value is a gain in performance."""
+        if self.role in ("loss", "error"):
+            return move < 0
+        return self.role in ("accuracy", "score") and move > 0
+
+    def named(self, name: str) -> "Metric | None":
+        """As it describes the readings of that name, with a title and no `*`; if it does."""
+        if (text := _starred(self.name, name)) is None:
+            return None
+        return dataclasses.replace(
+            self,
+            name=name,
+            title=self.title.replace("*", _in_words(text)) or _in_words(name),
+            of=self.of.replace("*", text),
+            by=self.by.replace("*", text),
+        )
+
+
+def _starred(pattern: str, name: str) -> str | None:
+    """The text that the pattern's `*` stands for in the name; None if the name does not fit."""
+    start, star, end = pattern.partition("*")
+    if not star:
+        return "" if name == pattern else None
+    rest = name.removeprefix(start)
+    return rest.removesuffix(end) if name.startswith(start) and rest.endswith(end) else None
+
+
+def _in_words(name: str) -> str:
+    return name.rpartition("/")[2].replace("_", " ")

@@ -8,7 +8,8 @@ import circuits
 from calibration.mechanisms import ONE_GROUP, curves, grouped
 from helpers import findings, task_of
 from trace_analysis import analyse, open_run
-from trace_analysis.findings.mechanisms.tokens import TokenLosses
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.tokens import token_losses
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Split, Task
@@ -117,7 +118,7 @@ def test_shares_are_of_the_net_gain_in_the_weighted_loss(tmp_path, undrawn):
     model = from_function(lambda w, x: 5 - w * x[:, 0], criterion=lambda y, t: y + t)
     saved = Trajectory(range(20), lambda step: {"params": np.float32((step > 9) + step * 1e-5)})
     analyse(model, task, saved, tmp_path, signals=["performance", "tokens"])
-    gain = TokenLosses(StoredRun(RunFolder(tmp_path))).gain(9, 10)
+    gain = token_losses(Glossary(StoredRun(RunFolder(tmp_path)))).gain(9, 10)
     assert [(x.label, round(x.share, 2)) for x in gain.labels] == [("real", 0.97)]
 
 

@@ -1,1 +1,1 @@
-"""What changed with each transition in performance: which heads, and on which tokens."""
+# SHIM

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.built_in._attending import (
+from trace_analysis.signals.built_in._scenes import (
     INDUCTION,
     PREVIOUS,
     Scene,
     checked_sites,
+    cropped,
     repeats_of,
     scene_of,
 )
-from trace_analysis.signals.built_in._excerpt import cropped
-from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.signals.signal import Reading, Signal, Unavailable
+from trace_analysis.signals.display import Metric, Plot, Watch
+from trace_analysis.signals.signal import Cost, Reading, Signal, Unavailable
 from trace_analysis.signals.study import Study, sample_of
 from trace_data import Task
 from trace_data.storage import links_digest
@@ -31,6 +31,7 @@ from trace_jax.models.model import Variables
 from trace_jax.settings import Settings, setting
 from trace_jax.tracing.sites import visiting
 
+SIGNALS = ("heads",)
 _NOT_SHARES = "this head's marked weights are not shares that sum to 1"
 _UNLINKED = "no position can see one that it is linked to"
 
@@ -129,10 +130,15 @@ def _by_example(values: Any, scene: Scene) -> jax.Array:
     return jnp.where(scene.outputs >= 0, jnp.ravel(values)[scene.outputs], 0).sum(1)
 
 
+def _split_of(metric: str) -> str:
+    """The induction score is measured on repeats of random tokens, and so on no split."""
+    return "" if metric == INDUCTION else "val"
+
+
 def _scores(found: _Pass, names: Sequence[str], heads: Sequence[str]) -> Iterator[Reading]:
     for name in names if heads else ():
         total, queries, uniform = found.tallies[name]
-        where: dict[str, Any] = {"split": "val" * (name != INDUCTION), "undefined": _UNLINKED}
+        where: dict[str, Any] = {"split": _split_of(name), "undefined": _UNLINKED}
         where["labels"] = tuple(heads)
         yield Reading(name, *ratio(total, queries), flags={_NOT_SHARES: found.odd}, **where)
         yield Reading(f"uniform({name})", uniform.sum(0) / queries.sum(0), **where)
@@ -171,7 +177,8 @@ def _of_scene(
 ) -> Iterator[Reading]:
     run = functools.partial(_run, model, variables, scene)
     intact = run(False, [None] * context.sites)
-    yield from _scores(intact, [*scene.links, *["entropy"] * scored], context.heads)
+    scores = [*scene.links, "entropy"] if scored else list(scene.links)
+    yield from _scores(intact, scores, context.heads)
     if context.heads:
         metric = "attention" if scored else "attention_on_repeats"
         yield _on_excerpt(metric, intact, scene, context.heads)
@@ -198,6 +205,15 @@ def _measure(
     data, repeats = scenes
     readings = [] if repeats is None else [*_of_scene(model, variables, repeats, context, False)]
     return [*readings, *_of_scene(model, variables, data, context, True)]
+
+
+def _cost(model: Model, settings: HeadSettings) -> Cost:
+    heads, blocks = (len(model.groups.get(kind, ())) for kind in ("head", "block"))
+    return Cost(
+        passes=1 + heads + blocks if settings.ablate else 1,
+        budget=1e12 / max(1, heads),
+        counts=("examples", "repeats"),
+    )
 
 
 def heads(task: Task) -> Signal:
@@ -228,6 +244,37 @@ def heads(task: Task) -> Signal:
         ),
     ]
     titles |= {"ablation": "Ablation cost", "block_ablation": "Ablation cost"}
+    replaced = "the rise in loss when a {}'s output is replaced by its mean"
+    metrics = [
+        Metric(
+            INDUCTION,
+            role="attention",
+            title="induction score",
+            meaning="a head's attention to what followed the present token earlier on",
+            head_kind="induction head",
+        ),
+        Metric(
+            PREVIOUS,
+            role="attention",
+            title="previous-token score",
+            meaning="a head's attention to the token just before",
+            head_kind="previous-token head",
+        ),
+        Metric(
+            "attention_to/*",
+            role="attention",
+            title="attention to *",
+            meaning="the share of a head's attention that goes to those tokens",
+        ),
+        Metric("entropy", role="internal", meaning="how widely a head spreads its attention"),
+        Metric("uniform(*)", role="baseline", of="*", title="uniform", meaning="even attention"),
+        Metric("reliance(*)", role="reliance", of="*"),
+        Metric("loss", role="loss"),
+        Metric("ablation", role="ablation", meaning=replaced.format("head")),
+        Metric("block_ablation", role="ablation", meaning=replaced.format("block")),
+        Metric("attention", role="pattern", title="An example of the data"),
+        Metric("attention_on_repeats", role="pattern", title="Random tokens, repeated"),
+    ]
     return Signal(
         "heads",
         _measure,
@@ -235,6 +282,8 @@ def heads(task: Task) -> Signal:
         prepare=_prepare,
         vectorise=False,
         plots=plots,
-        watch=[Watch(title, name, "val" * (name != INDUCTION)) for name, title in titles.items()],
+        watch=[Watch(title, name, _split_of(name)) for name, title in titles.items()],
+        cost=_cost,
+        metrics=metrics,
         version=f"2 {links_digest(val)}",
     )

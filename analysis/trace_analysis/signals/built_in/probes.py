@@ -1,35 +1,133 @@
-"""Linear probes refitted at each checkpoint on each token's own label, with their baselines."""
+"""Probes: how well each word's labels can be read off the hidden states.
+
+`probes` are linear, and are refitted at each checkpoint on each token's own label.
+
+`paper_probes` are TRACE's (B.6, B.7): MLPs fitted on the last checkpoint and applied to every one.
+Each position is asked which labels occur anywhere in its sentence. The control is fitted in the
+same way on the first checkpoint.
+"""
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.built_in._choosing import if_finite
-from trace_analysis.signals.built_in._labels import (
-    Sentences,
-    Tokens,
-    TokenSettings,
-    annotations,
-    f1_scores,
-    labelled_tokens,
-    sentences_of,
+from trace_analysis.signals.built_in import INTERNAL, undefined_if
+from trace_analysis.signals.display import Metric, Plot, Watch
+from trace_analysis.signals.points import (
+    Points,
+    States,
+    hidden_names,
+    in_sample_order,
+    map_layers,
+    repeatable_jit,
+    states_of,
+    token_points,
 )
-from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.signals.points import Points, States, map_layers
-from trace_analysis.signals.signal import OfStates, Reading, Signal
-from trace_analysis.signals.study import Study
+from trace_analysis.signals.signal import (
+    Cost,
+    Reading,
+    Signal,
+    Unavailable,
+    evenly_spread,
+)
+from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
+from trace_data.absynth.published import PAPERS_TOKENS
 from trace_jax import Model
-from trace_jax.estimators.probes import fit_linear_probe
-from trace_jax.models.model import Variables
-from trace_jax.settings import setting
+from trace_jax.estimators.mlp import apply_mlp
+from trace_jax.estimators.probes import fit_linear_probe, fit_presence_probe
+from trace_jax.estimators.sampling import Z_95, Sampled, proportion
+from trace_jax.models.model import Variables, is_packed
+from trace_jax.settings import Settings, setting
 
-_UNDEFINED = "no validation token of this kind"
+SIGNALS = ("probes", "paper_probes")
+_NO_TOKEN = "no validation token of this kind"
+_NO_LABEL = "the label never occurs or is never predicted"
+_F1 = Metric("*f1", role="internal", title="*F1")
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSettings(Settings):
+    fit_tokens: int = setting(2048, "Labelled training tokens to fit on.", least=2)
+    test_tokens: int = setting(2048, "Labelled validation tokens to score on.", least=2)
+
+
+class _Tokens(NamedTuple):
+    sample: Sample
+    places: np.ndarray  # [N], flat indices of hidden states
+    points: Points
+
+    @property
+    def cells(self) -> np.ndarray:
+        return self.sample.cells.flat[self.places]
+
+    @property
+    def examples(self) -> np.ndarray:
+        return self.sample.examples.flat[self.places]
+
+    def labels(self, annotation: str) -> np.ndarray:
+        return at_cells(self.sample.split.annotations[annotation], self.cells)
+
+
+def _annotations(task: Task) -> list[str]:
+    train, val = (task.splits[split].annotations for split in ("train", "val"))
+    names = [name for name in train if name in val and min(train[name].max(), val[name].max()) >= 0]
+    if not names:
+        raise Unavailable("the data has no word labels to probe for")
+    return names
+
+
+def _labelled_tokens(study: Study, split: str, count: int) -> _Tokens:
+    """From whole sentences of one split, so that none is both fitted and scored on."""
+    hidden_names(study)
+    data = study.task.splits[split]
+    labelled = np.max([data.annotations[name] for name in _annotations(study.task)], axis=0)
+    per_example = np.count_nonzero(labelled >= 0) / len(data)
+    if not is_packed(study.model):
+        per_example /= max(1, data.branches.max())
+    sample = sample_of(study, split, int(1.2 * count / per_example) + 8)
+    places = in_sample_order(sample, at_cells(labelled, sample.cells) >= 0)[:count]
+    return _Tokens(sample, places, token_points(sample, places))
+
+
+class Sentences(NamedTuple):
+    """Which sentence each token is in. Errors count sentences, since their tokens are alike."""
+
+    owners: np.ndarray  # [N]
+    total: int
+
+    def share(self, hits: jax.Array, among: jax.Array) -> Sampled:
+        """The sum of `hits` [N, ...] over that of `among`; NaN where that is 0."""
+        tallies = (x.astype(jnp.float32) for x in jnp.broadcast_arrays(hits, among))
+        return proportion(*(jax.ops.segment_sum(x, self.owners, self.total) for x in tallies))
+
+
+def _sentences_of(tokens: _Tokens) -> Sentences:
+    return Sentences(tokens.examples, int(tokens.examples.max()) + 1)
+
+
+def f1_scores(said: jax.Array, true: jax.Array, sentences: Sentences) -> Sampled:
+    """For each label, from [N, C] booleans.
+
+    F1 counts each hit twice. It is 2J / (1 + J), where J is the proportion of hits among the tokens
+    that have the label or are said to.
+    """
+    overlap, error, parts = sentences.share(said & true, said | true)
+    # The slope of a chord to the end of the interval. A tangent at 0 would reach past 1.
+    far = (overlap + Z_95 * error * jnp.sign(0.5 - overlap)).clip(0, 1)
+    slope = 2 / ((1 + overlap) * (1 + far))
+    return Sampled(2 * overlap / (1 + overlap), slope * error, slope[:, None] * parts)
+
+
+def _if_finite(readings: Iterable[Reading], *states: jax.Array) -> Iterator[Reading]:
+    """A probe's readings. On NaN it would give one answer throughout, which can score well."""
+    is_broken = ~jnp.array([jnp.isfinite(x).all() for x in states]).all()
+    return undefined_if(is_broken, "the hidden states are not finite", readings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +145,7 @@ class _Labels(NamedTuple):
     sentences: Sentences  # of the validation tokens
 
 
-def _words(*parts: Tokens) -> np.ndarray:
+def _words(*parts: _Tokens) -> np.ndarray:
     """A number for each token's word type. An input such as a mask or a position is no word."""
     inputs = [tokens.sample.layout.inputs_at(tokens.cells) for tokens in parts]
     names = [name for name in inputs[0] if not re.search("mask|position|type|segment", name)]
@@ -57,7 +155,7 @@ def _words(*parts: Tokens) -> np.ndarray:
     return np.unique(np.concatenate(padded), axis=0, return_inverse=True)[1]
 
 
-def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels:
+def _labels(study: Study, annotation: str, fit: _Tokens, test: _Tokens) -> _Labels:
     words = _words(fit, test)
     true = np.concatenate([fit.labels(annotation), test.labels(annotation)])
     # Hewitt and Liang's control: each word type gets one label, drawn with the true frequencies.
@@ -67,13 +165,13 @@ def _labels(study: Study, annotation: str, fit: Tokens, test: Tokens) -> _Labels
     both, cut = np.stack([true, np.where(true >= 0, drawn[words], -1)]), len(fit.places)
     unseen = ~np.isin(words[cut:], words[:cut][true[:cut] >= 0])
     names = tuple(study.task.labels[annotation])
-    return _Labels(names, both[:, :cut], both[:, cut:], unseen, sentences_of(test))
+    return _Labels(names, both[:, :cut], both[:, cut:], unseen, _sentences_of(test))
 
 
-def _prepare(study: Study, settings: ProbeSettings) -> tuple[tuple[Points, Points], Any]:
-    fit = labelled_tokens(study, "train", settings.fit_tokens)
-    test = labelled_tokens(study, "val", settings.test_tokens)
-    labels = {name: _labels(study, name, fit, test) for name in annotations(study.task)}
+def _prepare_linear(study: Study, settings: ProbeSettings) -> tuple[tuple[Points, Points], Any]:
+    fit = _labelled_tokens(study, "train", settings.fit_tokens)
+    test = _labelled_tokens(study, "val", settings.test_tokens)
+    labels = {name: _labels(study, name, fit, test) for name in _annotations(study.task)}
     return (fit.points, test.points), (labels, settings.ridge)
 
 
@@ -90,7 +188,7 @@ def _readings(
 
     def accuracy(metric: str, right: jax.Array, among: jax.Array, **where: Any) -> Reading:
         share = labels.sentences.share(right & among, among)
-        return Reading(f"{name}/{metric}", *share, split="val", undefined=_UNDEFINED, **where)
+        return Reading(f"{name}/{metric}", *share, split="val", undefined=_NO_TOKEN, **where)
 
     def of_layer(layer: str, predicted: jax.Array, converged: jax.Array) -> Iterator[Reading]:
         right = predicted == labels.test
@@ -106,16 +204,16 @@ def _readings(
         )
         f1 = f1_scores(said, true, labels.sentences)
         yield Reading(
-            f"{name}/f1", *f1, split="val", layer=layer, labels=labels.names, undefined=_UNDEFINED
+            f"{name}/f1", *f1, split="val", layer=layer, labels=labels.names, undefined=_NO_TOKEN
         )
 
     majority = jax.nn.one_hot(labels.fit[0], classes).sum(0).argmax()
     yield accuracy("majority_class", labels.test[0] == majority, known)
     for layer, found in map_layers(fit_and_predict, layers).items():
-        yield from if_finite(of_layer(layer, *found), *layers[layer])
+        yield from _if_finite(of_layer(layer, *found), *layers[layer])
 
 
-def _measure(
+def _measure_linear(
     model: Model, variables: Variables, states: tuple[States, States], context: Any, key: jax.Array
 ) -> list[Reading]:
     (fit, test), (labels, ridge) = states, context
@@ -126,7 +224,7 @@ def _measure(
 def probes(task: Task) -> Signal:
     """Linear probes refitted at each checkpoint. Two fits for each layer and annotation."""
     plots, watch = [], []
-    for name in annotations(task):
+    for name in _annotations(task):
         scores = [f"{name}/{metric}" for metric in ("accuracy", "unseen_words", "control_task")]
         plots += [
             Plot(
@@ -152,12 +250,193 @@ def probes(task: Task) -> Signal:
             ),
         ]
         watch.append(Watch(f"Probe for {name}", scores[0], "val"))
-    return OfStates(
+    metrics = [
+        Metric(
+            "*/accuracy",
+            role="internal",
+            meaning="how well a linear classifier reads the label off the last layer",
+        ),
+        Metric(
+            "*/majority_class",
+            role="baseline",
+            of="*/accuracy",
+            meaning="always the commonest label",
+        ),
+        Metric(
+            "*/control_task",
+            role="baseline",
+            of="*/accuracy",
+            meaning="the same probe on random labels",
+        ),
+        _F1,
+        INTERNAL,
+    ]
+    return Signal(
         "probes",
-        _measure,
+        _measure_linear,
         settings=ProbeSettings(),
-        prepare=_prepare,
+        prepare=_prepare_linear,
         plots=plots,
         watch=watch,
+        needs_states=True,
+        cost=Cost(),
+        metrics=metrics,
+        version="2",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class PaperProbeSettings(TokenSettings):
+    fit_tokens: int = setting(16_384, "Labelled training tokens to fit on.", least=2)
+    epochs: int = setting(30, "Passes over them.", least=1)
+    width: int = setting(256, "Width of the probe.", least=1)
+    dropout: float = setting(0.5, "The probe's dropout rate.", least=0, below=1)
+    learning_rate: float = setting(1e-4, "The probe's Adam rate.", above=0)
+
+
+def _anchors_paper(steps: Sequence[int], settings: PaperProbeSettings) -> list[int]:
+    return evenly_spread(steps, 2)
+
+
+def _present(tokens: _Tokens, annotation: str, classes: int) -> np.ndarray:
+    """[N, C]: whether each label occurs in each token's sentence."""
+    sample = tokens.sample
+    labels = at_cells(sample.split.annotations[annotation], sample.cells)
+    occurs = np.zeros((sample.examples.max() + 1, classes), bool)
+    occurs[sample.examples[labels >= 0], labels[labels >= 0]] = True
+    return occurs[tokens.examples]
+
+
+def _prepare_paper(study: Study, settings: PaperProbeSettings) -> tuple[tuple[Points], Any]:
+    fit = _labelled_tokens(study, "train", settings.fit_tokens)
+    test = _labelled_tokens(study, "val", settings.test_tokens)
+    states, options = states_of(study, fit.points), dataclasses.asdict(settings)
+    options = {name: options[name] for name in ("epochs", "width", "dropout", "learning_rate")}
+
+    @repeatable_jit
+    def fit_layers(layers: Any, present: jax.Array) -> Any:
+        return map_layers(
+            lambda x: fit_presence_probe(x, present, key=jax.random.key(0), **options), layers
+        )
+
+    first, last = (states(study.anchors[pick(study.anchors)]()) for pick in (min, max))
+    context = {}
+    for name in _annotations(study.task):
+        labels = tuple(study.task.labels[name])
+        present = _present(fit, name, len(labels)).astype(np.float32)
+        fitted = fit_layers(last, present), fit_layers(first, present)
+        context[name] = labels, _present(test, name, len(labels)), *fitted
+    return (test.points,), (context, _sentences_of(test), len(fit.places))
+
+
+def _measure_paper(
+    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
+) -> list[Reading]:
+    (fitted, sentences, fitted_on), one = context, jnp.ones(())
+    (layers,) = states
+    readings = [Reading("fitted_tokens", fitted_on, split="train")]
+    for name, (labels, present, probes, controls) in fitted.items():
+        where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _NO_LABEL}
+        always = f1_scores(jnp.ones_like(present), present, sentences)
+        readings.append(Reading(f"{name}/always_yes_f1", *always, **where))
+        beliefs = map_layers(
+            lambda entry: [jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:]],
+            {layer: (x, probes[layer], controls[layer]) for layer, x in layers.items()},
+        )
+        for layer, (belief, control) in beliefs.items():
+            said, at = belief > 0.5, where | {"layer": layer}
+            overall = sentences.share(jnp.mean(said == present, 1), one)
+            # Some have no error, since a new fit moves them far more than other sentences do.
+            scores: dict[str, Any] = {
+                "confidence": (belief.mean(0),),
+                "accuracy": sentences.share(said == present, one),
+                "precision": sentences.share(said & present, said),
+                "recall": (sentences.share(said & present, present).value,),
+                "f1": f1_scores(said, present, sentences),
+            }
+            of_probe = [
+                *(Reading(f"{name}/{metric}", *found, **at) for metric, found in scores.items()),
+                Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer),
+            ]
+            control_f1 = f1_scores(control > 0.5, present, sentences).value
+            of_control = [
+                Reading(f"{name}/control_confidence", control.mean(0), **at),
+                Reading(f"{name}/control_f1", control_f1, **at),
+            ]
+            readings += [
+                Reading(f"{name}/count", present.sum(0), **at),
+                *_if_finite(of_probe, belief),
+                *_if_finite(of_control, control),
+            ]
+    return readings
+
+
+def paper_probes(task: Task) -> Signal:
+    """TRACE's MLP probes. Fitted once, about 10 s for each layer and annotation; then cheap."""
+    if task.splits["val"].branches.max() > 0:
+        raise Unavailable("its labels describe whole sentences, and this task has none; use probes")
+    plots, watch = [], []
+    for name in _annotations(task):
+        columns = (
+            "count",
+            "accuracy",
+            "precision",
+            "recall",
+            "f1",
+            "control_f1@first",
+            "always_yes_f1",
+        )
+        plots += [
+            Plot(
+                f"Probe confidence for {name}",
+                (f"{name}/confidence",),
+                y_label="Mean confidence",
+                caption="TRACE's probe, fitted on the last checkpoint: it shows how far each "
+                "step's states agree with the final ones, not what could be read from them then. "
+                "Each position is asked about its whole sentence, "
+                "so rare labels are seldom predicted.",
+                panels=("layer",),
+                compare=True,
+            ),
+            Plot(
+                f"Probe confidence for {name}, control",
+                (f"{name}/control_confidence",),
+                y_label="Mean confidence",
+                caption="The same probe fitted on the first checkpoint, which at step 0 "
+                "is untrained.",
+                panels=("layer",),
+            ),
+            Plot(
+                f"TRACE's probe for {name} at the last step",
+                [*(f"{name}/{column}" for column in columns), "fitted_tokens"],
+                caption=f"The paper's table counts {PAPERS_TOKENS:,} positions. Fitted on far "
+                "fewer, the probe is undertrained, and its control most of all. Raise "
+                "paper_probes.fit_tokens before you compare the two.",
+                kind="table",
+                panels=("layer",),
+            ),
+        ]
+        watch.append(Watch(f"TRACE's probe for {name}", f"{name}/mean_accuracy", "val"))
+    metrics = [
+        Metric(
+            "*/mean_accuracy",
+            role="internal",
+            meaning="a small network that was fitted to read the label at the last checkpoint, so "
+            "it tends to rise as the model nears that",
+        ),
+        _F1,
+        INTERNAL,
+    ]
+    return Signal(
+        "paper_probes",
+        _measure_paper,
+        settings=PaperProbeSettings(),
+        prepare=_prepare_paper,
+        anchors=_anchors_paper,
+        plots=plots,
+        watch=watch,
+        needs_states=True,
+        cost=Cost(),
+        metrics=metrics,
         version="2",
     )

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.display import Plot, Watch
+from trace_analysis.signals.built_in import FORWARD
+from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, sample_of
 from trace_data import Task
@@ -19,6 +20,7 @@ from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables
 from trace_jax.settings import Settings, setting
 
+SIGNALS = ("tokens",)
 _POSITION_BINS = 8
 _LATEST, _EARLY_SHARE = 500, 0.1  # Olsson et al. compare the 500th token with the 50th
 
@@ -140,6 +142,21 @@ def tokens(task: Task) -> Signal:
     )
     plots.append(Plot("In-context score", ["in_context"], y_label="Loss", caption=caption))
     watch = [Watch(f"Loss by {name}", f"loss_by/{name}", "val") for name in names]
+    metrics = [
+        Metric("loss", role="token_losses"),
+        Metric(
+            "loss_by/*",
+            role="error",
+            by="*",
+            meaning="the mean loss of the targets that have this label",
+        ),
+        Metric(
+            "in_context",
+            role="error",
+            meaning="the loss late in a sequence less that early in it",
+            gain="Late tokens gain on early ones",
+        ),
+    ]
     return Signal(
         "tokens",
         _measure,
@@ -147,5 +164,7 @@ def tokens(task: Task) -> Signal:
         prepare=_prepare,
         plots=plots,
         watch=[Watch("In-context score", "in_context", "val"), *watch],
-        version="2" if inherited else "1",  # version 1 lacks only their curves
+        cost=FORWARD,
+        metrics=metrics,
+        version="2",
     )

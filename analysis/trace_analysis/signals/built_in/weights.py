@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trace_analysis.signals.display import Plot, Watch
-from trace_analysis.signals.signal import Comparing, Earlier, Reading, Signal
+from trace_analysis.signals.built_in import INTERNAL
+from trace_analysis.signals.display import Metric, Plot, Watch
+from trace_analysis.signals.signal import Earlier, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
@@ -20,6 +21,7 @@ from trace_jax.models.parts import Part, parts_of, spans_of
 from trace_jax.parameters import is_free
 from trace_jax.settings import Settings, setting
 
+SIGNALS = ("weights",)
 # The kinds of group that each series shows.
 _KINDS = {"layer": ["layer"], "component": ["component"], "head": ["head", "key_value"]}
 _UNDEFINED = {
@@ -77,7 +79,7 @@ def _readings(
             return np.array([size, *moves, math.nan, math.nan])
         matrices = matrices_of(array, kernel)
         tops = sum(largest_singular_value(matrix) ** 2 for matrix in matrices)
-        return np.array([size, *moves, size * bool(len(matrices)), tops])
+        return np.array([size, *moves, size if len(matrices) else 0, tops])
 
     def of(sums: np.ndarray, name: str, labels: tuple[str, ...]) -> Iterator[Reading]:
         values = dict(zip(("norm", "distance", "movement"), np.sqrt(sums[:3]), strict=True))
@@ -97,7 +99,7 @@ def _readings(
 
 
 def _measure(model: Model, variables: Variables, batch: None, readings: Any, key: Any) -> Any:
-    return readings(variables["params"], variables.get("earlier", Earlier()))
+    return readings(variables["params"], variables["earlier"])
 
 
 def weights(task: Task) -> Signal:
@@ -108,6 +110,12 @@ def weights(task: Task) -> Signal:
         "movement": "Movement of the weights",
         "stable_rank": "Stable rank",
     }
+    meanings = {
+        "norm": "the length of a layer's weights as one vector",
+        "distance": "how far a layer's weights are from the first checkpoint's",
+        "movement": "how far a layer's weights moved since the checkpoint before",
+        "stable_rank": "about how many directions a layer's matrices use",
+    }
     plot = Plot(
         "Weights by layer",
         [f"{metric}_by_layer" for metric in titles],
@@ -116,7 +124,14 @@ def weights(task: Task) -> Signal:
         "its largest squared singular value, averaged over a layer's matrices by the latter.",
         panels=("metric",),
     )
-    return Comparing(
+    metrics = [
+        *(
+            Metric(f"{name}_by_layer", role="internal", by="layer", meaning=meaning)
+            for name, meaning in meanings.items()
+        ),
+        INTERNAL,
+    ]
+    return Signal(
         "weights",
         _measure,
         settings=WeightSettings(),
@@ -124,5 +139,7 @@ def weights(task: Task) -> Signal:
         jit=False,
         plots=[plot],
         watch=[Watch(title, f"{metric}_by_layer") for metric, title in titles.items()],
+        needs_earlier={"distance": "start", "movement": "previous"},
+        metrics=metrics,
         version="2",
     )

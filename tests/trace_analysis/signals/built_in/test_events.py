@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from trace_analysis.signals.built_in._choosing import NO_CHOICE
-from trace_analysis.signals.built_in.events import events, factorise
+from trace_analysis.signals.built_in.performance import NO_CHOICE, events, factorise
 from trace_analysis.signals.study import Study
 from trace_data import (
     DataError,

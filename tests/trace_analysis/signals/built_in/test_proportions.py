@@ -8,7 +8,7 @@ import scipy.stats
 import trace_jax
 from helpers import QUICKLY, measured, read_rows
 from trace_analysis import analyse
-from trace_analysis.signals.built_in._labels import Sentences, f1_scores
+from trace_analysis.signals.built_in.probes import Sentences, f1_scores
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.metrics import Key
 from trace_analysis.store.stored_run import StoredRun

@@ -5,11 +5,11 @@ import scipy.stats
 from calibration.reports import report
 from helpers import dense_model, dense_task, findings, series, weights
 from trace_analysis import Reading, Signal, analyse
-from trace_analysis.findings.discoveries import thresholds
-from trace_analysis.findings.watching import (
+from trace_analysis.findings.changes import (
     chance_by_sampling,
     changes,
     share_of_loss,
+    thresholds,
     untested_turn,
 )
 from trace_jax import Trajectory

@@ -1,0 +1,218 @@
+"""What a run's watched series did: their landmarks, and whether they only restate the loss.
+
+A landmark must stand out from the noise of training, from that of the examples, and among all the
+series that are searched, so that at most 5% of a report's discoveries are false.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import scipy.special
+
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS, Landmark, landmarks
+from trace_analysis.findings.records import Change, Point, Watched
+from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.stored_run import StoredRun
+
+# Given a step, how much each of some disjoint groups of examples pulls the value there, if known.
+Parts = Callable[[int], np.ndarray | None]
+ENOUGH_POINTS = 60  # from here on, a turn that fails its test is not described either
+_TURN_SHARE, _TURN_STEPS = 0.25, 6  # of the range, and in typical steps of the series
+_RESTATED, _RESTATED_IN_REST = 0.98, 0.9  # shares of a series' variance
+_ONE_WAY = 0.9  # of its range
+# Series with a label can number hundreds. They share this much of the allowance between them, so
+# that they cannot drown the few without one.
+_LABELLED_SHARE = 0.25
+# Under heavy tails the smallest p-values are too small, and the rule at full level lets in 10%.
+LEVEL = FALSE_ALARMS / 2
+
+
+def watch(glossary: Glossary) -> tuple[Watched, ...]:
+    run, searched = glossary.run, []
+    for key, title in glossary.watched.items():
+        series = _finite(run.metrics[key])
+        found = changes(series, functools.partial(run.parts, key))
+        searched.append(Watched(title, key, len(series.steps), found))
+    return tuple(_described(run, watched, glossary.loss) for watched in controlled(searched))
+
+
+def _point(series: Series, step: int) -> Point:
+    return Point(step, float(series.values[np.searchsorted(series.steps, step)]))
+
+
+def enclosing(steps: np.ndarray, before: int, after: int) -> tuple[int, int] | None:
+    """The nearest of `steps` on either side of a span."""
+    earlier, later = steps[steps <= before], steps[steps >= after]
+    return (int(earlier[-1]), int(later[0])) if len(earlier) and len(later) else None
+
+
+def error_of_change(series: Series, parts: Parts, start: int, stop: int) -> tuple[float, float]:
+    """Over the examples, between two steps; with its degrees of freedom.
+
+    Every step is measured on the same examples, so much of their error cancels in a change. Where
+    the groups' parts do not say how much, the larger of the two values' errors stands in.
+    """
+    first, last = parts(start), parts(stop)
+    if first is None or last is None or len(first) < 2:
+        ends = np.searchsorted(series.steps, [start, stop])
+        return float(np.nan_to_num(series.errors[ends]).max()), np.inf
+    return float(np.sqrt(len(first) * np.var(last - first, ddof=1))), len(first) - 1
+
+
+def chance_by_sampling(series: Series, parts: Parts, start: int, stop: int) -> float:
+    """That the examples measured, and not the model, make the change between two steps."""
+    (change,) = np.diff(series.values[np.searchsorted(series.steps, [start, stop])])
+    error, dof = error_of_change(series, parts, start, stop)
+    return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error > 0 else 0.0
+
+
+def _extreme(series: Series, found: Landmark) -> Point:
+    """Of a turn. The fitted line may bend a point or two away from it."""
+    start, stop = (
+        max(found.before, found.legs[0].start + 1),
+        min(found.after, found.legs[1].stop - 1),
+    )
+    near = series.where((series.steps >= start) & (series.steps <= stop))
+    return _point(series, int(near.steps[np.argmax(np.sign(found.size) * near.values)]))
+
+
+def _change(series: Series, parts: Parts, found: Landmark) -> Change:
+    steps = [found.legs[0].start, *(leg.stop for leg in found.legs)]
+    by_sampling = [chance_by_sampling(series, parts, leg.start, leg.stop) for leg in found.legs]
+    course, size = [_point(series, step) for step in steps], found.size
+    if len(found.legs) == 2:
+        top = _extreme(series, found)
+        course[1], size = top, size + top.value - course[1].value
+    return Change(
+        kind=found.kind,
+        before=found.before,
+        after=found.after,
+        size=size,
+        score=found.score,
+        p_value=max(found.p_value, *by_sampling),
+        course=tuple(course),
+        flagged=any(point.step in series.notes for point in course),
+    )
+
+
+def _is_flank_of(turn: Change, spike: Change) -> bool:
+    """The first point of a slow spike can pass for a peak of its own."""
+    is_pair = turn.kind in ("peak", "trough") and spike.kind == "spike"
+    is_within = spike.before <= turn.course[1].step <= spike.after
+    return is_pair and is_within and spike.size / turn.size >= 0.5
+
+
+def changes(series: Series, parts: Parts) -> tuple[Change, ...]:
+    """The landmarks that stand out from the noise of training and from that of the examples."""
+    found = (_change(series, parts, mark) for mark in landmarks(series.steps, series.values))
+    passed = [change for change in found if change.p_value <= FALSE_ALARMS]
+    return tuple(one for one in passed if not any(_is_flank_of(one, other) for other in passed))
+
+
+def thresholds(p_values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each series, the p-value to beat by Benjamini and Hochberg's rule, with `weights`.
+
+    `p_values` has each series' smallest, and `weights` sum to 1. A series' further landmarks are
+    held to the same threshold (Benjamini and Bogomolov 2014).
+    """
+    ranks = np.arange(1, len(p_values) + 1)
+    passing = np.sort(p_values / weights) <= LEVEL * ranks
+    return np.minimum(LEVEL * ranks[passing].max(initial=0) * weights, FALSE_ALARMS)
+
+
+def _weights(watched: Sequence[Watched]) -> np.ndarray:
+    labelled = np.array([bool(series.key.label) for series in watched])
+    weights = np.where(
+        labelled,
+        _LABELLED_SHARE / max(1, labelled.sum()),
+        (1 - _LABELLED_SHARE) / max(1, (~labelled).sum()),
+    )
+    return weights / weights.sum()
+
+
+def controlled(watched: Sequence[Watched]) -> list[Watched]:
+    """With the landmarks that do not survive moved to `candidates`."""
+    tested = [series for series in watched if series.points >= MIN_POINTS]
+    if not tested:
+        return list(watched)
+    smallest = [min((found.p_value for found in s.landmarks), default=1.0) for s in tested]
+    limits = thresholds(np.array(smallest), _weights(tested))
+    limit = {series.key: limit for series, limit in zip(tested, limits, strict=True)}
+    return [
+        dataclasses.replace(
+            series,
+            landmarks=tuple(x for x in series.landmarks if x.p_value <= limit[series.key]),
+            candidates=tuple(x for x in series.landmarks if x.p_value > limit[series.key]),
+        )
+        for series in watched
+    ]
+
+
+def untested_turn(series: Series, parts: Parts) -> tuple[Point, ...]:
+    """The first, the extreme and the last of finite values, if the extreme is far from both."""
+    steps, values = series.steps.tolist(), series.values
+    least = max(_TURN_SHARE * np.ptp(values), _TURN_STEPS * np.median(np.abs(np.diff(values))))
+    top = max(values.argmax(), values.argmin(), key=lambda i: min(abs(values[[0, -1]] - values[i])))
+    legs = (steps[0], steps[top]), (steps[top], steps[-1])
+    is_far = min(abs(values[[0, -1]] - values[top])) > least
+    if not is_far or max(chance_by_sampling(series, parts, *leg) for leg in legs) > FALSE_ALARMS:
+        return ()
+    return tuple(_point(series, step) for step in (steps[0], steps[top], steps[-1]))
+
+
+def _parabola(loss: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, float]:
+    """The better fit, in the loss or in its logarithm, and its share of the values' variance."""
+    if not np.ptp(values) or not np.ptp(loss):
+        return 0 * values, 0.0
+    fits = []
+    for scaled in (loss, np.log(loss)) if loss.min() > 0 else (loss,):
+        powers = np.vander((scaled - scaled.mean()) / scaled.std(), 3)
+        fits.append(powers @ np.linalg.lstsq(powers, values - values.mean())[0])
+    fitted = min(fits, key=lambda fit: np.var(values - fit))
+    return fitted, float(1 - np.var(values - fitted) / np.var(values))
+
+
+def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> float | None:
+    """How much of a series a parabola in the loss, or in its logarithm, accounts for.
+
+    None unless it runs one way, and gives nearly all of the series and most of each landmark.
+    Values are finite.
+    """
+    steps, ours, theirs = np.intersect1d(series.steps, loss.steps, return_indices=True)
+    y, x = series.values[ours], loss.values[theirs]
+    if len(steps) < 2 * MIN_POINTS:
+        return None
+    # The first few values can hold nearly all the variance of both, so the rest must agree too.
+    (fitted, share), rest = _parabola(x, y), x <= np.quantile(x, 0.9)
+    if share < _RESTATED or _parabola(x[rest], y[rest])[1] < _RESTATED_IN_REST:
+        return None
+    # A peak halfway down the loss is news, though a parabola fits it.
+    by_loss = fitted[np.argsort(x)]
+    if abs(by_loss[-1] - by_loss[0]) < _ONE_WAY * np.ptp(fitted):
+        return None
+    for change in found:
+        start, stop = np.interp([point.step for point in change.course[:2]], steps, fitted)
+        if (stop - start) / change.size < 0.5:
+            return None
+    return share
+
+
+def _finite(series: Series) -> Series:
+    return series.where(np.isfinite(series.values))
+
+
+def _described(run: StoredRun, watched: Watched, loss: Key | None) -> Watched:
+    series = _finite(run.metrics[watched.key])
+    turn: tuple[Point, ...] = ()
+    moves = [np.diff([point.value for point in one.course]) for one in watched.landmarks]
+    has_turn = len({move > 0 for legs in moves for move in legs}) == 2
+    if 3 <= watched.points < ENOUGH_POINTS and not has_turn and not watched.key.label:
+        turn = untested_turn(series, functools.partial(run.parts, watched.key))
+    share = None
+    if loss is not None and watched.key != loss:
+        found = [*watched.landmarks, *watched.candidates]
+        share = share_of_loss(series, _finite(run.metrics[loss]), found)
+    return dataclasses.replace(watched, untested_turn=turn, restates_loss=share)
