@@ -190,7 +190,7 @@ class Glossary:
         return list(self._default_titles(signal))[_MAX_DEFAULT_METRICS:]
 
     def _default_watches(self, signal: str) -> Iterator[Watch]:
-        """Every metric on every split. A title names its split, unless that is the metric's last."""
+        """Every metric on every split. A title names any split but the metric's last."""
         titles = self._default_titles(signal)
         keys = (key for key in self.run.metrics if key.signal == signal and key.metric in titles)
         pairs = dict.fromkeys((key.metric, key.split) for key in keys)
