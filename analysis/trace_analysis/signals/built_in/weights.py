@@ -99,7 +99,7 @@ def _readings(
 
 
 def _measure(model: Model, variables: Variables, batch: None, readings: Any, key: Any) -> Any:
-    return readings(variables["params"], variables["earlier"])
+    return readings(variables["params"], variables.get("earlier", Earlier()))
 
 
 def weights(task: Task) -> Signal:
