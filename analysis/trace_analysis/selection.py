@@ -1,6 +1,7 @@
-"""What to measure and to time: signals and stages, as the user named them, made and checked."""
+"""What to measure and to time: the signals and stages that a user named, made and checked."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +9,17 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.findings.stages import Stage, parse_stages
-from trace_analysis.replay.live import LiveSignals, reads_other_checkpoints
+from trace_analysis.replay.meter import Meter, blank_snapshot
 from trace_analysis.signals import registry
-from trace_analysis.signals.signal import Signal
+from trace_analysis.signals.signal import Signal, cost_of, reads_other_checkpoints, setting_of
 from trace_analysis.signals.study import Study
+from trace_analysis.store.metrics import Key
 from trace_data import Task
+from trace_jax import Model, hardware, trees
 from trace_jax.errors import require, unknown
+from trace_jax.models.state_dict import PyTorchModel
+
+_FEWEST_EXAMPLES = 4  # an error needs several
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +42,11 @@ class Selection:
         others, skipped = registry.resolve(
             [n for n in names if n not in chosen], task, self.settings
         )
+        skipped = {**self.skipped, **skipped}
         for name in names:
             require(
-                name not in skipped and name not in self.skipped,
-                f"A stage needs the signal {name}, but {({**self.skipped, **skipped}).get(name)}. "
-                "Choose another stage.",
+                name not in skipped,
+                f"A stage needs the signal {name}, but {skipped.get(name)}. Choose another stage.",
             )
         chosen |= {signal.name: signal for signal in others}
         return [chosen[name] for name in names]
@@ -52,7 +58,7 @@ class Selection:
     def check_stages(self, study: Study, stages: Sequence[Stage]) -> None:
         """A mistyped metric is refused now, before any long work."""
         signals = [s for s in self.for_stages(study.task, stages) if not reads_other_checkpoints(s)]
-        known = LiveSignals(study, signals).metric_keys()
+        known = [key for signal in signals for key in _unlabelled_series(signal, study)]
         for stage in stages:
             if stage.signal in {signal.name for signal in signals} and stage.key(known) is None:
                 names = [
@@ -65,18 +71,66 @@ class Selection:
                 )
 
 
+def _unlabelled_series(signal: Signal, study: Study) -> list[Key]:
+    blank = blank_snapshot(signal, study)
+    return [
+        Key(signal.name, reading.metric, reading.split, reading.layer)
+        for reading in Meter(signal, study, blank, chunk=1).outline(blank)
+        if not reading.labels and not reading.dims
+    ]
+
+
+def scaled_settings(model: Model, task: Task, signals: Sequence[Signal] = ()) -> dict[str, Any]:
+    """What keeps `signals` and the built-in ones within their budgets, as `signal.field` to value.
+
+    A signal's own settings suit a small model and short sentences, so this is empty for anything
+    but a PyTorch language model.
+    """
+    train = task.splits["train"]
+    if not isinstance(model, PyTorchModel) or train.weights.ndim != 2:
+        return {}
+    share = hardware.current().speed / trees.count(model.state_dict.like["params"])
+    length = np.count_nonzero(train.branches >= 0) / len(train)
+    every = {name: registry.default_signal(name) for name in registry.BUILT_IN}
+    settings = {}
+    for signal in (every | {signal.name: signal for signal in signals}).values():
+        cost = cost_of(signal, model)
+        changes = dict(cost.on_text)
+        if cost.budget is not None:
+            tokens = np.clip(cost.budget * share, *cost.tokens)
+            examples = max(_FEWEST_EXAMPLES, math.ceil(tokens / length))
+            changes |= {name: min(examples, setting_of(signal, name)) for name in cost.counts}
+        settings |= {f"{signal.name}.{name}": value for name, value in changes.items()}
+    return settings
+
+
+def _check_settings(settings: Mapping[str, Any], signals: Sequence[Signal], task: Task) -> None:
+    """Also those of built-in signals that are not measured now, since a run remembers them."""
+    chosen = [signal.name for signal in signals]
+    for key in settings:
+        require("." in key, f"The setting {key!r} must read signal.field, as in curvature.k.")
+        if (name := key.partition(".")[0]) not in (*registry.BUILT_IN, *chosen):
+            raise unknown("signal", name, [*registry.BUILT_IN, *chosen])
+    others = {key.partition(".")[0] for key in settings}.difference(chosen)
+    registry.resolve(sorted(others), task, settings)
+
+
 def select(
-    task: Task, specs: Sequence[registry.SignalSpec] | None, settings: Mapping[str, Any] | None
+    task: Task,
+    specs: Sequence[registry.SignalSpec] | None,
+    settings: Mapping[str, Any] | None,
+    model: Model | None = None,
 ) -> Selection:
-    """By default, the signals that suit any task."""
+    """By default, the signals that suit any task. With a `model`, they are scaled to its size."""
     require(not isinstance(specs, str), f"Give signals as a list, such as [{specs!r}].")
-    settings = {
-        k: v.item() if isinstance(v, np.generic) else v for k, v in (settings or {}).items()
-    }
-    default = (*registry.DEFAULT, *["events"] * bool(task.events))
-    signals, skipped = registry.resolve(default if specs is None else specs, task, settings)
-    registry.check_settings(settings, signals, task)
-    return Selection(signals, skipped, settings)
+    if specs is None:
+        specs = (*registry.DEFAULT, "events") if task.events else registry.DEFAULT
+    signals, skipped = registry.resolve(specs, task, {})
+    chosen = scaled_settings(model, task, signals) if model else {}
+    for name, value in (settings or {}).items():
+        chosen[name] = value.item() if isinstance(value, np.generic) else value
+    _check_settings(chosen, signals, task)
+    return Selection([registry.configured(signal, chosen) for signal in signals], skipped, chosen)
 
 
 def as_stages(texts: Sequence[str]) -> list[Stage]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.registry import SECOND_ORDER, is_ours
+from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, batch_of_scored
 from trace_data import Split, Task
@@ -97,14 +97,16 @@ def _with_products_checked(
         total, weight = study.model.loss(variables, batch)
         return total / weight
 
-    names, check, caveats = {signal.name for signal in signals}, ProductCheck(loss, variables), []
-    is_needed, is_our_model = names & set(SECOND_ORDER), isinstance(study.model, PretrainedModel)
-    if not is_our_model and (is_needed or not all(map(is_ours, signals))):
+    check, caveats = ProductCheck(loss, variables), []
+    is_needed = any(signal.needs_hessian for signal in signals)
+    may_be_needed = not all(map(is_ours, signals))  # a user's signal need not say
+    if (is_needed or may_be_needed) and not isinstance(study.model, PretrainedModel):
         try:
             value = float(jax.jit(loss)(jax.device_put(variables, devices.home_of(variables))))
             if not np.isfinite(value):
                 raise NotFinite(f"The loss is {value} at these parameters. Check the criterion.")
-            caveats += [_UNCONFIRMED] * (not check.confirm(variables))
+            if not check.confirm(variables):
+                caveats.append(_UNCONFIRMED)
         except TraceError as error:
             if is_needed:
                 raise
@@ -113,7 +115,8 @@ def _with_products_checked(
         return study, caveats
     if (gap := check.rounding(variables)) is None:
         return study, [*caveats, _NOT_COMPARED]
-    caveats += [rounding_warning(gap)] * (gap > AGREES)
+    if gap > AGREES:
+        caveats.append(rounding_warning(gap))
     return dataclasses.replace(study, rounding=check.rounding), caveats
 
 

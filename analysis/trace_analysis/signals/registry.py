@@ -1,23 +1,34 @@
-"""From the names and functions that a user gives to `Signal`s with their settings."""
+"""Finding a signal: a built-in one by its name, and a user's function by `module:function`.
 
-import dataclasses
+A user's signal may bear any name. One with a built-in's name takes that one's place in the call
+that gives it, so adding a built-in signal breaks no program.
+"""
+
+import hashlib
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from trace_analysis.signals import built_in
-from trace_analysis.signals.imports import import_function
-from trace_analysis.signals.signal import Signal, Unavailable
+from trace_analysis.signals._old_costs import declared
+from trace_analysis.signals.signal import Signal, with_settings
+from trace_analysis.signals.study import Unavailable
 from trace_data import Event, Split, Task
 from trace_data.task import EXACT
-from trace_jax.errors import require, unknown
-from trace_jax.settings import parse_like
+from trace_jax.errors import TraceError, require, unknown
 
 SignalSpec = str | Signal | Callable[..., Any]
+
+DEFAULT = ("performance", "curvature", "dimension", "probes", "weights")
+_MEASURE_ARGUMENTS = 5
+_USED_FOLDERS: set[Path] = set()
 
 
 def _built_in_makers() -> dict[str, Callable[[Task], Signal]]:
@@ -35,15 +46,70 @@ def _built_in_makers() -> dict[str, Callable[[Task], Signal]]:
 
 _MAKERS = _built_in_makers()
 BUILT_IN = tuple(_MAKERS)
-DEFAULT = ("performance", "curvature", "dimension", "probes", "weights")
-SECOND_ORDER = ("curvature", "curvature_detail", "density", "sharpness")  # use Hessian products
-_MEASURE_ARGUMENTS = 5
 
 
 def is_ours(signal: Signal) -> bool:
     """Whether it is built in. Its name cannot tell, since a user's signal may bear any name."""
     module = getattr(signal.measure, "__module__", None) or ""
     return signal.name in BUILT_IN and module.startswith(f"{built_in.__name__}.")
+
+
+def _import_from(folder: Path) -> None:
+    """Put `folder` first on the import path, as running a script in it would.
+
+    `v1/net.py` and `v2/net.py` may each import a `layers.py` of their own, and Python would give
+    the first one's to both. So a module from another such folder is forgotten if this has its name.
+    """
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if any(
+            file == other / f"{top}.py" or file.is_relative_to(other / top)
+            for other in _USED_FOLDERS - {folder}
+        ) and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+            del sys.modules[name]
+    _USED_FOLDERS.add(folder)
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def _module_of_file(path: Path) -> ModuleType:
+    """Named by its path and text, so two files of one name, or one edited, are never confused."""
+    _import_from(path.parent)
+    text = path.read_bytes()
+    name = f"_{hashlib.sha256(bytes(path) + text).hexdigest()[:12]}_{path.stem.replace('.', '_')}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up here
+        module.__file__ = str(path)
+        try:
+            exec(compile(text, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def import_function(spec: str) -> Any:
+    """The module is a dotted name, looked for in the working directory first, or a `.py` path.
+
+    Only what a user types is ever imported, never what a run folder names.
+    """
+    name, _, function = spec.rpartition(":")
+    require(name and function, f"{spec!r} must read module:function or path/to/file.py:function.")
+    try:
+        if name.endswith(".py"):
+            require(Path(name).is_file(), f"{spec}: there is no file {name}. Check the path.")
+            module = _module_of_file(Path(name).resolve())
+        else:
+            _import_from(Path.cwd())
+            module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise TraceError(
+            f"{spec}: {error}. Install it, run from the folder that holds it, or give the "
+            "file's path."
+        ) from error
+    if not hasattr(module, function):
+        raise unknown(f"function in {name}", function, [n for n in vars(module) if n[0] != "_"])
+    return getattr(module, function)
 
 
 def find(spec: str) -> Callable[..., Any]:
@@ -54,46 +120,41 @@ def find(spec: str) -> Callable[..., Any]:
     return _MAKERS[spec]
 
 
-def default_settings(name: str) -> Any:
-    """Of a built-in signal, as it is made for a task that has all that any of them needs."""
+def _build(spec: SignalSpec, task: Task) -> Signal:
+    source = find(spec) if isinstance(spec, str) else spec
+    if isinstance(source, Signal):
+        return source
+    if len(inspect.signature(source).parameters) == _MEASURE_ARGUMENTS:
+        return Signal(source.__name__, source)
+    signal = source(task)
+    require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
+    return declared(signal) if is_ours(signal) else signal
+
+
+def default_signal(name: str) -> Signal:
+    """A built-in signal, as it is made for a task that has all that any of them needs."""
     split = Split(np.zeros((1, 1), int), np.zeros(1, int), annotations={"label": np.zeros(1)})
     task = Task(
         {"train": split, "val": split}, labels={"label": [""]}, events=[Event(EXACT, EXACT)]
     )
-    return find(name)(task).settings
+    return _build(name, task)
 
 
-def _build(spec: SignalSpec, task: Task) -> Signal:
-    source = find(spec) if isinstance(spec, str) else spec
-    if isinstance(source, Signal):
-        signal = source
-    elif len(inspect.signature(source).parameters) == _MEASURE_ARGUMENTS:
-        signal = Signal(source.__name__, source)
-    else:
-        signal = source(task)
-    require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
-    return signal
+def default_settings(name: str) -> Any:
+    return default_signal(name).settings
 
 
-def _configured(signal: Signal, changes: Mapping[str, Any]) -> Signal:
-    if not changes:
-        return signal
-    require(
-        dataclasses.is_dataclass(signal.settings), f"The signal {signal.name!r} has no settings."
-    )
-    defaults = {
-        f.name: getattr(signal.settings, f.name) for f in dataclasses.fields(signal.settings)
-    }
-    for name in changes.keys() - defaults.keys():
-        raise unknown(f"{signal.name} setting", name, defaults)
-    parsed = {k: parse_like(defaults[k], f"{signal.name}.{k}", v) for k, v in changes.items()}
-    return dataclasses.replace(signal, settings=dataclasses.replace(signal.settings, **parsed))
+def configured(signal: Signal, settings: Mapping[str, Any]) -> Signal:
+    """With those of `settings`, from `signal.field` to value, that are its own."""
+    prefix = f"{signal.name}."
+    own = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
+    return with_settings(signal, own)
 
 
 def resolve(
     specs: Sequence[SignalSpec], task: Task, settings: Mapping[str, Any]
 ) -> tuple[list[Signal], dict[str, str]]:
-    """The signals with `settings` (`signal.field` to value) applied, and why any are skipped."""
+    """The signals with `settings` applied, and why any are skipped."""
     signals, skipped, sources = {}, {}, dict[str, SignalSpec]()
     for spec in specs:
         try:
@@ -101,22 +162,10 @@ def resolve(
         except Unavailable as reason:
             skipped[spec if isinstance(spec, str) else getattr(spec, "__name__", "")] = str(reason)
             continue
-        prefix = f"{signal.name}."
-        own = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
+        first = sources.setdefault(signal.name, spec)
         require(
-            sources.setdefault(signal.name, spec) == spec,
+            first == spec and getattr(first, "data", None) is getattr(spec, "data", None),
             f"Two of the signals are named {signal.name!r}. Rename one.",
         )
-        signals[signal.name] = _configured(signal, own)
+        signals[signal.name] = configured(signal, settings)
     return list(signals.values()), skipped
-
-
-def check_settings(settings: Mapping[str, Any], signals: Sequence[Signal], task: Task) -> None:
-    """Also those of built-in signals that are not measured now, since a run remembers them."""
-    known = [*BUILT_IN, *(signal.name for signal in signals)]
-    for key in settings:
-        require("." in key, f"The setting {key!r} must read signal.field, as in curvature.k.")
-        if key.partition(".")[0] not in known:
-            raise unknown("signal", key.partition(".")[0], known)
-    named = {key.partition(".")[0] for key in settings} - {signal.name for signal in signals}
-    resolve(sorted(named), task, settings)

@@ -10,17 +10,15 @@ import numpy as np
 
 from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.study import Study, bounded_batch
-from trace_jax import Model, TraceError
-from trace_jax.errors import require
+from trace_analysis.signals.study import Unavailable as Unavailable  # SHIM
+from trace_jax import Model
+from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables
+from trace_jax.settings import parse_like
 
 # `Run.array` gives these names to its own dimensions and coordinates.
 _RESERVED_DIMS = {"step", "split", "layer", "label", "value", "stderr", "flagged", "note"}
 UNDEFINED = "undefined: "  # opens the note of a NaN; a flag that opens so gives the reason
-
-
-class Unavailable(TraceError):
-    """This task or model lacks what the signal needs. Replay skips it and states the reason."""
 
 
 def _static(default: Any) -> Any:
@@ -220,9 +218,49 @@ class Signal:
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
         )
+        require(
+            set(self.needs_earlier.values()) <= {"start", "previous"},
+            f"The needs_earlier of {self.name!r} must map metrics to 'start' or 'previous'.",
+        )
+        require(
+            not (self.needs_earlier and self.jit),
+            f"The signal {self.name!r} reads earlier checkpoints, which may be missing. Give it "
+            "jit=False.",
+        )
+        require(
+            not (self.needs_states and (self.needs_adam or self.needs_earlier)),
+            f"The signal {self.name!r} needs states, so it is given no variables, and cannot read "
+            "Adam's state or earlier checkpoints. Make two signals of it.",
+        )
 
-    def cost_on(self, model: Model) -> Cost:
-        return self.cost(model, self.settings) if callable(self.cost) else self.cost or Cost()
+
+def setting_of(signal: Signal, name: str) -> Any:
+    require(
+        dataclasses.is_dataclass(signal.settings), f"The signal {signal.name!r} has no settings."
+    )
+    names = [field.name for field in dataclasses.fields(signal.settings)]
+    if name not in names:
+        raise unknown(f"{signal.name} setting", name, names)
+    return getattr(signal.settings, name)
+
+
+def with_settings(signal: Signal, changes: Mapping[str, Any]) -> Signal:
+    """A value may be text, as from a command line."""
+    if not changes:
+        return signal
+    parsed = {
+        name: parse_like(setting_of(signal, name), f"{signal.name}.{name}", value)
+        for name, value in changes.items()
+    }
+    return dataclasses.replace(signal, settings=dataclasses.replace(signal.settings, **parsed))
+
+
+def cost_of(signal: Signal, model: Model) -> Cost:
+    return signal.cost(model, signal.settings) if callable(signal.cost) else signal.cost or Cost()
+
+
+def reads_other_checkpoints(signal: Signal) -> bool:
+    return signal.anchors is not None and bool(signal.anchors([0], signal.settings))
 
 
 def Comparing(*arguments: Any, **options: Any) -> Signal:

@@ -6,7 +6,7 @@ import pytest
 
 from helpers import POINTS, TINY, dense_task, read_rows
 from trace_analysis import analyse
-from trace_analysis.replay import memory
+from trace_analysis.replay import compile as memory
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_jax import TraceError, Trajectory, from_function

@@ -5,9 +5,8 @@ import pytest
 import trace_jax
 from helpers import QUICKLY, dense_task, two_layers, weights
 from trace_analysis import analyse
-from trace_analysis.replay.meter import Meter
-from trace_analysis.replay.meters import Meters
-from trace_analysis.replay.runner import Runner
+from trace_analysis.replay.compile import Runner
+from trace_analysis.replay.meter import Meter, Meters
 from trace_analysis.signals import registry
 from trace_analysis.signals.study import Study
 from trace_jax import hardware, trees

@@ -1,8 +1,7 @@
 import numpy as np
 
 from helpers import small_model
-from trace_analysis.signals.points import PointSettings, choose_points, hidden_points
-from trace_analysis.signals.study import Study
+from trace_analysis.signals.study import PointSettings, Study, choose_points, hidden_points
 from trace_data import Split, Task
 
 

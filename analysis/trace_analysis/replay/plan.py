@@ -1,0 +1,395 @@
+"""The plan of a replay: for each signal, settings that fit in memory, and the results it lacks.
+
+A `Ledger` knows a signal's stored results. A `Job` adds the checkpoints that wait to be measured.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from trace_analysis.progress import say_beside_progress
+from trace_analysis.replay import identity
+from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
+from trace_analysis.replay.compile import DoesNotFit
+from trace_analysis.replay.meter import (
+    Meter,
+    Meters,
+    Shared,
+    adam_at,
+    blank_snapshot,
+    is_tiny,
+    snapshot_for,
+)
+from trace_analysis.signals.registry import is_ours
+from trace_analysis.signals.signal import Earlier, Signal, cost_of, setting_of, with_settings
+from trace_analysis.signals.study import Study, Unavailable
+from trace_analysis.store.index import LIVE
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Result, Row
+from trace_analysis.store.results import Record
+from trace_analysis.store.schemas import Declaration
+from trace_jax import devices, hardware, trees
+from trace_jax.checkpoints.adam import AdamState
+from trace_jax.estimators import full_precision
+from trace_jax.models.model import Variables
+from trace_jax.models.state_dict import PyTorchModel, is_built_in
+
+_MOST_OF_MEMORY = 1 / 8  # for each of the two earlier checkpoints that are held
+_TOKENS_OF_A_READ = 80  # going through the parameters takes as long as the arithmetic of so many
+_EFFICIENCY = 0.5  # of one large matrix product
+
+
+class Compared(NamedTuple):
+    """The digests of the weights that a result was compared with. One that was missing is empty."""
+
+    start: str
+    previous: str
+
+
+class Past:
+    """The first and the previous checkpoint, for a signal that `needs_earlier`.
+
+    It holds the parameters that it last saw, so that a replay in order loads none twice.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        signal: Signal,
+        like: Variables,
+        is_at_hand: Callable[[int], bool],
+        load: Callable[[int], Variables | None] = lambda step: None,
+    ) -> None:
+        self._journal, self._metrics = journal, signal.needs_earlier
+        self._is_at_hand, self._load = is_at_hand, load
+        fits = trees.size_in_bytes(like) < _MOST_OF_MEMORY * devices.free_memory()
+        self._reads = set(signal.needs_earlier.values()) if fits else set()
+        if journal.folder.manifest().parent:  # a fork's first step is no start
+            self._reads.discard("start")
+        self._held: dict[str, Any] = {}  # by digest
+
+    @property
+    def _weights(self) -> dict[int, str]:
+        return self._journal.index.weights
+
+    def _before(self, step: int) -> list[int]:
+        """The folder's steps, the nearest first."""
+        known = sorted(self._weights)
+        return known[: bisect.bisect_left(known, step)][::-1]
+
+    def _start(self, step: int) -> int | None:
+        """The folder's first step, though its weights may be gone.
+
+        A later step is no start of its own: the weights had already moved by then.
+        """
+        start = min(self._weights)
+        is_usable = step == 0 or (start < step and self._is_at_hand(start))
+        return start if is_usable and "start" in self._reads else None
+
+    def _previous(self, step: int) -> int | None:
+        """None if the checkpoint before has been deleted, since it is still on the curve."""
+        index = self._journal.index
+        for other in self._before(step) if "previous" in self._reads else ():
+            if self._is_at_hand(other):
+                return other
+            if index.stamps[other] != LIVE and other not in index.damaged:
+                break
+        return None
+
+    def _step_of(self, digest: str, before: int) -> int | None:
+        steps = self._before(before) if digest else ()
+        return next((step for step in steps if self._weights[step] == digest), None)
+
+    def _standing(self, record: Record, previous: int | None) -> Compared:
+        """Those of its two that are still the start, and at least as near as `previous`."""
+        old = Compared(*(record.compared or ":").split(":"))
+        is_first = old.start == self._weights[min(self._weights)]
+        is_start = is_first and (record.step == 0 or old.start != record.weights)
+        step = self._step_of(old.previous, record.step)
+        is_near = step is not None and step >= (previous or 0)
+        return Compared(old.start if is_start else "", old.previous if is_near else "")
+
+    def outdates(self, record: Record) -> bool:
+        """Whether another start or a nearer previous checkpoint is at hand."""
+        steps = self._start(record.step), self._previous(record.step)
+        standing = self._standing(record, steps[1])
+        return any(step is not None and not old for step, old in zip(steps, standing, strict=True))
+
+    def completed(self, result: Result, new: Compared, old: Record) -> tuple[Result, Compared]:
+        """With what the step's `old` record measured against checkpoints that have gone since."""
+        standing = self._standing(old, self._step_of(new.previous, old.step))
+        both = Compared(standing.start or new.start, standing.previous or new.previous)
+        gone = {which for which in Compared._fields if getattr(both, which) != getattr(new, which)}
+        lost = tuple(metric for metric, which in self._metrics.items() if which in gone)
+        stored = old.result()
+        kept = {row.key(""): row for row in stored.rows if row.metric.startswith(lost)}
+        rows = [kept.get(row.key(""), row) for row in result.rows]
+        arrays = [array for array in result.arrays if not array.metric.startswith(lost)]
+        arrays += [array for array in stored.arrays if array.metric.startswith(lost)]
+        return result._replace(rows=rows, arrays=arrays), both
+
+    def _digest_held(self, step: int | None) -> str:
+        """Loads it if need be. Empty if it cannot be had."""
+        if step is None:
+            return ""
+        if self._weights[step] not in self._held and (found := self._load(step)):
+            self._held[self._weights[step]] = found["params"]
+        return self._weights[step] if self._weights[step] in self._held else ""
+
+    def of(
+        self, step: int, variables: Variables, is_measured: Callable[[int], Any]
+    ) -> tuple[Earlier, Compared]:
+        """What to compare `step` with. Its series also has the steps that were measured before."""
+        held, own, previous = self._held, self._weights[step], self._previous(step)
+        held[own] = variables["params"]
+        compared = Compared(self._digest_held(self._start(step)), self._digest_held(previous))
+        self._held = {d: held[d] for d in (compared.start, own) if d and self._reads}
+        shown = (s for s in self._before(step) if self._is_at_hand(s) or is_measured(s))
+        last = sorted([step, *itertools.islice(shown, 2)])
+        gaps = [] if previous is None else [step - previous]
+        gaps += [later - sooner for sooner, later in itertools.pairwise(last)]
+        return Earlier(held.get(compared.start), held.get(compared.previous), tuple(gaps)), compared
+
+
+class Place(NamedTuple):
+    """What a result is stored under, beside its signal's key."""
+
+    step: int
+    weights: str
+    adam: str | None
+    compared: Compared | None
+
+
+class Ledger:
+    """One signal's results under one key, whether they are replayed or measured live.
+
+    Its settings become the folder's own only with their first result. Settings that cannot be
+    measured therefore leave the earlier ones standing.
+    """
+
+    def __init__(
+        self, journal: Journal, signal: Signal, declaration: Declaration, past: Past | None
+    ) -> None:
+        self._journal, self._signal, self._declaration = journal, signal, declaration
+        self._results, self.past = journal.results(signal.name), past
+        self.is_declared = False
+
+    def steps(self) -> set[int]:
+        return {record.step for record in self._results if record.key == self._declaration.key}
+
+    def record(self, step: int) -> Record | None:
+        return self._results.find(self._declaration.key, step, self._journal.index.weights[step])
+
+    def needs_correcting(self, record: Record) -> bool:
+        return identity.needs_correcting(self._journal, record, self._signal, self._declaration)
+
+    def snapshot(
+        self, step: int, variables: Variables, adam: AdamState | None
+    ) -> tuple[Place, Variables]:
+        """What the signal is to measure at a step, and where its result will go."""
+        snapshot, compared = snapshot_for(self._signal, variables, step, adam), None
+        if self.past:
+            earlier, compared = self.past.of(step, variables, self.record)
+            snapshot = {**snapshot, "earlier": earlier}
+        state = trees.digest(adam) if self._signal.needs_adam else None
+        return Place(step, self._journal.index.weights[step], state, compared), snapshot
+
+    def store(self, place: Place, result: Result, *, live: bool = False) -> list[Row]:
+        key, (step, weights, adam, compared) = self._declaration.key, place
+        if self.past and compared and (old := self._results.find(key, step, weights)):
+            result, compared = self.past.completed(result, compared, old)
+        self._results.add(
+            self._journal.writer,
+            key,
+            step,
+            weights,
+            result,
+            version=identity.version_of(self._signal),
+            adam=adam,
+            compared=":".join(compared) if compared else None,
+            live=live,
+        )
+        self.declare()
+        return result.rows
+
+    def declare(self) -> None:
+        if not self.is_declared:
+            self._journal.declare(self._declaration)
+            self.is_declared = True
+
+    def close(self) -> None:
+        if self.is_declared:
+            identity.declare_after_use(self._journal, self._signal, self._declaration)
+
+
+class Job:
+    """One signal's part of a replay, with the checkpoints that wait to fill its next chunk."""
+
+    def __init__(
+        self, signal: Signal, study: Study, checkpoints: Checkpoints, meters: Meters
+    ) -> None:
+        self.signal, self._meters, self._trajectory = signal, meters, checkpoints.trajectory
+        self._journal = journal = checkpoints.journal
+        self.waiting: dict[Place, tuple[Variables, Shared]] = {}
+        self.meter: Meter | None = None
+        self._count, self._is_compiling = len(checkpoints.share), False
+        self.anchors = checkpoints.anchors(signal)
+        loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in self.anchors}
+        self._study = dataclasses.replace(study, anchors=loaders)
+        digests = {str(step): journal.index.weights[step] for step in self.anchors}
+        declaration = identity.declaration_for(
+            journal, signal, self._meter_for, self._trajectory, digests
+        )
+        steps, past = set(checkpoints.steps), None
+        if signal.needs_earlier:
+            past = Past(
+                journal,
+                signal,
+                study.like,
+                lambda step: step in steps and step not in journal.index.damaged,
+                checkpoints.load,
+            )
+        self.ledger = Ledger(journal, signal, declaration, past)
+        self._count = len(set(checkpoints.share) - self.ledger.steps()) or self._count
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If it fails with no result, the settings that the run was begun with are dropped."""
+        try:
+            yield
+        except AnchorLost:
+            raise
+        except Exception:
+            if not self.ledger.is_declared:
+                requested, prefix = self._journal.index.requested.items(), f"{self.signal.name}."
+                self._journal.note_requested(
+                    {k: v for k, v in requested if not k.startswith(prefix)}
+                )
+            raise
+
+    def _meter_for(self, snapshot: Variables) -> Meter:
+        self.meter = self.meter or self._meters.of(self.signal, self._study, snapshot, self._count)
+        return self.meter
+
+    def check_fits(self) -> None:
+        """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
+        # Tracing every signal before any compiles would leave a core idle through a short run.
+        is_small = is_ours(self.signal) and is_built_in(self._study.model) and is_tiny(self._study)
+        if self.signal.jit and not is_small:
+            example = trees.shapes(blank_snapshot(self.signal, self._study))
+            meter = self._meter_for(example)
+            if 2 * meter.rough_bytes(example) > devices.free_memory():
+                meter.compile(example)
+
+    def lacks(self, step: int) -> bool:
+        record, past = self.ledger.record(step), self.ledger.past
+        if record is None or (past and past.outdates(record)):
+            return True
+        outdated = self.ledger.needs_correcting(record)
+        if not self.signal.needs_adam or (record.adam is None and not outdated):
+            return outdated
+        # A state that is gone since, as older ones are, leaves the result standing.
+        try:
+            adam = adam_at(self.signal, self._trajectory, step, self._study.like)
+        except Unavailable:
+            # `train` probed the optimiser, which a later replay does not have. If the result is
+            # outdated, `enqueue` meets this again, and has the signal skipped with the reason.
+            return outdated
+        return adam is not None and (outdated or trees.digest(adam) != record.adam)
+
+    def enqueue(self, step: int, variables: Variables, shared: Shared) -> bool:
+        """Returns whether the chunk is full."""
+        adam = adam_at(self.signal, self._trajectory, step, variables)
+        place, snapshot = self.ledger.snapshot(step, variables, adam)
+        with self.attempt():
+            meter = self._meter_for(snapshot)
+        # Otherwise a worker would wait for another's compilation, while more remain to be done.
+        if not self._is_compiling:
+            self._meters.compile_soon(meter, snapshot)
+            self._is_compiling = True
+        self.waiting[place] = snapshot, shared
+        return len(self.waiting) >= meter.chunk
+
+
+def _leaner_ways(signal: Signal, study: Study, given: Collection[str]) -> list[Signal]:
+    """The signal, and then ways to measure the same thing in less memory and more time."""
+    ways = [signal]
+    for change in cost_of(signal, study.model).leaner:
+        if not any(f"{signal.name}.{name}" in given for name in change):
+            ways.append(with_settings(ways[-1], change))
+    return ways
+
+
+def _changes(asked: Signal, chosen: Signal) -> list[str]:
+    names = [] if chosen is asked else [f.name for f in dataclasses.fields(asked.settings)]
+    changed = [name for name in names if setting_of(chosen, name) != setting_of(asked, name)]
+    return [f"{asked.name}.{name}={setting_of(chosen, name)}" for name in changed]
+
+
+def _first_that_fits(jobs: list[Job], study: Study) -> Job:
+    """A job whose copies of the parameters would take half the memory is the last resort."""
+    most = devices.free_memory() / 2 / max(1, trees.size_in_bytes(study.like["params"]))
+    *others, last = [job for job in jobs if cost_of(job.signal, study.model).copies <= most] or jobs
+    for job in others:
+        with contextlib.suppress(DoesNotFit):
+            job.check_fits()
+            return job
+    last.check_fits()
+    return last
+
+
+@functools.cache
+@full_precision
+def _operations_a_second() -> float:
+    size = 1024 if hardware.current().is_host else 4096
+    matrix, square = jnp.ones((size, size)), jax.jit(lambda x: x @ x)
+    square(matrix).block_until_ready()
+    start = time.perf_counter()
+    square(matrix).block_until_ready()
+    return 2 * size**3 / (time.perf_counter() - start)
+
+
+def _announce(meter: Meter, study: Study, count: int, changes: list[str]) -> None:
+    """What `count` checkpoints will take, from the arithmetic of the model alone."""
+    passes, largest = cost_of(meter.signal, study.model).passes, meter.largest
+    operations = 2 * trees.count(study.like) * (meter.tokens + _TOKENS_OF_A_READ) * passes
+    minutes = max(1, round(count * operations / (_EFFICIENCY * _operations_a_second()) / 60))
+    facts = [f"{meter.tokens:,} tokens", *changes]
+    if largest.planned_bytes:
+        spread = f" on each of {largest.spread_over} devices" if largest.spread_over > 1 else ""
+        facts.append(devices.in_words(largest.planned_bytes) + spread)
+    say_beside_progress(f"{meter.signal.name}: {', '.join(facts)}; roughly {minutes:,} min in all.")
+
+
+def plan(
+    signal: Signal, given: Collection[str], study: Study, checkpoints: Checkpoints, meters: Meters
+) -> Job:
+    """With settings that the folder has results of, or else with the first that fit in memory.
+
+    A setting among `given`, which are written as `signal.field`, is never changed.
+    """
+    jobs = []
+    for way in _leaner_ways(signal, study, given):
+        jobs.append(job := Job(way, study, checkpoints, meters))
+        if job.ledger.steps():
+            job.ledger.declare()
+            break
+    else:
+        with job.attempt():
+            job = _first_that_fits(jobs, study)
+        chosen = " and ".join(_changes(signal, job.signal))
+        notes = [f"To fit in memory, {chosen} was chosen."] if chosen else []
+        checkpoints.journal.note_caveats(f"memory {signal.name}", notes)
+    if signal.needs_earlier:
+        checkpoints.look_before_share()
+    if job.meter and signal.cost and isinstance(study.model, PyTorchModel):  # it may take hours
+        _announce(job.meter, study, len(checkpoints.share), _changes(signal, job.signal))
+    return job

@@ -1,0 +1,301 @@
+"""Measuring what a folder lacks: on saved checkpoints, or live while a model trains.
+
+In a replay, some threads read checkpoints, some measure, and the caller's stores. Only a few chunks
+of checkpoints are ever held in memory.
+"""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from trace_analysis.progress import progress_bar, say_beside_progress
+from trace_analysis.replay import identity, lineage
+from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Read
+from trace_analysis.replay.meter import Forwards, Meter, Meters, Shared, adam_for, in_this_precision
+from trace_analysis.replay.plan import Job, Ledger, Past, Place, plan
+from trace_analysis.selection import Selection
+from trace_analysis.shards import ALONE, Shard
+from trace_analysis.signals.registry import BUILT_IN, is_ours
+from trace_analysis.signals.signal import Signal, reads_other_checkpoints
+from trace_analysis.signals.study import Study, Unavailable
+from trace_analysis.store import locks
+from trace_analysis.store.export import refresh_csv
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.metrics import Measured, Result
+from trace_analysis.store.schemas import Declaration
+from trace_analysis.store.stored_run import StoredRun
+from trace_jax import Trajectory, devices, hardware, trees
+from trace_jax.errors import TraceError, require
+from trace_jax.models.model import Variables
+
+_MOST_THREADS = 4
+_COPIES_IN_A_JOB = 64  # of the parameters, in the hungriest signal
+
+
+def measure(
+    folder: RunFolder,
+    study: Study,
+    trajectory: Trajectory,
+    selection: Selection,
+    warn: lineage.Warn,
+    *,
+    caveats: Sequence[str] | None = None,
+    stages: Sequence[str] | None = None,
+    continues: bool | None = None,
+    shard: Shard = ALONE,
+    meters: Meters | None = None,
+    accepted: Callable[[], None] = lambda: None,
+) -> StoredRun:
+    """Replay into a folder that exists, write `metrics.csv`, and warn of what the user should know.
+
+    `caveats` about the model, and `stages`, replace the folder's own where they are given.
+    `accepted` is called once the folder has taken the checkpoints for its own.
+    """
+    with contextlib.ExitStack() as held:
+        # In one order for all, so that no two replays can wait for each other.
+        for name in sorted(signal.name for signal in selection.signals):
+            held.enter_context(locks.replaying(folder.path, name, shard, say_beside_progress))
+        # Workers take turns to make sure that the folder is about this trajectory and model.
+        with folder.claiming():
+            checkpoints = Checkpoints(trajectory, journal := Journal(folder), shard)
+            if folder.manifest().trained_here:
+                lineage.check_own(checkpoints, study.like)
+            else:
+                lineage.take_up(checkpoints, continues, warn)
+            journal.note_model(identity.identify_model(journal, study, trajectory))
+        accepted()
+        if caveats is not None:
+            journal.note_caveats("model", caveats)
+        if stages is not None:
+            journal.note_stages(stages)
+        _replay(checkpoints, study, selection, meters or held.enter_context(Meters(study)))
+    run = refresh_csv(folder)
+    for message in (*run.index.damaged.values(), *run.warnings):
+        warn(message)
+    return run
+
+
+def _replay(checkpoints: Checkpoints, study: Study, selection: Selection, meters: Meters) -> None:
+    """Bring the signals' results up to date. Other replays and a trainer may be at work too."""
+    journal, skipped = checkpoints.journal, selection.skipped
+    for step in journal.index.damaged.keys() - set(checkpoints.steps):
+        journal.note_damage(step, "")
+    # A user's signals are not remembered by name, so nothing else would ever clear their notes.
+    for name in [*(name for name in journal.index.skips if name not in BUILT_IN), *skipped]:
+        journal.note_skip(name, skipped.get(name, ""))
+    journal.note_signals(names := [signal.name for signal in selection.signals])
+    if checkpoints.shard != ALONE:
+        journal.note_due(names, checkpoints.steps)
+    while True:
+        with contextlib.suppress(AnchorLost):
+            _replay_once(checkpoints, study, selection, meters)
+            break
+    if checkpoints.shard == ALONE:
+        run, own = StoredRun(journal.folder), journal.index.due.keys() - BUILT_IN
+        journal.note_due([*names, *(name for name in own if not run.records(name))], [])
+    damaged = journal.index.damaged
+    require(
+        len(damaged) < len(checkpoints.steps),
+        f"No checkpoint can be read. {next(iter(damaged.values()), '')}",
+    )
+
+
+def _replay_once(
+    checkpoints: Checkpoints, study: Study, selection: Selection, meters: Meters
+) -> None:
+    jobs = []
+    for signal in selection.signals:
+        try:
+            jobs.append(plan(signal, selection.settings, study, checkpoints, meters))
+        except Unavailable as reason:
+            checkpoints.journal.note_skip(signal.name, str(reason))
+    _run_jobs(jobs, checkpoints, study)
+    for job in jobs:
+        job.ledger.close()
+    if any(step in checkpoints.journal.index.damaged for job in jobs for step in job.anchors):
+        raise AnchorLost
+
+
+def _run_jobs(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
+    # As many as the cores and the memory allow. XLA seldom fills a CPU from one small program.
+    room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
+    threads, is_host = max(1, min(devices.cores(), _MOST_THREADS, room)), hardware.current().is_host
+    # An accelerator takes one chunk at a time, and must find the next one loaded.
+    queue = threads if is_host else max(1, 2 * len(jobs))
+    # A user's loader may not be safe beside itself.
+    ahead = threads if checkpoints.journal.folder.manifest().trained_here else 0
+    # The next checkpoint of a large model would take memory that no plan has counted.
+    if trees.size_in_bytes(study.like) > devices.HOST_BUDGET_BYTES:
+        queue = ahead = 0
+    running: dict[Future[list[Result]], tuple[Job, list[Place]]] = {}
+
+    def submit(job: Job, pool: ThreadPoolExecutor) -> None:
+        assert job.meter is not None
+        chunk, job.waiting = job.waiting, {}
+        snapshots, shared = zip(*chunk.values(), strict=True)
+        running[pool.submit(in_this_precision(job.meter.results), snapshots, shared)] = (
+            job,
+            [*chunk],
+        )
+
+    def collect(leave: int) -> None:
+        """Store what is finished, and wait until no more than `leave` chunks are not."""
+        while (finished := [f for f in running if f.done()]) or len(running) > leave:
+            for future in finished:
+                job, places = running.pop(future)
+                with job.attempt():
+                    results = future.result()
+                for place, result in zip(places, results, strict=True):
+                    job.ledger.store(place, result)
+                bar.update(len(places))
+            if len(running) > leave:
+                concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
+
+    with (
+        _pool(threads) as on_host,
+        _pool(1) as on_accelerator,
+        progress_bar("replay", len(jobs) * len(checkpoints.share), "result") as bar,
+    ):
+        try:
+            for job in _full_jobs(jobs, checkpoints, ahead, bar):
+                if not is_ours(job.signal):
+                    # A user's code may not be safe beside itself: batched LAPACK, for one, is not.
+                    collect(leave=0)
+                submit(job, on_accelerator if job.signal.jit and not is_host else on_host)
+                collect(leave=queue)
+        except TraceError:
+            collect(leave=0)
+            raise
+        collect(leave=0)
+
+
+def _full_jobs(jobs: list[Job], checkpoints: Checkpoints, ahead: int, bar: Any) -> Iterator[Job]:
+    """Give each checkpoint to the jobs that lack it, and yield each job as its chunk fills."""
+    try:
+        for step, variables in _loaded(jobs, checkpoints, ahead):
+            full, shared = [], Shared()
+            for job in list(jobs):
+                try:
+                    if variables is None or not job.lacks(step):
+                        bar.update()
+                    elif job.enqueue(step, variables, shared):
+                        full.append(job)
+                except Unavailable as reason:
+                    jobs.remove(job)
+                    checkpoints.journal.note_skip(job.signal.name, str(reason))
+                    bar.total -= len(checkpoints.share)
+            yield from full
+    except TraceError:  # such as a failed download; what came before it is still measured
+        yield from (job for job in jobs if job.waiting)
+        raise
+    yield from (job for job in jobs if job.waiting)
+
+
+def _loaded(
+    jobs: list[Job], checkpoints: Checkpoints, ahead: int
+) -> Iterator[tuple[int, Variables | None]]:
+    """Each step, with its variables if some signal lacks it. New ones are read `ahead` of time."""
+    steps, begun = checkpoints.share, dict[int, Future[Read] | None]()
+    with _pool(max(1, ahead)) as readers:
+        for place, step in enumerate(steps):
+            for coming in (s for s in steps[place + 1 : place + 1 + ahead] if s not in begun):
+                is_new = not checkpoints.unchanged(coming)
+                begun[coming] = readers.submit(checkpoints.read, coming) if is_new else None
+            done = checkpoints.unchanged(step) and not any(job.lacks(step) for job in jobs)
+            reading = begun.pop(step, None)
+            yield step, None if done else checkpoints.load(step, reading)
+
+
+@contextlib.contextmanager
+def _pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class LiveSignals:
+    """Signals compiled for one checkpoint at a time. Seeds and forks of a study share them."""
+
+    def __init__(self, study: Study, signals: Sequence[Signal], repeatable: bool = False) -> None:
+        self.study, self._repeatable, self.meters = study, repeatable, dict[str, Meter]()
+        options = hardware.current().repeatable if repeatable else {}
+        self._forwards = Forwards(study.model, 1, options)
+        for signal in signals:
+            self.prepare(signal)
+
+    def prepare(self, signal: Signal) -> None:
+        """Call it again after a change to a value that a compiled signal has read."""
+        require(
+            not reads_other_checkpoints(signal),
+            f"The signal {signal.name!r} reads other checkpoints, so it cannot be measured "
+            "during training. Replay it afterwards.",
+        )
+        study, forwards = self.study, self._forwards
+        self.meters[signal.name] = Meter(
+            signal, study, study.like, chunk=1, forwards=forwards, repeatable=self._repeatable
+        )
+
+    def declarations(self, journal: Journal, at_hand: Trajectory) -> dict[str, Declaration]:
+        """Notes the model. `at_hand` has the weights on which old results can be checked."""
+        journal.note_model(identity.identify_model(journal, self.study, at_hand))
+
+        def of(meter: Meter) -> Declaration:
+            return identity.declaration_for(journal, meter.signal, lambda _: meter, at_hand, {})
+
+        return {name: of(meter) for name, meter in self.meters.items()}
+
+
+class LiveLog:
+    """Where one run's live measurements go. The caller holds the folder's `training` lock."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        follower: lineage.Follower,
+        signals: LiveSignals,
+        declarations: Mapping[str, Declaration],
+    ) -> None:
+        self._journal, self._follower, self._meters = journal, follower, signals.meters
+        self._seen: dict[int, str] = {}  # the weights at each step that was measured here
+        self._ledgers: dict[str, Ledger] = {}
+        for name, meter in self._meters.items():
+            signal, like = meter.signal, signals.study.like
+            past = Past(journal, signal, like, self._was_seen) if signal.needs_earlier else None
+            self._ledgers[name] = Ledger(journal, signal, declarations[name], past)
+
+    def _was_seen(self, step: int) -> bool:
+        return self._seen.get(step) == self._journal.index.weights[step]
+
+    def measure(
+        self, step: int, variables: Variables, optimiser_state: Any, *, reuse: bool = False
+    ) -> list[Measured]:
+        """Measure and store. With `reuse`, a result that is already stored stands as it is."""
+        self._seen[step] = trees.digest(variables)
+        self._follower.arrive(step, self._seen[step])
+        found, shared = [], Shared()
+        for name, ledger in self._ledgers.items():
+            meter = self._meters[name]
+            try:
+                adam = adam_for(meter.signal, optimiser_state, variables)
+            except Unavailable as reason:
+                self._journal.note_skip(name, str(reason))
+                continue
+            place, snapshot = ledger.snapshot(step, variables, adam)
+            if reuse and (record := ledger.record(step)) and not ledger.needs_correcting(record):
+                rows = record.rows()
+                ledger.declare()
+            else:
+                rows = ledger.store(place, *meter.results([snapshot], [shared]), live=True)
+            found += [Measured(step, name, row) for row in rows]
+        return found
+
+    def close(self, edited: Collection[str] = ()) -> None:
+        """`edited` names the signals that read something which the user changed meanwhile."""
+        for name, ledger in self._ledgers.items():
+            if name not in edited:
+                ledger.close()
