@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.signals import built_in
-from trace_analysis.signals._old_costs import declared
 from trace_analysis.signals.signal import Signal, with_settings
 from trace_analysis.signals.study import Unavailable
 from trace_data import Event, Split, Task
@@ -32,16 +31,12 @@ _USED_FOLDERS: set[Path] = set()
 
 
 def _built_in_makers() -> dict[str, Callable[[Task], Signal]]:
-    """The functions in each module's `SIGNALS`, or else the one that has the module's name."""
-    makers = []
+    """A built-in signal `x` is a function `x(task)` that its module names in `SIGNALS`."""
+    makers = {}
     for found in pkgutil.iter_modules(built_in.__path__):
         module = importlib.import_module(f"{built_in.__name__}.{found.name}")
-        namesake = getattr(module, found.name, None)
-        if hasattr(module, "SIGNALS"):
-            makers += [getattr(module, x) if isinstance(x, str) else x for x in module.SIGNALS]
-        elif getattr(namesake, "__module__", None) == module.__name__:
-            makers.append(namesake)
-    return dict(sorted({maker.__name__: maker for maker in makers}.items()))
+        makers |= {name: getattr(module, name) for name in getattr(module, "SIGNALS", ())}
+    return dict(sorted(makers.items()))
 
 
 _MAKERS = _built_in_makers()
@@ -128,7 +123,7 @@ def _build(spec: SignalSpec, task: Task) -> Signal:
         return Signal(source.__name__, source)
     signal = source(task)
     require(isinstance(signal, Signal), f"{spec} must return a trace_analysis.Signal.")
-    return declared(signal) if is_ours(signal) else signal
+    return signal
 
 
 def default_signal(name: str) -> Signal:

@@ -261,13 +261,3 @@ def cost_of(signal: Signal, model: Model) -> Cost:
 
 def reads_other_checkpoints(signal: Signal) -> bool:
     return signal.anchors is not None and bool(signal.anchors([0], signal.settings))
-
-
-def Comparing(*arguments: Any, **options: Any) -> Signal:
-    return Signal(
-        *arguments, needs_earlier={"distance": "start", "movement": "previous"}, **options
-    )
-
-
-def OfStates(*arguments: Any, **options: Any) -> Signal:
-    return Signal(*arguments, needs_states=True, **options)
