@@ -21,8 +21,8 @@ def rise(at, size=1.0):
     return size * scipy.special.expit((STEPS - at) / 1.5)
 
 
-def made_up(folder, seed, curves, steps=STEPS, noise=1e-4, plots=()):
-    """`curves` are by metric, or by `metric:label`. Each is watched under its metric's name."""
+def made_up(folder, seed, curves, steps=STEPS, noise=1e-4, plots=(), metrics=()):
+    """`curves` are by metric, or by `metric:label`. With no `metrics`, each is watched by name."""
     rng = np.random.default_rng(seed)
     noisy = {name: x + rng.normal(0, noise, len(steps)) for name, x in curves.items()}
 
@@ -33,9 +33,10 @@ def made_up(folder, seed, curves, steps=STEPS, noise=1e-4, plots=()):
             value, labels = (values[[at]], (label,)) if label else (values[at], ())
             yield Reading(metric, value, 0 * value + noise / 3, labels=labels)
 
-    metrics = dict.fromkeys(name.partition(":")[0] for name in curves)
-    watch = [Watch(metric.capitalize(), metric) for metric in metrics]
-    signal = Signal("mine", lambda *x: list(measure(*x)), jit=False, watch=watch, plots=plots)
+    names = dict.fromkeys(name.partition(":")[0] for name in curves)
+    watch = [] if metrics else [Watch(name.capitalize(), name) for name in names]
+    shown = {"watch": watch, "plots": plots, "metrics": metrics}
+    signal = Signal("mine", lambda *x: list(measure(*x)), jit=False, **shown)
     places = {int(step): at for at, step in enumerate(steps)}
     saved = Trajectory(list(places), lambda step: {"params": np.float32([places[step], seed])})
     analyse(_MODEL, task_of(np.eye(2), np.arange(2)), saved, folder, signals=[signal])

@@ -1,6 +1,6 @@
 """Writes the catalogue of built-in signals, which `--help` and findings read in place of the code.
 
-After a change to a signal's summary, settings or metrics: python -m trace_launch.signal_help
+After a change to a summary, a setting or a metric: python -m trace_launch.signal_help
 """
 
 import dataclasses
@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from trace_analysis.signals import catalogue
+from trace_analysis.signals import catalogue, registry
 from trace_analysis.signals.catalogue import stored  # noqa: F401  # SHIM
+from trace_data import Event, Split, Task
+from trace_data.task import EXACT
+from trace_launch.config import DataConfig, RunConfig
 from trace_launch.flags import flags_of
 
 
-def from_source() -> dict[str, dict[str, Any]]:
-    from trace_analysis.signals import registry  # `--help` imports this module, and must not JAX
-    from trace_data import Event, Split, Task
-    from trace_data.task import EXACT
-
+def from_source() -> dict[str, Any]:
     # It has all that any built-in signal needs.
     split = Split(np.zeros((1, 1), int), np.zeros(1, int), annotations={"label": np.zeros(1)})
     task = Task(
@@ -36,7 +35,14 @@ def from_source() -> dict[str, dict[str, Any]]:
             {field: value for field, value in vars(metric).items() if value}
             for metric in signal.metrics
         ]
-    return {"summaries": summaries, "settings": settings, "metrics": metrics}
+    of_run = (field.name for kind in (DataConfig, RunConfig) for field in dataclasses.fields(kind))
+    measuring = [name for name in of_run if name not in ("epochs", "size", "ablation")]
+    return {
+        "summaries": summaries,
+        "settings": settings,
+        "metrics": metrics,
+        "measuring": measuring,
+    }
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from trace_analysis.signals import catalogue
 from trace_analysis.store.index import LIVE
-from trace_analysis.store.schemas import LOCATIONS
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import DataError, Task
 from trace_data.corpus import SPLIT_NAMES
@@ -27,13 +27,6 @@ _WHAT_SAMPLES_ARE = (
     "Samples A and B are parts of one corpus, stored as the splits val and train. The model "
     "was trained elsewhere, and may have seen both or neither."
 )
-# The settings that say what is measured, and on which data. The others say how trace-jax trains.
-_OF_MEASURING = {
-    *LOCATIONS,
-    *("model", "subtree", "stages", "task", "data_seed", "corpus_format", "text_column", "tokens"),
-    *("window", "max_examples", "objective", "sentences", "lexicon", "max_words", "max_vocabulary"),
-    *("hops", "encoding", "support_order"),
-}
 
 
 def _sample(found: re.Match[str]) -> str:
@@ -123,8 +116,10 @@ def _model(run: StoredRun) -> Iterator[str]:
 
 def settings_of(run: StoredRun) -> dict[str, object]:
     """Those of training would be false of a model that was trained elsewhere."""
-    config, is_trained_here = run.manifest.config, run.manifest.trained_here
-    return {name: x for name, x in config.items() if is_trained_here or name in _OF_MEASURING}
+    if run.manifest.trained_here:
+        return run.manifest.config
+    measuring = catalogue.stored()["measuring"]
+    return {name: value for name, value in run.manifest.config.items() if name in measuring}
 
 
 def readable_task(run: StoredRun) -> tuple[Task | None, str]:

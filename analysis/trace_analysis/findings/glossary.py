@@ -97,10 +97,12 @@ class Glossary:
         """By name, the series whose last values a comparison tabulates; None if not measured."""
         found: dict[str, Key | None] = {}
         for signal, metrics in self._declared.items():
-            for name in (metric.name for metric in metrics if metric.compare):
-                keys = [key for key in self._series[signal].get(name, ()) if not key.label]
+            series = self._series[signal]
+            names = dict.fromkeys([*(x.name for x in metrics if "*" not in x.name), *series])
+            for name in (name for name in names if self.metric(Key(signal, name)).compare):
+                last_first = [key for key in reversed(series.get(name, [])) if not key.label]
                 column = f"{signal}: {name}" if name in found else name
-                found[column] = min(reversed(keys), key=_by_split, default=None)
+                found[column] = min(last_first, key=_by_split, default=None)
         return found
 
     def companions(self, key: Key, role: Role) -> Iterator[Key]:
@@ -153,7 +155,7 @@ class Glossary:
         return self.wording if signal.built_in else Wording()
 
     def _default_titles(self, signal: str) -> dict[str, str]:
-        """By metric, for a signal that does not say what to draw or to watch. No baseline is."""
+        """By metric, for a signal that does not say what to draw or watch. Baselines have none."""
         titles = {}
         for name in self._series[signal]:
             metric = self.metric(Key(signal, name))
@@ -163,13 +165,11 @@ class Glossary:
                 titles[name] = metric.title[:1].upper() + metric.title[1:]
         return titles
 
-    def _default_plots(self, signal: str) -> list[Plot]:
-        plots = []
-        for name, title in self._default_titles(signal).items():
-            others = (self.metric(Key(signal, other)) for other in self._series[signal])
-            references = {other.name: name for other in others if other.of == name}
-            plots.append(Plot(title, [name], y_label=name, references=references))
-        return plots
+    def _default_plots(self, signal: str) -> Iterator[Plot]:
+        metrics = [self.metric(Key(signal, name)) for name in self._series[signal]]
+        for name, title in list(self._default_titles(signal).items())[:_MAX_DEFAULT_METRICS]:
+            references = {other.name: name for other in metrics if other.of == name}
+            yield Plot(title, [name], y_label=name, references=references)
 
     @functools.cached_property
     def plots(self) -> list[tuple[str, Plot]]:
@@ -177,7 +177,7 @@ class Glossary:
         found = []
         for signal in (signal for signal in self._signals if self._series[signal.name]):
             plots, worded = [Plot(**plot) for plot in signal.plots], self._wording_for(signal).of
-            for plot in plots or self._default_plots(signal.name)[:_MAX_DEFAULT_METRICS]:
+            for plot in plots or self._default_plots(signal.name):
                 title, y_label, caption = map(worded, (plot.title, plot.y_label, plot.caption))
                 shown = dataclasses.replace(plot, title=title, y_label=y_label, caption=caption)
                 found.append((signal.name, shown))

@@ -30,9 +30,10 @@ from trace_analysis.findings.records import (
     TokenGroups,
 )
 from trace_analysis.signals.signal import evenly_spread
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.metrics import Array, Key
 from trace_data import Task
 from trace_data.targets import in_context, passage, target_labels
+from trace_jax import TraceError
 
 _MOST_STEPS = 128
 _CLEAR_GAIN = 3  # standard errors; shares of a smaller sum would be noise
@@ -56,17 +57,23 @@ class TokenLosses:
     """Of the N tokens that one array follows."""
 
     def __init__(self, glossary: Glossary, key: Key) -> None:
-        self._run, self._array = glossary.run, functools.partial(glossary.array, key)
+        self._run, self._glossary, self._key = glossary.run, glossary, key
         self.steps = np.array([record.step for record in self._run.records(key.signal)])
         last = self._array(int(self.steps[-1]))
-        assert last is not None
         self._places = np.nonzero(np.isfinite(last.value))
         self._rows, self._columns = last.coords["example"], last.coords["column"]
 
+    def _array(self, step: int) -> Array:
+        found = self._glossary.array(self._key, step)
+        if found is None or found.split not in ("", "val"):
+            raise TraceError(
+                f"{self._key.path} has the role 'token_losses', so it must be given at every step, "
+                "for the split 'val'. Mend the Reading or the Metric, and replay."
+            )
+        return found
+
     def at(self, step: int) -> np.ndarray:
-        found = self._array(step)
-        assert found is not None
-        return found.value[self._places].astype(float)
+        return self._array(step).value[self._places].astype(float)
 
     @functools.cached_property
     def _task(self) -> Task | None:

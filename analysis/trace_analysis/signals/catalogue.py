@@ -1,6 +1,6 @@
 """The built-in signals as data, which can be read without their code and without JAX.
 
-After a change to a signal's summary, settings or metrics: python -m trace_launch.signal_help
+After a change to a summary, a setting or a metric: python -m trace_launch.signal_help
 """
 
 import json
@@ -10,8 +10,11 @@ from typing import Any
 FILE = Path(__file__).with_suffix(".json")
 
 
-def stored() -> dict[str, dict[str, Any]]:
-    """`summaries` and `metrics` by signal, and what `settings` do by `signal.setting=default`."""
+def stored() -> dict[str, Any]:
+    """`summaries` and `metrics` by signal, and what `settings` do by `signal.setting=default`.
+
+    `measuring` lists those of a run's own settings that say what is measured, and on which data.
+    """
     return json.loads(FILE.read_bytes())
 
 

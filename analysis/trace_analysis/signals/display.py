@@ -114,7 +114,7 @@ class Metric:
         compare: put its last value in the table of a report over several runs.
 
     Raises:
-        TraceError: If the role is unknown, or lacks the `of` that it needs.
+        TraceError: If the role is unknown, `of` does not suit it, or there is a `*` too many.
 
     Example:
         >>> from trace_analysis import Metric
@@ -146,6 +146,10 @@ class Metric:
             f"The metric {self.name!r} has role={self.role!r} and of={self.of!r}. Give `of` to a "
             "baseline, a floor or a reliance, naming the metric it goes with, and to no other.",
         )
+        require(
+            self.of.count("*") <= self.name.count("*") <= 1,
+            f"The metric {self.name!r} may have one * in its name, and only then one in `of`.",
+        )
 
     @property
     def is_performance(self) -> bool:
@@ -165,7 +169,7 @@ class Metric:
             self,
             name=name,
             title=self.title.replace("*", _in_words(text)) or _in_words(name),
-            of=self.of.replace("*", text),
+            of=self.of.replace("*", text) or self.of,
             by=self.by.replace("*", text),
         )
 
