@@ -12,33 +12,65 @@ import jax
 from trace_jax import trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import TraceError, require, unknown
-from trace_jax.models.groups import Groups
 from trace_jax.models.model import Criterion, Model, Variables, cross_entropy, weighted_sum
-from trace_jax.models.outputs import part_of, state_in
-from trace_jax.tracing.tags import tag, with_tagged
+from trace_jax.models.parts import Groups
+from trace_jax.tracing.sites import tag, with_tagged
 from trace_jax.trees import Tree
 
+_STATE_NAMES = ("hidden", "hidden_state", "hidden_states", "last_hidden_state")
 
-def _check_hidden(hidden: Sequence[str] | None) -> None:
+
+def check_hidden(hidden: Sequence[str] | None) -> None:
     require(not isinstance(hidden, str), f"Give hidden as a list, such as [{hidden!r}].")
 
 
-def _owner(name: str) -> str:
+def part_of(outputs: Any, name: str | int | None) -> Any:
+    """By a key, an attribute or an index; all of it for None."""
+    if name is None:
+        return outputs
+    parts = trees.named_leaves(outputs)
+    if isinstance(outputs, Mapping):
+        parts |= {str(key): part for key, part in outputs.items()}
+    if str(name) not in parts:
+        raise unknown("output", str(name), parts)
+    return parts[str(name)]
+
+
+def module_of(name: str) -> str:
     """A state is named `module`, or `module:part` for one of several things that it returns."""
     return name.partition(":")[0]
 
 
-def _state(returned: Any, name: str) -> jax.Array:
-    return state_in(part_of(returned, name.partition(":")[2] or None), name)
+def state_in(returned: Any, name: str) -> jax.Array:
+    """The state of this name, in what its module returned."""
+    return _first_array(part_of(returned, name.partition(":")[2] or None), name)
+
+
+def _first_array(returned: Any, name: str) -> jax.Array:
+    """A block that returns a tuple gives its state first. The keys of a dict have no order."""
+    if isinstance(returned, Mapping) and len(jax.tree.leaves(returned)) > 1:
+        named = [key for key in _STATE_NAMES if key in returned]
+        require(
+            len(named) == 1,
+            f"The hidden state {name!r} is a dict of {', '.join(map(str, returned))}. Name one "
+            f"entry, as in '{name}:{next(iter(returned))}'.",
+        )
+        returned = returned[named[0]]
+    leaves = jax.tree.leaves(returned)
+    require(leaves, f"The hidden state {name!r} holds no array. Choose another.")
+    return leaves[0]
 
 
 def _chosen(states: Mapping[str, Any], names: Sequence[str]) -> OrderedDict[str, jax.Array]:
+    chosen = OrderedDict()
     for name in names:
-        if name not in states and _owner(name) not in states:
+        if name in states:
+            chosen[name] = _first_array(states[name], name)
+        elif module_of(name) in states:
+            chosen[name] = state_in(states[module_of(name)], name)
+        else:
             raise unknown("hidden state", name, states)
-    return OrderedDict(
-        (n, state_in(states[n], n) if n in states else _state(states[_owner(n)], n)) for n in names
-    )
+    return chosen
 
 
 def _in_order(names: Sequence[str]) -> list[str]:
@@ -96,7 +128,7 @@ def from_function(
         >>> model.init(jax.random.key(0))["params"].shape
         (3, 2)
     """
-    _check_hidden(hidden)
+    check_hidden(hidden)
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         result = function(variables["params"], inputs)
@@ -114,8 +146,8 @@ def from_function(
 def _tagging(names: Sequence[str], method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     result, path = method(*args, **kwargs), "/".join(context.module.path)
     for name in names:
-        if context.method_name == "__call__" and _owner(name) == path:
-            tag(_state(result, name), name)
+        if context.method_name == "__call__" and module_of(name) == path:
+            tag(state_in(result, name), name)
     return result
 
 
@@ -155,7 +187,7 @@ def from_linen(
         >>> outputs.shape, hidden["layers_0"].shape
         ((5, 2), (5, 8))
     """
-    _check_hidden(hidden)
+    check_hidden(hidden)
     eval_kwargs = dict(eval_kwargs or {})
 
     def init(key: jax.Array) -> Variables:
@@ -179,7 +211,7 @@ def from_linen(
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
         outputs, states = captured(variables, inputs)
-        if missing := [name for name in hidden if not states.keys() & {name, _owner(name)}]:
+        if missing := [name for name in hidden if not states.keys() & {name, module_of(name)}]:
             # Flax drops the intermediates of an `nn.scan` that does not list them among its axes.
             from flax import linen
 
@@ -208,7 +240,7 @@ def _tag_calls(submodule: Any, name: str) -> None:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original.__call__(self, *args, **kwargs)
-        tag(_state(result, name), name)
+        tag(state_in(result, name), name)
         return result
 
     object.__setattr__(
@@ -249,7 +281,7 @@ def from_nnx(
         >>> sorted(model.init(jax.random.key(0))["params"])
         ['bias', 'kernel']
     """
-    _check_hidden(hidden)
+    check_hidden(hidden)
     try:
         from flax import nnx
     except (ImportError, AttributeError) as error:
@@ -282,9 +314,9 @@ def from_nnx(
             "/".join(map(str, path)): part for path, part in nnx.iter_modules(copy) if path
         }
         for name in hidden:
-            if _owner(name) not in submodules:
+            if module_of(name) not in submodules:
                 raise unknown("hidden state", name, submodules)
-            _tag_calls(submodules[_owner(name)], name)
+            _tag_calls(submodules[module_of(name)], name)
         return call(copy, inputs, eval_kwargs)
 
     def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:

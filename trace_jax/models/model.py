@@ -1,4 +1,4 @@
-"""A model is a handful of pure functions."""
+"""What a model is: a handful of pure functions, and the way that their outputs are read."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -7,10 +7,12 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from trace_jax import trees
 from trace_jax.batches.packing import Batch
-from trace_jax.models.groups import Groups, check_declaration
-from trace_jax.models.outputs import required_logits
+from trace_jax.errors import TraceError
+from trace_jax.models.parts import Groups, check_declaration
 from trace_jax.trees import Tree
 
 Variables = dict[str, Tree]  # "params" is differentiated; other collections are carried along
@@ -108,8 +110,46 @@ class PackedModel(Model):
         return self.scorer(variables, batch, key), batch.weights.sum()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class StateDict:
+    """What a model's state dict holds, and how that becomes its variables."""
+
+    parameters: Mapping[str, tuple[int, ...]]  # shapes, in the order of `named_parameters`
+    like: Variables  # the shapes of the variables
+    assemble: Callable[[Mapping[str, np.ndarray]], Variables]  # only moves entries about
+    take_apart: Callable[[Variables], Mapping[str, np.ndarray]]  # the other way, for the parameters
+    buffers: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    # Other names of a parameter, as of a head that is tied to the embedding.
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    body: str = ""  # a first part of the names that a file may leave out
+    ignored: str = ""  # a regular expression for entries that may be there and are not read
+    # Given a checkpoint's `config.json` and where that is, it refuses one of another model.
+    check_config: Callable[[Any, str], None] | None = None
+    # The same model as `save_pretrained` writes it, where that renames, joins or splits tensors.
+    exported: "StateDict | None" = None
+    # Given the variables and an average of their gradients, whether that has its layers mixed up.
+    has_mixed_layers: Callable[[Variables, Variables], bool] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PyTorchModel(Model):
+    """One whose checkpoints are PyTorch's, which name and shape the weights in their own way."""
+
+    state_dict: StateDict
+    starts_saved: bool = False  # `init` gives saved weights, whatever the key
+
+
 def is_packed(model: Model) -> bool:
     return isinstance(model, PackedModel)
+
+
+def starts_saved(model: Model) -> bool:
+    return isinstance(model, PyTorchModel) and model.starts_saved
+
+
+def is_built_in(model: Model) -> bool:
+    """Whether it is the papers' transformer, which a run's settings describe wholly."""
+    return is_packed(model) and not isinstance(model, PyTorchModel)
 
 
 def training_loss(
@@ -125,3 +165,37 @@ def weighted_sum(criterion: Criterion, outputs: Any, batch: Batch) -> jax.Array:
     losses = criterion(outputs, batch.targets)
     chex.assert_equal_shape([losses, batch.weights])
     return jnp.sum(jnp.where(batch.weights > 0, losses, 0) * batch.weights)
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def described(outputs: Any) -> str:
+    leaves = trees.named_leaves(outputs).items()
+    return ", ".join(f"{name} {list(jnp.shape(leaf))}".strip() for name, leaf in leaves)
+
+
+def logits_in(outputs: Any, shape: tuple[int, ...]) -> Any | None:
+    """The array named `logits`, or else the only one with an axis of classes after `shape`."""
+    fitting = {
+        name: leaf
+        for name, leaf in trees.named_leaves(outputs).items()
+        if is_array(leaf)
+        and leaf.ndim == len(shape) + 1
+        and leaf.shape[:-1] == shape
+        and jnp.issubdtype(leaf.dtype, jnp.floating)
+    }
+    return fitting.get("logits", next(iter(fitting.values())) if len(fitting) == 1 else None)
+
+
+def required_logits(outputs: Any, shape: tuple[int, ...]) -> Any:
+    if is_array(outputs):
+        return outputs
+    if (logits := logits_in(outputs, shape)) is None:
+        raise TraceError(
+            f"The model returns {described(outputs)}, and it is not clear which are the logits for "
+            f"targets of shape {list(shape)}. Name them in its adapter, as in output=0 or "
+            "output='scores'."
+        )
+    return logits

@@ -13,11 +13,18 @@ from trace_jax import devices, trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import NotFinite, TraceError, first_line, require
 from trace_jax.estimators import full_precision
-from trace_jax.models.measuring import for_measuring, resized
-from trace_jax.models.model import Model, Variables, cross_entropy, is_packed
-from trace_jax.models.outputs import described, logits_in, required_logits
+from trace_jax.models.layout import for_measuring, resized
+from trace_jax.models.model import (
+    Model,
+    Variables,
+    cross_entropy,
+    described,
+    is_packed,
+    logits_in,
+    required_logits,
+)
 from trace_jax.models.parts import parts_of
-from trace_jax.parameters import is_free
+from trace_jax.trees import is_free
 
 _EVAL_MODE = "Put it in evaluation mode, as with from_linen(..., eval_kwargs={'train': False})."
 _MIXES = "An example's loss depends on the other examples' targets or inputs, or on their number."

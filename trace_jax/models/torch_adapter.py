@@ -21,10 +21,16 @@ from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.torch_files import as_numpy, import_torch
 from trace_jax.errors import TraceError, first_line, require, unknown
 from trace_jax.estimators import full_precision
-from trace_jax.models.groups import Groups
-from trace_jax.models.model import Criterion, Model, Variables, cross_entropy
-from trace_jax.models.outputs import part_of, state_in
-from trace_jax.models.state_dict import PyTorchModel, StateDict
+from trace_jax.models.adapters import check_hidden, module_of, part_of, state_in
+from trace_jax.models.model import (
+    Criterion,
+    Model,
+    PyTorchModel,
+    StateDict,
+    Variables,
+    cross_entropy,
+)
+from trace_jax.models.parts import Groups
 from trace_jax.trees import Tree
 
 # A call swaps the module's tensors for JAX's, and switches a mode on for all of PyTorch.
@@ -39,11 +45,9 @@ def _mapped(function: Any, value: Any) -> Any:
         return {str(name): _mapped(function, part) for name, part in value.items()}
     if isinstance(value, list | tuple):
         parts = [_mapped(function, part) for part in value]
-        return (
-            dict(zip(value._fields, parts, strict=True))
-            if hasattr(value, "_fields")
-            else tuple(parts)
-        )
+        if hasattr(value, "_fields"):
+            return dict(zip(value._fields, parts, strict=True))
+        return tuple(parts)
     return function(value) if isinstance(value, import_torch("from_torch").Tensor) else None
 
 
@@ -80,7 +84,7 @@ def _traced(module: Any, hidden: Sequence[str], variables: Variables, inputs: An
 
     constants = {name: as_numpy(tensor) for name, tensor in module.named_buffers()}
     arrays = jax.tree.map(jnp.asarray, (constants | _by_dotted_name(variables), inputs))
-    paths = [name.partition(":")[0].replace("/", ".") for name in hidden]
+    paths = [module_of(name).replace("/", ".") for name in hidden]
     with (
         _TRACING,
         torchax.default_env(),
@@ -93,7 +97,7 @@ def _traced(module: Any, hidden: Sequence[str], variables: Variables, inputs: An
     states = OrderedDict()
     for name, path in zip(hidden, paths, strict=True):
         require(path in returned, f"The submodule {path!r} is never called. Choose another.")
-        states[name] = state_in(part_of(returned[path], name.partition(":")[2] or None), name)
+        states[name] = state_in(returned[path], name)
     return outputs, states
 
 
@@ -273,10 +277,10 @@ def from_torch(
     # torchax offers JAX as an accelerator. With no other, a Trainer would choose it and fail.
     torch.jax.is_available = torch.cuda.is_available
     require(isinstance(module, torch.nn.Module), f"Give an nn.Module, not {type(module).__name__}.")
-    require(not isinstance(hidden, str), f"Give hidden as a list, such as [{hidden!r}].")
+    check_hidden(hidden)
     module = copy.deepcopy(getattr(module, "_orig_mod", module)).cpu().float().eval()
     submodules = dict(module.named_modules(remove_duplicate=False))
-    for path in {name.partition(":")[0].replace("/", ".") for name in hidden} - submodules.keys():
+    for path in {module_of(name).replace("/", ".") for name in hidden} - submodules.keys():
         raise unknown("submodule", path, submodules)
     state_dict = _state_dict(module)
     own = state_dict.assemble(

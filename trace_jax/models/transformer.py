@@ -16,10 +16,9 @@ from flax import linen as nn
 
 from trace_jax import hardware
 from trace_jax.batches.packing import Batch, Packed, one_to_a_row
-from trace_jax.models.dropout import dropout
-from trace_jax.models.groups import Groups
+from trace_jax.models.layers import TILE_LOGITS, dropout, head_loss, visibility
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
-from trace_jax.models.tiled_head import TILE_LOGITS, head_loss
+from trace_jax.models.parts import Groups
 from trace_jax.models.transformer_config import TransformerConfig
 from trace_jax.settings import identifying
 from trace_jax.tracing import sites
@@ -53,15 +52,6 @@ def _dense(inputs: int, outputs: int, name: str, dtype: Any) -> nn.Dense:
 def sinusoids(length: int, width: int) -> np.ndarray:
     angles = np.arange(length)[:, None] * 10_000.0 ** (-np.arange(0, width, 2) / width)
     return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(length, width)
-
-
-def visibility(inputs: Packed, inverted: bool) -> jax.Array:
-    """[R, L, L]: whether a query (middle axis) sees a key. Every token sees itself."""
-    index = jnp.arange(inputs.segments.shape[1])
-    ordered = index[:, None] <= index if inverted else index[:, None] >= index
-    together = inputs.segments[:, :, None] == inputs.segments[:, None, :]
-    branch = inputs.branches[:, None, :]
-    return ordered & together & ((branch == 0) | (branch == inputs.branches[:, :, None]))
 
 
 class Attention(nn.Module):
@@ -182,9 +172,10 @@ def _groups(config: TransformerConfig) -> Groups:
         "norm": ["layer_*/*_norm"],
         "head": ["head"],
     }
+    depths, kinds = range(config.layers), ["attention"]
     if config.ffn:
         components["feed_forward"] = ["layer_*/feed_forward"]
-    depths, kinds = range(config.layers), ["attention", *["feed_forward"] * bool(config.ffn)]
+        kinds.append("feed_forward")
     return {
         "layer": {name: [name] for name in layers},
         "component": components,

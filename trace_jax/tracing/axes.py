@@ -15,14 +15,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+import numpy as np
 
 from trace_jax import trees
 from trace_jax.tracing import equations
 from trace_jax.trees import Tree
 
-_LOOPS = ("scan", "while")
-_ENTERED = ("cond", "custom_jvp_call", "custom_vjp_call", "shard_map", *_LOOPS)
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 ANY_ENTRY = -1  # one whose index is computed
 Shape = tuple[int, ...]
@@ -293,7 +291,7 @@ def _entered(equation: Any, body: Any, operands: Sequence[Value], uses: Uses) ->
         turns |= sources(value.axes[0])
         if not value.is_data:
             uses.indexed |= sources(value.axes[0])
-    if equation.primitive.name in _LOOPS:
+    if equation.primitive.name in equations.LOOPS:
         # What is carried may start as zeros, and shows what it is only after a turn.
         pairs = zip(_follow(body, arguments, Uses()), equation.outvars, strict=True)
         carried = [value for value, var in pairs if len(value.shape) == len(_shape(var))]
@@ -308,27 +306,14 @@ def _either(values: Sequence[Value]) -> Value:
     return _made_from(values, shape, _joined(values, shape))
 
 
-def _step(equation: Any, operands: Sequence[Value], uses: Uses) -> list[Value]:
-    name, params = equation.primitive.name, equation.params
-    if name in (*equations.CALLS, *equations.REMATERIALISED, *_ENTERED):
-        bodies = params.get("branches") or [params.get("body_jaxpr") or equations.body_of(equation)]
-        results = [_entered(equation, body, operands, uses) for body in bodies]
-        return [_either(ways) for ways in zip(*results, strict=True)]
-    return [_result(equation, operands, result, uses) for result in range(len(equation.outvars))]
-
-
 def _follow(program: Any, arguments: Sequence[Value], uses: Uses) -> list[Value]:
-    jaxpr = equations.opened(program)
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    def step(equation: Any, operands: Sequence[Value]) -> list[Value]:
+        if equation.primitive.name not in equations.WITH_BODIES:
+            return [_result(equation, operands, i, uses) for i in range(len(equation.outvars))]
+        ways = [_entered(equation, body, operands, uses) for body in equations.bodies_of(equation)]
+        return [_either(results) for results in zip(*ways, strict=True)]
 
-    def read(var: Any) -> Value:
-        is_constant = isinstance(var, core.Literal) or var not in known
-        return _blank(_shape(var)) if is_constant else known[var]
-
-    for equation in jaxpr.eqns:
-        results = _step(equation, [read(var) for var in equation.invars], uses)
-        known.update(zip(equation.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    return equations.run(program, arguments, step, constant=lambda x: _blank(np.shape(x)))
 
 
 def follow_axes(

@@ -1,6 +1,7 @@
 """A jaxpr is JAX's record of a function: a list of equations, each applying one operation.
 
-Some equations hold a jaxpr of their own, such as the body of a loop.
+Some equations hold a jaxpr of their own, such as the body of a loop. JAX does not promise to keep
+the names by which those are entered and run again, so they are all in this file.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,14 @@ from jax.extend import core
 
 Values = Sequence[Any]
 Step = Callable[[Any, Values], Values]  # an equation and its operands, to its results
-Body = Callable[[Values], tuple[Values, Any]]  # operands to results, and anything kept besides
+Body = Callable[..., tuple[Values, Any]]  # operands to results, and anything kept besides
 
-CALLS = ("jit", "closed_call")
-REMATERIALISED = ("remat2", "checkpoint", "remat")
+_CALLS = ("jit", "closed_call")
+_REMATERIALISED = ("remat2", "checkpoint", "remat")
+REPLACEABLE = (*_CALLS, *_REMATERIALISED, "scan")  # those that `with_body` takes
+CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
+LOOPS = ("scan", "while")
+WITH_BODIES = (*REPLACEABLE, *LOOPS, CUSTOM_JVP, CUSTOM_VJP, "cond", "shard_map")
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -28,6 +33,29 @@ def opened(program: Any) -> Any:
 
 def body_of(equation: Any) -> Any:
     return next(value for value in equation.params.values() if is_jaxpr(value))
+
+
+def bodies_of(equation: Any) -> Sequence[Any]:
+    """Each jaxpr that may give its results."""
+    params = equation.params
+    return params.get("branches") or [params.get("body_jaxpr") or body_of(equation)]
+
+
+def turns_of(equation: Any) -> range:
+    """The index of each run of its body, in the order in which they happen."""
+    if equation.primitive.name != "scan":
+        return range(1)
+    return range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
+
+
+def mark_of(equation: Any, prefix: str) -> str:
+    """What follows the prefix in the name that `checkpoint_name` gave it. Empty for any other."""
+    name = equation.params["name"] if equation.primitive.name == "name" else ""
+    return name.removeprefix(prefix) if name.startswith(prefix) else ""
+
+
+def tangent_like(var: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(var.aval.shape, var.aval.to_tangent_aval().dtype)
 
 
 def nested(equations: Sequence[Any]) -> Iterator[Any]:
@@ -47,12 +75,15 @@ def bind(equation: Any, operands: Values, **changes: Any) -> Values:
     return results if primitive.multiple_results else [results]
 
 
-def run(program: Any, arguments: Values, step: Step) -> list[Any]:
-    jaxpr, values = opened(program), [*getattr(program, "consts", ()), *arguments]
+def run(
+    program: Any, arguments: Values, step: Step, constant: Callable[[Any], Any] = lambda x: x
+) -> list[Any]:
+    """Its results, with `step` in place of each equation and `constant` applied to constants."""
+    jaxpr, values = opened(program), [*map(constant, getattr(program, "consts", ())), *arguments]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
 
     def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else known[var]
+        return constant(var.val) if isinstance(var, core.Literal) else known[var]
 
     for equation in jaxpr.eqns:
         results = step(equation, [read(var) for var in equation.invars])
@@ -60,13 +91,16 @@ def run(program: Any, arguments: Values, step: Step) -> list[Any]:
     return [read(var) for var in jaxpr.outvars]
 
 
-def rescan(
-    equation: Any, operands: Values, body: Callable[..., tuple[Values, Any]], *stacks: Any
-) -> tuple[Values, Any]:
-    """A `scan` equation with another body, which also gets its turn's slice of each of `stacks`.
+def with_body(equation: Any, operands: Values, body: Body, *stacks: Any) -> tuple[Values, Any]:
+    """The results of a `REPLACEABLE` equation with another body, and what that body keeps.
 
-    What the body keeps is stacked over the turns.
+    In a `scan` the body also gets its turn's slice of each of `stacks`, and what it keeps is
+    stacked over the turns.
     """
+    if equation.primitive.name in _CALLS:
+        return body(operands)
+    if equation.primitive.name in _REMATERIALISED:
+        return jax.checkpoint(body, policy=equation.params["policy"])(operands)
 
     # JAX's versions record the roles differently, but only a scanned value has one more axis.
     def unscanned(outer: Values, inner: Values) -> int:
@@ -87,7 +121,3 @@ def rescan(
     scanned = list(operands[whole:]), stacks
     end, (stacked, kept) = jax.lax.scan(turn, list(start), scanned, **options)
     return [*end, *stacked], kept
-
-
-def rematerialise(equation: Any, operands: Values, body: Body) -> tuple[Values, Any]:
-    return jax.checkpoint(body, policy=equation.params["policy"])(operands)

@@ -19,10 +19,6 @@ _TYPE_OPTIONS = ("dtype", "new_dtype", "preferred_element_type")
 _OPAQUE = ("bitcast", "nextafter", "callback", "ffi", "pallas", "attention", "shard_map", "solve")
 
 
-def _aval_like(aval: Any, dtype: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, dtype)
-
-
 class _Widening(NamedTuple):
     least: Any  # the narrowest floating type to be left
     x64: bool  # whether the function was traced with 64-bit types on
@@ -60,18 +56,15 @@ class _Widening(NamedTuple):
         if not equations.is_jaxpr(value):
             return self.dtype(value) if name in _TYPE_OPTIONS else value
         avals = [var.aval for var in equations.opened(value).invars]
-        like = [_aval_like(aval, self.dtype(aval.dtype)) for aval in avals]
+        like = [jax.ShapeDtypeStruct(aval.shape, self.dtype(aval.dtype)) for aval in avals]
         program = jax.make_jaxpr(functools.partial(self.run, value))(like)
         return program if hasattr(value, "consts") else program.jaxpr
 
     def with_rule(self, equation: Any, operands: Values) -> Values:
         """A custom derivative is traced when it is needed, in the old types, and widened too."""
-        like = [_aval_like(var.aval, var.aval.dtype) for var in equation.invars]
+        like = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]
         primal = functools.partial(self.run, equations.body_of(equation))
         original = functools.partial(equations.bind, equation)
-
-        def tangents(variables: Values) -> list[Any]:
-            return [_aval_like(v.aval, v.aval.to_tangent_aval().dtype) for v in variables]
 
         def forward(at: Values, along: Values) -> Any:
             return jax.jvp(lambda xs: list(original(xs)), (at,), (along,))
@@ -79,14 +72,16 @@ class _Widening(NamedTuple):
         def backward(at: Values, cotangents: Values) -> Any:
             return jax.vjp(lambda xs: list(original(xs)), at)[1](cotangents)
 
-        if equation.primitive.name == "custom_jvp_call":
+        if equation.primitive.name == equations.CUSTOM_JVP:
+            tangents = list(map(equations.tangent_like, equation.invars))
             pushed = jax.custom_jvp(primal)
-            pushed.defjvp(lambda x, t: self.traced(forward, like, tangents(equation.invars))(x, t))
+            pushed.defjvp(lambda at, along: self.traced(forward, like, tangents)(at, along))
             return pushed(list(operands))
+        cotangents = list(map(equations.tangent_like, equation.outvars))
         pulled = jax.custom_vjp(primal)
         pulled.defvjp(
             lambda at: (primal(at), at),
-            lambda at, back: self.traced(backward, like, tangents(equation.outvars))(at, back),
+            lambda at, back: self.traced(backward, like, cotangents)(at, back),
         )
         return pulled(list(operands))
 
@@ -101,17 +96,10 @@ class _Widening(NamedTuple):
             ]
             return equations.bind(equation, narrow)
         operands = [self.value(operand) for operand in operands]
-
-        def body(arguments: Values) -> tuple[Values, None]:
-            return self.run(equations.body_of(equation), arguments), None
-
-        if name in equations.CALLS:
-            return body(operands)[0]
-        if name in equations.REMATERIALISED:
-            return equations.rematerialise(equation, operands, body)[0]
-        if name == "scan":
-            return equations.rescan(equation, operands, body)[0]
-        if name in ("custom_jvp_call", "custom_vjp_call"):
+        if name in equations.REPLACEABLE:
+            body = equations.body_of(equation)
+            return equations.with_body(equation, operands, lambda x: (self.run(body, x), None))[0]
+        if name in (equations.CUSTOM_JVP, equations.CUSTOM_VJP):
             return self.with_rule(equation, operands)
         options = {key: self.option(key, value) for key, value in equation.params.items()}
         return equations.bind(equation, operands, **options)

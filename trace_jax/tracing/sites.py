@@ -1,9 +1,11 @@
-"""Places in a model where a signal may read a value, or put another in its place.
+"""Values deep inside a model, even in the body of a `scan`, that can be reached from outside.
 
-A site is a mark in the jaxpr, which compiles to nothing. To visit the sites, the jaxpr is run again
-with a function applied at each mark. So a model needs no hooks, and may `scan` its layers.
+A site is a value that a signal may read, or put another in place of. A tag is a hidden state that
+an adapter makes one more result. Each is a mark in the jaxpr, which compiles to nothing, and is
+reached by running the jaxpr again. So a model needs no hooks, and may `scan` its layers.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from trace_jax.errors import require, unknown
 from trace_jax.tracing import equations
 from trace_jax.tracing.equations import Values
 
-_PREFIX = "trace_jax.site:"
+_SITE, _TAG = "trace_jax.site:", "trace_jax:"
 _KINDS = ("attention", "heads", "feed_forward")
 # A site's kind, its value and what was given for it, to the value that goes on and a reading.
 Visit = Callable[[str, jax.Array, Any], tuple[jax.Array, Any]]
@@ -51,13 +53,12 @@ def site(value: jax.Array, kind: str) -> jax.Array:
     """
     if kind not in _KINDS:
         raise unknown("kind of site", str(kind), _KINDS)
-    return checkpoint_name(value, _PREFIX + kind)
+    return checkpoint_name(value, _SITE + kind)
 
 
 def kind_of(equation: Any) -> str:
     """Empty for an equation that is no site."""
-    name = equation.params["name"] if equation.primitive.name == "name" else ""
-    return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else ""
+    return equations.mark_of(equation, _SITE)
 
 
 def _sites_of(equation: Any) -> list[Site]:
@@ -66,12 +67,10 @@ def _sites_of(equation: Any) -> list[Site]:
         return []
     name = equation.primitive.name
     require(
-        name in (*equations.CALLS, *equations.REMATERIALISED, "scan"),
+        name in equations.REPLACEABLE,
         f"A site is marked inside a `{name}`, and cannot be reached there. Mark it outside.",
     )
-    return _sites(equations.body_of(equation)) * (
-        equation.params["length"] if name == "scan" else 1
-    )
+    return _sites(equations.body_of(equation)) * len(equations.turns_of(equation))
 
 
 def _sites(program: Any) -> list[Site]:
@@ -95,7 +94,7 @@ def _scanned(
     equation: Any, operands: Values, visit: Visit, given: Sequence[Any]
 ) -> tuple[Values, list[Any]]:
     """What is given for each turn's sites is stacked, and scanned with the rest."""
-    turns = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
+    turns = equations.turns_of(equation)
     each = len(given) // len(turns)
     stacks = [
         jax.tree.map(lambda *parts: jnp.stack(parts), *(given[t * each + place] for t in turns))
@@ -105,7 +104,7 @@ def _scanned(
     def body(arguments: Values, own: Sequence[Any]) -> tuple[Values, list[Any]]:
         return _run(equations.body_of(equation), arguments, visit, iter(own))
 
-    results, readings = equations.rescan(equation, operands, body, stacks)
+    results, readings = equations.with_body(equation, operands, body, stacks)
     return results, [trees.take(stack, turn) for turn in turns for stack in readings]
 
 
@@ -138,3 +137,37 @@ def visiting(
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
     results, readings = _run(program, [], visit, iter(given))
     return jax.tree.unflatten(jax.tree.structure(shapes), results), readings
+
+
+def tag(value: jax.Array, name: str) -> None:
+    checkpoint_name(value, _TAG + name)
+
+
+def _tagged(program: Any, arguments: Values) -> tuple[Values, dict[str, jax.Array]]:
+    found: dict[str, jax.Array] = {}
+
+    def step(equation: Any, operands: Values) -> Values:
+        if name := equations.mark_of(equation, _TAG):
+            (found[name],) = operands
+            return operands
+        names = (equations.mark_of(inner, _TAG) for inner in equations.nested([equation]))
+        if not (name := next(filter(None, names), "")):
+            return equations.bind(equation, operands)
+        require(
+            equation.primitive.name in equations.REPLACEABLE,
+            f"The hidden state {name!r} is computed inside a `{equation.primitive.name}`, and "
+            "cannot be read from there. Name a module that holds that whole operation.",
+        )
+        body = functools.partial(_tagged, equations.body_of(equation))
+        results, inner = equations.with_body(equation, operands, body)
+        found.update(inner)
+        return results
+
+    return equations.run(program, arguments, step), found
+
+
+def with_tagged(function: Callable[[], Any]) -> tuple[Any, dict[str, jax.Array]]:
+    """The result, and the last value under each tag. Each `scan` around one adds a first axis."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    results, found = _tagged(program, [])
+    return jax.tree.unflatten(jax.tree.structure(shapes), results), found

@@ -8,8 +8,8 @@ import pytest
 from helpers import small_model, small_task
 from trace_analysis.signals.study import Study, sample_of
 from trace_jax import trees
-from trace_jax.models import tiled_head
-from trace_jax.models.dropout import dropout
+from trace_jax.models import layers
+from trace_jax.models.layers import dropout
 from trace_jax.models.model import cross_entropy
 from trace_jax.models.transformer import transformer
 from trace_launch.config import make_config
@@ -65,7 +65,7 @@ def test_parameter_counts_are_the_papers(preset, vocabulary, classes, papers):
 
 
 def test_the_tiled_head_has_the_plain_loss_gradient_and_curvature(monkeypatch):
-    monkeypatch.setattr(tiled_head, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(layers, "TILE_LOGITS", 2000)
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in ((101, 8), (8, 50), (50,))]
     targets, weights = rng.integers(50, size=101), rng.integers(3, size=101).astype(np.float32)
@@ -74,7 +74,7 @@ def test_the_tiled_head_has_the_plain_loss_gradient_and_curvature(monkeypatch):
     def derivatives(loss):
         return jax.jit(lambda a: jax.jvp(jax.value_and_grad(loss), (a,), (direction,)))(arrays)
 
-    ours = derivatives(lambda a: 2 * tiled_head.head_loss(*a, targets, weights))
+    ours = derivatives(lambda a: 2 * layers.head_loss(*a, targets, weights))
     plain = derivatives(lambda a: 2 * cross_entropy(a[0] @ a[1] + a[2], targets) @ weights)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, plain)
 

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 import trace_jax
 from torch_models import IDS, OPTIONS, next_token_loss, product_as_weights, save_tokenizer, tiny
 from trace_jax import trees
-from trace_jax.models.groups import owners_of
+from trace_jax.models.parts import owners_of
 from trace_jax.models.pretrained import decoder, layers
 
 BATCH = trace_jax.Batch(IDS[:, :-1], IDS[:, 1:], np.ones((3, 11), np.float32), None)

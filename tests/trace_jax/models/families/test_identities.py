@@ -10,7 +10,7 @@ import pytest
 
 import trace_jax
 from trace_jax import trees
-from trace_jax.models.groups import owners_of
+from trace_jax.models.parts import owners_of
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 61, "n_embd": 16, "n_layer": 2, "n_head": 4}
 SIZES = {"vocab_size": 61, "hidden_size": 16, "num_hidden_layers": 2}

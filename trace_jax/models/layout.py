@@ -1,14 +1,17 @@
-"""A model as the signals read it: in float32, with examples first and features last in each state.
+"""How a model lays out its arrays: which axis is which, in its hidden states and in its weights.
+
+Signals read a state in float32, with examples first and features last, and a weight as matrices.
 
 An axis is never known by its length, since the number of layers or of channels may equal that of
 the examples or of the positions. The axis of examples is the one that grows when the batch does.
 Positions come from an axis of the inputs, and features from an axis of the weights.
 """
 
+import collections
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +40,7 @@ _WIDENED = (
     "The model computes in half precision. It is measured in float32, so its own rounding is in "
     "none of these values."
 )
+_VECTORS = ("bias", "scale")  # these may have several axes, one for the heads
 
 
 class _Order(NamedTuple):
@@ -70,7 +74,10 @@ class _Evidence(NamedTuple):
         """1 for features, -1 for positions, and 0 for an axis that is like both or neither."""
         places = _places(axis)
         weighted = places in self.summed or any(x.kind == "weight" for x in sources(axis))
-        return weighted - bool(places - self.channels)
+        is_place = bool(places - self.channels)
+        if weighted == is_place:
+            return 0
+        return 1 if weighted else -1
 
 
 def _evidence(uses: Uses, inputs: Any, length: int) -> _Evidence:
@@ -91,7 +98,9 @@ def _evidence(uses: Uses, inputs: Any, length: int) -> _Evidence:
     positions = {Source("input", leaf, 1) for leaf, x in leaves if x.shape[1:2] == (length,)}
     last = {Source("input", leaf, x.ndim - 1) for leaf, x in leaves if leaf in floats}
     sequences = {
-        Source("input", leaf, 1): x.shape[1] for leaf, x in leaves if x.ndim > 1 + (leaf in floats)
+        Source("input", leaf, 1): x.shape[1]
+        for leaf, x in leaves
+        if x.ndim >= (3 if leaf in floats else 2)  # the last axis of floats has features
     }
     channels = frozenset(x for x in last - positions if frozenset([x]) in summed)
     mixed = frozenset(x for places, kept in met if places <= sequences.keys() for x in kept)
@@ -237,4 +246,65 @@ def for_measuring(
         outputs, states = (in_float32(apply) if narrow else apply)(variables, inputs)
         return outputs, _arranged(states, orders, len(jax.tree.leaves(inputs)[0]))
 
-    return dataclasses.replace(model, apply=changed), [_WIDENED] * narrow
+    return dataclasses.replace(model, apply=changed), [_WIDENED] if narrow else []
+
+
+class Kernel(NamedTuple):
+    """An array's axes. It holds a matrix for each index of those that are on neither side."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+
+NO_MATRIX = Kernel((), ())
+
+
+def _by_leaf(found: Iterable[Source]) -> dict[str, set[int]]:
+    axes = collections.defaultdict(set)
+    for source in found:
+        if source.kind == "weight":
+            axes[source.leaf].add(source.axis)
+    return axes
+
+
+def kernels_of(model: Model, like: Variables, inputs: Any) -> dict[str, Kernel | None]:
+    """By leaf of the parameters. None where no use tells its sides, or two uses disagree."""
+    _, uses = follow_axes(lambda variables, x: model.apply(variables, x, None)[0], like, inputs)
+    seen, indexed = collections.defaultdict(set), _by_leaf(uses.indexed)
+    one_sided = collections.defaultdict(list)
+    for product in uses.products:
+        summed, kept, shared = map(_by_leaf, (product.summed, product.kept, product.shared))
+        both = summed.keys() & kept.keys()
+        for leaf in summed.keys() ^ kept.keys():
+            one_sided[leaf].append(summed[leaf] | kept[leaf] | shared[leaf])
+        for leaf in both:
+            if not summed[leaf] & kept[leaf] and not shared[leaf] & (summed[leaf] | kept[leaf]):
+                # A matrix has the singular values of its transpose, as which it may be used too.
+                sides = sorted(tuple(sorted(side[leaf])) for side in (summed, kept))
+                seen[leaf].add(Kernel(*sides))
+
+    def kernel(leaf: str, shape: tuple[int, ...]) -> Kernel | None:
+        if len(seen[leaf]) == 1:
+            return next(iter(seen[leaf]))
+        own = [axis for axis, size in enumerate(shape) if size > 1 and axis not in indexed[leaf]]
+        # An axis of length 1 has no source, so a product with one output shows only its inputs.
+        is_vector = 1 in shape and any(side.issuperset(own) for side in one_sided[leaf])
+        is_vector |= trees.name_parts(leaf)[-1].endswith(_VECTORS)
+        if len(own) < 2 or (is_vector and not seen[leaf]):
+            return NO_MATRIX
+        return Kernel((own[0],), (own[1],)) if len(own) == 2 else None
+
+    leaves = trees.named_leaves({"params": like["params"]})
+    names = trees.named_leaves(like["params"])
+    return {
+        name: kernel(leaf, np.shape(leaves[leaf])) for name, leaf in zip(names, leaves, strict=True)
+    }
+
+
+def matrices_of(array: np.ndarray, kernel: Kernel) -> np.ndarray:
+    """[count, rows, columns], of the array or of a slice that keeps its axes. Vectors give none."""
+    rows, columns = (math.prod(array.shape[axis] for axis in side) for side in kernel)
+    if min(rows, columns) < 2:
+        return np.zeros((0, 1, 1))
+    sides = [*kernel.rows, *kernel.columns]
+    return np.moveaxis(array, sides, range(-len(sides), 0)).reshape(-1, rows, columns)

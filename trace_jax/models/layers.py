@@ -1,0 +1,153 @@
+"""The arithmetic that our own models share: attention masks, dropout and the vocabulary's loss.
+
+Dropout draws from a counter-based hash. Threefry bits cost more than the matrix products of a small
+model on a CPU, and a 32-bit integer mixer fuses into the surrounding elementwise work. A mask
+depends only on the key and the flat index, so appending padding rows or sharding the batch leaves
+it as it was.
+
+The loss is tiled in two ways: `head_loss` makes a small model fast, and `token_losses` makes a
+large one fit in memory. Shapes: R rows of L tokens, S scored positions, width D, V classes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trace_jax.batches.packing import Packed, split_evenly
+from trace_jax.models.model import cross_entropy
+
+TILE_LOGITS = 2**20  # in a tile of tokens, which must stay in a CPU's cache
+# More logits than this are made a tile of the vocabulary at a time, and made again when needed.
+MOST_LOGITS = 2**25
+VOCABULARY_TILE_LOGITS = 2**22
+
+
+def visibility(inputs: Packed, inverted: bool) -> jax.Array:
+    """[R, L, L]: whether a query (middle axis) sees a key. Every token sees itself."""
+    index = jnp.arange(inputs.segments.shape[1])
+    ordered = index[:, None] <= index if inverted else index[:, None] >= index
+    together = inputs.segments[:, :, None] == inputs.segments[:, None, :]
+    branch = inputs.branches[:, None, :]
+    return ordered & together & ((branch == 0) | (branch == inputs.branches[:, :, None]))
+
+
+def mix(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: a bijection of uint32 in which every bit affects every other."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def hashed_bits(key: jax.Array, shape: tuple[int, ...], site: int = 0) -> jax.Array:
+    """Uniform uint32 of `shape`. `site` tells apart the places that share one key."""
+    words = jax.random.key_data(key)
+    offset, scramble = mix(words[0] + jnp.uint32(site)), mix(words[1] - jnp.uint32(site))
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        index = index * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return mix((index * jnp.uint32(0x9E3779B1) + offset) ^ scramble)
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None, site: int = 0) -> jax.Array:
+    if key is None or rate == 0:
+        return x
+    keep = hashed_bits(key, x.shape, site) >= jnp.uint32(round(rate * 2**32))
+    return jnp.where(keep, x * (1 / (1 - rate)), 0)
+
+
+@jax.custom_jvp
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return left @ right
+
+
+@_product.defjvp
+def _product_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """For Hessian-vector products: one product of twice the depth writes the logits only once."""
+    (left, right), (d_left, d_right) = primals, tangents
+    return left @ right, jnp.hstack([d_left, left]) @ jnp.vstack([right, d_right])
+
+
+@jax.custom_vjp
+def head_loss(
+    states: jax.Array, kernel: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """The weighted loss sum of `states` [S, D] under `kernel` [D, V] and `bias` [V].
+
+    With a large vocabulary the logits outweigh the rest of a small model, and moving them to and
+    from memory is most of a step. Here each tile of tokens gives its loss and its gradient while
+    its logits are still in cache.
+    """
+    return jnp.sum(cross_entropy(states @ kernel + bias, targets) * weights)
+
+
+def _forward(
+    states: jax.Array, kernel: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    slots, classes = len(states), kernel.shape[1]
+    tiles, size = split_evenly(slots, max(32, TILE_LOGITS // classes))
+
+    def tiled(array: jax.Array) -> jax.Array:
+        padding = [(0, tiles * size - slots)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(tiles, size, *array.shape[1:])
+
+    # The bias rides along as one more row of the kernel, which saves two passes over the logits.
+    affine = jnp.concatenate([kernel, bias[None]])
+    lifted = jnp.concatenate([states, jnp.ones((slots, 1), states.dtype)], axis=1)
+
+    def tile(total: jax.Array, part: Any) -> Any:
+        inputs, weight = part
+        logits = _product(inputs, affine)
+        peak = jax.lax.stop_gradient(logits).max(1, keepdims=True)  # it cancels
+        odds = jnp.exp(logits - peak)
+        mass = odds.sum(1, keepdims=True)
+        scale = weight[:, None] / mass
+        return total + (inputs * scale).T @ odds, ((odds @ kernel.T) * scale, peak + jnp.log(mass))
+
+    d_affine, (d_states, normaliser) = jax.lax.scan(
+        tile, jnp.zeros_like(affine), (tiled(lifted), tiled(weights))
+    )
+    picked = affine.T[targets]
+    losses = normaliser.reshape(-1)[:slots] - jnp.sum(picked * lifted, axis=1)
+    d_states = d_states.reshape(tiles * size, -1)[:slots] - picked[:, :-1] * weights[:, None]
+    d_affine = d_affine.at[:, targets].add(-(lifted * weights[:, None]).T)
+    return jnp.sum(losses * weights), (d_states, d_affine[:-1], d_affine[-1])
+
+
+def _backward(gradients: tuple[jax.Array, ...], scale: jax.Array) -> tuple[jax.Array | None, ...]:
+    return *(gradient * scale for gradient in gradients), None, None
+
+
+head_loss.defvjp(_forward, _backward)
+
+
+def _tile_count(classes: int, least: int) -> int:
+    """One that divides the vocabulary if there is one near, since padding copies the head."""
+    return next((count for count in range(least, 2 * least) if classes % count == 0), least)
+
+
+def token_losses(
+    logits: Callable[[jax.Array], jax.Array], head_VD: jax.Array, targets_S: jax.Array
+) -> jax.Array:
+    """[S]: cross-entropy, with the logits [S, V] never all in memory if they are many.
+
+    `logits` gives those of any rows of the head.
+    """
+    classes, count = len(head_VD), len(targets_S) * len(head_VD)
+    if count <= MOST_LOGITS:
+        return cross_entropy(logits(head_VD), targets_S)
+    size = math.ceil(classes / _tile_count(classes, math.ceil(count / VOCABULARY_TILE_LOGITS)))
+    tiles = jnp.pad(head_VD, ((0, -classes % size), (0, 0))).reshape(-1, size, head_VD.shape[1])
+
+    @jax.checkpoint
+    def of_tile(tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rows, first = tile
+        ids = first + jnp.arange(size, dtype=first.dtype)
+        scores = jnp.where(ids < classes, logits(rows), -1e30)
+        picked = jnp.where(ids == targets_S[:, None], scores, 0).sum(1)
+        return jax.nn.logsumexp(scores, axis=1), picked
+
+    masses, picked = jax.lax.map(of_tile, (tiles, size * jnp.arange(len(tiles))))
+    return jax.nn.logsumexp(masses, axis=0) - picked.sum(0)
