@@ -1,11 +1,14 @@
 """Tiny models of transformers, each with options that are not its family's defaults."""
 
 import copy
+import json
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
+
+import trace_jax
 
 VOCABULARY = 61
 _SIZES = {
@@ -53,7 +56,7 @@ IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 12))
 
 def tiny(family, seed=0, **changes):
     """Biases and norms are random too, so that a swapped or dropped one shows."""
-    options = _SIZES | copy.deepcopy(OPTIONS[family]) | changes
+    options = _SIZES | copy.deepcopy(OPTIONS.get(family, {"num_key_value_heads": 2})) | changes
     if family == "gpt2":
         del options["intermediate_size"]
     config = transformers.AutoConfig.for_model(family, **options)
@@ -63,6 +66,18 @@ def tiny(family, seed=0, **changes):
         is_scale = weight.ndim == 1 and name.endswith("weight")
         weight.data = 0.3 * torch.randn(weight.shape, generator=random) + is_scale
     return network.eval()
+
+
+def opened(network, folder):
+    network.save_pretrained(folder)
+    model = trace_jax.from_pretrained(folder)
+    return model, trace_jax.open_checkpoints(folder, model=model).load(0)
+
+
+def edit(folder, *removed, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    config = {name: value for name, value in config.items() if name not in removed}
+    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 def next_token_loss(logits, ids):

@@ -1,1 +1,1 @@
-"""Models: what one is, adapters for yours, their preflight, and our transformer."""
+"""Models: what one is, adapters for yours, their preflight, and our own two."""

@@ -1,1 +1,2 @@
-"""One decoder for the Hugging Face families that `from_pretrained` reads."""
+# SHIM
+from trace_jax.models import decoder  # noqa: F401

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import jax
@@ -8,36 +9,34 @@ import transformers
 from jax.flatten_util import ravel_pytree
 
 import trace_jax
-from torch_models import IDS, OPTIONS, next_token_loss, product_as_weights, save_tokenizer, tiny
+from torch_models import (
+    IDS,
+    edit,
+    next_token_loss,
+    opened,
+    product_as_weights,
+    save_tokenizer,
+    tiny,
+)
 from trace_jax import trees
+from trace_jax.models import decoder, layers
+from trace_jax.models.families import FAMILIES, architecture_of
+from trace_jax.models.hugging_face import model_of
 from trace_jax.models.parts import owners_of
-from trace_jax.models.pretrained import decoder, layers
 
 BATCH = trace_jax.Batch(IDS[:, :-1], IDS[:, 1:], np.ones((3, 11), np.float32), None)
-
-
-def opened(network, folder):
-    network.save_pretrained(folder)
-    model = trace_jax.from_pretrained(folder)
-    return model, trace_jax.open_checkpoints(folder, model=model).load(0)
 
 
 def their_logits(network, ids=BATCH.inputs, **more):
     return network(torch.tensor(ids), **more).logits
 
 
-def edit(folder, *removed, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    config = {name: value for name, value in config.items() if name not in removed}
-    (folder / "config.json").write_text(json.dumps(config | changes))
-
-
-@pytest.mark.parametrize("family", OPTIONS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch):
     if family in ("gpt2", "llama"):  # as for a large model; 61 words need a padded last tile
         monkeypatch.setattr(decoder, "MOST_KEPT", 0)
         monkeypatch.setattr(layers, "MOST_LOGITS", 0)
-        monkeypatch.setattr(layers, "_TILE_LOGITS", 600)
+        monkeypatch.setattr(layers, "VOCABULARY_TILE_LOGITS", 600)
     network, direction = tiny(family), tiny(family, seed=1)
     model, variables = opened(network, tmp_path / "weights")
     _, vector = opened(direction, tmp_path / "vector")
@@ -118,7 +117,7 @@ def test_an_option_that_is_not_implemented_is_refused(changes, message, tmp_path
         trace_jax.from_pretrained(tmp_path, ignore_options=["is_causal"])
 
 
-@pytest.mark.parametrize("family", OPTIONS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_key_is_passed_over_only_if_transformers_logits_do_not_depend_on_it(family, tmp_path):
     network = tiny(family)
     model, _ = opened(network, tmp_path)
@@ -137,6 +136,34 @@ def test_a_key_is_passed_over_only_if_transformers_logits_do_not_depend_on_it(fa
         if is_passed_over:
             changed = type(network).from_pretrained(tmp_path, attn_implementation="eager")
             np.testing.assert_allclose(their_logits(changed).detach(), expected.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_option_that_a_family_reads_is_in_its_identity(family):
+    config = tiny(family).config.to_dict()
+    plain = architecture_of(config, (), "here")
+    changes = [{name: not x} for name, x in config.items() if isinstance(x, bool)]
+    changes += [{name: 2 * x or 0.5} for name, x in config.items() if type(x) in (int, float)]
+    rope = config.get("rope_parameters") or {}
+    changes += [{"rope_parameters": rope | {n: 2 * x}} for n, x in rope.items() if n != "rope_type"]
+    others = []
+    for change in changes:
+        with contextlib.suppress(trace_jax.TraceError):
+            others.append(architecture_of(config | change, (), "here"))
+    identities = [model_of(other).identity for other in others if other != plain]
+    assert len(identities) >= 8
+    assert model_of(plain).identity not in identities
+
+
+def test_a_checkpoint_of_another_model_is_refused_by_what_differs(tmp_path):
+    tiny("gpt_neox").config.save_pretrained(tmp_path)
+    check = trace_jax.from_pretrained(tmp_path).state_dict.check_config
+    config = tiny("gpt_neox").config.to_dict()
+    check(config | {"hidden_dropout": 0.3, "max_position_embeddings": 64}, "step 1")
+    with pytest.raises(trace_jax.TraceError, match=r"epsilon is 0\.5 there and 0\.01 in"):
+        check(config | {"layer_norm_eps": 0.5}, "step 1")
+    with pytest.raises(trace_jax.TraceError, match="parallel is not set there and True in"):
+        check(config | {"use_parallel_residual": False}, "step 1")
 
 
 @pytest.mark.parametrize(("built_with", "start_is_kept"), [(None, True), (None, False), (0, False)])
