@@ -1,4 +1,4 @@
-"""Extreme eigenvalues by a Lanczos recurrence that keeps three vectors and no basis.
+"""Extreme eigenvalues by the Lanczos recurrence alone, with its three vectors and no basis.
 
 Without a basis to orthogonalise against, rounding brings each eigenvalue that has converged back as
 a ghost: a further Ritz value that drifts towards it and ends as a copy. The start vector has almost
@@ -22,9 +22,9 @@ import jax
 import jax.numpy as jnp
 
 from trace_jax.errors import require
-from trace_jax.estimators import full_precision, unit_of, vectors
+from trace_jax.estimators import lanczos, numerics
 from trace_jax.estimators.lanczos import Eigenpairs
-from trace_jax.estimators.vectors import Operator
+from trace_jax.estimators.numerics import SKETCH, Operator, full_precision
 from trace_jax.trees import Tree
 
 # The start has a standard normal part along a true eigenvector, so 1 in 1,250 has less than this.
@@ -39,7 +39,7 @@ class _Tridiagonal(NamedTuple):
     """The operator in the recurrence's vectors. Step 0 only makes the start, and is no row."""
 
     diagonal: jax.Array  # [M + 1]
-    beside: jax.Array  # [M + 1], the length of what each step left over
+    couplings: jax.Array  # [M + 1], the length of what each step left over
     steps: jax.Array
     sketches: jax.Array  # [M + 1, SKETCH], of each step's vector
 
@@ -65,20 +65,14 @@ def _spectrum(matrix: _Tridiagonal, k: int, tolerance: float) -> _Spectrum:
     """The K largest distinct Ritz values that are no ghosts, and whether all have converged."""
     index, eps = jnp.arange(len(matrix.diagonal)), jnp.finfo(matrix.diagonal.dtype).eps
     active, last = (index >= 1) & (index < matrix.steps), matrix.steps - 1
-    unit = unit_of(jnp.stack([matrix.diagonal, matrix.beside]))
-    links = jnp.where(active & (index < last), matrix.beside / unit, 0)[:-1]
-    # Idle rows get a value beyond the spectrum, so that they sort last and mix with nothing.
-    rows = jnp.diag(jnp.where(active, matrix.diagonal / unit, 4))
-    values, columns = jnp.linalg.eigh(rows + jnp.diag(links, 1) + jnp.diag(links, -1))
-    real = index < last
-    values, sizes = values * unit, jnp.where(real, jnp.abs(values) * unit, 0)
-    sketches = columns.T @ (matrix.sketches * active[:, None])
+    rows = lanczos.tridiagonal(matrix.diagonal, matrix.couplings)
+    values, columns = lanczos.ritz_pairs(rows, active)
+    sizes, sketches = jnp.abs(values), columns.T @ matrix.sketches
     # Copies mix, so that one Ritz vector is long and others cancel. Only a long one is of use.
     lengths = jnp.maximum(jnp.linalg.norm(sketches, axis=1), eps)
-    residuals = matrix.beside[last] * jnp.abs(columns[last]) / jnp.minimum(lengths, 1)
-    allowed = jnp.maximum(tolerance * sizes, eps * sizes.max())
-    whole = real & (lengths > 0.5)
-    converged = whole & (residuals <= allowed)
+    residuals = matrix.couplings[last] * jnp.abs(columns[last]) / jnp.minimum(lengths, 1)
+    whole = lengths > 0.5
+    converged = whole & (residuals <= lanczos.allowed_residuals(values, tolerance))
 
     # In these tables, row i is a value that might be a copy of the better one in column j.
     directions = sketches / lengths[:, None]
@@ -87,13 +81,13 @@ def _spectrum(matrix: _Tridiagonal, k: int, tolerance: float) -> _Spectrum:
     parallel = (directions @ directions.T) ** 2 > _PARALLEL
     copy = jnp.any(converged & (quality < quality[:, None]) & near & parallel, axis=1)
     # The start is A z, so this is the part of z along each Ritz vector, times its value.
-    drifting = ~converged & (jnp.abs(columns[1]) * matrix.beside[0] <= _GHOST_PART * sizes)
+    drifting = ~converged & (jnp.abs(columns[1]) * matrix.couplings[0] <= _GHOST_PART * sizes)
     distinct = whole & ~copy & ~drifting
     top = jnp.argsort(jnp.where(distinct, -sizes, jnp.inf))[:k]
     return _Spectrum(
         jnp.where(distinct[top], values[top], jnp.nan),
         jnp.where(distinct[top], residuals[top], jnp.nan),
-        (columns.T * active * (distinct / lengths)[:, None])[top],
+        (columns.T * (distinct / lengths)[:, None])[top],
         (directions * distinct[:, None])[top],
         jnp.all(distinct[top] & converged[top]),
     )
@@ -111,27 +105,25 @@ def _displaced(found: _Spectrum, again: _Spectrum, tolerance: float) -> jax.Arra
     return jnp.abs(found.values) < (1 - 2 * tolerance) * jnp.max(jnp.where(missed, sizes, 0))
 
 
-def _step(operator: Operator, state: _Pass, shares: jax.Array) -> _Pass:
-    """One product. `shares` [H, M + 1] says how much of each step's vector the held ones take."""
-    matrix, step = state.matrix, state.matrix.steps
+def _advanced(operator: Operator, state: _Pass, shares: jax.Array) -> _Pass:
+    """By one product. The held vectors take `shares` [H, M + 1] of each step's vector."""
+    matrix, row = state.matrix, state.matrix.steps
     held = jax.tree.map(
-        lambda sums, x: sums + shares[:, step].reshape(-1, *[1] * x.ndim) * x,
+        lambda sums, x: sums + shares[:, row].reshape(-1, *[1] * x.ndim) * x,
         state.held,
         state.vector,
     )
-    coupling = jnp.where(step > 1, matrix.beside[step - 1], 0)
-    rest = vectors.plus(operator(state.vector), -coupling, state.previous)
-    diagonal = jnp.where(step > 0, vectors.dot(state.vector, rest), 0)
-    rest = vectors.plus(rest, -diagonal, state.vector)
-    length = vectors.length(rest)
-    matrix = _Tridiagonal(
-        matrix.diagonal.at[step].set(diagonal),
-        matrix.beside.at[step].set(length),
-        step + 1,
-        matrix.sketches.at[step].set(vectors.sketch(state.vector)),
+    coupling = jnp.where(row > 1, matrix.couplings[row - 1], 0)
+    step = lanczos.lanczos_step(
+        operator, state.vector, state.previous, coupling, orthogonal=row > 0
     )
-    following = vectors.scaled(jnp.where(length > 0, 1 / length, 0), rest)
-    return _Pass(following, state.vector, held, matrix, state.spectrum, ~(length > 0))
+    matrix = _Tridiagonal(
+        matrix.diagonal.at[row].set(step.diagonal),
+        matrix.couplings.at[row].set(step.coupling),
+        row + 1,
+        matrix.sketches.at[row].set(numerics.sketch(state.vector)),
+    )
+    return _Pass(step.following, state.vector, held, matrix, state.spectrum, ~(step.coupling > 0))
 
 
 class _Progress(NamedTuple):
@@ -165,9 +157,9 @@ def few_vector_lanczos(
     bit; where they do not, what `visit` gave is replaced by NaN. The pairs hold no vectors.
     """
     require(max_iterations > k, f"max_iterations is {max_iterations}; give more than k, {k}.")
-    dtype, held = vectors.dtype_of(like), min(held, k)
+    dtype, held = numerics.dtype_of(like), min(held, k)
     passes, row = -(-k // held), jnp.zeros(max_iterations, dtype)
-    empty = _Tridiagonal(row, row, jnp.array(0), jnp.zeros((max_iterations, vectors.SKETCH), dtype))
+    empty = _Tridiagonal(row, row, jnp.array(0), jnp.zeros((max_iterations, SKETCH), dtype))
     analysed = functools.partial(_spectrum, k=k, tolerance=tolerance)
 
     def run_pass(number: jax.Array, progress: _Progress) -> _Progress:
@@ -181,14 +173,14 @@ def few_vector_lanczos(
         limit = jnp.where(searches, max_iterations, jnp.sum(tails > _NEGLIGIBLE**2))
 
         def advance(state: _Pass) -> _Pass:
-            state = _step(operator, state, shares)
+            state = _advanced(operator, state, shares)
             spectrum = jax.lax.cond(
                 searches, lambda: analysed(state.matrix), lambda: state.spectrum
             )
             return state._replace(spectrum=spectrum, ended=state.ended | (searches & spectrum.done))
 
         own_key = jnp.where(checks, jax.random.fold_in(key, 1), key)
-        start = vectors.random_uniform(vectors.after(number, own_key), like)
+        start = numerics.random_uniform(numerics.after(number, own_key), like)
         sums = jax.tree.map(
             lambda x: jnp.zeros((held, 1), dtype).reshape(-1, *[1] * x.ndim) * x, start
         )
@@ -202,13 +194,13 @@ def few_vector_lanczos(
             (end.matrix, end.spectrum),
             (progress.matrix, progress.spectrum),
         )
-        moved = jnp.abs(end.matrix.beside - matrix.beside) > _NEGLIGIBLE * matrix.beside
+        moved = jnp.abs(end.matrix.couplings - matrix.couplings) > _NEGLIGIBLE * matrix.couplings
         repeated = ~jnp.any(moved & (jnp.arange(max_iterations) < end.matrix.steps))
 
         def show(slot: jax.Array, progress: _Progress) -> _Progress:
             vector = jax.tree.map(lambda sums: sums[slot], end.held)
-            length = vectors.length(vector)
-            found = visit(vectors.scaled(1 / length, vector))
+            length = numerics.length(vector)
+            found = visit(numerics.scaled(1 / length, vector))
             seen = jax.tree.map(
                 lambda every, x: every.at[ranks[slot]].set(jnp.where(repeated, x, jnp.nan)),
                 progress.seen,

@@ -1,43 +1,66 @@
-"""Exact curvature of a loss: Hessian-vector products, top eigenvalues and the trace."""
+"""Exact curvature of a loss: Hessian-vector products, top eigenvalues, the trace, and a check.
 
+A product can be wrong without any error. A derivative rule can hide the second derivative, which
+finite differences of the gradient show. Float32 can also lose it to rounding, which only a product
+in float64 shows. `ProductCheck` looks for both.
+"""
+
+import contextlib
+import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from trace_jax.errors import require
-from trace_jax.estimators import Estimate, Matvec, at_least_float32, full_precision, mean_and_stderr
-from trace_jax.estimators.derivative_check import AGREES, check_second_derivative, rounding_warning
+from trace_jax import devices, trees
+from trace_jax.errors import TraceError, require
+from trace_jax.estimators import numerics
 from trace_jax.estimators.lanczos import Eigenpairs, lanczos
+from trace_jax.estimators.numerics import Operator, at_least_float32, full_precision
+from trace_jax.estimators.sampling import Estimate, mean_and_stderr
 from trace_jax.parameters import free_part, is_free, of_free_part, with_free_part
-from trace_jax.tracing.precision import without_half_precision
+from trace_jax.tracing.precision import computed_in, without_half_precision
 from trace_jax.trees import Tree
 
 Loss = Callable[[Tree], jax.Array]
 
 # Unless the estimate is exact, this many draws all agree in under 1 case in 10,000.
 _DRAWS_THAT_PROVE_A_TIE = 32
+AGREES = 0.01  # the relative gap within which two products count as the same
+_DIFFERENCE_STEPS = {"float32": (1e-2, 1e-3, 1e-4), "float64": (1e-5, 1e-6, 1e-7)}
+_NUDGE = 0.01  # of the weights' root mean square
+_RULE = (
+    "This usually comes from a jax.custom_vjp or custom_jvp rule, or a fused kernel, whose "
+    "backward pass cannot be differentiated. Use plain JAX operations there for measurement."
+)
 
 
-def _promoted(params: Tree) -> Tree:
-    """Integers are weights, not masks or counters, if they are plain numbers or all there is."""
-    mixed = any(map(is_free, jax.tree.leaves(params)))
+class Curvature(NamedTuple):
+    gradient: Tree  # like the parameters' free part, or flat [P]
+    matvec: Operator  # on vectors of that kind
 
-    def promoted(leaf: Any) -> Any:
-        return at_least_float32(leaf) if is_free(leaf) or type(leaf) is int or not mixed else leaf
+    def flattened(self) -> "Curvature":
+        gradient, unravel = ravel_pytree(self.gradient)
+        return Curvature(gradient, lambda v: ravel_pytree(self.matvec(unravel(v)))[0])
 
-    return jax.tree.map(promoted, params)
+
+def _gradient_and_product(loss: Loss, point: Tree, vector: Tree) -> tuple[Tree, Tree]:
+    return jax.jvp(jax.grad(loss), (point,), (vector,))
 
 
-def _checked(loss: Loss, params: Tree, check: bool) -> tuple[Loss, Tree]:
-    params = _promoted(params)
-    loss = without_half_precision(loss, params)
-    if check and (gap := check_second_derivative(loss, params)) and gap > AGREES:
-        warnings.warn(rounding_warning(gap), stacklevel=4)
-    return loss, params
+def hessian_of(loss: Loss, params: Tree, *, kept: bool = True) -> Curvature:
+    """With the forward and backward passes `kept` for all products, or else made for each.
+
+    Keeping them nearly halves the cost of a product, and holds their memory meanwhile.
+    """
+    loss, free = of_free_part(loss, params), free_part(params)
+    if kept:
+        return Curvature(*jax.linearize(jax.grad(loss), free))
+    return Curvature(jax.grad(loss)(free), lambda v: _gradient_and_product(loss, free, v)[1])
 
 
 @full_precision
@@ -78,17 +101,8 @@ def hvp(loss: Loss, params: Tree, vector: Tree, *, check: bool = True) -> Tree:
     """
     loss, params = _checked(loss, params, check)
     vector = jax.tree.map(lambda v, p: jnp.asarray(v, p.dtype), vector, params)
-    gradient = jax.grad(of_free_part(loss, params))
-    _, product = jax.jvp(gradient, (free_part(params),), (free_part(vector),))
+    _, product = _gradient_and_product(of_free_part(loss, params), *free_part((params, vector)))
     return with_free_part(jax.tree.map(jnp.zeros_like, params), product)
-
-
-def linearised(loss: Loss, params: Tree) -> tuple[jax.Array, Matvec]:
-    """The flat gradient and v -> H v. The forward and backward passes are made once and kept."""
-    free = free_part(params)
-    _, unravel = ravel_pytree(free)
-    gradient, product = jax.linearize(jax.grad(of_free_part(loss, params)), free)
-    return ravel_pytree(gradient)[0], lambda v: ravel_pytree(product(unravel(v)))[0]
 
 
 @full_precision
@@ -147,46 +161,12 @@ def top_eigenvalues(
     loss, params = _checked(loss, params, check)
 
     def solve(params: Tree) -> Eigenpairs:
-        gradient, matvec = linearised(loss, params)
+        gradient, matvec = hessian_of(loss, params).flattened()
         return lanczos(
             matvec, gradient, k=k, key=key, tolerance=tolerance, max_iterations=max_iterations
         )
 
     return jax.jit(solve)(params)
-
-
-def hutchinson(
-    matvec: Matvec,
-    like: jax.Array,
-    *,
-    key: jax.Array,
-    samples: int,
-    reduce: Callable[[jax.Array], jax.Array] = jnp.sum,
-    known: Eigenpairs | None = None,
-) -> Estimate:
-    """`reduce` (any linear map) of the operator's diagonal, from E[z * A z] over random signs z.
-
-    The `known` eigenpairs are summed exactly and subtracted from each draw. That removes most of
-    the variance and adds no bias, even if they have not converged. With no more dimensions than
-    `samples`, the diagonal is read off exactly. A few draws can agree by luck, so the error is then
-    NaN and not 0.
-    """
-    require(samples >= 2, f"samples is {samples}; a standard error needs at least 2.")
-    if like.size <= samples:
-        axes = jnp.eye(like.size, dtype=like.dtype)
-        exact = reduce(jax.lax.map(lambda axis: axis @ matvec(axis), axes))
-        return Estimate(exact, jnp.zeros_like(exact))
-    values = jnp.zeros(0, like.dtype) if known is None else jnp.nan_to_num(known.values)
-    vectors = jnp.zeros((0, like.size), like.dtype) if known is None else known.vectors
-
-    def draw(key: jax.Array) -> jax.Array:
-        signs = jax.random.rademacher(key, like.shape, like.dtype)
-        return reduce(signs * (matvec(signs) - (values * (vectors @ signs)) @ vectors))
-
-    rest = mean_and_stderr(jax.lax.map(draw, jax.random.split(key, samples)))
-    tied = rest.stderr <= 4 * jnp.finfo(like.dtype).eps * jnp.abs(rest.value)
-    stderr = jnp.where(tied & (samples < _DRAWS_THAT_PROVE_A_TIE), jnp.nan, rest.stderr)
-    return Estimate(rest.value + reduce(values @ vectors**2), stderr)
 
 
 @full_precision
@@ -228,7 +208,198 @@ def hessian_trace(
     loss, params = _checked(loss, params, check)
 
     def solve(params: Tree) -> Estimate:
-        gradient, matvec = linearised(loss, params)
+        gradient, matvec = hessian_of(loss, params).flattened()
         return hutchinson(matvec, gradient, key=key, samples=samples)
 
     return jax.jit(solve)(params)
+
+
+def hutchinson(
+    matvec: Operator,
+    like: jax.Array,
+    *,
+    key: jax.Array,
+    samples: int,
+    reduce: Callable[[jax.Array], jax.Array] = jnp.sum,
+    known: Eigenpairs | None = None,
+) -> Estimate:
+    """`reduce` (any linear map) of the operator's diagonal, from E[z * A z] over random signs z.
+
+    The `known` eigenpairs are summed exactly and subtracted from each draw. That removes most of
+    the variance and adds no bias, even if they have not converged. With no more dimensions than
+    `samples`, the diagonal is read off exactly. A few draws can agree by luck, so the error is then
+    NaN and not 0.
+    """
+    require(samples >= 2, f"samples is {samples}; a standard error needs at least 2.")
+    if like.size <= samples:
+        axes = jnp.eye(like.size, dtype=like.dtype)
+        exact = reduce(jax.lax.map(lambda axis: axis @ matvec(axis), axes))
+        return Estimate(exact, jnp.zeros_like(exact))
+    values = jnp.zeros(0, like.dtype) if known is None else jnp.nan_to_num(known.values)
+    vectors = jnp.zeros((0, like.size), like.dtype) if known is None else known.vectors
+
+    def draw(key: jax.Array) -> jax.Array:
+        signs = jax.random.rademacher(key, like.shape, like.dtype)
+        return reduce(signs * (matvec(signs) - (values * (vectors @ signs)) @ vectors))
+
+    rest = mean_and_stderr(jax.lax.map(draw, jax.random.split(key, samples)))
+    tied = rest.stderr <= 4 * jnp.finfo(like.dtype).eps * jnp.abs(rest.value)
+    stderr = jnp.where(tied & (samples < _DRAWS_THAT_PROVE_A_TIE), jnp.nan, rest.stderr)
+    return Estimate(rest.value + reduce(values @ vectors**2), stderr)
+
+
+def _promoted(params: Tree) -> Tree:
+    """Integers are weights, not masks or counters, if they are plain numbers or all there is."""
+    mixed = any(map(is_free, jax.tree.leaves(params)))
+
+    def promoted(leaf: Any) -> Any:
+        return at_least_float32(leaf) if is_free(leaf) or type(leaf) is int or not mixed else leaf
+
+    return jax.tree.map(promoted, params)
+
+
+def _checked(loss: Loss, params: Tree, check: bool) -> tuple[Loss, Tree]:
+    """Both in at least float32. With `check`, this raises unless the loss has a sound Hessian."""
+    params = _promoted(params)
+    loss = without_half_precision(loss, params)
+    if not check:
+        return loss, params
+    first = loss(params)
+    if any(isinstance(x, jax.core.Tracer) for x in (first, *jax.tree.leaves(params))):
+        return loss, params  # there are no values to check
+    require(jnp.shape(first) == (), f"The loss has shape {jnp.shape(first)}; return a scalar.")
+    require(np.isfinite(first), f"The loss is {first} at these parameters, so it has no curvature.")
+    require(
+        all(np.allclose(first, loss(params), rtol=1e-6, atol=0) for _ in range(2)),
+        "The loss changes from call to call at the same parameters, so it has no one Hessian. "
+        "Turn dropout off, or fix its random key and its batch.",
+    )
+    variables = {"params": params}
+    products = ProductCheck(lambda variables: loss(variables["params"]), variables)
+    products.confirm(variables)
+    if (gap := products.rounding(variables)) and gap > AGREES:
+        warnings.warn(rounding_warning(gap), stacklevel=4)
+    return loss, params
+
+
+def rounding_warning(gap: float) -> str:
+    return (
+        f"A Hessian-vector product in float32 is {gap:.0%} away from the same in float64, so "
+        "curvature is unreliable. Large attention scores can do this: from_pretrained avoids them, "
+        "and in your own attention, subtract each sequence's first key from all its keys."
+    )
+
+
+def _types_for(dtype: str) -> Any:
+    return jax.enable_x64(True) if dtype == "float64" else contextlib.nullcontext()
+
+
+def _gap(first: np.ndarray, second: np.ndarray, gradient: np.ndarray) -> float:
+    # The last terms let a loss with no curvature pass, whose products are only rounding.
+    scale = max(np.linalg.norm(first), np.linalg.norm(second))
+    scale += 1e-4 * np.linalg.norm(gradient) + float(np.finfo(np.float32).tiny)
+    return float(np.linalg.norm(first - second) / scale)
+
+
+class ProductCheck:
+    """One product along a fixed random direction, compiled once for any values of the variables.
+
+    `loss(variables)` is a scalar, and is differentiated in `variables["params"]`.
+    """
+
+    def __init__(self, loss: Callable[[Tree], jax.Array], like: Tree) -> None:
+        self._loss, self._like = loss, trees.shapes(like)
+        self._program = functools.cache(self._compile)
+
+    def _at(self, free: Tree, variables: Tree) -> jax.Array:
+        return self._loss({**variables, "params": with_free_part(variables["params"], free)})
+
+    @full_precision
+    def _compile(self, dtype: str, with_gradient: bool) -> Any:
+        """None for float64 where that would not fit in the free memory."""
+        loss, wide = self._at, dtype == "float64"
+        if wide:
+            loss = computed_in(
+                dtype, loss, jax.eval_shape(free_part, self._like["params"]), self._like
+            )
+
+        def sketches(variables: Tree, step: jax.Array, nudge: jax.Array) -> Any:
+            free = jax.tree.map(lambda x: x.astype(dtype), free_part(variables["params"]))
+            size = numerics.length(free) / trees.count(free) ** 0.5
+            direction, aside = (
+                numerics.scaled(jnp.where(size > 0, size, 1), numerics.random_uniform(key, free))
+                for key in map(jax.random.key, range(2))
+            )
+            free = numerics.plus(numerics.plus(free, step, direction), nudge, aside)
+            both = _gradient_and_product(lambda free: loss(free, variables), free, direction)
+            slope, product = map(numerics.sketch, both)
+            return slope if with_gradient else (), product
+
+        number = jax.ShapeDtypeStruct((), np.float32)
+        placed = devices.placed_shapes(self._like, devices.home_of(self._like))
+        try:
+            with _types_for(dtype):
+                compiled = jax.jit(sketches).lower(placed, number, number).compile()
+        except (NotImplementedError, TypeError) as error:
+            if not any(word in str(error).lower() for word in ("jvp", "differentiation")):
+                raise
+            raise TraceError(
+                f"The loss has no second derivative in JAX ({error}). {_RULE}"
+            ) from error
+        return None if wide and devices.needed_bytes(compiled) > devices.free_memory() else compiled
+
+    def _sketches(
+        self,
+        variables: Tree,
+        dtype: str,
+        step: float = 0,
+        nudge: float = 0,
+        with_gradient: bool = True,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Of the gradient and the product, a `step` along the direction and a `nudge` aside."""
+        program = self._program(dtype, with_gradient)
+        with _types_for(dtype):
+            placed = jax.device_put(variables, program.input_shardings[0][0])
+            found = program(placed, np.float32(step), np.float32(nudge))
+            gradient, product = (np.asarray(x, float) for x in found)
+        return gradient, product
+
+    def _differences(self, variables: Tree, dtype: str, nudge: float = 0) -> tuple[float, bool]:
+        """The least gap between the product and central differences, and if those are sound."""
+        gradient, product = self._sketches(variables, dtype, 0, nudge)
+        gaps, sound, previous = [], False, None
+        for step in _DIFFERENCE_STEPS[dtype]:
+            ahead, behind = (self._sketches(variables, dtype, s, nudge)[0] for s in (step, -step))
+            difference = (ahead - behind) / (2 * step)
+            gaps.append(_gap(difference, product, gradient))
+            sound |= previous is not None and _gap(difference, previous, gradient) < AGREES / 4
+            previous = difference
+            if gaps[-1] < AGREES:
+                break
+        return float(np.min(gaps)), sound
+
+    def confirm(self, variables: Tree) -> bool:
+        """Whether finite differences confirm the product. Raises if they show it plainly wrong.
+
+        A loss with kinks (ReLU) is checked in float64, where the steps are short enough to miss
+        them, and just beside the weights, which may lie exactly on one.
+        """
+        gap, sound = self._differences(variables, "float32")
+        if not gap < AGREES and self._program("float64", True):
+            gap, sound = self._differences(variables, "float64", _NUDGE)
+        require(
+            gap < AGREES or not sound,
+            f"The loss's second derivative is wrong: a Hessian-vector product is {gap:.0%} away "
+            f"from finite differences of the gradient. {_RULE} Look for stop_gradient too.",
+        )
+        return gap < AGREES
+
+    def rounding(self, variables: Tree) -> float | None:
+        """The relative gap to the product in float64, or None if there is no memory for that."""
+        if all(x.dtype != np.float32 for x in jax.tree.leaves(self._like["params"]) if x.size):
+            return 0.0
+        # Without the gradient, which would take two more copies of the parameters.
+        if not self._program("float64", False):
+            return None
+        gradient, product = self._sketches(variables, "float32")
+        return _gap(product, self._sketches(variables, "float64", with_gradient=False)[1], gradient)

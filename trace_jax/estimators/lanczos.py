@@ -1,29 +1,76 @@
-"""Extreme eigenpairs of a symmetric operator by thick-restart Lanczos.
+"""The Lanczos recurrence, and from it a symmetric operator's top eigenpairs and whole spectrum.
 
-The basis holds a fixed number of vectors, each made orthogonal to all before it. When it is full it
-shrinks to the best Ritz vectors and goes on, so memory does not grow with the iterations. A Krylov
-sequence sees only one direction of a repeated eigenvalue, so the result is then checked: a fresh
-sequence, orthogonal to it, must find nothing larger.
+`lanczos_step` makes a sequence of orthonormal vectors in which the operator is a small tridiagonal
+matrix. The eigenpairs of that matrix, called Ritz pairs, estimate the operator's. A sequence has
+closed when the operator maps its vectors into their own span, and its Ritz pairs are then exact.
 
-A Ritz pair is an eigenpair of the operator restricted to the basis, and estimates a true one. Rows
-of the basis are locked if they hold the result being checked, and active if they belong to the
-current search. A sequence has closed when the operator maps its vectors into their own span.
+Rounding soon spoils the orthogonality. `lanczos` keeps the vectors as a basis, and restores it.
+`quadrature` does not need it. `few_vectors.py` finds top eigenpairs where no basis fits in memory.
 
-Shapes: P parameters, K eigenpairs, B basis vectors.
+Shapes: P parameters, K eigenpairs, B basis vectors, Z probes, M nodes.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from trace_jax import trees
 from trace_jax.errors import require
-from trace_jax.estimators import Matvec, full_precision, in_any_member, replace_if, unit_of
+from trace_jax.estimators import numerics
+from trace_jax.estimators.numerics import Operator, full_precision, unit_of
+from trace_jax.estimators.sampling import Estimate, jackknife_error
+from trace_jax.trees import Tree
 
 # A missed copy of a large eigenvalue grows by a factor of 3 or more with each product, so this many
 # lift it out of a random start in millions of dimensions.
 _CHECK_PRODUCTS = 8
+
+
+class Step(NamedTuple):
+    """A v = (the last step's coupling) * previous + diagonal * v + coupling * following."""
+
+    following: Tree  # a unit vector, or 0 if nothing was left
+    diagonal: jax.Array
+    coupling: jax.Array
+    rounding: jax.Array  # one rounding error of A v
+
+
+def lanczos_step(
+    operator: Operator, vector: Tree, previous: Tree, coupling: Any, *, orthogonal: Any = True
+) -> Step:
+    """One product. Unless `orthogonal`, the following vector keeps its part along `vector`."""
+    rest = numerics.plus(operator(vector), -coupling, previous)
+    diagonal = jnp.where(orthogonal, numerics.dot(vector, rest), 0)
+    rest = numerics.plus(rest, -diagonal, vector)
+    length = numerics.length(rest)
+    following = numerics.scaled(jnp.where(length > 0, 1 / length, 0), rest)
+    whole = numerics.norm(jnp.stack([coupling, diagonal, length]))
+    return Step(following, diagonal, length, jnp.finfo(length.dtype).eps * whole)
+
+
+def tridiagonal(diagonal: jax.Array, couplings: jax.Array) -> jax.Array:
+    """From each step's two numbers. The last coupling leads out of the matrix."""
+    return jnp.diag(diagonal) + jnp.diag(couplings[:-1], 1) + jnp.diag(couplings[:-1], -1)
+
+
+def ritz_pairs(matrix: jax.Array, active: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The eigenvalues and eigenvectors (in columns) of the `active` rows, and then zeros."""
+    matrix = jnp.where(active & active[:, None], matrix, 0)
+    unit = unit_of(matrix)
+    # Idle rows get a value beyond the spectrum, so that they sort last and mix with nothing.
+    beyond = 1 + jnp.abs(matrix / unit).sum(1).max()
+    values, columns = jnp.linalg.eigh(matrix / unit + jnp.diag(jnp.where(active, 0, beyond)))
+    real = jnp.arange(len(active)) < active.sum()
+    return jnp.where(real, values * unit, 0), jnp.where(real & active[:, None], columns, 0)
+
+
+def allowed_residuals(values: jax.Array, tolerance: float, largest: Any = 0) -> jax.Array:
+    """Rounding scales with the largest eigenvalue, so one of 0 could meet no relative tolerance."""
+    sizes = jnp.abs(values)
+    return jnp.maximum(tolerance * sizes, jnp.finfo(sizes.dtype).eps * sizes.max().clip(largest))
 
 
 class Eigenpairs(NamedTuple):
@@ -36,14 +83,31 @@ class Eigenpairs(NamedTuple):
     products: jax.Array
 
 
-class _Krylov(NamedTuple):
+class _Search(NamedTuple):
+    """Rows of the basis are locked if they hold the result being checked, and otherwise active."""
+
     basis: jax.Array  # [B + 1, P]: locked rows, active rows, then the next vector at row `size`
     projected: jax.Array  # [B, B], the operator in the active rows
     size: jax.Array
     coupling: jax.Array  # how strongly the last active row feeds the next vector
     products: jax.Array
     done: jax.Array
-    unit: jax.Array  # what the operator is divided by, so that squares neither overflow nor vanish
+    # The Ritz pairs after the last product, by falling magnitude.
+    values: jax.Array  # [B]
+    residuals: jax.Array  # [B]
+    coordinates: jax.Array  # [B, B], a row for each
+
+
+class _Found(NamedTuple):
+    """What the searches so far have found. The first K rows of `basis` are the vectors."""
+
+    basis: jax.Array
+    values: jax.Array
+    residuals: jax.Array
+    products: jax.Array
+    searches: jax.Array
+    unchecked: jax.Array  # the last search changed the result, so another must check it
+    done: jax.Array  # the last search ended before it ran out of products
 
 
 class _Sweep(NamedTuple):
@@ -69,101 +133,62 @@ def _orthogonalised(basis: jax.Array, rows: jax.Array, w: jax.Array) -> tuple[ja
     return end.rest, end.parts
 
 
-def _unit(w: jax.Array) -> jax.Array:
-    norm = jnp.linalg.norm(w)
-    return w / jnp.where(norm > 0, norm, 1)
-
-
 def _fresh(basis: jax.Array, rows: jax.Array, key: jax.Array) -> jax.Array:
+    """A random unit vector, orthogonal to the first `rows` rows."""
     noise = jax.random.uniform(key, basis.shape[1:], basis.dtype, -1, 1)
     rest, _ = _orthogonalised(basis, rows, noise)
-    return _unit(rest)
+    length = jnp.linalg.norm(rest)
+    return rest / jnp.where(length > 0, length, 1)
 
 
-def _extend(matvec: Matvec, state: _Krylov, key: jax.Array) -> _Krylov:
-    """One product. If the sequence has closed on itself, go on from a random direction."""
-    basis, row = state.basis, state.size
-    vector, previous = basis[row], jnp.maximum(row - 1, 0)
-    w = matvec(vector)
-    unit = jax.lax.cond(state.products == 0, lambda: unit_of(w), lambda: state.unit)
-    w = w / unit
-    scale, diagonal = jnp.linalg.norm(w), vector @ w
-    # Taking the two known terms out first leaves so little that one sweep is nearly always enough.
-    w = w - diagonal * vector - state.coupling * basis[previous]
-    w, parts = _orthogonalised(basis, row + 1, w)
-    parts = parts.at[row].add(diagonal).at[previous].add(state.coupling)[:-1]
-    norm = jnp.linalg.norm(w)
-    closed = norm <= 8 * jnp.finfo(w.dtype).eps * scale
-    following = replace_if(
+def _extended(matvec: Operator, state: _Search, locked: jax.Array, key: jax.Array) -> _Search:
+    """By one product. If the sequence has closed, it goes on from a random direction."""
+    basis, row, before = state.basis, state.size, jnp.maximum(state.size - 1, 0)
+    step = lanczos_step(matvec, basis[row], basis[before], state.coupling)
+    # The step leaves so little along the basis that one sweep is nearly always enough.
+    rest, parts = _orthogonalised(basis, row + 1, step.following)
+    parts = (step.coupling * parts).at[row].add(step.diagonal).at[before].add(state.coupling)[:-1]
+    left = jnp.linalg.norm(rest)
+    closed = step.coupling * left <= 8 * step.rounding
+    following = numerics.replace_if(
         closed,
-        w / jnp.where(closed, 1, norm),
+        rest / jnp.where(closed, 1, left),
         lambda: _fresh(basis, row + 1, jax.random.fold_in(key, state.products)),
     )
+    coupling = jnp.where(closed, 0, step.coupling * left)
+    projected = state.projected.at[row].set(parts).at[:, row].set(parts)
+    index = jnp.arange(len(projected))
+    values, columns = ritz_pairs(projected, (index >= locked) & (index <= row))
+    residuals = jnp.where(index <= row - locked, coupling * jnp.abs(columns[row]), jnp.inf)
+    order = jnp.argsort(-jnp.abs(values))
     return state._replace(
         basis=basis.at[row + 1].set(following, mode="drop"),
-        projected=state.projected.at[row].set(parts).at[:, row].set(parts),
+        projected=projected,
         size=row + 1,
-        coupling=jnp.where(closed, 0, norm),
+        coupling=coupling,
         products=state.products + 1,
-        unit=unit,
+        values=values[order],
+        residuals=residuals[order],
+        coordinates=columns.T[order],
     )
 
 
-def _ritz(state: _Krylov, locked: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Values [B] by falling magnitude, their residuals [B] and coordinates [B, B] (in rows)."""
-    index = jnp.arange(len(state.projected))
-    active = (index >= locked) & (index < state.size)
-    matrix = jnp.where(active & active[:, None], state.projected, 0)
-    # Idle rows get a value beyond the spectrum, so that they sort last and mix with nothing.
-    beyond = 2 * jnp.linalg.norm(matrix)
-    beyond = jnp.where(beyond > 0, beyond, 1)
-    values, vectors = jnp.linalg.eigh(matrix + jnp.diag(jnp.where(active, 0, beyond)))
-    real = index < state.size - locked
-    order = jnp.argsort(jnp.where(real, -jnp.abs(values), jnp.inf))
-    coordinates = jnp.where(real[:, None] & active, vectors.T[order], 0)
-    residuals = state.coupling * jnp.abs(coordinates[:, state.size - 1])
-    return jnp.where(real, values[order], 0), jnp.where(real, residuals, jnp.inf), coordinates
-
-
-def _restarted(state: _Krylov, locked: jax.Array, keep: jax.Array) -> _Krylov:
+def _restarted(state: _Search, locked: jax.Array, keep: jax.Array) -> _Search:
     """Replace the active rows by the `keep` best Ritz vectors, with the next vector after them."""
-    values, _, coordinates = _ritz(state, locked)
-    index = jnp.arange(len(state.basis))
-    size = jnp.minimum(locked + keep, state.size)
+    index, size = jnp.arange(len(state.basis)), jnp.minimum(locked + keep, state.size)
     kept = (index >= locked) & (index < size)
-    rotation = jnp.where(kept[:, None], jnp.roll(jnp.pad(coordinates, (0, 1)), locked, 0), 0)
+    rotation = jnp.where(kept[:, None], jnp.roll(jnp.pad(state.coordinates, (0, 1)), locked, 0), 0)
     rotation = (rotation + jnp.diag(index < locked)).at[size, state.size].set(1)
     return state._replace(
         basis=rotation @ state.basis,
-        projected=jnp.diag(jnp.where(kept[:-1], jnp.roll(values, locked), 0)),
+        projected=jnp.diag(jnp.where(kept[:-1], jnp.roll(state.values, locked), 0)),
         size=size,
         coupling=jnp.zeros_like(state.coupling),
     )
 
 
-class _Found(NamedTuple):
-    """What the searches so far have found. The first K rows of `basis` are the vectors."""
-
-    basis: jax.Array
-    values: jax.Array
-    residuals: jax.Array
-    products: jax.Array
-    searches: jax.Array
-    unchecked: jax.Array  # the last search changed the result, so another must check it
-    done: jax.Array  # the last search ended before it ran out of products
-    unit: jax.Array  # of the values and residuals
-
-
-class _Cycle(NamedTuple):
-    """A search after a restart, with the Ritz values and residuals [B] from just before it."""
-
-    state: _Krylov
-    values: jax.Array
-    residuals: jax.Array
-
-
 def _search(
-    matvec: Matvec, found: _Found, key: jax.Array, tolerance: float, max_iterations: int
+    matvec: Operator, found: _Found, key: jax.Array, tolerance: float, max_iterations: int
 ) -> _Found:
     """The first search finds K pairs. Later ones lock those and look for one that is larger."""
     k, size, dtype = len(found.values), len(found.basis) - 1, found.basis.dtype
@@ -172,57 +197,51 @@ def _search(
     # What a value must exceed to displace the least of those known, beyond tolerance and rounding.
     bar = known[-1] * (1 + tolerance) + 8 * jnp.finfo(dtype).eps * known[0]
 
-    def going(state: _Krylov) -> jax.Array:
+    def going(state: _Search) -> jax.Array:
         return ~state.done & (state.products < max_iterations)
 
-    def step(state: _Krylov) -> _Krylov:
-        state = _extend(matvec, state, key)
-        values, residuals, _ = _ritz(state, locked)
-        sizes = jnp.abs(values)
-        # Rounding scales with the largest eigenvalue, so one of 0 could meet no relative tolerance.
-        allowed = jnp.maximum(
-            tolerance * sizes, jnp.finfo(dtype).eps * jnp.maximum(sizes[0], known[0])
-        )
-        settled = jnp.all((residuals <= allowed) | (jnp.arange(size) >= wanted))
-        checked = ~first & (state.products - found.products >= _CHECK_PRODUCTS) & (sizes[0] <= bar)
-        return state._replace(done=settled | checked | ~jnp.isfinite(state.coupling))
-
-    def growing(state: _Krylov) -> jax.Array:
+    def growing(state: _Search) -> jax.Array:
         return going(state) & (state.size < size)
 
-    def step_if_growing(state: _Krylov) -> _Krylov:
-        """The basis needs no holding back: a step only writes a row beyond those in use."""
-        moved = step(state)
-        held = jax.tree.map(functools.partial(jnp.where, growing(state)), moved[1:], state[1:])
-        return _Krylov(moved.basis, *held)
+    def grow(state: _Search) -> _Search:
+        new = _extended(matvec, state, locked, key)
+        met = new.residuals <= allowed_residuals(new.values, tolerance, known[0])
+        settled = jnp.all(met | (jnp.arange(size) >= wanted))
+        long_enough = new.products - found.products >= _CHECK_PRODUCTS
+        checked = ~first & long_enough & (jnp.abs(new.values[0]) <= bar)
+        new = new._replace(done=settled | checked | ~jnp.isfinite(new.coupling))
+        # Under `vmap`, members that have stopped are held back. Their basis need not be, since a
+        # step only writes a row beyond those in use.
+        held = jax.tree.map(functools.partial(jnp.where, growing(state)), new[1:], state[1:])
+        return _Search(new.basis, *held)
 
-    def cycle(last: _Cycle) -> _Cycle:
-        state = jax.lax.while_loop(lambda s: in_any_member(growing(s)), step_if_growing, last.state)
-        values, residuals, _ = _ritz(state, locked)
-        keep = wanted + (size - locked - wanted) // 3
-        return _Cycle(_restarted(state, locked, keep), values, residuals)
+    def cycle(state: _Search) -> _Search:
+        state = jax.lax.while_loop(lambda s: numerics.in_any_member(growing(s)), grow, state)
+        return _restarted(state, locked, keep=wanted + (size - locked - wanted) // 3)
 
-    start = _fresh(found.basis, locked, jax.random.fold_in(key, max_iterations + found.searches))
-    basis, zeros = found.basis.at[locked].set(start), jnp.zeros((size, size), dtype)
-    state = _Krylov(basis, zeros, locked, zeros[0, 0], found.products, jnp.array(False), found.unit)
-    state, values, residuals = jax.lax.while_loop(
-        lambda last: going(last.state), cycle, _Cycle(state, zeros[0], zeros[0] + jnp.inf)
+    vector = _fresh(found.basis, locked, jax.random.fold_in(key, max_iterations + found.searches))
+    zeros = jnp.zeros((size, size), dtype)
+    start = _Search(
+        basis=found.basis.at[locked].set(vector),
+        projected=zeros,
+        size=locked,
+        coupling=zeros[0, 0],
+        products=found.products,
+        done=jnp.array(False),
+        values=zeros[0],
+        residuals=zeros[0] + jnp.inf,
+        coordinates=zeros,
     )
-    larger = ~first & (jnp.abs(values[0]) > bar)
+    end = jax.lax.while_loop(going, cycle, start)
+    larger = ~first & (jnp.abs(end.values[0]) > bar)
     values, residuals = (
         jnp.where(first, new[: k + 1], jnp.append(old, new[0])[:size])
-        for old, new in ((found.values, values), (found.residuals, residuals))
+        for old, new in ((found.values, end.values), (found.residuals, end.residuals))
     )
     order = jnp.argsort(jnp.where(larger, -jnp.abs(values), jnp.arange(len(values))))[:k]
+    basis, searches = end.basis.at[:k].set(end.basis[order]), found.searches + 1
     return _Found(
-        state.basis.at[:k].set(state.basis[order]),
-        values[order],
-        residuals[order],
-        state.products,
-        found.searches + 1,
-        first | larger,
-        state.done,
-        state.unit,
+        basis, values[order], residuals[order], end.products, searches, first | larger, end.done
     )
 
 
@@ -232,7 +251,7 @@ def basis_rows(k: int, basis_size: int | None) -> int:
 
 @full_precision
 def lanczos(
-    matvec: Matvec,
+    matvec: Operator,
     like: jax.Array,
     *,
     k: int,
@@ -243,6 +262,10 @@ def lanczos(
     check_repeats: bool = True,
 ) -> Eigenpairs:
     """The `k` eigenpairs of largest magnitude of `matvec`, on vectors such as `like` [P].
+
+    When the basis is full it shrinks to the best Ritz vectors and goes on (a thick restart), so
+    memory does not grow with the products. One sequence sees only one direction of a repeated
+    eigenvalue, so with `check_repeats` a fresh one, orthogonal to the result, must find no more.
 
     It stops when every residual is below `tolerance` times its eigenvalue, or below the rounding
     of the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice
@@ -260,27 +283,115 @@ def lanczos(
     found = jax.lax.while_loop(
         lambda found: unfinished(found) & (found.products < max_iterations),
         lambda found: _search(matvec, found, key, tolerance, max_iterations),
-        _Found(
-            basis=jnp.zeros((size + 1, dimension), dtype),
-            values=none,
-            residuals=none,
-            products=zero,
-            searches=zero,
-            unchecked=true,
-            done=true,
-            unit=jnp.ones((), dtype),
-        ),
+        _Found(jnp.zeros((size + 1, dimension), dtype), none, none, zero, zero, true, true),
     )
-    values = jnp.where(jnp.isfinite(found.residuals), found.values * found.unit, jnp.nan)
+    values = jnp.where(jnp.isfinite(found.residuals), found.values, jnp.nan)
     # This near the least float, terms of a product are flushed to zero before they are summed.
     largest, limits = jnp.maximum(jnp.abs(values[0]), jnp.abs(like).max()), jnp.finfo(dtype)
     underflows = (largest > 0) & (largest < limits.tiny / limits.eps * dimension**0.5)
     converged = found.done & ~unfinished(found) & jnp.all(jnp.isfinite(values)) & ~underflows
-    residuals = found.residuals * found.unit
-    return Eigenpairs(values, residuals, converged, found.basis[:k], found.products)
+    return Eigenpairs(values, found.residuals, converged, found.basis[:k], found.products)
 
 
 def effective_rank(values: jax.Array) -> jax.Array:
     """exp of the entropy of the magnitudes' shares (Roy and Vetterli); NaN if all are zero."""
     shares = jnp.abs(values) / jnp.abs(values).sum()
     return jnp.exp(jax.scipy.special.entr(shares).sum())
+
+
+class Quadrature(NamedTuple):
+    nodes: jax.Array  # [Z, M]
+    weights: jax.Array  # [Z, M], each row sums to 1
+    dimension: int
+    radau: tuple[jax.Array, jax.Array]  # nodes and weights
+
+
+def _probe(key: jax.Array, like: Tree) -> Tree:
+    if isinstance(like, jax.Array):
+        return jax.random.rademacher(key, like.shape, like.dtype) / like.size**0.5
+    return numerics.scaled(trees.count(like) ** -0.5, numerics.random_signs(key, like))
+
+
+def _pinned(diagonal: jax.Array, links: jax.Array) -> jax.Array:
+    """The diagonal, with the last entry that gives the tridiagonal matrix an eigenvalue of 0."""
+    unit = unit_of(jnp.concatenate([diagonal, links]))
+
+    def eliminate(removed: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        entry, link = row
+        return jnp.where(link > 0, link**2 / (entry - removed), 0), None
+
+    last, _ = jax.lax.scan(eliminate, 0 * unit, (diagonal[:-1] / unit, links / unit))
+    # It is huge where the other rows have that eigenvalue already, and would swamp their digits.
+    return diagonal.at[-1].set(unit * last.clip(-100, 100))
+
+
+@full_precision
+def quadrature(
+    matvec: Operator, like: Tree, *, key: jax.Array, probes: int, steps: int
+) -> Quadrature:
+    """The whole spectrum as weighted nodes, by stochastic Lanczos quadrature, in three vectors.
+
+    A probe z of random signs and m steps give an m-point Gauss rule for z' f(A) z / P, which is
+    exact for polynomials below degree 2m. The many eigenvalues near zero share a few heavy nodes,
+    whose places swing from one m to the next, so the rules of the last quarter of the steps are
+    averaged. No number of probes shows how the eigenvalues lie about those nodes. A Gauss-Radau
+    rule, which has a node at zero, gives another answer that fits the same products.
+    """
+
+    def advance(carry: Any, _: None) -> Any:
+        vector, previous, coupling = carry
+        step = lanczos_step(matvec, vector, previous, coupling)
+        closed = step.coupling <= 32 * step.rounding
+        return (step.following, vector, step.coupling), (step.diagonal, step.coupling, closed)
+
+    def rule(key: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+        probe, zero = _probe(key, like), jnp.zeros((), numerics.dtype_of(like))
+        _, (diagonal, couplings, closed) = jax.lax.scan(advance, (probe, probe, zero), length=steps)
+        # Once the sequence closes the rule is exact, and the remaining nodes get no weight.
+        couplings = jnp.where(jnp.cumsum(closed) > 0, 0, couplings)
+
+        def gauss(diagonal: jax.Array, order: Any) -> tuple[jax.Array, jax.Array]:
+            nodes, columns = ritz_pairs(tridiagonal(diagonal, couplings), jnp.arange(steps) < order)
+            return nodes, columns[0] ** 2
+
+        orders = steps - jnp.arange(1 + steps // 4)
+        nodes, weights = jax.lax.map(functools.partial(gauss, diagonal), orders)
+        radau = gauss(_pinned(diagonal, couplings[:-1]), steps)
+        return nodes.reshape(-1), weights.reshape(-1) / len(orders), radau
+
+    nodes, weights, radau = jax.lax.map(rule, jax.random.split(key, probes))
+    return Quadrature(nodes, weights, trees.count(like), radau)
+
+
+def histogram(rule: Quadrature, edges: jax.Array) -> jax.Array:
+    """[Z, len(edges) + 1]: the share of eigenvalues below, between and above `edges`."""
+    bins = jax.nn.one_hot(jnp.searchsorted(edges, rule.nodes), len(edges) + 1)
+    return jnp.einsum("zm,zmb->zb", rule.weights, bins)
+
+
+def spectrum_summary(rule: Quadrature) -> tuple[Estimate, Estimate]:
+    """The effective rank of all eigenvalues, and the negative ones' share of the magnitude."""
+
+    def moments_of(nodes: jax.Array, weights: jax.Array) -> jax.Array:
+        size = jnp.abs(nodes) / unit_of(rule.nodes)
+        terms = jnp.stack([size, jax.scipy.special.xlogy(size, size), size * (nodes < 0)])
+        return jnp.sum(terms * weights, axis=-1)  # [3, Z]
+
+    moments, pinned = moments_of(rule.nodes, rule.weights), moments_of(*rule.radau)
+    left_out = (moments.sum(1, keepdims=True) - moments) / (moments.shape[1] - 1)
+
+    def rank(means: jax.Array) -> jax.Array:
+        magnitude, magnitude_log_magnitude, _ = means
+        return rule.dimension * magnitude * jnp.exp(-magnitude_log_magnitude / magnitude)
+
+    def negative_share(means: jax.Array) -> jax.Array:
+        magnitude, _, negative_magnitude = means
+        return negative_magnitude / magnitude
+
+    def estimate(formula: Callable[[jax.Array], jax.Array]) -> Estimate:
+        """Its error joins that over the probes with half the gap to the Gauss-Radau rule."""
+        value = formula(moments.mean(1))
+        unresolved = (value - formula(pinned.mean(1))) / 2
+        return Estimate(value, jnp.hypot(jackknife_error(formula(left_out)), unresolved))
+
+    return estimate(rank), estimate(negative_share)

@@ -1,6 +1,15 @@
-"""The local learning coefficient (Lau et al. 2023) by stochastic-gradient Langevin dynamics.
+"""The local learning coefficient (Lau et al. 2023) of a model or its parts, by Langevin chains.
 
-It is n*beta * E[L(w) - L(w0)] under exp(-n*beta * L(w) - localisation / 2 * |w - w0|^2).
+Chains of stochastic-gradient Langevin dynamics sample exp(-n*beta * L - localisation / 2 * |w|^2),
+where the weights w and the loss L are each less their value at the checkpoint, the origin. A part's
+chains move only its own parameters. With E the mean over chains that move everything, E_C that over
+a part's, and l the loss on one kind of token:
+
+    coefficient = n*beta * E[L]
+    refined coefficient = n*beta * E_C[L]
+    susceptibility = E_C[L (L - l)] - E_C[L] * E[L - l]
+
+Shapes: P parameters; F folds of the data, each with M minibatches; C parts; K kinds of token.
 """
 
 from collections.abc import Callable
@@ -8,36 +17,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from trace_jax import trees
-from trace_jax.estimators import full_precision, mean_and_stderr
-from trace_jax.estimators.hessian import linearised
+from trace_jax.estimators.hessian import hessian_of
 from trace_jax.estimators.lanczos import lanczos
+from trace_jax.estimators.numerics import full_precision
+from trace_jax.estimators.sampling import Sampled, mean_and_stderr, ratio
 from trace_jax.parameters import free_part, of_free_part
 from trace_jax.trees import Tree
 
-BatchLoss = Callable[[Tree, Any], jax.Array]
+BatchLoss = Callable[[Tree, Any], jax.Array]  # of parameters and a minibatch
 
 # A step of 4 / stiffness is where the stiffest direction turns unstable. Chains wander into
 # sharper places than they start in, so they get an eighth of that.
 _STEP_TIMES_STIFFNESS = 0.5
 _RETRIES = 3
 MAX_R_HAT = 1.2
-
-
-class LearningCoefficient(NamedTuple):
-    value: jax.Array  # NaN if the chains diverged
-    stderr: jax.Array  # over chains
-    r_hat: jax.Array  # split R-hat; above MAX_R_HAT the chains disagree or still drift
-    diverged: jax.Array
-    step_size: jax.Array
-
-
-class _Attempt(NamedTuple):
-    draws: jax.Array  # [chains, kept steps]
-    step_size: jax.Array
-    number: jax.Array  # from 1
 
 
 @full_precision
@@ -51,19 +48,12 @@ def calibrate_step(
     localisation: float,
 ) -> jax.Array:
     """A step size from the sharpest direction of the tempered posterior on the first batch."""
-    gradient, matvec = linearised(lambda p: loss(p, trees.take(batches, 0)), params)
+    gradient, matvec = hessian_of(lambda p: loss(p, trees.take(batches, 0)), params).flattened()
     top = lanczos(matvec, gradient, k=1, key=key, tolerance=0.05, basis_size=6, check_repeats=False)
     return _STEP_TIMES_STIFFNESS / (n_beta * jnp.abs(top.values[0]) + localisation)
 
 
-def split_r_hat(draws: jax.Array) -> jax.Array:
-    """Gelman and Rubin's ratio over the halves of the chains `draws` [chains, steps]."""
-    halves = draws[:, : draws.shape[1] // 2 * 2].reshape(2 * len(draws), -1)
-    within = halves.var(1, ddof=1).mean()
-    return jnp.sqrt(1 - 1 / halves.shape[1] + halves.mean(1).var(ddof=1) / within)
-
-
-class Posterior(NamedTuple):
+class _Posterior(NamedTuple):
     loss: Callable[[jax.Array, Any], jax.Array]  # of a point and a minibatch
     origin: jax.Array  # [P]
     batches: Any  # [M, ...]
@@ -71,8 +61,8 @@ class Posterior(NamedTuple):
     localisation: float
 
 
-def walk(
-    posterior: Posterior,
+def _walk(
+    posterior: _Posterior,
     key: jax.Array,
     size: jax.Array,
     steps: int,
@@ -103,9 +93,29 @@ def walk(
     return jax.lax.scan(step, (zeros, zeros), (jnp.arange(steps), jax.random.split(key, steps)))[1]
 
 
-def is_blown_up(draws: jax.Array, parameters: int) -> jax.Array:
+def _is_blown_up(draws: jax.Array, parameters: int) -> jax.Array:
     """The coefficient is at most half the number of parameters, so this is far beyond any."""
     return ~jnp.all(jnp.abs(draws) < 1e3 + 100.0 * parameters)
+
+
+def _split_r_hat(draws: jax.Array) -> jax.Array:
+    """Gelman and Rubin's ratio over the halves of the chains `draws` [chains, steps]."""
+    halves = draws[:, : draws.shape[1] // 2 * 2].reshape(2 * len(draws), -1)
+    within = halves.var(1, ddof=1).mean()
+    return jnp.sqrt(1 - 1 / halves.shape[1] + halves.mean(1).var(ddof=1) / within)
+
+
+class LearningCoefficient(NamedTuple):
+    value: jax.Array  # NaN if the chains diverged
+    stderr: jax.Array  # over chains
+    r_hat: jax.Array  # split R-hat; above MAX_R_HAT the chains disagree or still drift
+    step_size: jax.Array
+
+
+class _Attempt(NamedTuple):
+    draws: jax.Array  # [chains, kept steps]
+    step_size: jax.Array
+    number: jax.Array  # from 1
 
 
 def learning_coefficient(
@@ -116,9 +126,9 @@ def learning_coefficient(
     key: jax.Array,
     n_beta: float,
     localisation: float,
-    chains: int = 4,
-    steps: int = 400,
-    step_size: jax.Array | float | None = None,
+    chains: int,
+    steps: int,
+    step_size: jax.Array | float,
 ) -> LearningCoefficient:
     """`loss(params, batch)` is a mean, and `batches` is a stack of minibatches [M, ...].
 
@@ -129,10 +139,6 @@ def learning_coefficient(
     loss, params = of_free_part(loss, params), free_part(params)
     origin, unravel = ravel_pytree(params)
     baselines = jax.lax.map(lambda batch: loss(params, batch), batches)
-    if step_size is None:
-        step_size = calibrate_step(
-            loss, params, batches, key=key, n_beta=n_beta, localisation=localisation
-        )
 
     def flat_loss(point: jax.Array, batch: Any) -> jax.Array:
         return loss(unravel(point), batch)
@@ -141,11 +147,11 @@ def learning_coefficient(
         return n_beta * (value - baselines[index])
 
     def chain(key: jax.Array, size: jax.Array) -> jax.Array:
-        posterior = Posterior(flat_loss, origin, batches, n_beta, localisation)
-        return walk(posterior, key, size, steps, excess)[steps // 2 :]
+        posterior = _Posterior(flat_loss, origin, batches, n_beta, localisation)
+        return _walk(posterior, key, size, steps, excess)[steps // 2 :]
 
     def blown_up(draws: jax.Array) -> jax.Array:
-        return is_blown_up(draws, origin.size)
+        return _is_blown_up(draws, origin.size)
 
     def attempt(last: _Attempt) -> _Attempt:
         size = last.step_size / 4
@@ -160,4 +166,85 @@ def learning_coefficient(
         _Attempt(untried, 4 * jnp.asarray(step_size, origin.dtype), jnp.array(0)),
     )
     value, stderr = mean_and_stderr(jnp.where(blown_up(draws), jnp.nan, draws.mean(1)))
-    return LearningCoefficient(value, stderr, split_r_hat(draws), blown_up(draws), size)
+    return LearningCoefficient(value, stderr, _split_r_hat(draws), size)
+
+
+class Sampler(NamedTuple):
+    n_beta: float
+    localisation: float
+    step_size: Any
+    steps: int  # of a chain; the first half is discarded
+    every: int  # steps between the draws at which susceptibilities are read
+
+
+class Refined(NamedTuple):
+    """Values are NaN where a chain diverged. Errors are over folds, each with its own chains."""
+
+    coefficient: Sampled  # [C]
+    susceptibility: Sampled  # [C, K]
+    r_hat: jax.Array  # [C], of the halves of each chain: folds differ, and do not count
+
+
+def _mean_of_folds(values: jax.Array) -> Sampled:
+    """Of [F, ...]. A fold that has no token of some kind is NaN there, and is left out."""
+    known = ~jnp.isnan(values)
+    return ratio(jnp.where(known, values, 0), known)
+
+
+def refined_coefficients(
+    losses: BatchLoss,
+    params: Tree,
+    folds: Any,
+    weights: jax.Array,
+    parts: Any,
+    sampler: Sampler,
+    key: jax.Array,
+) -> Refined:
+    """`losses` gives a minibatch's weighted sums [1 + K]: over all its tokens, and each kind.
+
+    `weights` [F, 1 + K] are the folds' totals. `parts` [C, P] marks entries of the free part.
+    """
+    losses, params = of_free_part(losses, params), free_part(params)
+    origin, unravel = ravel_pytree(params)
+    kept, has_kinds = sampler.steps - sampler.steps // 2, weights.shape[1] > 1
+    # Susceptibilities need one more chain, which moves everything.
+    moving = jnp.vstack([parts, jnp.ones(origin.size, bool)]) if has_kinds else parts
+
+    def of_fold(fold: tuple[Any, jax.Array, jax.Array]) -> Any:
+        batches, totals, key = fold
+        count = len(jax.tree.leaves(batches)[0])
+
+        def sums(point: jax.Array) -> jax.Array:
+            return jax.lax.map(lambda batch: losses(unravel(point), batch), batches)
+
+        def loss(point: jax.Array, batch: Any) -> jax.Array:
+            return losses(unravel(point), batch)[0] * count / totals[0]
+
+        at_origin = sums(origin)
+        posterior = _Posterior(loss, origin, batches, sampler.n_beta, sampler.localisation)
+
+        def chain(moving: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def observe(step: jax.Array, point: jax.Array, index: jax.Array, value: Any) -> Any:
+                # L is multiplied by itself, so one minibatch's noise would not average out.
+                exact = jax.lax.cond(
+                    has_kinds & (step >= sampler.steps // 2) & (step % sampler.every == 0),
+                    lambda: jnp.sum(sums(point) - at_origin, 0) / totals,
+                    lambda: jnp.zeros_like(totals),
+                )
+                return value - at_origin[index, 0] * count / totals[0], exact
+
+            rises, exact = _walk(posterior, key, sampler.step_size, sampler.steps, observe, moving)
+            first = -(-(sampler.steps // 2) // sampler.every) * sampler.every
+            return sampler.n_beta * rises[-kept:], exact[first :: sampler.every]
+
+        return jax.lax.map(lambda own: chain(*own), (moving, jax.random.split(key, len(moving))))
+
+    draws, exact = jax.lax.map(of_fold, (folds, weights, jax.random.split(key, len(weights))))
+    failed = jax.vmap(_is_blown_up, (1, None))(draws, origin.size)
+    loss, lead, own = exact[..., :1], exact[..., :1] - exact[..., 1:], np.s_[: len(parts)]
+    susceptibility = (loss * lead).mean(2) - loss.mean(2) * lead[:, -1:].mean(2)
+    return Refined(
+        _mean_of_folds(jnp.where(failed, jnp.nan, draws.mean(2))[:, own]),
+        _mean_of_folds(jnp.where((failed | failed[-1])[:, None], jnp.nan, susceptibility)[:, own]),
+        jax.vmap(_split_r_hat)((draws - draws.mean(2, keepdims=True)).swapaxes(0, 1))[own],
+    )

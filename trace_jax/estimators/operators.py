@@ -1,4 +1,11 @@
-"""A model's curvature on a stack of batches, as a matrix-vector product."""
+"""A model's curvature on batches, as a matrix-vector product, and how it depends on the examples.
+
+The examples are dealt into disjoint folds, and the Hessian is a weighted mean of theirs. To first
+order, a fold moves an eigenvalue by v' (H_fold - H) v times its share of the weight. So errors need
+no new eigenvectors: they cost a product for each eigenvector and for each random vector.
+
+Shapes: F folds, K eigenpairs, P parameters, G groups of them.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,31 +18,57 @@ from jax.flatten_util import ravel_pytree
 
 from trace_jax import trees
 from trace_jax.batches.packing import Batch
-from trace_jax.estimators import vectors
-from trace_jax.estimators.vectors import Operator
+from trace_jax.estimators.hessian import Curvature, hessian_of
+from trace_jax.estimators.lanczos import Eigenpairs
+from trace_jax.estimators.numerics import norm, placed_like, unit_of
+from trace_jax.estimators.sampling import over_folds
 from trace_jax.models.groups import owners_of, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables, weighted_sum
 from trace_jax.parameters import free_part, of_free_part
 from trace_jax.trees import Tree
 
 OPERATORS = ("hessian", "gauss_newton")
+# Eigenvectors turn without limit as two eigenvalues meet. They count as at least this far apart,
+# relative to the larger.
+_NEAREST = 0.1
 
 
-class Curvature(NamedTuple):
-    gradient: Tree  # of the mean loss: flat [P], or like the parameters' free part
-    matvec: Operator  # on vectors of that kind
+def curvature(
+    model: Model, variables: Variables, batches: Batch, operator: str, *, flat: bool = True
+) -> Curvature:
+    """Of the weighted mean loss over `batches` [M, ...], with dropout off.
 
+    On `flat` vectors, one batch's forward and backward passes are kept. Several batches are gone
+    through afresh for each product, so that memory is that of one. On pytrees, which are for models
+    that fill the memory, even one is.
+    """
+    free, weight = free_part(variables["params"]), batches.weights.sum()
 
-def _hessian(model: Model, variables: Variables, batch: Batch, *, kept: bool) -> Curvature:
-    """With the forward and backward passes `kept` for all products, or else made for each."""
-    params = variables["params"]
-    loss = of_free_part(
-        lambda params: model.loss({**variables, "params": params}, batch)[0], params
-    )
-    gradient, free = jax.grad(loss), free_part(params)
-    if kept:
-        return Curvature(*jax.linearize(gradient, free))
-    return Curvature(gradient(free), lambda v: jax.jvp(gradient, (free,), (v,))[1])
+    def of_batch(batch: Batch) -> Curvature:
+        def loss(params: Tree) -> jax.Array:
+            return model.loss({**variables, "params": params}, batch)[0]
+
+        if operator == "gauss_newton":
+            return _gauss_newton(model, variables, batch)
+        return hessian_of(loss, variables["params"], kept=flat)
+
+    def summed(term: Callable[[Curvature], Tree]) -> Tree:
+        def add(total: Tree, batch: Batch) -> tuple[Tree, None]:
+            return jax.tree.map(jnp.add, total, term(of_batch(batch))), None
+
+        zeros = placed_like(jax.tree.map(jnp.zeros_like, free), free)
+        return jax.lax.scan(add, zeros, batches)[0]
+
+    if len(batches.weights) == 1:
+        total = of_batch(trees.take(batches, 0))
+    else:
+        total = Curvature(summed(lambda c: c.gradient), lambda v: summed(lambda c: c.matvec(v)))
+
+    def mean(sums: Tree) -> Tree:
+        return jax.tree.map(lambda x: x / weight, sums)
+
+    found = Curvature(mean(total.gradient), lambda v: mean(total.matvec(v)))
+    return found.flattened() if flat else found
 
 
 def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> Curvature:
@@ -46,52 +79,15 @@ def _gauss_newton(model: Model, variables: Variables, batch: Batch) -> Curvature
         whole = model.apply({**variables, "params": params}, batch.inputs, None)[0]
         return free_part(whole), whole
 
-    outputs, push, whole = jax.linearize(
+    _, push, whole = jax.linearize(
         of_free_part(outputs_at, variables["params"]), params, has_aux=True
     )
-    loss = of_free_part(lambda y: weighted_sum(model.criterion, y, batch), whole)
-    slope, bend = jax.linearize(jax.grad(loss), outputs)
+    slope, bend = hessian_of(lambda y: weighted_sum(model.criterion, y, batch), whole)
 
     def pull(cotangent: Tree) -> Tree:
         return jax.linear_transpose(push, params)(cotangent)[0]
 
     return Curvature(pull(slope), lambda v: pull(bend(push(v))))
-
-
-def curvature(
-    model: Model, variables: Variables, batches: Batch, operator: str, *, flat: bool = True
-) -> Curvature:
-    """Of the weighted mean loss over `batches` [M, ...], with dropout off.
-
-    On `flat` vectors, one batch is linearised once, which nearly halves the cost of a product.
-    Several are gone through afresh for each product, so that memory is that of one. On pytrees,
-    which are for models that fill the memory, even one is.
-    """
-    free, weight = free_part(variables["params"]), batches.weights.sum()
-
-    def of_batch(batch: Batch) -> Curvature:
-        if operator == "gauss_newton":
-            return _gauss_newton(model, variables, batch)
-        return _hessian(model, variables, batch, kept=flat)
-
-    def summed(term: Callable[[Curvature], Tree]) -> Tree:
-        def add(total: Tree, batch: Batch) -> tuple[Tree, None]:
-            return jax.tree.map(jnp.add, total, term(of_batch(batch))), None
-
-        zeros = vectors.placed_like(jax.tree.map(jnp.zeros_like, free), free)
-        return jax.lax.scan(add, zeros, batches)[0]
-
-    if len(batches.weights) == 1:
-        total = of_batch(trees.take(batches, 0))
-    else:
-        total = Curvature(summed(lambda c: c.gradient), lambda v: summed(lambda c: c.matvec(v)))
-
-    def mean(sums: Tree) -> Tree:
-        return jax.tree.map(lambda x: x / weight, ravel_pytree(sums)[0] if flat else sums)
-
-    return Curvature(
-        mean(total.gradient), lambda v: mean(total.matvec(as_tree(v, free) if flat else v))
-    )
 
 
 def as_tree(flat: jax.Array, like: Tree) -> Tree:
@@ -133,3 +129,93 @@ def group_parameters(model: Model, params: Tree, kind: str) -> Groups:
     names = tuple(dict.fromkeys(owners[piece] for piece in filled))
     members = np.array([[owner == name for owner in owners.values()] for name in names])
     return Groups(names, tuple(divisions.values()), members)
+
+
+def by_rank(values: jax.Array, influences: jax.Array) -> jax.Array:
+    """From the influences [F, K] on each of the eigenvalues `values` [K], those on each rank.
+
+    Late in training, one example can own an eigenvalue. Without it the next takes that rank, so a
+    rank moves far less than its holder does. A rank therefore feels each eigenvalue in proportion
+    to the normal density of that eigenvalue at its own.
+    """
+    errors = jnp.maximum(norm(influences, axis=0), 1e-6 * jnp.abs(values).max())
+    shares = jax.nn.softmax(-(((values[:, None] - values) / errors) ** 2) / 2 - jnp.log(errors))
+    return influences @ jnp.where(jnp.isfinite(shares), shares, jnp.eye(len(values))).T
+
+
+def along_vectors(
+    curvature_of: Callable[[Batch], Curvature], folds: Batch, vectors: jax.Array
+) -> jax.Array:
+    """[F, K]: the influences on v' H v for each of `vectors` [K, P]."""
+
+    def of_fold(fold: Batch) -> jax.Array:
+        matvec = curvature_of(fold).matvec
+        return jax.lax.map(lambda vector: vector @ matvec(vector), vectors)
+
+    return over_folds(of_fold, folds)
+
+
+class Influences(NamedTuple):
+    """Each fold's pull on each quantity."""
+
+    values: jax.Array  # [F, K]
+    sums: jax.Array  # [F, G]
+    gradient_norm: jax.Array  # [F]
+    along: jax.Array  # [F, K], the gradient's part along each eigenvector
+
+
+def curvature_influences(
+    curvature_of: Callable[[Batch], Curvature],
+    folds: Batch,
+    gradient: jax.Array,
+    top: Eigenpairs,
+    *,
+    key: jax.Array,
+    samples: int,
+    reduce: Callable[[jax.Array], jax.Array] = lambda diagonal: diagonal.sum()[None],
+) -> Influences:
+    """`top` and `gradient` are of all the folds. `samples` random vectors estimate the diagonal."""
+    vectors, k = top.vectors, len(top.values)
+    along = vectors @ gradient
+    # A product of two things that scale with the loss could vanish, so one is made a pure number.
+    length = norm(gradient)
+    heading = gradient / jnp.where(length > 0, length, 1)
+    beside = heading - (vectors @ heading) @ vectors
+
+    def draw(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        signs = jax.random.rademacher(jax.random.fold_in(key, index), heading.shape, heading.dtype)
+        return jnp.packbits(signs > 0), vectors @ signs
+
+    # Drawing signs costs as much as a third of a fold's product, so all folds share one draw.
+    packed, overlaps = jax.lax.map(draw, k + jnp.arange(samples))
+
+    def known(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return vectors[index], vectors[index]
+
+    def random(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The eigenvectors' share of the diagonal is exact, so the signs need only the rest."""
+        signs = 2 * jnp.unpackbits(packed[index - k], count=heading.size).astype(heading.dtype) - 1
+        return signs, (signs - overlaps[index - k] @ vectors) / samples
+
+    def of_fold(fold: Batch) -> tuple[jax.Array, ...]:
+        own_gradient, matvec = curvature_of(fold)
+
+        def product(index: jax.Array) -> tuple[jax.Array, ...]:
+            left, right = jax.lax.cond(index < k, known, random, index)
+            moved = matvec(right)
+            within = jax.lax.cond(index < k, lambda: vectors @ moved, lambda: jnp.zeros_like(along))
+            return within, beside @ moved, reduce(left * moved)
+
+        within, outside, sums = jax.lax.map(product, jnp.arange(k + samples))
+        slopes = vectors @ own_gradient, heading @ own_gradient
+        return within[:k], outside[:k], sums.sum(0), *slopes
+
+    within, outside, sums, pulls, stretch = over_folds(of_fold, folds)
+    # An eigenvector turns toward the others, and toward the rest, whose eigenvalues are taken as 0.
+    unit = unit_of(top.values)
+    values = top.values / unit
+    gaps = values[:, None] - values
+    least = _NEAREST * jnp.maximum(jnp.abs(values)[:, None], jnp.abs(values))
+    turns = jnp.nan_to_num(within / unit * gaps / (gaps**2 + least**2)) @ along
+    turns += jnp.where(top.values != 0, outside / top.values, 0) * length
+    return Influences(jnp.diagonal(within, axis1=1, axis2=2), sums, stretch, pulls + turns)

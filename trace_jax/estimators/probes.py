@@ -1,13 +1,17 @@
 """Classifiers on frozen hidden states. Shapes: N tokens, D features, C labels."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from trace_jax.estimators import full_precision, norm
-from trace_jax.estimators.mlp import Layers, apply_mlp, init_mlp
+from trace_jax.estimators.numerics import full_precision, norm
+from trace_jax.models.dropout import dropout
+
+Layers = list[tuple[jax.Array, jax.Array]]  # of a small ReLU network: each kernel and bias
 
 
 class LinearProbe(NamedTuple):
@@ -117,6 +121,25 @@ def fit_linear_probe(
     )
     kernel = fit.weights[:, :-1].T / spread[:, None]
     return LinearProbe(kernel, fit.weights[:, -1] - centre @ kernel, fit.error <= tolerance**2)
+
+
+def init_mlp(key: jax.Array, sizes: Sequence[int]) -> Layers:
+    """Uniform within 1 / sqrt(inputs), as PyTorch's `Linear`."""
+    layers = []
+    for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+        draws = jax.random.uniform(jax.random.fold_in(key, index), (inputs + 1, outputs))
+        draws = (2 * draws - 1) * inputs**-0.5
+        layers.append((draws[:-1], draws[-1]))
+    return layers
+
+
+def apply_mlp(
+    layers: Layers, x: jax.Array, rate: float = 0.0, key: jax.Array | None = None
+) -> jax.Array:
+    for site, (kernel, bias) in enumerate(layers[:-1]):
+        x = dropout(jax.nn.relu(x @ kernel + bias), rate, key, site)
+    kernel, bias = layers[-1]
+    return x @ kernel + bias
 
 
 def fit_presence_probe(

@@ -3,25 +3,47 @@
 An example's influence is its first-order pull on the estimate. Influences sum to 0, and their
 squares to the estimate's variance. They are also summed into a few parts, by example, because the
 difference of two estimates' parts gives the error of a change measured on the same examples.
+
+A mean, a ratio, a proportion and BLEU get their errors from each example. What is too costly for
+that gets them from folds, which are disjoint sets of the examples.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.estimators import norm
+from trace_jax.batches.packing import Batch
+from trace_jax.estimators.numerics import norm
 
 PARTS = 16
 Z_95 = 1.96  # errors on each side of a 95% interval
 _ENOUGH = 10  # examples with a hit, and with a miss, for their spread to give a proportion's error
+_BLEU_ORDERS = 4
+
+
+class Estimate(NamedTuple):
+    value: jax.Array
+    stderr: jax.Array
 
 
 class Sampled(NamedTuple):
     value: jax.Array
     stderr: jax.Array
     parts: jax.Array  # [..., at most PARTS]
+
+
+def mean_and_stderr(draws: jax.Array) -> Estimate:
+    """Over the leading axis. One draw has no spread, so its standard error is NaN."""
+    mean, count = draws.mean(0), len(draws)
+    return Estimate(mean, norm(draws - mean, axis=0) / (count * (count - 1)) ** 0.5)
+
+
+def jackknife_error(left_out: jax.Array) -> jax.Array:
+    """From the estimate made again without each of several equal sets of the draws."""
+    return jnp.sqrt((len(left_out) - 1) * left_out.var())
 
 
 def parts_of(influences: jax.Array) -> jax.Array:
@@ -38,6 +60,19 @@ def from_influences(
     examples = jnp.asarray(len(influences) if count is None else count)
     error = norm(influences, axis=0) * jnp.sqrt(examples / (examples - 1))
     return Sampled(value, jnp.where(examples > 1, error, jnp.nan), parts_of(influences))
+
+
+def mean_and_influences(found: jax.Array, folds: Batch) -> tuple[jax.Array, jax.Array]:
+    """From each fold's own value [F, ...] of something that is a mean over examples."""
+    weights = folds.weights.reshape(len(folds.weights), -1).sum(1)
+    shares = (weights / weights.sum()).reshape(-1, *[1] * (found.ndim - 1))
+    weighted = jnp.where(shares > 0, shares * found, 0)
+    return weighted.sum(0), weighted - shares * weighted.sum(0)
+
+
+def over_folds(measure: Callable[[Batch], Any], folds: Batch) -> Any:
+    """The influences [F, ...] on what `measure` gives for a stack of batches, if that is a mean."""
+    return jax.tree.map(lambda x: mean_and_influences(x, folds)[1], jax.lax.map(measure, folds))
 
 
 def ratio(numerators: jax.Array, denominators: jax.Array) -> Sampled:
@@ -77,3 +112,41 @@ def _unit_parts(count: int) -> np.ndarray:
         return np.zeros(1)
     signs = (-1.0) ** np.arange(count)
     return (signs - signs.mean()) / np.sqrt(count * signs.var(ddof=1))
+
+
+def _ngram_counts(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> jax.Array:
+    """[2, orders]: clipped matches and candidates of one sentence [T]."""
+    own, other, whole = predicted[:, None] == predicted, predicted[:, None] == reference, scored
+    counts = []
+    for _ in range(_BLEU_ORDERS):
+        # The j-th copy of an n-gram matches if the reference holds at least j of it.
+        copy = jnp.sum(jnp.tril(own) & whole, axis=1)
+        counts.append([jnp.sum(whole & (copy <= jnp.sum(other & whole, axis=1))), whole.sum()])
+        own, other = own[:-1, :-1] & own[1:, 1:], other[:-1, :-1] & other[1:, 1:]
+        whole = whole[:-1] & whole[1:]
+    return jnp.array(counts).T
+
+
+def _geometric_mean(values: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.mean(jnp.log(values)))
+
+
+def bleu(predicted: jax.Array, reference: jax.Array, scored: jax.Array) -> Sampled:
+    """Corpus BLEU (Papineni et al. 2002) over the `scored` positions of token ids [N, T].
+
+    It is unsmoothed, from 0 to 1, and NaN if there is no 4-gram. Both sides have the same length,
+    so there is no brevity penalty.
+    """
+    counts = jax.lax.map(
+        lambda row: _ngram_counts(*row), (predicted, reference, scored), batch_size=256
+    )
+    matches, candidates = counts.sum(0)
+    precisions = matches / candidates
+    value = _geometric_mean(precisions)
+    relative = jnp.mean(counts[:, 0] / matches.clip(1) - counts[:, 1] / candidates, axis=1)
+    found = from_influences(value, value * relative)
+    # A precision near 0 or 1 is less sure than its spread says, and so may lie nearer the middle.
+    doubt = proportion(counts[:, 0], counts[:, 1]).stderr - ratio(counts[:, 0], counts[:, 1]).stderr
+    inward = Z_95 * jnp.nan_to_num(doubt) * jnp.sign(0.5 - precisions)
+    further = jnp.abs(_geometric_mean(precisions + inward) - value) / Z_95
+    return found._replace(stderr=found.stderr + further)

@@ -7,8 +7,7 @@ import scipy.spatial
 import scipy.stats
 
 import trace_jax
-from trace_jax.estimators.dimension import gride, participation_ratio
-from trace_jax.estimators.neighbours import neighbour_distances
+from trace_jax.estimators.dimension import gride, neighbour_distances, participation_ratio
 
 
 def torus(dimension, seed=0, count=1500, width=24):

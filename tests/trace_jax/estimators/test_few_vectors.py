@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from trace_jax.estimators import norm, vectors
 from trace_jax.estimators.few_vectors import few_vector_lanczos
+from trace_jax.estimators.numerics import norm, sketch
 from trace_jax.models.dropout import mix
 
 SHAPE = (260, 256)  # so large that its sketch is not exact
@@ -58,7 +58,7 @@ def test_a_sketch_keeps_lengths_and_angles_even_of_one_row():
     rng = np.random.default_rng(0)
     rows = np.zeros((20, *SHAPE), np.float32)
     rows[:, 7] = rng.standard_normal((20, SHAPE[1])) / SHAPE[1] ** 0.5
-    sketches, flat = np.asarray(jax.jit(jax.vmap(vectors.sketch))(rows)), rows.reshape(20, -1)
+    sketches, flat = np.asarray(jax.jit(jax.vmap(sketch))(rows)), rows.reshape(20, -1)
     assert 0 < np.abs(sketches @ sketches.T - flat @ flat.T).max() < 0.5
 
 

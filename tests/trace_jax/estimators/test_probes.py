@@ -4,8 +4,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from trace_jax.estimators.mlp import apply_mlp
-from trace_jax.estimators.probes import fit_linear_probe, fit_presence_probe
+from trace_jax.estimators.probes import apply_mlp, fit_linear_probe, fit_presence_probe
 
 KEY = jax.random.key(0)
 

@@ -12,13 +12,13 @@ from trace_analysis.signals.built_in._choosing import undefined_if
 from trace_analysis.signals.signal import Reading
 from trace_analysis.signals.study import Study, folds_of, sample_of
 from trace_jax import Batch, Model, trees
-from trace_jax.estimators import Estimate, Matvec, unit_of, vectors
+from trace_jax.estimators import numerics
 from trace_jax.estimators.few_vectors import few_vector_lanczos
-from trace_jax.estimators.fold_errors import along_vectors, by_rank, over_folds
+from trace_jax.estimators.hessian import Curvature
 from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
-from trace_jax.estimators.operators import OPERATORS, Curvature, curvature
-from trace_jax.estimators.sampling import PARTS, Sampled, from_influences
-from trace_jax.estimators.vectors import Operator
+from trace_jax.estimators.numerics import Operator, unit_of
+from trace_jax.estimators.operators import OPERATORS, along_vectors, by_rank, curvature
+from trace_jax.estimators.sampling import PARTS, Estimate, Sampled, from_influences, over_folds
 from trace_jax.models.model import Variables, cross_entropy
 from trace_jax.parameters import free_part
 from trace_jax.settings import Settings, setting
@@ -88,7 +88,7 @@ def with_both_errors(estimate: Estimate, influences: jax.Array) -> Sampled:
 
 
 def eigenpairs(
-    matvec: Matvec, like: jax.Array, settings: LanczosSettings, key: jax.Array
+    matvec: Operator, like: jax.Array, settings: LanczosSettings, key: jax.Array
 ) -> Eigenpairs:
     return lanczos(
         matvec,
@@ -149,11 +149,11 @@ def scaled_search(
             scale = ravel_pytree(whole)[0]
 
         def operator(v: Tree) -> Tree:
-            return vectors.plus(vectors.times(scale, matvec(vectors.times(scale, v))), shift, v)
+            return numerics.plus(numerics.times(scale, matvec(numerics.times(scale, v))), shift, v)
 
         def pulls_on(vector: Tree) -> jax.Array:
-            v = vectors.times(scale, vector)
-            return over_folds(lambda fold: vectors.dot(v, of_batches(fold).matvec(v)), rows.folds)
+            v = numerics.times(scale, vector)
+            return over_folds(lambda fold: numerics.dot(v, of_batches(fold).matvec(v)), rows.folds)
 
         if flat:
             top = eigenpairs(operator, gradient, settings, key)

@@ -4,8 +4,7 @@ import pytest
 import sacrebleu
 import scipy.stats
 
-from trace_jax.estimators.bleu import bleu
-from trace_jax.estimators.sampling import ratio
+from trace_jax.estimators.sampling import bleu, ratio
 
 
 def test_bleu_matches_sacrebleu():
