@@ -141,9 +141,8 @@ def _shift(glossary: Glossary, key: Key, span: Span, level: float) -> Shift:
 
 def _change_in_loss(glossary: Glossary, cost: Key, span: Span) -> float:
     """On the ablation's own examples if its signal gives a loss, and else of the run's loss."""
-    own = (
-        x for x in glossary.with_role("loss") if (x.signal, x.split) == (cost.signal, cost.split)
-    )
+    losses = glossary.with_role("loss")
+    own = (key for key in losses if (key.signal, key.split) == (cost.signal, cost.split))
     if (loss := next(own, glossary.loss)) is None:
         return 0.0
     start, end = (point_at(glossary.run.metrics[loss], step) for step in span)
@@ -182,11 +181,8 @@ def _feeders(glossary: Glossary, role: Shift, step: int) -> tuple[str, ...]:
     reliance = next((glossary.array(key, step) for key in own), None)
     if reliance is None or reliance.stderr is None or head not in reliance.coords["head"]:
         return ()
-    names, column = (
-        reliance.coords["ablated"].tolist(),
-        reliance.coords["head"].tolist().index(head),
-    )
-    falls, errors = reliance.value[:, column], reliance.stderr[:, column]
+    names, heads = (reliance.coords[dim].tolist() for dim in reliance.dims)
+    falls, errors = (x[:, heads.index(head)] for x in (reliance.value, reliance.stderr))
     least = np.maximum(max(_FEEDS * role.end, _SHARE_OF_BEST * np.nanmax(falls)), 3 * errors)
     return tuple(names[i] for i in np.argsort(-falls) if falls[i] >= least[i])[:_MOST_FEEDERS]
 

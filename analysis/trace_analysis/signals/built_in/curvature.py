@@ -35,6 +35,18 @@ from trace_jax.settings import setting
 from trace_jax.trees import Tree
 
 SIGNALS = ("curvature", "curvature_detail", "density", "sharpness")
+_DENSITY_FOLDS = 8
+_MOST_FLAT = 2**25  # parameters; beyond, the copies that a flat vector takes begin to matter
+# Three bins a decade on each side of zero, the same for every checkpoint.
+_MAGNITUDES = 10 ** (np.arange(-6, 13) / 3)
+_CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
+_BIN_LABELS = tuple(f"{float(f'{centre:.2g}'):g}" for centre in _CENTRES)
+_BIN_EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES]) / 10 ** (1 / 6)
+
+
+def _second_order(*arguments: Any, passes: float, **options: Any) -> Signal:
+    cost = functools.partial(_cost, passes)
+    return Signal(*arguments, needs_hessian=True, vectorise=False, cost=cost, **options)
 
 
 def _cost(passes: float, model: Model, settings: shared.OperatorSettings) -> Cost:
@@ -120,16 +132,14 @@ def curvature(task: Task) -> Signal:
         Metric("trace_by_layer", role="internal", by="layer"),
         INTERNAL,
     ]
-    return Signal(
+    return _second_order(
         "curvature",
         _measure_curvature,
         settings=CurvatureSettings(),
         prepare=shared.prepare,
-        vectorise=False,
         plots=plots,
         watch=watch,
-        needs_hessian=True,
-        cost=functools.partial(_cost, 900),
+        passes=900,
         metrics=metrics,
         version="2",
     )
@@ -218,28 +228,17 @@ def curvature_detail(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Validation curvature score", "score", "val")]
-    return Signal(
+    return _second_order(
         "curvature_detail",
         _measure_detail,
         settings=DetailSettings(),
         prepare=_prepare_detail,
-        vectorise=False,
         plots=plots,
         watch=watch,
-        needs_hessian=True,
-        cost=functools.partial(_cost, 10_000),
+        passes=10_000,
         metrics=[INTERNAL],
         version="2",
     )
-
-
-_FOLDS = 8
-_MOST_FLAT = 2**25  # parameters; beyond, the copies that a flat vector takes begin to matter
-# Three bins a decade on each side of zero, the same for every checkpoint.
-_MAGNITUDES = 10 ** (np.arange(-6, 13) / 3)
-_CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
-_LABELS = tuple(f"{float(f'{centre:.2g}'):g}" for centre in _CENTRES)
-_EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES]) / 10 ** (1 / 6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,7 +250,7 @@ class DensitySettings(shared.OperatorSettings):
 def _prepare_density(
     study: Study, settings: DensitySettings
 ) -> tuple[shared.Rows, DensitySettings]:
-    return shared.rows_of(study, settings, folds=_FOLDS), settings
+    return shared.rows_of(study, settings, folds=_DENSITY_FOLDS), settings
 
 
 def _measure_density(
@@ -261,7 +260,7 @@ def _measure_density(
         flat = trees.count(variables) <= _MOST_FLAT
         gradient, matvec = shared.curvature_of(model, variables, settings, flat=flat)(batches)
         rule = quadrature(matvec, gradient, key=key, probes=probes, steps=settings.iterations)
-        return mean_and_stderr(histogram(rule, jnp.asarray(_EDGES))), *spectrum_summary(rule)
+        return mean_and_stderr(histogram(rule, jnp.asarray(_BIN_EDGES))), *spectrum_summary(rule)
 
     # None of these is a mean over examples, so each fold gets a spectrum of its own.
     found = summary(rows.batches, settings.samples)
@@ -269,7 +268,7 @@ def _measure_density(
     # They give no parts, since the random vectors' error is too much of a change's to leave out.
     shares, rank, negative = (x[:2] for x in map(shared.with_both_errors, found, by_fold))
     readings = [
-        Reading("share", *shares, split="train", labels=_LABELS),
+        Reading("share", *shares, split="train", labels=_BIN_LABELS),
         Reading("effective_rank", *rank, split="train", undefined="the spectrum is zero"),
         Reading("negative_mass", *negative, split="train", undefined="the spectrum is zero"),
     ]
@@ -298,16 +297,14 @@ def density(task: Task) -> Signal:
         Watch("Rank of the whole spectrum", "effective_rank", "train"),
         Watch("Negative curvature", "negative_mass", "train"),
     ]
-    return Signal(
+    return _second_order(
         "density",
         _measure_density,
         settings=DensitySettings(),
         prepare=_prepare_density,
-        vectorise=False,
         plots=plots,
         watch=watch,
-        needs_hessian=True,
-        cost=functools.partial(_cost, 2300),
+        passes=2300,
         metrics=[INTERNAL],
         version="2",
     )
@@ -372,6 +369,7 @@ def _measure_sharpness(
     top, pulls = _with_highest(search, jax.tree.map(scale_of, adam["second_moment"]))
     highest = top.values.argmax()
     value, pulls = jnp.where(known, top.values[highest], jnp.nan), pulls[:, highest]
+    residual = jnp.where(known, top.residuals[highest], jnp.nan)
     is_known = adam["certain"] & ~jnp.isnan(adam["learning_rate"])
     rate = jnp.where(
         is_known, adam["learning_rate"], settings.learning_rate or adam["learning_rate"]
@@ -379,8 +377,7 @@ def _measure_sharpness(
     threshold = (2 + 2 * beta_1) / ((1 - beta_1) * rate)
     flags = shared.unconverged(top.converged) | {
         "all curvature is negative": value < 0,
-        "its residual is over 5% of it: lower tolerance": top.residuals[highest]
-        > 0.05 * abs(value),
+        "its residual is over 5% of it: lower tolerance": residual > 0.05 * abs(value),
     }
     where: dict[str, Any] = {"split": "train", "flags": flags}
     no_state = "Adam has no saved state at this step"
@@ -388,21 +385,12 @@ def _measure_sharpness(
         "it needs Adam's state and one rate above 0; for your own checkpoints, set "
         "sharpness.learning_rate"
     )
+    over = from_influences(value / threshold, pulls / threshold)
     readings = [
         Reading("preconditioned", *from_influences(value, pulls), undefined=no_state, **where),
         Reading("threshold", threshold, split="train", undefined=no_rate),
-        Reading(
-            "over_threshold",
-            *from_influences(value / threshold, pulls / threshold),
-            undefined=no_rate,
-            **where,
-        ),
-        Reading(
-            "residual",
-            jnp.where(known, top.residuals[highest], jnp.nan),
-            undefined=no_state,
-            **where,
-        ),
+        Reading("over_threshold", *over, undefined=no_rate, **where),
+        Reading("residual", residual, undefined=no_state, **where),
     ]
     return shared.unless_saturated(readings, model, variables, rows.batches)
 
@@ -417,17 +405,15 @@ def sharpness(task: Task) -> Signal:
         references={"threshold": ""},
         log_y=True,
     )
-    return Signal(
+    return _second_order(
         "sharpness",
         _measure_sharpness,
         settings=SharpnessSettings(),
         prepare=shared.prepare,
-        vectorise=False,
         needs_adam=True,
         plots=[plot],
         watch=[Watch("Adam's sharpness", "preconditioned", "train")],
-        needs_hessian=True,
-        cost=functools.partial(_cost, 250),
+        passes=250,
         metrics=[INTERNAL],
         version="2",
     )

@@ -9,7 +9,7 @@ same way on the first checkpoint.
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -28,13 +28,7 @@ from trace_analysis.signals.points import (
     states_of,
     token_points,
 )
-from trace_analysis.signals.signal import (
-    Cost,
-    Reading,
-    Signal,
-    Unavailable,
-    evenly_spread,
-)
+from trace_analysis.signals.signal import Cost, Reading, Signal, Unavailable, evenly_spread
 from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
 from trace_data.absynth.published import PAPERS_TOKENS
@@ -294,10 +288,6 @@ class PaperProbeSettings(TokenSettings):
     learning_rate: float = setting(1e-4, "The probe's Adam rate.", above=0)
 
 
-def _anchors_paper(steps: Sequence[int], settings: PaperProbeSettings) -> list[int]:
-    return evenly_spread(steps, 2)
-
-
 def _present(tokens: _Tokens, annotation: str, classes: int) -> np.ndarray:
     """[N, C]: whether each label occurs in each token's sentence."""
     sample = tokens.sample
@@ -307,7 +297,7 @@ def _present(tokens: _Tokens, annotation: str, classes: int) -> np.ndarray:
     return occurs[tokens.examples]
 
 
-def _prepare_paper(study: Study, settings: PaperProbeSettings) -> tuple[tuple[Points], Any]:
+def _prepare_paper(study: Study, settings: PaperProbeSettings) -> tuple[Points, Any]:
     fit = _labelled_tokens(study, "train", settings.fit_tokens)
     test = _labelled_tokens(study, "val", settings.test_tokens)
     states, options = states_of(study, fit.points), dataclasses.asdict(settings)
@@ -326,14 +316,13 @@ def _prepare_paper(study: Study, settings: PaperProbeSettings) -> tuple[tuple[Po
         present = _present(fit, name, len(labels)).astype(np.float32)
         fitted = fit_layers(last, present), fit_layers(first, present)
         context[name] = labels, _present(test, name, len(labels)), *fitted
-    return (test.points,), (context, _sentences_of(test), len(fit.places))
+    return test.points, (context, _sentences_of(test), len(fit.places))
 
 
 def _measure_paper(
-    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
+    model: Model, variables: Variables, layers: States, context: Any, key: jax.Array
 ) -> list[Reading]:
     (fitted, sentences, fitted_on), one = context, jnp.ones(())
-    (layers,) = states
     readings = [Reading("fitted_tokens", fitted_on, split="train")]
     for name, (labels, present, probes, controls) in fitted.items():
         where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _NO_LABEL}
@@ -432,7 +421,7 @@ def paper_probes(task: Task) -> Signal:
         _measure_paper,
         settings=PaperProbeSettings(),
         prepare=_prepare_paper,
-        anchors=_anchors_paper,
+        anchors=lambda steps, settings: evenly_spread(steps, 2),  # the first and the last
         plots=plots,
         watch=watch,
         needs_states=True,

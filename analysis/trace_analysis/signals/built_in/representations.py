@@ -7,8 +7,8 @@ information  MINE from the first state to each later one, and between neighbours
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,12 +25,7 @@ from trace_analysis.signals.points import (
     map_layers,
     states_of,
 )
-from trace_analysis.signals.signal import (
-    Reading,
-    Signal,
-    Unavailable,
-    evenly_spread,
-)
+from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_spread
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, mutual_information, trees
@@ -43,19 +38,21 @@ from trace_jax.models.model import Variables
 from trace_jax.settings import setting
 
 SIGNALS = ("dimension", "scales", "similarity", "information")
-_COST = dataclasses.replace(FORWARD, on_text={"points": "token"})
+_of_points = functools.partial(
+    Signal, needs_states=True, cost=dataclasses.replace(FORWARD, on_text={"points": "token"})
+)
 _CONSTANT = "the states are constant"
 
 
-def _prepare_dimension(study: Study, settings: PointSettings) -> tuple[tuple[Points], Any]:
+def _prepare_dimension(study: Study, settings: PointSettings) -> tuple[Points, Any]:
     points, kind, repeats = choose_points(study, settings)
-    return (points,), (kind, repeats, len(points.scale) // points.parts)
+    return points, (kind, repeats, len(points.scale) // points.parts)
 
 
 def _measure_dimension(
-    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
+    model: Model, variables: Variables, layers: States, context: Any, key: jax.Array
 ) -> list[Reading]:
-    (layers,), (kind, repeats, count) = states, context
+    kind, repeats, count = context
     results = map_layers(two_nn_influences, layers)
 
     def two_nn(layer: str, value: jax.Array, influences: jax.Array) -> Reading:
@@ -95,15 +92,13 @@ def dimension(task: Task) -> Signal:
         ),
         INTERNAL,
     ]
-    return Signal(
+    return _of_points(
         "dimension",
         _measure_dimension,
         settings=PointSettings(),
         prepare=_prepare_dimension,
         plots=[plot],
         watch=watch,
-        needs_states=True,
-        cost=_COST,
         metrics=metrics,
     )
 
@@ -115,22 +110,18 @@ class ScaleSettings(PointSettings):
     )
 
 
-def _prepare_scales(study: Study, settings: ScaleSettings) -> tuple[tuple[Points], tuple[int, ...]]:
+def _prepare_scales(study: Study, settings: ScaleSettings) -> tuple[Points, tuple[int, ...]]:
     points, _, _ = choose_points(study, settings)
     most = min(settings.max_rank, (len(points.scale) // points.parts - 1) // 2)
     if most < 1:
         raise Unavailable("there are fewer than 3 distinct validation points")
-    return (points,), tuple(2**power for power in range(most.bit_length()))
+    return points, tuple(2**power for power in range(most.bit_length()))
 
 
 def _measure_scales(
-    model: Model,
-    variables: Variables,
-    states: tuple[States],
-    ranks: tuple[int, ...],
-    key: jax.Array,
+    model: Model, variables: Variables, layers: States, ranks: tuple[int, ...], key: jax.Array
 ) -> list[Reading]:
-    results = map_layers(lambda x: (gride(x, ranks), participation_ratio(x)), states[0])
+    results = map_layers(lambda x: (gride(x, ranks), participation_ratio(x)), layers)
     labels = tuple(f"n = {rank}" for rank in ranks)
     readings = []
     for layer, (scaled, ratio) in results.items():
@@ -158,15 +149,13 @@ def scales(task: Task) -> Signal:
         Plot("Participation ratio", ("participation_ratio",), y_label="Linear dimension"),
     ]
     watch = [Watch("Participation ratio", "participation_ratio", "val")]
-    return Signal(
+    return _of_points(
         "scales",
         _measure_scales,
         settings=ScaleSettings(),
         prepare=_prepare_scales,
         plots=plots,
         watch=watch,
-        needs_states=True,
-        cost=_COST,
         metrics=[INTERNAL],
     )
 
@@ -179,24 +168,19 @@ class SimilaritySettings(PointSettings):
     )
 
 
-def _anchors_similarity(steps: Sequence[int], settings: SimilaritySettings) -> list[int]:
-    return evenly_spread(steps, settings.references)
-
-
-def _prepare_similarity(study: Study, settings: SimilaritySettings) -> tuple[tuple[Points], Any]:
+def _prepare_similarity(study: Study, settings: SimilaritySettings) -> tuple[Points, Any]:
     points, _, _ = choose_points(study, settings)
     if len(points.scale) < 8 * points.parts:
         raise Unavailable("there are fewer than 8 distinct validation points")
     states = states_of(study, points)
     references = trees.stack([states(load()) for load in study.anchors.values()])
-    return (points,), (references, tuple(map(str, study.anchors)))
+    return points, (references, tuple(map(str, study.anchors)))
 
 
 def _measure_similarity(
-    model: Model, variables: Variables, states: tuple[States], context: Any, key: jax.Array
+    model: Model, variables: Variables, layers: States, context: Any, key: jax.Array
 ) -> list[Reading]:
     references, steps = context
-    (layers,) = states
     over_time = map_layers(
         lambda pair: jax.lax.map(lambda reference: cka_with_error(pair[0], reference), pair[1]),
         {name: (x, references[name]) for name, x in layers.items()},
@@ -232,20 +216,15 @@ def similarity(task: Task) -> Signal:
         ),
     ]
     watch = [Watch("Similarity to the end", "cka_to_final", "val")]
-    metrics = [
-        Metric("cka_*", role="internal", title="CKA *"),
-    ]
-    return Signal(
+    return _of_points(
         "similarity",
         _measure_similarity,
         settings=SimilaritySettings(),
         prepare=_prepare_similarity,
-        anchors=_anchors_similarity,
+        anchors=lambda steps, settings: evenly_spread(steps, settings.references),
         plots=plots,
         watch=watch,
-        needs_states=True,
-        cost=_COST,
-        metrics=metrics,
+        metrics=[Metric("cka_*", role="internal", title="CKA *")],
     )
 
 
@@ -257,21 +236,20 @@ class InformationSettings(PointSettings):
 
 def _prepare_information(
     study: Study, settings: InformationSettings
-) -> tuple[tuple[Points], InformationSettings]:
+) -> tuple[Points, InformationSettings]:
     points, _, _ = choose_points(study, settings)
     if len(hidden_names(study)) < 2 or len(points.scale) < MIN_ROWS * points.parts:
         raise Unavailable(f"it needs two hidden states and {MIN_ROWS} distinct validation points")
-    return (points,), settings
+    return points, settings
 
 
 def _measure_information(
     model: Model,
     variables: Variables,
-    states: tuple[States],
+    layers: States,
     settings: InformationSettings,
     key: jax.Array,
 ) -> list[Reading]:
-    (layers,) = states
     first, *later = layers
     pairs = {
         "from_input": [(first, name) for name in later],
@@ -319,14 +297,12 @@ def information(task: Task) -> Signal:
         ),
         INTERNAL,
     ]
-    return Signal(
+    return _of_points(
         "information",
         _measure_information,
         settings=InformationSettings(),
         prepare=_prepare_information,
         plots=[plot],
         watch=watch,
-        needs_states=True,
-        cost=_COST,
         metrics=metrics,
     )

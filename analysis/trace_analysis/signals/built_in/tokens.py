@@ -166,5 +166,7 @@ def tokens(task: Task) -> Signal:
         watch=[Watch("In-context score", "in_context", "val"), *watch],
         cost=FORWARD,
         metrics=metrics,
-        version="2",
+        # Version 2 only adds the curves of inherited annotations. Without any, results that are
+        # stored as version 1 are whole, and must not be measured again.
+        version="2" if inherited else "1",
     )
