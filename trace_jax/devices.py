@@ -1,22 +1,122 @@
-"""Spreading work over devices, and how much memory it may take."""
+"""The devices that JAX computes on: their kind, their memory, and spreading work over them.
 
+This is the one place that knows how work is best arranged on a CPU and on an accelerator.
+"""
+
+import dataclasses
+import math
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trace_jax import cgroups, trees
-from trace_jax.errors import require
+from trace_jax import trees
+from trace_jax.errors import require, unknown
 from trace_jax.trees import Tree
 
+HARDWARE_VARIABLE, MEMORY_VARIABLE = "TRACE_JAX_HARDWARE", "TRACE_JAX_MEMORY_GIB"
 HOST_BUDGET_BYTES = 2**29
-MEMORY_VARIABLE = "TRACE_JAX_MEMORY_GIB"
 _COPIES_IN_A_CHECK = 12  # of the parameters, for a Hessian-vector product in float64
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """No field changes what is computed, beyond rounding, but for `speed`."""
+
+    # Whether the devices are the host's own cores, so that the two cannot work at once.
+    is_host: bool
+    # In one call of the training program: enough to hide its cost, and soon over for Ctrl-C.
+    dispatch_tokens: int
+    lanes: int  # seeds or forks that train side by side by default
+    # Measured side by side on one device. More fall out of a CPU's cache.
+    checkpoints: int
+    # Whether the vocabulary head goes a tile at a time, to stay in that cache.
+    tiles_head: bool
+    # Roughly, beside a CPU. The default samples of large models grow with it.
+    speed: int
+    # Compiler options with which a program gives the same bits whenever it is compiled or run.
+    repeatable: Mapping[str, Any]
+
+
+CPU = Hardware(
+    is_host=True,
+    dispatch_tokens=2**16,
+    lanes=1,
+    checkpoints=2,
+    tiles_head=True,
+    speed=1,
+    repeatable={},
+)
+ACCELERATOR = Hardware(
+    is_host=False,
+    dispatch_tokens=2**20,
+    lanes=64,
+    checkpoints=64,
+    tiles_head=False,
+    speed=1000,
+    # Scatters add in any order, and kernels are chosen by timing them.
+    repeatable={"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0},
+)
+_NAMED = {"cpu": CPU, "accelerator": ACCELERATOR}
+
+
+def current_hardware() -> Hardware:
+    """That of JAX's devices. The environment can name the other, to try its paths."""
+    name = os.environ.get(HARDWARE_VARIABLE) or ("cpu" if platform() == "cpu" else "accelerator")
+    if name not in _NAMED:
+        raise unknown(HARDWARE_VARIABLE, name, _NAMED)
+    return _NAMED[name]
+
+
+def platform() -> str:
+    return jax.default_backend()
+
+
+def described() -> str:
+    """Such as `4 × NVIDIA H100`."""
+    return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+# Memory
+
+
+def memory_budget() -> int:
+    """Bytes of working memory for one computation: half an accelerator's, or a fixed sum."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    own = stats["bytes_limit"] // 2 if "bytes_limit" in stats else HOST_BUDGET_BYTES
+    return int(min(own, _allowed() / 2))
+
+
+def free_memory() -> int:
+    """Bytes that a computation could take now, on one accelerator or on the host."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" in stats:
+        return int(min(stats["bytes_limit"] - stats["bytes_in_use"], _allowed()))
+    rooms = [_room_in(*group) for group in _control_groups()]
+    return int(min(psutil.virtual_memory().available, _allowed(), *rooms))
+
+
+def needed_bytes(compiled: Any) -> int:
+    """By the compiler's own plan, for each device."""
+    plan = compiled.memory_analysis()
+    return plan.temp_size_in_bytes + plan.argument_size_in_bytes + plan.output_size_in_bytes
+
+
+def in_words(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _allowed() -> float:
@@ -29,29 +129,66 @@ def _allowed() -> float:
     return float(text or "inf") * 2**30
 
 
-def memory_budget() -> int:
-    """Bytes of working memory for one computation: half an accelerator's, or a fixed sum."""
-    stats = jax.local_devices()[0].memory_stats()
-    own = stats["bytes_limit"] // 2 if stats and "bytes_limit" in stats else HOST_BUDGET_BYTES
-    return int(min(own, _allowed() / 2))
+class _GroupFiles(NamedTuple):
+    """Where Linux tells the memory of a control group, such as a Slurm job or a container.
+
+    Such a group's limit does not show in the machine's free memory.
+    """
+
+    folder: str  # under the mount
+    limit: str
+    usage: str
+    prefix: str  # of the lines in `memory.stat` that count the groups below too
 
 
-def free_memory() -> int:
-    """Bytes that a computation could take now, on one accelerator or on the host."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return int(min(stats["bytes_limit"] - stats["bytes_in_use"], _allowed()))
-    return int(min(psutil.virtual_memory().available, cgroups.free_memory(), _allowed()))
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_VERSION_1 = _GroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_VERSION_2 = _GroupFiles("", "memory.max", "memory.current", "")
 
 
-def needed_bytes(compiled: Any) -> int:
-    """By the compiler's own plan, for each device."""
-    plan = compiled.memory_analysis()
-    return plan.temp_size_in_bytes + plan.argument_size_in_bytes + plan.output_size_in_bytes
+def _control_groups() -> Iterator[tuple[Path, _GroupFiles]]:
+    """This process's and all above it, since a limit on any of them holds."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            files, own = _VERSION_1 if controllers else _VERSION_2, Path(path.lstrip("/"))
+            yield from ((_MOUNT / files.folder / group, files) for group in (own, *own.parents))
 
 
-def in_words(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+def _room_in(group: Path, files: _GroupFiles) -> float:
+    """The bytes that its processes may still take before one is killed."""
+    if not (group / files.limit).exists():
+        return math.inf
+    if (limit := (group / files.limit).read_text().strip()) == "max":
+        return math.inf
+    lines = (line for stat in group.glob("memory.stat") for line in stat.read_text().splitlines())
+    counts = dict(map(str.split, lines))
+    # Files that were read, such as checkpoints, count as usage until their room is wanted.
+    cached = sum(int(counts.get(files.prefix + x, 0)) for x in ("active_file", "inactive_file"))
+    return max(0, int(limit) - int((group / files.usage).read_text()) + cached)
+
+
+# Spreading work
+
+
+def split_evenly(items: int, most: int) -> tuple[int, int]:
+    """The fewest equal chunks of at most `most` items that hold `items`, and their size."""
+    chunks = -(-items // most)
+    return chunks, -(-items // chunks)
+
+
+def sharing(devices: Sequence[jax.Device], size: int) -> tuple[Sequence[jax.Device], int]:
+    """The fewest of `devices` that finish `size` items soonest, and the items with any spares.
+
+    Five items on four devices take two turns, so three devices take two each.
+    """
+    turns, used = split_evenly(size, len(devices))
+    return devices[:used], used * turns
+
+
+def dividing(devices: Sequence[jax.Device], size: int) -> Sequence[jax.Device]:
+    """As many of `devices` as can take equal shares of `size` items."""
+    return devices[: max(n for n in range(1, len(devices) + 1) if size % n == 0)]
 
 
 def sharding(devices: Sequence[jax.Device], *, split: bool) -> NamedSharding:
@@ -85,21 +222,6 @@ def placed_shapes(like: Tree, shardings: Tree) -> Tree:
     )
 
 
-def dividing(devices: Sequence[jax.Device], size: int) -> Sequence[jax.Device]:
-    """As many of `devices` as can take equal shares of `size` items."""
-    return devices[: max(n for n in range(1, len(devices) + 1) if size % n == 0)]
-
-
-def sharing(devices: Sequence[jax.Device], size: int) -> tuple[Sequence[jax.Device], int]:
-    """The fewest of `devices` that finish `size` items soonest, and the items with any spares.
-
-    Five items on four devices take two turns, so three devices take two each.
-    """
-    turns = -(-size // len(devices))
-    used = -(-size // turns)
-    return devices[:used], used * turns
-
-
 def put(tree: Tree, where: NamedSharding) -> Tree:
     """Place host arrays that every process holds alike. The devices get their own copies."""
 
@@ -108,10 +230,3 @@ def put(tree: Tree, where: NamedSharding) -> Tree:
         return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
 
     return jax.tree.map(place, tree)
-
-
-def cores() -> int:
-    """Those that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

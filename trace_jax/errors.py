@@ -1,7 +1,9 @@
-"""The error whose message is meant for the user."""
+"""The errors whose messages are meant for the user, and checks of what a user gave."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,10 @@ class TraceError(ValueError):
 
 class NotFinite(TraceError):
     """A model's outputs at one checkpoint, which says nothing of its other checkpoints."""
+
+
+class DamagedCheckpoint(TraceError):
+    """One step cannot be read. The others may still be."""
 
 
 class Diverged(TraceError):
@@ -47,3 +53,13 @@ def whole(name: str, value: Any) -> int:
     is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
     require(is_number and float(value).is_integer(), f"{name} is {value!r}; give a whole number.")
     return int(value)
+
+
+def local_path(path: str | Path) -> Path:
+    """`Path` would take `gs://bucket` for a folder named `gs:`."""
+    require(
+        not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(path)),
+        f"{path} is a URL, and only folders on this machine are read and written. Mount the "
+        "storage, or give a local folder and copy it.",
+    )
+    return Path(path).expanduser().resolve()

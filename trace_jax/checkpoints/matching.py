@@ -1,7 +1,12 @@
-"""Finding a model's variables in whatever else was saved with them."""
+"""Finding a model's variables in whatever else was saved with them.
 
+Arrays are matched by name and never by order. A name is a tuple of parts, and a root is the parts
+that come before the model's own names, such as `("state", "params")` or `("module",)`.
+"""
+
+import collections
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,18 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.checkpoints.files import STEP_NAMES
-from trace_jax.errors import TraceError, require, unknown
+from trace_jax.checkpoints.discover import STEP_NAMES
+from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables
+from trace_jax.models.outputs import is_array
+from trace_jax.models.state_dict import StateDict
 from trace_jax.trees import Tree, by_parts, name_parts
 
 Parts = tuple[str, ...]
 _COPY = re.compile(r"(?<![a-z])(ema|swa|avg|average|teacher|target)(?![a-z])")
-
-
-def listed(names: Iterable[Parts | str]) -> str:
-    texts = [name if isinstance(name, str) else "/".join(name) or "/" for name in names]
-    return ", ".join(texts[:6]) + (f" and {len(texts) - 6} more" if len(texts) > 6 else "")
+# What `torch.compile`, activation checkpointing and FSDP put into a name.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def widened(leaf: Any) -> np.ndarray:
@@ -32,54 +36,21 @@ def widened(leaf: Any) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def roots_of(saved: Mapping[Parts, Any], params: Tree) -> list[Parts]:
-    """The places under which the most parameters are found."""
-    wanted, hits = set(by_parts(params)), dict[Parts, int]()
-    for name in saved:
-        for cut in range(len(name) + 1):
-            if name[cut:] in wanted:
-                hits[name[:cut]] = hits.get(name[:cut], 0) + 1
-    return [root for root, count in hits.items() if count == max(hits.values())]
-
-
-def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Parts:
-    roots = roots_of({n: v for n, v in saved.items() if n[: len(subtree)] == subtree}, params)
-    require(
-        roots,
-        f"it holds none of the model's parameters. It has {listed(saved)}; the model has "
-        f"{listed(by_parts(params))}. Give the model that saved it (--model), or the subtree.",
+def best_roots(
+    saved: Iterable[Parts], wanted: Collection[Parts], subtree: Parts = ()
+) -> tuple[list[Parts], int]:
+    """The roots in `subtree` under which most of the wanted names are saved, and how many are."""
+    hits = collections.Counter(
+        name[:cut]
+        for name in saved
+        for cut in range(len(name) + 1)
+        if name[cut:] in wanted and name[: len(subtree)] == subtree
     )
-    weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
-    named = [
-        root
-        for root in weights
-        if root[-1:] == ("params",) and not _COPY.search("/".join(root).lower())
-    ]
-    roots = named or weights or roots
-    require(
-        len(roots) == 1, f"it holds the parameters at {listed(roots)}. Name one as the subtree."
-    )
-    return roots[0]
+    most = max(hits.values(), default=0)
+    return [root for root in hits if hits[root] == most], most
 
 
-def _kind(dtype: Any) -> list[bool]:
-    return [jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.complexfloating)]
-
-
-def _as_variables(tree: Tree, subtree: Parts) -> Variables:
-    for part in subtree:
-        children = tree if isinstance(tree, Mapping) else {}
-        children = {str(i): x for i, x in enumerate(tree)} if isinstance(tree, list) else children
-        if part not in children:
-            raise unknown("subtree", part, children)
-        tree = children[part]
-    if not (isinstance(tree, Mapping) and "params" in tree):
-        return {"params": tree}
-    others = {k: v for k, v in tree.items() if isinstance(v, Mapping) and k != "opt_state"}
-    return others | _as_variables(tree["params"], ())
-
-
-def require_match(
+def _require_match(
     missing: Sequence[str], extra: Sequence[Parts | str], misshapen: Sequence[str]
 ) -> None:
     faults = {
@@ -90,9 +61,17 @@ def require_match(
     require(
         not any(faults.values()),
         "it is of another model: it "
-        + "; it ".join(f"{fault} {listed(names)}" for fault, names in faults.items() if names)
+        + "; it ".join(f"{fault} {_listed(names)}" for fault, names in faults.items() if names)
         + ". Give the model that saved it (--model).",
     )
+
+
+def _listed(names: Iterable[Parts | str]) -> str:
+    texts = [name if isinstance(name, str) else "/".join(name) or "/" for name in names]
+    return ", ".join(texts[:6]) + (f" and {len(texts) - 6} more" if len(texts) > 6 else "")
+
+
+# Under JAX's names
 
 
 def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variables:
@@ -117,15 +96,100 @@ def find_variables(tree: Tree, like: Variables | None, subtree: str) -> Variable
             )
     extra = [n for n in saved if n[: len(root)] == root and n not in used and "rngs" not in n]
     extra = [name for name in extra if "/".join(name) not in STEP_NAMES]
-    require_match(missing, extra, misshapen)
+    _require_match(missing, extra, misshapen)
     return trees.with_leaves(like, found)
 
 
-def rearranged(variables: Variables, like: Variables) -> Variables:
-    """Variables that were read without `like`, in its structure if they hold all its leaves."""
-    if jax.tree.structure(variables) == jax.tree.structure(like):  # type: ignore[operator]
-        return variables
-    try:
-        return find_variables(variables, like, "")
-    except TraceError:  # the model may read them all the same, and the preflight will tell
-        return variables
+def _params_root(saved: Mapping[Parts, Any], params: Tree, subtree: Parts) -> Parts:
+    """Of several copies, the one called `params` that is no average and no optimiser's."""
+    roots, _ = best_roots(saved, by_parts(params), subtree)
+    require(
+        roots,
+        f"it holds none of the model's parameters. It has {_listed(saved)}; the model has "
+        f"{_listed(by_parts(params))}. Give the model that saved it (--model), or the subtree.",
+    )
+    weights = [root for root in roots if not {"mu", "nu", "opt_state"} & set(root[len(subtree) :])]
+    named = [
+        root
+        for root in weights
+        if root[-1:] == ("params",) and not _COPY.search("/".join(root).lower())
+    ]
+    roots = named or weights or roots
+    require(
+        len(roots) == 1, f"it holds the parameters at {_listed(roots)}. Name one as the subtree."
+    )
+    return roots[0]
+
+
+def _kind(dtype: Any) -> list[bool]:
+    return [jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.complexfloating)]
+
+
+def _as_variables(tree: Tree, subtree: Parts) -> Variables:
+    """With no model to match: the collections beside `params`, or else all as parameters."""
+    for part in subtree:
+        children = tree if isinstance(tree, Mapping) else {}
+        children = {str(i): x for i, x in enumerate(tree)} if isinstance(tree, list) else children
+        if part not in children:
+            raise unknown("subtree", part, children)
+        tree = children[part]
+    if not (isinstance(tree, Mapping) and "params" in tree):
+        return {"params": tree}
+    others = {k: v for k, v in tree.items() if isinstance(v, Mapping) and k != "opt_state"}
+    return others | _as_variables(tree["params"], ())
+
+
+# Under PyTorch's names
+
+
+def torch_parts(name: str) -> Parts:
+    return tuple(part for part in re.split(r"[./]", name) if part and part not in _WRAPPERS)
+
+
+def find_state_dict(
+    tree: Tree, spec: StateDict, subtree: str = "", exported: bool = False
+) -> Variables | None:
+    """None if it holds nothing under PyTorch's names. `save_pretrained` wrote an `exported` one."""
+    saved = {torch_parts(name): x for name, x in trees.named_leaves(tree).items() if is_array(x)}
+    # The spelling that finds the most names is taken, and of equal ones the first.
+    specs = (spec.exported, spec) if exported else (spec, spec.exported)
+    spec, wanted = max(
+        _spellings(filter(None, specs)),
+        key=lambda spelling: best_roots(saved, spelling[1], torch_parts(subtree))[1],
+    )
+    roots, _ = best_roots(saved, wanted, torch_parts(subtree))
+    if not roots:
+        return None
+    require(len(roots) == 1, f"it holds the weights at {_listed(roots)}. Name one as the subtree.")
+    root = roots[0]
+    inside = {name[len(root) :]: x for name, x in saved.items() if name[: len(root)] == root}
+    found = {wanted[name]: array for name, array in inside.items() if name in wanted}
+    for alias, name in spec.aliases.items():
+        if (copy := found.pop(alias, None)) is not None:
+            require(
+                found.setdefault(name, copy) is copy
+                or np.array_equal(found[name], copy, equal_nan=True),
+                f"its {alias} differs from {name}, and in the model they are one. Give the model "
+                "that saved it, or mend tie_word_embeddings in its config.json.",
+            )
+    shapes, others = {**spec.parameters, **spec.buffers}, map(".".join, inside.keys() - wanted)
+    _require_match(
+        missing=[name for name in shapes if name not in found],
+        extra=sorted(name for name in others if not re.fullmatch(spec.ignored, name)),
+        misshapen=[
+            f"{name} ({x.dtype}{list(x.shape)}, not {list(shapes[name])})"
+            for name, x in found.items()
+            # Integer weights are quantised, and mean nothing without their scales.
+            if x.shape != shapes[name] or (name in spec.parameters and x.dtype.kind in "iu")
+        ],
+    )
+    return spec.assemble(found)
+
+
+def _spellings(specs: Iterable[StateDict]) -> Iterator[tuple[StateDict, dict[Parts, str]]]:
+    """Each one's names by how a file may spell them: in full, or without their first part."""
+    for spec in specs:
+        names = (*spec.parameters, *spec.buffers, *spec.aliases)
+        yield spec, {torch_parts(name): name for name in names}
+        if spec.body:
+            yield spec, {torch_parts(name.removeprefix(f"{spec.body}.")): name for name in names}

@@ -1,11 +1,33 @@
-"""What a Hugging Face Trainer's checkpoint says of the training that led to it."""
+"""What a Hugging Face Trainer's checkpoints say of their training: its log and its base model."""
 
+import dataclasses
 import hashlib
 import json
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trace_jax.checkpoints import files
+import numpy as np
+
+from trace_jax import trees
+from trace_jax.checkpoints import huggingface, read
+from trace_jax.checkpoints.discover import TRAINER_STATE, is_trainers
+from trace_jax.checkpoints.trajectory import (
+    SavedTrajectory,
+    Trajectory,
+    Wanted,
+    last_sound,
+    load_sound,
+    open_hub,
+    open_paths,
+    wanted_by,
+)
+from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require
+from trace_jax.models.model import Model, Variables
+
+BASE_STAMP = "base "  # opens the stamp of a step 0 that is a base model
+_LEAST_CORRELATION = 0.5  # a fine-tune's is near 1, and that of weights drawn afresh near 0
 
 Entry = tuple[int, str]  # a step at which the training loss was logged, and a digest of that entry
 
@@ -32,8 +54,16 @@ class History(NamedTuple):
         return min(self.log, default=step) < step <= self.step
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def history_of(checkpoint: Path) -> History | None:
+    """None if no Trainer saved it, or if one is still writing it or has begun to delete it."""
+    try:
+        state = read.read_json(checkpoint / TRAINER_STATE)
+        arguments = b"".join(map(Path.read_bytes, checkpoint.glob("training_args.bin")))
+    except (FileNotFoundError, NotADirectoryError, DamagedCheckpoint):
+        return None
+    entries = state.get("log_history") or ()
+    log = {x["step"]: _entry_digest(x) for x in entries if "loss" in x and "step" in x}
+    return History(log, state.get("global_step") or 0, _digest(arguments) if arguments else "")
 
 
 def _entry_digest(entry: dict[str, Any]) -> str:
@@ -46,13 +76,120 @@ def _entry_digest(entry: dict[str, Any]) -> str:
     return " ".join(_digest(json.dumps(x).encode()) for x in (instant, entry["loss"]))
 
 
-def history_of(checkpoint: Path) -> History | None:
-    """None if no Trainer saved it, or if one is still writing it or has begun to delete it."""
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def with_base(
+    saved: Trajectory,
+    model: Model,
+    base: str | Path,
+    warn: Callable[[str], None],
+    measured: Mapping[int, str] | None = None,
+) -> Trajectory:
+    """`saved` after a step 0: `base` if it is given, and else the one that a Trainer names.
+
+    `measured` has the stamps of the steps that a run folder already holds as one training.
+    """
+    if not isinstance(saved, SavedTrajectory):
+        require(not base, "`base` is for a folder of checkpoints. Give your Trajectory a step 0.")
+        return saved
+    require(
+        not base or saved.steps[0],
+        f"{saved.folder} has a step 0 of its own, or is one model with no step. Leave the base "
+        "out, or put that model's step in its name, as in checkpoint-500.",
+    )
+    wanted, first = wanted_by(model, ""), saved.steps[0]
+    if base:
+        return _after_base(saved, base, wanted)
     try:
-        state = files.read_json(checkpoint / files.TRAINER_STATE)
-        arguments = b"".join(map(Path.read_bytes, checkpoint.glob("training_args.bin")))
-    except (FileNotFoundError, NotADirectoryError, files.DamagedCheckpoint):
+        if first == 0 or first not in saved.paths or not (named := _named_by(saved.paths[first])):
+            return saved
+        joined = _after_base(saved, named, wanted)
+        # The check loads three checkpoints, so it is not repeated for the same files.
+        if not measured or any(measured.get(step) != joined.stamp(step) for step in (0, first)):
+            _check_trained_from(load_sound(joined, 0), saved, named)
+    except TraceError as error:
+        warn(f"No base model is taken as step 0 of {saved.folder}. {error}")
+        return saved
+    return joined
+
+
+def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> SavedTrajectory:
+    if huggingface.is_hub(base):
+        start = open_hub(str(base), wanted, ())
+    else:
+        require(
+            read.holds_weights(path := local_path(base)),
+            f"The base model {base} holds no weights. Say where it is with --base, or give "
+            "--base= to go on without it.",
+        )
+        start = open_paths(path, {0: path}, wanted)
+
+    def joined(at_0: Any, later: Any) -> Callable[[int], Any]:
+        return lambda step: later(step) if step else at_0(step)
+
+    return dataclasses.replace(
+        saved,
+        steps=[0, *saved.steps],
+        load=joined(start.load, saved.load),
+        stamp=joined(lambda _: BASE_STAMP + start.stamp(0), saved.stamp),
+        optimiser_state=saved.optimiser_state and joined(lambda _: None, saved.optimiser_state),
+    )
+
+
+def _named_by(checkpoint: Path) -> Path | None:
+    """The base model that a Trainer's checkpoint names, if it is on this machine."""
+    if not is_trainers(checkpoint) or not (name := _name_in(checkpoint)):
         return None
-    entries = state.get("log_history") or ()
-    log = {x["step"]: _entry_digest(x) for x in entries if "loss" in x and "step" in x}
-    return History(log, state.get("global_step") or 0, _digest(arguments) if arguments else "")
+    source = huggingface.located(name)
+    if isinstance(source, str):
+        return _only_cached_revision(name)
+    # A resumed training names its own checkpoint, and a finished one may have saved over its base.
+    is_own = source == checkpoint.parent or is_trainers(source)
+    return source if read.is_model_folder(source) and not is_own else None
+
+
+def _name_in(checkpoint: Path) -> str:
+    """Transformers 4 names it in the config, and a Trainer's model card in its header."""
+    config, card = checkpoint / read.CONFIG, checkpoint.parent / "README.md"
+    if config.is_file() and (name := read.read_json(config).get("_name_or_path")):
+        return str(name)
+    line = card.is_file() and re.search(rb"^base_model: ([\w./-]+)\r?$", card.read_bytes(), re.M)
+    return line[1].decode() if line else ""
+
+
+def _only_cached_revision(repository: str) -> Path | None:
+    """A name does not say which revision was trained, so several in the cache are no answer."""
+    from huggingface_hub import constants, file_download
+
+    name = file_download.repo_folder_name(repo_id=repository, repo_type="model")
+    snapshots = Path(constants.HF_HUB_CACHE, name).glob("snapshots/*")
+    found = list(filter(read.is_model_folder, snapshots))
+    return found[0] if len(found) == 1 else None
+
+
+def _check_trained_from(base: Variables, saved: Trajectory, path: Path) -> None:
+    """A model that was trained afresh from another's config names that one too."""
+    to_first = _likeness(base, load_sound(saved, saved.steps[0]))
+    require(to_first > _LEAST_CORRELATION, f"The weights of {path} are unlike theirs.")
+    require(
+        _likeness(base, last_sound(saved)) <= to_first < 1 - 1e-12,
+        f"{path} seems to have been saved over with their result.",
+    )
+
+
+def _likeness(base: Variables, trained: Variables) -> float:
+    """The median correlation of their arrays."""
+
+    def correlation(first: np.ndarray, second: np.ndarray) -> float:
+        stride = max(1, first.size // 10_000)
+        return np.corrcoef(first.ravel()[::stride], second.ravel()[::stride])[0, 1]
+
+    later = trees.named_leaves(trained["params"])
+    found = [
+        correlation(leaf, later[name])
+        for name, leaf in trees.named_leaves(base["params"]).items()
+        if np.ptp(leaf) and np.ptp(later[name])
+    ]
+    return float(np.median(found or [0]))

@@ -1,7 +1,12 @@
-"""A trajectory: step numbers, and a way to load each one."""
+"""A trajectory: step numbers, and a way to load each one.
+
+From a folder to a model's variables: `discover` finds the steps, `read` gives all that one step
+holds, and `matching` picks the variables out of that. `huggingface` fetches a step from the hub.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +17,14 @@ import jax
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.checkpoints import files, hub
-from trace_jax.checkpoints.evidence import Witness
-from trace_jax.checkpoints.iterates import evaluated
-from trace_jax.checkpoints.matching import find_variables, rearranged, widened
-from trace_jax.checkpoints.state_dicts import adam_in_torch, read_live, variables_in
-from trace_jax.checkpoints.steps import find_steps
-from trace_jax.errors import TraceError, require, whole
+from trace_jax.checkpoints import huggingface, read
+from trace_jax.checkpoints.discover import find_steps
+from trace_jax.checkpoints.matching import find_state_dict, find_variables, widened
+from trace_jax.checkpoints.optimisers import Witness, adam_in_torch, evaluated
+from trace_jax.checkpoints.torch import as_plain
+from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require, whole
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.state_dict import PyTorchModel, StateDict
-from trace_jax.paths import local_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +57,17 @@ class Trajectory:
 class SavedTrajectory(Trajectory):
     """One that knows where it was read from."""
 
+    stamp: Callable[[int], str]
     folder: Path | str  # text for a hub model
     subtree: str
     # Of what `load` has just given, where it is known without going through the arrays again.
     digest: Callable[[int], str | None] = lambda step: None
     paths: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # of those on the disk
+
+
+def paths_of(trajectory: Trajectory) -> Mapping[int, Path]:
+    """Of the steps that are known to lie on the disk."""
+    return trajectory.paths if isinstance(trajectory, SavedTrajectory) else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,33 +81,37 @@ class Wanted:
     def check_config(self, config: Path, where: object) -> None:
         """The same weights would pass for those of a model that differs only in an option."""
         if self.state_dict and self.state_dict.check_config and config.is_file():
-            self.state_dict.check_config(files.read_json(config), str(where))
+            self.state_dict.check_config(read.read_json(config), str(where))
 
     def variables(self, path: Path, where: object) -> Variables:
-        exported = bool(self.state_dict) and files.is_model_folder(path)
-        tree = files.read_model(path) if exported and not self.subtree else files.read_tree(path)
+        spec, subtree = self.state_dict, self.subtree
+        exported = spec is not None and read.is_model_folder(path)
+        tree = read.read_model(path) if exported and not subtree else read.read_tree(path)
         try:
-            found = self.state_dict and variables_in(tree, self.state_dict, self.subtree, exported)
-            if found:
-                return found
-            variables = find_variables(tree, self.like, self.subtree)
-            if self.subtree or not (self.like or (isinstance(tree, Mapping) and "params" in tree)):
+            if spec and (variables := find_state_dict(tree, spec, subtree, exported)):
+                return variables
+            variables = find_variables(tree, self.like, subtree)
+            if subtree or not (self.like or _has_params(tree)):
                 return variables
             # Beside a schedule-free optimiser's state, the parameters are its training iterate.
             return {**variables, "params": evaluated(variables["params"], tree)}
         except TraceError as error:
             raise TraceError(f"Checkpoint {where}: {error}") from None
 
-    def optimiser_state(self, path: Path, witness: Callable[[], Witness]) -> Any:
-        if self.state_dict is None:
-            return files.read_tree(path)
-        tree = files.read_optimiser(path)
-        return adam_in_torch(tree, self.state_dict, witness) or tree
-
 
 def wanted_by(model: Model, subtree: str) -> Wanted:
     state_dict = model.state_dict if isinstance(model, PyTorchModel) else None
     return Wanted(shapes_of(model), subtree, state_dict)
+
+
+def shapes_of(model: Model) -> Variables | None:
+    if isinstance(model, PyTorchModel):
+        return model.state_dict.like
+    return model.init and jax.eval_shape(model.init, jax.random.key(0))
+
+
+def _has_params(tree: Any) -> bool:
+    return isinstance(tree, Mapping) and "params" in tree
 
 
 def open_checkpoints(
@@ -138,7 +151,7 @@ def open_checkpoints(
         [0, 50]
     """
     require(
-        like is None or (isinstance(like, Mapping) and "params" in like),
+        like is None or _has_params(like),
         "`like` must be a dict with the key 'params'. Pass {'params': your_parameters}.",
     )
     require(model is None or like is None, "Give `like` or `model`, not both.")
@@ -146,8 +159,76 @@ def open_checkpoints(
     return _open(folder, wanted, step_pattern, revisions, warnings.warn)
 
 
+def open_for(
+    model: Model,
+    checkpoints: Trajectory | str | Path,
+    warn: Callable[[str], None],
+    subtree: str = "",
+    step_pattern: str = "",
+    revisions: Sequence[str] = (),
+) -> Trajectory:
+    """A user's checkpoints by rising step, as the model reads them."""
+    if not isinstance(checkpoints, Trajectory):
+        return _open(checkpoints, wanted_by(model, subtree), step_pattern, revisions, warn)
+    like, own_state = shapes_of(model), checkpoints.optimiser_state
+    steps = sorted(whole("A step", step) for step in checkpoints.steps)
+    require(len(set(steps)) == len(steps), "The trajectory has a step twice. Give each once.")
+
+    def load(step: int) -> Variables:
+        return as_measured(read_live(checkpoints.load(step), model), like)
+
+    witness = _witnesses(steps, load)
+    state = own_state and (lambda step: read_live(own_state(step), model, lambda: witness(step)))
+    return dataclasses.replace(checkpoints, steps=steps, load=load, optimiser_state=state)
+
+
+def _open(
+    folder: str | Path,
+    wanted: Wanted,
+    pattern: str,
+    revisions: Sequence[str],
+    warn: Callable[[str], None],
+) -> SavedTrajectory:
+    if huggingface.is_hub(folder):
+        return open_hub(str(folder), wanted, revisions)
+    require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
+    folder = local_path(folder)
+    return open_paths(folder, find_steps(folder, pattern, warn), wanted)
+
+
+def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> SavedTrajectory:
+    """A path that is absent counts as a damaged checkpoint."""
+    require(
+        paths,
+        f"{folder} holds no checkpoints. Give the folder whose entries are named by step, such as "
+        "100/, step_100/ or model_100.safetensors.",
+    )
+
+    def load(step: int) -> Variables:
+        wanted.check_config(paths[step] / read.CONFIG, paths[step])
+        return wanted.variables(paths[step], paths[step])
+
+    witness = _witnesses(sorted(paths), load)
+
+    def optimiser_state(step: int) -> Any:
+        if wanted.state_dict is None:
+            return read.read_tree(paths[step])
+        tree = read.read_optimiser(paths[step])
+        return adam_in_torch(tree, wanted.state_dict, lambda: witness(step)) or tree
+
+    return SavedTrajectory(
+        sorted(paths),
+        load,
+        stamp=lambda step: read.stamp(paths[step]) + wanted.subtree,
+        optimiser_state=optimiser_state,
+        paths=paths,
+        folder=folder,
+        subtree=wanted.subtree,
+    )
+
+
 def open_hub(source: str, wanted: Wanted, names: Sequence[str]) -> SavedTrajectory:
-    revisions = hub.revisions_by_step(source, names)
+    revisions = huggingface.revisions_by_step(source, names)
 
     def load(step: int) -> Variables:
         wanted.check_config(revisions[step].config(), revisions[step])
@@ -163,59 +244,22 @@ def open_hub(source: str, wanted: Wanted, names: Sequence[str]) -> SavedTrajecto
     )
 
 
-def _open(
-    folder: str | Path,
-    wanted: Wanted,
-    pattern: str,
-    revisions: Sequence[str],
-    warn: Callable[[str], None],
-) -> SavedTrajectory:
-    if hub.is_hub(folder):
-        return open_hub(str(folder), wanted, revisions)
-    require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
-    folder = local_path(folder)
-    paths, left_out = find_steps(folder, pattern)
-    if left_out:
-        warn(
-            f"Left out {', '.join(path.name for path in left_out)} in {folder}: no step is named "
-            "or recorded. To replay such a checkpoint, put its step in its name, as in step_100."
-        )
-    return open_paths(folder, paths, wanted)
+def _witnesses(steps: list[int], load: Callable[[int], Variables]) -> Callable[[int], Witness]:
+    """For each step, its weights with those of the checkpoint before, or else the one after."""
+    load = functools.lru_cache(maxsize=1)(load)  # a step's own weights then serve the next step
 
+    def witness(step: int) -> Witness:
+        place = steps.index(step)
+        for other in (*steps[:place][-1:], *steps[place + 1 :][:1]):
+            try:
+                beside = load(other)
+            except DamagedCheckpoint:  # replay names it
+                continue
+            now = load(step)
+            return Witness(now, (beside, now) if other < step else (now, beside))
+        return Witness(load(step))
 
-def _witness(steps: list[int], load: Callable[[int], Variables], step: int) -> Witness:
-    """With the checkpoint before, or else the one after."""
-    now, place = load(step), steps.index(step)
-    for other in (*steps[:place][-1:], *steps[place + 1 :][:1]):
-        with contextlib.suppress(files.DamagedCheckpoint):  # replay names it
-            return Witness(now, (load(other), now) if other < step else (now, load(other)))
-    return Witness(now)
-
-
-def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> SavedTrajectory:
-    """A path that is absent counts as a damaged checkpoint."""
-    require(
-        paths,
-        f"{folder} holds no checkpoints. Give the folder whose entries are named by step, such as "
-        "100/, step_100/ or model_100.safetensors.",
-    )
-
-    def load(step: int) -> Variables:
-        wanted.check_config(paths[step] / files.CONFIG, paths[step])
-        return wanted.variables(paths[step], paths[step])
-
-    def optimiser_state(step: int) -> Any:
-        return wanted.optimiser_state(paths[step], lambda: _witness(sorted(paths), load, step))
-
-    return SavedTrajectory(
-        sorted(paths),
-        load,
-        stamp=lambda step: files.stamp(paths[step]) + wanted.subtree,
-        optimiser_state=optimiser_state,
-        paths=paths,
-        folder=folder,
-        subtree=wanted.subtree,
-    )
+    return witness
 
 
 def load_sound(trajectory: Trajectory, step: int) -> Variables:
@@ -223,12 +267,12 @@ def load_sound(trajectory: Trajectory, step: int) -> Variables:
     try:
         variables = jax.device_get(trajectory.load(step))
     except FileNotFoundError as error:
-        raise files.DamagedCheckpoint(f"Checkpoint {step} cannot be read: {error}") from error
+        raise DamagedCheckpoint(f"Checkpoint {step} cannot be read: {error}") from error
     params = variables.get("params") if isinstance(variables, Mapping) else None
     for name, leaf in trees.named_leaves(params).items():
         # Minus infinity is at home in a mask.
         if np.any(np.isnan(leaf) | (leaf == np.inf)):
-            raise files.DamagedCheckpoint(
+            raise DamagedCheckpoint(
                 f"Checkpoint {step} is not measured: params/{name} holds NaN or infinity, as after "
                 "a training has diverged"
             )
@@ -239,42 +283,33 @@ def last_sound(trajectory: Trajectory, until: float = math.inf) -> Variables:
     """The last checkpoint that can be measured, of those up to a step."""
     require(len(trajectory.steps), "The trajectory has no steps.")
     for step in (step for step in trajectory.steps[:0:-1] if step <= until):
-        with contextlib.suppress(files.DamagedCheckpoint):  # replay names it
+        with contextlib.suppress(DamagedCheckpoint):  # replay names it
             return load_sound(trajectory, step)
     return load_sound(trajectory, trajectory.steps[0])
 
 
-def shapes_of(model: Model) -> Variables | None:
-    if isinstance(model, PyTorchModel):
-        return model.state_dict.like
-    return model.init and jax.eval_shape(model.init, jax.random.key(0))
+def read_live(state: Any, model: Model, witness: Callable[[], Witness] | None = None) -> Any:
+    """A module's or an optimiser's `state_dict()` as the model reads it. All else is unchanged."""
+    if not (isinstance(model, PyTorchModel) and isinstance(state, Mapping)) or "params" in state:
+        return state
+    if "param_groups" in state:
+        return adam_in_torch(as_plain(state), model.state_dict, witness)
+    found = find_state_dict(as_plain(state), model.state_dict)
+    require(
+        found,
+        "These are neither the model's variables nor its module's state_dict(). Give one of those.",
+    )
+    return found
 
 
 def as_measured(variables: Variables, like: Variables | None) -> Variables:
-    """On the host, in at least float32, and matched by name to the model's own variables."""
+    """On the host, in at least float32, and in the structure of `like` if they hold its leaves."""
     variables = jax.tree.map(widened, variables)
-    is_matchable = like is not None and isinstance(variables, Mapping) and "params" in variables
-    return rearranged(variables, like) if is_matchable else variables  # type: ignore[arg-type]
-
-
-def open_for(
-    model: Model,
-    checkpoints: Trajectory | str | Path,
-    warn: Callable[[str], None],
-    subtree: str = "",
-    step_pattern: str = "",
-    revisions: Sequence[str] = (),
-) -> Trajectory:
-    """A user's checkpoints by rising step, as the model reads them."""
-    if not isinstance(checkpoints, Trajectory):
-        return _open(checkpoints, wanted_by(model, subtree), step_pattern, revisions, warn)
-    like = shapes_of(model)
-    steps = sorted(whole("A step", step) for step in checkpoints.steps)
-    require(len(set(steps)) == len(steps), "The trajectory has a step twice. Give each once.")
-
-    def load(step: int) -> Variables:
-        return as_measured(read_live(checkpoints.load(step), model), like)
-
-    own = checkpoints.optimiser_state
-    state = own and (lambda step: read_live(own(step), model, lambda: _witness(steps, load, step)))
-    return dataclasses.replace(checkpoints, steps=steps, load=load, optimiser_state=state)
+    if like is None or not _has_params(variables):
+        return variables
+    if jax.tree.structure(variables) == jax.tree.structure(like):  # type: ignore[operator]
+        return variables
+    try:
+        return find_variables(variables, like, "")
+    except TraceError:  # the model may read them all the same, and the preflight will tell
+        return variables

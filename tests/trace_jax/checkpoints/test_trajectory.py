@@ -10,8 +10,9 @@ from flax.training.train_state import TrainState
 import trace_jax
 from helpers import KEY, linen, save, small_model, small_task
 from trace_jax import TraceError, trees
-from trace_jax.checkpoints.adam import adam_in
-from trace_jax.checkpoints.files import DamagedCheckpoint, stamp
+from trace_jax.checkpoints.optimisers import adam_in
+from trace_jax.checkpoints.read import stamp
+from trace_jax.errors import DamagedCheckpoint
 
 
 def test_a_train_state_in_bfloat16_opens_read_only_by_a_relative_path(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from copy import deepcopy
 
 import flax.serialization
 import jax
@@ -14,9 +15,9 @@ import torch
 import trace_jax
 from torch_models import IDS, OPTIONS, next_token_loss, tiny
 from trace_jax import TraceError, trees
-from trace_jax.checkpoints.adam import NotAdam
-from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.state_dicts import read_live
+from trace_jax.checkpoints.optimisers import NotAdam
+from trace_jax.checkpoints.trajectory import open_for, read_live
+from trace_jax.errors import DamagedCheckpoint
 
 
 @pytest.fixture(scope="module")
@@ -236,6 +237,24 @@ def test_unnamed_moments_of_any_module_are_held_against_its_movement(tmp_path):
     trajectory = trace_jax.open_checkpoints(tmp_path, model=trace_jax.from_torch(network, x))
     with pytest.raises(NotAdam, match="the weights show"):
         trajectory.optimiser_state(10)
+
+
+def test_unnamed_moments_cost_one_load_for_each_step(saved):
+    network, loaded, weights, states = tiny("llama"), [], {}, {}
+    optimiser = torch.optim.AdamW(network.parameters(), 0.01)
+    for step in range(1, 6):
+        backward(network)
+        optimiser.step()
+        weights[step], states[step] = deepcopy((network.state_dict(), optimiser.state_dict()))
+
+    def load(step):
+        loaded.append(step)
+        return weights[step]
+
+    given = trace_jax.Trajectory(list(weights), load, optimiser_state=states.get)
+    trajectory = open_for(saved[1], given, pytest.fail)
+    assert [trajectory.optimiser_state(step).updates for step in weights] == list(weights)
+    assert loaded == [2, 1, 2, 3, 4, 5]  # the first has no earlier one to be held against
 
 
 def _by_dimension(network):

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 import trace_jax
-from trace_jax.checkpoints.sources import beside_weights
+from trace_jax.checkpoints.huggingface import beside_weights
 
 
 @pytest.fixture

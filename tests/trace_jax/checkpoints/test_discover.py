@@ -127,6 +127,13 @@ def test_a_final_copy_has_no_step_whatever_its_name(tmp_path, name):
         assert open_checkpoints(tmp_path).steps == [500, 1000]
 
 
+def test_no_step_is_guessed_beside_a_trainers_checkpoints(tmp_path):
+    for number, step in ((1, 500), (2, 1000), (3, None)):
+        model_folder(tmp_path / f"sft_{number}", step)
+    with pytest.warns(UserWarning, match="Left out sft_3"):
+        assert open_checkpoints(tmp_path).steps == [500, 1000]
+
+
 def test_a_trainers_record_outweighs_a_number_after_a_name(tmp_path):
     for number in (1, 2):
         model_folder(tmp_path / f"sft_{number}", 500 * number)

@@ -5,7 +5,8 @@ import pytest
 from helpers import small_model, small_task
 from trace_data import alchemy_task, generate_episodes
 from trace_jax import trees
-from trace_jax.batches.packing import fixed_batches, make_layout
+from trace_jax.batches.layout import make_layout
+from trace_jax.batches.sampling import fixed_batches
 from trace_jax.models.model import cross_entropy
 
 

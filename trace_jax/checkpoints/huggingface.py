@@ -1,0 +1,208 @@
+"""A Hugging Face model in a folder or on the hub: the files beside its weights, its revisions."""
+
+import contextlib
+import dataclasses
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trace_jax.checkpoints.discover import entries, step_called, without_counts
+from trace_jax.checkpoints.read import CONFIG, MODEL_FILES, is_part_of_model, read_json, shard_names
+from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require
+
+SCHEME = "hf://"
+Source = Path | str  # text only for the hub, as hf://ORG/NAME
+
+
+def is_hub(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(SCHEME)
+
+
+def located(source: str | Path) -> Source:
+    """A name such as `ORG/NAME` is the hub's unless there is such a folder."""
+    if is_hub(source):
+        return source
+    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    return f"{SCHEME}{source}" if is_name and not Path(source).exists() else local_path(source)
+
+
+def beside_weights(source: Source, name: str, revision: str = "") -> Path | None:
+    return next(_copies(source, name, revision), None)
+
+
+def config_of(source: Source, revision: str = "") -> tuple[dict[str, Any], str] | None:
+    """And where it was found. A `config.json` with no `model_type` is not of transformers."""
+    for path in _copies(source, CONFIG, revision):
+        if b'"model_type"' in path.read_bytes():
+            where = _revision(source, revision) if isinstance(source, str) else path.parent
+            return read_json(path), str(where)
+    return None
+
+
+def required_config(source: Source, revision: str = "") -> tuple[dict[str, Any], str]:
+    require(
+        not revision or is_hub(source),
+        f"Only a hub model has revisions, and {source} is a folder. Leave them out.",
+    )
+    if (found := config_of(source, revision)) is None:
+        raise TraceError(
+            f"{source} has no config.json that names a model_type. Give a folder that transformers "
+            "saved, or a hub model as hf://ORG/NAME."
+        )
+    return found
+
+
+def configs_in(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Each checkpoint that has one, from the first to the last. Failing those, the folder."""
+    paths = list(_copies(folder, CONFIG, ""))[::-1]
+    inside = [path for path in paths if path.parent != folder]
+    return [(path.parent, read_json(path)) for path in inside or paths]
+
+
+def _copies(source: Source, name: str, revision: str) -> Iterator[Path]:
+    """In a folder of checkpoints, each one's from the last back, and then the folder's own."""
+    if isinstance(source, str):
+        yield from filter(None, [_revision(source, revision).file(name)])
+        return
+    numbered = [path for path in entries(source) if re.search(r"\d", path.name)]
+    folders = [*sorted(numbered, key=_place_in_training, reverse=True), source]
+    paths = [folder / name for folder in folders if (folder / name).is_file()]
+    whole = filter(_is_whole, paths)  # lazily, since a tokenizer's file is large
+    if first := next(whole, None):
+        yield first
+        yield from whole
+    else:  # the reader of a damaged one says what is wrong with it
+        yield from filter(Path.is_file, paths[:1])
+
+
+def _place_in_training(checkpoint: Path) -> tuple[int, list[int]]:
+    step = step_called(checkpoint.name)
+    return -1 if step is None else step, list(map(int, re.findall(r"\d+", checkpoint.name)))
+
+
+def _is_whole(path: Path) -> bool:
+    """A trainer may be in the middle of writing or deleting it."""
+    try:
+        return path.is_file() if path.suffix != ".json" else read_json(path) is not None
+    except (DamagedCheckpoint, FileNotFoundError):
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Revision:
+    """One checkpoint on the hub."""
+
+    repository: str
+    name: str = ""  # empty for the model's one checkpoint, which the user's cache may keep
+
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.repository} at revision {self.name or 'main'}"
+
+    def file(self, name: str, cache: str | None = None) -> Path | None:
+        """None if the hub has no such file. By default it is kept in the user's cache."""
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            found = huggingface_hub.hf_hub_download(
+                self.repository, name, revision=self.name or None, cache_dir=cache
+            )
+        except Exception as error:  # the hub's own, its HTTP client's and the disk's
+            unreached = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not unreached:
+                return None
+            cause = (error.__cause__ or error) if unreached else error
+            if unreached and self._is_absent(name, cause):
+                return None
+            raise TraceError(
+                f"{name} of {self} cannot be fetched ({_reason(cause)}). Check the names, your "
+                "access and the network, and repeat the command: it keeps what was measured."
+            ) from error
+        return Path(found)
+
+    def _is_absent(self, name: str, failure: BaseException) -> bool:
+        """Of a file that is not cached, when the hub's client could not ask for it."""
+        from huggingface_hub import errors
+
+        # A mirror answers with a bare 404, which the client takes for a failed connection.
+        if getattr(getattr(failure, "response", None), "status_code", None) == 404:
+            return True
+        # Offline by the user's choice, transformers too does without any file that it can.
+        is_needed = name in (CONFIG, "tokenizer.json") or is_part_of_model(Path(name))
+        if isinstance(failure, errors.OfflineModeIsEnabled) and not is_needed:
+            return True
+        return self._cached(name) is not None
+
+    def _cached(self, name: str) -> object:
+        """Its path as text, or a mark that the hub has no such file, or None."""
+        import huggingface_hub
+
+        return huggingface_hub.try_to_load_from_cache(
+            self.repository, name, revision=self.name or None
+        )
+
+    def config(self) -> Path:
+        if (found := self.file(CONFIG)) is None:
+            raise TraceError(f"{self} has no {CONFIG}. Give a model that transformers saved.")
+        return found
+
+    def commit(self) -> str:
+        """The cache keeps a file in a folder that is named for its commit."""
+        return self.config().parent.name
+
+    def _fetch(self, names: Sequence[str], cache: str | None) -> Path:
+        entry = next(filter(None, (self.file(name, cache) for name in names)), None)
+        if entry is None:
+            raise TraceError(f"{self} has none of {', '.join(names)}. Choose another revision.")
+        if entry.suffix == ".json":
+            for shard in shard_names(entry):
+                self.file(shard, cache)
+        return entry.parent
+
+    @contextlib.contextmanager
+    def weights(self) -> Iterator[Path]:
+        """A folder with them. Those of a named revision that were not cached are deleted after."""
+        cached = [name for name in MODEL_FILES if isinstance(self._cached(name), str)]
+        if cached or not self.name:
+            yield self._fetch([*cached, *MODEL_FILES], None)
+            return
+        with tempfile.TemporaryDirectory(prefix="trace-jax-") as cache:
+            yield self._fetch(MODEL_FILES, cache)
+
+
+def _reason(error: BaseException) -> str:
+    """The hub gives it after the first line. Addresses are left out, as they may hold a secret."""
+    text = re.sub(r"( for url:?| at:)? '?https?://\S+| \(Request ID[^)]*\)", "", str(error))
+    return " ".join(text.split())[:500] or type(error).__name__
+
+
+def revisions_by_step(source: str, names: Sequence[str]) -> dict[int, Revision]:
+    """A name says its step, as `step1000` does, or is followed by it, as in `main=143000`."""
+    require(not isinstance(names, str), f"Give revisions as a list, such as [{names!r}].")
+    found: dict[int, Revision] = {}
+    for item in names or [""]:
+        name, _, given = item.partition("=")
+        step = int(given) if given.isdecimal() else step_called(name)
+        require(
+            (given.isdecimal() or not given) and (step is not None or len(names) < 2),
+            f"Nothing tells the step of the revision {item!r}. Give it, as in {name}=143000.",
+        )
+        revision = Revision(source.removeprefix(SCHEME).strip("/"), name)
+        first = found.setdefault(step or 0, revision)
+        require(first == revision, f"{first.name} and {name} are both step {step}. Keep one.")
+    implied = [name for name in names if "=" not in name]
+    for name in implied:
+        require(
+            without_counts(name) == without_counts(implied[0]),
+            f"The revisions {implied[0]} and {name} seem to be of two stages of training, which "
+            "may each count steps from 0. After each revision of a later stage, give its step in "
+            "the whole training, as in NAME=143000.",
+        )
+    return dict(sorted(found.items()))
+
+
+def _revision(source: str, name: str) -> Revision:
+    (revision,) = revisions_by_step(source, [name] if name else []).values()
+    return revision

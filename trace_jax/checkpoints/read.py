@@ -1,0 +1,215 @@
+"""Reading one checkpoint into a tree of host arrays, without ever writing beside it.
+
+A checkpoint is a file, or a folder of files, that orbax, safetensors, NumPy, Flax or PyTorch saved.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from trace_jax import trees
+from trace_jax.checkpoints.torch import NeedsTorch, read_torch
+from trace_jax.errors import DamagedCheckpoint, first_line
+from trace_jax.trees import Tree
+
+
+@contextlib.contextmanager
+def leaving_logging_alone() -> Iterator[None]:
+    """Orbax logs through absl, which calls `logging.basicConfig` if the root has no handler."""
+    stand_in = logging.NullHandler()
+    # Another thread's stand-in may be gone before this call ends.
+    if all(type(handler) is logging.NullHandler for handler in logging.root.handlers):
+        logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+
+
+with leaving_logging_alone():
+    import orbax.checkpoint as ocp
+
+FILE_TYPES = (".safetensors", ".npz", ".msgpack")
+_TORCH_TYPES = (".bin", ".pt", ".pth", ".ckpt")
+DIGEST = "trace_jax_digest"  # our entry in orbax's record of a step
+# The files in which transformers saves a model. An index lists the shards of its weights.
+CONFIG = "config.json"
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_BESIDE_WEIGHTS = r"(optim|sched|rng_state|random_states|training_args|scaler|sampler).*"
+_SHARD = r".*-\d+-of-(\d+)\.(safetensors|bin)"
+_FLAX_NAME = r"\w*(checkpoint|ckpt)_?\d+"  # its own files have no extension
+
+
+def read_tree(path: Path) -> Tree:
+    """Everything in one step's folder or file."""
+    with _reading(path):
+        if not path.is_dir():
+            return _read_file(path)
+        if _orbax_items(path) or not (inside := _weight_files(path)):
+            return _read_orbax(path)
+        shards = [file for file in inside if re.fullmatch(_SHARD, file.name)]
+        if shards == inside or (shards and is_model_folder(path)):
+            return _read_shards(shards, int(re.findall(_SHARD, shards[0].name)[0][0]))
+        trees_by_file = {file.stem: _read_file(file) for file in inside}
+        return trees_by_file if len(inside) > 1 else trees_by_file[inside[0].stem]
+
+
+def read_model(folder: Path) -> Tree:
+    """The weights that transformers would load, whatever other copies lie beside them."""
+    with _reading(folder):
+        entry = next(folder / name for name in MODEL_FILES if (folder / name).exists())
+        if entry.suffix != ".json":
+            return _read_file(entry)
+        shards = [folder / name for name in shard_names(entry)]
+        return _read_shards(shards, len(shards))
+
+
+def read_optimiser(path: Path) -> Tree:
+    """PyTorch's trainers save it in a file of its own, or in one file with the weights."""
+    apart = [file for file in sorted(path.glob("optim*")) if is_torch_file(file)]
+    if apart or is_model_folder(path):
+        return [read_tree(file) for file in apart]
+    return read_tree(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise DamagedCheckpoint(f"{path} cannot be read: {first_line(error)}") from error
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(read_json(index)["weight_map"].values()))
+
+
+def recorded_digest(path: Path) -> str | None:
+    """Of a checkpoint that we saved. Reading it checks that its arrays still have it."""
+    record = path / "_CHECKPOINT_METADATA"
+    custom = json.loads(record.read_text()).get("custom_metadata") if record.exists() else None
+    return (custom or {}).get(DIGEST)
+
+
+def stamp(path: Path) -> str:
+    """Changes whenever a file under `path` does, and costs no read."""
+    try:
+        found = {file: file.stat() for file in (path, *path.rglob("*")) if file.is_file()}
+    except FileNotFoundError:  # it is being deleted, and reading it will say so
+        found = {}
+    facts = [(str(f.relative_to(path)), s.st_size, s.st_mtime_ns) for f, s in sorted(found.items())]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def holds_weights(path: Path) -> bool:
+    if path.is_dir():
+        return bool(_orbax_items(path) or _weight_files(path))
+    return _is_weight_file(path) or bool(re.fullmatch(_FLAX_NAME, path.name))
+
+
+def is_torch_file(path: Path) -> bool:
+    return path.suffix.lower() in _TORCH_TYPES and not path.is_dir()
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether transformers saved one model here."""
+    return (path / CONFIG).exists() and any((path / name).exists() for name in MODEL_FILES)
+
+
+def is_part_of_model(path: Path) -> bool:
+    return path.name in MODEL_FILES or bool(re.fullmatch(_SHARD, path.name))
+
+
+def _is_weight_file(path: Path) -> bool:
+    if is_torch_file(path):
+        return not re.fullmatch(_BESIDE_WEIGHTS, path.name)
+    return path.suffix.lower() in FILE_TYPES
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """PyTorch's files count only where there are no others, which need no PyTorch to read."""
+    found = sorted(filter(_is_weight_file, folder.glob("*")))
+    return [path for path in found if not is_torch_file(path)] or found
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        if not path.exists():
+            raise FileNotFoundError("it is missing")
+        yield
+    except (MemoryError, NeedsTorch):
+        raise
+    except Exception as error:  # orbax and safetensors raise plain Exception for a bad file
+        raise DamagedCheckpoint(f"Checkpoint {path} cannot be read: {first_line(error)}") from error
+
+
+def _read_file(path: Path) -> Tree:
+    if is_torch_file(path):
+        return read_torch(path)
+    if path.suffix.lower() == ".safetensors":
+        return _nested(safetensors.numpy.load_file(path))
+    if path.suffix.lower() != ".npz":
+        return flax.serialization.msgpack_restore(path.read_bytes())
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+        # NumPy has no bfloat16 of its own, and saves it as two bytes of no type.
+        return _nested({k: x.view(jnp.bfloat16) if x.dtype == "V2" else x for k, x in file.items()})
+
+
+def _read_shards(shards: list[Path], count: int) -> Tree:
+    if (present := sum(map(Path.exists, shards))) != count:
+        raise FileNotFoundError(f"it has {present} shards of {count}")
+    read = read_torch if is_torch_file(shards[0]) else safetensors.numpy.load_file
+    return _nested({name: leaf for shard in shards for name, leaf in read(shard).items()})
+
+
+def _nested(flat: dict[str, Any]) -> Tree:
+    return trees.nested({tuple(re.split(r"[./]", name)): leaf for name, leaf in flat.items()})
+
+
+def _orbax_items(folder: Path) -> list[Path]:
+    return [file.parent for file in (*folder.glob("_METADATA"), *folder.glob("*/_METADATA"))]
+
+
+@leaving_logging_alone()
+def _read_orbax(path: Path) -> Tree:
+    items, expected = _orbax_items(path), recorded_digest(path)
+    if not items:
+        raise FileNotFoundError("it holds no saved arrays")
+    found = {item.name: _read_item(item, is_ours=bool(expected)) for item in items}
+    # Orbax's manager calls an item "default" if it is the only one and was given no name.
+    tree = found[items[0].name] if items == [path] or list(found) == ["default"] else found
+    if expected and expected != trees.digest(tree):
+        raise ValueError("its arrays are not the ones that were saved")
+    return tree
+
+
+def _read_item(path: Path, is_ours: bool) -> Tree:
+    """As host arrays, which needs no knowledge of the devices that saved it."""
+    # The handler is asked directly, since a checkpointer would wait for the other hosts.
+    handler, folder = ocp.PyTreeCheckpointHandler(), epath.Path(path)
+    if is_ours:  # we save only host arrays, and to ask what each is would double the time
+        return handler.restore(folder)
+
+    def restore_as(leaf: Any) -> ocp.RestoreArgs:
+        is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
+        return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
+
+    how = jax.tree.map(restore_as, handler.metadata(folder).tree)
+    return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=how))
