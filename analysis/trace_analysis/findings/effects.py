@@ -1,4 +1,4 @@
-"""The test of a delay: frozen forks against their unfrozen twins, pair by pair.
+"""The test of a delay: forks against their twins, pair by pair.
 
 A fork that never completed a stage enters at the earliest time that it still could have. That
 bounds the mean delay on one side only, so the interval's other end is left open.
@@ -25,13 +25,15 @@ class Time(NamedTuple):
 
 
 class Pair(NamedTuple):
-    frozen: Time
+    fork: Time
     twin: Time
 
 
 def _verdict(low: float | None, high: float | None, tolerance: float) -> Verdict:
     if low is not None and low > tolerance:
         return "delayed"
+    if high is not None and high < -tolerance:
+        return "hastened"
     return "no_effect" if high is not None and high <= tolerance else "unresolved"
 
 
@@ -60,15 +62,15 @@ def effect(
     layer: str, step: int, stage: str, pairs: Sequence[Pair], tolerance: float, resolution: float
 ) -> Effect:
     """`resolution` is the number of steps between two measurements of the stage."""
-    delays = [pair.frozen.step - pair.twin.step for pair in pairs]
+    delays = [pair.fork.step - pair.twin.step for pair in pairs]
     found = _no_finer_than(interval(delays), resolution)
-    censored = sum(pair.frozen.censored for pair in pairs)
+    censored = sum(pair.fork.censored for pair in pairs)
     twins_censored = sum(pair.twin.censored for pair in pairs)
     low, high = None if twins_censored else found.low, None if censored else found.high
     if censored and low is not None:
         low = min(low, found.mean - _hidden_luck([pair.twin for pair in pairs]))
     if twins_censored and high is not None:
-        high = max(high, found.mean + _hidden_luck([pair.frozen for pair in pairs]))
+        high = max(high, found.mean + _hidden_luck([pair.fork for pair in pairs]))
     return Effect(
         layer=layer,
         step=step,

@@ -1,6 +1,6 @@
-"""Plasticity windows: how long each layer had to stay trainable for each stage to come on time.
+"""Plasticity windows: until when each intervention, such as a frozen layer, delayed each stage.
 
-A fork is compared with its unfrozen twin under one key and at the same steps. Otherwise a delay
+A fork is compared with its twin under one key and at the same steps. Otherwise a delay
 could come from the settings of a signal, or from one of the two having been measured more often.
 """
 
@@ -61,23 +61,23 @@ def _pairs(
     step, pairs = fork.manifest.fork_step, {}
     assert step is not None
     twin = StoredRun(run.folder.twin(fork.manifest.twin)) if fork.manifest.twin else run
-    frozen, unfrozen = collect(fork.rows(keys)), collect(twin.rows(keys))
+    changed, unchanged = collect(fork.rows(keys)), collect(twin.rows(keys))
     for stage in stages:
         if (key := stage.key(control)) is not None:
-            _, history = _paired(control[key], unfrozen.get(key), step)
-            theirs, ours = _paired(history, frozen.get(key), step)
+            _, history = _paired(control[key], unchanged.get(key), step)
+            theirs, ours = _paired(history, changed.get(key), step)
             pairs[stage.name] = Pair(_time(stage, key, ours, fork), _time(stage, key, theirs, twin))
     return pairs
 
 
 def _counted(replicates: Sequence[StoredRun]) -> Sequence[StoredRun]:
-    """The run's own order of batches chose the times to freeze at, so it is left out of a test."""
+    """The run's own order of batches chose the times to fork at, so it is left out of a test."""
     fresh = [fork for fork in replicates if fork.manifest.replicate]
     return fresh if len(fresh) > 1 else replicates[:1]
 
 
 def window(effects: Sequence[Effect], tolerance: float) -> Window:
-    """Of one layer and stage. An untested delay counts at its face value."""
+    """Of one intervention and stage. An untested delay counts at its face value."""
 
     def is_late(found: Effect) -> bool:
         if found.tested:
@@ -171,7 +171,7 @@ def _mean_delay(seeds: Sequence[Sequence[Fork]], stage: str, time: int) -> Delay
 def averaged(studies: Sequence[Plasticity]) -> Plasticity:
     """The mean over seeds, with each seed's time counted from its own anchor stage.
 
-    Seeds froze at different relative times, so each is interpolated, within the span that all
+    Seeds forked at different relative times, so each is interpolated, within the span that all
     cover. A mean is censored if any delay that went into it is.
     """
     first, means = studies[0], []
