@@ -228,6 +228,8 @@ class Freezing(Workers):
 class Forking(Freezing):
     """Of `fork`. Beside `frozen`, it has the `flag` of each other kind of `Intervention`."""
 
+    rate: Sequence[float] = several(float, "Factors on the learning rate, one to a fork.")
+
 
 @dataclasses.dataclass(frozen=True)
 class Explaining(Workers):

@@ -4,13 +4,16 @@ A new kind is a subclass of `Intervention` here, and a field of `spec.Forking` f
 """
 
 import dataclasses
+import math
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from trace_jax.checkpoints.iterates import with_frozen_copies
+from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.parts import Part, entries_of, part_named
 from trace_jax.parameters import free_part, is_free
@@ -143,3 +146,39 @@ class Freeze(Intervention):
     @staticmethod
     def after_step(before: Variables, after: Variables, arrays: Variables) -> Variables:
         return _where(arrays, after, before)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaleRate(Intervention):
+    """Each update is multiplied by a factor, on top of the run's own schedule."""
+
+    factor: float = 1.0
+    kind = flag = "rate"
+
+    @property
+    def name(self) -> str:
+        return f"rate-{self.factor:.15g}"
+
+    @property
+    def words(self) -> str:
+        return f"the learning rate × {self.factor:.15g}"
+
+    def description(self, model: Model, params: Tree, updater: Updater) -> dict[str, Any]:
+        require(0 <= self.factor < math.inf, f"rate is {self.factor}; give a factor of 0 or more.")
+        require(
+            not updater.has_other_weights,
+            "This optimiser keeps a second copy of the weights, which a scaled update would leave "
+            "behind, so a fork cannot change its rate. Train a run at each rate, with `sweep`.",
+        )
+        return super().description(model, params, updater)
+
+    def arrays(self, model: Model, variables: Variables) -> Tree:
+        return np.float32(self.factor)
+
+    @staticmethod
+    def optimiser(inner: Optimiser, arrays: Tree) -> Optimiser:
+        def update(gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+            change, state = inner.update(gradients, state, params, **extra)
+            return optax.tree_utils.tree_scale(arrays, change), state
+
+        return Optimiser(inner.init, update)  # type: ignore[arg-type]
