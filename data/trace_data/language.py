@@ -1,171 +1,33 @@
-"""A corpus as a task: predict the next word, or write out the sentence's frame."""
+"""A corpus as a task on its own words: predict the next one, or write out the sentence's frame."""
 
 import collections
-import dataclasses
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trace_data.corpus import SPLIT_NAMES, SPLITS, Sentence, assign_splits, label_counts
+from trace_data.corpus import (
+    Sentence,
+    by_split,
+    label_arrays,
+    label_counts,
+    padded,
+    probed_labels,
+    syntactic_links,
+)
 from trace_data.errors import require
-from trace_data.split import MAX_SEQUENCE, Link, Split
+from trace_data.split import MAX_SEQUENCE, Split
 from trace_data.task import Task
+from trace_data.tokenizer import word_tokenizer
 
 OBJECTIVES = ("next_token", "frame")
 PAD, UNKNOWN, START, END, SEPARATOR = range(5)
 _SPECIAL_NAMES = ("[pad]", "[unknown]", "[start]", "[end]", "[frame]")
 MAX_WORDS = MAX_SEQUENCE // 4  # a frame can triple a sentence
-MAX_LABELS = 256
 # Even a small sample of real text repeats its commonest words.
 _MOST_UNSEEN, _FEWEST_TO_JUDGE = 0.9, 5
 # Roles that hold a sentence together. Every other role is an argument, and goes into the frame.
 NOT_ARGUMENTS = frozenset({None, "ACTION", "RELATION", "CONNECTOR", "MODIFIER", "OTHER"})
-
-
-class _Encoded(NamedTuple):
-    ids: list[int]
-    read: list[int]  # for each id, the word that it presents to the model, or -1
-    written: list[int]  # for each id, the word that the model must produce, or -1
-    first_scored: int
-
-
-def _next_token(words: list[int]) -> _Encoded:
-    places = [-1, *range(len(words)), -1]
-    return _Encoded([START, *words, END], places, places, 1)
-
-
-def _frame(words: list[int], roles: Sequence[str | None], role_ids: Mapping[Any, int]) -> _Encoded:
-    arguments = [index for index, role in enumerate(roles) if role in role_ids]
-    frame = [token for i in arguments for token in (role_ids[roles[i]], words[i])]
-    fillers = [place for i in arguments for place in (-1, i)]
-    return _Encoded(
-        [*words, SEPARATOR, *frame, END],
-        [*range(len(words)), *[-1] * (len(frame) + 2)],
-        [*[-1] * (len(words) + 1), *fillers, -1],
-        len(words) + 1,
-    )
-
-
-def padded(rows: Sequence[Sequence[Any]], width: int, fill: float, dtype: type) -> np.ndarray:
-    array: np.ndarray = np.full((len(rows), width), fill, dtype)
-    lengths = np.fromiter(map(len, rows), int)
-    array[np.arange(width) < lengths[:, None]] = np.fromiter(itertools.chain(*rows), dtype)
-    return array
-
-
-def label_ids(sentences: Sequence[Sentence], annotation: str, names: Sequence[str]) -> np.ndarray:
-    """[sentences, words + 1]. The last column is always -1, which is what a place of -1 picks."""
-    index: dict[str | None, int] = {label: i for i, label in enumerate(names)}
-    rows = [[index.get(label, -1) for label in s.labels.get(annotation, ())] for s in sentences]
-    return padded(rows, 1 + max(len(s.tokens) for s in sentences), -1, np.int32)
-
-
-def syntactic_links(
-    sentences: Sequence[Sentence], asking: np.ndarray, within: np.ndarray
-) -> dict[str, Link]:
-    """From the word [N, T] that each position asks for, and the one that it is part of, or -1."""
-    for sentence in sentences:
-        require(
-            len(sentence.heads) in (0, len(sentence.tokens))
-            and all(head is None or 0 <= head < len(sentence.tokens) for head in sentence.heads),
-            f"The heads of {' '.join(sentence.tokens)[:60]!r} must be one for each word: an index "
-            "from 0, or None for the root.",
-        )
-    rows = [[-1 if head is None else head for head in sentence.heads] for sentence in sentences]
-    heads = padded(rows, 1 + max(len(s.tokens) for s in sentences), -1, np.int32)
-    if heads.max() < 0:
-        return {}
-    return {
-        "syntactic_head": (np.take_along_axis(heads, asking, 1), within),
-        "dependents": (asking, np.take_along_axis(heads, within, 1)),
-    }
-
-
-def _piece(sentence: Sentence, start: int, most: int) -> Sentence:
-    part, inside = slice(start, start + most), range(start, start + most)
-    heads = [None if h is None or h not in inside else h - start for h in sentence.heads[part]]
-    labels = {name: values[part] for name, values in sentence.labels.items()}
-    return Sentence(sentence.tokens[part], labels, sentence.split, heads=heads)
-
-
-def _pieces(sentence: Sentence, most: int) -> Iterable[Sentence]:
-    if len(sentence.tokens) <= most:
-        return [sentence]
-    return [_piece(sentence, start, most) for start in range(0, len(sentence.tokens), most)]
-
-
-def _split(
-    sentences: Sequence[Sentence],
-    encoded: Sequence[_Encoded],
-    labels: Mapping[str, Sequence[str]],
-    with_floor: bool,
-) -> Split:
-    lengths = np.array([len(example.ids) for example in encoded])
-    width = lengths.max()
-    ids = padded([example.ids for example in encoded], width, PAD, np.int32)
-    read = padded([example.read for example in encoded], width, -1, np.int32)[:, :-1]
-    written = padded([example.written for example in encoded], width, -1, np.int32)[:, 1:]
-    first = np.array([example.first_scored for example in encoded])
-    target = np.arange(1, width)
-    annotations, target_annotations = {}, {}
-    for name, names in labels.items():
-        by_word = label_ids(sentences, name, names)
-        annotations[name] = np.take_along_axis(by_word, read, 1)
-        target_annotations[name] = np.take_along_axis(by_word, written, 1)
-    links = syntactic_links(sentences, read, read)
-    if first.max() > 1:  # a frame, whose fillers are copied from the sentence
-        links["filler"] = written, read
-    logprobs = [[*(s.logprobs or ()), s.end_logprob] for s in sentences if with_floor]
-    return Split(
-        np.where(target < lengths[:, None], ids[:, :-1], PAD),
-        ids[:, 1:],
-        (target >= first[:, None]) & (target < lengths[:, None]),
-        annotations=annotations,
-        target_annotations=target_annotations,
-        lengths=lengths - 1,
-        logprobs=padded(logprobs, width - 1, 0, np.float32) if with_floor else None,
-        links=links if sentences[0].split == "val" else {},
-    )
-
-
-def with_splits(sentences: Sequence[Sentence], seed: int) -> Sequence[Sentence]:
-    require(len(sentences), "The corpus has no sentences.")
-    if not sentences[0].split:
-        sentences = assign_splits(sentences, seed)
-    if odd := {sentence.split for sentence in sentences} - SPLITS.keys():
-        require(
-            odd <= SPLIT_NAMES.keys(),
-            f"Some sentences have the split {min(odd - SPLIT_NAMES.keys(), default='')!r}. Give "
-            "every one train, val or test, or give none a split.",
-        )
-        sentences = [dataclasses.replace(s, split=SPLIT_NAMES[s.split]) for s in sentences]
-    present = {sentence.split for sentence in sentences}
-    require(
-        {"train", "val"} <= present,
-        f"The corpus gives only the splits {sorted(present)}. It needs train and val: give more "
-        "distinct sentences, mend or remove the `split` fields, or name a file's split as in "
-        "--corpus=val=FILE.",
-    )
-    return sentences
-
-
-def probed_labels(sentences: Sequence[Sentence]) -> tuple[dict[str, list[str]], list[str]]:
-    """Each annotation's labels, and notes on what is left out or kept apart."""
-    labels, notes = {name: list(found) for name, found in label_counts(sentences).items()}, []
-    labels.pop("tiers", None)  # these describe the generator, not the word
-    for many in [name for name, names in labels.items() if len(names) > MAX_LABELS]:
-        notes.append(
-            f"{many!r} is not probed: it has {len(labels.pop(many)):,} labels, over {MAX_LABELS}."
-        )
-    for annotation, names in labels.items():
-        spellings = collections.Counter(label.casefold() for label in names)
-        if twins := [label for label in names if spellings[label.casefold()] > 1]:
-            notes.append(
-                f"The {annotation!r} labels {twins[:6]} differ only in case, and are kept apart."
-            )
-    return labels, notes
 
 
 def language_task(
@@ -225,34 +87,23 @@ def language_task(
             f"{long:,} of {len(sentences):,} sentences were longer than {max_words} words "
             "(--max_words) and were cut into pieces; no word was dropped."
         )
-    sentences = [piece for s in with_splits(sentences, seed) for piece in _pieces(s, max_words)]
-    counts = collections.Counter(t for s in sentences if s.split == "train" for t in s.tokens)
+    groups = {
+        split: [piece for sentence in group for piece in _pieces(sentence, max_words)]
+        for split, group in by_split(sentences, seed).items()
+    }
+    counts = collections.Counter(token for s in groups["train"] for token in s.tokens)
+    held_out = [token for sentence in groups["val"] for token in sentence.tokens]
+    _refuse_misread(held_out, counts)
     common = [word for word, _ in counts.most_common(max_vocabulary)]
-    word_ids = {word: index for index, word in enumerate(common, SEPARATOR + 1)}
-    held_out = [token for s in sentences if s.split == "val" for token in s.tokens]
-    unseen = [token for token in held_out if token not in counts]
-    require(
-        len(held_out) < _FEWEST_TO_JUDGE or len(unseen) <= _MOST_UNSEEN * len(held_out),
-        f"{len(unseen):,} of the {len(held_out):,} validation words never occur in training, "
-        f"such as {''.join(unseen[:1])[:40]!r}, so the corpus has probably been misread. See how "
-        "with `trace-jax inspect FILE`, and mend that with --corpus_format, --text_column or "
-        "--tokens.",
-    )
+    word_ids = {word: index for index, word in enumerate(common, len(_SPECIAL_NAMES))}
     notes.append(
         f"The vocabulary has {len(common):,} of the {len(counts):,} words in the training text; "
         f"{np.mean([token not in word_ids for token in held_out]):.1%} of validation words are "
         "read as unknown."
     )
-    roles = [role for role in label_counts(sentences).get("roles", ()) if role not in NOT_ARGUMENTS]
-    require(
-        objective != "frame" or roles,
-        "The frame objective needs `roles` labels, and this corpus has none. "
-        "Use --objective=next_token.",
-    )
-    size = SEPARATOR + 1 + len(word_ids)
-    role_ids = {role: size + i for i, role in enumerate(roles)} if objective == "frame" else {}
+    roles = _argument_roles(sentences) if objective == "frame" else []
+    role_ids = {role: i for i, role in enumerate(roles, len(_SPECIAL_NAMES) + len(common))}
     labels, about_labels = probed_labels(sentences)
-    notes += about_labels
 
     def encode(sentence: Sentence) -> _Encoded:
         words = [word_ids.get(token, UNKNOWN) for token in sentence.tokens]
@@ -263,23 +114,111 @@ def language_task(
     # Merging words into the unknown token makes text easier than the generator's floor says.
     with_floor = (
         objective == "next_token"
+        and not long
         and len(common) == len(counts)
         and all(s.logprobs is not None and s.end_logprob is not None for s in sentences)
     )
-    groups = {split: [s for s in sentences if s.split == split] for split in SPLITS}
     splits = {
-        split: _split(group, [encode(sentence) for sentence in group], labels, with_floor)
+        split: _split(group, list(map(encode, group)), labels, with_floor, split == "val")
         for split, group in groups.items()
-        if group
     }
-    size += len(role_ids)
-    name = f"{name}, {objective}"
+    names, start = [*_SPECIAL_NAMES, *common, *map(str, roles)], [] if roles else [START]
     return Task(
         splits,
-        name=name,
+        name=f"{name}, {objective}",
         labels=labels,
-        vocabulary=size,
-        classes=size,
-        notes=notes,
-        token_names=[*_SPECIAL_NAMES, *common, *map(str, role_ids)],
+        vocabulary=len(names),
+        classes=len(names),
+        notes=notes + about_labels,
+        token_names=names,
+        tokenizer=word_tokenizer(_SPECIAL_NAMES, common, start, END, UNKNOWN),
+    )
+
+
+def _pieces(sentence: Sentence, most: int) -> Iterable[Sentence]:
+    if len(sentence.tokens) <= most:
+        return [sentence]
+    return [_piece(sentence, start, most) for start in range(0, len(sentence.tokens), most)]
+
+
+def _piece(sentence: Sentence, start: int, most: int) -> Sentence:
+    part, inside = slice(start, start + most), range(start, start + most)
+    heads = [None if h is None or h not in inside else h - start for h in sentence.heads[part]]
+    labels = {name: values[part] for name, values in sentence.labels.items()}
+    return Sentence(sentence.tokens[part], labels, sentence.split, heads=heads)
+
+
+def _refuse_misread(held_out: Sequence[str], trained_on: Mapping[str, int]) -> None:
+    unseen = [token for token in held_out if token not in trained_on]
+    require(
+        len(held_out) < _FEWEST_TO_JUDGE or len(unseen) <= _MOST_UNSEEN * len(held_out),
+        f"{len(unseen):,} of the {len(held_out):,} validation words never occur in training, "
+        f"such as {''.join(unseen[:1])[:40]!r}, so the corpus has probably been misread. See how "
+        "with `trace-jax inspect FILE`, and mend that with --corpus_format, --text_column or "
+        "--tokens.",
+    )
+
+
+def _argument_roles(sentences: Sequence[Sentence]) -> list[str]:
+    roles = [role for role in label_counts(sentences).get("roles", ()) if role not in NOT_ARGUMENTS]
+    require(
+        roles,
+        "The frame objective needs `roles` labels, and this corpus has none. "
+        "Use --objective=next_token.",
+    )
+    return roles
+
+
+class _Encoded(NamedTuple):
+    ids: list[int]
+    read: list[int]  # for each id, the word that it presents to the model, or -1
+    written: list[int]  # for each id, the word that the model must produce, or -1
+    first_scored: int
+
+
+def _next_token(words: list[int]) -> _Encoded:
+    places = [-1, *range(len(words)), -1]
+    return _Encoded([START, *words, END], places, places, 1)
+
+
+def _frame(words: list[int], roles: Sequence[str | None], role_ids: Mapping[Any, int]) -> _Encoded:
+    arguments = [index for index, role in enumerate(roles) if role in role_ids]
+    frame = [token for i in arguments for token in (role_ids[roles[i]], words[i])]
+    fillers = [place for i in arguments for place in (-1, i)]
+    return _Encoded(
+        [*words, SEPARATOR, *frame, END],
+        [*range(len(words)), *[-1] * (len(frame) + 2)],
+        [*[-1] * (len(words) + 1), *fillers, -1],
+        len(words) + 1,
+    )
+
+
+def _split(
+    sentences: Sequence[Sentence],
+    encoded: Sequence[_Encoded],
+    labels: Mapping[str, Sequence[str]],
+    with_floor: bool,
+    with_links: bool,
+) -> Split:
+    lengths = np.array([len(example.ids) for example in encoded])
+    width = lengths.max()
+    ids = padded([example.ids for example in encoded], width, PAD, np.int32)
+    read = padded([example.read for example in encoded], width, -1, np.int32)[:, :-1]
+    written = padded([example.written for example in encoded], width, -1, np.int32)[:, 1:]
+    first = np.array([example.first_scored for example in encoded])
+    target = np.arange(1, width)
+    annotations, target_annotations = label_arrays(sentences, labels, read, written)
+    links = syntactic_links(sentences, read, read)
+    if first.max() > 1:  # a frame, whose fillers are copied from the sentence
+        links["filler"] = written, read
+    logprobs = [[*(s.logprobs or ()), s.end_logprob] for s in sentences if with_floor]
+    return Split(
+        np.where(target < lengths[:, None], ids[:, :-1], PAD),
+        ids[:, 1:],
+        (target >= first[:, None]) & (target < lengths[:, None]),
+        annotations=annotations,
+        target_annotations=target_annotations,
+        lengths=lengths - 1,
+        logprobs=padded(logprobs, width - 1, 0, np.float32) if with_floor else None,
+        links=links if with_links else {},
     )

@@ -1,30 +1,32 @@
-"""The progress bar of work on a large text."""
+"""The progress bar of all long work, from reading a corpus to replay, and messages beside it."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import tqdm
 
-_WORTH_A_BAR = 2**21  # characters, which take a second or two to tokenise
+WORTH_A_BAR = 2**21  # characters, which take a second or two to tokenise
 
 
 def progress_bar(
-    description: str,
-    unit: str,
-    characters: int,
-    items: Iterable[Any] | None = None,
-    total: int | None = None,
+    description: str, total: int | None, unit: str, initial: int = 0, *, shown: bool = True
 ) -> Any:
-    """Not shown for few `characters`. In a log file, it is redrawn only now and then."""
+    """Hidden if nothing is left to do. In a log file, it is redrawn only now and then."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm.tqdm(
-        items,
         desc=description,
         total=total,
-        unit=f" {unit}s",
+        initial=initial,
+        unit=unit,
         mininterval=interval,
         maxinterval=interval,
+        miniters=1,
         dynamic_ncols=True,
-        disable=characters < _WORTH_A_BAR,
+        smoothing=0.05,
+        disable=not shown or (total is not None and initial >= total),
     )
+
+
+def say_beside_progress(text: str) -> None:
+    """On standard error, so that standard output holds only results."""
+    tqdm.tqdm.write(text, file=sys.stderr)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trace_data.errors import require
-from trace_data.inputs import arrays_of, as_inputs, narrowed, own_mask
+from trace_data.errors import DataError, require
 
 MAX_SEQUENCE = 8192
 IGNORED = -100  # the label that PyTorch leaves out of a loss
 Link = tuple[np.ndarray, np.ndarray]
+GROUPS = ("annotations", "target_annotations", "candidates")  # the fields that map names to ids
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,13 +82,10 @@ class Split:
             not isinstance(self.targets, Mapping),
             "Targets are one array. Stack several along a last axis, for the criterion to part.",
         )
-        targets = narrowed(self.targets)
+        targets = _narrowed(self.targets)
         require(targets.ndim and len(targets), "A split needs at least one example.")
-        inputs, weights, branches = (
-            as_inputs(self.inputs, len(targets)),
-            self.weights,
-            self.branches,
-        )
+        inputs = _as_inputs(self.inputs, len(targets))
+        weights, branches = self.weights, self.branches
         shape = targets.shape if targets.dtype.kind in "iu" else targets.shape[:1]
         shape = shape if weights is None else np.shape(weights)
         shapes = [array.shape for array in arrays_of(inputs)]
@@ -116,7 +113,7 @@ class Split:
             "exchangeable": tuple(self.exchangeable),
             "links": {name: _link(name, pair) for name, pair in self.links.items()},
         }
-        for group in ("annotations", "target_annotations", "candidates"):
+        for group in GROUPS:
             filled[group] = {k: np.asarray(v, np.int32) for k, v in getattr(self, group).items()}
         for name, value in filled.items():
             object.__setattr__(self, name, value)
@@ -155,17 +152,43 @@ class Split:
         return len(self.targets)
 
 
-def _link(name: str, pair: Any) -> Link:
-    """`heads` holds it against the split, which a program may cut and leave its links."""
-    ids = [np.asarray(part) for part in pair] if isinstance(pair, tuple | list) else []
+def arrays_of(inputs: Any) -> list[np.ndarray]:
+    """Of inputs that are one array, or a dict or a tuple of them, however nested."""
+    if isinstance(inputs, Mapping):
+        inputs = tuple(inputs[name] for name in sorted(inputs))
+    if isinstance(inputs, tuple):
+        return [array for part in inputs for array in arrays_of(part)]
+    return [inputs]
+
+
+def _as_inputs(inputs: Any, examples: int) -> Any:
+    """A tuple with an entry for each example, as `zip` makes, is one array."""
+    if isinstance(inputs, Mapping):
+        require(all(isinstance(name, str) for name in inputs), "Name the inputs with strings.")
+        return {name: _as_inputs(inputs[name], examples) for name in sorted(inputs)}
+    if isinstance(inputs, tuple) and (
+        len(inputs) != examples or len({getattr(part, "shape", ()) for part in inputs}) > 1
+    ):
+        parts = [_as_inputs(part, examples) for part in inputs]
+        return type(inputs)(*parts) if hasattr(inputs, "_fields") else tuple(parts)
+    return _narrowed(inputs)
+
+
+def _narrowed(array: Any) -> np.ndarray:
+    """In at most 32 bits, as JAX will hold it."""
+    try:
+        array = np.asarray(array)
+    except ValueError as error:
+        raise DataError(
+            "The examples differ in shape. Pad them to one length, and give `lengths` or `mask`. "
+            "Several inputs go in a dict or a tuple, each with a row for every example."
+        ) from error
+    if array.dtype.name == "bfloat16":  # NumPy can neither compare nor save it
+        return array.astype(np.float32)
     require(
-        len(ids) == 2
-        and ids[0].shape == ids[1].shape[:2]
-        and all(part.dtype.kind in "iu" and part.ndim in (2, 3) for part in ids),
-        f"The link {name!r} must be a pair of integer arrays, (wants, offers), that both start "
-        "with [examples, positions].",
+        array.dtype.kind in "biuf", f"Arrays of {array.dtype} cannot be trained on; give numbers."
     )
-    return ids[0].astype(np.int32), ids[1].astype(np.int32).reshape(*ids[0].shape, -1)
+    return array.astype(f"{array.dtype.kind}4") if array.dtype.itemsize > 4 else array
 
 
 def _mask_of(inputs: Any, shape: tuple[int, ...], mask: Any, lengths: Any) -> np.ndarray | None:
@@ -181,7 +204,7 @@ def _mask_of(inputs: Any, shape: tuple[int, ...], mask: Any, lengths: Any) -> np
         )
         return np.arange(grids.pop()[1]) < np.asarray(lengths)[:, None]
     if mask is None:
-        mask = own_mask(inputs)
+        mask = _own_mask(inputs)
         return mask.astype(bool) if mask is not None and mask.shape in grids else None
     require(
         np.shape(mask) in grids and np.isin(mask, (0, 1)).all(),
@@ -189,3 +212,29 @@ def _mask_of(inputs: Any, shape: tuple[int, ...], mask: Any, lengths: Any) -> np
         "real position and 0 for padding.",
     )
     return np.asarray(mask, bool)
+
+
+def _own_mask(inputs: Any) -> np.ndarray | None:
+    """The `attention_mask` of a tokenizer's output. Beside a decoder's inputs, it is another's."""
+    if not isinstance(inputs, Mapping) or any(name.startswith("decoder") for name in inputs):
+        return None
+    mask = inputs.get("attention_mask")
+    if not isinstance(mask, np.ndarray) or mask.ndim < 2 or set(mask.shape[1:-1]) - {1}:
+        return None
+    mask = mask.reshape(len(mask), -1)
+    if np.all((mask == 0) | (mask <= -1e4)):  # one that is added to the attention scores
+        return mask == 0
+    return mask if np.isin(mask, (0, 1)).all() else None
+
+
+def _link(name: str, pair: Any) -> Link:
+    """`heads` holds it against the split, which a program may cut and leave its links."""
+    ids = [np.asarray(part) for part in pair] if isinstance(pair, tuple | list) else []
+    require(
+        len(ids) == 2
+        and ids[0].shape == ids[1].shape[:2]
+        and all(part.dtype.kind in "iu" and part.ndim in (2, 3) for part in ids),
+        f"The link {name!r} must be a pair of integer arrays, (wants, offers), that both start "
+        "with [examples, positions].",
+    )
+    return ids[0].astype(np.int32), ids[1].astype(np.int32).reshape(*ids[0].shape, -1)

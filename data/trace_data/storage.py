@@ -14,16 +14,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from trace_data.errors import DataError
-from trace_data.inputs import arrays_of
-from trace_data.split import Split
+from trace_data.split import GROUPS, Split, arrays_of
 from trace_data.task import Event, Task
-from trace_data.windows import AS_WRITTEN, OPENED
+from trace_data.token_ids import AS_WRITTEN, OPENED
 
-_GROUPS = ("annotations", "target_annotations", "candidates")
 _NAMES = ("token_names", "class_names")
 _ARRAYS = ("inputs", "targets", "weights", "branches", "logprobs")
-# The task's hash covers these, in this order, and any later field that is not at its default.
-_EVENT_FIELDS = ("name", "inside", "given", "stage", "by", "figure")
 _CORRECTED_IDS = (
     "if the corpus and the tokenizer are the same, the cause is that the earlier release that made "
     "this folder did not always give a model its tokenizer's own ids (it could change accents, "
@@ -31,14 +27,6 @@ _CORRECTED_IDS = (
     "config, leave the start token out of a window, or score a space in place of a word), so "
     "measure again into a new --out folder"
 )
-
-
-def _event_fields(event: Event) -> dict[str, Any]:
-    return {
-        field.name: getattr(event, field.name)
-        for field in dataclasses.fields(event)
-        if field.name in _EVENT_FIELDS or getattr(event, field.name) != field.default
-    }
 
 
 def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -57,7 +45,7 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
 
     splits = {
         name: {field: number(getattr(split, field)) for field in _ARRAYS}
-        | {group: {k: number(v) for k, v in getattr(split, group).items()} for group in _GROUPS}
+        | {group: {k: number(v) for k, v in getattr(split, group).items()} for group in GROUPS}
         | {"exchangeable": split.exchangeable}
         | ({} if split.mask is None else {"mask": number(split.mask)})
         for name, split in task.splits.items()
@@ -65,7 +53,7 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
     header = {
         "name": task.name,
         "labels": {name: list(labels) for name, labels in task.labels.items()},
-        "events": [_event_fields(event) for event in task.events],
+        "events": [dataclasses.asdict(event) for event in task.events],
         "vocabulary": task.vocabulary,
         "classes": task.classes,
         "notes": list(task.notes),
@@ -148,8 +136,9 @@ def _restored(entry: Any, file: Any) -> Any:
     if "dict" in entry:
         return {name: _restored(part, file) for name, part in entry["dict"].items()}
     parts = [_restored(part, file) for part in entry["tuple"]]
-    named: Any = entry["fields"] and collections.namedtuple("Inputs", entry["fields"])  # type: ignore[misc]
-    return named(*parts) if named else tuple(parts)
+    if not entry["fields"]:
+        return tuple(parts)
+    return collections.namedtuple("Inputs", entry["fields"])(*parts)
 
 
 @contextlib.contextmanager
@@ -172,7 +161,7 @@ def load_task(path: Path) -> Task:
         last = (file[f"arr_{number}"] for number in range(count - linking, count))
         for name, split in header["splits"].items():
             fields = {f: _restored(split.get(f), file) for f in (*_ARRAYS, "mask")}
-            fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in _GROUPS}
+            fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in GROUPS}
             fields["links"] = {link: (next(last), next(last)) for link in links.get(name, ())}
             header["splits"][name] = Split(**fields, exchangeable=split["exchangeable"])
     return Task(**header | extras | {"events": tuple(Event(**e) for e in header["events"])})

@@ -1,20 +1,19 @@
-"""A task: its splits, the names of their ids, and the events to follow over training."""
+"""A task: its splits, what their ids mean, the events to follow, and the labels of its targets."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trace_data.errors import require
-from trace_data.split import Split
+from trace_data.split import Split, arrays_of
+from trace_data.tokenizer import Tokenizer
 
 EXACT = "C"  # the candidate set that holds only the target
-
-
-def _real(split: Split) -> np.ndarray:
-    return split.branches >= 0 if split.mask is None else split.mask
+REPETITION = "repetition"  # the labels that every task of next tokens has
+_REPETITIONS = ("new token", "token seen earlier", "repeated pair")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +97,8 @@ class Task:
         token_names: The text of each input id, for the examples that a report quotes. An id
             beyond them is quoted as its number.
         class_names: The same for each class. Where the targets are next tokens, leave it out.
+        tokenizer: What made the ids from text, and makes them from new text. `language_task` and
+            `subword_task` set it. A run folder does not store it.
 
     Raises:
         DataError: If `train` or `val` is missing, an id is out of range or has no name, or an event
@@ -126,6 +127,7 @@ class Task:
     notes: Sequence[str] = ()
     token_names: Sequence[str] = ()
     class_names: Sequence[str] = ()
+    tokenizer: Tokenizer | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require(
@@ -184,6 +186,10 @@ class Task:
             )
 
 
+def _real(split: Split) -> np.ndarray:
+    return split.branches >= 0 if split.mask is None else split.mask
+
+
 def at_last_position(task: Task) -> Task:
     """A task with one target for each token sequence, as one that a decoder can be trained on."""
 
@@ -208,3 +214,79 @@ def at_last_position(task: Task) -> Task:
         )
 
     return dataclasses.replace(task, splits={k: convert(v) for k, v in task.splits.items()})
+
+
+def token_inputs(split: Split) -> np.ndarray | None:
+    """[N, T] or [N, T, F], if the model reads such ids and nothing else but a mask."""
+    inputs = split.inputs
+    if isinstance(inputs, dict) and inputs.keys() - {"attention_mask"} == {"input_ids"}:
+        inputs = inputs["input_ids"]
+    is_ids = isinstance(inputs, np.ndarray) and inputs.dtype.kind in "iu"
+    return inputs if is_ids and inputs.ndim in (2, 3) else None
+
+
+def predicts_next_token(split: Split) -> bool:
+    tokens = token_inputs(split)
+    if tokens is None or not tokens.shape == split.targets.shape == split.weights.shape:
+        return False
+    followed = (split.weights[:, :-1] > 0) & (split.branches[:, 1:] == 0)
+    return bool(followed.any() and (split.targets[:, :-1] == tokens[:, 1:])[followed].all())
+
+
+class Labels(NamedTuple):
+    ids: np.ndarray  # [examples, positions], -1 for none
+    names: Sequence[str]
+
+
+def target_labels(task: Task, split: Split, rows: np.ndarray) -> dict[str, Labels]:
+    """Of some examples: the split's own, whether next tokens repeat the context, and inherited."""
+    found = {
+        name: Labels(ids[rows].reshape(len(rows), -1), task.labels.get(name, ()))
+        for name, ids in split.target_annotations.items()
+    }
+    if REPETITION not in found and predicts_next_token(split):
+        tokens, real = np.asarray(token_inputs(split)), split.branches >= 0
+        kinds = [_repetitions(tokens[row], split.targets[row], real[row]) for row in rows]
+        found[REPETITION] = Labels(np.array(kinds), _REPETITIONS)
+    inherited = inherited_annotations(split).items()
+    return found | {name: Labels(ids[rows], task.labels[name]) for name, ids in inherited}
+
+
+def target_annotations(split: Split) -> dict[str, np.ndarray]:
+    return {**split.target_annotations, **inherited_annotations(split)}
+
+
+def inherited_annotations(split: Split) -> dict[str, np.ndarray]:
+    """Targets that are the next inputs have those inputs' labels, unless they are given others."""
+    names = [name for name in split.annotations if name not in split.target_annotations]
+    if not names or split.weights.ndim != 2 or not (is_next := _read_next(split)).any():
+        return {}
+    shifted = {name: np.where(is_next, split.annotations[name][:, 1:], -1) for name in names}
+    return {k: np.pad(ids, ((0, 0), (0, 1)), constant_values=-1) for k, ids in shifted.items()}
+
+
+def _read_next(split: Split) -> np.ndarray:
+    """[N, T - 1]: whether each target is the input after it. All false unless that is the task."""
+    branches, scored = split.branches, split.weights > 0
+    goes_on = (branches[:, 1:] == branches[:, :-1]) | (branches[:, :-1] == 0)
+    followed = scored[:, :-1] & goes_on & (branches[:, 1:] >= 0)
+    # An example's last target, such as an end token, may be followed by padding that is not marked.
+    is_inner = scored.cumsum(1)[:, :-1] < scored.sum(1, keepdims=True)
+    for tokens in arrays_of(split.inputs):
+        if tokens.shape == split.targets.shape == scored.shape:
+            same = followed & (split.targets[:, :-1] == tokens[:, 1:])
+            if same.any() and (same == followed)[is_inner].all():
+                return same
+    return np.zeros_like(followed)
+
+
+def _repetitions(tokens: np.ndarray, targets: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """[T]: whether each target has been read by then, and whether after this same token."""
+    kinds = np.full(len(tokens), -1)
+    seen, pairs, previous = set(), set(), -1
+    for position in np.flatnonzero(real):
+        token, target = int(tokens[position]), int(targets[position])
+        seen.add(token)
+        pairs.add((previous, token))
+        kinds[position], previous = 2 if (token, target) in pairs else target in seen, token
+    return kinds

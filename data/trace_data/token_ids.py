@@ -1,19 +1,25 @@
-"""Next-token prediction on text that is token ids already."""
+"""Next-token prediction on token ids: their windows, `.npy` files, and sequences that repeat."""
 
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from trace_data.corpus import SPLITS, Sentence, assign_splits
-from trace_data.corpus_readers import Files, files_with_splits
+from trace_data.corpus import SPLITS, random_splits
 from trace_data.errors import DataError, require
+from trace_data.formats import Files, files_with_splits
 from trace_data.split import IGNORED, MAX_SEQUENCE, Split
 from trace_data.task import Task
-from trace_data.windows import OPENED, SAMPLED, WINDOW, Windows, drawn, in_windows, joined, whole
 
+WINDOW = 128
+# A task's notes. Run folders hold them, and `task_differences` looks for the first two there.
+AS_WRITTEN = "The model reads its tokenizer's own ids for the text as it is written."
+OPENED = "Every window opens with the tokenizer's start token."
+SAMPLED = "A large split is a random sample of its text (--max_examples)."
+NOT_ITS_SPLITS = "'train' and 'val' are parts of this corpus, whatever the model was trained on."
 Labels = Mapping[str, np.ndarray]
 Start = Callable[[], Sequence[int]]  # finding a tokenizer may take a download
 
@@ -34,65 +40,91 @@ def next_token_split(
     scored = followed if added is None else followed & ~added[:, :-1]
     if not (read and written):
         return Split(ids[:, :-1].clip(0), ids[:, 1:].clip(0), scored, mask=followed)
-
-    def longer(array: np.ndarray, fill: int) -> np.ndarray:
-        return np.pad(array, ((0, 0), (0, 1)), constant_values=fill)
-
+    width = ids.shape[1]
     return Split(
         ids.clip(0),
-        longer(ids[:, 1:].clip(0), 0),
-        longer(scored, 0),
+        _widened(ids[:, 1:].clip(0), width, 0),
+        _widened(scored, width, 0),
         annotations=read,
-        target_annotations={name: longer(labels, -1) for name, labels in written.items()},
+        target_annotations={name: _widened(labels, width, -1) for name, labels in written.items()},
         mask=real,
     )
 
 
+class Windows(NamedTuple):
+    """Each is [N, T + 1]. A window reads all but its last id, and predicts all but its first."""
+
+    ids: np.ndarray  # negative for padding
+    added: np.ndarray  # true for a start token that the sequence does not have there
+
+    def rows(self, chosen: np.ndarray | slice) -> "Windows":
+        return Windows(self.ids[chosen], self.added[chosen])
+
+
+def in_windows(stream: np.ndarray, window: int, start: Sequence[int] = ()) -> Windows:
+    """Each opens with `start`, since a model that always had it in training fails without it."""
+    require(len(stream) > 1, "A split of the corpus has under two tokens. Give more text.")
+    return at_places(stream, window_places(stream, window, start), start)
+
+
+def window_places(stream: np.ndarray, window: int, start: Sequence[int]) -> np.ndarray:
+    """[N, window + 1] places in `stream`, with -1 for an added `start` and for padding.
+
+    Each window goes on from the last token of the one before, so every token but the first is
+    predicted once, after the token that it follows.
+    """
+    firsts, gaps, first, least = [], [], 0, predicted_in(window, start)
+    while first < len(stream) - 1:
+        is_open = stream[first : first + len(start)].tolist() == list(start)
+        firsts.append(first)
+        gaps.append(0 if is_open else len(start))
+        first += window if is_open else least
+    width = min(window + 1, len(stream) + gaps[0])
+    steps = np.arange(width, dtype=np.int32) - np.array(gaps, np.int32)[:, None]
+    places = np.array(firsts, np.int32)[:, None] + steps
+    return np.where((steps >= 0) & (places < len(stream)), places, -1)
+
+
+def predicted_in(window: int, start: Sequence[int]) -> int:
+    """How many tokens a window predicts if it has to be given its `start`."""
+    require(window > len(start), "The window has no room after the start token. Give a longer one.")
+    return window - len(start)
+
+
+def at_places(stream: np.ndarray, places: np.ndarray, start: Sequence[int]) -> Windows:
+    ids, is_opened = np.where(places >= 0, stream[places], -1), places[:, 0] < 0
+    added = np.zeros(ids.shape, bool)
+    ids[is_opened, : len(start)], added[is_opened, : len(start)] = start, True
+    return Windows(ids, added)
+
+
+def one_window_each(streams: np.ndarray, start: Sequence[int]) -> Windows:
+    """Of [N, T] ids. One that opens with `start` already is padded, so all predict as many."""
+    count, length = streams.shape
+    gaps = [0 if ids[: len(start)].tolist() == list(start) else len(start) for ids in streams]
+    steps = np.arange(length + len(start)) - np.array(gaps)[:, None]
+    places = length * np.arange(count)[:, None] + steps
+    return at_places(streams.ravel(), np.where((steps >= 0) & (steps < length), places, -1), start)
+
+
+def _joined(parts: Sequence[Windows], width: int = 0) -> Windows:
+    """Padded to the widest, or to `width`."""
+    width = max(width, *(part.ids.shape[1] for part in parts))
+    ids = np.concatenate([_widened(part.ids, width, -1) for part in parts])
+    return Windows(ids, np.concatenate([_widened(part.added, width, False) for part in parts]))
+
+
+def _widened(array: np.ndarray, width: int, fill: int) -> np.ndarray:
+    return np.pad(array, ((0, 0), (0, width - array.shape[1])), constant_values=fill)
+
+
+def drawn(count: int, seed: int) -> np.ndarray:
+    """The order in which a sample takes `count` things."""
+    return np.random.default_rng([seed, 3]).permutation(count)
+
+
 def holds_ids(files: Files) -> bool:
     return any(path.suffix.lower() == ".npy" for path, _ in files_with_splits(files))
-
-
-def _cut(ids: np.ndarray, window: int, start: Sequence[int]) -> Windows:
-    """Ids that never hold the tokenizer's `start` were made without it, so they get none."""
-    if not start or not np.isin(start, ids).all() or len(real := np.flatnonzero(ids >= 0)) < 2:
-        return in_windows(ids, window)
-    return in_windows(ids[real[0] : real[-1] + 1], window, start)
-
-
-def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
-    try:
-        with path.expanduser().open("rb") as file:
-            ids = np.lib.format.read_array(file)
-    except (OSError, ValueError, EOFError) as error:
-        raise DataError(
-            f"{path} cannot be read ({error}). Save the ids with numpy.save."
-        ) from error
-    require(
-        isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim in (1, 2) and ids.size,
-        f"{path} must hold integers, as [sequences, positions] or as one long sequence.",
-    )
-    require(
-        np.isin(ids[ids < 0], (-1, IGNORED)).all() and ids.max() < 2**31,
-        f"{path} holds ids from {ids.min()} to {ids.max()}. Only -1 and -100 mark padding; an "
-        "integer type that is too narrow gives other negative ids.",
-    )
-    ids = ids.astype(np.int32)
-    if ids.ndim == 1:
-        rows = _cut(ids, window or usual, start())
-    elif 0 < window < ids.shape[1] - 1:
-        rows = joined([_cut(row, window, start()) for row in ids])
-    else:
-        rows = whole(ids)
-    require(rows.ids.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
-    rows = rows.rows(np.flatnonzero(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1)))
-    require(len(rows.ids), f"{path} has no sequence of two tokens. Its shape is {list(ids.shape)}.")
-    return rows
-
-
-def _dealt(rows: Windows, seed: int) -> dict[str, Windows]:
-    dealt = assign_splits([Sentence([row.tobytes().hex()]) for row in rows.ids], seed)
-    sides = np.array([sentence.split for sentence in dealt])
-    return {split: rows.rows(sides == split) for split in SPLITS if split in sides}
 
 
 def ids_task(
@@ -113,7 +145,7 @@ def ids_task(
     for path, split in files_with_splits(files):
         groups[split].append(_read(path, window, usual, start))
     width = max(rows.ids.shape[1] for parts in groups.values() for rows in parts)
-    by_split = {split: joined(parts, width) for split, parts in groups.items()}
+    by_split = {split: _joined(parts, width) for split, parts in groups.items()}
     if by_split.keys() == {""}:
         by_split = _dealt(by_split[""], seed)
     require(
@@ -132,3 +164,68 @@ def ids_task(
         notes.append(SAMPLED)
     splits = {split: next_token_split(*rows) for split, rows in (by_split | samples).items()}
     return Task(splits, name=f"{name}, next_token", vocabulary=size, classes=size, notes=notes)
+
+
+def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
+    try:
+        with path.expanduser().open("rb") as file:
+            ids = np.lib.format.read_array(file)
+    except (OSError, ValueError, EOFError) as error:
+        raise DataError(
+            f"{path} cannot be read ({error}). Save the ids with numpy.save."
+        ) from error
+    require(
+        ids.dtype.kind in "iu" and ids.ndim in (1, 2) and ids.size,
+        f"{path} must hold integers, as [sequences, positions] or as one long sequence.",
+    )
+    require(
+        np.isin(ids[ids < 0], (-1, IGNORED)).all() and ids.max() < 2**31,
+        f"{path} holds ids from {ids.min()} to {ids.max()}. Only -1 and -100 mark padding; an "
+        "integer type that is too narrow gives other negative ids.",
+    )
+    ids = ids.astype(np.int32)
+    if ids.ndim == 1:
+        rows = _cut(ids, window or usual, start())
+    elif 0 < window < ids.shape[1] - 1:
+        rows = _joined([_cut(row, window, start()) for row in ids])
+    else:
+        rows = Windows(ids, np.zeros(ids.shape, bool))
+    require(rows.ids.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
+    rows = rows.rows(np.flatnonzero(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1)))
+    require(len(rows.ids), f"{path} has no sequence of two tokens. Its shape is {list(ids.shape)}.")
+    return rows
+
+
+def _cut(ids: np.ndarray, window: int, start: Sequence[int]) -> Windows:
+    """Ids that never hold the tokenizer's `start` were made without it, so they get none."""
+    if not start or not np.isin(start, ids).all() or len(real := np.flatnonzero(ids >= 0)) < 2:
+        return in_windows(ids, window)
+    return in_windows(ids[real[0] : real[-1] + 1], window, start)
+
+
+def _dealt(rows: Windows, seed: int) -> dict[str, Windows]:
+    sides = np.array(random_splits([row.tobytes() for row in rows.ids], seed))
+    return {split: rows.rows(sides == split) for split in SPLITS if split in sides}
+
+
+def induction_task(sequences: int, seed: int) -> Task:
+    """Blocks of distinct random tokens, said over and over, which take an induction head."""
+    vocabulary, length = 64, 32
+    # With one period, a head that always looks so many places back would solve the task.
+    shortest, longest = 6, 14
+    rng = np.random.default_rng([seed, 4])
+    blocks = rng.permuted(np.tile(np.arange(vocabulary, dtype=np.int8), (sequences, 1)), axis=1)
+    periods = rng.integers(shortest, longest, (sequences, 1), endpoint=True)
+    ids = np.take_along_axis(blocks, np.arange(length + 1) % periods, 1).astype(np.int32)
+    held_out = round(SPLITS["val"] * sequences)
+    note = (
+        f"Each sequence repeats a block of {shortest} to {longest} distinct random tokens, "
+        f"out of {vocabulary}."
+    )
+    return Task(
+        {"train": next_token_split(ids[held_out:]), "val": next_token_split(ids[:held_out])},
+        name="Repeated blocks, next_token",
+        vocabulary=vocabulary,
+        classes=vocabulary,
+        notes=[note],
+    )

@@ -1,8 +1,4 @@
-"""A Hugging Face tokenizer, set up to give the ids that its model was trained on.
-
-`tokenizer.json` is what transformers ran when it saved the tokenizer. Version 4 also changes some
-of it at every load, as the files beside it say. Version 5 saves no such settings.
-"""
+"""What turns text into a task's ids: a model's Hugging Face tokenizer, or a corpus's own words."""
 
 import dataclasses
 import json
@@ -10,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
+from trace_data.corpus import BYTE_ORDER_MARK, SPACE, encodable
 from trace_data.errors import DataError, require
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -29,11 +28,14 @@ _NO_TOKEN = 2**32 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
+    """`documents` gives texts' ids as a task has them. `encode` gives each token's place too."""
+
     inner: Any  # a tokenizers.Tokenizer
     start: list[int]  # what it puts before every text
     closing: list[int]  # and after
     end: list[int]  # the token that ends a document, if there is one
     unknown: list[int]
+    folder: Path | None = None  # of a model's own, where its chat template is too
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         """Each text's `tokenizers.Encoding`, without `start` and `closing`."""
@@ -52,12 +54,48 @@ class Tokenizer:
         return self.inner.decode_batch(ids, skip_special_tokens=False)
 
 
-def _class_of(settings: Mapping[str, Any]) -> str:
-    return settings.get("tokenizer_class", "").removesuffix("Fast")
+def word_tokenizer(
+    special: Sequence[str], words: Sequence[str], start: list[int], end: int, unknown: int
+) -> Tokenizer:
+    """Of the ids that number `special` and then `words`. It splits text as `read_corpus` does.
+
+    Where every word is one character, that is how the corpus was read, and so is new text.
+    """
+    # No word of a text opens with a space, so none is taken for a special token.
+    names = [*(f" {name}" for name in special), *(encodable(str(word)) for word in words)]
+    vocabulary = {name: index for index, name in enumerate(names)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, names[unknown]))
+    normalizers = tokenizers.normalizers
+    steps = [normalizers.Replace(BYTE_ORDER_MARK, ""), normalizers.NFC(), normalizers.Strip()]
+    if all(len(word) == 1 for word in names[len(special) :]):
+        steps.append(normalizers.Replace(tokenizers.Regex(r"\s+"), SPACE if SPACE in words else ""))
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("."), "isolated")
+    else:
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    inner.normalizer = normalizers.Sequence(steps)
+    return Tokenizer(inner, start, [], [end], [unknown])
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.exists() else {}
+def load_tokenizer(given: str | Path) -> Tokenizer:
+    """From a `tokenizer.json` or its folder, set up to give the ids that its model was trained on.
+
+    That file is what transformers ran when it saved the tokenizer. Version 4 also changes some of
+    it at every load, as the files beside it say. Version 5 saves no such settings.
+    """
+
+    path = Path(given).expanduser()
+    path = path / FILES[0] if path.is_dir() else path
+    try:
+        inner, settings = tokenizers.Tokenizer.from_file(str(path)), _settings(path)
+        _set_up(inner, settings)
+        start, closing = _around_a_text(inner, settings)
+        end, unknown = (_special(inner, settings, kind) for kind in ("eos", "unk"))
+    except Exception as error:  # tokenizers raises plain Exception
+        raise DataError(
+            f"The tokenizer {path} cannot be read ({error}). Give the folder with the "
+            "tokenizer.json that a fast tokenizer's save_pretrained writes."
+        ) from error
+    return Tokenizer(inner, start, closing, end, unknown if unknown != end else [], path.parent)
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -70,28 +108,11 @@ def _settings(path: Path) -> dict[str, Any]:
     return {"bos_token": start, "eos_token": end, **given}
 
 
-def _content(token: str | Mapping[str, Any]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _add_tokens(inner: Any, settings: Mapping[str, Any]) -> None:
-    """The config's added and special tokens are found whole in a text."""
-    import tokenizers
-
-    for _, token in sorted(
-        settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
-    ):
-        matching = {name: token[name] for name in _MATCHING if name in token}
-        inner.add_tokens([tokenizers.AddedToken(token["content"], **matching)])
-    special = [x for name, x in settings.items() if name.endswith("_token")]
-    special += settings.get("additional_special_tokens", [])
-    contents = {_content(token) for token in special if isinstance(token, str | dict)}
-    contents -= {token.content for token in inner.get_added_tokens_decoder().values()}
-    inner.add_special_tokens([x for x in sorted(contents) if inner.token_to_id(x) is not None])
+def _read_settings(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.exists() else {}
 
 
 def _set_up(inner: Any, settings: Mapping[str, Any]) -> None:
-    import tokenizers
 
     # A tokenizer is saved with whatever cutting and padding its last call asked for.
     inner.no_truncation()
@@ -107,9 +128,19 @@ def _set_up(inner: Any, settings: Mapping[str, Any]) -> None:
         inner.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
 
 
-def _special(inner: Any, settings: Mapping[str, Any], kind: str) -> list[int]:
-    found = inner.token_to_id(_content(settings.get(f"{kind}_token", "")))
-    return [] if found is None else [found]
+def _add_tokens(inner: Any, settings: Mapping[str, Any]) -> None:
+    """The config's added and special tokens are found whole in a text."""
+
+    for _, token in sorted(
+        settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
+    ):
+        matching = {name: token[name] for name in _MATCHING if name in token}
+        inner.add_tokens([tokenizers.AddedToken(token["content"], **matching)])
+    special = [x for name, x in settings.items() if name.endswith("_token")]
+    special += settings.get("additional_special_tokens", [])
+    contents = {_content(token) for token in special if isinstance(token, str | dict)}
+    contents -= {token.content for token in inner.get_added_tokens_decoder().values()}
+    inner.add_special_tokens([x for x in sorted(contents) if inner.token_to_id(x) is not None])
 
 
 def _around_a_text(inner: Any, settings: Mapping[str, Any]) -> tuple[list[int], list[int]]:
@@ -129,20 +160,14 @@ def _around_a_text(inner: Any, settings: Mapping[str, Any]) -> tuple[list[int], 
     return around["bos"], around["eos"]
 
 
-def load_tokenizer(given: str | Path) -> Tokenizer:
-    """From a `tokenizer.json` or its folder."""
-    import tokenizers
+def _special(inner: Any, settings: Mapping[str, Any], kind: str) -> list[int]:
+    found = inner.token_to_id(_content(settings.get(f"{kind}_token", "")))
+    return [] if found is None else [found]
 
-    path = Path(given).expanduser()
-    path = path / FILES[0] if path.is_dir() else path
-    try:
-        inner, settings = tokenizers.Tokenizer.from_file(str(path)), _settings(path)
-        _set_up(inner, settings)
-        start, closing = _around_a_text(inner, settings)
-        end, unknown = (_special(inner, settings, kind) for kind in ("eos", "unk"))
-    except Exception as error:  # tokenizers raises plain Exception
-        raise DataError(
-            f"The tokenizer {path} cannot be read ({error}). Give the folder with the "
-            "tokenizer.json that a fast tokenizer's save_pretrained writes."
-        ) from error
-    return Tokenizer(inner, start, closing, end, unknown if unknown != end else [])
+
+def _class_of(settings: Mapping[str, Any]) -> str:
+    return settings.get("tokenizer_class", "").removesuffix("Fast")
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]

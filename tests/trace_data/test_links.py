@@ -7,7 +7,8 @@ from torch_models import save_tokenizer
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.schemas import Manifest
 from trace_data import DataError, Sentence, Split, Task, language_task, read_corpus, subword_task
-from trace_data.targets import in_context, target_labels
+from trace_data.descriptions import in_context
+from trace_data.task import target_labels
 from trace_data.token_ids import next_token_split
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from trace_data import DataError, Split, Task
+from trace_data.descriptions import passage
 from trace_data.storage import load_task, save_task, task_digest
-from trace_data.targets import passage
 from trace_data.task import at_last_position
 
 IDS = np.array([[0, 5, 6], [7, 8, 9], [0, 0, 4]])

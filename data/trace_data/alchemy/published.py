@@ -9,8 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from trace_data.alchemy.chemistry import AXES, CORNERS, FEATURES, POTIONS, STONE_SHAPE, STONES
-from trace_data.alchemy.episodes import MAX_HOPS, Episodes
+from trace_data.alchemy.episodes import (
+    AXES,
+    CORNERS,
+    FEATURES,
+    MAX_HOPS,
+    POTIONS,
+    STONE_SHAPE,
+    STONES,
+    Episodes,
+)
 from trace_data.errors import DataError, require
 from trace_data.files import Document, read_document
 
@@ -148,7 +156,7 @@ def read_episodes(path: str | Path) -> Episodes:
     accepted beside those of its files (red, purple, CYAN, 3).
 
     Args:
-        path: The file, in UTF-8, -16 or -32, gzipped or not, of up to 512 MiB once decompressed.
+        path: The file, in UTF-8, -16 or -32, compressed or not, of up to 512 MiB once unpacked.
 
     Returns:
         The episodes, for `alchemy_task`, with the arrays that `generate_episodes` describes. Their

@@ -1,51 +1,140 @@
-"""Sentences as records of named fields: JSON, JSON Lines, and the rows of a table."""
+"""Records of named fields, from JSON, JSON Lines or parquet, and the sentence that a record holds.
 
+A reader takes a function that parses one record, and adds the file and the place to its refusals.
+"""
+
+import dataclasses
+import functools
+import io
 import itertools
-import math
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
-from trace_data.absynth import published
-from trace_data.corpus import SPLIT_NAMES, Sentence, letters_of, spelled, words_of
+from trace_data.absynth.grammar import CATEGORIES
+from trace_data.corpus import (
+    BYTE_ORDER_MARK,
+    SPLIT_NAMES,
+    Sentence,
+    encodable,
+    letters_of,
+    normalised,
+    words_of,
+)
 from trace_data.errors import DataError, require
-from trace_data.files import Document, normalised
+from trace_data.files import Document, check_size
 from trace_data.split import IGNORED
 
-TEXT_NAMES = ("tokens", "words", "sentence", "text")
-_WRITTEN_NAMES = ("text", "sentence")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+T = TypeVar("T")
+WRITTEN_NAMES = ("text", "sentence")  # of the fields that hold text as it is written
+_TEXT_NAMES = ("tokens", "words", "sentence", "text")
+# The corpora that ABSynth's authors publish give labels by word names, and by `semantics`.
+_POS = {stem: pos for pos, (stem, _) in CATEGORIES.items()} | {"instrument": "INSTRUMENT"}
+_NAME = re.compile(r"([a-z_]+)\d+(?:s|ed|ing)?")
+_ARGUMENT = re.compile(r"\b(\w{1,40})\(\s*e\s*,\s*([^\s()]+)\s*\)")
 
 
-def _encodable(text: str) -> str:
-    """Text that was cut inside an emoji ends in half a character, which no tokenizer takes."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+def read_json_lines(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
+    for number, line in document.lines():
+        if line.strip():
+            record = document.parse_json(line, number)
+            with document.blaming(number):
+                yield parse(record)
 
 
-def _text(value: Any, what: str) -> str:
-    if not isinstance(value, str | int):
+def read_json(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
+    content = document.parse_json(document.text)
+    if isinstance(content, dict) and "episodes" in content:
+        raise document.error(1, "this file holds Alchemy episodes. Give it to --episodes.")
+    records = content.get("corpus", [content]) if isinstance(content, dict) else content
+    if not isinstance(records, list):
+        raise document.error(1, "expected a list of sentences.")
+    for index, record in enumerate(records, 1):
+        try:
+            yield parse(record)
+        except DataError as error:
+            values = record.values() if isinstance(record, dict) else [record]
+            line = document.line_of(*[value for value in values if isinstance(value, str)][:1])
+            raise document.error(line, f"sentence {index}: {error}") from None
+
+
+def read_parquet(path: Path, data: bytes, parse: Callable[[Any], T]) -> Iterator[T]:
+    for number, record in enumerate(_parquet_records(path, data), 1):
+        try:
+            yield parse(record)
+        except DataError as error:
+            raise DataError(f"{path}, row {number}: {error}") from None
+
+
+def _parquet_records(path: Path, data: bytes) -> Iterator[dict[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
         raise DataError(
-            f"{what} holds {ascii(value)[:40]}, which is not a word or label. Give text."
-        )
-    return unicodedata.normalize("NFC", _encodable(str(value))).strip()
+            f"{path}: reading parquet needs pyarrow. Run: pip install 'trace-jax[parquet]'"
+        ) from error
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        size = 0
+        for batch in file.iter_batches(batch_size=256):
+            check_size(path, size := size + batch.nbytes)
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0][:160]
+        raise DataError(
+            f"{path}: this is no sound parquet file ({cause}). Copy it again."
+        ) from error
 
 
-def _texts(values: list[Any], what: str) -> list[Any]:
-    """Labels or words, with None for a blank. Most lists are plain ASCII and need no more look."""
-    if set(map(type, values)) == {str} and all(values):
-        joined = "".join(values)
-        if joined.isascii() and joined.isprintable() and " " not in joined:
-            return values
-    return [None if value is None else _text(value, what) or None for value in values]
-
-
-def _logprob(value: Any) -> float:
+def sentence_of(record: Any, text_column: str = "") -> Sentence:
+    """Its words and labels are normalised, and its text is as written. It may have no words."""
+    if isinstance(record, str):
+        record = {"sentence": record}
+    if isinstance(record, list):
+        record = {"tokens": record}
     require(
-        isinstance(value, int | float) and -1e30 < value <= 1e-6 and math.isfinite(value),
-        f"{ascii(value)[:40]} is not a log-probability. Give natural logarithms, at most 0.",
+        isinstance(record, dict),
+        "a sentence must be an object with a `tokens` list or a `text` string.",
     )
-    return float(value)
+    record = {normalised(name): value for name, value in record.items()}
+    key = _text_key(record, text_column)
+    record = _without_spaces(record, key)
+    if not (tokens := _words(record[key], key)):
+        return Sentence(())
+    lists = {
+        name: value for name, value in record.items() if name != key and isinstance(value, list)
+    }
+    logprobs, end = lists.pop("logprobs", None), record.get("end_logprob")
+    text = encodable(_written_text(record, key, is_named=bool(text_column)))
+    may_be_other = bool(text or text_column)
+    labels = _published_labels(tokens, record) if key == "sentence" else {}
+    labels |= _labels(lists, len(tokens), may_be_other)
+    split = _text(record.get("split") or "", "`split`").lower()
+    require(
+        not split or split in SPLIT_NAMES, f"`split` is {split[:40]!r}. Use train, val or test."
+    )
+    sentence = Sentence(
+        tokens,
+        labels,
+        SPLIT_NAMES.get(split, ""),
+        logprobs=_logprobs(logprobs, len(tokens), may_be_other and end is None),
+        end_logprob=None if end is None else _logprob(end),
+        text=text,
+    )
+    if isinstance(record[key], list):
+        return spelled(sentence, [encodable(str(word)).strip() for word in record[key]])
+    if labels:
+        return spelled(sentence, list(filter(normalised, encodable(str(record[key])).split())))
+    return sentence
+
+
+def spelled(sentence: Sentence, written: Sequence[str]) -> Sentence:
+    """With its words as the file has them, before they were normalised."""
+    if list(written) == list(sentence.tokens) or len(written) != len(sentence.tokens):
+        return sentence
+    return dataclasses.replace(sentence, spellings=written)
 
 
 def as_labels(values: list[Any], *blanks: str) -> list[Any]:
@@ -54,7 +143,7 @@ def as_labels(values: list[Any], *blanks: str) -> list[Any]:
 
 def _text_key(record: Mapping[str, Any], text_column: str) -> str:
     """A field such as `tokens` or `sentence` may hold a count or a number beside the real text."""
-    wanted = [text_column.lower()] if text_column else TEXT_NAMES
+    wanted = [text_column.lower()] if text_column else _TEXT_NAMES
     keys = [key for name in wanted for key in record if key.lower() == name]
     keys = [text_column] if text_column in keys else keys
     require(
@@ -74,6 +163,20 @@ def _text_key(record: Mapping[str, Any], text_column: str) -> str:
     return worded[0]
 
 
+def _without_spaces(record: dict[str, Any], key: str) -> dict[str, Any]:
+    """spaCy, for one, makes tokens of white space. They are no words, and their labels go too."""
+    words = record[key] if isinstance(record[key], list) else []
+    kept = [not (isinstance(x, str) and x.replace(BYTE_ORDER_MARK, " ").isspace()) for x in words]
+    if all(kept):
+        return record
+    by_word = {
+        name: list(itertools.compress(values, kept))
+        for name, values in record.items()
+        if isinstance(values, list) and len(values) == len(words)
+    }
+    return record | by_word | {"logprobs": None}  # those left would not add up to the sentence's
+
+
 def _words(value: Any, key: str) -> list[str]:
     if not isinstance(value, list):
         return [] if value is None else words_of(_text(value, key))
@@ -84,6 +187,24 @@ def _words(value: Any, key: str) -> list[str]:
         f"`{key}` is a list of sentences, not of words. Give each sentence a record of its own.",
     )
     return words
+
+
+def _written_text(record: Mapping[str, Any], key: str, is_named: bool) -> str:
+    """The text that the words under `key` come from, if the record has it.
+
+    If the user named that key, another field serves only if it spells just those words. So does a
+    `sentence` with no space, which may be an id.
+    """
+    words = record[key]
+    if isinstance(words, str) and (is_named or key.lower() in WRITTEN_NAMES):
+        return words
+    for wanted, (name, text) in itertools.product(WRITTEN_NAMES, record.items()):
+        if name.lower() == wanted and isinstance(text, str) and text.strip():
+            is_text = not is_named and (wanted == "text" or " " in text.strip())
+            spelling = "".join(map(str, words)) if isinstance(words, list) else str(words)
+            if is_text or letters_of(normalised(text)) == letters_of(normalised(spelling)):
+                return text
+    return words if isinstance(words, str) else ""
 
 
 def _labels(lists: Mapping[str, list[Any]], words: int, may_be_other: bool) -> dict[str, list[Any]]:
@@ -103,17 +224,21 @@ def _labels(lists: Mapping[str, list[Any]], words: int, may_be_other: bool) -> d
     return labels
 
 
-def _without_spaces(record: dict[str, Any], key: str) -> dict[str, Any]:
-    """spaCy, for one, makes tokens of white space. They are no words, and their labels go too."""
-    words = record[key] if isinstance(record[key], list) else []
-    if all(kept := [not (isinstance(word, str) and word.isspace()) for word in words]):
-        return record
-    by_word = {
-        name: list(itertools.compress(values, kept))
-        for name, values in record.items()
-        if isinstance(values, list) and len(values) == len(words)
-    }
-    return record | by_word | {"logprobs": None}  # those left would not add up to the sentence's
+def _texts(values: list[Any], what: str) -> list[Any]:
+    """Labels or words, with None for a blank. Most lists are plain ASCII and need no more look."""
+    if set(map(type, values)) == {str} and all(values):
+        joined = "".join(values)
+        if joined.isascii() and joined.isprintable() and " " not in joined:
+            return values
+    return [None if value is None else _text(value, what) or None for value in values]
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str | int):
+        raise DataError(
+            f"{what} holds {ascii(value)[:40]}, which is not a word or label. Give text."
+        )
+    return normalised(encodable(str(value))).strip()
 
 
 def _logprobs(values: list[Any] | None, words: int, may_be_other: bool) -> list[float] | None:
@@ -131,104 +256,47 @@ def _logprobs(values: list[Any] | None, words: int, may_be_other: bool) -> list[
     return list(map(_logprob, values))
 
 
-def _written_text(record: Mapping[str, Any], key: str, is_named: bool) -> str:
-    """The text that the words under `key` come from, if the record has it.
-
-    If the user named that key, another field serves only if it spells just those words. So does a
-    `sentence` with no space, which may be an id.
-    """
-    words = record[key]
-    if isinstance(words, str) and (is_named or key.lower() in _WRITTEN_NAMES):
-        return words
-    for wanted, (name, text) in itertools.product(_WRITTEN_NAMES, record.items()):
-        if name.lower() == wanted and isinstance(text, str) and text.strip():
-            is_text = not is_named and (wanted == "text" or " " in text.strip())
-            spelling = "".join(map(str, words)) if isinstance(words, list) else str(words)
-            if is_text or letters_of(normalised(text)) == letters_of(normalised(spelling)):
-                return text
-    return words if isinstance(words, str) else ""
-
-
-def _as_written(sentence: Sentence, words: Any) -> Sentence:
-    """`words` is the field that gave the sentence's words."""
-    if isinstance(words, list):
-        return spelled(sentence, [_encodable(str(word)).strip() for word in words])
-    if isinstance(words, str) and sentence.labels:
-        return spelled(sentence, list(filter(normalised, _encodable(words).split())))
-    return sentence
-
-
-def _normalised(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {normalised(name): _normalised(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_normalised, value))
-    return normalised(value) if isinstance(value, str) else value
-
-
-def from_record(written: Any, text_column: str, normalise: bool = False) -> Sentence:
-    """With `normalise`, all but the text for a tokenizer is read as `Document.text` has it."""
-    if isinstance(written, str):
-        written = {"sentence": written}
-    if isinstance(written, list):
-        written = {"tokens": written}
+def _logprob(value: Any) -> float:
     require(
-        isinstance(written, dict),
-        "a sentence must be an object with a `tokens` list or a `text` string.",
+        isinstance(value, int | float) and -1e30 < value <= 1e-6,
+        f"{ascii(value)[:40]} is not a log-probability. Give natural logarithms, at most 0.",
     )
-    record = written
-    if normalise:
-        record, written = _normalised(written), {normalised(k): v for k, v in written.items()}
-    key = _text_key(record, text_column)
-    record, written = _without_spaces(record, key), _without_spaces(written, key)
-    if not (tokens := _words(record[key], key)):
-        return Sentence(())
-    lists = {
-        name: value for name, value in record.items() if name != key and isinstance(value, list)
-    }
-    logprobs, end = lists.pop("logprobs", None), record.get("end_logprob")
-    text = _encodable(_written_text(written, key, is_named=bool(text_column)))
-    may_be_other = bool(text or text_column)
-    labels = published.labels_of(tokens, record) if key == "sentence" else {}
-    labels |= _labels(lists, len(tokens), may_be_other)
-    split = _text(record.get("split") or "", "`split`").lower()
-    require(
-        not split or split in SPLIT_NAMES, f"`split` is {split[:40]!r}. Use train, val or test."
-    )
-    sentence = Sentence(
-        tokens,
-        labels,
-        SPLIT_NAMES.get(split, ""),
-        logprobs=_logprobs(logprobs, len(tokens), may_be_other and end is None),
-        end_logprob=None if end is None else _logprob(end),
-        text=text,
-    )
-    return _as_written(sentence, written[key])
+    return float(value)
 
 
-def read_json_lines(document: Document, text_column: str) -> Iterator[Sentence]:
-    for (number, line), written in zip(document.lines(), document.written_lines(), strict=False):
-        if line.strip():
-            written = written.rstrip("\r\n")
-            record = document.parse_json(written, number)
-            try:
-                yield from_record(record, text_column, normalise=written != line)
-            except DataError as error:
-                raise document.error(number, str(error)) from None
+def _published_labels(tokens: Sequence[str], record: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Of ABSynth. A label that neither a word's name nor the semantics gives stays unknown."""
+    roles: list[str | None] = [None] * len(tokens)
+    places: dict[str, list[int]] = {}
+    for index, token in reversed(list(enumerate(tokens))):
+        places.setdefault(token, []).append(index)
+    for role, word, position in _arguments(record):
+        free = places.get(normalised(word), []) if isinstance(word, str) else []
+        require(
+            isinstance(role, str) and role.isprintable() and free and position in (None, *free),
+            f"the semantics give {ascii(word)[:40]} the role {ascii(role)[:40]}, but the sentence "
+            "does not have that word there. Mend one or the other.",
+        )
+        # A word that occurs twice takes its roles in order of appearance.
+        index = free[-1] if position is None else int(position)
+        roles[index] = normalised(role).upper()
+        if len(free) > 1:
+            free.remove(index)
+    labels = {"pos": [_pos(t) for t in tokens], "roles": roles}
+    return {name: values for name, values in labels.items() if any(values)}
 
 
-def read_json(document: Document, text_column: str) -> Iterator[Sentence]:
-    written = "\n".join(line.rstrip("\r\n") for line in document.written_lines())
-    content, normalise = document.parse_json(written), normalised(written) != written
-    if isinstance(content, dict) and "episodes" in content:
-        raise document.error(1, "this file holds Alchemy episodes. Give it to --episodes.")
-    records = content.get("corpus", [content]) if isinstance(content, dict) else content
-    if not isinstance(records, list):
-        raise document.error(1, "expected a list of sentences.")
-    for index, record in enumerate(records, 1):
-        try:
-            yield from_record(record, text_column, normalise)
-        except DataError as error:
-            values = record.values() if isinstance(record, dict) else [record]
-            line = document.line_of(*[value for value in values if isinstance(value, str)][:1])
-            raise document.error(line, f"sentence {index}: {error}") from None
+def _arguments(record: Mapping[str, Any]) -> list[tuple[Any, Any, Any]]:
+    """Role, word and, where the format gives it, position."""
+    placed = record.get("semantic_roles")
+    if isinstance(placed, dict) and all(isinstance(entry, dict) for entry in placed.values()):
+        return [(e.get("role"), e.get("word"), e.get("position")) for e in placed.values()]
+    semantics = record.get("semantics")
+    found = _ARGUMENT.findall(normalised(semantics)) if isinstance(semantics, str) else []
+    return [(role, word, None) for role, word in found]
+
+
+@functools.lru_cache(maxsize=2**16)
+def _pos(word: str) -> str | None:
+    name = _NAME.fullmatch(word.lower())
+    return _POS.get(name[1]) if name else None

@@ -1,23 +1,22 @@
-"""Tables with a sentence to a row: CSV, TSV and parquet."""
+"""CSV and TSV tables with a sentence to a row, as people and spreadsheets save them.
+
+The standard library's `csv` parses them. What is added here, and pyarrow.csv would lose, is finding
+the header and the separator, a refusal that names the line, and text with its own spaces.
+"""
 
 import contextlib
 import csv
-import dataclasses
-import io
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trace_data import files
-from trace_data.corpus import Sentence
-from trace_data.errors import DataError, require
-from trace_data.files import Document, normalised
-from trace_data.formats.records import from_record
+from trace_data.corpus import Sentence, letters_of, normalised
+from trace_data.errors import require
+from trace_data.files import MAX_BYTES, Document, suffix_of
+from trace_data.formats.records import WRITTEN_NAMES, sentence_of
 
 SEPARATORS = "\t,;|"
-_TEXT_NAMES = ("text", "sentence")
 _HEADER_WITHIN = 10  # lines, which leaves room for a title
 _OPENING = 100  # rows
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
@@ -30,8 +29,77 @@ class Header(NamedTuple):
     is_padded: bool = False  # with spaces around its cells
 
 
+def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
+    """A row with no text is passed over, as a blank line is."""
+    if (header := text_header(document, text_column)) is None:
+        first = next(line for _, line in document.lines() if line.strip())
+        raise document.error(
+            1,
+            f"no column is named {text_column or ' or '.join(WRITTEN_NAMES)}; the table starts "
+            f"with {first[:80]!r}. Give --text_column the name of the text's column, "
+            "or with no header its place from 1.",
+        )
+    wanted = _names([text_column]) if text_column else (*WRITTEN_NAMES, "word", "token")
+    text, *others = [name for name in header.names if name in wanted]
+    if others:
+        names = " or ".join([text, *others])
+        raise document.error(
+            header.line, f"the text could be {names}. Name one with --text_column."
+        )
+    width, rows = len(header.names), read_rows(document, header)
+    opening, place = list(itertools.islice(rows, _OPENING)), header.names.index(text)
+    _refuse_printed_lists(document, {line: "".join(row[place:][:1]) for line, row in opening})
+    for line, row in itertools.chain(opening, rows):
+        record = dict(zip(header.names, row, strict=False))
+        if letters_of(record.get(text, "")):
+            with document.blaming(line):
+                require(
+                    not any(map(str.strip, row[width:])),
+                    f"the row has {len(row)} cells and the header {width}. Put text that holds a "
+                    f"{header.separator!r} in quotes.",
+                )
+                yield sentence_of({"text": record[text], "split": record.get("split")})
+
+
+def _refuse_printed_lists(document: Document, cells: Mapping[int, str]) -> None:
+    """Most of these cells, which are by line, must be so, since real text may be about a list."""
+    lines = [line for line, text in cells.items() if _PRINTED_LIST.fullmatch(text.strip())]
+    if 2 * len(lines) > sum(map(bool, cells.values())):
+        cause = "the text is a printed list. Join its words with spaces, or save it as JSON Lines."
+        raise document.error(lines[0], cause)
+
+
+def text_header(document: Document, text_column: str) -> Header | None:
+    """A table without one gives its column by place, and has a header of such places at line 0."""
+    if not text_column.isdecimal():
+        return find_header(document, _names([text_column]) if text_column else WRITTEN_NAMES)
+    lines = [line for _, line in itertools.islice(document.lines(), _HEADER_WITHIN)]
+    for separator in SEPARATORS:
+        width = max(len(cells_of(line, separator)) for line in lines)
+        if width > 1 and 1 <= int(text_column) <= width:
+            return Header(0, separator, [str(place + 1) for place in range(width)])
+    return None
+
+
+def find_header(document: Document, wanted: Collection[str]) -> Header | None:
+    """The line that has one of these names as a cell, under any usual separator."""
+    lines = [line for _, line in itertools.islice(document.lines(), _HEADER_WITHIN)]
+    for (above, line), separator in itertools.product(enumerate(lines), SEPARATORS):
+        cells = cells_of(line, separator)
+        names = _names(cells)
+        if set(wanted) & set(names) and _is_title(lines[:above], separator, len(names)):
+            is_alone = len(names) == 1 and suffix_of(document.path) != ".tsv"
+            is_padded = any(cell != cell.strip() for cell in cells)
+            return Header(above + 1, "," if is_alone else separator, names, is_padded)
+    return None
+
+
 def cells_of(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return [normalised(cell).strip().lower() for cell in cells]
 
 
 def _is_title(above: Sequence[str], separator: str, width: int) -> bool:
@@ -41,81 +109,47 @@ def _is_title(above: Sequence[str], separator: str, width: int) -> bool:
     return is_apart or max(filled, default=0) < width
 
 
-def find_header(document: Document, text_column: str) -> Header | None:
-    """The line that has the text column's name as a cell, under any usual separator.
+def read_rows(document: Document, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Those after the header: each one's first line, and its cells as they are written.
 
-    A table without one gives its column by place, and has a header of such places at line 0.
+    Each row is parsed twice. Without the spaces around its quotes it is read strictly, so that a
+    broken quote is refused. As it stands, it gives the cells' own spaces and line endings.
     """
-    lines = [line for _, line in itertools.islice(document.lines(), _HEADER_WITHIN)]
-    if text_column.isdecimal():
-        for separator in SEPARATORS:
-            width = max(len(cells_of(line, separator)) for line in lines)
-            if width >= max(2, int(text_column)) and int(text_column):
-                return Header(0, separator, [str(place + 1) for place in range(width)])
-        return None
-    wanted = {text_column.strip().lower()} if text_column else set(_TEXT_NAMES)
-    for number, line in enumerate(lines):
-        for separator in SEPARATORS:
-            names = [cell.strip().lower() for cell in cells_of(line, separator)]
-            if wanted.intersection(names) and _is_title(lines[:number], separator, len(names)):
-                is_alone = len(names) == 1 and document.suffix != ".tsv"
-                is_padded = any(cell != cell.strip() for cell in cells_of(line, separator))
-                return Header(number + 1, "," if is_alone else separator, names, is_padded)
-    return None
-
-
-@contextlib.contextmanager
-def _cells_of_any_length() -> Iterator[None]:
-    """The limit is one for the whole process, so it is put back."""
-    limit = csv.field_size_limit(files.MAX_BYTES)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(limit)
-
-
-class _Row(NamedTuple):
-    line: int  # its first
-    cells: list[str]
-    written: list[str]  # the cells with their own spaces, line endings and accents
-
-
-def _rows(document: Document, header: Header) -> Iterator[_Row]:
-    """Those after the header."""
-    lines = [line.rstrip(" ") + "\n" for _, line in document.lines()][header.line :]
-    written = itertools.islice(document.written_lines(), header.line, None)
+    written = [line for _, line in document.lines(keep_ends=True)][header.line :]
+    trimmed = [line.rstrip(" \r\n") + "\n" for line in written]
+    width = len(header.names)
     # Many tab-separated files quote nothing, and there a sentence may start with a quotation mark.
-    is_quoted = header.separator != "\t" or _is_well_quoted(lines, len(header.names))
+    is_quoted = header.separator != "\t" or _is_well_quoted(trimmed, width)
     dialect: dict[str, Any] = {
         "delimiter": header.separator,
         "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
     }
-    reader = csv.reader(
-        lines, strict=True, skipinitialspace=is_quoted and len(header.names) > 1, **dialect
-    )
-    while (done := reader.line_num) < len(lines):
-        start = header.line + done + 1
+    reader = csv.reader(trimmed, strict=True, skipinitialspace=is_quoted and width > 1, **dialect)
+    while (done := reader.line_num) < len(written):
+        line = header.line + done + 1
         try:
             with _cells_of_any_length():
-                cells = next(reader)
-                own = list(itertools.islice(written, reader.line_num - done))
-                exact = csv.reader(own, skipinitialspace=header.is_padded, **dialect)
-                row = _Row(start, cells, next(exact, []))
+                cells, own = next(reader), written[done : reader.line_num]
+                exact = next(csv.reader(own, skipinitialspace=header.is_padded, **dialect), [])
         except csv.Error as error:
             cause = f"the row cannot be read ({error}). Mend its quotes."
-            raise document.error(start, cause) from None
-        yield row
+            raise document.error(line, cause) from None
+        if width == 1:  # nothing needs quotes there
+            cells, exact = [header.separator.join(cells)], [header.separator.join(exact)]
+        # Files that were joined end to end have their header again.
+        if not header.line or _names(cells) != header.names:
+            pairs = zip(cells, itertools.chain(exact, itertools.repeat("")), strict=False)
+            yield line, [_written_cell(*pair, header.is_padded) for pair in pairs]
 
 
-def _written_text(cells: Sequence[str], place: int, header: Header, sentence: Sentence) -> str:
+def _written_cell(trimmed: str, exact: str, is_padded: bool) -> str:
     """Spaces around a cell are its own, unless the header's cells have them too.
 
     A space before a cell's opening quote shows that they are not, as its words then differ.
     """
-    cell = "".join(cells[place : place + 1])
-    if normalised(cell).split() != sentence.tokens:
-        return sentence.text
-    return cell.strip() if header.is_padded else cell
+    if exact != trimmed and exact.split() != trimmed.split():
+        return trimmed.strip()
+    return exact.strip() if is_padded else exact
 
 
 def _is_well_quoted(lines: Sequence[str], width: int) -> bool:
@@ -131,79 +165,11 @@ def _is_well_quoted(lines: Sequence[str], width: int) -> bool:
     return not is_row_a_line and all(len(row) == width for row in rows if row)
 
 
-def _refuse_printed_lists(document: Document, cells: Mapping[int, str]) -> None:
-    """Most of these cells, which are by line, must be so, since real text may be about a list."""
-    lines = [line for line, text in cells.items() if _PRINTED_LIST.fullmatch(text.strip())]
-    if 2 * len(lines) > sum(map(bool, cells.values())):
-        cause = "the text is a printed list. Join its words with spaces, or save it as JSON Lines."
-        raise document.error(lines[0], cause)
-
-
-def read_table(document: Document, text_column: str) -> Iterator[Sentence]:
-    """A row with no text is passed over, as a blank line is."""
-    if (header := find_header(document, text_column)) is None:
-        first = next(line for _, line in document.lines() if line.strip())
-        raise document.error(
-            1,
-            f"no column is named {text_column or ' or '.join(_TEXT_NAMES)}; the table starts with "
-            f"{first[:80]!r}. Give --text_column the name of the text's column, "
-            "or with no header its place from 1.",
-        )
-    wanted = [text_column.strip().lower()] if text_column else (*_TEXT_NAMES, "word", "token")
-    if len(texts := [name for name in header.names if name in wanted]) > 1:
-        raise document.error(
-            header.line, f"the text could be {' or '.join(texts)}. Name one with --text_column."
-        )
-    width, place, rows = len(header.names), header.names.index(texts[0]), _rows(document, header)
-    opening = list(itertools.islice(rows, _OPENING))
-    own = slice(None) if width == 1 else slice(place, place + 1)
-    _refuse_printed_lists(document, {row.line: "".join(row.cells[own]) for row in opening})
-    for number, row, written in itertools.chain(opening, rows):
-        if width == 1:
-            row, written = [header.separator.join(row)], [header.separator.join(written)]
-        record = dict(zip(header.names, map(str.strip, row), strict=False))
-        # Files that were joined end to end have their header again.
-        is_header = header.line and [cell.strip().lower() for cell in row] == header.names
-        if is_header or not record.get(texts[0]):
-            continue
-        try:
-            require(
-                not any(map(str.strip, row[width:])),
-                f"the row has {len(row)} cells and the header {width}. Put text that holds a "
-                f"{header.separator!r} in quotes.",
-            )
-            sentence = from_record({"text": record[texts[0]], "split": record.get("split")}, "")
-        except DataError as error:
-            raise document.error(number, str(error)) from None
-        text = _written_text(written, place, header, sentence)
-        yield dataclasses.replace(sentence, text=text)
-
-
-def _parquet_records(path: Path, data: bytes) -> Iterator[dict[str, Any]]:
+@contextlib.contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    """The limit is one for the whole process, so it is put back."""
+    limit = csv.field_size_limit(MAX_BYTES)
     try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise DataError(
-            f"{path}: reading parquet needs pyarrow. Run: pip install 'trace-jax[parquet]'"
-        ) from error
-    try:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        size = 0
-        for batch in file.iter_batches(batch_size=256):
-            files.check_size(path, size := size + batch.nbytes)
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        cause = str(error).partition("\n")[0][:160]
-        raise DataError(
-            f"{path}: this is no sound parquet file ({cause}). Copy it again."
-        ) from error
-
-
-def read_parquet(path: Path, data: bytes, text_column: str) -> Iterator[Sentence]:
-    for number, record in enumerate(_parquet_records(path, data), 1):
-        try:
-            sentence = from_record(record, text_column)
-        except DataError as error:
-            raise DataError(f"{path}, row {number}: {error}") from None
-        yield sentence
+        yield
+    finally:
+        csv.field_size_limit(limit)

@@ -6,9 +6,8 @@ import pytest
 import scipy.stats
 
 from trace_data import FRAMES, DataError, Frame, generate_corpus
-from trace_data.absynth.frames import TIERS, read_frames
-from trace_data.absynth.generator import TIER_PROFILE
-from trace_data.absynth.lexicon import make_lexicon
+from trace_data.absynth import TIER_PROFILE
+from trace_data.absynth.grammar import TIERS, make_lexicon, read_frames
 
 
 @pytest.fixture(scope="module", params=["full", "compact"])

@@ -3,7 +3,7 @@ import numpy as np
 from trace_data import (
     generate_episodes,
 )
-from trace_data.alchemy.chemistry import STONE_SHAPE, chemistries, walks
+from trace_data.alchemy.episodes import STONE_SHAPE, chemistries, walks
 
 
 def test_chemistries():
