@@ -151,6 +151,10 @@ class Task:
             not any(isinstance(x, Mapping | str) for x in (self.token_names, self.class_names)),
             "Give token_names and class_names as lists, with the name of each id in order.",
         )
+        require(
+            isinstance(self.tokenizer, Tokenizer | None),
+            "tokenizer must be another task's. To read text with a model's own, use subword_task.",
+        )
         for event in self.events:
             self._check_event(event, self.splits["val"])
 

@@ -9,6 +9,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+from xopen import xopen
 
 from trace_data import (
     DataError,
@@ -82,6 +83,24 @@ def test_files_as_people_save_them(tmp_path, suffix, way):
     assert read_corpus(saved(tmp_path, name, SAVED_AS[way](SAMPLES[suffix]))) == clean
 
 
+def test_compression_is_told_from_the_content_and_not_the_name(tmp_path):
+    clean = read_corpus(saved(tmp_path, "a.csv", SAMPLES[".csv"]))
+    with xopen(tmp_path / "a.csv.zst", "wt", threads=0) as file:
+        file.write(SAMPLES[".csv"])
+    assert (tmp_path / "a.csv.zst").read_bytes().startswith(bytes.fromhex("28b52ffd"))
+    assert read_corpus(tmp_path / "a.csv.zst") == clean
+    assert read_corpus(saved(tmp_path, "unpacked.csv.gz", SAMPLES[".csv"])) == clean
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+def test_a_byte_order_mark_is_no_part_of_a_word_however_json_spells_it(tmp_path, escaped):
+    records = [{"text": "so good\ufeff"}, {"tokens": ["a", "\ufeff", "b"], "pos": list("XYZ")}]
+    lines = "\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
+    first, second = read_corpus(saved(tmp_path, "a.jsonl", lines))
+    assert (first.tokens, first.text) == (["so", "good"], "so good\ufeff")
+    assert (second.tokens, second.labels) == (["a", "b"], {"pos": ["X", "Z"]})
+
+
 def test_conllu_ranges_and_empty_nodes_are_not_words(tmp_path):
     first, second = read_corpus(saved(tmp_path, "a.conllu", SAMPLES[".conllu"]))
     assert first.tokens == ["de", "le", "café"]
@@ -146,6 +165,8 @@ def test_any_words_survive_json_lines_and_text(tmp_path, seed):
     ("name", "content", "message"),
     [
         ("a.txt", "fine\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not UTF-8"),
+        ("a.txt", b"\xef\xbb\xbffine\ncaf\xe9 x", "line 2: byte 0xe9 is not UTF-8"),
+        ("a.json", '[\r"a",\r"b" "c"]', "line 3: not valid JSON"),
         ("a.txt", " \n", "line 1: the file is empty"),
         ("a.txt", b"a\n\x00\x01\x02" + b"x" * 50, "line 2: control character"),
         ("a.txt", "x\n" + "y" * (files.MAX_LINE + 1), "line 2: the line is over"),
