@@ -21,7 +21,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.extend import core, linear_util
 
 from trace_jax import devices, hardware, trees
 from trace_jax.estimators import full_precision
@@ -57,9 +57,8 @@ def _digest(*parts: Any) -> str:
 
 @functools.cache
 def _library_versions() -> str:
-    """Our adapters are traced with the model, so their text counts as a library's version."""
-    patterns = "batches/*.py", "models/*.py", "tracing/*.py", "parameters.py"
-    ours = [p.read_bytes() for glob in patterns for p in sorted(Path(__file__).parent.glob(glob))]
+    """Our adapters and optimiser steps are traced too, so our text counts as a version."""
+    ours = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return _digest(ours, [importlib.metadata.version(name) for name in ("jax", "flax", "optax")])
 
 
@@ -90,7 +89,7 @@ class _Hasher:
         if isinstance(value, set | frozenset):
             return sorted(map(repr, value))
         # A function here is a derivative rule, which shows in the gradient's own operations.
-        if callable(value) or hasattr(value, "call_wrapped"):
+        if callable(value) or isinstance(value, linear_util.WrappedFun):
             return None
         return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
@@ -224,4 +223,5 @@ def describe_change(old: Computation, new: Computation, parts: Sequence[str]) ->
         for verdict, names in (("gone", first - second), ("new", second - first)):
             if names and old.toolchain == new.toolchain:
                 details.append(f"{kind}s {verdict}: {', '.join(sorted(names)[:_MOST_LISTED])}")
-    return f"it differs in its {', '.join(parts)}" + (f" ({'; '.join(details)})" * bool(details))
+    difference = f"it differs in its {', '.join(parts)}"
+    return f"{difference} ({'; '.join(details)})" if details else difference

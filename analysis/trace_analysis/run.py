@@ -14,7 +14,7 @@ from trace_analysis.findings.summary import summarise
 from trace_analysis.report import page, paper, write_comparison
 from trace_analysis.report.document import Document
 from trace_analysis.report.single import document_of
-from trace_analysis.store import export, labelled, outputs
+from trace_analysis.store import export
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
@@ -59,7 +59,7 @@ class Run:
     @property
     def report(self) -> Path:
         """Where its page is written."""
-        return outputs.page_of(self.path)
+        return export.page_of(self.path)
 
     @functools.cached_property
     def metrics(self) -> Any:
@@ -96,7 +96,7 @@ class Run:
             >>> loss.dims, loss.sel(split="val").step.values.tolist()
             (('step', 'split'), [0, 10, 20])
         """
-        return labelled.data_array(self._stored, signal, metric)
+        return export.data_array(self._stored, signal, metric)
 
     def figure(self, name: str) -> Figure:
         """One of the report's figures, drawn afresh under your own matplotlib settings.

@@ -1,5 +1,12 @@
-"""A hash of a user's function and of the values that it reads, so that an edit recomputes it."""
+"""What can be told of a user's function without running it.
 
+Its fingerprint is a hash of its bytecode and of the values that it reads. Its sources are what it
+may depend on besides: the user's files, and the installed packages. Keys hold fingerprints, so the
+way that one is taken is part of the format.
+"""
+
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
@@ -7,7 +14,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -18,11 +25,35 @@ from absl import flags
 
 from trace_jax import trees
 
+PACKAGES = "installed packages"  # the one source that is no file
 _OUR_PACKAGES = ("trace_jax", "trace_data", "trace_analysis", "trace_experiments")
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic, np.dtype)
+_is_watching = contextvars.ContextVar("is_watching", default=False)
+_opened: set[str] = set()
 
 
-def is_library_file(file: str, module_name: str) -> bool:
+def fingerprint(value: Any) -> str:
+    """A hash of a value and of all that it is made of, the same in every process."""
+    hasher = hashlib.sha256()
+    places: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being reused
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, _ATOMS):
+            hasher.update(f"{item!r};".encode())
+        elif id(item) in places:
+            hasher.update(f"@{places[id(item)][0]};".encode())
+        else:
+            # Equal tuples may or may not be one object, and cannot hold themselves.
+            if not isinstance(item, tuple | frozenset):
+                places[id(item)] = len(places), item
+            parts = _parts(item)
+            hasher.update(f"{len(parts)}:".encode())
+            waiting += parts
+    return hasher.hexdigest()[:16]
+
+
+def _is_library_file(file: str, module_name: str) -> bool:
     """A library's code is taken as fixed, and is known by its name."""
     return (
         module_name.partition(".")[0] in (*_OUR_PACKAGES, *sys.builtin_module_names)
@@ -34,7 +65,7 @@ def is_library_file(file: str, module_name: str) -> bool:
 
 def _is_library(module_name: str) -> bool:
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return module_name != "__main__" and is_library_file(file, module_name)
+    return module_name != "__main__" and _is_library_file(file, module_name)
 
 
 def _names_used(code: CodeType) -> set[str]:
@@ -67,7 +98,7 @@ def _with_members(values: list[Any], names: list[str]) -> list[Any]:
 def _function_parts(function: FunctionType) -> list[Any]:
     captured = [_cell_value(cell) for cell in function.__closure__ or ()]
     defaults = [function.__defaults__, function.__kwdefaults__]
-    if is_library_file(function.__code__.co_filename, function.__globals__.get("__name__", "")):
+    if _is_library_file(function.__code__.co_filename, function.__globals__.get("__name__", "")):
         return [function.__qualname__, defaults, captured]
     names = sorted(_names_used(function.__code__))
     read = [function.__globals__[name] for name in names if name in function.__globals__]
@@ -137,26 +168,51 @@ def _parts(value: Any) -> list[Any]:
         return [type(value), *(part for item in value.items() for part in item)]
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
+    if type(value) in (list, tuple):
+        return list(value)
     if isinstance(value, list | tuple):
-        return [*value, *[type(value)] * (type(value) not in (list, tuple))]
+        return [*value, type(value)]
     return _state_parts(value)
 
 
-def fingerprint(value: Any) -> str:
-    hasher = hashlib.sha256()
-    places: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being reused
-    waiting = [value]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, _ATOMS):
-            hasher.update(f"{item!r};".encode())
-        elif id(item) in places:
-            hasher.update(f"@{places[id(item)][0]};".encode())
-        else:
-            # Equal tuples may or may not be one object, and cannot hold themselves.
-            if not isinstance(item, tuple | frozenset):
-                places[id(item)] = len(places), item
-            parts = _parts(item)
-            hasher.update(f"{len(parts)}:".encode())
-            waiting += parts
-    return hasher.hexdigest()[:16]
+def source_digest(source: str) -> str | None:
+    """None for a file that is not on this machine."""
+    if source == PACKAGES:
+        names = sorted(path.name for path in Path(sysconfig.get_path("purelib")).glob("*-info"))
+        return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+    if not Path(source).is_file():
+        return None
+    with Path(source).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def users_sources() -> dict[str, str]:
+    """The digest of each, for the user's files that were imported or that a signal has read."""
+    modules = list(sys.modules.items())
+    files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in modules}
+    files |= {path: "" for path in list(_opened) if not path.endswith(".pyc")}
+    own = [x for x, name in files.items() if isinstance(x, str) and not _is_library_file(x, name)]
+    return {source: digest for source in (*own, PACKAGES) if (digest := source_digest(source))}
+
+
+@contextlib.contextmanager
+def watching_files() -> Iterator[None]:
+    """Note the files that this thread reads, as a user's signal does a list of words."""
+    _listen()
+    token = _is_watching.set(True)
+    try:
+        yield
+    finally:
+        _is_watching.reset(token)
+
+
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_note_opening)
+
+
+def _note_opening(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and _is_watching.get():
+        path, _, flags = arguments
+        if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
+            _opened.add(str(Path(os.fsdecode(path)).absolute()))

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from trace_analysis.store.metrics import Row
+from trace_analysis.store.results import Record, Row
 from trace_analysis.store.schemas import Declaration, ModelRecord
 
 PADDING_IN_DOUBT = "padding in doubt"  # in `ModelRecord.exposes`
@@ -29,7 +29,7 @@ Sign = Callable[[Stored], bool]
 
 class Correction(NamedTuple):
     signals: Sequence[str]
-    version: int  # the first that is right. Results of format 1 count as version 0
+    version: int  # the first that is right. The oldest results count as version 0
     fault: str
     shows: Sign = lambda stored: True  # whether a result may have the fault
     only_if_shown: bool = False  # the sign misses none, so other results are not measured again
@@ -134,6 +134,14 @@ CORRECTIONS = (
 def since(signal: str, version: int) -> list[Correction]:
     """Those that a result of this version lacks."""
     return [one for one in CORRECTIONS if signal in one.signals and one.version > version]
+
+
+def faults_in(record: Record, declared: Declaration, model: ModelRecord | None) -> list[Correction]:
+    """Those that it lacks, and whose fault it may have."""
+    if not declared.built_in or not (lacking := since(declared.name, record.version)):
+        return []
+    stored = Stored(record.step, record.rows(), declared, model)
+    return [one for one in lacking if one.shows(stored)]
 
 
 def version_number(version: str) -> int:

@@ -1,18 +1,24 @@
-"""The run folder: where each thing lies, and its locks."""
+"""The run folder: where each thing lies, its locks, and the checkpoints and states saved in it."""
 
 import contextlib
 import dataclasses
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trace_analysis.store import locks
-from trace_analysis.store.files import atomic_write, read_json, write_json
+from trace_analysis.store import format1
+from trace_analysis.store.files import atomic_write, lock, read_json, signed_lock, write_json
 from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progress, parse
 from trace_data import Task
 from trace_data.storage import has_new_extras, load_task, save_task, task_differences, task_digest
+from trace_jax import Trajectory, trees
+from trace_jax.checkpoints import files
+from trace_jax.checkpoints.steps import numbered_folders
+from trace_jax.checkpoints.trajectory import Wanted, open_paths
 from trace_jax.errors import TraceError, require
+from trace_jax.models.model import Variables
 from trace_jax.paths import local_path
 
 _MANIFEST = "run.json"
@@ -179,7 +185,9 @@ class RunFolder:
 
     def design(self) -> Design | None:
         path = self.forks_path / "design.json"
-        return parse(Design, content, path) if (content := read_json(path)) else None
+        if not (content := read_json(path)):
+            return None
+        return parse(Design, format1.design(content, self.forks_path), path)
 
     def write_design(self, design: Design) -> None:
         write_json(self.forks_path / "design.json", dataclasses.asdict(design))
@@ -221,7 +229,28 @@ class RunFolder:
         return self._lock("export", wait=True)
 
     def _lock(self, name: str, *, wait: bool) -> contextlib.AbstractContextManager[None]:
-        return locks.lock(self.path, name, wait=wait)
+        return lock(self.path, name, wait=wait)
+
+
+@contextlib.contextmanager
+def replaying(
+    folder: Path, signal: str, shard: tuple[int, int], say: Callable[[str], None]
+) -> Iterator[None]:
+    """Held while a replay measures a signal. A second one waits, and then finds the work done.
+
+    Only the shards of one division have no checkpoint in common, so only they go side by side.
+    """
+
+    def waiting_for(holder: str) -> None:
+        say(f"{holder} is measuring {signal} in {folder}. Waiting for it to finish.")
+
+    stem, (worker, workers) = f"replay-{hashlib.sha256(signal.encode()).hexdigest()[:8]}", shard
+    for other in list(folder.glob(f".{stem}-*.holder")):
+        if not other.stem.endswith(f"-of-{workers}"):
+            with signed_lock(folder, other.stem.removeprefix("."), waiting_for):
+                pass
+    with signed_lock(folder, f"{stem}-{worker}-of-{workers}", waiting_for):
+        yield
 
 
 def distinct_names(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
@@ -230,3 +259,37 @@ def distinct_names(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
         return {folder: folder.path.name for folder in folders}
     parent = os.path.commonpath([folder.path.parent for folder in folders])
     return {folder: folder.path.relative_to(parent).as_posix() for folder in folders}
+
+
+def own_checkpoints(folder: RunFolder, like: Variables, as_saved: bool = False) -> Trajectory:
+    """Any beyond the step that training has reached are of an attempt that was cut short.
+
+    `as_saved` says that `like` has the very names and types that were saved.
+    """
+    paths = numbered_folders(folder.checkpoints)
+    if progress := folder.progress():
+        paths = {step: folder.checkpoints / str(step) for step in progress.checkpoints} | {
+            step: path for step, path in paths.items() if step <= progress.step
+        }
+    own = open_paths(folder.checkpoints, paths, Wanted(like))
+    if not as_saved:
+        return own
+    return dataclasses.replace(own, digest=lambda step: files.recorded_digest(paths[step]))
+
+
+def has_checkpoints(folder: RunFolder) -> bool:
+    return bool(numbered_folders(folder.checkpoints))
+
+
+def state_steps(folder: RunFolder) -> list[int]:
+    return list(numbered_folders(folder.states))
+
+
+def state_tree(leaves: Mapping[str, Any]) -> Any:
+    """What is saved of a state: its leaves, nested by their names."""
+    return trees.nested({tuple(name.split("/")): leaf for name, leaf in leaves.items()})
+
+
+def read_state(folder: RunFolder, step: int) -> dict[str, Any]:
+    """Leaves by name: `step`, and those under `variables` and `optimiser_state`."""
+    return format1.state(trees.named_leaves(files.read_tree(folder.states / str(step))))

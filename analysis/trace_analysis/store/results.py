@@ -1,26 +1,114 @@
-"""One signal's results: `results/SIGNAL/WRITER.jsonl`, with arrays in files beside the logs.
+"""Measured values: what a signal finds at one step, how that is stored, and series over steps.
 
-A record is found by its key, its step and the digest of the weights that were measured. Records
-are only ever added, so going back to old settings or old weights finds their results again.
+A signal's results are in `results/SIGNAL/WRITER.jsonl`, with arrays in files beside the logs. A
+record is found by its key, its step and the digest of the weights that were measured. Records are
+only ever added, so going back to old settings or old weights finds their results again.
 """
 
+import array
+import itertools
 import math
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trace_analysis.store import logs
-from trace_analysis.store.files import atomic_write
+from trace_analysis.store import format1
+from trace_analysis.store.files import Writer, atomic_write, read_at, scan
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Array, Key, Result, Row
 from trace_jax.errors import TraceError
 
 _ARRAY_LABELS = ("metric", "split", "layer", "dims", "note")
 _ARRAY_PARTS = ("value", "stderr", "flagged")
+
+
+class Key(NamedTuple):
+    """Names a series."""
+
+    signal: str
+    metric: str
+    split: str = ""
+    layer: str = ""
+    label: str = ""
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, self))
+
+
+class Row(NamedTuple):
+    """A line of `metrics.csv`, less its step and signal."""
+
+    metric: str
+    split: str
+    layer: str
+    label: str
+    value: float
+    stderr: float
+    note: str
+
+    def key(self, signal: str) -> Key:
+        return Key(signal, self.metric, self.split, self.layer, self.label)
+
+
+class Array(NamedTuple):
+    """A reading with named dimensions. `stderr` and `flagged` have its shape, where it has them."""
+
+    metric: str
+    split: str
+    layer: str
+    dims: Sequence[str]
+    coords: dict[str, np.ndarray]
+    value: np.ndarray
+    stderr: np.ndarray | None
+    flagged: np.ndarray | None
+    note: str
+
+
+class Result(NamedTuple):
+    """What one signal found at one checkpoint."""
+
+    rows: list[Row]
+    arrays: Sequence[Array] = ()
+    parts: Mapping[int, Sequence[float]] = {}  # by the row's index; see `Reading.parts`
+
+
+class Measured(NamedTuple):
+    step: int
+    signal: str
+    row: Row
+
+
+class Series(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    errors: np.ndarray
+    notes: dict[int, str]  # by step, where there is one
+
+    def where(self, kept: Any) -> "Series":
+        return Series(self.steps[kept], self.values[kept], self.errors[kept], self.notes)
+
+
+Metrics = dict[Key, Series]
+
+
+def collect(measured: Iterable[Measured]) -> Metrics:
+    """Each series must come in order of step."""
+    numbers: dict[Key, array.array[float]] = {}
+    notes: dict[Key, dict[int, str]] = {}
+    for step, signal, row in measured:
+        key = row.key(signal)
+        numbers.setdefault(key, array.array("d")).extend((step, row.value, row.stderr))
+        if row.note:
+            notes.setdefault(key, {})[step] = row.note
+    metrics = {}
+    for key, flat in numbers.items():
+        steps, values, errors = np.frombuffer(flat).reshape(-1, 3).T
+        metrics[key] = Series(steps.astype(int), values, errors, notes.get(key, {}))
+    return metrics
 
 
 class Record(NamedTuple):
@@ -38,17 +126,17 @@ class Record(NamedTuple):
     version: int  # of the built-in signal that measured it; see `corrections`
 
     def rows(self) -> list[Row]:
-        rows = logs.read_at(self.log, self.offset)["rows"]
+        rows = read_at(self.log, self.offset)["rows"]
         return [Row._make(math.nan if cell is None else cell for cell in row) for row in rows]
 
     def parts(self, key: Key) -> np.ndarray | None:
-        entry = logs.read_at(self.log, self.offset)
+        entry = read_at(self.log, self.offset)
         stored = {tuple(entry["rows"][i][:4]): parts for i, parts in entry.get("parts", ())}
         return np.array(stored[key[1:]]) if key[1:] in stored else None
 
     def array_labels(self) -> list[dict[str, Any]]:
         """Of each array, without reading it."""
-        return logs.read_at(self.log, self.offset).get("arrays", [])
+        return read_at(self.log, self.offset).get("arrays", [])
 
     def array(self, labels: dict[str, Any]) -> Array:
         path = self.log.parent / labels["file"]
@@ -67,25 +155,10 @@ class Record(NamedTuple):
         return Result(self.rows(), [self.array(labels) for labels in self.array_labels()])
 
 
-def _record(entry: dict[str, Any], log: Path, offset: int) -> Record:
+def _record(log: Path, offset: int, entry: dict[str, Any]) -> Record:
     identity = entry["key"], entry["step"], entry["weights"], entry.get("adam")
-    order = entry.get("order", 0)  # format 1 has none
-    version = entry.get("version", 1 if order else 0)
-    return Record(*identity, entry["live"], order, log, offset, entry.get("compared"), version)
-
-
-def format_1_logs(folder: RunFolder, signal: str) -> Iterable[Path]:
-    return folder.results.glob(f"{signal}.jsonl")
-
-
-def records_in(paths: Iterable[Path]) -> list[Record]:
-    """Even those that later ones have replaced."""
-    return [
-        _record(entry, log, offset)
-        for log in paths
-        for offset, entry in logs.scan(log)
-        if all((log.parent / array["file"]).exists() for array in entry.get("arrays", ()))
-    ]
+    place = entry["order"], log, offset
+    return Record(*identity, entry["live"], *place, entry.get("compared"), entry.get("version", 1))
 
 
 class SignalResults:
@@ -94,7 +167,14 @@ class SignalResults:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self._path = folder.results / name
         self._records: dict[tuple[str, int, str], Record] = {}
-        found = records_in([*format_1_logs(folder, name), *sorted(self._path.glob("*.jsonl"))])
+        logs = sorted(self._path.glob("*.jsonl"))
+        entries = ((log, offset, entry) for log in logs for offset, entry in scan(log))
+        found = [
+            _record(log, offset, entry)
+            for log, offset, entry in itertools.chain(format1.results(folder.path, name), entries)
+            # One that has lost an array counts as missing, so a replay measures it again.
+            if all((log.parent / array["file"]).exists() for array in entry.get("arrays", ()))
+        ]
         for record in sorted(found, key=lambda record: record.order):
             self._keep(record)
 
@@ -119,7 +199,7 @@ class SignalResults:
 
     def add(
         self,
-        writer: logs.Writer,
+        writer: Writer,
         key: str,
         step: int,
         weights: str,
@@ -148,5 +228,4 @@ class SignalResults:
         if result.arrays:
             entry["arrays"] = [self._save_array(array) for array in result.arrays]
         log = self._path / f"{writer.name}.jsonl"
-        offset, entry = writer.append(log, entry)
-        self._keep(_record(entry, log, offset))
+        self._keep(_record(log, *writer.append(log, entry)))

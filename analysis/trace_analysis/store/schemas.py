@@ -1,8 +1,13 @@
-"""The records that a run folder holds as JSON. A field that is added needs a default."""
+"""The records that a run folder holds as JSON, and the keys that results are stored under.
+
+Both are part of the format: a field that is added needs a default, and no key may ever change.
+"""
 
 import dataclasses
+import hashlib
 import importlib.metadata
 import platform
+from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,6 +17,7 @@ from trace_data.storage import task_digest
 from trace_jax import hardware
 from trace_jax.computation import Computation, changed_parts
 from trace_jax.errors import TraceError
+from trace_jax.settings import identifying
 
 FORMAT_VERSION = 2
 # In a config, where a flag would name code, this and a label say that an object came from Python.
@@ -20,6 +26,7 @@ FROM_PYTHON = "python:"
 OF_CHECKPOINTS = ("checkpoints", "base", "step_pattern", "revisions", "ignore_options")
 LOCATIONS = ("corpus", "episodes", "frames", "tokenizer", *OF_CHECKPOINTS)
 _LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+LIVE = "live"  # the stamp of weights that were seen during training, and not read from a checkpoint
 T = TypeVar("T")
 
 
@@ -144,7 +151,8 @@ class ModelRecord:
     # The names of its hidden states, a hash of its groups, and the like. They change what is
     # reported of it, and not what it computes.
     exposes: list[str] = field(default_factory=list)
-    contradicts_format_1: bool = False  # its loss is not the one that format 1 stored
+    # Its loss is not the one that was stored with no record of a model. The name is as on disk.
+    contradicts_format_1: bool = False
 
     def computes_as(self, other: "ModelRecord") -> bool:
         return self.id == other.id or not changed_parts(self.computation, other.computation)
@@ -158,15 +166,84 @@ class Declaration:
     key: str
     built_in: bool
     settings: dict[str, Any]
-    version: str | None  # None where format 1 did not record it
-    model: str | None  # a `ModelRecord.id`; likewise
+    version: str | None  # with a hash of the signal's own data, if any; None if it is not on record
+    model: str | None  # a `ModelRecord.id`; None if it is not on record
     code: str = ""  # the fingerprint of a user's signal
     python: str = ""  # the version whose bytecode that fingerprint read
     # The digests of the user's files that were loaded, by path, and of the other checkpoints that
     # the signal read, by step.
     sources: dict[str, str] = field(default_factory=dict)
     anchors: dict[str, str] = field(default_factory=dict)
+    caution: str = ""  # if results under this key were kept, though they could not be checked
     stages: list[str] = field(default_factory=list)
     plots: list[dict[str, Any]] = field(default_factory=list)
     watch: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
+    # As `Signal.needs_earlier`. The default is that of the one signal which predates the field.
+    needs_earlier: dict[str, str] = field(default_factory=lambda: {"distance": "start"})
+
+
+_OPERATOR = ("examples", "operator", "chunk_tokens")
+_LANCZOS = (*_OPERATOR, "k", "tolerance", "max_iterations", "basis_size")
+_POINTS = ("examples", "max_points", "points")
+_TOKENS = ("fit_tokens", "test_tokens")
+# A key always covers these settings, in this order. It covers any other only where that is not at
+# its default, so never add to a list, and never change the default of a setting that is not in one.
+ALWAYS_KEYED = {
+    "curvature": (*_LANCZOS, "trace_samples"),
+    "curvature_detail": (*_LANCZOS, "block_k", "trace_samples"),
+    "density": (*_OPERATOR, "samples", "iterations"),
+    "dimension": _POINTS,
+    "events": ("examples",),
+    "information": (*_POINTS, "restarts", "steps"),
+    "learning_coefficient": (
+        "examples",
+        "batch_tokens",
+        "n_beta",
+        "localisation",
+        "chains",
+        "steps",
+        "step_size",
+    ),
+    "paper_probes": (*_TOKENS, "epochs", "width", "dropout", "learning_rate"),
+    "performance": ("examples",),
+    "probes": (*_TOKENS, "ridge"),
+    "scales": (*_POINTS, "max_rank"),
+    "sharpness": (*_LANCZOS, "learning_rate", "beta_1", "beta_2", "epsilon"),
+    "similarity": (*_POINTS, "references"),
+}
+
+
+def keyed_settings(name: str, settings: Any, *, built_in: bool) -> dict[str, Any]:
+    """As JSON holds them. All of a user's count, since the user may change a default."""
+    if not dataclasses.is_dataclass(settings):
+        return {} if settings is None else {"settings": repr(settings)}
+    if built_in:
+        return identifying(settings, ALWAYS_KEYED.get(name, ()))
+    fields = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {k: v if isinstance(v, int | float | str) else repr(v) for k, v in fields.items()}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def result_key(
+    *,
+    signal: str,
+    version: str,
+    code: str,
+    settings: Mapping[str, Any],
+    data_hash: str,
+    model: str,
+    anchors: Mapping[str, str],
+) -> str:
+    """Stands for all that a result depends on, but for its own checkpoint."""
+    method = f"{version} {code}" if code else version
+    others = tuple(f"{step}:{weights}" for step, weights in anchors.items())
+    return _digest(repr((signal, method, dict(settings), _digest(data_hash + model), others)))
+
+
+def variant_key(key: str, sources: Mapping[str, str]) -> str:
+    """For results that differ from those under `key` only through edits to these files."""
+    return _digest(repr((key, sorted(sources.values()))))

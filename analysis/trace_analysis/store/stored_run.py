@@ -10,8 +10,7 @@ import numpy as np
 from trace_analysis.store import corrections
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Array, Key, Measured, Metrics, Row, collect
-from trace_analysis.store.results import Record
+from trace_analysis.store.results import Array, Key, Measured, Metrics, Record, Row, collect
 from trace_data import Task
 
 
@@ -48,19 +47,22 @@ class StoredRun:
     def rows(self, keys: Mapping[str, str] | None = None) -> Iterator[Measured]:
         for signal, key in (self.keys if keys is None else keys).items():
             for record in self.records(signal, key):
-                yield from (Measured(record.step, signal, row) for row in self._rows_of(record))
+                for row in self._rows_of(signal, record):
+                    yield Measured(record.step, signal, row)
 
     @functools.cached_property
     def _start(self) -> str:
         return self.index.weights[min(self.index.weights)]
 
-    def _rows_of(self, record: Record) -> list[Row]:
-        """Distances from two starts make no one curve, so only those from today's are shown."""
+    def _rows_of(self, signal: str, record: Record) -> list[Row]:
+        """Comparisons with two starts make no one curve, so only those with today's are shown."""
         if (record.compared or "").partition(":")[0] in ("", self._start):
             return record.rows()
+        compared = self.index.latest[signal].needs_earlier
+        with_start = tuple(prefix for prefix, other in compared.items() if other == "start")
         note = "undefined: it was measured from another start than the other steps"
         return [
-            row._replace(value=math.nan, note=note) if row.metric.startswith("distance") else row
+            row._replace(value=math.nan, note=note) if row.metric.startswith(with_start) else row
             for row in record.rows()
         ]
 
@@ -103,10 +105,8 @@ class StoredRun:
         return Counter(
             (signal, one.fault)
             for signal, declared in self.index.signals.items()
-            if declared.built_in
             for record in self.records(signal)
-            for one in corrections.since(signal, record.version)
-            if one.shows(corrections.Stored(record.step, record.rows(), declared, self.index.model))
+            for one in corrections.faults_in(record, declared, self.index.model)
         )
 
     def outstanding(self) -> dict[str, set[int]]:

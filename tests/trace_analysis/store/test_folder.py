@@ -1,9 +1,11 @@
-"""The manifest of a fork."""
+"""The records of forks, as earlier releases wrote them."""
 
 import json
+import tarfile
 
 import pytest
 
+from helpers import ROOT
 from trace_analysis.store.folder import RunFolder
 
 RUN = {"name": "", "notes": [], "config": {}, "data_hash": "", "versions": {}, "parameters": 1}
@@ -34,3 +36,12 @@ def test_a_frozen_part_is_read_as_an_intervention(tmp_path, stored, intervention
     assert (tmp_path / "run.json").read_text() == text
     folder.amend(horizon=9)
     assert folder.manifest().intervention == intervention
+
+
+def test_a_design_of_format_1_has_the_keys_of_its_forks(tmp_path):
+    with tarfile.open(ROOT / "tests" / "fixtures" / "format-1" / "runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    signals = json.loads((tmp_path / "live/results/index.json").read_text())["signals"]
+    assert RunFolder(tmp_path / "live").design().keys == {
+        "performance": signals["performance"]["key"]
+    }

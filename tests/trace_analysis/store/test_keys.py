@@ -7,7 +7,7 @@ import pytest
 
 from helpers import ROOT
 from trace_analysis.signals import registry
-from trace_analysis.store import keys
+from trace_analysis.store import schemas
 from trace_analysis.store.folder import RunFolder
 from trace_jax.models.transformer import transformer
 from trace_jax.models.transformer_config import TransformerConfig
@@ -23,11 +23,11 @@ def with_new_field(kind):
 
 def key(config, settings):
     task = RunFolder(RUN).task()
-    return keys.result_key(
+    return schemas.result_key(
         signal="performance",
         version="1",
         code="",
-        settings=keys.keyed_settings("performance", settings, built_in=True),
+        settings=schemas.keyed_settings("performance", settings, built_in=True),
         data_hash=json.loads((RUN / "run.json").read_text())["data_hash"],
         model=transformer(config, task.vocabulary, task.classes).identity,
         anchors={},
@@ -44,8 +44,8 @@ def test_a_new_setting_changes_a_key_only_away_from_its_default():
     )
 
 
-@pytest.mark.parametrize("name", keys.ALWAYS_KEYED)
+@pytest.mark.parametrize("name", schemas.ALWAYS_KEYED)
 def test_each_signals_keyed_settings_are_the_released_ones_in_their_order(name):
     released = json.loads((RUN.parent / "settings-v1.json").read_text())[name]
-    keyed = keys.keyed_settings(name, registry.default_settings(name), built_in=True)
-    assert list(keyed) == released[: len(keyed)] == list(keys.ALWAYS_KEYED[name])
+    keyed = schemas.keyed_settings(name, registry.default_settings(name), built_in=True)
+    assert list(keyed) == released[: len(keyed)] == list(schemas.ALWAYS_KEYED[name])

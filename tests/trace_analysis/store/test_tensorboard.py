@@ -1,5 +1,10 @@
+from tensorboardX.record_writer import RecordWriter
+
 from helpers import dense_model, dense_task, weights
 from trace_analysis import analyse, write_tensorboard
+from trace_analysis.store.export import _events
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax import Trajectory
 
 
@@ -25,3 +30,14 @@ def test_no_event_is_lost_and_a_run_that_has_grown_is_not_doubled(tmp_path, undr
     assert before.items() < after.items()
     (added,) = after.keys() - before.keys()
     assert (added.parent.name, after[added].count(b"weights/norm\x15")) == ("export-2", 2)
+
+
+def test_the_events_are_framed_as_tensorboardx_frames_them(tmp_path, undrawn):
+    run, saved = tmp_path / "run", Trajectory([0, 1], weights)
+    analyse(dense_model(), dense_task(), saved, run, signals=["weights"])
+    writer = RecordWriter(str(tmp_path / "theirs"))
+    for event in _events(StoredRun(RunFolder(run)).rows()):
+        writer.write(event)
+    writer.close()
+    (ours,) = write_tensorboard(run, tmp_path / "board").iterdir()
+    assert ours.read_bytes() == (tmp_path / "theirs").read_bytes()

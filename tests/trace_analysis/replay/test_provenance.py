@@ -1,5 +1,6 @@
 """No stale value is served, and none that still holds is computed again."""
 
+import dataclasses
 import os
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from helpers import (
     weights,
 )
 from trace_analysis import Monitor, Signal, analyse
+from trace_analysis.signals import registry
 from trace_jax import Trajectory
 from trace_jax.checkpoints.adam import AdamState
 from trace_jax.checkpoints.files import stamp
@@ -187,3 +189,46 @@ def test_an_upgraded_package_is_noticed(tmp_path, monkeypatch):
         sys.modules.pop("some_scorer", None)
         replay(dense_model(), tmp_path / "run", [scored])
         assert curve(tmp_path / "run", metric="score") == {0: version, 10: version}
+
+
+def test_a_hidden_state_that_is_added_is_measured_at_every_step(tmp_path):
+    for hidden in (["hidden"], ["input", "hidden"]):
+        replay(dense_model(hidden=hidden), tmp_path, ["dimension"])
+        assert {row["layer"] for row in read_rows(tmp_path, step="0")} - {""} == set(hidden)
+
+
+@pytest.mark.parametrize("built_in", [True, False])
+def test_a_signals_own_data_is_in_its_key(tmp_path, built_in):
+    signal = Signal("own", lambda *_: {"one": 1.0}, jit=False)
+    if built_in:
+        signal = registry.find("performance")(dense_task())
+    counts = []
+    for scale in (1, 1, 2, 1):
+        data = {"words": ["a", "b"], "scores": np.full(3, scale)}
+        replay(dense_model(), tmp_path, [dataclasses.replace(signal, data=data)])
+        logs = tmp_path.glob(f"results/{signal.name}/*.jsonl")
+        counts.append(sum(log.read_text().count("\n") for log in logs))
+    assert counts == [2, 2, 4, 4]
+
+
+def test_live_results_that_an_edited_file_puts_in_doubt_are_kept_with_a_caution(tmp_path):
+    table, run = str(tmp_path / "table.txt"), tmp_path / "run"
+
+    def looked_up(model, variables, batch, context, key):
+        return {"scale": np.loadtxt(table)}
+
+    def watch(step, scale, version="1"):
+        np.savetxt(table, [scale])
+        signals = [Signal("looked_up", looked_up, jit=False, version=version)]
+        with Monitor(dense_model(), dense_task(), run, signals=signals, continues=True) as monitor:
+            monitor.measure(step, weights(step))
+        cautions = " ".join(findings(run)["cautions"])
+        return curve(run, metric="scale"), "before a change to table.txt" in cautions
+
+    assert watch(0, 1) == ({0: 1}, False)
+    assert watch(1, 1) == ({0: 1, 1: 1}, False)
+    with pytest.warns(UserWarning, match="before a change to table.txt"):
+        assert watch(2, 2) == ({0: 1, 1: 1, 2: 2}, True)
+        assert watch(3, 2) == ({0: 1, 1: 1, 2: 2, 3: 2}, True)
+    with pytest.warns(UserWarning, match="measured at 4 more steps"):
+        assert watch(4, 2, version="2") == ({4: 2}, False)
