@@ -109,20 +109,20 @@ def test_a_monitor_that_resumes_keeps_its_past(tmp_path):
     assert findings(tmp_path)["cautions"] == []
 
 
-@pytest.mark.filterwarnings("ignore:.*taken to be of the same training")
 @pytest.mark.parametrize(("before", "join_is_noted"), [([0, 10], False), ([0], True)])
 def test_the_caution_of_a_join_lasts_as_long_as_the_join(tmp_path, before, join_is_noted):
     monitored(tmp_path, first, before)
-    monitored(tmp_path, first, [20, 30])
+    with pytest.warns(UserWarning, match="taken to be of the same training"):
+        monitored(tmp_path, first, [20, 30])
     if not join_is_noted:  # as release 007566f left its journals
         for journal in tmp_path.glob("results/journal-*"):
             lines = journal.read_text().splitlines(keepends=True)
             journal.write_text("".join(line for line in lines if '"kind": "join"' not in line))
-    with setting_aside():
+    with pytest.warns(UserWarning, match="set aside, not deleted|taken to be of the same"):
         assert list(monitored(tmp_path, second, [30], continues=True)) == [*before, 20, 30]
     assert "Step 20 is taken to be" in " ".join(findings(tmp_path)["cautions"])
     with setting_aside():
-        monitored(tmp_path, second, [0, 5])
+        monitored(tmp_path, second, [5])
     assert findings(tmp_path)["cautions"] == []
 
 

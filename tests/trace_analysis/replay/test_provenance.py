@@ -193,7 +193,7 @@ def test_an_upgraded_package_is_noticed(tmp_path, monkeypatch):
 
 def test_a_hidden_state_that_is_added_is_measured_at_every_step(tmp_path):
     for hidden in (["hidden"], ["input", "hidden"]):
-        replay(dense_model(hidden=hidden), tmp_path, ["dimension"])
+        replay(dense_model(hidden=hidden), tmp_path, ["scales"])
         assert {row["layer"] for row in read_rows(tmp_path, step="0")} - {""} == set(hidden)
 
 
