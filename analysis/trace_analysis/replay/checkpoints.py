@@ -104,11 +104,6 @@ class Checkpoints:
         for steps, count in ((before, 1), (before[::-1], 2)):
             list(itertools.islice(filter(self.is_sound, steps), count))
 
-    def sound_before(self, step: int) -> list[int]:
-        """Of the steps that have been looked at."""
-        index = self.journal.index
-        return [s for s in self.steps if s < step and s in index.weights and s not in index.damaged]
-
     def anchors(self, signal: Signal) -> list[int]:
         """The other checkpoints that a signal reads: its choice among those that can be read."""
         sound = self.steps
