@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trace_analysis.findings.landmarks.shapes import Kind
+from trace_analysis.findings.landmarks.search import Kind
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.metrics import Key, Series
 

@@ -13,14 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.signal import Unavailable
-from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
+from trace_analysis.signals.study import Sample, Study, Unavailable, at_cells, sample_of
 from trace_data import Split, Task
 from trace_data.targets import token_inputs, token_text
 from trace_jax import Batch, TraceError, trees
 from trace_jax.errors import require
-from trace_jax.estimators.ablation import head_names
-from trace_jax.estimators.attention import Link, Rows
+from trace_jax.estimators.attention import Link, Rows, head_names
 from trace_jax.models.model import is_packed
 from trace_jax.tracing.sites import Site, sites_in
 

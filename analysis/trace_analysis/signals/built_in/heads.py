@@ -19,12 +19,12 @@ from trace_analysis.signals.built_in._scenes import (
     scene_of,
 )
 from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Cost, Reading, Signal, Unavailable
-from trace_analysis.signals.study import Study, sample_of
+from trace_analysis.signals.signal import Cost, Reading, Signal
+from trace_analysis.signals.study import Study, Unavailable, sample_of
 from trace_data import Task
 from trace_data.storage import links_digest
 from trace_jax import Model, trees
-from trace_jax.estimators import ablation, attention
+from trace_jax.estimators import attention
 from trace_jax.estimators.attention import Tally
 from trace_jax.estimators.sampling import Sampled, ratio
 from trace_jax.models.model import Variables
@@ -47,7 +47,7 @@ class HeadSettings(Settings):
 class _Context(NamedTuple):
     sites: int
     heads: tuple[str, ...]  # whose attention is marked
-    ablations: ablation.Ablations | None
+    ablations: attention.Ablations | None
 
 
 class _Pass(NamedTuple):
@@ -74,10 +74,10 @@ def _prepare(study: Study, settings: HeadSettings) -> tuple[Any, _Context]:
         scene_of(study, sample, sites, links, True),
         repeats_of(study, sites, settings.repeats, settings.any_token),
     )
-    ablations = ablation.ablations_of(sites)
+    ablations = attention.ablations_of(sites)
     return scenes, _Context(
         len(sites),
-        ablation.head_names(sites, "attention"),
+        attention.head_names(sites, "attention"),
         ablations if settings.ablate and ablations.blocks else None,
     )
 
@@ -100,8 +100,8 @@ def _run(model: Model, variables: Variables, scene: Scene, scored: bool, given: 
 
         def visit(kind: str, value: jax.Array, replacement: Any) -> tuple[jax.Array, Any]:
             if kind != "attention":
-                total = ablation.summed(kind, value, rows.examples >= 0)
-                return ablation.ablated(kind, value, *replacement) if replacement else value, total
+                total = attention.summed(kind, value, rows.examples >= 0)
+                return attention.ablated(kind, value, *replacement) if replacement else value, total
             seen = value, attention.visible(value, rows), rows, scene.examples
             tallies = {name: attention.along(link, *seen) for name, link in links.items()}
             odd = attention.are_not_shares(value, rows)
@@ -144,7 +144,7 @@ def _scores(found: _Pass, names: Sequence[str], heads: Sequence[str]) -> Iterato
         yield Reading(f"uniform({name})", uniform.sum(0) / queries.sum(0), **where)
 
 
-def _costs(losses: jax.Array, scene: Scene, ablations: ablation.Ablations) -> Iterator[Reading]:
+def _costs(losses: jax.Array, scene: Scene, ablations: attention.Ablations) -> Iterator[Reading]:
     """From `losses` [ablations, examples]. Each is compared with the first, example by example."""
     weights, count = _by_example(scene.batches.weights, scene), len(ablations.heads)
     yield Reading("loss", *ratio(losses[0], weights), split="val")

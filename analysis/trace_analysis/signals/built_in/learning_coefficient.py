@@ -16,19 +16,18 @@ from jax.flatten_util import ravel_pytree
 from trace_analysis.signals.built_in import INTERNAL, _langevin
 from trace_analysis.signals.built_in._langevin import CoefficientSettings
 from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Cost, Reading, Signal, Unavailable
-from trace_analysis.signals.study import Study, folds_of
+from trace_analysis.signals.signal import Cost, Reading, Signal
+from trace_analysis.signals.study import Study, Unavailable, folds_of
 from trace_data import Task
 from trace_data.targets import target_labels
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.errors import require, unknown
 from trace_jax.estimators import learning_coefficient as sgld
-from trace_jax.estimators.refined_coefficient import Sampler, refined_coefficients
-from trace_jax.models.groups import DECLARABLE
+from trace_jax.estimators.learning_coefficient import Sampler, refined_coefficients
 from trace_jax.models.model import Variables
-from trace_jax.models.parts import Part, entries_of, parts_of
-from trace_jax.parameters import free_part, is_free
+from trace_jax.models.parts import DECLARABLE, Part, entries_of, parts_of
 from trace_jax.settings import setting
+from trace_jax.trees import free_part, is_free
 
 SIGNALS = ("learning_coefficient", "refined_coefficient")
 _NO_SPREAD = "the chains diverged, or the loss does not depend on this part"

@@ -14,17 +14,15 @@ import numpy as np
 
 from trace_analysis.signals.built_in import FORWARD, undefined_if
 from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Cost, Reading, Signal, Unavailable
-from trace_analysis.signals.study import Study, at_cells, sample_of
+from trace_analysis.signals.signal import Cost, Reading, Signal
+from trace_analysis.signals.study import Study, Unavailable, at_cells, sample_of
 from trace_data import Event, Task
 from trace_data.targets import target_annotations
 from trace_data.task import EXACT
 from trace_jax import Batch, Model
-from trace_jax.estimators import at_least_float32
-from trace_jax.estimators.bleu import bleu
-from trace_jax.estimators.sampling import proportion, ratio
-from trace_jax.models.model import Criterion, Variables, cross_entropy
-from trace_jax.models.outputs import logits_in, required_logits
+from trace_jax.estimators.numerics import at_least_float32
+from trace_jax.estimators.sampling import bleu, proportion, ratio
+from trace_jax.models.model import Criterion, Variables, cross_entropy, logits_in, required_logits
 from trace_jax.settings import Settings, setting
 
 SIGNALS = ("performance", "events")

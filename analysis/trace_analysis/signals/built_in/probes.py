@@ -18,23 +18,26 @@ import numpy as np
 
 from trace_analysis.signals.built_in import INTERNAL, undefined_if
 from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.points import (
+from trace_analysis.signals.signal import Cost, Reading, Signal, evenly_spread
+from trace_analysis.signals.study import (
     Points,
+    Sample,
     States,
+    Study,
+    Unavailable,
+    at_cells,
     hidden_names,
     in_sample_order,
     map_layers,
     repeatable_jit,
+    sample_of,
     states_of,
     token_points,
 )
-from trace_analysis.signals.signal import Cost, Reading, Signal, Unavailable, evenly_spread
-from trace_analysis.signals.study import Sample, Study, at_cells, sample_of
 from trace_data import Task
 from trace_data.absynth.published import PAPERS_TOKENS
 from trace_jax import Model
-from trace_jax.estimators.mlp import apply_mlp
-from trace_jax.estimators.probes import fit_linear_probe, fit_presence_probe
+from trace_jax.estimators.probes import apply_mlp, fit_linear_probe, fit_presence_probe
 from trace_jax.estimators.sampling import Z_95, Sampled, proportion
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.settings import Settings, setting

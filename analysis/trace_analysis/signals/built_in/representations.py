@@ -16,25 +16,25 @@ import jax.numpy as jnp
 
 from trace_analysis.signals.built_in import FORWARD, INTERNAL
 from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.points import (
+from trace_analysis.signals.signal import Reading, Signal, evenly_spread
+from trace_analysis.signals.study import (
     Points,
     PointSettings,
     States,
+    Study,
+    Unavailable,
     choose_points,
     hidden_names,
     map_layers,
     states_of,
 )
-from trace_analysis.signals.signal import Reading, Signal, Unavailable, evenly_spread
-from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, mutual_information, trees
 from trace_jax.estimators.dimension import UNDEFINED, gride, participation_ratio, two_nn_influences
-from trace_jax.estimators.information import MIN_ROWS
 from trace_jax.estimators.sampling import from_influences
-from trace_jax.estimators.similarity import cka_with_error
-from trace_jax.models.groups import guess_component
+from trace_jax.estimators.similarity import MIN_ROWS, cka_with_error
 from trace_jax.models.model import Variables
+from trace_jax.models.parts import guess_component
 from trace_jax.settings import setting
 
 SIGNALS = ("dimension", "scales", "similarity", "information")

@@ -14,12 +14,12 @@ from trace_analysis.signals.signal import Earlier, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Model, trees
-from trace_jax.estimators.weights import largest_singular_value, squared_distance
-from trace_jax.models.kernels import NO_MATRIX, Kernel, kernels_of, matrices_of
+from trace_jax.estimators.numerics import largest_singular_value, squared_distance
+from trace_jax.models.layout import NO_MATRIX, Kernel, kernels_of, matrices_of
 from trace_jax.models.model import Variables
 from trace_jax.models.parts import Part, parts_of, spans_of
-from trace_jax.parameters import is_free
 from trace_jax.settings import Settings, setting
+from trace_jax.trees import is_free
 
 SIGNALS = ("weights",)
 # The kinds of group that each series shows.

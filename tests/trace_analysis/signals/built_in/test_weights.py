@@ -14,7 +14,7 @@ from helpers import (
 )
 from trace_analysis import Monitor, Signal, analyse
 from trace_jax import Trajectory, from_function
-from trace_jax.estimators.weights import largest_singular_value
+from trace_jax.estimators.numerics import largest_singular_value
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

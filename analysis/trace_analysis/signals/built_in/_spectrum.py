@@ -11,15 +11,19 @@ import jax.numpy as jnp
 
 from trace_analysis.signals.built_in import _curvature as shared
 from trace_jax import Batch, Model
-from trace_jax.estimators import mean_and_stderr, norm, operators, vectors
-from trace_jax.estimators.fold_errors import curvature_influences, mean_and_influences, over_folds
+from trace_jax.estimators import numerics, operators
 from trace_jax.estimators.hessian import hutchinson
 from trace_jax.estimators.lanczos import Eigenpairs
-from trace_jax.estimators.operators import Curvature
-from trace_jax.estimators.sampling import Sampled, from_influences
+from trace_jax.estimators.operators import Curvature, curvature_influences
+from trace_jax.estimators.sampling import (
+    Sampled,
+    from_influences,
+    mean_and_influences,
+    mean_and_stderr,
+    over_folds,
+)
 from trace_jax.models.model import Variables
-from trace_jax.parameters import free_part
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part
 
 
 class Summary(NamedTuple):
@@ -50,7 +54,7 @@ def _with_basis(problem: _Problem, lanczos_key: jax.Array, trace_key: jax.Array)
         "reduce": lambda flat: problem.sums(operators.as_tree(flat, problem.like)),
     }
     pulls = curvature_influences(problem.curvature_of, problem.rows.folds, gradient, top, **how)
-    length = norm(gradient)
+    length = numerics.norm(gradient)
     cosines = top.vectors @ gradient / length
     shares = cosines**2
     moved = 2 * (cosines * pulls.along - shares * pulls.gradient_norm[:, None]) / length
@@ -68,7 +72,7 @@ def _without_basis(problem: _Problem, lanczos_key: jax.Array, trace_key: jax.Arr
     """No two eigenvectors need be at hand together, so nothing here shows how they would turn."""
     curvature_of, folds, like = problem.curvature_of, problem.rows.folds, problem.like
     gradient, matvec = curvature_of(problem.rows.batches)
-    length, keys = vectors.length(gradient), jax.random.split(trace_key, problem.samples)
+    length, keys = numerics.length(gradient), jax.random.split(trace_key, problem.samples)
 
     def by_fold(measure: Callable[[Curvature], jax.Array]) -> jax.Array:
         return jax.lax.map(lambda fold: measure(curvature_of(fold)), folds)
@@ -76,24 +80,24 @@ def _without_basis(problem: _Problem, lanczos_key: jax.Array, trace_key: jax.Arr
     def visit(v: Tree) -> tuple[jax.Array, ...]:
         def luck(key: jax.Array) -> jax.Array:
             """How far these signs put the diagonal of v v' from the truth."""
-            along = problem.sums(vectors.times(v, vectors.random_signs(key, like)))
-            return along[0] * along - problem.sums(vectors.times(v, v))
+            along = problem.sums(numerics.times(v, numerics.random_signs(key, like)))
+            return along[0] * along - problem.sums(numerics.times(v, v))
 
-        pulls = over_folds(lambda fold: vectors.dot(v, curvature_of(fold).matvec(v)), folds)
+        pulls = over_folds(lambda fold: numerics.dot(v, curvature_of(fold).matvec(v)), folds)
         # Making the gradient again costs less than a product, and keeping it a whole vector.
-        slope = vectors.dot(v, curvature_of(vectors.after(pulls, problem.rows.batches)).gradient)
+        slope = numerics.dot(v, curvature_of(numerics.after(pulls, problem.rows.batches)).gradient)
         return pulls, slope / length, jax.lax.map(luck, keys)
 
     def draw(key: jax.Array) -> jax.Array:
-        signs = vectors.random_signs(key, like)
-        return by_fold(lambda own: problem.sums(vectors.times(signs, own.matvec(signs))))
+        signs = numerics.random_signs(key, like)
+        return by_fold(lambda own: problem.sums(numerics.times(signs, own.matvec(signs))))
 
-    stretch = by_fold(lambda own: vectors.dot(own.gradient, gradient) / length)
+    stretch = by_fold(lambda own: numerics.dot(own.gradient, gradient) / length)
     draws, trace_pulls = mean_and_influences(
-        jax.lax.map(draw, vectors.after(stretch, keys)).swapaxes(0, 1), folds
+        jax.lax.map(draw, numerics.after(stretch, keys)).swapaxes(0, 1), folds
     )
     top, (pulls, cosines, luck) = shared.few_vector_eigenpairs(
-        matvec, like, visit, problem.settings, vectors.after(draws, lanczos_key)
+        matvec, like, visit, problem.settings, numerics.after(draws, lanczos_key)
     )
     # Taking out each draw's luck along the eigenvectors removes most of the variance, and no mean.
     values, known_pulls, luck = map(jnp.nan_to_num, (top.values, pulls, luck))
