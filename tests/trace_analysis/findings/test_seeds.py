@@ -6,8 +6,10 @@ import scipy.stats
 
 from helpers import findings
 from made_up import STEPS, compared, made_up, rise, table, text_of
+from trace_analysis.signals.display import Metric
 
 pytestmark = pytest.mark.usefixtures("undrawn")
+ATTENTION = [Metric("induction", role="attention")]
 
 
 def pooled(folder, *seeds, **options):
@@ -54,7 +56,7 @@ def test_heads_are_matched_by_role_and_never_averaged_by_number(tmp_path, drawn)
         {f"induction:{head}": rise(at, 0.5 * (head == own)) for head in heads}
         for own, at in zip(heads, (290, 300, 310), strict=True)
     ]
-    found, page = pooled(tmp_path, *seeds)
+    found, page = pooled(tmp_path, *seeds, metrics=ATTENTION)
     assert counts(found) == {"Induction of a head rises": (3, 300)}
     assert "The heads are L1H0 in 0, L1H2 in 1 and L2H1 in 2." in text_of(page)
     ((mean,),) = (panel.values for panel in drawn["every-signal"])
@@ -77,7 +79,8 @@ def test_events_are_numbered_by_their_mean_size(tmp_path):
 
 def test_the_other_seeds_curve_is_given_for_heads_too(tmp_path):
     curves = [(rise(390), 0 * STEPS), (rise(410), 0 * STEPS), (-STEPS / 50, STEPS / 100)]
-    _, page = pooled(tmp_path, *({"induction:L1H0": x, "induction:L1H1": y} for x, y in curves))
+    seeds = ({"induction:L1H0": x, "induction:L1H1": y} for x, y in curves)
+    _, page = pooled(tmp_path, *seeds, metrics=ATTENTION)
     assert "moves furthest that way goes from 3.9 to 4.1 in 2 (L1H1)." in text_of(page)
 
 
