@@ -167,7 +167,7 @@ class Attention:
         return written_back(mixed.reshape(rows * length, -1), weights["out"])
 
     def projected(self, weights: Tree, name: str, x_ND: jax.Array) -> jax.Array:
-        """The `query`, `key` or `value` of every head, side by side."""
+        """The `query`, `key` or `value` of every head: [N, H * K], or [N, H, K]."""
         return read_from(x_ND, weights[name])
 
     def turned(self, x_RLHK: jax.Array, layer: Layer) -> jax.Array:
@@ -351,8 +351,10 @@ class Decoder:
 
     def drawn(self, leaf: str, shape: Shape, key: jax.Array) -> jax.Array:
         """Fresh weights, as transformers draws them."""
-        if leaf.endswith(("bias", "scale")):
-            return jnp.full(shape, leaf.endswith("scale"), np.float32)
+        if leaf.endswith("bias"):
+            return jnp.zeros(shape, np.float32)
+        if leaf.endswith("scale"):
+            return jnp.ones(shape, np.float32)
         drawn = self.initial_deviation * jax.random.normal(key, shape, np.float32)
         has_padding = leaf == "embedding/tokens" and self.padding is not None
         return drawn.at[self.padding].set(0) if has_padding else drawn

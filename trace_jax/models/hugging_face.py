@@ -219,11 +219,11 @@ class _Piece(NamedTuple):
 
     leaf: str
     leaf_shape: Shape
-    index: tuple[Any, ...] = ()
+    entry: tuple[int | slice, ...] = ()
 
     @property
     def shape(self) -> Shape:
-        return self.leaf_shape[len(self.index) :]
+        return self.leaf_shape[len(self.entry) :]
 
 
 class _Tensor(NamedTuple):
@@ -300,14 +300,14 @@ def _assembled(arch: Decoder, saved: Mapping[str, np.ndarray]) -> Variables:
         ends = np.cumsum([math.prod(piece.shape) // tensor.rows for piece in tensor.pieces])
         parts = np.split(array.reshape(tensor.rows, -1), ends[:-1], axis=1)
         for piece, part in zip(tensor.pieces, parts, strict=True):
-            leaves[piece.leaf][piece.index] = part.reshape(piece.shape)
+            leaves[piece.leaf][piece.entry] = part.reshape(piece.shape)
     return _as_variables(leaves)
 
 
 def _taken_apart(arch: Decoder, variables: Variables) -> dict[str, np.ndarray]:
     leaves, saved = trees.named_leaves(variables["params"]), {}
     for tensor in _tensors(arch):
-        parts = [leaves[x.leaf][x.index].reshape(tensor.rows, -1) for x in tensor.pieces]
+        parts = [leaves[x.leaf][x.entry].reshape(tensor.rows, -1) for x in tensor.pieces]
         if tensor.transposed:
             saved[tensor.name] = np.hstack(parts).reshape(tensor.shape[::-1]).T
         else:

@@ -12,7 +12,7 @@ import numpy as np
 from trace_jax import devices, trees
 from trace_jax.batches.packing import Batch
 from trace_jax.errors import NotFinite, TraceError, first_line, require
-from trace_jax.estimators import full_precision
+from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.layout import for_measuring, resized
 from trace_jax.models.model import (
     Model,
