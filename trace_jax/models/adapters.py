@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from trace_jax import trees
-from trace_jax.batches.packing import Batch
+from trace_jax.batches.layout import Batch
 from trace_jax.errors import TraceError, require, unknown
 from trace_jax.models.model import Criterion, Model, Variables, cross_entropy, weighted_sum
 from trace_jax.models.parts import Groups

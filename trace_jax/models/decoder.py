@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.batches.packing import Packed
+from trace_jax.batches.layout import Packed
 from trace_jax.errors import require
 from trace_jax.models.layers import dropout, visibility
 from trace_jax.models.parts import Groups, Shape

@@ -16,7 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from trace_jax.batches.packing import Packed, split_evenly
+from trace_jax.batches.layout import Packed
+from trace_jax.devices import split_evenly
 from trace_jax.models.model import cross_entropy
 
 TILE_LOGITS = 2**20  # in a tile of tokens, which must stay in a CPU's cache

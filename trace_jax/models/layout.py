@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.batches.packing import Batch
+from trace_jax.batches.layout import Batch
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.tracing.axes import (

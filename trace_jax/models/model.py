@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.batches.packing import Batch
+from trace_jax.batches.layout import Batch
 from trace_jax.errors import TraceError
 from trace_jax.models.parts import Groups, check_declaration
 from trace_jax.trees import Tree

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from trace_jax import devices, trees
-from trace_jax.batches.packing import Batch
+from trace_jax.batches.layout import Batch
 from trace_jax.errors import NotFinite, TraceError, first_line, require
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.layout import for_measuring, resized

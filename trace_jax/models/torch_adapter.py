@@ -18,7 +18,7 @@ import numpy as np
 
 from trace_jax import trees
 from trace_jax.checkpoints.matching import widened
-from trace_jax.checkpoints.torch_files import as_numpy, import_torch
+from trace_jax.checkpoints.torch import as_numpy, import_torch
 from trace_jax.errors import TraceError, first_line, require, unknown
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.adapters import check_hidden, module_of, part_of, state_in

@@ -15,7 +15,7 @@ import numpy as np
 from flax import linen as nn
 
 from trace_jax import hardware
-from trace_jax.batches.packing import Batch, Packed, one_to_a_row
+from trace_jax.batches.layout import Batch, Packed, one_to_a_row
 from trace_jax.models.layers import TILE_LOGITS, dropout, head_loss, visibility
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
 from trace_jax.models.parts import Groups

@@ -10,7 +10,7 @@ import trace_jax
 from helpers import measured, task_of
 from torch_models import IDS, SmallGPT, next_token_loss, product_as_weights, tiny
 from trace_jax import trees
-from trace_jax.checkpoints.state_dicts import read_live
+from trace_jax.checkpoints.trajectory import read_live
 
 X = np.random.default_rng(0).standard_normal((6, 3)).astype(np.float32)
 

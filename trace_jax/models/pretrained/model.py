@@ -1,5 +1,5 @@
 # SHIM
-from trace_jax.models.hugging_face import (
+from trace_jax.models.huggingface import (
     PretrainedModel,  # noqa: F401
     from_pretrained,  # noqa: F401
     measured_alike,  # noqa: F401

@@ -21,7 +21,7 @@ from torch_models import (
 from trace_jax import trees
 from trace_jax.models import decoder, layers
 from trace_jax.models.families import FAMILIES, architecture_of
-from trace_jax.models.hugging_face import model_of
+from trace_jax.models.huggingface import model_of
 from trace_jax.models.parts import owners_of
 
 BATCH = trace_jax.Batch(IDS[:, :-1], IDS[:, 1:], np.ones((3, 11), np.float32), None)

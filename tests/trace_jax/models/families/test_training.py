@@ -9,8 +9,8 @@ from helpers import curve, task_of
 from torch_models import IDS, next_token_loss, tiny
 from trace_experiments import freeze, train
 from trace_jax import trees
-from trace_jax.checkpoints.files import read_tree
-from trace_jax.checkpoints.steps import numbered_folders
+from trace_jax.checkpoints.discover import numbered_folders
+from trace_jax.checkpoints.read import read_tree
 
 
 def test_it_trains_as_pytorch_does_and_a_fork_holds_one_layer_of_the_stack(tmp_path, undrawn):
