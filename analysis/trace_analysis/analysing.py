@@ -186,9 +186,8 @@ class Monitor:
         check_types(model, task, continues)
         self._model, self._task, self._folder = model, task, RunFolder.at(out)
         self._stages = None if stages is None else as_stages(stages)
-        self._selection = select(task, signals, settings, model).with_stages(
-            task, self._stages or ()
-        )
+        chosen = select(task, signals, settings, model)
+        self._selection = chosen.with_stages(task, self._stages or ())
         self._continues, self._like = continues, shapes_of(model)
         self._log: LiveLog | None = None
         self._held: contextlib.ExitStack | None = None

@@ -297,8 +297,8 @@ def _is_compiled_by_us(signal: Signal) -> bool:
 class Meters:
     """A study's meters, compiled before they are needed and kept for the replays that follow.
 
-    Use it in a `with` block. Seeds of one model and task can share it.
-    Work in the background only saves time. If it fails, the replay does it again and raises.
+    Use it in a `with` block. Seeds of one model and task can share it. Work in the background
+    only saves time: if it fails, the replay does it again and raises.
     """
 
     def __init__(self, study: Study) -> None:

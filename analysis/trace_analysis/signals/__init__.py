@@ -1,1 +1,1 @@
-"""What a signal is, the rows that it reads, and the built-in ones."""
+"""What a signal is, the examples and states that it reads, and the built-in ones."""

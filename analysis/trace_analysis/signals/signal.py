@@ -1,4 +1,4 @@
-"""What a signal is: a measurement of one checkpoint."""
+"""What a signal is: a measurement of one checkpoint, with what it reads, costs and returns."""
 
 import dataclasses
 import math
@@ -148,7 +148,7 @@ class Signal:
     """A measurement of one checkpoint. It needs only a name and a function; the rest is optional.
 
     Attributes:
-        name: letters, digits and `_`.
+        name: letters, digits and `_`. With a built-in signal's name, it takes that one's place.
         measure: `(model, variables, batch, context, key)` to `Reading`s, or to a dict of scalars.
             Every checkpoint gets the same batch, context and key.
         settings: a frozen dataclass, whose fields `--set` can change.
@@ -173,8 +173,9 @@ class Signal:
         stages: metrics to time: each is complete once it stays at or above 0.95.
         plots: by default, a figure for each metric.
         watch: by default, each metric is searched for landmarks.
-        version: results are computed again when your function is edited, or a variable that it
-            reads. A file that it opens is not watched, so change `version` when that file changes.
+        metrics: what each metric is, as `Metric`s, so that findings can use and explain it.
+        version: change it to have the results computed again. An edit to your function, to a
+            variable that it reads or to its `data` does that by itself.
 
     Example:
         >>> import optax
@@ -195,10 +196,10 @@ class Signal:
     anchors: Callable[[Sequence[int], Any], Sequence[int]] | None = None
     needs_adam: bool = False
     needs_states: bool = False
-    needs_earlier: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    needs_earlier: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
     needs_hessian: bool = False
     data: Any = dataclasses.field(default=None, compare=False, repr=False)
-    cost: Cost | Callable[[Model, Any], Cost] | None = None
+    cost: Cost | Callable[[Model, Any], Cost] | None = dataclasses.field(default=None, hash=False)
     stages: Sequence[str] = ()
     plots: Sequence[Plot] = ()
     watch: Sequence[Watch] = ()
