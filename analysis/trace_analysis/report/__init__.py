@@ -1,6 +1,54 @@
-"""Reports: one HTML page, with each figure also as PNG and PDF and each table as CSV."""
+"""Reports: one HTML page, with each figure also as PNG and PDF and each table as CSV.
 
-from trace_analysis.report.comparison import write_comparison
-from trace_analysis.report.single import write_report
+`single` and `comparison` turn findings into a `Document`, which `page` and `paper` render.
+"""
 
-__all__ = ["write_comparison", "write_report"]
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trace_analysis.findings.summary import summarise
+from trace_analysis.report import comparison, page, paper, single
+from trace_analysis.report.document import Document, Picture, Table
+from trace_analysis.report.words import in_columns
+from trace_analysis.store.export import write_csv
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.outputs import Outputs
+from trace_analysis.store.stored_run import StoredRun
+from trace_jax.errors import require
+
+
+def write_report(folder: RunFolder) -> Path:
+    """Write `metrics.csv`, `findings.json`, the figures and the page from the stored results."""
+    with folder.exporting():
+        run, outputs = StoredRun(folder), Outputs(folder.path)
+        findings = summarise(run)
+        write_csv(run)
+        outputs.findings(findings.as_json())
+        return _write(single.document_of(run, findings), outputs)
+
+
+def write_comparison(
+    folders: comparison.Folders,
+    out: Path,
+    warn: Callable[[str], None],
+    cautions: Sequence[str] = (),
+) -> Path:
+    """Of groups that the user declares by name, or of runs whose groups are found.
+
+    `cautions` head the page, such as one for each run that had to be left out.
+    """
+    require(not RunFolder(out).exists, f"{out} is a run folder. Give the comparison another --out.")
+    entries, outputs = comparison.entries_of(folders, warn), Outputs(out)
+    outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
+    return _write(comparison.document_of(entries, folders, cautions), outputs)
+
+
+def _write(document: Document, outputs: Outputs) -> Path:
+    for block in document.walk():
+        if isinstance(block, Picture):
+            paper.save(block, outputs)
+        elif isinstance(block, Table) and block.saved:
+            header, *rows = in_columns(block.header, block.rows)
+            outputs.table(block.name, header, rows)
+    return outputs.page(page.rendered(document))

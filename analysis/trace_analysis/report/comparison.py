@@ -1,33 +1,52 @@
-"""The report over several runs: means and bands over seeds, and intervals for what turned when."""
+"""The report over several runs: the phases that most seeds share, and means and bands over them."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from trace_analysis.findings import groups, roles
 from trace_analysis.findings.about import about
-from trace_analysis.findings.comparison import pool
-from trace_analysis.findings.records import Plasticity
+from trace_analysis.findings.comparison import Pooled, pool
+from trace_analysis.findings.plasticity import interventions
+from trace_analysis.findings.records import Evidence, Plasticity
+from trace_analysis.findings.recurring import Event, turn_name
 from trace_analysis.findings.seeds import Interval, seed_error
 from trace_analysis.findings.shown import plots_of, scores_of
+from trace_analysis.findings.spans import Span, gathered
 from trace_analysis.findings.wording import Wording, wording_of
-from trace_analysis.report import comparison_story, overview
-from trace_analysis.report.cells import Cell, Shown
-from trace_analysis.report.charts import Chart, Line, Look, Panel, Timeline
-from trace_analysis.report.comparison_story import EVERY_SIGNAL, Entry
-from trace_analysis.report.document import Claim, Document
-from trace_analysis.report.plots import add_plot
-from trace_analysis.report.windows import add_windows
-from trace_analysis.report.writing import write
+from trace_analysis.report import charts, forks, mechanisms, sentences
+from trace_analysis.report.document import (
+    Block,
+    Bullets,
+    Card,
+    Chart,
+    Claim,
+    Document,
+    Fold,
+    Heading,
+    Line,
+    Link,
+    Look,
+    Panel,
+    Paragraph,
+    Picture,
+    Table,
+    Timeline,
+    linked_series,
+)
+from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN
+from trace_analysis.report.words import listed, measured
 from trace_analysis.store.folder import RunFolder, distinct_names
-from trace_analysis.store.metrics import Key
-from trace_analysis.store.outputs import Outputs
+from trace_analysis.store.metrics import Key, Metrics
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
+Folders = Mapping[str, Sequence[RunFolder]] | Sequence[RunFolder]  # in declared groups, or not
+
+_EVERY_SIGNAL = "Every signal"
 _WHAT_PHASES_ARE = (
     "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. Those "
     "of several seeds count as one if they are alike in size and time. A phase is those that most "
@@ -44,10 +63,281 @@ _HEADS_DIFFER = (
 )
 
 
-def _entry(group: groups.Group, names: groups.Names, in_epochs: bool) -> Entry:
-    first, pooled = group.runs[0], pool(group)
-    unit = (first.unit, first.steps_per_unit) if in_epochs else ("step", 1)
-    return Entry(group.name, pooled, Timeline(*unit, pooled.steps), names)
+class Entry(NamedTuple):
+    """A group's findings, with its time axis."""
+
+    name: str
+    pooled: Pooled
+    time: Timeline
+    seeds: list[str]  # the names of its runs
+
+    @property
+    def runs(self) -> Sequence[StoredRun]:
+        return self.pooled.group.runs
+
+
+def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
+    every = list(itertools.chain(*folders.values()) if isinstance(folders, Mapping) else folders)
+    require(every, "There are no runs to compare. Give some folders.")
+    runs = {folder: StoredRun(folder) for folder in every}
+    names = {runs[folder]: name for folder, name in distinct_names(list(runs)).items()}
+    for run in names:
+        remedy = "Run `trace-jax replay` on it first."
+        require(run.metrics, f"{run.folder.path} has no measurements. {remedy}")
+    if isinstance(folders, Mapping):
+        grouped = [
+            groups.declared_group(name, [runs[folder] for folder in members], names)
+            for name, members in folders.items()
+        ]
+    else:
+        grouped = sorted(groups.found_groups(list(names), names), key=lambda g: g.grid_place)
+    # Seeds are averaged step by step, so a group needs one length of epoch to be counted in them.
+    in_epochs = all(run.unit == "epoch" for run in names) and all(
+        len({run.steps_per_unit for run in group.runs}) == 1 for group in grouped
+    )
+    entries = []
+    for group in grouped:
+        for caution in group.cautions:
+            warn(caution)
+        unit = ("epoch", group.runs[0].steps_per_unit) if in_epochs else ("step", 1)
+        pooled, seeds = pool(group), [names[run] for run in group.runs]
+        entries.append(Entry(group.name, pooled, Timeline(*unit, pooled.steps), seeds))
+    return entries
+
+
+def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[str]) -> Document:
+    runs = {run for entry in entries for run in entry.runs}
+    wording = Wording(any(wording_of(run).of_samples for run in runs))
+    blocks: list[Block] = [Heading("Findings"), Paragraph(_WHAT_PHASES_ARE, "aside")]
+    cautions = list(cautions)
+    for entry in entries:
+        blocks += _story(entry)
+        cautions += entry.pooled.cautions
+        for seed, findings in zip(entry.seeds, entry.pooled.findings, strict=True):
+            cautions += [f"{seed}: {caution}" for caution in findings.cautions]
+    blocks += [*_final_table(entries, wording), Heading("Side by side"), *_crossings(entries)]
+    blocks += _every_signal(entries, linked_series(blocks))
+    for entry in entries:
+        blocks += _group_section(entry, wording)
+    loss = _overlay(entries, {scores_of(run)[roles.LOSS] for run in runs})
+    return Document(
+        f"Comparison of {len(runs)} runs",
+        _longest(entries),
+        blocks,
+        cautions,
+        _opening(entries, are_declared=isinstance(folders, Mapping)),
+        lead=Picture("The course of training", loss, _MEANS, "loss") if loss.panels else None,
+    )
+
+
+def _opening(entries: Sequence[Entry], are_declared: bool) -> dict[str, list[Claim]]:
+    abouts = {entry.name: about(entry.runs[0]) for entry in entries}
+    how = (
+        "The runs of each declared group" if are_declared else "Runs that differ only in their seed"
+    )
+    sizes = "; ".join(f"{entry.name} ({len(entry.runs)})" for entry in entries)
+    note = "The task and the model are those of each group's first run."
+    return {
+        "Task": _said_once({name: Claim(x.task, note=x.notes) for name, x in abouts.items()}),
+        "Model": _said_once({name: Claim(x.model) for name, x in abouts.items()}),
+        "Groups": [Claim(f"{how} are averaged: {sizes}.", note=note)],
+    }
+
+
+def _said_once(by_group: Mapping[str, Claim]) -> list[Claim]:
+    """With the names of the groups that each is true of, unless it is true of all."""
+    sharing: dict[Claim, list[str]] = {}
+    for name, claim in by_group.items():
+        sharing.setdefault(claim, []).append(name)
+    if len(sharing) == 1:
+        return list(sharing)
+    return [x._replace(text=f"{'; '.join(names)}: {x.text}") for x, names in sharing.items()]
+
+
+# A group's phases.
+
+
+class _Turn(NamedTuple):
+    """A landmark or a stage, with the evidence of each seed that has it."""
+
+    name: str
+    seeds: list[Evidence]
+    event: Event | None = None
+
+    @property
+    def restates_loss(self) -> bool:
+        return 2 * sum(found.restates_loss for found in self.seeds) > len(self.seeds)
+
+    @property
+    def span(self) -> Span:
+        one, ends = self.seeds[0], [e.course[1].step for e in self.seeds if e.kind == "onset"]
+        return Span(
+            *np.mean([(found.before, found.after) for found in self.seeds], 0).tolist(),
+            must_lead=one.kind == "stage",
+            may_lead=not (self.restates_loss or all(found.recurs for found in self.seeds)),
+            stands_alone=not (one.is_internal and one.key.label),
+            lasts_until=float(np.mean(ends)) if ends else None,
+        )
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """Those that say most come first."""
+        one = self.seeds[0]
+        return (
+            one.kind != "stage",
+            self.restates_loss,
+            one.is_internal,
+            one.subject == "needs",
+            bool(one.key.label),
+            one.key.split != "val",
+            -len(self.seeds),
+        )
+
+
+def _turns(pooled: Pooled) -> list[_Turn]:
+    stages: dict[str, list[Evidence]] = {}
+    by_place = {}
+    for seed, findings in enumerate(pooled.findings):
+        for found in itertools.chain(*(x.evidence for x in findings.phases), findings.unplaced):
+            by_place[seed, found.key, found.kind, found.before, found.after] = found
+            if found.kind == "stage":
+                stages.setdefault(turn_name(found.title, "stage", True), []).append(found)
+    turns = [_Turn(name, stages[name]) for name in pooled.seeds.times if name in stages]
+    for event in pooled.events:
+        seeds = [by_place[i, key, c.kind, c.before, c.after] for i, key, c in event.sightings]
+        turns.append(_Turn(event.name, seeds, event))
+    return sorted(turns, key=lambda turn: turn.rank)
+
+
+def _story(entry: Entry) -> Iterator[Block]:
+    """The cards; what most seeds have that is on none; and the main landmarks of fewer seeds."""
+    every, seeds = _turns(entry.pooled), entry.pooled.seeds
+    usual = [name for name, at in seeds.times.items() if 2 * at.seeds > seeds.runs]
+    turns = [turn for turn in every if turn.name in usual]
+    phases = gathered([turn.span for turn in turns])
+    for number, members in enumerate(phases, 1):
+        yield _card(number, [turns[index] for index in members], entry)
+    told, placed = {turn.name for turn in turns}, set(itertools.chain(*phases))
+    rest = [Claim(_when(name, entry)) for name in usual if name not in told]
+    rest += [_claim(turn, entry) for index, turn in enumerate(turns) if index not in placed]
+    rare = [_claim(x, entry) for x in every if x.name not in told and not x.seeds[0].key.label]
+    if not (phases or rest):
+        yield Paragraph(f"{entry.name}: no landmark is alike in most seeds.")
+    yield Bullets(list(_by_seed(entry)))
+    for where, claims in (("in no phase", rest), ("in half of the seeds or fewer", rare)):
+        yield Fold(f"{entry.name}: {where} ({len(claims):,})", [Bullets(claims)], not phases)
+
+
+def _card(number: int, turns: Sequence[_Turn], entry: Entry) -> Card:
+    def told(own: Sequence[_Turn]) -> list[Claim]:
+        return [_claim(turn, entry) for turn in own]
+
+    lead, *others = turns
+    news = [lead, *(turn for turn in others if not turn.restates_loss)]
+    parts, rest = {}, list[_Turn]()
+    for subject, heading in HEADINGS.items():
+        own = [turn for turn in news if turn.seeds[0].subject == subject]
+        parts[heading] = told(own[:MOST_SHOWN])
+        rest += own[MOST_SHOWN:]
+    folded = sentences.folded(rest, [turn for turn in others if turn.restates_loss], told)
+    before, after = map(entry.time.when, lead.span[:2])
+    when = f"{entry.name} · {entry.time.unit}s {before} to {after}, on average"
+    return Card(number, when, lead.name, parts, folded)
+
+
+def _when(name: str, entry: Entry, is_tested: bool = False) -> str:
+    """A seed in which the test confirms no such landmark may still have a like curve."""
+    at, time, runs = entry.pooled.seeds.times[name], entry.time, entry.pooled.seeds.runs
+    count = f"{at.seeds} of {runs} seeds"
+    if is_tested and at.seeds < runs:
+        count = f"confirmed in {count}"
+    if at.low is not None and at.high is not None:
+        count += f"; 95% interval {time.when(at.low)} to {time.when(at.high)}"
+    elif at.seeds > 1:
+        count += "; the measurements are too far apart to show how they differ"
+    return f"{name} at {time.at(at.mean)} ({count})."
+
+
+def _claim(turn: _Turn, entry: Entry) -> Claim:
+    seeds, event = turn.seeds, turn.event
+    key, span = event.key if event else seeds[0].key, entry.time.in_units(*turn.span[:2])
+    link = Link("figure", key, span, _EVERY_SIGNAL, entry.name)
+    text = _when(turn.name, entry, is_tested=bool(event))
+    if any(len(found.course) < 2 for found in seeds):
+        return Claim(text, [link])
+    start, end = (float(np.mean([found.course[i].value for found in seeds])) for i in (0, 1))
+    baselines = {"the first value": [found.first.value for found in seeds]}
+    for baseline in (baseline for found in seeds for baseline in found.baselines):
+        baselines.setdefault(baseline.name, []).append(baseline.value)
+    means = [(name, float(np.mean(values))) for name, values in baselines.items()]
+    note = f"On average {sentences.from_to(start, end)}. {sentences.to_compare(means)}"
+    if any(found.flagged for found in seeds):
+        note += " Some of those values are flagged."
+    if event and event.by_role:
+        heads = [f"{one.key.label} in {entry.seeds[one.seed]}" for one in event.sightings]
+        note += f" The {'heads are' if len(heads) > 1 else 'head is'} {listed(heads)}."
+    if returns := sum(found.only_returns for found in seeds):
+        text += f" In {returns} of them that is a move back, and not clearly past the first value."
+    if recurs := sum(found.recurs for found in seeds):
+        text += f" In {recurs} of them it often moves as far in one step, so this may be its noise."
+    return Claim(text + _in_other_seeds(event, entry) if event else text, [link], note)
+
+
+def _in_other_seeds(event: Event, entry: Entry) -> str:
+    """What the curves of the seeds without the landmark did meanwhile."""
+    having = {one.seed for one in event.sightings}
+    steps = [[point.step for point in one.change.course[:2]] for one in event.sightings]
+    start, stop = np.mean(steps, 0).tolist()
+    way, went = np.sign(event.sightings[0].change.size), []
+    for seed, run in enumerate(entry.runs):
+        if seed not in having and (legs := _legs(event, run.metrics, start, stop)):
+            key, leg = max(legs.items(), key=lambda item: way * (item[1][1] - item[1][0]))
+            where = f" in {entry.seeds[seed]} ({key.label})" if event.by_role else ""
+            went.append(sentences.from_to(*leg) + where)
+    others = "other seeds go" if len(went) > 1 else "other seed goes"
+    if event.by_role:
+        others = "head that moves furthest that way goes"
+    return f" Between {entry.time.span(start, stop)}, the {others} {listed(went)}." if went else ""
+
+
+def _legs(event: Event, metrics: Metrics, start: float, stop: float) -> dict[Key, list[float]]:
+    """The values at two steps of the event's series, or of its measure for every head."""
+    own = event.sightings[0].key
+    keys = [own]
+    if event.by_role:
+        keys = [k for k in metrics if roles.is_head(k) and k._replace(label=own.label) == own]
+    return {
+        key: np.interp([start, stop], x.steps, x.values).tolist()
+        for key in keys
+        if (x := metrics.get(key)) and x.steps[0] <= start and stop <= x.steps[-1]
+    }
+
+
+def _by_seed(entry: Entry) -> Iterator[Claim]:
+    """Which heads took a role, and what forks showed: neither can be averaged over seeds."""
+    titles = {seed: title for title, studies in _studies(entry).items() for seed in studies}
+    for seed, run, findings in zip(entry.seeds, entry.runs, entry.pooled.findings, strict=True):
+        for found in findings.explanations:
+            if text := mechanisms.roles_taken(found, entry.time):
+                yield Claim(f"{seed}: {text}")
+        windows = titles.get(seed, "")
+        for claim in forks.claims(findings, interventions(run), entry.time, windows=windows):
+            yield Claim(f"{seed}: {claim.text}", claim.links)
+
+
+def _studies(entry: Entry) -> dict[str, forks.Studies]:
+    """By the title of their figure. To be averaged, they must share an anchor and a tolerance."""
+    designs: dict[tuple[str, float], dict[str, Plasticity]] = {}
+    for seed, findings in zip(entry.seeds, entry.pooled.findings, strict=True):
+        if study := findings.plasticity:
+            designs.setdefault((study.anchor, study.tolerance), {})[seed] = study
+    return {
+        f"{forks.WINDOWS}: {entry.name if len(designs) == 1 else ', '.join(alike)}": alike
+        for alike in designs.values()
+    }
+
+
+# The groups side by side, and then each one's own figures and tables.
 
 
 def _longest(entries: Sequence[Entry]) -> Timeline:
@@ -75,196 +365,75 @@ def _overlay(entries: Sequence[Entry], titles: Collection[str]) -> Chart:
     return Chart([Panel("", title, own, _longest(entries)) for title, own in lines.items()])
 
 
-def _every_signal(document: Document, entries: Sequence[Entry]) -> None:
-    """Series with a label can number thousands, so only those of the findings are drawn."""
+def _every_signal(entries: Sequence[Entry], linked: Collection[Key]) -> Iterator[Picture]:
+    """Series with a label can number thousands, so only those that are `linked` to are drawn."""
     curves = [curve for entry in entries for curve in _curves(entry).items()]
-    linked = {link.key for link in document.links()}
     is_all = all(key.label for _, key in curves)
-    drawn = {title for title, key in curves if not key.label or key in linked or is_all}
-    if drawn:
+    if drawn := {title for title, key in curves if not key.label or key in linked or is_all}:
         watched = [series for entry in entries for series in entry.pooled.findings[0].transitions]
         caption = _MEANS
         if any(roles.is_head(series.key) for series in watched):
             caption += _HEADS_DIFFER
         if left_out := len({series.title for series in watched} - drawn):
             caption += f" Each run's own report has {left_out:,} more series."
-        document.figure(EVERY_SIGNAL, _overlay(entries, drawn), caption)
+        yield Picture(_EVERY_SIGNAL, _overlay(entries, drawn), caption)
 
 
-def _span(estimate: Interval, time: Timeline) -> Iterator[float | str]:
-    return map(time.cell, (estimate.mean, estimate.low, estimate.high))
+def _crossings(entries: Sequence[Entry]) -> Iterator[Picture]:
+    if crossed := [(entry, entry.pooled.crossing) for entry in entries if entry.pooled.crossing]:
+        panels = [charts.crossing_panel(x, e.pooled.mean, e.time, e.name) for e, x in crossed]
+        columns, first = len({e.pooled.group.grid_place[1] for e, _ in crossed}), crossed[0][1]
+        yield Picture(
+            first.title,
+            Chart(panels, "crossing", columns if columns > 1 else 0),
+            "Means over seeds, with bands of one standard error. A crossing is found with "
+            f"{first.normalisation}.",
+        )
 
 
-def _ends(steps: Sequence[int], time: Timeline) -> Shown:
-    """Runs that stop early, or are not finished, end at different times."""
-    if not steps:
-        return Shown("", {})
-    text = " to ".join(map(time.when, sorted({min(steps), max(steps)})))
-    return Shown(text, {"from": time.cell(min(steps)), "to": time.cell(max(steps))})
-
-
-def _final_table(document: Document, entries: Sequence[Entry]) -> None:
+def _final_table(entries: Sequence[Entry], wording: Wording) -> Iterator[Table]:
     rows = []
-    for name, pooled, time, _ in entries:
+    for name, pooled, time, seeds in entries:
         cells = [
-            Cell(float(np.mean(values)), float(seed_error(values))) if values else ""
+            measured(float(np.mean(values)), float(seed_error(values))) if values else ""
             for values in pooled.finals.values()
         ]
-        rows.append([name, len(pooled.group.runs), *cells, _ends(pooled.last_steps, time)])
+        # Runs that stop early, or are not finished, end at different times.
+        ends = min(pooled.last_steps, default=None), max(pooled.last_steps, default=None)
+        rows.append([name, len(seeds), *cells, time.range_cell(*ends)])
     if any(values for entry in entries for values in entry.pooled.finals.values()):
         header = ["group", "seeds", *entries[0].pooled.finals, entries[0].time.unit]
-        document.table(document.wording.of(roles.HEADLINE_TITLE), header, rows)
+        yield Table(wording.of(roles.HEADLINE_TITLE), header, rows)
 
 
-def _timing_tables(document: Document, entry: Entry) -> None:
-    name, time, seeds = entry.name, entry.time, entry.pooled.seeds
+def _group_section(entry: Entry, wording: Wording) -> Iterator[Block]:
+    name, pooled, time, seeds = entry
+    yield Heading(name)
+    yield Paragraph("Runs: " + ", ".join(seeds), "aside")
+    yield from _timing_tables(entry)
+    described = {fork: text for run in entry.runs for fork, text in interventions(run).items()}
+    for title, studies in _studies(entry).items():
+        yield from forks.study_blocks(studies, described, time, title)
+    for signal, plot in plots_of(entry.runs[0]):
+        if plot.compare:
+            titled = dataclasses.replace(plot, title=f"{plot.title}: {name}")
+            yield from charts.of_plot(pooled.mean, signal, titled, time, wording, pooled.curves)
+
+
+def _timing_tables(entry: Entry) -> Iterator[Table]:
+    def cells(found: Interval) -> Iterator[float | str]:
+        return map(time.cell, (found.mean, found.low, found.high))
+
+    time, seeds = entry.time, entry.pooled.seeds
+    header = ["what", "confirmed in", "of seeds", f"mean {time.unit}", "95% from", "to"]
     times = [
-        [what, at.seeds, seeds.runs, *_span(at, time), time.cell(at.resolution)]
+        [what, at.seeds, seeds.runs, *cells(at), time.cell(at.resolution)]
         for what, at in seeds.times.items()
     ]
+    yield Table(f"When each series turned: {entry.name}", [*header, "resolution"], times, True)
+    header = ["first", "second", "seeds", f"lag in {time.unit}s", "95% from", "to", "clear"]
     lags = [
-        [lag.first, lag.second, lag.seeds, *_span(lag, time), "yes" if lag.clear else "no"]
+        [lag.first, lag.second, lag.seeds, *cells(lag), "yes" if lag.clear else "no"]
         for lag in seeds.lags
     ]
-    if times:
-        header = [
-            "what",
-            "confirmed in",
-            "of seeds",
-            f"mean {time.unit}",
-            "95% from",
-            "to",
-            "resolution",
-        ]
-        document.table(f"When each series turned: {name}", header, times, folded=True)
-    if lags:
-        header = ["first", "second", "seeds", f"lag in {time.unit}s", "95% from", "to", "clear"]
-        document.table(f"Leads and lags: {name}", header, lags, folded=True)
-
-
-def _group_section(document: Document, entry: Entry, names: groups.Names) -> None:
-    runs, pooled = entry.pooled.group.runs, entry.pooled
-    document.section(entry.name)
-    document.paragraph("Runs: " + ", ".join(names[run] for run in runs), "aside")
-    _timing_tables(document, entry)
-    designs: dict[str, dict[str, Plasticity]] = {}
-    for run, findings in zip(runs, pooled.findings, strict=True):
-        if study := findings.plasticity:
-            designs.setdefault(entry.windows_title(names[run]), {})[names[run]] = study
-    for title, studies in designs.items():
-        add_windows(document, studies, entry.time, title)
-    for signal, plot in plots_of(runs[0]):
-        if plot.compare:
-            titled = dataclasses.replace(plot, title=f"{plot.title}: {entry.name}")
-            add_plot(document, pooled.mean, signal, titled, entry.time, pooled.curves)
-
-
-def _shared(by_group: Mapping[str, Claim]) -> list[Claim]:
-    """What several groups have alike is said once."""
-    sharing: dict[Claim, list[str]] = {}
-    for name, claim in by_group.items():
-        sharing.setdefault(claim, []).append(name)
-    return [
-        claim._replace(text=f"{'; '.join(names)}: " * (len(sharing) > 1) + claim.text)
-        for claim, names in sharing.items()
-    ]
-
-
-def _opening(entries: Sequence[Entry], how: str) -> dict[str, list[Claim]]:
-    abouts = {entry.name: about(entry.pooled.group.runs[0]) for entry in entries}
-    opening = {
-        "Task": _shared({name: Claim(x.task, note=x.notes) for name, x in abouts.items()}),
-        "Model": _shared({name: Claim(x.model) for name, x in abouts.items()}),
-    }
-    sizes = "; ".join(f"{entry.name} ({len(entry.pooled.group.runs)})" for entry in entries)
-    note = "The task and the model are those of each group's first run."
-    return opening | {"Groups": [Claim(f"{how}: {sizes}.", note=note)]}
-
-
-def _story(document: Document, entry: Entry, names: groups.Names) -> None:
-    group = entry.pooled.group
-    document.cautions += entry.pooled.cautions
-    for run, findings in zip(group.runs, entry.pooled.findings, strict=True):
-        document.cautions += [f"{names[run]}: {caution}" for caution in findings.cautions]
-    cards, rest, rare = comparison_story.phases(entry)
-    document.blocks += cards
-    if not (cards or rest):
-        document.paragraph(f"{entry.name}: no landmark is alike in most seeds.")
-    document.bullets(comparison_story.by_seed(entry))
-    with document.fold(f"{entry.name}: in no phase ({len(rest):,})", is_open=not cards):
-        document.bullets(rest)
-    title = f"{entry.name}: in half of the seeds or fewer ({len(rare):,})"
-    with document.fold(title, is_open=not cards):
-        document.bullets(rare)
-
-
-def _crossings(document: Document, entries: Sequence[Entry]) -> None:
-    crossed = [(entry, entry.pooled.crossing) for entry in entries if entry.pooled.crossing]
-    if panels := [overview.crossing_panel(x, e.pooled.mean, e.time, e.name) for e, x in crossed]:
-        columns, first = len({e.pooled.group.grid_place[1] for e, _ in crossed}), crossed[0][1]
-        caption = (
-            "Means over seeds, with bands of one standard error. A crossing is found with "
-            f"{first.normalisation}."
-        )
-        document.figure(first.title, Chart(panels, "crossing", columns * (columns > 1)), caption)
-
-
-def _document(
-    entries: Sequence[Entry], names: groups.Names, how: str, cautions: Sequence[str]
-) -> Document:
-    wording = Wording(any(wording_of(run).of_samples for run in names))
-    document = Document(f"Comparison of {len(names)} runs", _longest(entries), wording)
-    document.opening, document.cautions = _opening(entries, how), list(cautions)
-    if (loss := _overlay(entries, {scores_of(run)[roles.LOSS] for run in names})).panels:
-        document.lead_figure("The course of training", loss, _MEANS, "loss")
-    document.section("Findings")
-    document.paragraph(_WHAT_PHASES_ARE, "aside")
-    for entry in entries:
-        _story(document, entry, names)
-    _final_table(document, entries)
-    document.section("Side by side")
-    _crossings(document, entries)
-    _every_signal(document, entries)
-    for entry in entries:
-        _group_section(document, entry, names)
-    return document
-
-
-def write_comparison(
-    folders: Mapping[str, Sequence[RunFolder]] | Sequence[RunFolder],
-    out: Path,
-    warn: Callable[[str], None],
-    cautions: Sequence[str] = (),
-) -> Path:
-    """Of groups that the user declares by name, or of runs whose groups are found.
-
-    `cautions` head the page, such as one for each run that had to be left out.
-    """
-    require(not RunFolder(out).exists, f"{out} is a run folder. Give the comparison another --out.")
-    every = list(itertools.chain(*folders.values()) if isinstance(folders, Mapping) else folders)
-    require(every, "There are no runs to compare. Give some folders.")
-    runs = {folder: StoredRun(folder) for folder in every}
-    names = {runs[folder]: name for folder, name in distinct_names(list(runs)).items()}
-    for run in names:
-        require(
-            run.metrics,
-            f"{run.folder.path} has no measurements. Run `trace-jax replay` on it first.",
-        )
-    if isinstance(folders, Mapping):
-        how = "The runs of each declared group are averaged"
-        grouped = [
-            groups.declared_group(name, [runs[folder] for folder in members], names)
-            for name, members in folders.items()
-        ]
-    else:
-        how = "Runs that differ only in their seed are averaged"
-        grouped = sorted(groups.found_groups(list(names), names), key=lambda g: g.grid_place)
-    for caution in (caution for group in grouped for caution in group.cautions):
-        warn(caution)
-    # Seeds are averaged step by step, so a group needs one length of epoch to be counted in them.
-    in_epochs = all(run.unit == "epoch" for run in names) and all(
-        len({run.steps_per_unit for run in group.runs}) == 1 for group in grouped
-    )
-    entries, outputs = [_entry(group, names, in_epochs) for group in grouped], Outputs(out)
-    outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
-    return write(_document(entries, names, how, cautions), outputs)
+    yield Table(f"Leads and lags: {entry.name}", header, lags, folded=True)

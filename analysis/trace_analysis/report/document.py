@@ -1,23 +1,194 @@
-"""A report as data: its story, figures and tables in order, for a renderer to write."""
+"""A report as data: its time axis, its charts, and its blocks of text, figures and tables.
 
-import contextlib
+The page and matplotlib each draw from these records, so the two show the same.
+"""
+
+import dataclasses
 import itertools
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from trace_analysis.findings.mechanisms.patterns import Patterns
 from trace_analysis.findings.mechanisms.records import Passage
-from trace_analysis.findings.wording import Wording
-from trace_analysis.report.charts import Chart, Delays, Timeline
-from trace_analysis.store.metrics import Key
+from trace_analysis.report.words import Cell, in_full
+from trace_analysis.store.metrics import Key, Series
 from trace_jax.errors import unknown
+
+# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+GREY = "#777777"
+# By the kind of a `Shading`, its colour and the hatching that tells it apart in print.
+SHADINGS = {
+    "phase": (COLOURS[4], ""),
+    "transition up": (COLOURS[4], ""),
+    "transition down": (COLOURS[5], "///"),
+    "peak": (COLOURS[1], "|||"),
+    "trough": (COLOURS[0], "---"),
+    "onset": (COLOURS[2], "..."),
+    "spike": (COLOURS[3], "xxx"),
+}
+
+
+class Timeline(NamedTuple):
+    """A run's time axis, and what is drawn across every panel. All are in steps."""
+
+    unit: str  # in which a reader sees them: "step" or "epoch"
+    steps_per_unit: int
+    steps: np.ndarray
+    stages: Mapping[str, int | None] = {}
+    gaps: tuple[int, ...] = ()  # the damaged checkpoints
+
+    def when(self, step: float) -> str:
+        return in_full(step / self.steps_per_unit)
+
+    def at(self, step: float) -> str:
+        return f"{self.unit} {self.when(step)}"
+
+    def span(self, before: float, after: float) -> str:
+        return f"{self.unit}s {self.when(before)} and {self.when(after)}"
+
+    def in_units(self, before: float, after: float) -> tuple[float, float]:
+        return before / self.steps_per_unit, after / self.steps_per_unit
+
+    def cell(self, step: float | None) -> float | str:
+        """For a table: in units, as a whole number if it is one, and empty if there is none."""
+        if step is None:
+            return ""
+        units = step / self.steps_per_unit
+        return int(units) if units % 1 == 0 else units
+
+    def range_cell(self, first: int | None, last: int | None) -> Cell:
+        if first is None or last is None:
+            return Cell("", {})
+        text = " to ".join(map(self.when, sorted({first, last})))
+        return Cell(text, {"from": self.cell(first), "to": self.cell(last)})
+
+    @property
+    def reached(self) -> dict[float, list[str]]:
+        """The stages that were complete, by their time in units."""
+        reached: dict[float, list[str]] = {}
+        for name, step in self.stages.items():
+            if step is not None:
+                reached.setdefault(step / self.steps_per_unit, []).append(name)
+        return reached
+
+    @property
+    def _positive(self) -> np.ndarray:
+        return self.steps[self.steps > 0] / self.steps_per_unit
+
+    @property
+    def spans_decades(self) -> bool:
+        return bool(len(self._positive) and self._positive.max() >= 40 * self._positive[:3].max())
+
+    @property
+    def knee(self) -> float:
+        """In units. A logarithmic axis is linear up to here, which gives step 0 a place."""
+        return 10.0 ** round(math.log10(self._positive[:3].max())) if len(self._positive) else 1.0
+
+
+class Look(NamedTuple):
+    """One of the palette, or a shade from first to last among many. With neither it is grey."""
+
+    colour: int | None = None
+    shade: float | None = None
+
+
+class Line(NamedTuple):
+    name: str  # in the legend
+    series: Series
+    look: Look = Look(0)
+    # A reference is dashed, and a seed lies faintly behind the mean of several.
+    role: Literal["value", "reference", "seed"] = "value"
+    key: Key | None = None  # by which a finding links to it
+    of: str = ""  # for a reference, the only line that it applies to
+    on_right: bool = False  # it has the second axis
+    steps_per_unit: int = 0  # where they are not its panel's
+
+
+class Shading(NamedTuple):
+    before: float
+    after: float
+    kind: str  # one of `SHADINGS`
+    label: str = ""
+
+
+class Panel(NamedTuple):
+    title: str
+    y_label: str
+    lines: Sequence[Line]
+    time: Timeline
+    log_y: bool = False  # where the values span enough
+    shadings: Sequence[Shading] = ()
+    crossing: float | None = None  # a step
+
+    @property
+    def values(self) -> list[Line]:
+        return [line for line in self.lines if line.role == "value"]
+
+    def per_unit(self, line: Line) -> int:
+        return line.steps_per_unit or self.time.steps_per_unit
+
+
+class Chart(NamedTuple):
+    """Series over time.
+
+    `strips` are low panels above each other, a `heatmap` has a row for each line, and `crossing`
+    gives each of two lines an axis that it fills.
+    """
+
+    panels: Sequence[Panel]
+    kind: Literal["lines", "strips", "heatmap", "crossing"] = "lines"
+    columns: int = 0
+    value_label: str = ""  # of a heatmap's colours
+    # The page opens it as a grid over time, with a row for each line or for each panel.
+    grid_rows: Literal["", "lines", "panels"] = ""
+
+    @property
+    def lines(self) -> list[Line]:
+        return [line for panel in self.panels for line in panel.lines]
+
+
+class Estimate(NamedTuple):
+    """A delay, in units of time. An end of its 95% interval is None where nothing bounds it."""
+
+    at: float  # the time of the fork, or the index of a row
+    delay: float
+    low: float | None
+    high: float | None
+    censored: bool
+    text: str  # all that in words, with the verdict
+
+
+class DelayLine(NamedTuple):
+    name: str
+    look: Look
+    estimates: Sequence[Estimate]
+
+
+class DelayPanel(NamedTuple):
+    title: str
+    lines: Sequence[DelayLine]
+    tolerance: float
+
+
+class Delays(NamedTuple):
+    """What forks did: against the time of forking, or with a row for each."""
+
+    panels: Sequence[DelayPanel]
+    unit: str
+    at_label: str = ""
+    rows: Sequence[str] = ()
+    columns: int = 1
 
 
 class Link(NamedTuple):
     """To the figure that draws the series `key`, or to the block whose title is `to`.
 
-    With both, it is to that series in that figure, and `line` names it where several have the key.
+    With both, it is to that series in that figure, where its name is `line`.
     """
 
     text: str
@@ -39,26 +210,31 @@ class Heading(NamedTuple):
 
 class Paragraph(NamedTuple):
     text: str
-    kind: Literal["", "aside", "warning"]
+    kind: Literal["", "aside", "warning"] = ""
 
 
 class Bullets(NamedTuple):
-    items: list[Claim]
+    claims: Sequence[Claim]
 
 
 class Picture(NamedTuple):
     title: str
-    name: str  # of its files
-    caption: str
     chart: Chart | Delays
+    caption: str = ""
+    name: str = ""  # of its files; by default the document makes one of the title
+
+    @property
+    def anchor(self) -> str:
+        return f"figure-{self.name}"
 
 
 class Table(NamedTuple):
     title: str
-    name: str  # of its file, if it has one
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
-    folded: bool
+    folded: bool = False
+    saved: bool = True  # as a CSV file too
+    name: str = ""  # of that file, as for a `Picture`
 
 
 class Passages(NamedTuple):
@@ -66,95 +242,49 @@ class Passages(NamedTuple):
 
     title: str
     caption: str
+    source: str  # what each is a stretch of, such as "Validation example"
     passages: Sequence[Passage]
     shows_gain: bool
+    anchor: str
 
 
 class Card(NamedTuple):
-    """A phase: by heading, such as "Inside", what is claimed of it."""
+    """A phase: by heading, such as "Changed inside", what is claimed of it, if anything."""
 
     number: int
     when: str
     title: str
-    span: tuple[float, float]
-    parts: dict[str, list[Claim]]
-    folded: dict[str, list[Claim]]
+    parts: Mapping[str, Sequence[Claim]]
+    folded: Mapping[str, Sequence[Claim]]
 
 
 class Fold(NamedTuple):
     title: str
-    blocks: list[Any]
-    is_open: bool
+    blocks: Sequence[Any]
+    is_open: bool = False
 
 
 Block = Heading | Paragraph | Bullets | Picture | Table | Passages | Card | Fold
 
 
-def _flattened(blocks: Sequence[Block]) -> Iterator[Block]:
-    for block in blocks:
-        yield from _flattened(block.blocks) if isinstance(block, Fold) else (block,)
-
-
+@dataclasses.dataclass
 class Document:
-    """Nothing is drawn or written while one is put together.
+    """The first screen has the `cautions`, the `opening` by heading, and the `lead` figure.
 
-    The first screen has the `cautions`, the `opening` by heading, and the `lead` figure.
+    Empty lists, tables and folds are left out, and each figure and table gets a name of its own.
     """
 
-    def __init__(self, title: str, time: Timeline, wording: Wording | None = None) -> None:
-        self.title, self.time, self.wording = title, time, wording or Wording()
-        self.cautions: list[str] = []
-        self.opening: dict[str, list[Claim]] = {}
-        self.lead: Picture | None = None
-        self.blocks: list[Block] = []
-        self.patterns: Patterns | None = None
-        self._names: set[str] = set()
+    title: str
+    time: Timeline
+    blocks: Sequence[Block]
+    cautions: Sequence[str] = ()
+    opening: Mapping[str, Sequence[Claim]] = dataclasses.field(default_factory=dict)
+    lead: Picture | None = None
+    patterns: Patterns | None = None
 
-    def _file_name(self, title: str) -> str:
-        stem = (
-            re.sub(r"[^a-z0-9]+", "-", title.lower().replace("'", "")).strip("-")[:80] or "figure"
-        )
-        numbered = (f"{stem}-{number}" for number in itertools.count(2))
-        name = next(x for x in itertools.chain([stem], numbered) if x not in self._names)
-        self._names.add(name)
-        return name
-
-    def section(self, title: str) -> None:
-        self.blocks.append(Heading(title))
-
-    def paragraph(self, text: str, kind: Literal["", "aside", "warning"] = "") -> None:
-        self.blocks.append(Paragraph(text, kind))
-
-    def bullets(self, items: Iterable[str | Claim]) -> None:
-        if claims := [Claim(item) if isinstance(item, str) else item for item in items]:
-            self.blocks.append(Bullets(claims))
-
-    @contextlib.contextmanager
-    def fold(self, title: str, *, is_open: bool = False) -> Iterator[None]:
-        """What is added meanwhile is folded away under the title. An empty fold is left out."""
-        start = len(self.blocks)
-        yield
-        if inner := self.blocks[start:]:
-            self.blocks[start:] = [Fold(title, inner, is_open)]
-
-    def figure(self, title: str, chart: Chart | Delays, caption: str = "", name: str = "") -> None:
-        self.blocks.append(Picture(title, self._file_name(name or title), caption, chart))
-
-    def lead_figure(self, title: str, chart: Chart, caption: str, name: str) -> None:
-        self.lead = Picture(title, self._file_name(name), caption, chart)
-
-    def table(
-        self,
-        title: str,
-        header: Sequence[str],
-        rows: Sequence[Sequence[Any]],
-        *,
-        folded: bool = False,
-        save: bool = True,
-    ) -> None:
-        self.blocks.append(
-            Table(title, self._file_name(title) if save else "", header, rows, folded)
-        )
+    def __post_init__(self) -> None:
+        taken = {self.lead.name} if self.lead else set()
+        self.blocks = list(_settled(self.blocks, taken))
 
     def walk(self) -> list[Block]:
         """Every block, with what folds hold in their place."""
@@ -168,11 +298,40 @@ class Document:
             raise unknown("figure", name, pictures)
         return pictures[name]
 
-    def links(self) -> list[Link]:
-        lists = list(self.opening.values())
-        for block in self.walk():
-            if isinstance(block, Card):
-                lists += [*block.parts.values(), *block.folded.values()]
-            elif isinstance(block, Bullets):
-                lists.append(block.items)
-        return [link for claims in lists for claim in claims for link in claim.links]
+
+def linked_series(blocks: Iterable[Block]) -> set[Key]:
+    """Those that some claim links to."""
+    lists: list[Sequence[Claim]] = []
+    for block in _flattened(blocks):
+        if isinstance(block, Card):
+            lists += [*block.parts.values(), *block.folded.values()]
+        elif isinstance(block, Bullets):
+            lists.append(block.claims)
+    return {link.key for claims in lists for claim in claims for link in claim.links if link.key}
+
+
+def _flattened(blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        yield from _flattened(block.blocks) if isinstance(block, Fold) else (block,)
+
+
+def _settled(blocks: Iterable[Block], taken: set[str]) -> Iterator[Block]:
+    for block in blocks:
+        match block:
+            case Bullets(claims=[]) | Table(rows=[]):
+                pass
+            case Fold():
+                if inner := list(_settled(block.blocks, taken)):
+                    yield block._replace(blocks=inner)
+            case Picture() | Table(saved=True):
+                name = _free_name(block.name or block.title, taken)
+                taken.add(name)
+                yield block._replace(name=name)
+            case _:
+                yield block
+
+
+def _free_name(title: str, taken: set[str]) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", title.lower().replace("'", "")).strip("-")[:80] or "figure"
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([stem], numbered) if name not in taken)

@@ -1,41 +1,59 @@
-"""The section on heads, blocks and tokens: rankings, passages, and the forks that test them."""
+"""Heads, blocks and tokens: the claims on a phase's card, and the section with their evidence."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trace_analysis.findings.mechanisms.candidates import by_need
+from trace_analysis.findings.mechanisms.candidates import by_need, key_of
 from trace_analysis.findings.mechanisms.explaining import token_losses
-from trace_analysis.findings.mechanisms.patterns import patterns_of
+from trace_analysis.findings.mechanisms.patterns import highest_scores
 from trace_analysis.findings.mechanisms.records import (
     Candidate,
     Example,
     Explanation,
-    LabelShare,
     Shift,
-    TokenGroup,
     TokenGroups,
 )
-from trace_analysis.findings.records import Findings, ForkTest
-from trace_analysis.findings.roles import spelled
-from trace_analysis.report import mechanism_prose as prose
-from trace_analysis.report.cells import Shown
-from trace_analysis.report.charts import (
+from trace_analysis.findings.phases import baselines_of
+from trace_analysis.findings.records import Findings
+from trace_analysis.findings.roles import HEAD_KINDS, head_with, spelled
+from trace_analysis.findings.wording import wording_of
+from trace_analysis.report import charts, forks
+from trace_analysis.report.document import (
+    Block,
     Chart,
-    DelayLine,
-    DelayPanel,
-    Delays,
+    Claim,
+    Fold,
+    Heading,
     Line,
+    Link,
     Look,
     Panel,
+    Paragraph,
+    Passages,
+    Picture,
+    Table,
     Timeline,
 )
-from trace_analysis.report.document import Document, Passages
-from trace_analysis.report.windows import estimate
+from trace_analysis.report.sentences import Narrator
+from trace_analysis.report.words import Cell, listed, number, plural, some_of
 from trace_analysis.store.metrics import Series
 from trace_analysis.store.stored_run import StoredRun
 
+_MOST_NAMED, _MOST_NEEDED, _NOTABLE = 6, 3, 0.05
+_GROUPS = "Tokens that are learned together"
+_NOT_A_CAUSE = (
+    "Moving together is not a cause: a head whose attention changed when the performance did may "
+    "have had no part in it. `trace-jax explain` tests heads by freezing."
+)
+_REPLACEABLE = (
+    "A part can be replaced by another, so a freeze that delays nothing does not show the part to "
+    "be idle. A delay shows that its weights had to change, not what they came to do."
+)
+_WHAT_COST_IS = (
+    "Ablation cost is the rise in loss when a part's output is replaced by its mean. It shows what "
+    "the model needs, and not where training acted: it can rise for a part that was never updated."
+)
 _GROUPS_CAPTION = (
     "Tokens are parted only where few are learned at the times between. They were grouped by these "
     "very curves, so other tokens of the same kinds would differ somewhat less."
@@ -47,173 +65,236 @@ _GAIN_CAPTION = (
 _LOSS_CAPTION = (
     "The deeper the orange, the higher a target's loss. Grey text is read and not scored."
 )
-_FORKS_CAPTION = (
-    "How much later the transition came than in an unfrozen twin. A bar is the 95% interval over "
-    "replicates, and an arrow is a lower bound. The dashed line is the delay that does not count."
-)
 
 
-def _went(shift: Shift) -> Shown:
-    text = f"{shift.start:z.3f} → {shift.end:z.3f}" + (" *" if shift.clear else "")
-    change = {"change stderr": shift.error, "change clear": "yes" if shift.clear else "no"}
-    return Shown(text, {"before": shift.start, "after": shift.end, **change})
+def caveats(findings: Findings) -> Iterator[str]:
+    if has_parts := any(found.measured for found in findings.explanations):
+        yield _NOT_A_CAUSE
+    if has_parts or findings.fork_tests:
+        yield _REPLACEABLE
 
 
-def _attention(document: Document, title: str, heads: Sequence[Candidate]) -> None:
-    metrics = dict.fromkeys(s.metric for head in heads for s in head.shifts if not s.is_cost)
-    rows = []
-    for head in heads:
-        went = {shift.metric: _went(shift) for shift in head.shifts}
-        cells = (went.get(metric, "") for metric in metrics)
-        rows.append([head.part, head.strength, *cells, ", ".join(head.fed_by)])
-    if metrics:
-        document.table(title, ["part", "strength", *map(spelled, metrics), "fed by"], rows)
+def highest(run: StoredRun) -> Iterator[Claim]:
+    """For each attention score, the head that has most of it at the end."""
+    if not (tops := list(highest_scores(run))):
+        return
+    scores = [f"{spelled(k.metric)}, {k.label} with {charts.cell(run.metrics[k])}" for k in tops]
+    links = list({key.label: Link(key.label, key) for key in tops}.values())
+    step = int(run.metrics[tops[0]].steps[-1])
+    even = [number(x.value) for key in tops for x in baselines_of(run, key, step)]
+    note = "L1H2 is head 2 of layer 1, both counted from 0."
+    if len(even) == len(tops):
+        note += f" Even attention would score {listed(even)}."
+    yield Claim(f"The heads that score highest at the end: {'; '.join(scores)}.", links, note)
 
 
-def _needs(document: Document, title: str, found: Explanation) -> None:
-    parts = [*by_need(found.blocks), *by_need(found.heads)]
-    if rows := [[part.part, _went(part.cost)] for part in parts if part.cost]:
-        document.table(title, ["part", "ablation cost"], rows)
-        document.paragraph(prose.WHAT_COST_IS, "aside")
+def roles_formed(explanations: Sequence[Explanation]) -> str:
+    """For a title, as "induction heads form"."""
+    roles = [head.role for found in explanations for head in found.heads if head.role in HEAD_KINDS]
+    if not roles:
+        return ""
+    named = [_holders(role, roles.count(role)) for role in dict.fromkeys(roles)]
+    return f"{listed(named)} {'forms' if len(roles) == 1 else 'form'}"
 
 
-def _example_row(example: Example) -> list[Any]:
-    return [example.context, example.target, example.start, example.end]
+def _holders(role: str, count: int) -> str:
+    return f"{HEAD_KINDS[role]}s" if count > 1 else head_with(role)
 
 
-def _explanation(document: Document, found: Explanation, time: Timeline) -> None:
-    if found.measured:
-        span = time.span(*found.measured)
-        document.paragraph("In these tables, * marks a clear change.", "aside")
-        _attention(document, f"The attention of heads between {span}", found.heads)
-        _needs(document, f"What the model needs at {span}", found)
-    if (gain := found.gain) and gain.examples:
-        document.table(
-            f"Tokens that gained most between {time.span(gain.before, gain.after)}",
-            ["context", "target", "loss before", "loss after"],
-            list(map(_example_row, gain.examples)),
-        )
-    if gain and gain.labels:
-        text = f"Shares of the net gain (and of all tokens): {prose.shares(gain.labels)}."
-        document.paragraph(text, "aside")
+def _went(shift: Shift) -> str:
+    return f"{spelled(shift.metric)} {shift.start:z.2f} to {shift.end:z.2f}"
 
 
-def _by_name(groups: TokenGroups) -> dict[str, TokenGroup]:
-    named = {f"group {number}": group for number, group in enumerate(groups.learned, 1)}
-    return named | ({"the rest": groups.rest} if groups.rest else {})
+def _changed(head: Candidate) -> str:
+    return f"{head.part} ({_went(head.score)})" if head.score else head.part
 
 
-def _group_curves(groups: TokenGroups, time: Timeline) -> Chart:
-    lines = [
-        Line(
-            f"{name} ({group.tokens:,} tokens)",
-            Series(np.array(groups.steps), np.array(group.loss), np.array(group.errors), {}),
-            Look(index),
-        )
-        for index, (name, group) in enumerate(_by_name(groups).items())
+def roles_taken(found: Explanation, time: Timeline) -> str:
+    """Which heads took a role, and which others feed them. Empty if none did."""
+    said = []
+    for role in dict.fromkeys(head.role for head in found.heads if head.role):
+        own = [head for head in found.heads if head.role == role]
+        (best,) = (_went(shift) for shift in own[0].shifts if shift.metric == role)
+        did = f"turned {'their' if len(own) > 1 else 'its'} {spelled(role)}"
+        if role in HEAD_KINDS:
+            did = f"became {_holders(role, len(own))}"
+        text = f"{plural('head', len(own))} {some_of([h.part for h in own], _MOST_NAMED)} {did} "
+        text += f"({own[0].part}: {best})" if len(own) > 1 else f"({best})"
+        if feeders := list(dict.fromkeys(feeder for head in own for feeder in head.fed_by)):
+            text += f", fed by {some_of(feeders, _MOST_NAMED)}"
+        said.append(text)
+    if not (said and found.measured):
+        return ""
+    return f"Between {time.span(*found.measured)}, {'; and '.join(said)}."
+
+
+def attention(found: Explanation, narrator: Narrator) -> Iterator[Claim]:
+    """The heads that took a role, and then the others whose attention changed most."""
+    scored = [head for head in found.heads if any(not shift.is_cost for shift in head.shifts)]
+    if found.measured is None or not scored:
+        return
+    time = narrator.time
+    between, span = f"Between {time.span(*found.measured)}", time.in_units(*found.measured)
+
+    def claim(text: str, heads: Sequence[Candidate]) -> Claim:
+        keys = [key_of(h.part, h.role or h.score.metric) for h in heads if h.score]
+        note = "".join(narrator.definition(spelled(key.metric).capitalize(), key) for key in keys)
+        if any(head.fed_by for head in heads):
+            note += " A head feeds another if that score falls without it."
+        return Claim(text, [Link(key.label, key, span) for key in keys[:_MOST_NAMED]], note)
+
+    if with_role := [head for head in scored if head.role]:
+        yield claim(roles_taken(found, time), with_role)
+    if others := [head for head in scored if head.leads and not head.role]:
+        opening = "Attention also changed" if with_role else f"{between}, attention changed most"
+        yield claim(f"{opening} in {some_of(list(map(_changed, others)), _MOST_NAMED)}.", others)
+    if not (with_role or others):
+        moved = [head for head in scored if head.score]
+        count = f"{len(moved)} of {len(scored)} changed clearly in a score"
+        led = f", led by {_changed(moved[0])}" if moved else ""
+        yield claim(f"{between}, no head's attention stands out: {count}{led}.", moved[:1])
+
+
+def needs(found: Explanation, time: Timeline) -> Iterator[Claim]:
+    """The blocks and the heads whose ablation costs most, once the moment has passed."""
+    costs = [
+        (part.part, part.cost)
+        for kind in (found.blocks, found.heads)
+        for part in by_need(kind)[:_MOST_NEEDED]
+        if part.needed and part.cost
     ]
-    return Chart([Panel("", "Mean loss", lines, time)])
+    if found.measured and costs:
+        span, at = time.in_units(*found.measured), time.at(found.measured[1])
+        named = listed([f"{part} ({cost.end:z.2f})" for part, cost in costs])
+        links = [Link(part, key_of(part, cost.metric), span) for part, cost in costs]
+        text = f"The blocks and heads of highest ablation cost at {at}: {named}."
+        yield Claim(text, links, _WHAT_COST_IS)
 
 
-def _half_gained(group: TokenGroup, time: Timeline) -> Shown:
-    if group.before is None or group.after is None:
-        return Shown("", {})
-    text = f"{time.when(group.before)} to {time.when(group.after)}"
-    return Shown(text, {"from": time.cell(group.before), "to": time.cell(group.after)})
-
-
-def _label_row(label: LabelShare) -> list[Any]:
-    shares = (Shown(f"{share:.0%}", {"": share}) for share in (label.share, label.overall))
-    return [label.annotation, label.label, *shares]
-
-
-def _groups(document: Document, groups: TokenGroups, time: Timeline) -> None:
-    document.figure(prose.GROUPS, _group_curves(groups, time), _GROUPS_CAPTION)
-    named = _by_name(groups).items()
-    rows = [
-        [
-            name,
-            group.tokens,
-            _half_gained(group, time),
-            "; ".join(map(prose.quoted, group.examples)),
-        ]
-        for name, group in named
-    ]
-    header = ["group", "size", "half of the gain", "typical"]
-    document.table("Groups of tokens", header, rows, folded=True)
-    if rows := [[name, *_label_row(label)] for name, group in named for label in group.labels]:
-        header = ["group", "annotation", "label", "share of the group", "share of all tokens"]
-        document.table("Labels in the groups of tokens", header, rows, folded=True)
-
-
-def _delays(test: ForkTest, time: Timeline) -> Delays:
-    effects = sorted(test.effects, key=lambda e: (not prose.is_control(test, e), e.delay))
-    lines = [
-        DelayLine(
-            name,
-            Look(None if controls else 1),
-            [
-                estimate(row, found, time)
-                for row, found in enumerate(effects)
-                if prose.is_control(test, found) == controls
-            ],
+def gain(found: Explanation, time: Timeline) -> Iterator[Claim]:
+    """It names the label that holds most beyond its share of the tokens, and the best token."""
+    if not (gain := found.gain):
+        return
+    said = []
+    label = max(gain.labels, key=lambda label: label.share - label.overall, default=None)
+    if label and label.share >= label.overall + _NOTABLE:
+        share = "All" if label.share >= 1 else f"{label.share:.0%}"
+        said.append(
+            f"{share} of the net gain is on tokens with the label “{label.label}” "
+            f"({label.annotation}), which are {label.overall:.0%} of all."
         )
-        for name, controls in (("candidate", False), ("control", True))
-        if test.controls or not controls
-    ]
-    rows = [f"{found.layer} from {time.when(found.step)}" for found in effects]
-    return Delays(
-        [DelayPanel("", lines, test.tolerance / time.steps_per_unit)], time.unit, rows=rows
-    )
+    if gain.examples:
+        said.append(f"The token that gained most is {_quoted(gain.examples[0])}.")
+    if said:
+        title = _tokens_title(gain.before, gain.after, time)
+        yield Claim(" ".join(said), [Link("in context", to=title)])
 
 
-def _fork_test(document: Document, test: ForkTest, time: Timeline) -> None:
-    title = prose.forks_title(test, time)
-    document.figure(title, _delays(test, time), _FORKS_CAPTION)
-    document.table(
-        f"{title}: each delay",
-        ["frozen", "as", "from", "delay", "95% from", "to", "replicates", "censored", "verdict"],
-        [
-            [
-                e.layer,
-                "control" if prose.is_control(test, e) else "candidate",
-                *map(time.cell, (e.step, e.delay, e.low, e.high)),
-                e.replicates,
-                e.censored,
-                e.verdict.replace("_", " "),
-            ]
-            for e in test.effects
-        ],
-        folded=True,
-    )
+def _quoted(example: Example) -> str:
+    return f"“{example.context}” → “{example.target}”"
 
 
-def _passages(run: StoredRun, findings: Findings, time: Timeline) -> list[Passages]:
-    """Across each moment that has a gain, or else across the whole run."""
-    if (tokens := token_losses(run)) is None:
-        return []
-    spans = [(one.gain.before, one.gain.after) for one in findings.explanations if one.gain]
-    blocks = []
-    for before, after in dict.fromkeys(spans or [(int(tokens.steps[0]), int(tokens.steps[-1]))]):
-        title, caption = prose.tokens_title(before, after, time), _GAIN_CAPTION
-        if before == after:
-            title, caption = "Tokens in context", _LOSS_CAPTION
-        if passages := tokens.passages(before, after):
-            blocks.append(Passages(title, caption, passages, before != after))
-    return blocks
+def _tokens_title(before: int, after: int, time: Timeline) -> str:
+    return f"Tokens in context, between {time.span(before, after)}"
 
 
-def add_mechanisms(document: Document, run: StoredRun, findings: Findings) -> None:
-    time, passages = document.time, _passages(run, findings, document.time)
-    document.patterns = patterns_of(run, findings.explanations)
-    if passages or findings.explanations or findings.token_groups or findings.fork_tests:
-        document.section("Heads, blocks and tokens")
-    document.blocks += passages
+def token_groups(found: TokenGroups, time: Timeline) -> Claim:
+    every = [*found.learned, *filter(None, [found.rest])]
+    total = sum(group.tokens for group in every)
+    text = f"Of the {total:,} tokens that were followed, "
+    if times := [
+        f"{one.tokens / total:.0%} mostly between {time.span(one.before or 0, one.after or 0)}"
+        for one in found.learned
+    ]:
+        count = "one group" if len(times) == 1 else f"{len(times)} groups"
+        text += f"those that gained much and kept it form {count}: {listed(times)}."
+        if sum(group.tokens * (group.loss[0] - group.loss[-1]) for group in every) <= 0:
+            text += " The others lost more than these gained, so these may only be lucky guesses."
+    else:
+        text += "none gained much and kept it."
+    note = "“Much” is beyond its noise, and a tenth or more of the largest gains."
+    return Claim(text, [Link("figure", to=_GROUPS)], note)
+
+
+def section(run: StoredRun, findings: Findings, time: Timeline) -> list[Block]:
+    blocks: list[Block] = list(_passages(run, findings, time))
     for found in findings.explanations:
         between = time.span(found.moment.before, found.moment.after)
-        with document.fold(f"Between {between}, as tables"):
-            _explanation(document, found, time)
+        blocks.append(Fold(f"Between {between}, as tables", list(_tables(found, time))))
     if findings.token_groups:
-        _groups(document, findings.token_groups, time)
+        blocks += _groups(findings.token_groups, time)
     for test in findings.fork_tests:
-        _fork_test(document, test, time)
+        blocks += forks.blocks_of_test(test, time)
+    return [Heading("Heads, blocks and tokens"), *blocks] if blocks else []
+
+
+def _passages(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Passages]:
+    """Across each moment that has a gain, or else across the whole run."""
+    if (tokens := token_losses(run)) is None:
+        return
+    example = wording_of(run).of("Validation example")
+    spans = [(one.gain.before, one.gain.after) for one in findings.explanations if one.gain]
+    for before, after in dict.fromkeys(spans or [(int(tokens.steps[0]), int(tokens.steps[-1]))]):
+        title, caption = _tokens_title(before, after, time), _GAIN_CAPTION
+        if before == after:
+            title, caption = "Tokens in context", _LOSS_CAPTION
+        if found := tokens.passages(before, after):
+            yield Passages(
+                title, caption, example, found, before != after, f"tokens-{before}-{after}"
+            )
+
+
+def _shift_cell(shift: Shift) -> Cell:
+    text = f"{shift.start:z.3f} → {shift.end:z.3f}" + (" *" if shift.clear else "")
+    change = {"change stderr": shift.error, "change clear": "yes" if shift.clear else "no"}
+    return Cell(text, {"before": shift.start, "after": shift.end, **change})
+
+
+def _tables(found: Explanation, time: Timeline) -> Iterator[Block]:
+    if found.measured:
+        span = time.span(*found.measured)
+        yield Paragraph("In these tables, * marks a clear change.", "aside")
+        if scores := dict.fromkeys(
+            s.metric for h in found.heads for s in h.shifts if not s.is_cost
+        ):
+            rows = []
+            for head in found.heads:
+                went = {shift.metric: _shift_cell(shift) for shift in head.shifts}
+                cells = (went.get(score, "") for score in scores)
+                rows.append([head.part, head.strength, *cells, ", ".join(head.fed_by)])
+            header = ["part", "strength", *map(spelled, scores), "fed by"]
+            yield Table(f"The attention of heads between {span}", header, rows)
+        parts = [*by_need(found.blocks), *by_need(found.heads)]
+        if costs := [[part.part, _shift_cell(part.cost)] for part in parts if part.cost]:
+            yield Table(f"What the model needs at {span}", ["part", "ablation cost"], costs)
+            yield Paragraph(_WHAT_COST_IS, "aside")
+    if gain := found.gain:
+        yield Table(
+            f"Tokens that gained most between {time.span(gain.before, gain.after)}",
+            ["context", "target", "loss before", "loss after"],
+            [[one.context, one.target, one.start, one.end] for one in gain.examples],
+        )
+        if shares := "; ".join(
+            f"{x.annotation}: {x.label} {x.share:.0%} ({x.overall:.0%})" for x in gain.labels
+        ):
+            yield Paragraph(f"Shares of the net gain (and of all tokens): {shares}.", "aside")
+
+
+def _groups(groups: TokenGroups, time: Timeline) -> Iterator[Block]:
+    named = {f"group {number}": group for number, group in enumerate(groups.learned, 1)}
+    if groups.rest:
+        named["the rest"] = groups.rest
+    lines, rows, labels = [], [], []
+    for index, (name, group) in enumerate(named.items()):
+        curve = Series(np.array(groups.steps), np.array(group.loss), np.array(group.errors), {})
+        lines.append(Line(f"{name} ({group.tokens:,} tokens)", curve, Look(index)))
+        typical = "; ".join(map(_quoted, group.examples))
+        rows.append([name, group.tokens, time.range_cell(group.before, group.after), typical])
+        for label in group.labels:
+            shares = (Cell(f"{share:.0%}", {"": share}) for share in (label.share, label.overall))
+            labels.append([name, label.annotation, label.label, *shares])
+    yield Picture(_GROUPS, Chart([Panel("", "Mean loss", lines, time)]), _GROUPS_CAPTION)
+    header = ["group", "size", "half of the gain", "typical"]
+    yield Table("Groups of tokens", header, rows, folded=True)
+    header = ["group", "annotation", "label", "share of the group", "share of all tokens"]
+    yield Table("Labels in the groups of tokens", header, labels, folded=True)

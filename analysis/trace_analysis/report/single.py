@@ -1,118 +1,314 @@
-"""The report of one run: what was found, the figures, then the settings."""
+"""The report of one run: how it ended, a card for each phase, the figures, then the settings."""
 
+import collections
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trace_analysis.findings.about import about, settings_of
-from trace_analysis.findings.records import Crossing, Findings
-from trace_analysis.findings.shown import plots_of, undrawn_metrics
-from trace_analysis.findings.summary import summarise
+from trace_analysis.findings import meanings, roles
+from trace_analysis.findings.about import About, about, settings_of
+from trace_analysis.findings.mechanisms.patterns import patterns_of
+from trace_analysis.findings.phases import subject_of
+from trace_analysis.findings.plasticity import interventions
+from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
+from trace_analysis.findings.recurring import turn_name
+from trace_analysis.findings.shown import plots_of, scores_of, undrawn_metrics
 from trace_analysis.findings.wording import wording_of
-from trace_analysis.report import landmark_prose, mechanisms, overview, prose
-from trace_analysis.report.charts import Chart, Timeline
-from trace_analysis.report.document import Document
-from trace_analysis.report.plots import add_plot, lacks_metrics
-from trace_analysis.report.story import add_story
-from trace_analysis.report.windows import add_windows
-from trace_analysis.report.words import listed
-from trace_analysis.report.writing import write
+from trace_analysis.report import charts, forks, mechanisms, sentences
+from trace_analysis.report.document import (
+    Block,
+    Bullets,
+    Card,
+    Chart,
+    Claim,
+    Document,
+    Fold,
+    Heading,
+    Paragraph,
+    Picture,
+    Table,
+    Timeline,
+)
+from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN, Narrator
+from trace_analysis.report.words import Cell, listed, plural, some_of
 from trace_analysis.signals import catalogue
-from trace_analysis.store.export import write_csv
-from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.labelled import array_names
-from trace_analysis.store.outputs import Outputs
 from trace_analysis.store.stored_run import StoredRun
 
+_MOST_FOLDED, _MOST_LABELLED_STRIPS = 40, 12
+_LEAD_CAPTION = "Each strip has its own scale. A band is one standard error over the examples."
+_WHAT_PHASES_ARE = (
+    "A landmark is a rise, fall, peak or spike that a test tells from the noise of training, and "
+    "a phase is the landmarks that fall together. They are facts about this one training."
+)
 _TIMELINE_CAPTION = (
     "Shading marks where each confirmed landmark lies. Each was tested against noise that may "
     "wander like a random walk, and against the error of the examples. The tests of all the series "
     "together aim to keep false ones under 1 in 20 of those confirmed. Here and below, a band is "
     "one standard error over the examples, unless a caption says otherwise."
 )
-_MAX_LABELLED_STRIPS = 12
 
 
-def _crossing_caption(crossing: Crossing, time: Timeline) -> str:
-    falling, rising = crossing.falling.noun, crossing.rising.noun
-    verdict = f"there is no lasting fall of {falling} below {rising}"
-    if crossing.step is not None:
-        verdict = f"{falling} last falls below {rising} at {time.unit} {time.when(crossing.step)}"
-    return (
-        f"With {crossing.normalisation}, {verdict}. "
-        f"Times that the lines cross: {crossing.crossings}. "
-        "Other axes would move a crossing, so the findings rest on landmarks."
+def document_of(run: StoredRun, findings: Findings) -> Document:
+    gaps, facts = tuple(findings.damaged), about(run)
+    steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
+    time = Timeline(run.unit, run.steps_per_unit, np.unique(steps), findings.stages, gaps)
+    described = interventions(run) if findings.plasticity else {}
+    blocks = [*_story(run, findings, Narrator(facts, time), described)]
+    blocks += _landmarks(run, findings, time)
+    if findings.plasticity:
+        blocks += [
+            Heading("Forks"),
+            *forks.study_blocks({"": findings.plasticity}, described, time),
+        ]
+    blocks += [*mechanisms.section(run, findings, time), *_signals(run, time), *_settings(run)]
+    outcome = [*sentences.outcome(run.metrics, scores_of(run), findings, time)]
+    outcome += mechanisms.highest(run)
+    if findings.token_groups:
+        outcome.append(mechanisms.token_groups(findings.token_groups, time))
+    opening = {"Task": [Claim(facts.task, note=facts.notes)], "Model": [Claim(facts.model)]}
+    course = charts.phases(run.metrics, scores_of(run), findings, time)
+    lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
+    return Document(
+        run.folder.path.name,
+        time,
+        blocks,
+        cautions=[*_cautions(findings), *filter(None, [facts.caution])],
+        opening=opening | {"Outcome": outcome},
+        lead=lead if len(time.steps) > 1 and course.panels else None,
+        patterns=patterns_of(run, findings.explanations),
     )
 
 
-def _landmarks(document: Document, run: StoredRun, findings: Findings) -> None:
-    """The timeline has every landmark that no signal's figure has, so each has a link."""
-    time, watched = document.time, findings.transitions
-    drawn = {
-        (signal, metric)
-        for signal, plot in plots_of(run)
-        if plot.kind != "table"
-        for metric in plot.metrics
+def _cautions(findings: Findings) -> list[str]:
+    """Many damaged checkpoints would push the story off the first screen."""
+    more = sorted(findings.damaged)[MOST_SHOWN:]
+    left_out = {findings.damaged[step] for step in more}
+    said = [text for text in findings.cautions if text not in left_out]
+    if more:
+        steps = some_of([f"{step:,}" for step in more], _MOST_FOLDED)
+        said.insert(MOST_SHOWN, f"Also damaged: steps {steps}. findings.json gives each reason.")
+    return said
+
+
+def _story(
+    run: StoredRun, findings: Findings, narrator: Narrator, described: forks.Descriptions
+) -> Iterator[Block]:
+    """The phases, and folded below them what is in none."""
+    time, watched = narrator.time, findings.transitions
+    yield Heading("Findings")
+    if not run.metrics:
+        text = "No series has been measured yet. Run `trace-jax replay` on this folder."
+        yield Bullets([Claim(text)])
+        return
+    if findings.phases:
+        yield Paragraph(_WHAT_PHASES_ARE, "aside")
+    elif len(time.steps) == 1:
+        yield Paragraph("One checkpoint has no phases. The figures below give its values.")
+    elif not findings.unplaced:
+        yield Paragraph("No phase is found: no series has a confirmed landmark.")
+    yield from (Paragraph(text, "aside") for text in sentences.limits(watched))
+    inside = [series for series in watched if subject_of(run, series.key) == "inside"]
+    told: list[Claim] = []
+    for phase in findings.phases:
+        of_forks = list(forks.claims(findings, described, time, phase))
+        yield _card(phase, findings, inside, of_forks, narrator)
+        told += of_forks
+    # Forks may also have timed a stage or a transition that is no phase.
+    yield Bullets([claim for claim in forks.claims(findings, described, time) if claim not in told])
+    yield from (Paragraph(text, "aside") for text in mechanisms.caveats(findings))
+    unplaced = sorted(findings.unplaced, key=lambda found: found.restates_loss)
+    title, is_open = f"Landmarks in no phase ({len(unplaced):,})", not findings.phases
+    yield Fold(title, [Bullets(_claims(unplaced, narrator))], is_open)
+    unconfirmed = Bullets(list(sentences.unconfirmed(watched, time)))
+    yield Fold("Seen, but not confirmed", [unconfirmed], is_open)
+    steady = Bullets(list(sentences.without_news(watched)))
+    yield Fold("What had no landmark, or only restates the loss", [steady])
+
+
+def _card(
+    phase: Phase,
+    findings: Findings,
+    inside: Sequence[Watched],
+    of_forks: Sequence[Claim],
+    narrator: Narrator,
+) -> Card:
+    time, (lead, *others) = narrator.time, phase.evidence
+    news = [lead, *(found for found in others if not found.restates_loss)]
+    explained = [x for x in findings.explanations if any(e.is_of(x.moment) for e in phase.evidence)]
+    heads = [claim for one in explained for claim in mechanisms.attention(one, narrator)]
+    needs = [claim for one in explained for claim in mechanisms.needs(one, time)]
+    gains = [claim for one in explained for claim in mechanisms.gain(one, time)]
+    # What is said of heads takes the place of some landmarks.
+    room = dict.fromkeys(HEADINGS, MOST_SHOWN) | {"inside": max(1, MOST_SHOWN - len(heads))}
+    if needs and lead.subject != "needs":
+        room["needs"] = 0
+    shown, rest = {}, list[Evidence]()
+    for subject, most in room.items():
+        own = _in_turn([found for found in news if found.subject == subject])
+        shown[subject] = _claims(own[:most], narrator)
+        rest += own[most:]
+    scores = sentences.scores(phase.scores, time, unless=[found.title for found in news])
+    untested = Claim("None tested this, so nothing here is shown to be its cause.")
+    parts = {
+        "Learned" if _is_gain(lead) else HEADINGS["outputs"]: [*shown["outputs"], *gains, *scores],
+        HEADINGS["inside"]: [*heads, *shown["inside"]] or [sentences.none_inside(others, inside)],
+        HEADINGS["needs"]: [*needs, *shown["needs"]],
+        HEADINGS["own"]: shown["own"],
+        "Forks": of_forks or [untested],
     }
-    labelled = [series for series in watched if series.key.label]
+    echoes = [found for found in others if found.restates_loss]
+    folded = sentences.folded(rest, echoes, lambda own: _claims(own, narrator))
+    title = _what_happened(phase, narrator.about)
+    if formed := mechanisms.roles_formed(explained):
+        title += f", as {formed}"
+    when = f"{time.unit.capitalize()}s {time.when(phase.before)} to {time.when(phase.after)}"
+    return Card(findings.phases.index(phase) + 1, when, title, parts, folded)
+
+
+def _claims(evidence: Sequence[Evidence], narrator: Narrator) -> list[Claim]:
+    claims = [narrator.claim(found) for found in evidence[:_MOST_FOLDED]]
+    if more := len(evidence) - len(claims):
+        claims.append(Claim(f"The table of landmarks has {more:,} more."))
+    return claims
+
+
+def _family(found: Evidence) -> str:
+    """The title that the series of all its labels share."""
+    return found.title.removesuffix(f": {found.key.label}")
+
+
+def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
+    """The families take turns, so that the many labels of one cannot crowd out the others."""
+    turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return sorted(evidence, key=lambda found: next(turns[_family(found)]))
+
+
+def _is_gain(found: Evidence) -> bool:
+    if found.subject != "outputs":
+        return False
+    if found.kind == "stage" and (roles.is_event(found.key) or len(found.course) < 2):
+        return True
+    is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
+    return is_lasting and meanings.is_gain(found.key, found.move)
+
+
+def _what_happened(phase: Phase, about: About) -> str:
+    lead = phase.evidence[0]
+    if stages := [found.title for found in phase.evidence if found.kind == "stage"]:
+        names = f"{plural('Stage', len(stages))} {listed(stages)}"
+        meaning = about.events.get(lead.title)
+        return f"{names}: {meaning}" if meaning and len(stages) == 1 else f"{names} reached"
+    kin = [e for e in phase.evidence if (_family(e), e.kind) == (_family(lead), lead.kind)]
+    labels = [e.key.label for e in kin if e.key.label and (e.move > 0) == (lead.move > 0)]
+    named = some_of(list(dict.fromkeys(labels)), 3) if labels else ""
+    if _is_gain(lead) and named:
+        annotation = meanings.annotation(lead.key)
+        return f"The model gets better at targets labelled {named} ({annotation})"
+    if _is_gain(lead) and (words := meanings.gain_in_words(lead.key)):
+        return about.wording.of(words)
+    turn = turn_name(_family(lead), lead.kind, lead.move > 0)
+    if lead.only_returns:
+        turn += " back"
+    return f"{turn} for {named}" if named else turn
+
+
+def _landmarks(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Block]:
+    """The timeline has every landmark that no signal's figure has, so each has a link."""
+    watched = findings.transitions
+    figures = [(signal, plot) for signal, plot in plots_of(run) if plot.kind != "table"]
+    drawn = {(signal, metric) for signal, plot in figures for metric in plot.metrics}
     plain = [series for series in watched if not series.key.label]
-    marked = [series for series in labelled if series.landmarks or not plain]
+    labelled = [series for series in watched if series.key.label]
     marked = [
-        s
-        for i, s in enumerate(marked)
-        if i < _MAX_LABELLED_STRIPS or (s.landmarks and s.key[:2] not in drawn)
+        series
+        for index, series in enumerate(s for s in labelled if s.landmarks or not plain)
+        if index < _MOST_LABELLED_STRIPS or (series.landmarks and series.key[:2] not in drawn)
     ]
-    if strips := [*plain, *marked]:
-        left_out = f" Of {len(labelled)} series by label, {len(marked)} are drawn." * bool(labelled)
-        chart = overview.timeline(run.metrics, strips, time)
-        with document.fold("Every watched series on one time axis"):
-            document.figure(
-                "Which signal turned when", chart, _TIMELINE_CAPTION + left_out, "timeline"
-            )
-    header, rows = landmark_prose.table(watched, time)
-    if rows:
-        document.table("Landmarks", header, rows, folded=True)
-    if crossing := findings.crossing:
-        chart = Chart([overview.crossing_panel(crossing, run.metrics, time)], "crossing")
-        with document.fold("The crossing that TRACE looks for"):
-            document.figure(crossing.title, chart, _crossing_caption(crossing, time))
+    if watched:
+        chart, caption = charts.timeline(run.metrics, [*plain, *marked], time), _TIMELINE_CAPTION
+        if labelled:
+            caption += f" Of {len(labelled)} series by label, {len(marked)} are drawn."
+        picture = Picture("Which signal turned when", chart, caption, "timeline")
+        yield Fold("Every watched series on one time axis", [picture])
+    yield _landmark_table(watched, time)
+    if findings.crossing:
+        yield Fold("The crossing that TRACE looks for", [_crossing(run, findings.crossing, time)])
 
 
-def _signals(document: Document, run: StoredRun, time: Timeline) -> None:
+def _landmark_table(watched: Sequence[Watched], time: Timeline) -> Table:
+    rows = []
+    for series in watched:
+        for change in sorted([*series.landmarks, *series.candidates], key=lambda c: c.before):
+            text, flagged = (f"{change.kind} †", "yes") if change.flagged else (change.kind, "no")
+            kind = Cell(text, {"": change.kind, "flagged": flagged})
+            span = time.cell(change.before), time.cell(change.after)
+            p_value = Cell(sentences.p_text(change.p_value).lstrip("p ="), {"": change.p_value})
+            confirmed = "yes" if change in series.landmarks else "no"
+            rows.append([series.title, kind, *span, change.size, p_value, confirmed])
+    header = ["series", "kind", f"after {time.unit}", f"by {time.unit}", "change", "p", "confirmed"]
+    return Table("Landmarks", header, rows, folded=True)
+
+
+def _crossing(run: StoredRun, crossing: Crossing, time: Timeline) -> Picture:
+    falling, rising = crossing.falling.noun, crossing.rising.noun
+    verdict = f"there is no lasting fall of {falling} below {rising}"
+    if crossing.step is not None:
+        verdict = f"{falling} last falls below {rising} at {time.at(crossing.step)}"
+    return Picture(
+        crossing.title,
+        Chart([charts.crossing_panel(crossing, run.metrics, time)], "crossing"),
+        f"With {crossing.normalisation}, {verdict}. "
+        f"Times that the lines cross: {crossing.crossings}. "
+        "Other axes would move a crossing, so the findings rest on landmarks.",
+    )
+
+
+def _signals(run: StoredRun, time: Timeline) -> Iterator[Block]:
     for signal, plots in itertools.groupby(plots_of(run), key=lambda item: item[0]):
-        document.section(signal.replace("_", " ").capitalize())
+        yield Heading(signal.replace("_", " ").capitalize())
         for _, plot in plots:
-            add_plot(document, run.metrics, signal, plot, time)
+            blocks = charts.of_plot(run.metrics, signal, plot, time, wording_of(run), seeds={})
+            yield from blocks
             # A built-in plot may be of metrics that do not apply to this task.
-            if lacks_metrics(run.metrics, signal, plot) and not run.index.signals[signal].built_in:
+            if not (blocks or run.index.signals[signal].built_in):
                 known = sorted({key.metric for key in run.metrics if key.signal == signal})
-                document.paragraph(
+                yield Paragraph(
                     f"{plot.title} draws {list(plot.metrics)}, but the signal's metrics that can "
                     f"be drawn are {known}. Mend the Plot and replay.",
                     "warning",
                 )
         if undrawn := undrawn_metrics(run, signal):
-            document.paragraph(
+            yield Paragraph(
                 f"Not drawn, but in metrics.csv: {', '.join(undrawn)}. Give the signal `plots` to "
                 "choose its figures.",
                 "aside",
             )
 
 
-def _arrays(document: Document, run: StoredRun) -> None:
-    if arrays := array_names(run):
-        rows = [
-            [k.signal, k.metric, k.split, k.layer, ", ".join(dims)] for k, dims in arrays.items()
-        ]
-        document.table(
-            "Arrays: read each with trace_analysis.open_run(folder).array(signal, metric)",
-            ["signal", "metric", "split", "layer", "dimensions"],
-            rows,
-            folded=True,
-            save=False,
-        )
+def _settings(run: StoredRun) -> Iterator[Block]:
+    manifest, arrays = run.manifest, array_names(run)
+    yield Heading("Data and settings")
+    which = "Every setting" if manifest.trained_here else "Every setting but those of training"
+    caveat = f"{which} is listed, also those that do not apply to this data or model."
+    yield Bullets([Claim(text) for text in (*_unmeasured(run), caveat)])
+    yield Table(
+        "Arrays: read each with trace_analysis.open_run(folder).array(signal, metric)",
+        ["signal", "metric", "split", "layer", "dimensions"],
+        [[k.signal, k.metric, k.split, k.layer, ", ".join(dims)] for k, dims in arrays.items()],
+        folded=True,
+        saved=False,
+    )
+    signals = {}
+    for name, declared in run.index.signals.items():
+        # A folder leaves out some settings that are at their defaults, which never change.
+        defaults = catalogue.defaults(name) if declared.built_in else {}
+        signals |= {f"{name}.{k}": v for k, v in {**defaults, **declared.settings}.items()}
+    versions = manifest.versions | {"data hash": manifest.data_hash}
+    for title, values in (("Run", settings_of(run)), ("Signals", signals), ("Versions", versions)):
+        rows = [(name, str(value)) for name, value in values.items()]
+        yield Table(title, ("name", "value"), rows, folded=True, saved=False)
 
 
 def _unmeasured(run: StoredRun) -> Iterator[str]:
@@ -123,51 +319,3 @@ def _unmeasured(run: StoredRun) -> Iterator[str]:
         yield f"Asked for, but not measured yet: {listed(waiting)}."
     if others := [name for name in catalogue.stored()["summaries"] if name not in asked]:
         yield f"Built-in signals that were not asked for: {listed(others)}."
-
-
-def _signal_settings(run: StoredRun) -> Iterator[tuple[str, object]]:
-    """A folder leaves out some settings that are at their defaults, which never change."""
-    for name, declared in run.index.signals.items():
-        defaults = catalogue.defaults(name) if declared.built_in else {}
-        yield from ((f"{name}.{k}", v) for k, v in {**defaults, **declared.settings}.items())
-
-
-def _settings(document: Document, run: StoredRun) -> None:
-    manifest, signals = run.manifest, dict(_signal_settings(run))
-    document.section("Data and settings")
-    which = "Every setting" if manifest.trained_here else "Every setting but those of training"
-    caveat = f"{which} is listed, also those that do not apply to this data or model."
-    document.bullets([*_unmeasured(run), caveat])
-    _arrays(document, run)
-    versions = manifest.versions | {"data hash": manifest.data_hash}
-    for title, values in (("Run", settings_of(run)), ("Signals", signals), ("Versions", versions)):
-        if rows := [(name, str(value)) for name, value in values.items()]:
-            document.table(title, ("name", "value"), rows, folded=True, save=False)
-
-
-def document_of(run: StoredRun, findings: Findings) -> Document:
-    gaps = tuple(findings.damaged)
-    steps = np.unique(
-        np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
-    )
-    time = Timeline(run.unit, run.steps_per_unit, steps, findings.stages, gaps)
-    document = Document(run.folder.path.name, time, wording_of(run))
-    add_story(document, run, findings, about(run))
-    _landmarks(document, run, findings)
-    if findings.plasticity:
-        document.section("Freezing")
-        add_windows(document, {"": findings.plasticity}, time, prose.WINDOWS)
-    mechanisms.add_mechanisms(document, run, findings)
-    _signals(document, run, time)
-    _settings(document, run)
-    return document
-
-
-def write_report(folder: RunFolder) -> Path:
-    """Write `metrics.csv`, `findings.json`, the figures and the page from the stored results."""
-    with folder.exporting():
-        run, outputs = StoredRun(folder), Outputs(folder.path)
-        findings = summarise(run)
-        write_csv(run)
-        outputs.findings(findings.as_json())
-        return write(document_of(run, findings), outputs)

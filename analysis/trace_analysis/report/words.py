@@ -1,8 +1,9 @@
-"""Numbers and lists as a sentence gives them."""
+"""Numbers and lists as a sentence gives them, and as a table's cells do."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 
 def listed(items: Sequence[str]) -> str:
@@ -10,8 +11,13 @@ def listed(items: Sequence[str]) -> str:
 
 
 def some_of(items: Sequence[str], most: int) -> str:
-    more = len(items) - most
-    return listed([*items[:most], *[f"{more} more"] * (more > 0)])
+    if len(items) <= most:
+        return listed(items)
+    return listed([*items[:most], f"{len(items) - most} more"])
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def number(value: float) -> str:
@@ -33,3 +39,43 @@ def numbers(values: Sequence[float]) -> list[str]:
         return [number(value) for value in values]
     digits = 2 + math.ceil(math.log10(largest / min(gaps)))
     return [f"{value:,.{digits}g}" for value in values]
+
+
+class Cell(NamedTuple):
+    """Text for the page, and the values that it stands for, which each get a column of a CSV file.
+
+    `fields` are by what their columns' names end in: "stderr" under "loss" is "loss stderr".
+    """
+
+    text: str
+    fields: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def measured(value: float, error: float, note: str = "") -> Cell:
+    """As "1.28 ± 0.02 †", where the dagger says that the value has a note."""
+    text = f"{number(value)} ± {error:.2g}" if error > 0 else number(value)
+    if note and not math.isnan(value):
+        text += " †"
+    return Cell(text, {"": value, "stderr": error if math.isfinite(error) else "", "note": note})
+
+
+def _fields(cell: Any) -> Mapping[str, Any]:
+    if isinstance(cell, Cell):
+        return cell.fields
+    return {} if cell == "" else {"": cell}
+
+
+def in_columns(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[list[Any]]:
+    """The header and then the rows of a CSV file."""
+    fields = [list(map(_fields, row)) for row in rows]
+    columns = [
+        (index, ending)
+        for index in range(len(header))
+        for ending in dict.fromkeys(name for row in fields for name in row[index]) or [""]
+    ]
+    yield [f"{header[index]} {ending}".strip() for index, ending in columns]
+    for row in fields:
+        yield [row[index].get(ending, "") for index, ending in columns]

@@ -10,9 +10,11 @@ from playwright.sync_api import sync_playwright
 
 import circuits
 from trace_analysis import Plot, Reading, Signal, Watch, analyse, open_run
+from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity
+from trace_analysis.report import forks
 from trace_analysis.report import page as rendering
-from trace_analysis.report.charts import DelayLine, DelayPanel, Delays, Estimate, Look, Timeline
-from trace_analysis.report.document import Document
+from trace_analysis.report.document import Chart, Document, Line, Panel, Picture, Timeline
+from trace_analysis.store.metrics import Series
 from trace_jax import Trajectory
 
 HOSTILE = "</script><img src=x onerror='window.hit=1'><b>&amp;"
@@ -213,13 +215,53 @@ def test_a_phone_needs_no_sideways_scrolling(reader):
     reader.page.set_viewport_size({"width": 1300, "height": 900})
 
 
+def reader_of(browser, folder, time, blocks):
+    (folder / "report.html").write_text(rendering.rendered(Document("made up", time, list(blocks))))
+    return Reader(browser, folder / "report.html")
+
+
 def test_a_delay_gives_its_interval_and_verdict(browser, tmp_path):
-    found = [Estimate(2, 5, 3, 7, False, "delayed"), Estimate(4, 20, 12, None, True, "delayed")]
-    document = Document("forks", Timeline("epoch", 10, np.array([0, 100])))
-    panel = DelayPanel("B", [DelayLine("layer_0", Look(0), found)], 1)
-    document.figure("Delays", Delays([panel], "epoch", "Freeze epoch"))
-    (tmp_path / "report.html").write_text(rendering.rendered(document))
-    reader = Reader(browser, tmp_path / "report.html")
-    tip = reader.point_at(reader.view("#figure-delays"), 4)
-    assert "layer_0: at least 20 epochs, 95% interval 12 or more (delayed)" in tip
+    effects = [
+        Effect("x", 20, "B", 50, 30, 70, "delayed", 3, 0, 0),
+        Effect("x", 40, "B", 200, 120, None, "delayed", 3, 1, 0),
+    ]
+    made = [Fork("x", e.step, {"B": Delay(e.delay, bool(e.censored))}) for e in effects]
+    study = Plasticity("A", {"A": 0, "B": 90}, 10, made, {}, effects)
+    time = Timeline("epoch", 10, np.array([0, 100]))
+    blocks = forks.study_blocks({"": study}, {"x": HOSTILE}, time)
+    reader = reader_of(browser, tmp_path, time, blocks)
+    tip = reader.point_at(reader.view("#figure-plasticity-windows"), 4)
+    assert f"{HOSTILE}: at least 20 epochs, 95% interval 12 or more (delayed)" in tip
+    assert reader.trouble == []
+
+
+def test_logarithmic_axes_lose_no_value_and_each_tick_is_where_its_number_is(browser, tmp_path):
+    """Zoomed in, every value is positive, so the axes are Plotly's own."""
+    steps = np.array([0, 1, 2, 3, 10, 20, 50, 100, 200, 500, 1000])
+    values = np.array([-100, -10, 0, 1, 10, 20, 50, 100, 200, 500, 1000.0])
+    time, line = Timeline("step", 1, steps), Line("x", Series(steps, values, 0 * values, {}))
+    chart = Chart([Panel("", "Value", [line], time, log_y=True)])
+    reader = reader_of(browser, tmp_path, time, [Picture("Signed", chart)])
+    view = reader.view("#figure-signed")
+    pixels = """[plot._fullLayout.xaxis, plot._fullLayout.yaxis].map(axis => [
+        plot.data.find(trace => trace.x.length)[axis._id].map(value => axis.d2p(value)),
+        axis._vals.map(tick => [tick.text, axis.l2p(tick.x)]),
+    ])"""
+
+    def ticks_on_values(shown):
+        found = []
+        for numbers, (places, ticks) in zip(shown, reader.drawn(view, pixels), strict=True):
+            place_of = dict(zip(numbers, places, strict=True))
+            at = {float(text.replace(",", "").replace("−", "-")): place for text, place in ticks}
+            found.append(at.keys() & place_of.keys())
+            assert [at[x] for x in found[-1]] == pytest.approx([place_of[x] for x in found[-1]])
+        return found
+
+    across, up = ticks_on_values([steps, values])
+    assert (across >= {0, 10, 1000}, up >= {-100, 0, 100}) == (True, True)
+    reader.page.fill("#from", "20")
+    reader.page.keyboard.press("Enter")
+    assert reader.drawn(view, "[plot.layout.xaxis.type, plot.layout.yaxis.type]") == ["log"] * 2
+    assert all(ticks >= {100, 1000} for ticks in ticks_on_values([steps[4:], values[4:]]))
+    assert reader.point_at(view, np.log10(190)).startswith("step 200\nx: 200")
     assert reader.trouble == []

@@ -10,10 +10,7 @@ import scipy.special
 
 from helpers import findings, task_of
 from trace_analysis import Plot, Reading, Signal, Watch, analyse, compare, open_run
-from trace_analysis.findings.records import Effect, Plasticity
 from trace_analysis.findings.spans import Span, gathered
-from trace_analysis.report.charts import Timeline
-from trace_analysis.report.prose import effects_on, size_of_delay
 from trace_jax import Trajectory, from_function
 
 STEPS = np.arange(0, 800, 10)
@@ -102,36 +99,8 @@ def test_an_onset_joins_the_phase_that_its_move_runs_through():
     assert gathered([stage, Span(0, 10, lasts_until=60)]) == [[1], [0]]
 
 
-def test_a_freeze_after_a_stage_is_not_told_as_evidence_on_it():
-    def told(*freezes):
-        effects = [
-            Effect("layer_0", step, "B", delay, delay - 1, delay + 1, verdict, 3, 0, 0)
-            for step, delay, verdict in freezes
-        ]
-        study = Plasticity("A", {"A": 1, "B": 50}, 10, [], {}, effects)
-        return " ".join(c.text for c in effects_on("B", study, Timeline("step", 1, STEPS)))
-
-    late, both = told((60, 0, "no_effect")), told(*((at, 0, "no_effect") for at in (20, 30, 50)))
-    assert ("already complete at 1 of the 1" in late, "tolerance" in late) == (True, False)
-    assert re.search("In 2 of 2 tested.*layer_0 from step 20.*complete at 1 of the 3", both)
-    assert told((50, 30, "delayed")).startswith("B was delayed by freezing layer_0 from step 50")
-
-
-@pytest.mark.parametrize(
-    ("ends", "censored", "text"),
-    [
-        ((30, None), (1, 0), "at least 40 steps, 95% interval 30 or more"),
-        ((None, 50), (0, 1), "at most 40 steps, 95% interval 50 or less"),
-        ((None, None), (1, 1), "of unknown size"),
-    ],
-)
-def test_a_delay_that_is_only_a_bound_says_which(ends, censored, text):
-    found = Effect("layer_0", 0, "B", 40, *ends, "unresolved", 3, *censored)
-    assert size_of_delay(found, Timeline("step", 1, STEPS)).startswith(text)
-
-
 def test_a_page_that_is_thinned_says_so_and_keeps_its_findings_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("trace_analysis.report.page.payload.MOST_VALUES", 100)
+    monkeypatch.setattr("trace_analysis.report.page.MOST_VALUES", 100)
     page = analysed(tmp_path).report.read_text()
     (panel,) = payload(page)["figures"]["figure-all"]["panels"]
     lengths = {line["name"]: len(line["y"]) for line in panel["lines"]}
