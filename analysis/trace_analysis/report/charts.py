@@ -1,16 +1,21 @@
 """Charts of a run's series: a signal's `Plot`, and those that set several signals side by side."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from trace_analysis.findings import roles
+from trace_analysis.findings.glossary import (
+    PLACE,
+    Glossary,
+    belongs,
+    is_head,
+    keys_named,
+    references_of,
+)
 from trace_analysis.findings.records import Change, Crossing, Findings, Watched
-from trace_analysis.findings.roles import spelled
-from trace_analysis.findings.shown import PLACE, belongs, keys_named, references_of
-from trace_analysis.findings.wording import Wording
 from trace_analysis.report.document import (
     COLOURS,
     Block,
@@ -33,14 +38,10 @@ _FEW_LAYERS = 8  # more than these are easier to read as a grid
 Panels = Mapping[str, Sequence[Key]]  # by title
 
 
-def phases(
-    metrics: Metrics, scores: Mapping[Key, str], findings: Findings, time: Timeline
-) -> Chart:
+def phases(glossary: Glossary, findings: Findings, time: Timeline) -> Chart:
     """The loss, and the series that leads each phase, with the phases shaded."""
-    titles = {key: title for key, title in scores.items() if key in metrics}
-    watched = {series.key: series.title for series in findings.transitions}
-    leaders = [phase.evidence[0] for phase in findings.phases]
-    titles |= {found.key: watched.get(found.key, found.title) for found in leaders}
+    metrics, leaders = glossary.run.metrics, [phase.evidence[0] for phase in findings.phases]
+    titles = glossary.scores | {x.key: glossary.watched.get(x.key, x.title) for x in leaders}
     shadings = [
         Shading(phase.before, phase.after, "phase", str(number))
         for number, phase in enumerate(findings.phases, 1)
@@ -82,138 +83,145 @@ def cell(series: Series, at: int = -1) -> Cell:
     return measured(float(series.values[at]), float(series.errors[at]), note)
 
 
-def of_plot(
-    metrics: Metrics,
-    signal: str,
-    plot: Plot,
-    time: Timeline,
-    wording: Wording,
-    seeds: Mapping[Key, Sequence[Series]],
-) -> list[Block]:
-    """Its figure or tables, or none if it has none of its metrics. `seeds` are drawn behind."""
-    keys = [key for name in plot.metrics for key in keys_named(metrics, signal, name)]
-    if not keys:
-        return []
-    metrics = metrics | {key: _reworded(metrics[key], wording) for key in keys}
-    if plot.kind == "table":
-        return list(_tables(metrics, signal, plot, wording))
-    panels = _by_panel(keys, plot, wording)
-    names = _line_names(panels, wording)
-    if plot.kind == "heatmap":
-        chart = _heatmap(metrics, plot, panels, names, time)
-    else:
-        chart = _lines(metrics, signal, plot, panels, names, time, seeds)
-    return [Picture(plot.title, chart, _caption(plot, chart))]
+@dataclasses.dataclass(frozen=True)
+class Plotter:
+    """Draws signals' plots, of one run's `metrics` or of means with their `seeds` behind."""
 
+    glossary: Glossary
+    metrics: Metrics
+    time: Timeline
+    seeds: Mapping[Key, Sequence[Series]] = dataclasses.field(default_factory=dict)
 
-def _reworded(series: Series, wording: Wording) -> Series:
-    return series._replace(notes={step: wording.of(note) for step, note in series.notes.items()})
+    def blocks(self, signal: str, plot: Plot) -> list[Block]:
+        """Its figure or its tables, or nothing if it has none of its metrics."""
+        named = {
+            name: own for name in plot.metrics if (own := keys_named(self.metrics, signal, name))
+        }
+        if not named:
+            return []
+        if plot.kind == "table":
+            return list(self._tables(plot, named))
+        panels = self._panels(plot, [key for keys in named.values() for key in keys])
+        chart = (
+            self._heatmap(plot, panels)
+            if plot.kind == "heatmap"
+            else self._lines(signal, plot, panels)
+        )
+        return [Picture(plot.title, chart, _caption(plot, chart))]
 
+    def _series(self, key: Key) -> Series:
+        series, worded = self.metrics[key], self.glossary.wording.of
+        return series._replace(notes={step: worded(note) for step, note in series.notes.items()})
 
-def _name(key: Key, columns: Sequence[str], wording: Wording) -> str:
-    words = key._replace(metric=spelled(key.metric), split=wording.split(key.split))
-    return ", ".join(filter(None, (getattr(words, column) for column in columns)))
+    def _name(self, key: Key, columns: Sequence[str]) -> str:
+        title, split = self.glossary.metric(key).title, self.glossary.wording.split(key.split)
+        words = key._replace(metric=title, split=split)
+        return ", ".join(filter(None, (getattr(words, column) for column in columns)))
 
+    def _panels(self, plot: Plot, keys: Sequence[Key]) -> Panels:
+        panels: dict[str, list[Key]] = {}
+        for key in keys:
+            panels.setdefault(self._name(key, plot.panels), []).append(key)
+        return panels
 
-def _by_panel(keys: Sequence[Key], plot: Plot, wording: Wording) -> Panels:
-    panels: dict[str, list[Key]] = {}
-    for key in keys:
-        panels.setdefault(_name(key, plot.panels, wording), []).append(key)
-    return panels
+    def _line_names(self, panels: Panels) -> dict[Key, str]:
+        """By what tells a panel's lines apart. A head is named even where it is the only one."""
+        columns = _varying(list(panels.values()), ("metric", *PLACE))
+        return {
+            key: self._name(key, columns) or (key.label if is_head(key) else "")
+            for keys in panels.values()
+            for key in keys
+        }
+
+    def _lines(self, signal: str, plot: Plot, panels: Panels) -> Chart:
+        names = self._line_names(panels)
+        every = list(dict.fromkeys(names.values()))
+        are_many_layers = len(every) > _FEW_LAYERS and all(
+            name == (key.label if self.glossary.metric(key).by == "layer" else key.layer)
+            for key, name in names.items()
+        )
+        if are_many_layers:
+            looks = {name: Look(shade=index / (len(every) - 1)) for index, name in enumerate(every)}
+        else:
+            looks = self._colours(panels, names)
+        references, drawn = references_of(self.metrics, signal, plot, list(names)), []
+        for title, keys in panels.items():
+            values = {k: Line(names[k], self._series(k), looks[names[k]], key=k) for k in keys}
+            behind = [
+                Line(line.name, seed, line.look, "seed")
+                for key, line in values.items()
+                for seed in self.seeds.get(key, ())
+            ]
+            lines = [*behind, *values.values(), *self._references(values, references)]
+            y_label = plot.y_label or title[:1].upper() + title[1:]
+            drawn.append(
+                Panel(title if plot.y_label else "", y_label, lines, self.time, plot.log_y)
+            )
+        if len(panels) > _FEW_LAYERS and tuple(plot.panels) == ("layer",):
+            return Chart(drawn, grid_rows="panels")
+        is_grid = are_many_layers or len(every) > _MOST_COLOURED or any(map(is_head, names))
+        return Chart(drawn, grid_rows="lines" if is_grid else "")
+
+    def _colours(self, panels: Panels, names: Mapping[Key, str]) -> dict[str, Look]:
+        """Where there are too few for every line, each panel in turn colours its highest."""
+        ranked = [
+            sorted(keys, key=lambda key: -np.nanmax(self.metrics[key].values, initial=-np.inf))
+            for keys in panels.values()
+        ]
+        in_turn = (key for rank in itertools.zip_longest(*ranked) for key in rank if key)
+        highest = list(dict.fromkeys(names[key] for key in in_turn))[:_MOST_COLOURED]
+        coloured = [name for name in dict.fromkeys(names.values()) if name in highest]
+        return {x: Look(coloured.index(x) if x in coloured else None) for x in names.values()}
+
+    def _references(
+        self, lines: Mapping[Key, Line], references: Mapping[Key, Mapping[Key, bool]]
+    ) -> list[Line]:
+        """One that is the same for several lines is drawn once, in grey."""
+        drawn: dict[tuple[str, bytes], Line] = {}
+        for of, line in lines.items():
+            for key, is_own in references[of].items():
+                name, series = self.glossary.metric(key).title.partition("(")[0], self.metrics[key]
+                if (same := (name, series.values.tobytes())) in drawn:
+                    drawn[same] = drawn[same]._replace(look=Look(), of="")
+                else:
+                    look = line.look if is_own else Look()
+                    drawn[same] = Line(name, series, look, "reference", of=line.name)
+        return list(drawn.values())
+
+    def _heatmap(self, plot: Plot, panels: Panels) -> Chart:
+        names, drawn = self._line_names(panels), []
+        for title, keys in panels.items():
+            rows = [Line(names[key] or key.label, self._series(key), key=key) for key in keys]
+            drawn.append(Panel(title, plot.y_label, rows, self.time, plot.log_y))
+        colour = self.glossary.metric(next(iter(names))).title
+        return Chart(drawn, "heatmap", value_label=colour, grid_rows="lines")
+
+    def _tables(self, plot: Plot, columns: Mapping[str, Sequence[Key]]) -> Iterator[Block]:
+        """One for each panel, with a column for each of the plot's metrics."""
+        places = {name: 0 if name.endswith("@first") else -1 for name in columns}
+        titles = [
+            self.glossary.metric(keys[0]).title
+            + (" at the first step" if places[name] == 0 else "")
+            for name, keys in columns.items()
+        ]
+        for panel, members in self._panels(plot, next(iter(columns.values()))).items():
+            naming, rows = _varying([members], PLACE) or ["split"], []
+            for member in members:
+                row: list[Any] = [self._name(member, naming)]
+                for name, keys in columns.items():
+                    key = next((key for key in keys if belongs(key, member)), None)
+                    row.append(cell(self._series(key), places[name]) if key else "")
+                rows.append(row)
+            title = f"{plot.title}, {panel}" if panel else plot.title
+            is_folded = bool(plot.panels) or len(rows) > _FEW_LAYERS
+            yield Table(title, [", ".join(naming), *titles], rows, is_folded)
+        if plot.caption:
+            yield Paragraph(plot.caption, "aside")
 
 
 def _varying(groups: Sequence[Sequence[Key]], among: Sequence[str]) -> list[str]:
     """The columns that tell the keys of some group apart."""
     return [c for c in among if any(len({getattr(key, c) for key in keys}) > 1 for keys in groups)]
-
-
-def _line_names(panels: Panels, wording: Wording) -> dict[Key, str]:
-    """By what tells a panel's lines apart. A head is named even where it is the only one."""
-    columns = _varying(list(panels.values()), ("metric", *PLACE))
-    return {
-        key: _name(key, columns, wording) or (key.label if roles.is_head(key) else "")
-        for keys in panels.values()
-        for key in keys
-    }
-
-
-def _are_many_layers(names: Mapping[Key, str]) -> bool:
-    return len(set(names.values())) > _FEW_LAYERS and all(
-        name == (key.label if roles.is_labelled_by_layer(key) else key.layer)
-        for key, name in names.items()
-    )
-
-
-def _looks(metrics: Metrics, panels: Panels, names: Mapping[Key, str]) -> dict[str, Look]:
-    """Many layers are shaded by depth. Of many others, each panel in turn colours its highest."""
-    every = list(dict.fromkeys(names.values()))
-    if _are_many_layers(names):
-        return {name: Look(shade=index / (len(every) - 1)) for index, name in enumerate(every)}
-    ranked = [
-        sorted(keys, key=lambda key: -np.nanmax(metrics[key].values, initial=-np.inf))
-        for keys in panels.values()
-    ]
-    in_turn = (key for rank in itertools.zip_longest(*ranked) for key in rank if key)
-    highest = list(dict.fromkeys(names[key] for key in in_turn))[:_MOST_COLOURED]
-    coloured = [name for name in every if name in highest]
-    return {name: Look(coloured.index(name) if name in coloured else None) for name in every}
-
-
-def _references(
-    metrics: Metrics, lines: Sequence[Line], references: Mapping[Key, Mapping[Key, bool]]
-) -> Iterator[Line]:
-    """One that is the same for several lines is drawn once, in grey."""
-    users: dict[tuple[str, bytes], list[tuple[Key, Line, bool]]] = {}
-    for line in lines:
-        for key, is_own in references[line.key].items() if line.key else ():
-            name = spelled(key.metric.partition("(")[0])
-            users.setdefault((name, metrics[key].values.tobytes()), []).append((key, line, is_own))
-    for (name, _), ((key, line, is_own), *others) in users.items():
-        look = line.look if is_own and not others else Look()
-        yield Line(name, metrics[key], look, "reference", of="" if others else line.name)
-
-
-def _grid_rows(
-    plot: Plot, panels: Panels, names: Mapping[Key, str]
-) -> Literal["", "lines", "panels"]:
-    if len(panels) > _FEW_LAYERS and tuple(plot.panels) == ("layer",):
-        return "panels"
-    is_many = _are_many_layers(names) or len(set(names.values())) > _MOST_COLOURED
-    return "lines" if is_many or any(map(roles.is_head, names)) else ""
-
-
-def _lines(
-    metrics: Metrics,
-    signal: str,
-    plot: Plot,
-    panels: Panels,
-    names: Mapping[Key, str],
-    time: Timeline,
-    seeds: Mapping[Key, Sequence[Series]],
-) -> Chart:
-    references = references_of(metrics, signal, plot, list(names))
-    looks, drawn = _looks(metrics, panels, names), []
-    for title, keys in panels.items():
-        values = [Line(names[key], metrics[key], looks[names[key]], key=key) for key in keys]
-        behind = [
-            Line(names[key], seed, looks[names[key]], "seed")
-            for key in keys
-            for seed in seeds.get(key, ())
-        ]
-        lines = [*behind, *values, *_references(metrics, values, references)]
-        y_label = plot.y_label or title[:1].upper() + title[1:]
-        drawn.append(Panel(title if plot.y_label else "", y_label, lines, time, plot.log_y))
-    return Chart(drawn, grid_rows=_grid_rows(plot, panels, names))
-
-
-def _heatmap(
-    metrics: Metrics, plot: Plot, panels: Panels, names: Mapping[Key, str], time: Timeline
-) -> Chart:
-    drawn = []
-    for title, keys in panels.items():
-        rows = [Line(names[key] or key.label, metrics[key], key=key) for key in keys]
-        drawn.append(Panel(title, plot.y_label, rows, time, plot.log_y))
-    return Chart(drawn, "heatmap", value_label=spelled(plot.metrics[0]), grid_rows="lines")
 
 
 def _caption(plot: Plot, chart: Chart) -> str:
@@ -226,22 +234,3 @@ def _caption(plot: Plot, chart: Chart) -> str:
     if notes := {note for text in texts for note in text.split("; ")}:
         said.append(f"Marked values: {'; '.join(sorted(notes))}.")
     return " ".join(filter(None, said))
-
-
-def _tables(metrics: Metrics, signal: str, plot: Plot, wording: Wording) -> Iterator[Block]:
-    """One for each panel, with a column for each metric."""
-    columns = {name: keys for name in plot.metrics if (keys := keys_named(metrics, signal, name))}
-    for panel, members in _by_panel(next(iter(columns.values())), plot, wording).items():
-        naming = _varying([members], PLACE) or ["split"]
-        rows = []
-        for member in members:
-            row: list[Any] = [_name(member, naming, wording)]
-            for name, keys in columns.items():
-                key = next((key for key in keys if belongs(key, member)), None)
-                row.append(cell(metrics[key], 0 if name.endswith("@first") else -1) if key else "")
-            rows.append(row)
-        title = ", ".join(filter(None, (plot.title, panel)))
-        header = [", ".join(naming), *map(spelled, columns)]
-        yield Table(title, header, rows, folded=bool(plot.panels) or len(rows) > _FEW_LAYERS)
-    if plot.caption:
-        yield Paragraph(plot.caption, "aside")

@@ -7,16 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings import groups, roles
-from trace_analysis.findings.about import about
-from trace_analysis.findings.comparison import Pooled, pool
+from trace_analysis.findings.comparison import Pooled, declared_group, found_groups, pool
+from trace_analysis.findings.description import Wording, about
+from trace_analysis.findings.glossary import is_head
+from trace_analysis.findings.phases import Span, gathered
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Evidence, Plasticity
-from trace_analysis.findings.recurring import Event, turn_name
-from trace_analysis.findings.seeds import Interval, seed_error
-from trace_analysis.findings.shown import plots_of, scores_of
-from trace_analysis.findings.spans import Span, gathered
-from trace_analysis.findings.wording import Wording, wording_of
+from trace_analysis.findings.seeds import Event, Interval, seed_error, turn_name
 from trace_analysis.report import charts, forks, mechanisms, sentences
 from trace_analysis.report.document import (
     Block,
@@ -86,11 +83,11 @@ def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
         require(run.metrics, f"{run.folder.path} has no measurements. {remedy}")
     if isinstance(folders, Mapping):
         grouped = [
-            groups.declared_group(name, [runs[folder] for folder in members], names)
+            declared_group(name, [runs[folder] for folder in members], names)
             for name, members in folders.items()
         ]
     else:
-        grouped = sorted(groups.found_groups(list(names), names), key=lambda g: g.grid_place)
+        grouped = sorted(found_groups(list(names), names), key=lambda g: g.grid_place)
     # Seeds are averaged step by step, so a group needs one length of epoch to be counted in them.
     in_epochs = all(run.unit == "epoch" for run in names) and all(
         len({run.steps_per_unit for run in group.runs}) == 1 for group in grouped
@@ -106,8 +103,8 @@ def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
 
 
 def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[str]) -> Document:
-    runs = {run for entry in entries for run in entry.runs}
-    wording = Wording(any(wording_of(run).of_samples for run in runs))
+    glossaries = {x.run: x for entry in entries for x in entry.pooled.glossaries}.values()
+    wording = Wording(any(glossary.wording.of_samples for glossary in glossaries))
     blocks: list[Block] = [Heading("Findings"), Paragraph(_WHAT_PHASES_ARE, "aside")]
     cautions = list(cautions)
     for entry in entries:
@@ -118,10 +115,10 @@ def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[s
     blocks += [*_final_table(entries, wording), Heading("Side by side"), *_crossings(entries)]
     blocks += _every_signal(entries, linked_series(blocks))
     for entry in entries:
-        blocks += _group_section(entry, wording)
-    loss = _overlay(entries, {scores_of(run)[roles.LOSS] for run in runs})
+        blocks += _group_section(entry)
+    loss = _overlay(entries, {x.scores[x.loss] for x in glossaries if x.loss})
     return Document(
-        f"Comparison of {len(runs)} runs",
+        f"Comparison of {len(glossaries)} runs",
         _longest(entries),
         blocks,
         cautions,
@@ -305,7 +302,7 @@ def _legs(event: Event, metrics: Metrics, start: float, stop: float) -> dict[Key
     own = event.sightings[0].key
     keys = [own]
     if event.by_role:
-        keys = [k for k in metrics if roles.is_head(k) and k._replace(label=own.label) == own]
+        keys = [k for k in metrics if is_head(k) and k._replace(label=own.label) == own]
     return {
         key: np.interp([start, stop], x.steps, x.values).tolist()
         for key in keys
@@ -372,7 +369,7 @@ def _every_signal(entries: Sequence[Entry], linked: Collection[Key]) -> Iterator
     if drawn := {title for title, key in curves if not key.label or key in linked or is_all}:
         watched = [series for entry in entries for series in entry.pooled.findings[0].transitions]
         caption = _MEANS
-        if any(roles.is_head(series.key) for series in watched):
+        if any(is_head(series.key) for series in watched):
             caption += _HEADS_DIFFER
         if left_out := len({series.title for series in watched} - drawn):
             caption += f" Each run's own report has {left_out:,} more series."
@@ -392,21 +389,21 @@ def _crossings(entries: Sequence[Entry]) -> Iterator[Picture]:
 
 
 def _final_table(entries: Sequence[Entry], wording: Wording) -> Iterator[Table]:
-    rows = []
+    columns, rows = dict.fromkeys(name for entry in entries for name in entry.pooled.finals), []
     for name, pooled, time, seeds in entries:
         cells = [
             measured(float(np.mean(values)), float(seed_error(values))) if values else ""
-            for values in pooled.finals.values()
+            for values in map(pooled.finals.get, columns)
         ]
         # Runs that stop early, or are not finished, end at different times.
         ends = min(pooled.last_steps, default=None), max(pooled.last_steps, default=None)
         rows.append([name, len(seeds), *cells, time.range_cell(*ends)])
     if any(values for entry in entries for values in entry.pooled.finals.values()):
-        header = ["group", "seeds", *entries[0].pooled.finals, entries[0].time.unit]
-        yield Table(wording.of(roles.HEADLINE_TITLE), header, rows)
+        header = ["group", "seeds", *columns, entries[0].time.unit]
+        yield Table(wording.of("Validation performance at the last step"), header, rows)
 
 
-def _group_section(entry: Entry, wording: Wording) -> Iterator[Block]:
+def _group_section(entry: Entry) -> Iterator[Block]:
     name, pooled, time, seeds = entry
     yield Heading(name)
     yield Paragraph("Runs: " + ", ".join(seeds), "aside")
@@ -414,10 +411,12 @@ def _group_section(entry: Entry, wording: Wording) -> Iterator[Block]:
     described = {fork: text for run in entry.runs for fork, text in interventions(run).items()}
     for title, studies in _studies(entry).items():
         yield from forks.study_blocks(studies, described, time, title)
-    for signal, plot in plots_of(entry.runs[0]):
+    plotter = charts.Plotter(pooled.glossaries[0], pooled.mean, time, pooled.curves)
+    for signal, plot in pooled.glossaries[0].plots:
         if plot.compare:
-            titled = dataclasses.replace(plot, title=f"{plot.title}: {name}")
-            yield from charts.of_plot(pooled.mean, signal, titled, time, wording, pooled.curves)
+            yield from plotter.blocks(
+                signal, dataclasses.replace(plot, title=f"{plot.title}: {name}")
+            )
 
 
 def _timing_tables(entry: Entry) -> Iterator[Table]:

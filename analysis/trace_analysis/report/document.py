@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings.mechanisms.patterns import Patterns
-from trace_analysis.findings.mechanisms.records import Passage
+from trace_analysis.findings.explanations import Patterns
+from trace_analysis.findings.records import Passage
 from trace_analysis.report.words import Cell, in_full
 from trace_analysis.store.metrics import Key, Series
 from trace_jax.errors import unknown

@@ -4,20 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trace_analysis.findings.mechanisms.candidates import by_need, key_of
-from trace_analysis.findings.mechanisms.explaining import token_losses
-from trace_analysis.findings.mechanisms.patterns import highest_scores
-from trace_analysis.findings.mechanisms.records import (
+from trace_analysis.findings.explanations import by_need, highest_scores
+from trace_analysis.findings.glossary import Glossary, head_with
+from trace_analysis.findings.records import (
     Candidate,
     Example,
     Explanation,
+    Findings,
     Shift,
     TokenGroups,
 )
-from trace_analysis.findings.phases import baselines_of
-from trace_analysis.findings.records import Findings
-from trace_analysis.findings.roles import HEAD_KINDS, head_with, spelled
-from trace_analysis.findings.wording import wording_of
+from trace_analysis.findings.tokens import token_losses
 from trace_analysis.report import charts, forks
 from trace_analysis.report.document import (
     Block,
@@ -37,8 +34,8 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.sentences import Narrator
 from trace_analysis.report.words import Cell, listed, number, plural, some_of
+from trace_analysis.signals.display import Metric
 from trace_analysis.store.metrics import Series
-from trace_analysis.store.stored_run import StoredRun
 
 _MOST_NAMED, _MOST_NEEDED, _NOTABLE = 6, 3, 0.05
 _GROUPS = "Tokens that are learned together"
@@ -74,14 +71,13 @@ def caveats(findings: Findings) -> Iterator[str]:
         yield _REPLACEABLE
 
 
-def highest(run: StoredRun) -> Iterator[Claim]:
+def highest(glossary: Glossary) -> Iterator[Claim]:
     """For each attention score, the head that has most of it at the end."""
-    if not (tops := list(highest_scores(run))):
+    if not (tops := {key: glossary.run.metrics[key] for key in highest_scores(glossary)}):
         return
-    scores = [f"{spelled(k.metric)}, {k.label} with {charts.cell(run.metrics[k])}" for k in tops]
+    scores = [f"{glossary.metric(k).title}, {k.label} with {charts.cell(tops[k])}" for k in tops]
     links = list({key.label: Link(key.label, key) for key in tops}.values())
-    step = int(run.metrics[tops[0]].steps[-1])
-    even = [number(x.value) for key in tops for x in baselines_of(run, key, step)]
+    even = [number(x.value) for k in tops for x in glossary.baselines(k, int(tops[k].steps[-1]))]
     note = "L1H2 is head 2 of layer 1, both counted from 0."
     if len(even) == len(tops):
         note += f" Even attention would score {listed(even)}."
@@ -90,19 +86,20 @@ def highest(run: StoredRun) -> Iterator[Claim]:
 
 def roles_formed(explanations: Sequence[Explanation]) -> str:
     """For a title, as "induction heads form"."""
-    roles = [head.role for found in explanations for head in found.heads if head.role in HEAD_KINDS]
+    taken = [head.role_score for found in explanations for head in found.heads]
+    roles = [score.declared for score in taken if score and score.declared.head_kind]
     if not roles:
         return ""
     named = [_holders(role, roles.count(role)) for role in dict.fromkeys(roles)]
     return f"{listed(named)} {'forms' if len(roles) == 1 else 'form'}"
 
 
-def _holders(role: str, count: int) -> str:
-    return f"{HEAD_KINDS[role]}s" if count > 1 else head_with(role)
+def _holders(role: Metric, count: int) -> str:
+    return f"{role.head_kind}s" if count > 1 else head_with(role)
 
 
 def _went(shift: Shift) -> str:
-    return f"{spelled(shift.metric)} {shift.start:z.2f} to {shift.end:z.2f}"
+    return f"{shift.declared.title} {shift.start:z.2f} to {shift.end:z.2f}"
 
 
 def _changed(head: Candidate) -> str:
@@ -114,12 +111,12 @@ def roles_taken(found: Explanation, time: Timeline) -> str:
     said = []
     for role in dict.fromkeys(head.role for head in found.heads if head.role):
         own = [head for head in found.heads if head.role == role]
-        (best,) = (_went(shift) for shift in own[0].shifts if shift.metric == role)
-        did = f"turned {'their' if len(own) > 1 else 'its'} {spelled(role)}"
-        if role in HEAD_KINDS:
-            did = f"became {_holders(role, len(own))}"
+        (best,) = (shift for shift in own[0].shifts if shift.metric == role)
+        did = f"turned {'their' if len(own) > 1 else 'its'} {best.declared.title}"
+        if best.declared.head_kind:
+            did = f"became {_holders(best.declared, len(own))}"
         text = f"{plural('head', len(own))} {some_of([h.part for h in own], _MOST_NAMED)} {did} "
-        text += f"({own[0].part}: {best})" if len(own) > 1 else f"({best})"
+        text += f"({own[0].part}: {_went(best)})" if len(own) > 1 else f"({_went(best)})"
         if feeders := list(dict.fromkeys(feeder for head in own for feeder in head.fed_by)):
             text += f", fed by {some_of(feeders, _MOST_NAMED)}"
         said.append(text)
@@ -137,11 +134,12 @@ def attention(found: Explanation, narrator: Narrator) -> Iterator[Claim]:
     between, span = f"Between {time.span(*found.measured)}", time.in_units(*found.measured)
 
     def claim(text: str, heads: Sequence[Candidate]) -> Claim:
-        keys = [key_of(h.part, h.role or h.score.metric) for h in heads if h.score]
-        note = "".join(narrator.definition(spelled(key.metric).capitalize(), key) for key in keys)
+        scores = [score for head in heads if (score := head.role_score or head.score)]
+        links = [Link(score.key.label, score.key, span) for score in scores]
+        note = "".join(narrator.definition(x.declared.title.capitalize(), x.key) for x in scores)
         if any(head.fed_by for head in heads):
             note += " A head feeds another if that score falls without it."
-        return Claim(text, [Link(key.label, key, span) for key in keys[:_MOST_NAMED]], note)
+        return Claim(text, links[:_MOST_NAMED], note)
 
     if with_role := [head for head in scored if head.role]:
         yield claim(roles_taken(found, time), with_role)
@@ -166,7 +164,7 @@ def needs(found: Explanation, time: Timeline) -> Iterator[Claim]:
     if found.measured and costs:
         span, at = time.in_units(*found.measured), time.at(found.measured[1])
         named = listed([f"{part} ({cost.end:z.2f})" for part, cost in costs])
-        links = [Link(part, key_of(part, cost.metric), span) for part, cost in costs]
+        links = [Link(part, cost.key, span) for part, cost in costs]
         text = f"The blocks and heads of highest ablation cost at {at}: {named}."
         yield Claim(text, links, _WHAT_COST_IS)
 
@@ -216,8 +214,8 @@ def token_groups(found: TokenGroups, time: Timeline) -> Claim:
     return Claim(text, [Link("figure", to=_GROUPS)], note)
 
 
-def section(run: StoredRun, findings: Findings, time: Timeline) -> list[Block]:
-    blocks: list[Block] = list(_passages(run, findings, time))
+def section(glossary: Glossary, findings: Findings, time: Timeline) -> list[Block]:
+    blocks: list[Block] = list(_passages(glossary, findings, time))
     for found in findings.explanations:
         between = time.span(found.moment.before, found.moment.after)
         blocks.append(Fold(f"Between {between}, as tables", list(_tables(found, time))))
@@ -228,11 +226,11 @@ def section(run: StoredRun, findings: Findings, time: Timeline) -> list[Block]:
     return [Heading("Heads, blocks and tokens"), *blocks] if blocks else []
 
 
-def _passages(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Passages]:
+def _passages(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Passages]:
     """Across each moment that has a gain, or else across the whole run."""
-    if (tokens := token_losses(run)) is None:
+    if (tokens := token_losses(glossary)) is None:
         return
-    example = wording_of(run).of("Validation example")
+    example = glossary.wording.of("Validation example")
     spans = [(one.gain.before, one.gain.after) for one in findings.explanations if one.gain]
     for before, after in dict.fromkeys(spans or [(int(tokens.steps[0]), int(tokens.steps[-1]))]):
         title, caption = _tokens_title(before, after, time), _GAIN_CAPTION
@@ -254,15 +252,14 @@ def _tables(found: Explanation, time: Timeline) -> Iterator[Block]:
     if found.measured:
         span = time.span(*found.measured)
         yield Paragraph("In these tables, * marks a clear change.", "aside")
-        if scores := dict.fromkeys(
-            s.metric for h in found.heads for s in h.shifts if not s.is_cost
-        ):
+        shifts = (shift for head in found.heads for shift in head.shifts if not shift.is_cost)
+        if scores := {shift.metric: shift.declared.title for shift in shifts}:
             rows = []
             for head in found.heads:
                 went = {shift.metric: _shift_cell(shift) for shift in head.shifts}
                 cells = (went.get(score, "") for score in scores)
                 rows.append([head.part, head.strength, *cells, ", ".join(head.fed_by)])
-            header = ["part", "strength", *map(spelled, scores), "fed by"]
+            header = ["part", "strength", *scores.values(), "fed by"]
             yield Table(f"The attention of heads between {span}", header, rows)
         parts = [*by_need(found.blocks), *by_need(found.heads)]
         if costs := [[part.part, _shift_cell(part.cost)] for part in parts if part.cost]:

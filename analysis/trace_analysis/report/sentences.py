@@ -1,21 +1,21 @@
 """A run's landmarks and its outcome in plain sentences, with baselines and links to figures."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from trace_analysis.findings import meanings, roles
-from trace_analysis.findings.about import About
+from trace_analysis.findings.changes import ENOUGH_POINTS
+from trace_analysis.findings.description import About
+from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import MIN_POINTS
 from trace_analysis.findings.records import Course, Evidence, Findings, Watched
 from trace_analysis.findings.stages import PATIENCE
-from trace_analysis.findings.watching import ENOUGH_POINTS
 from trace_analysis.report import charts
 from trace_analysis.report.document import Claim, Link, Timeline
 from trace_analysis.report.words import listed, number, numbers
-from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.metrics import Key
 
 # The headings of a phase's card, by the subject of the landmarks under each.
 HEADINGS = {
@@ -56,6 +56,7 @@ def to_compare(baselines: Sequence[tuple[str, float]]) -> str:
 class Narrator:
     """Tells the landmarks of one report, and defines each measure the first time that it comes."""
 
+    glossary: Glossary
     about: About
     time: Timeline
     _defined: set[str] = dataclasses.field(default_factory=set)
@@ -75,13 +76,11 @@ class Narrator:
         link = Link("figure", found.key, time.in_units(found.before, found.after))
         baselines = [(baseline.name, baseline.value) for baseline in found.baselines]
         note = to_compare([(start, found.first.value), *baselines])
-        if found.subject != "own":
-            note += self.definition("This measure", found.key)
-        return Claim(text, [link], note)
+        return Claim(text, [link], note + self.definition("This measure", found.key))
 
     def definition(self, name: str, key: Key) -> str:
         """A sentence on a measure, or nothing if it has been given."""
-        text = meanings.definition(key, self.about.events)
+        text = self.glossary.definition(key, self.about.events)
         if not text or text in self._defined:
             return ""
         self._defined.add(text)
@@ -127,24 +126,22 @@ def scores(courses: Sequence[Course], time: Timeline, unless: Sequence[str]) -> 
         yield Claim(f"Between {time.span(own[0].first.step, own[0].last.step)}, {listed(went)}.")
 
 
-def outcome(
-    metrics: Metrics, titles: Mapping[Key, str], findings: Findings, time: Timeline
-) -> Iterator[Claim]:
-    """How the series of `titles` ended, and when the stages were complete."""
-    said = []
-    for key, title in titles.items():
-        if (series := metrics.get(key)) is not None:
-            first = number(series.values[0]) + (" †" if series.steps[0] in series.notes else "")
-            went = f"went from {first} to" if len(series.steps) > 1 else "is"
-            said.append(f"{title} {went} {charts.cell(series)}.")
-            if note := series.notes.get(series.steps[-1]) or series.notes.get(series.steps[0]):
-                said.append(f"({note}.)" if note.startswith("undefined") else f"(† {note}.)")
+def outcome(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Claim]:
+    """How the loss and the accuracy ended, and when the stages were complete."""
+    metrics, said = glossary.run.metrics, []
+    for key, title in glossary.scores.items():
+        series = metrics[key]
+        first = number(series.values[0]) + (" †" if series.steps[0] in series.notes else "")
+        went = f"went from {first} to" if len(series.steps) > 1 else "is"
+        said.append(f"{title} {went} {charts.cell(series)}.")
+        if note := series.notes.get(series.steps[-1]) or series.notes.get(series.steps[0]):
+            said.append(f"({note}.)" if note.startswith("undefined") else f"(† {note}.)")
     if findings.loss and (lowest := findings.loss.lowest):
         said.append(f"The loss was lowest, at {number(lowest.value)}, at {time.at(lowest.step)}.")
-    if (floor := metrics.get(roles.LOSS_FLOOR)) and np.isfinite(floor.values[-1]):
-        said.append(f"A perfect model's loss is {number(floor.values[-1])}.")
+    if glossary.floor and np.isfinite(floor := metrics[glossary.floor].values[-1]):
+        said.append(f"A perfect model's loss is {number(floor)}.")
     if said:
-        yield Claim(" ".join(said), [Link("figure", roles.LOSS)])
+        yield Claim(" ".join(said), [Link("figure", glossary.loss)])
     stages = findings.stages.items()
     if reached := sorted((step, name) for name, step in stages if step is not None):
         times = [f"{name} at {time.at(step)}" for step, name in reached]
@@ -214,7 +211,7 @@ def none_inside(evidence: Sequence[Evidence], inside: Sequence[Watched]) -> Clai
         return Claim("The landmarks here only restate the loss. They are folded below.")
     most = max((series.points for series in inside), default=0)
     if most < MIN_POINTS:
-        return Claim(f"Not searched: no built-in measure of the inside has {MIN_POINTS} points.")
+        return Claim(f"Not searched: no measure of the inside has {MIN_POINTS} points.")
     few = f"With {most} points in time, only a stark one could be told from noise."
     text = "No measure of the model's inside has a confirmed landmark here."
     return Claim(text, note=few if most < ENOUGH_POINTS else "")

@@ -2,19 +2,16 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from trace_analysis.findings import meanings, roles
-from trace_analysis.findings.about import About, about, settings_of
-from trace_analysis.findings.mechanisms.patterns import patterns_of
-from trace_analysis.findings.phases import subject_of
+from trace_analysis.findings.description import Wording, about, settings_of
+from trace_analysis.findings.explanations import patterns_of
+from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
-from trace_analysis.findings.recurring import turn_name
-from trace_analysis.findings.shown import plots_of, scores_of, undrawn_metrics
-from trace_analysis.findings.wording import wording_of
+from trace_analysis.findings.seeds import turn_name
 from trace_analysis.report import charts, forks, mechanisms, sentences
 from trace_analysis.report.document import (
     Block,
@@ -34,6 +31,7 @@ from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN, Narrator
 from trace_analysis.report.words import Cell, listed, plural, some_of
 from trace_analysis.signals import catalogue
 from trace_analysis.store.labelled import array_names
+from trace_analysis.store.metrics import Metrics
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_FOLDED, _MOST_LABELLED_STRIPS = 40, 12
@@ -51,24 +49,21 @@ _TIMELINE_CAPTION = (
 
 
 def document_of(run: StoredRun, findings: Findings) -> Document:
-    gaps, facts = tuple(findings.damaged), about(run)
+    glossary, facts, gaps = Glossary(run), about(run), tuple(findings.damaged)
     steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
     time = Timeline(run.unit, run.steps_per_unit, np.unique(steps), findings.stages, gaps)
     described = interventions(run) if findings.plasticity else {}
-    blocks = [*_story(run, findings, Narrator(facts, time), described)]
-    blocks += _landmarks(run, findings, time)
-    if findings.plasticity:
-        blocks += [
-            Heading("Forks"),
-            *forks.study_blocks({"": findings.plasticity}, described, time),
-        ]
-    blocks += [*mechanisms.section(run, findings, time), *_signals(run, time), *_settings(run)]
-    outcome = [*sentences.outcome(run.metrics, scores_of(run), findings, time)]
-    outcome += mechanisms.highest(run)
+    blocks = [*_story(findings, Narrator(glossary, facts, time), described)]
+    blocks += _landmarks(glossary, findings, time)
+    if study := findings.plasticity:
+        blocks += [Heading("Forks"), *forks.study_blocks({"": study}, described, time)]
+    blocks += mechanisms.section(glossary, findings, time)
+    blocks += [*_signals(glossary, time), *_settings(glossary)]
+    outcome = [*sentences.outcome(glossary, findings, time), *mechanisms.highest(glossary)]
     if findings.token_groups:
         outcome.append(mechanisms.token_groups(findings.token_groups, time))
     opening = {"Task": [Claim(facts.task, note=facts.notes)], "Model": [Claim(facts.model)]}
-    course = charts.phases(run.metrics, scores_of(run), findings, time)
+    course = charts.phases(glossary, findings, time)
     lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
     return Document(
         run.folder.path.name,
@@ -77,7 +72,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         cautions=[*_cautions(findings), *filter(None, [facts.caution])],
         opening=opening | {"Outcome": outcome},
         lead=lead if len(time.steps) > 1 and course.panels else None,
-        patterns=patterns_of(run, findings.explanations),
+        patterns=patterns_of(glossary, findings.explanations),
     )
 
 
@@ -93,12 +88,12 @@ def _cautions(findings: Findings) -> list[str]:
 
 
 def _story(
-    run: StoredRun, findings: Findings, narrator: Narrator, described: forks.Descriptions
+    findings: Findings, narrator: Narrator, described: forks.Descriptions
 ) -> Iterator[Block]:
     """The phases, and folded below them what is in none."""
     time, watched = narrator.time, findings.transitions
     yield Heading("Findings")
-    if not run.metrics:
+    if not narrator.glossary.run.metrics:
         text = "No series has been measured yet. Run `trace-jax replay` on this folder."
         yield Bullets([Claim(text)])
         return
@@ -109,11 +104,10 @@ def _story(
     elif not findings.unplaced:
         yield Paragraph("No phase is found: no series has a confirmed landmark.")
     yield from (Paragraph(text, "aside") for text in sentences.limits(watched))
-    inside = [series for series in watched if subject_of(run, series.key) == "inside"]
     told: list[Claim] = []
     for phase in findings.phases:
         of_forks = list(forks.claims(findings, described, time, phase))
-        yield _card(phase, findings, inside, of_forks, narrator)
+        yield _card(phase, findings, of_forks, narrator)
         told += of_forks
     # Forks may also have timed a stage or a transition that is no phase.
     yield Bullets([claim for claim in forks.claims(findings, described, time) if claim not in told])
@@ -127,14 +121,8 @@ def _story(
     yield Fold("What had no landmark, or only restates the loss", [steady])
 
 
-def _card(
-    phase: Phase,
-    findings: Findings,
-    inside: Sequence[Watched],
-    of_forks: Sequence[Claim],
-    narrator: Narrator,
-) -> Card:
-    time, (lead, *others) = narrator.time, phase.evidence
+def _card(phase: Phase, findings: Findings, of_forks: Sequence[Claim], narrator: Narrator) -> Card:
+    time, glossary, (lead, *others) = narrator.time, narrator.glossary, phase.evidence
     news = [lead, *(found for found in others if not found.restates_loss)]
     explained = [x for x in findings.explanations if any(e.is_of(x.moment) for e in phase.evidence)]
     heads = [claim for one in explained for claim in mechanisms.attention(one, narrator)]
@@ -151,8 +139,10 @@ def _card(
         rest += own[most:]
     scores = sentences.scores(phase.scores, time, unless=[found.title for found in news])
     untested = Claim("None tested this, so nothing here is shown to be its cause.")
+    inside = [series for series in findings.transitions if glossary.subject(series.key) == "inside"]
+    outputs = "Learned" if _is_gain(lead, glossary) else HEADINGS["outputs"]
     parts = {
-        "Learned" if _is_gain(lead) else HEADINGS["outputs"]: [*shown["outputs"], *gains, *scores],
+        outputs: [*shown["outputs"], *gains, *scores],
         HEADINGS["inside"]: [*heads, *shown["inside"]] or [sentences.none_inside(others, inside)],
         HEADINGS["needs"]: [*needs, *shown["needs"]],
         HEADINGS["own"]: shown["own"],
@@ -160,7 +150,7 @@ def _card(
     }
     echoes = [found for found in others if found.restates_loss]
     folded = sentences.folded(rest, echoes, lambda own: _claims(own, narrator))
-    title = _what_happened(phase, narrator.about)
+    title = _what_happened(phase, glossary, narrator.about.events)
     if formed := mechanisms.roles_formed(explained):
         title += f", as {formed}"
     when = f"{time.unit.capitalize()}s {time.when(phase.before)} to {time.when(phase.after)}"
@@ -185,39 +175,42 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
     return sorted(evidence, key=lambda found: next(turns[_family(found)]))
 
 
-def _is_gain(found: Evidence) -> bool:
-    if found.subject != "outputs":
-        return False
-    if found.kind == "stage" and (roles.is_event(found.key) or len(found.course) < 2):
-        return True
+def _is_gain(found: Evidence, glossary: Glossary) -> bool:
+    metric = glossary.metric(found.key)
+    if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
+        return metric.is_performance
     is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
-    return is_lasting and meanings.is_gain(found.key, found.move)
+    return is_lasting and metric.is_gain(found.move)
 
 
-def _what_happened(phase: Phase, about: About) -> str:
+def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) -> str:
     lead = phase.evidence[0]
     if stages := [found.title for found in phase.evidence if found.kind == "stage"]:
         names = f"{plural('Stage', len(stages))} {listed(stages)}"
-        meaning = about.events.get(lead.title)
+        meaning = events.get(lead.title)
         return f"{names}: {meaning}" if meaning and len(stages) == 1 else f"{names} reached"
     kin = [e for e in phase.evidence if (_family(e), e.kind) == (_family(lead), lead.kind)]
     labels = [e.key.label for e in kin if e.key.label and (e.move > 0) == (lead.move > 0)]
     named = some_of(list(dict.fromkeys(labels)), 3) if labels else ""
-    if _is_gain(lead) and named:
-        annotation = meanings.annotation(lead.key)
-        return f"The model gets better at targets labelled {named} ({annotation})"
-    if _is_gain(lead) and (words := meanings.gain_in_words(lead.key)):
-        return about.wording.of(words)
+    if _is_gain(lead, glossary):
+        if named:
+            text, by = (
+                f"The model gets better at targets labelled {named}",
+                glossary.metric(lead.key).by,
+            )
+            return f"{text} ({by})" if by else text
+        if words := glossary.gain_in_words(lead.key):
+            return words
     turn = turn_name(_family(lead), lead.kind, lead.move > 0)
     if lead.only_returns:
         turn += " back"
     return f"{turn} for {named}" if named else turn
 
 
-def _landmarks(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[Block]:
+def _landmarks(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Block]:
     """The timeline has every landmark that no signal's figure has, so each has a link."""
-    watched = findings.transitions
-    figures = [(signal, plot) for signal, plot in plots_of(run) if plot.kind != "table"]
+    metrics, watched = glossary.run.metrics, findings.transitions
+    figures = [(signal, plot) for signal, plot in glossary.plots if plot.kind != "table"]
     drawn = {(signal, metric) for signal, plot in figures for metric in plot.metrics}
     plain = [series for series in watched if not series.key.label]
     labelled = [series for series in watched if series.key.label]
@@ -227,14 +220,16 @@ def _landmarks(run: StoredRun, findings: Findings, time: Timeline) -> Iterator[B
         if index < _MOST_LABELLED_STRIPS or (series.landmarks and series.key[:2] not in drawn)
     ]
     if watched:
-        chart, caption = charts.timeline(run.metrics, [*plain, *marked], time), _TIMELINE_CAPTION
+        chart, caption = charts.timeline(metrics, [*plain, *marked], time), _TIMELINE_CAPTION
         if labelled:
             caption += f" Of {len(labelled)} series by label, {len(marked)} are drawn."
         picture = Picture("Which signal turned when", chart, caption, "timeline")
         yield Fold("Every watched series on one time axis", [picture])
     yield _landmark_table(watched, time)
     if findings.crossing:
-        yield Fold("The crossing that TRACE looks for", [_crossing(run, findings.crossing, time)])
+        yield Fold(
+            "The crossing that TRACE looks for", [_crossing(metrics, findings.crossing, time)]
+        )
 
 
 def _landmark_table(watched: Sequence[Watched], time: Timeline) -> Table:
@@ -251,25 +246,26 @@ def _landmark_table(watched: Sequence[Watched], time: Timeline) -> Table:
     return Table("Landmarks", header, rows, folded=True)
 
 
-def _crossing(run: StoredRun, crossing: Crossing, time: Timeline) -> Picture:
+def _crossing(metrics: Metrics, crossing: Crossing, time: Timeline) -> Picture:
     falling, rising = crossing.falling.noun, crossing.rising.noun
     verdict = f"there is no lasting fall of {falling} below {rising}"
     if crossing.step is not None:
         verdict = f"{falling} last falls below {rising} at {time.at(crossing.step)}"
     return Picture(
         crossing.title,
-        Chart([charts.crossing_panel(crossing, run.metrics, time)], "crossing"),
+        Chart([charts.crossing_panel(crossing, metrics, time)], "crossing"),
         f"With {crossing.normalisation}, {verdict}. "
         f"Times that the lines cross: {crossing.crossings}. "
         "Other axes would move a crossing, so the findings rest on landmarks.",
     )
 
 
-def _signals(run: StoredRun, time: Timeline) -> Iterator[Block]:
-    for signal, plots in itertools.groupby(plots_of(run), key=lambda item: item[0]):
+def _signals(glossary: Glossary, time: Timeline) -> Iterator[Block]:
+    run, plotter = glossary.run, charts.Plotter(glossary, glossary.run.metrics, time)
+    for signal, plots in itertools.groupby(glossary.plots, key=lambda item: item[0]):
         yield Heading(signal.replace("_", " ").capitalize())
         for _, plot in plots:
-            blocks = charts.of_plot(run.metrics, signal, plot, time, wording_of(run), seeds={})
+            blocks = plotter.blocks(signal, plot)
             yield from blocks
             # A built-in plot may be of metrics that do not apply to this task.
             if not (blocks or run.index.signals[signal].built_in):
@@ -279,7 +275,7 @@ def _signals(run: StoredRun, time: Timeline) -> Iterator[Block]:
                     f"be drawn are {known}. Mend the Plot and replay.",
                     "warning",
                 )
-        if undrawn := undrawn_metrics(run, signal):
+        if undrawn := glossary.undrawn(signal):
             yield Paragraph(
                 f"Not drawn, but in metrics.csv: {', '.join(undrawn)}. Give the signal `plots` to "
                 "choose its figures.",
@@ -287,12 +283,13 @@ def _signals(run: StoredRun, time: Timeline) -> Iterator[Block]:
             )
 
 
-def _settings(run: StoredRun) -> Iterator[Block]:
+def _settings(glossary: Glossary) -> Iterator[Block]:
+    run = glossary.run
     manifest, arrays = run.manifest, array_names(run)
     yield Heading("Data and settings")
     which = "Every setting" if manifest.trained_here else "Every setting but those of training"
     caveat = f"{which} is listed, also those that do not apply to this data or model."
-    yield Bullets([Claim(text) for text in (*_unmeasured(run), caveat)])
+    yield Bullets([Claim(text) for text in (*_unmeasured(run, glossary.wording), caveat)])
     yield Table(
         "Arrays: read each with trace_analysis.open_run(folder).array(signal, metric)",
         ["signal", "metric", "split", "layer", "dimensions"],
@@ -311,8 +308,8 @@ def _settings(run: StoredRun) -> Iterator[Block]:
         yield Table(title, ("name", "value"), rows, folded=True, saved=False)
 
 
-def _unmeasured(run: StoredRun) -> Iterator[str]:
-    index, wording = run.index, wording_of(run)
+def _unmeasured(run: StoredRun, wording: Wording) -> Iterator[str]:
+    index = run.index
     yield from (f"Skipped {name}: {wording.of(why)}." for name, why in index.skipped.items())
     asked = dict.fromkeys([*run.manifest.signals, *index.declarations, *index.skipped])
     if waiting := [name for name in asked if not (name in index.skipped or run.records(name))]:

@@ -18,9 +18,9 @@ import matplotlib
 import numpy as np
 import plotly.offline
 
-from trace_analysis.findings import roles
-from trace_analysis.findings.mechanisms.patterns import Patterns
-from trace_analysis.findings.mechanisms.records import Token
+from trace_analysis.findings.explanations import Patterns
+from trace_analysis.findings.glossary import is_head
+from trace_analysis.findings.records import Token
 from trace_analysis.report.document import (
     COLOURS,
     GREY,
@@ -236,7 +236,7 @@ class _Packer:
             "role": line.role,
             "of": line.of,
             "onRight": line.on_right,
-            "isHead": bool(line.key and roles.is_head(line.key)),
+            "isHead": bool(line.key and is_head(line.key)),
             "x": self._shared(series.steps / panel.per_unit(line)),
             "y": _rounded(series.values, _digits(series.values)),
             "errors": _rounded(series.errors, _ERROR_DIGITS) if has_errors else None,
