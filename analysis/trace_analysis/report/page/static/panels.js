@@ -31,7 +31,7 @@ function across(from, to, look) {
 
 /** What every chart over time has: the stages, the damaged checkpoints and the marked interval. */
 function timeLayout(panel, width, { labelled = true, namesStages = false, mark }) {
-  const upright = { textposition: "start", xanchor: "right", yanchor: "bottom", textangle: -90, font: { size: 10, color: GREY } };
+  const upright = { textposition: "start", xanchor: "left", yanchor: "bottom", textangle: -90, font: { size: 10, color: GREY } };
   const shapes = [
     ...panel.stages.map(([time, names]) => across(time, time, {
       line: { color: GREY, width: 1, dash: "dot" }, label: { ...upright, text: namesStages ? literal(names.join(", ")) : "" },
@@ -144,7 +144,7 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
     const mark = { fillcolor: "rgba(106,63,181,0.1)", line: { color: "#6a3fb5", width: 1.5 } };
     const layout = {
       ...timeLayout(panel, width, { labelled: isLast, namesStages: !isStrip, mark }),
-      yaxis: numberAxis(scale, Math.max(3, height / 30)),
+      yaxis: numberAxis(scale, Math.max(4, height / 30)),
       yaxis3: { overlaying: "y", range: [0, 1], visible: false },
     };
     // Plotly's own range would follow a band that nears 0 down for many decades.
@@ -197,7 +197,7 @@ function cellTraces(values, flagged, { wantsLog = false, ...more } = {}) {
   const crosses = flagged.filter((_, i) => i % stride === 0);
   const marker = { symbol: "x-thin", size: 4, line: { color: "#ffffff", width: 1 } };
   return [
-    { type: "heatmap", z, colorscale: "Viridis", colorbar: { ...COLOUR_BAR, ...scale.settings(5) }, ...more },
+    { type: "heatmap", z, colorscale: "Viridis", colorbar: { ...COLOUR_BAR, ...scale.settings(6) }, ...more },
     { type: "scatter", mode: "markers", marker, x: crosses.map(([x]) => x), y: crosses.map(([, y]) => y) },
   ];
 }
@@ -318,7 +318,7 @@ function delaysKind(figure, panel, state) {
     };
     const titled = (text) => ({ ...numberAxis(LINEAR, 6), exponentformat: "none", title: axisTitle(text) });
     const layout = {
-      [`${delays}axis`]: { ...titled(`delay in ${report.axis.unit}s`), autorangeoptions: { include: 0 } },
+      [`${delays}axis`]: { ...titled(`delay in ${report.axis.unit}s`), autorangeoptions: { include: [0, 1.1 * panel.tolerance] } },
       [`${along}axis`]: inRows ? namesAxis(figure.rows, height, { upward: true, most: 30 }) : titled(figure.atLabel),
       shapes: [tolerance],
     };

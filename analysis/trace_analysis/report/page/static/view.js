@@ -65,7 +65,7 @@ const same = (value) => value;
 const LINEAR = { data: same, place: same, from: same, settings: (nticks) => ({ type: "linear", nticks }) };
 const LOG = {
   data: same, place: Math.log10, from: (place) => 10 ** place,
-  settings: (nticks) => ({ type: "log", nticks, minorloglabels: "complete" }),
+  settings: () => ({ type: "log", nticks: 4, minorloglabels: "complete" }), // more would label every digit
 };
 
 /**
