@@ -45,10 +45,12 @@ def lanczos_step(
     rest = numerics.plus(operator(vector), -coupling, previous)
     diagonal = jnp.where(orthogonal, numerics.dot(vector, rest), 0)
     rest = numerics.plus(rest, -diagonal, vector)
-    length = numerics.length(rest)
+    length, limits = numerics.length(rest), jnp.finfo(diagonal.dtype)
+    # The reciprocal of so long a vector is flushed to 0, which would pass for a closed sequence.
+    length = jnp.where(length > 1 / limits.tiny, jnp.nan, length)
     following = numerics.scaled(jnp.where(length > 0, 1 / length, 0), rest)
     whole = numerics.norm(jnp.stack([coupling, diagonal, length]))
-    return Step(following, diagonal, length, jnp.finfo(length.dtype).eps * whole)
+    return Step(following, diagonal, length, limits.eps * whole)
 
 
 def tridiagonal(diagonal: jax.Array, couplings: jax.Array) -> jax.Array:

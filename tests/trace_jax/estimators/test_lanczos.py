@@ -3,6 +3,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 
 import trace_jax
 from helpers import planted, quadratic
@@ -10,6 +11,7 @@ from trace_jax.estimators.lanczos import (
     effective_rank,
     histogram,
     lanczos,
+    lanczos_step,
     quadrature,
     spectrum_summary,
 )
@@ -24,6 +26,28 @@ def true_residuals(matrix, found):
 
 def top(matrix, k, **options):
     return trace_jax.top_eigenvalues(*quadratic(matrix), k=k, key=KEY, check=False, **options)
+
+
+def test_the_recurrence_on_a_pytree_is_householders_reduction():
+    matrix = planted(np.linspace(-2, 3, 20))
+
+    def operator(v):
+        return jnp.split(matrix @ jnp.concatenate(v), [7])
+
+    reduced = scipy.linalg.hessenberg(matrix)  # which starts from the first axis
+    vector = previous = jnp.split(jnp.eye(20)[0], [7])
+    coupling = 0.0
+    for row in range(6):
+        step = lanczos_step(operator, vector, previous, coupling)
+        vector, previous, coupling = step.following, vector, step.coupling
+        expected = reduced[row, row], abs(reduced[row + 1, row])
+        np.testing.assert_allclose([step.diagonal, step.coupling], expected, atol=1e-5)
+
+
+def test_a_product_near_overflow_does_not_pass_for_convergence():
+    diagonal = jnp.asarray(np.linspace(-2e38, 3e38, 50))
+    found = lanczos(lambda v: diagonal * v, diagonal, k=1, key=KEY, check_repeats=False)
+    assert not found.converged or found.values[0] == pytest.approx(3e38, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -87,18 +87,15 @@ def with_both_errors(estimate: Estimate, influences: jax.Array) -> Sampled:
     return sampled._replace(stderr=jnp.hypot(sampled.stderr, estimate.stderr))
 
 
+def _goal(settings: LanczosSettings, like: Tree) -> dict[str, Any]:
+    k = min(settings.k, trees.count(like))
+    return {"k": k, "tolerance": settings.tolerance, "max_iterations": settings.max_iterations}
+
+
 def eigenpairs(
     matvec: Operator, like: jax.Array, settings: LanczosSettings, key: jax.Array
 ) -> Eigenpairs:
-    return lanczos(
-        matvec,
-        like,
-        k=min(settings.k, trees.count(like)),
-        key=key,
-        tolerance=settings.tolerance,
-        max_iterations=settings.max_iterations,
-        basis_size=settings.basis_size,
-    )
+    return lanczos(matvec, like, key=key, basis_size=settings.basis_size, **_goal(settings, like))
 
 
 def few_vector_eigenpairs(
@@ -109,17 +106,8 @@ def few_vector_eigenpairs(
     key: jax.Array,
     ranked: bool = True,
 ) -> tuple[Eigenpairs, Any]:
-    return few_vector_lanczos(
-        operator,
-        like,
-        visit,
-        k=min(settings.k, trees.count(like)),
-        key=key,
-        held=settings.few_vectors,
-        check_repeats=ranked,
-        tolerance=settings.tolerance,
-        max_iterations=settings.max_iterations,
-    )
+    goal = _goal(settings, like) | {"check_repeats": ranked}
+    return few_vector_lanczos(operator, like, visit, key=key, held=settings.few_vectors, **goal)
 
 
 Search = Callable[[Tree, Any], tuple[Eigenpairs, jax.Array]]
