@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from trace_analysis.replay.identity import code_of
 from trace_analysis.replay.lineage import Follower
+from trace_analysis.replay.provenance import code_of
 from trace_analysis.replay.run import LiveLog, LiveSignals, measure
 from trace_analysis.report import write_report
 from trace_analysis.selection import as_stages, select
@@ -26,14 +26,11 @@ from trace_analysis.store.schemas import Manifest
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
 from trace_jax import Model, Trajectory, trees
-from trace_jax.checkpoints.base_model import with_base
-from trace_jax.checkpoints.evidence import Witness
-from trace_jax.checkpoints.iterates import copies_in
-from trace_jax.checkpoints.state_dicts import read_live
-from trace_jax.checkpoints.trajectory import as_measured, open_for, shapes_of
+from trace_jax.checkpoints.optimisers import Witness, copies_in
+from trace_jax.checkpoints.trainer import with_base
+from trace_jax.checkpoints.trajectory import as_measured, open_for, read_live, shapes_of
 from trace_jax.errors import require, whole
-from trace_jax.models.model import Variables
-from trace_jax.models.state_dict import PyTorchModel
+from trace_jax.models.model import PyTorchModel, Variables
 
 
 def warn_in_python(message: str) -> None:

@@ -13,11 +13,11 @@ from trace_analysis.replay.meter import Meter, blank_snapshot
 from trace_analysis.signals import registry
 from trace_analysis.signals.signal import Signal, cost_of, reads_other_checkpoints, setting_of
 from trace_analysis.signals.study import Study
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.results import Key
 from trace_data import Task
-from trace_jax import Model, hardware, trees
+from trace_jax import Model, devices, trees
 from trace_jax.errors import require, unknown
-from trace_jax.models.state_dict import PyTorchModel
+from trace_jax.models.model import PyTorchModel
 
 _FEWEST_EXAMPLES = 4  # an error needs several
 
@@ -89,7 +89,7 @@ def scaled_settings(model: Model, task: Task, signals: Sequence[Signal] = ()) ->
     train = task.splits["train"]
     if not isinstance(model, PyTorchModel) or train.weights.ndim != 2:
         return {}
-    share = hardware.current().speed / trees.count(model.state_dict.like["params"])
+    share = devices.current_hardware().speed / trees.count(model.state_dict.like["params"])
     length = np.count_nonzero(train.branches >= 0) / len(train)
     every = {name: registry.default_signal(name) for name in registry.BUILT_IN}
     settings = {}

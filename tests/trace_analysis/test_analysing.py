@@ -7,7 +7,7 @@ import trace_jax
 from helpers import BATCH, KEY, Network, X, linen
 from trace_analysis import Monitor, Plot, Signal, analyse
 from trace_data import DataError, Split, Task
-from trace_experiments.schedule import Schedule
+from trace_experiments.spec import Schedule
 from trace_jax import TraceError
 
 

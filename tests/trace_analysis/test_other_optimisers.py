@@ -10,9 +10,9 @@ from helpers import POINTS, curve, dense_model, dense_task, findings, save, true
 from trace_analysis import Monitor, analyse
 from trace_analysis.replay.meter import adam_for
 from trace_analysis.selection import select
-from trace_analysis.signals.signal import Unavailable
+from trace_analysis.signals.study import Unavailable
 from trace_experiments import train
-from trace_jax.checkpoints.state_dicts import read_live
+from trace_jax.checkpoints.trajectory import read_live
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 Y = weights(0)["params"]

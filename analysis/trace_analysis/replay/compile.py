@@ -14,10 +14,10 @@ import jax
 import jax.extend
 import numpy as np
 
-from trace_jax import devices, hardware, trees
-from trace_jax.batches.packing import split_evenly
+from trace_jax import devices, trees
+from trace_jax.devices import split_evenly
 from trace_jax.errors import TraceError, first_line
-from trace_jax.estimators import full_precision
+from trace_jax.estimators.numerics import full_precision
 from trace_jax.trees import Tree
 
 _MOST_VECTORISED = 2**23  # numbers in an input; a larger one keeps a device busy by itself
@@ -80,7 +80,7 @@ def _usual_options() -> dict[str, Any]:
 
     They run no slower at its first level of optimisation. The user's own flags stand.
     """
-    has_it = hardware.platform() == "cpu" and jax.__version__.startswith("0.10.")
+    has_it = devices.platform() == "cpu" and jax.__version__.startswith("0.10.")
     older = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
     chosen = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in older.items() if has_it and name not in chosen}
@@ -125,7 +125,7 @@ class Runner:
 
     def affordable_chunk(self, example: Tree, count: int, vectorise: bool) -> int:
         """For `count` inputs in all. Without `vectorise`, each device of a CPU takes one."""
-        kind, local = hardware.current(), jax.local_device_count()
+        kind, local = devices.current_hardware(), jax.local_device_count()
         if (kind.is_host and not vectorise) or trees.count(example) > _MOST_VECTORISED:
             return local
         fitting = devices.memory_budget() // max(1, self.rough_bytes(example))

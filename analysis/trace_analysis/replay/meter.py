@@ -16,22 +16,20 @@ import jax
 import numpy as np
 
 from trace_analysis.replay.compile import Runner, refusing_when_out
+from trace_analysis.replay.fingerprint import watching_files
 from trace_analysis.replay.readings import as_readings, as_result
-from trace_analysis.replay.sources import watching_files
 from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Cost, Earlier, Reading, Signal, cost_of
 from trace_analysis.signals.study import Points, States, Study, Unavailable, hidden_points
-from trace_analysis.store.metrics import Result
-from trace_jax import Batch, Model, Trajectory, devices, hardware, trees
-from trace_jax.checkpoints.adam import AdamState, NotAdam, adam_in
-from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.torch_files import NeedsTorch
-from trace_jax.errors import TraceError, first_line, require
-from trace_jax.estimators import full_precision
-from trace_jax.estimators.derivative_check import AGREES
-from trace_jax.models.model import Variables
-from trace_jax.models.state_dict import is_built_in
-from trace_jax.parameters import free_part
+from trace_analysis.store.results import Result
+from trace_jax import Batch, Model, Trajectory, devices, trees
+from trace_jax.checkpoints.optimisers import AdamState, NotAdam, adam_in
+from trace_jax.checkpoints.torch import NeedsTorch
+from trace_jax.errors import DamagedCheckpoint, TraceError, first_line, require
+from trace_jax.estimators.hessian import AGREES
+from trace_jax.estimators.numerics import full_precision
+from trace_jax.models.model import Variables, is_built_in
+from trace_jax.trees import free_part
 
 _ROUNDED = "float32 rounding changes this checkpoint's Hessian products by over 1%"
 _TINY = 1000  # copies of its parameters fit in memory
@@ -135,8 +133,8 @@ class Forwards:
 
 
 def _compiler_options(cost: Cost, repeatable: bool) -> dict[str, Any]:
-    options = dict(hardware.current().repeatable) if repeatable or cost.repeatable else {}
-    if cost.repeatable and hardware.current().is_host:
+    options = dict(devices.current_hardware().repeatable) if repeatable or cost.repeatable else {}
+    if cost.repeatable and devices.current_hardware().is_host:
         options["xla_cpu_enable_concurrency_optimized_scheduler"] = False  # a tenth less memory
     return options
 

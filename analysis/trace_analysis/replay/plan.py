@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from trace_analysis.progress import say_beside_progress
-from trace_analysis.replay import identity
+from trace_analysis.replay import provenance
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
 from trace_analysis.replay.compile import DoesNotFit
 from trace_analysis.replay.meter import (
@@ -31,16 +30,14 @@ from trace_analysis.replay.meter import (
 from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Earlier, Signal, cost_of, setting_of, with_settings
 from trace_analysis.signals.study import Study, Unavailable
-from trace_analysis.store.index import LIVE
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Result, Row
-from trace_analysis.store.results import Record
-from trace_analysis.store.schemas import Declaration
-from trace_jax import devices, hardware, trees
-from trace_jax.checkpoints.adam import AdamState
-from trace_jax.estimators import full_precision
-from trace_jax.models.model import Variables
-from trace_jax.models.state_dict import PyTorchModel, is_built_in
+from trace_analysis.store.results import Record, Result, Row
+from trace_analysis.store.schemas import LIVE, Declaration
+from trace_data.progress import say_beside_progress
+from trace_jax import devices, trees
+from trace_jax.checkpoints.optimisers import AdamState
+from trace_jax.estimators.numerics import full_precision
+from trace_jax.models.model import PyTorchModel, Variables, is_built_in
 
 _MOST_OF_MEMORY = 1 / 8  # for each of the two earlier checkpoints that are held
 _TOKENS_OF_A_READ = 80  # going through the parameters takes as long as the arithmetic of so many
@@ -189,7 +186,7 @@ class Ledger:
         return self._results.find(self._declaration.key, step, self._journal.index.weights[step])
 
     def needs_correcting(self, record: Record) -> bool:
-        return identity.needs_correcting(self._journal, record, self._signal, self._declaration)
+        return provenance.needs_correcting(self._journal, record, self._signal, self._declaration)
 
     def snapshot(
         self, step: int, variables: Variables, adam: AdamState | None
@@ -212,7 +209,7 @@ class Ledger:
             step,
             weights,
             result,
-            version=identity.version_of(self._signal),
+            version=provenance.version_of(self._signal),
             adam=adam,
             compared=":".join(compared) if compared else None,
             live=live,
@@ -227,7 +224,7 @@ class Ledger:
 
     def close(self) -> None:
         if self.is_declared:
-            identity.declare_after_use(self._journal, self._signal, self._declaration)
+            provenance.declare_after_use(self._journal, self._signal, self._declaration)
 
 
 class Job:
@@ -245,7 +242,7 @@ class Job:
         loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in self.anchors}
         self._study = dataclasses.replace(study, anchors=loaders)
         digests = {str(step): journal.index.weights[step] for step in self.anchors}
-        declaration = identity.declaration_for(
+        declaration = provenance.declaration_for(
             journal, signal, self._meter_for, self._trajectory, digests
         )
         steps, past = set(checkpoints.steps), None
@@ -349,7 +346,7 @@ def _first_that_fits(jobs: list[Job], study: Study) -> Job:
 @functools.cache
 @full_precision
 def _operations_a_second() -> float:
-    size = 1024 if hardware.current().is_host else 4096
+    size = 1024 if devices.current_hardware().is_host else 4096
     matrix, square = jnp.ones((size, size)), jax.jit(lambda x: x @ x)
     square(matrix).block_until_ready()
     start = time.perf_counter()

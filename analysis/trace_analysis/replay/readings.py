@@ -10,7 +10,7 @@ import numpy as np
 
 from trace_analysis.signals.display import Watch
 from trace_analysis.signals.signal import UNDEFINED, Reading, Signal
-from trace_analysis.store.metrics import Array, Key, Result, Row
+from trace_analysis.store.results import Array, Key, Result, Row
 from trace_jax.errors import require
 
 

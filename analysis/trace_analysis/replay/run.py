@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from trace_analysis.progress import progress_bar, say_beside_progress
-from trace_analysis.replay import identity, lineage
+from trace_analysis.replay import lineage, provenance
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Read
 from trace_analysis.replay.meter import Forwards, Meter, Meters, Shared, adam_for, in_this_precision
 from trace_analysis.replay.plan import Job, Ledger, Past, Place, plan
@@ -20,14 +19,14 @@ from trace_analysis.shards import ALONE, Shard
 from trace_analysis.signals.registry import BUILT_IN, is_ours
 from trace_analysis.signals.signal import Signal, reads_other_checkpoints
 from trace_analysis.signals.study import Study, Unavailable
-from trace_analysis.store import locks
 from trace_analysis.store.export import refresh_csv
-from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.folder import RunFolder, replaying
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Measured, Result
+from trace_analysis.store.results import Measured, Result
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
-from trace_jax import Trajectory, devices, hardware, trees
+from trace_data.progress import progress_bar, say_beside_progress
+from trace_jax import Trajectory, devices, trees
 from trace_jax.errors import TraceError, require
 from trace_jax.models.model import Variables
 
@@ -57,7 +56,7 @@ def measure(
     with contextlib.ExitStack() as held:
         # In one order for all, so that no two replays can wait for each other.
         for name in sorted(signal.name for signal in selection.signals):
-            held.enter_context(locks.replaying(folder.path, name, shard, say_beside_progress))
+            held.enter_context(replaying(folder.path, name, shard, say_beside_progress))
         # Workers take turns to make sure that the folder is about this trajectory and model.
         with folder.claiming():
             checkpoints = Checkpoints(trajectory, journal := Journal(folder), shard)
@@ -65,7 +64,7 @@ def measure(
                 lineage.check_own(checkpoints, study.like)
             else:
                 lineage.take_up(checkpoints, continues, warn)
-            journal.note_model(identity.identify_model(journal, study, trajectory))
+            journal.note_model(provenance.identify_model(journal, study, trajectory))
         accepted()
         if caveats is not None:
             journal.note_caveats("model", caveats)
@@ -122,7 +121,8 @@ def _replay_once(
 def _run_jobs(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
     # As many as the cores and the memory allow. XLA seldom fills a CPU from one small program.
     room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
-    threads, is_host = max(1, min(devices.cores(), _MOST_THREADS, room)), hardware.current().is_host
+    threads = max(1, min(devices.cores(), _MOST_THREADS, room))
+    is_host = devices.current_hardware().is_host
     # An accelerator takes one chunk at a time, and must find the next one loaded.
     queue = threads if is_host else max(1, 2 * len(jobs))
     # A user's loader may not be safe beside itself.
@@ -223,7 +223,7 @@ class LiveSignals:
 
     def __init__(self, study: Study, signals: Sequence[Signal], repeatable: bool = False) -> None:
         self.study, self._repeatable, self.meters = study, repeatable, dict[str, Meter]()
-        options = hardware.current().repeatable if repeatable else {}
+        options = devices.current_hardware().repeatable if repeatable else {}
         self._forwards = Forwards(study.model, 1, options)
         for signal in signals:
             self.prepare(signal)
@@ -242,10 +242,10 @@ class LiveSignals:
 
     def declarations(self, journal: Journal, at_hand: Trajectory) -> dict[str, Declaration]:
         """Notes the model. `at_hand` has the weights on which old results can be checked."""
-        journal.note_model(identity.identify_model(journal, self.study, at_hand))
+        journal.note_model(provenance.identify_model(journal, self.study, at_hand))
 
         def of(meter: Meter) -> Declaration:
-            return identity.declaration_for(journal, meter.signal, lambda _: meter, at_hand, {})
+            return provenance.declaration_for(journal, meter.signal, lambda _: meter, at_hand, {})
 
         return {name: of(meter) for name, meter in self.meters.items()}
 

@@ -14,10 +14,10 @@ from trace_data import Split, Task
 from trace_jax import Batch, Model, Trajectory, devices, trees
 from trace_jax.checkpoints.trajectory import last_sound
 from trace_jax.errors import NotFinite, TraceError, require
-from trace_jax.estimators.derivative_check import AGREES, ProductCheck, rounding_warning
+from trace_jax.estimators.hessian import AGREES, ProductCheck, rounding_warning
+from trace_jax.models.huggingface import PretrainedModel, token_ids
 from trace_jax.models.model import Variables
 from trace_jax.models.preflight import preflight
-from trace_jax.models.pretrained.model import PretrainedModel, token_ids
 
 _PREFLIGHT_EXAMPLES = 4
 _UNCONFIRMED = "Finite differences were too noisy to confirm this model's Hessian-vector products."

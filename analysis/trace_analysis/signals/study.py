@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_data import Split, Task
-from trace_jax import Batch, Model, hardware, trees
-from trace_jax.batches.packing import Layout, Plan, fixed_batches, fold_batches, make_layout
+from trace_jax import Batch, Model, devices, trees
+from trace_jax.batches.layout import Layout, Plan, make_layout
+from trace_jax.batches.sampling import fixed_batches, fold_batches
 from trace_jax.errors import TraceError, require, unknown
-from trace_jax.models.model import Variables, is_packed
-from trace_jax.models.state_dict import is_built_in
+from trace_jax.models.model import Variables, is_built_in, is_packed
 from trace_jax.settings import Settings, setting
 
 CHUNK_TOKENS = 1024
@@ -373,7 +373,7 @@ def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dic
 
 def repeatable_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """For what a signal prepares, which must be the same in every replay of a folder."""
-    return jax.jit(function, compiler_options=dict(hardware.current().repeatable))
+    return jax.jit(function, compiler_options=dict(devices.current_hardware().repeatable))
 
 
 def states_of(study: Study, points: Points) -> Callable[[Variables], States]:

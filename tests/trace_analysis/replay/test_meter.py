@@ -9,7 +9,7 @@ from trace_analysis.replay.compile import Runner
 from trace_analysis.replay.meter import Meter, Meters
 from trace_analysis.signals import registry
 from trace_analysis.signals.study import Study
-from trace_jax import hardware, trees
+from trace_jax import devices, trees
 
 
 @pytest.mark.parametrize("name", ["dimension", "probes", "information", "curvature"])
@@ -46,7 +46,7 @@ def test_signals_that_read_the_same_points_share_a_forward_pass(tmp_path, monkey
 
 @pytest.mark.parametrize(("count", "chunk"), [(21, 21), (65, 33), (165, 55)])
 def test_an_accelerators_chunks_are_even(monkeypatch, count, chunk):
-    monkeypatch.setenv(hardware.VARIABLE, "accelerator")
+    monkeypatch.setenv(devices.HARDWARE_VARIABLE, "accelerator")
     (signal,), _ = registry.resolve(["performance"], dense_task(), {})
     assert Meter(signal, dense_study(), weights(0), count=count).chunk == chunk
 

@@ -6,7 +6,7 @@ import pytest
 
 from helpers import POINTS, TINY, dense_task, read_rows
 from trace_analysis import analyse
-from trace_analysis.replay import compile as memory
+from trace_analysis.replay import compile as compiled
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_jax import TraceError, Trajectory, from_function
@@ -44,9 +44,9 @@ def test_what_does_not_fit_is_refused_or_measured_in_another_way(tmp_path, monke
 def test_a_setting_that_is_refused_is_not_remembered(cli, tmp_path, monkeypatch, undrawn):
     def check_fits(signal, needed):
         if refusing:
-            raise memory.DoesNotFit("It does not fit.")
+            raise compiled.DoesNotFit("It does not fit.")
 
-    monkeypatch.setattr(memory, "check_fits", check_fits)
+    monkeypatch.setattr(compiled, "check_fits", check_fits)
     command = "run", *TINY, "--steps=1", "--signals=performance", f"--out={tmp_path}"
     for refusing, words, examples in (
         (True, (*command, "--set=performance.examples=7"), None),
@@ -61,14 +61,14 @@ def test_a_setting_that_is_refused_is_not_remembered(cli, tmp_path, monkeypatch,
 def test_the_weights_count_towards_a_forward_pass():
     weights = jax.ShapeDtypeStruct((2**14, 2**14), np.float32)
     program = jax.make_jaxpr(lambda w: np.ones(2**14, np.float32) @ w)(weights)
-    assert 2**30 < memory.rough_bytes(program.jaxpr) < 1.01 * 2**30
+    assert 2**30 < compiled.rough_bytes(program.jaxpr) < 1.01 * 2**30
 
 
 def test_running_out_is_a_refusal_and_no_other_error_is():
     with (
         pytest.raises(TraceError, match=r"needs 3\.0 GiB and ran out"),
-        memory.refusing_when_out("x", 3 * 2**30),
+        compiled.refusing_when_out("x", 3 * 2**30),
     ):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
-    with pytest.raises(jax.errors.JaxRuntimeError), memory.refusing_when_out("x"):
+    with pytest.raises(jax.errors.JaxRuntimeError), compiled.refusing_when_out("x"):
         raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT")
