@@ -21,15 +21,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, linear_util
+from jax.extend import linear_util
 
 from trace_jax import devices, hardware, trees
 from trace_jax.estimators import full_precision
-from trace_jax.models.dropout import mix
+from trace_jax.models.layers import mix
 from trace_jax.tracing import sites
-from trace_jax.tracing.equations import is_jaxpr, opened
+from trace_jax.tracing.equations import is_jaxpr, opened, run
 from trace_jax.trees import Tree
 
+_LIBRARIES = ("trace-jax", "jax", "flax", "optax")
 _PROJECTIONS = 4
 _TOLERANCE = 1e-4  # of a part's root mean square: above rounding, and below any real change
 _MOST_LISTED = 4
@@ -56,10 +57,10 @@ def _digest(*parts: Any) -> str:
 
 
 @functools.cache
-def _library_versions() -> str:
+def library_versions() -> str:
     """Our adapters and optimiser steps are traced too, so our text counts as a version."""
     ours = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return _digest(ours, [importlib.metadata.version(name) for name in ("jax", "flax", "optax")])
+    return _digest(ours, [importlib.metadata.version(name) for name in _LIBRARIES])
 
 
 class _Hasher:
@@ -94,26 +95,18 @@ class _Hasher:
         return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
     def results(self, program: Any, inputs: Sequence[str]) -> list[str]:
-        jaxpr = opened(program)
-        constants = map(self.constant, getattr(program, "consts", ()))
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        return run(program, inputs, self.equation, self.constant)
 
-        def read(var: Any) -> str:
-            return self.constant(var.val) if isinstance(var, core.Literal) else known[var]
-
-        for equation in jaxpr.eqns:
-            name, operands = equation.primitive.name, [read(var) for var in equation.invars]
-            if name == "jit":
-                results = self.results(equation.params["jaxpr"], operands)
-            elif sites.kind_of(equation):  # a mark, which computes nothing
-                results = operands
-            else:
-                self.operations[name] += 1
-                options = [(k, self.option(v)) for k, v in sorted(equation.params.items())]
-                step = _digest(name, operands, options)
-                results = [_digest(step, index) for index in range(len(equation.outvars))]
-            known.update(zip(equation.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.outvars]
+    def equation(self, equation: Any, operands: Sequence[str]) -> Sequence[str]:
+        name = equation.primitive.name
+        if name == "jit":
+            return self.results(equation.params["jaxpr"], operands)
+        if sites.kind_of(equation):  # a mark, which computes nothing
+            return operands
+        self.operations[name] += 1
+        options = [(k, self.option(v)) for k, v in sorted(equation.params.items())]
+        step = _digest(name, operands, options)
+        return [_digest(step, index) for index in range(len(equation.outvars))]
 
 
 def _noise(size: int, seed: int) -> jax.Array:
@@ -164,7 +157,7 @@ class Program:
             {name: _digest(jax.tree.leaves(part)) for name, part in results.items()},
             dict(hasher.operations),
             sorted(hasher.constants),
-            _digest(_library_versions(), hardware.platform()),
+            _digest(library_versions(), hardware.platform()),
         )
 
     @functools.cached_property

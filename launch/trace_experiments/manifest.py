@@ -25,16 +25,14 @@ from trace_analysis.store.schemas import (
     Manifest,
     names_code,
 )
-from trace_experiments.schedule import Schedule
+from trace_experiments.spec import Schedule
 from trace_jax import Batch, trees
 from trace_jax.computation import Computation, Program, changed_parts, declared, describe_change
-from trace_jax.models.model import Variables, training_loss
-from trace_jax.models.state_dict import is_built_in, starts_saved
-from trace_jax.parameters import free_part, of_free_part
+from trace_jax.models.model import Variables, is_built_in, starts_saved, training_loss
+from trace_jax.training.optimiser import Updater
 from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.training.statistics import beside_params, running_statistics
-from trace_jax.training.updates import Updater
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part, of_free_part
 
 if TYPE_CHECKING:
     from trace_experiments.experiment import Experiment

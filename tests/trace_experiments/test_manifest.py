@@ -17,7 +17,7 @@ from trace_analysis import Monitor, analyse
 from trace_data import Split, Task
 from trace_experiments import freeze, train
 from trace_jax import TraceError, Trajectory
-from trace_jax.checkpoints.files import stamp
+from trace_jax.checkpoints.read import stamp
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 STAGE = "performance/loss<=0.68"

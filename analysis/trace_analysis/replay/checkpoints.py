@@ -10,9 +10,9 @@ from trace_analysis.shards import ALONE, Shard
 from trace_analysis.signals.signal import Signal
 from trace_analysis.store.journal import Journal
 from trace_jax import Trajectory, trees
-from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.checkpoints.trainer import Entry, History, history_of
 from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound
+from trace_jax.errors import DamagedCheckpoint
 from trace_jax.models.model import Variables
 
 

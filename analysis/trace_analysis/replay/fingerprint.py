@@ -176,11 +176,11 @@ def _parts(value: Any) -> list[Any]:
 
 
 def source_digest(source: str) -> str | None:
-    """None for a file that is not on this machine."""
+    """None for a file that is not on this machine, or that only describes a running process."""
     if source == PACKAGES:
         names = sorted(path.name for path in Path(sysconfig.get_path("purelib")).glob("*-info"))
         return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
-    if not Path(source).is_file():
+    if source.startswith(("/proc/", "/sys/")) or not Path(source).is_file():
         return None
     with Path(source).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -19,7 +19,7 @@ from trace_analysis.store.folder import RunFolder, own_checkpoints
 from trace_analysis.store.journal import Index, Journal
 from trace_analysis.store.schemas import LIVE
 from trace_jax.checkpoints import base_model
-from trace_jax.checkpoints.steps import step_called
+from trace_jax.checkpoints.discover import step_called
 from trace_jax.checkpoints.trainer import History
 from trace_jax.checkpoints.trajectory import SavedTrajectory
 from trace_jax.errors import TraceError, require

@@ -36,14 +36,14 @@ from trace_analysis.store.schemas import (
     variant_key,
 )
 from trace_jax import Batch, TraceError, Trajectory, trees
-from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.checkpoints.trajectory import load_sound
-from trace_jax.computation import Program, changed_parts, declared
-from trace_jax.models.groups import KINDS, Groups, owners_of
+from trace_jax.computation import Program, changed_parts, declared, library_versions
+from trace_jax.errors import DamagedCheckpoint
+from trace_jax.models.hugging_face import PretrainedModel, measured_alike
 from trace_jax.models.model import Variables
-from trace_jax.models.pretrained.model import PretrainedModel, measured_alike
-from trace_jax.parameters import free_part, of_free_part
+from trace_jax.models.parts import KINDS, Groups, owners_of
 from trace_jax.tracing.sites import sites_in, visiting
+from trace_jax.trees import free_part, of_free_part
 
 PROBE_EXAMPLES = 4  # in the batch that a model's operations are recorded on
 _SPOT_CHECKS = 3
@@ -149,13 +149,15 @@ def declaration_for(
         edited = _edited_sources(old) if has_same_record else {}
         if has_same_record and not edited:
             return _under_key_of(old, new, old.sources)
-        holds = _reproduces(journal, old.key, signal, meter_for, trajectory)
+        # Another fingerprint may be an edit that shows at only a few steps, so all are checked.
+        thorough = old.code not in ("", new.code)
+        holds = _reproduces(journal, old.key, signal, meter_for, trajectory, thorough)
         sources = old.sources | edited if has_same_record else {}
         if holds:
             return _under_key_of(old, new, sources)
         # Live results cannot be made again, so they stay where no change is in sight.
         if holds is None and (has_same_record or (not anchors and old.model in (None, new.model))):
-            return _under_key_of(old, new, sources, _unchecked_caution(signal, old, edited))
+            return _under_key_of(old, new, sources, _unchecked_caution(signal, old, new, edited))
         if edited:
             new = dataclasses.replace(new, key=variant_key(new.key, edited))
     return new
@@ -183,7 +185,7 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
         name=signal.name,
         key=result_key(signal=signal.name, data_hash=journal.folder.manifest().data_hash, **keyed),
         built_in=built_in,
-        python="" if built_in else sys.implementation.cache_tag,
+        python="" if built_in else f"{sys.implementation.cache_tag} {library_versions()}",
         sources={} if built_in else users_sources(),
         stages=list(signal.stages),
         plots=[dataclasses.asdict(plot) for plot in signal.plots],
@@ -237,8 +239,9 @@ def _first_of_each_key(declarations: list[Declaration]) -> list[Declaration]:
 def _could_be(journal: Journal, old: Declaration, new: Declaration) -> bool:
     """Whether their records differ only in ways that prove nothing.
 
-    The old one may lack its model and code, another Python may have read the signal's bytecode, or
-    the model may name other hidden states now.
+    The old one may lack its model and code. The model may name other hidden states now. And an
+    upgrade may change a fingerprint: another Python has other bytecode, and a library's objects
+    that the signal reads, such as a `Task`, may have gained a field.
     """
     if not journal.index.is_of_current_model(old):
         return False
@@ -255,36 +258,47 @@ def _edited_sources(old: Declaration) -> dict[str, str]:
     return {source: new for source, new in now.items() if new and new != old.sources[source]}
 
 
-def _unchecked_caution(signal: Signal, old: Declaration, edited: Mapping[str, str]) -> str:
+def _unchecked_caution(
+    signal: Signal, old: Declaration, new: Declaration, edited: Mapping[str, str]
+) -> str:
     """For results that are kept though they could not be measured again. Empty if none is due."""
-    if old.model is None:
-        return (
-            f"The earlier values of {signal.name} were stored with no record of the model or code, "
-            "and their weights are not at hand to check them. If either has changed, use a new "
-            "folder."
-        )
     # The fingerprint has read the function's own file, and a library's code is taken as fixed.
     own_file = getattr(inspect.getmodule(signal.measure), "__file__", None)
-    if files := [Path(source).name for source in edited if source not in (own_file, PACKAGES)]:
-        return (
-            f"The earlier values of {signal.name} were measured before a change to "
-            f"{', '.join(files)}, and their weights are not at hand to check them. If that changed "
-            "what it measures, give the signal another `version`."
-        )
-    return ""
+    files = [Path(source).name for source in edited if source not in (own_file, PACKAGES)]
+    remedy = "If what it measures has changed, give the signal another `version`."
+    if old.model is None:
+        how = "stored with no record of the model or code"
+        remedy = "If either has changed, use a new folder."
+    elif old.code != new.code:
+        how = "measured before an upgrade that hides whether it was edited"
+    elif files:
+        how = f"measured before a change to {', '.join(files)}"
+    else:
+        return ""
+    return (
+        f"The earlier values of {signal.name} were {how}, and their weights are not at hand to "
+        f"check them. {remedy}"
+    )
 
 
 def _reproduces(
-    journal: Journal, key: str, signal: Signal, meter_for: MeterFor, trajectory: Trajectory
+    journal: Journal,
+    key: str,
+    signal: Signal,
+    meter_for: MeterFor,
+    trajectory: Trajectory,
+    thorough: bool = False,
 ) -> bool | None:
-    """Whether the first, middle and last results under `key` come out the same again.
+    """Whether the first, middle and last results under `key` come out the same again, or all do.
 
     None if the trajectory has none of the weights that were measured.
     """
     results, verdict = journal.results(signal.name), None
     held = journal.index.weights.items()
     steps = sorted({s for s, w in held if results.find(key, s, w)}.intersection(trajectory.steps))
-    for step in evenly_spread(steps, _SPOT_CHECKS) if steps else ():
+    if steps and not thorough:
+        steps = evenly_spread(steps, _SPOT_CHECKS)
+    for step in steps:
         try:
             variables = load_sound(trajectory, step)
         except DamagedCheckpoint:

@@ -15,8 +15,7 @@ from trace_analysis.store.files import atomic_write, read_json, write_json
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.results import Array, Key, Measured, Row, Series
 from trace_analysis.store.stored_run import StoredRun
-from trace_jax.errors import TraceError, require, unknown
-from trace_jax.paths import local_path
+from trace_jax.errors import TraceError, local_path, require, unknown
 
 COLUMNS = ("step", "signal", *Row._fields)
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[+-]\d+)?$)\s*[=+\-@'\t\r]")

@@ -15,11 +15,10 @@ from trace_data import Task
 from trace_data.storage import has_new_extras, load_task, save_task, task_differences, task_digest
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints import files
-from trace_jax.checkpoints.steps import numbered_folders
+from trace_jax.checkpoints.discover import numbered_folders
 from trace_jax.checkpoints.trajectory import Wanted, open_paths
-from trace_jax.errors import TraceError, require
+from trace_jax.errors import TraceError, local_path, require
 from trace_jax.models.model import Variables
-from trace_jax.paths import local_path
 
 _MANIFEST = "run.json"
 _FORK_TEST = "explain-"

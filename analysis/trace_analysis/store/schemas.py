@@ -71,12 +71,6 @@ class Manifest:
     replicate: int = 0  # 0 keeps the run's order of batches, and each other has one of its own
     twin: str = ""  # the unchanged fork that it is compared with; if none, the run itself
     horizon: int | None = None  # the step at which it was to be given up
-    frozen: dataclasses.InitVar[str] = ""  # SHIM
-    frozen_leaves: dataclasses.InitVar[list[str] | None] = None  # SHIM
-
-    def __post_init__(self, frozen: str, frozen_leaves: list[str] | None) -> None:  # SHIM
-        if frozen and not self.intervention:  # SHIM
-            object.__setattr__(self, "intervention", _freezing(frozen, frozen_leaves))  # SHIM
 
     @classmethod
     def read(cls, content: dict[str, Any], source: Path) -> "Manifest":
@@ -100,10 +94,6 @@ class Manifest:
 
     def computation(self, of: str) -> Computation | None:
         return Computation(**self.trained_by[of]) if of in self.trained_by else None
-
-
-Manifest.frozen = property(lambda m: m.intervention.get("name", ""))  # type: ignore  # SHIM
-Manifest.frozen_leaves = property(lambda m: m.intervention.get("covers"))  # type: ignore  # SHIM
 
 
 def _freezing(part: str, leaves: list[str] | None) -> dict[str, Any]:
@@ -169,7 +159,7 @@ class Declaration:
     version: str | None  # with a hash of the signal's own data, if any; None if it is not on record
     model: str | None  # a `ModelRecord.id`; None if it is not on record
     code: str = ""  # the fingerprint of a user's signal
-    python: str = ""  # the version whose bytecode that fingerprint read
+    python: str = ""  # the Python and the libraries that the fingerprint was taken under
     # The digests of the user's files that were loaded, by path, and of the other checkpoints that
     # the signal read, by step.
     sources: dict[str, str] = field(default_factory=dict)

@@ -25,7 +25,7 @@ from helpers import (
 )
 from trace_analysis.replay.meter import adam_for
 from trace_analysis.selection import select
-from trace_analysis.signals.signal import Unavailable
+from trace_analysis.signals.study import Unavailable
 from trace_jax import TraceError, Trajectory, open_checkpoints
 
 PARAMS = weights(0)["params"]

@@ -25,8 +25,8 @@ from helpers import (
 from trace_analysis import Monitor, Signal, analyse
 from trace_analysis.signals import registry
 from trace_jax import Trajectory
-from trace_jax.checkpoints.adam import AdamState
-from trace_jax.checkpoints.files import stamp
+from trace_jax.checkpoints.optimisers import AdamState
+from trace_jax.checkpoints.read import stamp
 from trace_jax.models.model import cross_entropy
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -68,9 +68,9 @@ def test_live_results_outlast_a_new_jax_and_other_hidden_states(tmp_path, monkey
     def respelled(params, x):
         return (2 * jax.nn.sigmoid(2 * x @ params["layer_0"]) - 1) @ params["head"]
 
-    monkeypatch.setattr("trace_jax.computation._library_versions", lambda: "later")
+    monkeypatch.setattr("trace_jax.computation.library_versions", lambda: "later")
     for model in (trace_jax.from_function(respelled), dense_model()):
-        monkeypatch.setattr("trace_jax.computation._library_versions", lambda m=model: str(id(m)))
+        monkeypatch.setattr("trace_jax.computation.library_versions", lambda m=model: str(id(m)))
         replay(model, tmp_path)
         assert list(curve(tmp_path)) == [0, 5, 10]
     assert stamp(tmp_path / "results" / "performance") == before
@@ -232,3 +232,27 @@ def test_live_results_that_an_edited_file_puts_in_doubt_are_kept_with_a_caution(
         assert watch(3, 2) == ({0: 1, 1: 1, 2: 2, 3: 2}, True)
     with pytest.warns(UserWarning, match="measured at 4 more steps"):
         assert watch(4, 2, version="2") == ({4: 2}, False)
+
+
+@pytest.mark.filterwarnings("ignore:.*more steps with other settings")
+@pytest.mark.parametrize(("odd", "shown"), [(None, [0, 1, 2, 3, 4, 5]), (1, [0, 1, 2, 3, 4])])
+def test_after_an_upgrade_every_step_tells_an_edit_from_another_fingerprint(
+    tmp_path, monkeypatch, odd, shown
+):
+    """Step 5 is live, and step 1 is neither the first, the middle nor the last."""
+    library = {"odd": None}
+
+    def marked(model, variables, batch, context, key):
+        return {"odd": float(variables["params"]["head"][0, 0] == library["odd"])}
+
+    def at(step):
+        return jax.tree.map(lambda w: 0 * w + step, weights(0))
+
+    signals = [Signal("marked", marked, jit=False)]
+    with Monitor(dense_model(), dense_task(), tmp_path, signals=signals) as monitor:
+        for step in range(6):
+            monitor.measure(step, at(step))
+    library |= {"odd": odd, "a new field": 0}
+    monkeypatch.setattr("trace_analysis.replay.provenance.library_versions", lambda: "later")
+    replay(dense_model(), tmp_path, signals, Trajectory(range(5), at))
+    assert curve(tmp_path, metric="odd") == {step: step == odd for step in shown}
