@@ -147,17 +147,17 @@ def declaration_for(
     for old in _candidates(journal, new):
         has_same_record = _record_of(old) == _record_of(new)
         edited = _edited_sources(old) if has_same_record else {}
-        if has_same_record and not edited:
-            return _under_key_of(old, new, old.sources)
-        # Another fingerprint may be an edit that shows at only a few steps, so all are checked.
-        thorough = old.code not in ("", new.code)
-        holds = _reproduces(journal, old.key, signal, meter_for, trajectory, thorough)
         sources = old.sources | edited if has_same_record else {}
-        if holds:
+        if has_same_record and not edited:
             return _under_key_of(old, new, sources)
-        # Live results cannot be made again, so they stay where no change is in sight.
-        if holds is None and (has_same_record or (not anchors and old.model in (None, new.model))):
-            return _under_key_of(old, new, sources, _unchecked_caution(signal, old, new, edited))
+        # Another fingerprint may be an edit that shows at only a few steps, so all are checked.
+        thorough = _has_other_code(old, new)
+        holds = _reproduces(journal, old.key, signal, meter_for, trajectory, thorough)
+        if holds or (holds is None and (has_same_record or _no_change_in_sight(old, new))):
+            has_gaps = _steps_under(journal, signal.name, old.key).difference(trajectory.steps)
+            unchecked = holds is None or (thorough and has_gaps)
+            caution = _unchecked_caution(signal, old, new, edited) if unchecked else ""
+            return _under_key_of(old, new, sources, caution)
         if edited:
             new = dataclasses.replace(new, key=variant_key(new.key, edited))
     return new
@@ -185,7 +185,8 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
         name=signal.name,
         key=result_key(signal=signal.name, data_hash=journal.folder.manifest().data_hash, **keyed),
         built_in=built_in,
-        python="" if built_in else f"{sys.implementation.cache_tag} {library_versions()}",
+        python="" if built_in else sys.implementation.cache_tag,
+        libraries="" if built_in else library_versions(),
         sources={} if built_in else users_sources(),
         stages=list(signal.stages),
         plots=[dataclasses.asdict(plot) for plot in signal.plots],
@@ -226,7 +227,12 @@ def _candidates(journal: Journal, new: Declaration) -> list[Declaration]:
         return _first_of_each_key(same)
     if any(record.key == new.key for record in journal.results(new.name)):
         return []
-    return [old for old in _first_of_each_key(earlier) if _could_be(journal, old, new)]
+    # What a later declaration replaced was other code then, whatever has been upgraded since.
+    return [
+        old
+        for old in _first_of_each_key(earlier)
+        if _could_be(journal, old, new) and (old is earlier[0] or not _has_other_code(old, new))
+    ]
 
 
 def _first_of_each_key(declarations: list[Declaration]) -> list[Declaration]:
@@ -249,7 +255,18 @@ def _could_be(journal: Journal, old: Declaration, new: Declaration) -> bool:
         # Where the model names itself and the signal is ours, the keys have already told.
         model = journal.index.model
         return not (new.built_in and model and "identity" in model.computation.hashes)
-    return old.anchors == new.anchors and (old.code == new.code or old.python != new.python)
+    upgraded = (old.python, old.libraries) != (new.python, new.libraries)
+    return old.anchors == new.anchors and (upgraded or not _has_other_code(old, new))
+
+
+def _has_other_code(old: Declaration, new: Declaration) -> bool:
+    return old.model is not None and old.code != new.code  # with no model, it has no code either
+
+
+def _no_change_in_sight(old: Declaration, new: Declaration) -> bool:
+    """Then results that cannot be measured again stay. Under one Python, other code is an edit."""
+    is_edited = _has_other_code(old, new) and old.python == new.python
+    return not (is_edited or new.anchors) and old.model in (None, new.model)
 
 
 def _edited_sources(old: Declaration) -> dict[str, str]:
@@ -269,14 +286,14 @@ def _unchecked_caution(
     if old.model is None:
         how = "stored with no record of the model or code"
         remedy = "If either has changed, use a new folder."
-    elif old.code != new.code:
+    elif _has_other_code(old, new):
         how = "measured before an upgrade that hides whether it was edited"
     elif files:
         how = f"measured before a change to {', '.join(files)}"
     else:
         return ""
     return (
-        f"The earlier values of {signal.name} were {how}, and their weights are not at hand to "
+        f"Earlier values of {signal.name} were {how}, and their weights are not at hand to "
         f"check them. {remedy}"
     )
 
@@ -294,8 +311,7 @@ def _reproduces(
     None if the trajectory has none of the weights that were measured.
     """
     results, verdict = journal.results(signal.name), None
-    held = journal.index.weights.items()
-    steps = sorted({s for s, w in held if results.find(key, s, w)}.intersection(trajectory.steps))
+    steps = sorted(_steps_under(journal, signal.name, key).intersection(trajectory.steps))
     if steps and not thorough:
         steps = evenly_spread(steps, _SPOT_CHECKS)
     for step in steps:
@@ -311,6 +327,12 @@ def _reproduces(
             if not verdict:
                 break
     return verdict
+
+
+def _steps_under(journal: Journal, signal: str, key: str) -> set[int]:
+    """Those of the folder's training that have a result."""
+    results, known = journal.results(signal), journal.index.weights
+    return {step for step, weights in known.items() if results.find(key, step, weights)}
 
 
 def _agrees(stored: Record, fresh: Result, signal: Signal) -> bool:

@@ -159,7 +159,8 @@ class Declaration:
     version: str | None  # with a hash of the signal's own data, if any; None if it is not on record
     model: str | None  # a `ModelRecord.id`; None if it is not on record
     code: str = ""  # the fingerprint of a user's signal
-    python: str = ""  # the Python and the libraries that the fingerprint was taken under
+    python: str = ""  # the version whose bytecode that fingerprint read
+    libraries: str = ""  # and a hash of the versions of those whose objects it may have read
     # The digests of the user's files that were loaded, by path, and of the other checkpoints that
     # the signal read, by step.
     sources: dict[str, str] = field(default_factory=dict)

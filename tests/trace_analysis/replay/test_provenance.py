@@ -234,10 +234,16 @@ def test_live_results_that_an_edited_file_puts_in_doubt_are_kept_with_a_caution(
         assert watch(4, 2, version="2") == ({4: 2}, False)
 
 
-@pytest.mark.filterwarnings("ignore:.*more steps with other settings")
-@pytest.mark.parametrize(("odd", "shown"), [(None, [0, 1, 2, 3, 4, 5]), (1, [0, 1, 2, 3, 4])])
+@pytest.mark.parametrize(
+    ("odd", "saved", "shown", "caution"),
+    [
+        (None, [0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 5], "before an upgrade"),
+        (1, [0, 1, 2, 3, 4], [0, 1, 2, 3, 4], "at 1 more steps"),
+        (1, [6], [6], "at 6 more steps"),
+    ],
+)
 def test_after_an_upgrade_every_step_tells_an_edit_from_another_fingerprint(
-    tmp_path, monkeypatch, odd, shown
+    tmp_path, monkeypatch, odd, saved, shown, caution
 ):
     """Step 5 is live, and step 1 is neither the first, the middle nor the last."""
     library = {"odd": None}
@@ -254,5 +260,7 @@ def test_after_an_upgrade_every_step_tells_an_edit_from_another_fingerprint(
             monitor.measure(step, at(step))
     library |= {"odd": odd, "a new field": 0}
     monkeypatch.setattr("trace_analysis.replay.provenance.library_versions", lambda: "later")
-    replay(dense_model(), tmp_path, signals, Trajectory(range(5), at))
+    with pytest.warns(UserWarning, match=caution):
+        trajectory = Trajectory(saved, at)
+        analyse(dense_model(), dense_task(), trajectory, tmp_path, signals=signals, continues=True)
     assert curve(tmp_path, metric="odd") == {step: step == odd for step in shown}
