@@ -92,7 +92,7 @@ def scaled_settings(model: Model, task: Task, signals: Sequence[Signal] = ()) ->
     share = devices.current_hardware().speed / trees.count(model.state_dict.like["params"])
     length = np.count_nonzero(train.branches >= 0) / len(train)
     every = {name: registry.default_signal(name) for name in registry.BUILT_IN}
-    settings = {}
+    settings: dict[str, Any] = {}
     for signal in (every | {signal.name: signal for signal in signals}).values():
         cost = cost_of(signal, model)
         changes = dict(cost.on_text)

@@ -32,7 +32,7 @@ _USED_FOLDERS: set[Path] = set()
 
 def _built_in_makers() -> dict[str, Callable[[Task], Signal]]:
     """A built-in signal `x` is a function `x(task)` that its module names in `SIGNALS`."""
-    makers = {}
+    makers: dict[str, Callable[[Task], Signal]] = {}
     for found in pkgutil.iter_modules(built_in.__path__):
         module = importlib.import_module(f"{built_in.__name__}.{found.name}")
         makers |= {name: getattr(module, name) for name in getattr(module, "SIGNALS", ())}
