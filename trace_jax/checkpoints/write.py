@@ -32,13 +32,15 @@ class StepWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         for unfinished in self.folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(unfinished)
-        options = ocp.CheckpointManagerOptions(create=False, enable_async_checkpointing=False)
+        alone = ocp.options.MultiprocessingOptions()
         if jax.process_count() > 1:  # this host writes it all, so orbax must wait for no other
             host = jax.process_index()
-            options.multiprocessing_options = ocp.options.MultiprocessingOptions(
-                primary_host=host, active_processes={host}
-            )
-        self._manager = ocp.CheckpointManager(self.folder, options=options)
+            alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+        blocking = ocp.AsyncOptions(create_directories_asynchronously=False)
+        options = ocp.CompositeOptions(multiprocessing_options=alone, async_options=blocking)
+        # Orbax's manager writes the same, but would read every step again when one is removed.
+        handler = ocp.CompositeCheckpointHandler(composite_options=options)
+        self._checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
 
     def steps(self) -> list[int]:
         return list(numbered_folders(self.folder))
@@ -52,20 +54,15 @@ class StepWriter:
             if _holds(path, digest):
                 return
             self.remove(step)
+        items = ocp.args.Composite(default=ocp.args.StandardSave(tree))
         try:
             with _SAVING:
-                self._manager.save(
-                    step,
-                    args=ocp.args.StandardSave(tree),
-                    force=True,  # otherwise a step below the latest is skipped without a word
-                    custom_metadata={DIGEST: digest},
-                )
+                self._checkpointer.save(path, args=items, custom_metadata={DIGEST: digest})
         except ValueError as error:  # how tensorstore, orbax's storage, reports a failed write
             if (code := re.search(r"os_error_code='(\d+)'", str(error))) is None:
                 raise OSError(errno.EIO, str(error)[:200], str(path)) from error
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
-    @leaving_logging_alone()
     def remove(self, step: int) -> None:
         """Renamed first, so that a kill halfway leaves no step that looks damaged."""
         doomed = self.folder / ".removing"
@@ -73,7 +70,6 @@ class StepWriter:
             shutil.rmtree(doomed)
         (self.folder / str(step)).rename(doomed)
         shutil.rmtree(doomed)
-        self._manager.reload()
 
 
 def _holds(path: Path, digest: str) -> bool:
