@@ -14,7 +14,7 @@ import scipy.special
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS, Landmark, landmarks
 from trace_analysis.findings.records import Change, Point, Watched
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
 # Given a step, how much each of some disjoint groups of examples pulls the value there, if known.

@@ -17,7 +17,7 @@ from trace_analysis.findings.seeds import (
     mean_over_seeds,
 )
 from trace_analysis.findings.summary import crossing, summarise
-from trace_analysis.store.metrics import Key, Metrics, Series
+from trace_analysis.store.results import Key, Metrics, Series
 from trace_analysis.store.schemas import FROM_PYTHON, LOCATIONS, names_code
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.computation import Computation, changed_parts

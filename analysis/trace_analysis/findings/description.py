@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator
 
 from trace_analysis.signals import catalogue
-from trace_analysis.store.index import LIVE
+from trace_analysis.store.schemas import LIVE
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import DataError, Task
 from trace_data.corpus import SPLIT_NAMES
-from trace_data.describing import described, event_meanings
-from trace_data.windows import NOT_ITS_SPLITS
+from trace_data.descriptions import described, event_meanings
+from trace_data.token_ids import NOT_ITS_SPLITS
 from trace_jax import TraceError
 
 _SAMPLES = {"val": "sample A", "train": "sample B"}

@@ -18,7 +18,7 @@ from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS
 from trace_analysis.findings.records import Candidate, Explanation, Moment, Shift, Watched, point_at
 from trace_analysis.findings.stages import Stage
 from trace_analysis.findings.tokens import TokenLosses
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 
 _MOST_MOMENTS = 6
 _BEGUN = 0.1  # of the way from a series' low values to a stage's threshold

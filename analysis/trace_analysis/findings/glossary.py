@@ -13,7 +13,7 @@ from trace_analysis.findings.description import Wording, wording_of
 from trace_analysis.findings.records import Baseline, Subject, point_at
 from trace_analysis.signals import catalogue
 from trace_analysis.signals.display import Metric, Plot, Role, Watch
-from trace_analysis.store.metrics import Array, Key, Metrics
+from trace_analysis.store.results import Array, Key, Metrics
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require

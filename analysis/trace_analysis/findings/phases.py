@@ -10,7 +10,6 @@ from trace_analysis.findings.changes import chance_by_sampling, enclosing
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import (
-    Baseline,
     Course,
     Evidence,
     Moment,
@@ -19,7 +18,7 @@ from trace_analysis.findings.records import (
     Watched,
     point_at,
 )
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _AS_FAR, _OFTEN = 0.8, 6  # a share of a turn's size; and moves, which make three round trips
@@ -195,15 +194,3 @@ def gathered(spans: Sequence[Span]) -> list[list[int]]:
         if spans[leader].stands_alone or any(spans[other].may_lead for other in others)
     ]
     return sorted(kept, key=lambda group: spans[group[0]].before + spans[group[0]].after)
-
-
-# Obsolete: these two go with roles.py.
-_glossary = functools.lru_cache(1)(Glossary)
-
-
-def subject_of(run: StoredRun, key: Key) -> str:
-    return _glossary(run).subject(key)
-
-
-def baselines_of(run: StoredRun, key: Key, step: int) -> Iterator[Baseline]:
-    return _glossary(run).baselines(key, step)

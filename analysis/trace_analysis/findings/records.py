@@ -7,7 +7,7 @@ import numpy as np
 
 from trace_analysis.findings.landmarks.search import Kind
 from trace_analysis.signals.display import Metric
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 
 
 @dataclasses.dataclass(frozen=True)

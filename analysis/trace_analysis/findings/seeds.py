@@ -14,7 +14,7 @@ import scipy.special
 
 from trace_analysis.findings.glossary import Glossary, head_with, is_head
 from trace_analysis.findings.records import Change, Findings, Watched
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 
 # How many times as large, and as late since the first step, as another that it is like.
 _SIZE_FACTOR, _TIME_FACTOR = 3, 2

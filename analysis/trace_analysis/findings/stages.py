@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from trace_analysis.store.metrics import Key, Metrics, Series
+from trace_analysis.store.results import Key, Metrics, Series
 from trace_jax import TraceError
 
 if TYPE_CHECKING:  # the flags read stages without loading JAX

@@ -20,7 +20,7 @@ from trace_analysis.findings.records import (
 )
 from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
 from trace_analysis.findings.tokens import token_losses
-from trace_analysis.store.metrics import Metrics, Series
+from trace_analysis.store.results import Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its maximum"

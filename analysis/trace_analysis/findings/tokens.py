@@ -30,9 +30,10 @@ from trace_analysis.findings.records import (
     TokenGroups,
 )
 from trace_analysis.signals.signal import evenly_spread
-from trace_analysis.store.metrics import Array, Key
+from trace_analysis.store.results import Array, Key
 from trace_data import Task
-from trace_data.targets import in_context, passage, target_labels
+from trace_data.descriptions import in_context, passage
+from trace_data.task import target_labels
 from trace_jax import TraceError
 
 _MOST_STEPS = 128

@@ -1,5 +1,2 @@
 # SHIM
-from trace_analysis.findings.changes import (
-    ENOUGH_POINTS,  # noqa: F401
-    changes,  # noqa: F401
-)
+from trace_analysis.findings.changes import changes  # noqa: F401

@@ -2,7 +2,7 @@ import numpy as np
 
 from helpers import series
 from trace_analysis.findings.stages import Stage, parse_stages
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.results import Key
 
 
 def test_a_stage_needs_three_in_a_row_on_its_grid():

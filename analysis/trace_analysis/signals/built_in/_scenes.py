@@ -15,7 +15,8 @@ import numpy as np
 
 from trace_analysis.signals.study import Sample, Study, Unavailable, at_cells, sample_of
 from trace_data import Split, Task
-from trace_data.targets import token_inputs, token_text
+from trace_data.descriptions import token_text
+from trace_data.task import token_inputs
 from trace_jax import Batch, TraceError, trees
 from trace_jax.errors import require
 from trace_jax.estimators.attention import Link, Rows, head_names

@@ -19,7 +19,7 @@ from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import Study, Unavailable, folds_of
 from trace_data import Task
-from trace_data.targets import target_labels
+from trace_data.task import target_labels
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.errors import require, unknown
 from trace_jax.estimators import learning_coefficient as sgld

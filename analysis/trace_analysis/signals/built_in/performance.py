@@ -17,8 +17,7 @@ from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import Study, Unavailable, at_cells, sample_of
 from trace_data import Event, Task
-from trace_data.targets import target_annotations
-from trace_data.task import EXACT
+from trace_data.task import EXACT, target_annotations
 from trace_jax import Batch, Model
 from trace_jax.estimators.numerics import at_least_float32
 from trace_jax.estimators.sampling import bleu, proportion, ratio

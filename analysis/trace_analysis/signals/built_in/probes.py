@@ -35,7 +35,7 @@ from trace_analysis.signals.study import (
     token_points,
 )
 from trace_data import Task
-from trace_data.absynth.published import PAPERS_TOKENS
+from trace_data.absynth import PAPERS_TOKENS
 from trace_jax import Model
 from trace_jax.estimators.probes import apply_mlp, fit_linear_probe, fit_presence_probe
 from trace_jax.estimators.sampling import Z_95, Sampled, proportion

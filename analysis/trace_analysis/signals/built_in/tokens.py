@@ -14,7 +14,7 @@ from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, sample_of
 from trace_data import Task
-from trace_data.targets import REPETITION, Labels, inherited_annotations, target_labels
+from trace_data.task import REPETITION, Labels, inherited_annotations, target_labels
 from trace_jax import Batch, Model
 from trace_jax.estimators.sampling import ratio
 from trace_jax.models.model import Variables

@@ -12,7 +12,7 @@ from trace_data import (
     generate_episodes,
     nested_events,
 )
-from trace_data.alchemy.chemistry import chemistries
+from trace_data.alchemy.episodes import chemistries
 from trace_jax.models.model import PackedModel
 
 

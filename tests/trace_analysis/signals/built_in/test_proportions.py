@@ -10,7 +10,7 @@ from helpers import QUICKLY, measured, read_rows
 from trace_analysis import analyse
 from trace_analysis.signals.built_in.probes import Sentences, f1_scores
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.results import Key
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Split, Task, nested_events
 from trace_jax.estimators import sampling
