@@ -351,7 +351,7 @@ class Fork:
     stages: dict[str, Delay]
 
 
-Verdict = Literal["delayed", "no_effect", "unresolved"]
+Verdict = Literal["delayed", "hastened", "no_effect", "unresolved"]
 
 
 @dataclasses.dataclass(frozen=True)
