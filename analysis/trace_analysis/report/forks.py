@@ -87,9 +87,14 @@ def size_of_delay(found: Effect, time: Timeline) -> str:
 
 def _of_twin(found: Effect) -> Effect:
     """The twin's delay behind the fork, which is how much sooner the fork was."""
-    low, high = (None if end is None else 0 - end for end in (found.high, found.low))
-    counts = {"censored": found.twins_censored, "twins_censored": found.censored}
-    return dataclasses.replace(found, delay=0 - found.delay, low=low, high=high, **counts)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        found,
+        delay=0 - found.delay,  # where `-` alone could give -0
+        low=None if found.high is None else 0 - found.high,
+        high=None if found.low is None else 0 - found.low,
+        censored=found.twins_censored,
+        twins_censored=found.censored,
+    )
 
 
 def _verdict(found: Effect) -> str:

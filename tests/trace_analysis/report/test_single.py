@@ -6,6 +6,7 @@ import pytest
 
 from helpers import ROOT, dense_model, dense_task, weights
 from trace_analysis import Plot, Signal, analyse, open_run
+from trace_analysis.signals import catalogue
 from trace_analysis.signals.registry import BUILT_IN, default_settings
 from trace_jax import TraceError, Trajectory
 
@@ -14,7 +15,7 @@ def size(model, variables, batch, context, key):
     return {"sum": variables["params"]["head"].sum()}
 
 
-def test_no_signal_is_named_in_the_reports_code():
+def test_no_signal_or_metric_is_named_in_the_reports_code():
     texts = {
         node.value
         for path in (ROOT / "analysis" / "trace_analysis" / "report").glob("*.py")
@@ -23,6 +24,9 @@ def test_no_signal_is_named_in_the_reports_code():
     }
     assert "Findings" in texts
     assert texts & set(BUILT_IN) == set()
+    metrics = {x["name"] for own in catalogue.stored()["metrics"].values() for x in own}
+    assert {"induction", "two_nn"} <= metrics
+    assert texts & metrics == {"loss"}  # the name of a figure's file
 
 
 def test_a_users_plot_does_not_take_the_file_of_a_built_in_one(tmp_path, undrawn):

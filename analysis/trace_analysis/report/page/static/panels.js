@@ -31,7 +31,7 @@ function across(from, to, look) {
 
 /** What every chart over time has: the stages, the damaged checkpoints and the marked interval. */
 function timeLayout(panel, width, { labelled = true, namesStages = false, mark }) {
-  const upright = { textposition: "start", xanchor: "left", yanchor: "bottom", textangle: -90, font: { size: 10, color: GREY } };
+  const upright = { textposition: "start", xanchor: "left", yanchor: "bottom", font: { size: 10, color: GREY } };
   const shapes = [
     ...panel.stages.map(([time, names]) => across(time, time, {
       line: { color: GREY, width: 1, dash: "dot" }, label: { ...upright, text: namesStages ? literal(names.join(", ")) : "" },
