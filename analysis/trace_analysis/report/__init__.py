@@ -11,9 +11,8 @@ from trace_analysis.findings.summary import summarise
 from trace_analysis.report import comparison, page, paper, single
 from trace_analysis.report.document import Document, Picture, Table
 from trace_analysis.report.words import in_columns
-from trace_analysis.store.export import write_csv
+from trace_analysis.store.export import Outputs, write_csv
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.outputs import Outputs
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 

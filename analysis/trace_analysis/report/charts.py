@@ -31,7 +31,7 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.words import Cell, measured
 from trace_analysis.signals.display import Plot
-from trace_analysis.store.metrics import Key, Metrics, Series
+from trace_analysis.store.results import Key, Metrics, Series
 
 _MOST_COLOURED = 2 * len(COLOURS)  # the second time round they are dotted
 _FEW_LAYERS = 8  # more than these are easier to read as a grid

@@ -37,7 +37,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN
 from trace_analysis.report.words import listed, measured
 from trace_analysis.store.folder import RunFolder, distinct_names
-from trace_analysis.store.metrics import Key, Metrics
+from trace_analysis.store.results import Key, Metrics
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
@@ -168,8 +168,10 @@ class _Turn(NamedTuple):
     @property
     def span(self) -> Span:
         one, ends = self.seeds[0], [e.course[1].step for e in self.seeds if e.kind == "onset"]
+        before, after = np.mean([(found.before, found.after) for found in self.seeds], 0).tolist()
         return Span(
-            *np.mean([(found.before, found.after) for found in self.seeds], 0).tolist(),
+            before,
+            after,
             must_lead=one.kind == "stage",
             may_lead=not (self.restates_loss or all(found.recurs for found in self.seeds)),
             stands_alone=not (one.is_internal and one.key.label),

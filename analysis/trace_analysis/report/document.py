@@ -15,7 +15,7 @@ import numpy as np
 from trace_analysis.findings.explanations import Patterns
 from trace_analysis.findings.records import Passage
 from trace_analysis.report.words import Cell, in_full
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 from trace_jax.errors import unknown
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.

@@ -35,7 +35,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.sentences import Narrator
 from trace_analysis.report.words import Cell, listed, number, plural, some_of
 from trace_analysis.signals.display import Metric
-from trace_analysis.store.metrics import Series
+from trace_analysis.store.results import Series
 
 _MOST_NAMED, _MOST_NEEDED, _NOTABLE = 6, 3, 0.05
 _GROUPS = "Tokens that are learned together"

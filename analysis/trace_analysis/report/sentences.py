@@ -15,7 +15,7 @@ from trace_analysis.findings.stages import PATIENCE
 from trace_analysis.report import charts
 from trace_analysis.report.document import Claim, Link, Timeline
 from trace_analysis.report.words import listed, number, numbers
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.results import Key
 
 # The headings of a phase's card, by the subject of the landmarks under each.
 HEADINGS = {

@@ -30,8 +30,8 @@ from trace_analysis.report.document import (
 from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN, Narrator
 from trace_analysis.report.words import Cell, listed, plural, some_of
 from trace_analysis.signals import catalogue
-from trace_analysis.store.labelled import array_names
-from trace_analysis.store.metrics import Metrics
+from trace_analysis.store.export import array_names
+from trace_analysis.store.results import Metrics
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_FOLDED, _MOST_LABELLED_STRIPS = 40, 12
@@ -297,7 +297,7 @@ def _settings(glossary: Glossary) -> Iterator[Block]:
         folded=True,
         saved=False,
     )
-    signals = {}
+    signals: dict[str, object] = {}
     for name, declared in run.index.signals.items():
         # A folder leaves out some settings that are at their defaults, which never change.
         defaults = catalogue.defaults(name) if declared.built_in else {}

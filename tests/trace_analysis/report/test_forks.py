@@ -102,3 +102,14 @@ def test_nothing_in_a_study_of_the_rate_speaks_of_freezing_or_layers():
     header, _, sooner, *_ = in_columns(delays.header, delays.rows)
     row = dict(zip(header, sooner, strict=True))
     assert (row["fork"], row["delay"], row["verdict"]) == ("rate-2", -30, "hastened")
+
+
+def test_several_seeds_get_a_panel_for_their_mean_and_a_column_for_the_run():
+    studies = {
+        seed: study_of(effect(5, delay, "delayed")) for seed, delay in (("a", 20), ("b", 40))
+    }
+    picture, windows, delays = forks.study_blocks(studies, DESCRIBED, TIME)
+    drawn = {panel.title: panel.lines[0].estimates[0].delay for panel in picture.chart.panels}
+    assert drawn == {"B, mean of seeds": 30, "B, a": 20, "B, b": 40}
+    for table in (windows, delays):
+        assert [row[0] for row in in_columns(table.header, table.rows)] == ["run", "a", "b"]

@@ -14,7 +14,7 @@ from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity
 from trace_analysis.report import forks
 from trace_analysis.report import page as rendering
 from trace_analysis.report.document import Chart, Document, Line, Panel, Picture, Timeline
-from trace_analysis.store.metrics import Series
+from trace_analysis.store.results import Series
 from trace_jax import Trajectory
 
 HOSTILE = "</script><img src=x onerror='window.hit=1'><b>&amp;"

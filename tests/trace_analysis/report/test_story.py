@@ -10,7 +10,7 @@ import scipy.special
 
 from helpers import findings, task_of
 from trace_analysis import Plot, Reading, Signal, Watch, analyse, compare, open_run
-from trace_analysis.findings.spans import Span, gathered
+from trace_analysis.findings.phases import Span, gathered
 from trace_jax import Trajectory, from_function
 
 STEPS = np.arange(0, 800, 10)

@@ -39,8 +39,8 @@ from trace_analysis.report.document import (
     linked_series,
 )
 from trace_analysis.report.words import Cell, in_full, number
-from trace_analysis.store.metrics import Key
-from trace_analysis.store.outputs import figure_file
+from trace_analysis.store.export import figure_file
+from trace_analysis.store.results import Key
 
 MOST_VALUES = 1_200_000  # on one page; about 6 MB
 _FEWEST_STEPS, _DIGITS, _ERROR_DIGITS = 24, 4, 2
@@ -287,9 +287,8 @@ def _delays(chart: Delays) -> Json:
 def _patterns(patterns: Patterns, time: Timeline) -> Json:
     examples = []
     for title, tokens, shares in patterns.examples:
-        is_finite = np.isfinite(shares)
-        percent = (100 * np.where(is_finite, shares, 0).astype(float)).round().astype(int)
-        percent = np.where(is_finite, percent, None).tolist()  # type: ignore[call-overload]
+        rounded = np.nan_to_num(100 * shares.astype(float), posinf=0, neginf=0).round().astype(int)
+        percent = np.ma.masked_array(rounded, ~np.isfinite(shares)).tolist()  # None where masked
         examples.append({"title": title, "tokens": tokens, "percent": percent})
     times = [step / time.steps_per_unit for step in patterns.steps]
     return {"times": times, "heads": patterns.heads, "examples": examples}

@@ -24,7 +24,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.paper import drawing
 from trace_analysis.report.paper.drawing import Entries
 from trace_analysis.report.words import number, plural
-from trace_analysis.store.outputs import Outputs
+from trace_analysis.store.export import Outputs
 
 _DPI, _MOST_PANELS, _SHADES_NAMED = 170, 100, 8
 
@@ -211,7 +211,8 @@ def _delays_over_time(axes: Axes, line: DelayLine, index: int) -> None:
     look, found = drawing.line_style(line.look), line.estimates
     x, y = np.array([one.at for one in found]), np.array([one.delay for one in found])
     censored, size = np.array([one.censored for one in found], bool), 7 + 1.5 * (index % 4)
-    axes.plot(x, y, **look | {"marker": "o", "markersize": 3.5, "markevery": (~censored).tolist()})
+    look |= {"marker": "o", "markersize": 3.5, "markevery": (~censored).tolist()}
+    axes.plot(x, y, **look)
     axes.plot(x[censored], y[censored], "^", color=look["color"], mfc="none", markersize=size)
     for one in found:
         axes.plot([one.at, one.at], _ends(one), "_-", color=look["color"], alpha=0.6)
