@@ -38,7 +38,7 @@ _FEW = {"performance.examples": "1", "events.examples": "1"}
 @contextlib.contextmanager
 def _instant_device() -> Iterator[None]:
     from trace_analysis.replay.meter import Meter
-    from trace_analysis.store.metrics import Result
+    from trace_analysis.store.results import Result
     from trace_jax.training.loop import Trainer
 
     def results(meter: Meter, snapshots: Sequence[Any], *_: Any) -> list[Result]:

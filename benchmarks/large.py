@@ -20,8 +20,8 @@ from trace_analysis.selection import select
 from trace_analysis.signals.study import Study
 from trace_data import Split, Task
 from trace_jax import devices, trees
-from trace_jax.models.pretrained.architecture import architecture_of
-from trace_jax.models.pretrained.model import model_of
+from trace_jax.models.families import architecture_of
+from trace_jax.models.huggingface import model_of
 
 _RUN = flags.DEFINE_boolean("run", False, "Measure one checkpoint too. That needs a large GPU.")
 _TOY = flags.DEFINE_boolean("toy", False, "A tiny model and 32 tokens, to try this out.")

@@ -4,12 +4,12 @@ import platform
 
 import jax
 
-from trace_jax import devices, hardware
+from trace_jax import devices
 
 
 def described() -> str:
     processor = f"{platform.machine()}, {devices.cores()} cores"
-    return f"{processor}, {hardware.described()}, jax {jax.__version__}"
+    return f"{processor}, {devices.described()}, jax {jax.__version__}"
 
 
 if __name__ == "__main__":

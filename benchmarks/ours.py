@@ -27,9 +27,10 @@ from trace_analysis.signals.study import Study
 from trace_data import Split, Task, alchemy_task, generate_corpus, generate_episodes, language_task
 from trace_experiments.experiment import initial_variables
 from trace_jax import Model, from_pretrained, trees
-from trace_jax.checkpoints.writing import StepWriter
-from trace_jax.estimators import dimension, full_precision, operators
+from trace_jax.checkpoints.write import StepWriter
+from trace_jax.estimators import dimension, operators
 from trace_jax.estimators.lanczos import lanczos
+from trace_jax.estimators.numerics import full_precision
 from trace_jax.estimators.probes import fit_linear_probe
 from trace_jax.models.transformer import transformer
 from trace_jax.models.transformer_config import TransformerConfig

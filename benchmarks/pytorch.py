@@ -18,7 +18,7 @@ from benchmarks.inputs import Work
 from trace_data import Split
 from trace_jax import trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import make_layout
+from trace_jax.batches.layout import make_layout
 from trace_jax.models.transformer import sinusoids, visibility
 from trace_launch.config import SIZES
 

@@ -15,7 +15,7 @@ from trace_analysis.signals import registry
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Key
+from trace_analysis.store.results import Key
 from trace_data import Split, Task
 from trace_experiments.training import trajectory_of
 from trace_jax import Trajectory

@@ -8,7 +8,7 @@ import scipy.signal
 import scipy.special
 
 from calibration.page import Table, percent
-from trace_analysis.findings.mechanisms import grouping
+from trace_analysis.findings import tokens
 
 STEPS, TOKENS, EXAMPLE = np.arange(0, 610, 10), 2000, 20
 _TRIALS = 100
@@ -25,9 +25,9 @@ def curves(times: np.ndarray, rng: Random, width: float = 15, noise: float = 0.2
 
 
 def grouped(losses: np.ndarray) -> list[np.ndarray]:
-    falls = grouping.falls_of(losses)
-    learned = np.flatnonzero(grouping.are_learned(losses, falls))
-    return [learned[i] for i in grouping.groups_of(STEPS, falls[:, learned], learned // EXAMPLE)]
+    falls = tokens.falls_of(losses)
+    learned = np.flatnonzero(tokens.are_learned(losses, falls))
+    return [learned[i] for i in tokens.groups_of(STEPS, falls[:, learned], learned // EXAMPLE)]
 
 
 def _planted(times: list[int], shares: list[float]) -> Callable[[Random], np.ndarray]:

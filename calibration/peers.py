@@ -11,9 +11,8 @@ import trace_analysis
 import trace_jax
 from calibration.page import Table
 from trace_data import Split, Task
-from trace_data.induction import induction_task
-from trace_data.targets import target_labels
-from trace_data.token_ids import next_token_split
+from trace_data.task import target_labels
+from trace_data.token_ids import induction_task, next_token_split
 
 _KNOWN = {"L5H5": 0.93, "L6H9": 0.92, "L7H10": 0.91, "L5H1": 0.91, "L7H2": 0.83, "L4H11": 0.99}
 _GPT2_START = 50256

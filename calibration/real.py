@@ -9,10 +9,10 @@ import numpy as np
 
 from calibration.page import Table, percent
 from trace_analysis import landmarks
-from trace_analysis.findings import roles
+from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.summary import summarise
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _LAST_STAGE = Key("events", "B|A", "val")
@@ -34,7 +34,7 @@ def _plateau_end(run: StoredRun) -> list[str]:
     halfway = series.steps[np.argmax(series.values > 2 / 3)]
     row = [run.folder.path.name, f"{halfway / epoch:.0f}"]
     found = {watched.key: watched.landmarks for watched in summarise(run).transitions}
-    for key in (_LAST_STAGE, roles.LOSS):
+    for key in (_LAST_STAGE, Glossary(run).loss):
         late = [mark for mark in found[key] if mark.after > halfway / 2]
         spans = [f"{x.kind}, {x.before / epoch:.0f} to {x.after / epoch:.0f}" for x in late]
         row.append("; ".join(spans) or "none")

@@ -8,11 +8,10 @@ import numpy as np
 from calibration import series
 from calibration.landmarks import ar1, seeded
 from calibration.page import Table, percent
-from trace_analysis.findings.discoveries import controlled
+from trace_analysis.findings.changes import changes, controlled
 from trace_analysis.findings.effects import Pair, Time, effect
 from trace_analysis.findings.records import Effect, Watched
-from trace_analysis.findings.watching import changes
-from trace_analysis.store.metrics import Key, Series
+from trace_analysis.store.results import Key, Series
 
 PLAIN, LABELLED, _POINTS = 12, 24, 60
 TOLERANCE, _MAX_DELAY = 10, 25

@@ -17,11 +17,11 @@ import trace_jax
 from trace_analysis.replay.meter import Meter
 from trace_analysis.selection import select
 from trace_analysis.signals.checking import checked_study
-from trace_analysis.store.metrics import Series
+from trace_analysis.store.results import Series
 from trace_data import Split, Task, generate_corpus, language_task
 from trace_jax import trees
-from trace_jax.checkpoints.files import read_tree
-from trace_jax.checkpoints.steps import numbered_folders
+from trace_jax.checkpoints.discover import numbered_folders
+from trace_jax.checkpoints.read import read_tree
 from trace_jax.models.transformer import transformer
 from trace_jax.models.transformer_config import TransformerConfig
 

@@ -23,8 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import linear_util
 
-from trace_jax import devices, hardware, trees
-from trace_jax.estimators import full_precision
+from trace_jax import devices, trees
+from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.layers import mix
 from trace_jax.tracing import sites
 from trace_jax.tracing.equations import is_jaxpr, opened, run
@@ -157,7 +157,7 @@ class Program:
             {name: _digest(jax.tree.leaves(part)) for name, part in results.items()},
             dict(hasher.operations),
             sorted(hasher.constants),
-            _digest(library_versions(), hardware.platform()),
+            _digest(library_versions(), devices.platform()),
         )
 
     @functools.cached_property

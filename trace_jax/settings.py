@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from trace_jax.errors import TraceError, require, unknown
 
 T = TypeVar("T")
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # Adam's, where nothing says otherwise
 
 
 def setting(

@@ -21,7 +21,7 @@ from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.journal import Journal
+from trace_analysis.store.journal import Journal, read_index
 from trace_analysis.store.schemas import Manifest
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
@@ -117,9 +117,8 @@ def analyse(
     folder, timed, share = RunFolder.at(out), as_stages(stages or ()), as_shard(shard)
     selection = select(task, signals, settings, model).with_stages(task, timed)
     folder.check_free()
-    trajectory = with_base(
-        open_for(model, checkpoints, warn_in_python), model, base, warn_in_python
-    )
+    saved = open_for(model, checkpoints, warn_in_python)
+    trajectory = with_base(saved, model, base, warn_in_python, read_index(folder).stamps)
     study, caveats = checked_on_checkpoints(model, task, trajectory, selection.signals)
     selection.check_stages(study, timed)
     _open_for_analysis(folder, study)

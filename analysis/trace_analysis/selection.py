@@ -120,13 +120,22 @@ def select(
     specs: Sequence[registry.SignalSpec] | None,
     settings: Mapping[str, Any] | None,
     model: Model | None = None,
+    inherited: Mapping[str, Any] | None = None,
 ) -> Selection:
-    """By default, the signals that suit any task. With a `model`, they are scaled to its size."""
+    """By default, the signals that suit any task. With a `model`, they are scaled to its size.
+
+    `inherited` has the built-in signals' settings from a preset or an earlier call, which stand in
+    for that scaling. They do not reach a user's signal that bears a built-in one's name.
+    """
     require(not isinstance(specs, str), f"Give signals as a list, such as [{specs!r}].")
     if specs is None:
         specs = (*registry.DEFAULT, "events") if task.events else registry.DEFAULT
     signals, skipped = registry.resolve(specs, task, {})
     chosen = scaled_settings(model, task, signals) if model else {}
+    if inherited is not None:
+        users = tuple(f"{signal.name}." for signal in signals if not registry.is_ours(signal))
+        chosen = {name: x for name, x in chosen.items() if name.startswith(users)}
+        chosen |= {name: x for name, x in inherited.items() if not name.startswith(users)}
     for name, value in (settings or {}).items():
         chosen[name] = value.item() if isinstance(value, np.generic) else value
     _check_settings(chosen, signals, task)

@@ -1,13 +1,13 @@
 """Tasks as NumPy arrays: ABSynth, Alchemy, corpus files, or your own."""
 
-from trace_data.absynth.frames import FRAMES, Frame
-from trace_data.absynth.generator import generate_corpus
-from trace_data.alchemy.encoding import alchemy_task
+from trace_data.absynth import generate_corpus
+from trace_data.absynth.grammar import FRAMES, Frame
+from trace_data.alchemy import alchemy_task
 from trace_data.alchemy.episodes import generate_episodes
 from trace_data.alchemy.published import read_episodes
 from trace_data.corpus import Sentence
-from trace_data.corpus_readers import read_corpus
 from trace_data.errors import DataError
+from trace_data.formats import read_corpus
 from trace_data.language import language_task
 from trace_data.split import Split
 from trace_data.subwords import subword_task

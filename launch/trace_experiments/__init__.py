@@ -1,17 +1,6 @@
 """Training, resuming, sweeping and forking, for any model, task and optax optimiser."""
 
-import typing
+import lazy_loader
 
-from trace_jax import lazy
-
-if typing.TYPE_CHECKING:
-    from trace_experiments.api import batches, explain, fork, freeze, sweep, train
-else:
-    __getattr__, __dir__ = lazy.exported(
-        __name__,
-        {
-            "api": ["batches", "explain", "fork", "freeze", "sweep", "train"],
-        },
-    )
-
-__all__ = ["batches", "explain", "fork", "freeze", "sweep", "train"]
+# `__init__.pyi` lists the public names. Each is imported when first used, as JAX takes seconds.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,13 +1,11 @@
 """The library's functions."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from trace_analysis import Run, open_run
@@ -36,7 +34,7 @@ from trace_experiments.spec import (
 )
 from trace_jax import Batch, Model, TraceError, trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import make_layout
+from trace_jax.batches.layout import Capacity, arrays_of, make_layout, plan_of
 from trace_jax.errors import require, unknown, whole
 
 
@@ -346,14 +344,13 @@ def batches(task: Task, *, batch_size: int = 128, seed: int = 0) -> Iterator[Bat
     schedule = Schedule(seed=seed, batch_size=batch_size)
     layout = make_layout(task.splits["train"], packed=False)
     size = min(schedule.batch_size, len(layout))
-    whole_batch = sampling.Capacity(chunks=1, rows=size, slots=size * layout.row_length)
-    arrays = jax.device_put(sampling.arrays_of(layout))
-    plan_of = jax.jit(functools.partial(sampling.plan_of, layout, whole_batch))
+    whole_batch = Capacity(chunks=1, rows=size, slots=size * layout.row_length)
+    arrays = arrays_of(layout)
 
     def batch_at(step: int) -> Batch:
         steps = range(step, step + 1)
         draws, _ = sampling.draw_steps(layout, size, schedule.seed, steps, whole_batch)
-        plan = trees.take(jax.device_get(plan_of(arrays, trees.take(draws, 0))), 0)
+        plan = trees.take(plan_of(layout, whole_batch, arrays, trees.take(draws, 0)), 0)
         return trees.take(layout.gather(layout.table, plan), plan.cells[:, 0] >= 0)
 
     return map(batch_at, itertools.count())

@@ -11,28 +11,26 @@ import numpy as np
 
 from trace_analysis.analysing import check_types, warn_in_python
 from trace_analysis.findings.stages import Stage, parse_stages
-from trace_analysis.selection import Selection, as_stages, select
+from trace_analysis.selection import Selection, as_stages, scaled_settings, select
 from trace_analysis.signals.checking import checked_on_checkpoints, checked_study
-from trace_analysis.signals.registry import BUILT_IN, SignalSpec
+from trace_analysis.signals.registry import SignalSpec, is_ours
 from trace_analysis.signals.signal import Signal
-from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_analysis.store.schemas import FROM_PYTHON
 from trace_data import Task
-from trace_experiments.programs import model_program, optimiser_program, statistics_of
+from trace_experiments.manifest import model_program, optimiser_program, statistics_of
 from trace_experiments.spec import Schedule, picked
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import make_layout
-from trace_jax.checkpoints.adam import AdamState, adam_in
+from trace_jax.batches.layout import make_layout
 from trace_jax.checkpoints.matching import widened
+from trace_jax.checkpoints.optimisers import AdamState, adam_in
 from trace_jax.checkpoints.trajectory import last_sound, shapes_of
 from trace_jax.computation import Program
 from trace_jax.errors import require, whole
-from trace_jax.models.model import Variables, is_packed
-from trace_jax.models.state_dict import is_built_in, starts_saved
+from trace_jax.models.model import Variables, is_built_in, is_packed, starts_saved
 from trace_jax.training.adam_probe import AdamProbe
 from trace_jax.training.optimiser import Updater, learning_rate, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
@@ -209,10 +207,6 @@ def study_of(
     return checked_study(model, task, variables, signals)
 
 
-def of_built_in(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name.partition(".")[0] in BUILT_IN}
-
-
 def remembered_settings(folder: RunFolder, start: Mapping[str, Any]) -> dict[str, Any]:
     """Of each built-in signal: those it was last measured with, else those its run began with."""
     if not folder.exists:
@@ -228,23 +222,26 @@ def remembered_settings(folder: RunFolder, start: Mapping[str, Any]) -> dict[str
 
 
 def select_for_training(
+    model: Model,
     task: Task,
     specs: Sequence[SignalSpec] | None,
-    settings: Mapping[str, Any],
+    settings: Mapping[str, Any] | None,
+    inherited: Mapping[str, Any],
     recipe: OptimiserConfig,
     stages: Sequence[Stage],
 ) -> Selection:
     """`sharpness` is defined by Adam's constants, so it is given the run's, or skipped."""
     if recipe.is_adam:
         betas = {f"sharpness.{name}": getattr(recipe, name) for name in ("beta_1", "beta_2")}
-        return select(task, specs, betas | dict(settings))
-    selection = select(task, specs, settings)
-    wanted = "sharpness" in {*(s.name for s in selection.signals), *(s.signal for s in stages)}
+        return select(task, specs, settings, model, {**betas, **inherited})
+    selection = select(task, specs, settings, model, inherited)
+    others = [s for s in selection.signals if s.name != "sharpness" or not is_ours(s)]
+    timed = {stage.signal for stage in stages} - {signal.name for signal in others}
+    wanted = "sharpness" in timed or len(others) < len(selection.signals)
     # A user's optimiser is probed at each state.
     if not wanted or not recipe.is_named:
         return selection
     reason = f"it is defined for Adam, and this run's optimiser is {recipe.optimiser}"
-    others = [signal for signal in selection.signals if signal.name != "sharpness"]
     return dataclasses.replace(
         selection, signals=others, skipped={**selection.skipped, "sharpness": reason}
     )
@@ -284,8 +281,8 @@ def _from_python(
     folder.check_free()
     label = {part: labels.get(part, "object") for part in ("model", "task", "optimiser")}
     recipe = _recipe(folder, optimiser, label["optimiser"])
-    settings = remembered_settings(folder, scaled_settings(model, task)) | dict(settings or {})
-    selection = select_for_training(task, signals, settings, recipe, thresholds)
+    inherited = remembered_settings(folder, scaled_settings(model, task))
+    selection = select_for_training(model, task, signals, settings, inherited, recipe, thresholds)
     measured = selection.with_stages(task, thresholds).signals
     study, caveats = study_of(model, task, schedule.seed, measured)
     return Experiment(

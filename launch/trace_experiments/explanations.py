@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trace_analysis.findings.mechanisms.candidates import suspects, suspicion
-from trace_analysis.findings.mechanisms.records import Explanation, Moment
-from trace_analysis.findings.roles import LOSS
+from trace_analysis.findings.explanations import suspects, suspicion
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.records import Explanation, Moment
 from trace_analysis.findings.stages import Stage, parse_stages, stages_of
 from trace_analysis.findings.summary import summarise
-from trace_analysis.progress import say_beside_progress
 from trace_analysis.store.stored_run import StoredRun
+from trace_data.progress import say_beside_progress
 from trace_experiments import training
 from trace_experiments.experiment import Experiment
 from trace_experiments.forks import check_finished, run_forks
@@ -77,7 +77,7 @@ def _stage_of(run: StoredRun, moment: Moment) -> Stage:
     """Its own, or else the threshold halfway through it."""
     if moment.stage:
         return next(stage for stage in stages_of(run) if stage.name == moment.stage)
-    key = LOSS if moment.key.label else moment.key
+    key = (Glossary(run).loss or moment.key) if moment.key.label else moment.key
     steps, values, *_ = run.metrics[key]
     start, end = np.interp([moment.before, moment.after], steps, values)
     digits = 2 - int(np.floor(np.log10(abs(end - start) or 1)))

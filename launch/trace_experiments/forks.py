@@ -19,30 +19,30 @@ import numpy as np
 
 from trace_analysis.findings.plasticity import common_steps
 from trace_analysis.findings.stages import PATIENCE, Stage
-from trace_analysis.progress import say_beside_progress
-from trace_analysis.replay.live import LiveSignals
+from trace_analysis.replay.run import LiveSignals
 from trace_analysis.report import write_report
 from trace_analysis.selection import as_stages
 from trace_analysis.store.export import refresh_csv
 from trace_analysis.store.folder import Changed, RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Measured, Metrics, collect
+from trace_analysis.store.results import Measured, Metrics, collect
 from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Design, Progress
 from trace_analysis.store.stored_run import StoredRun
+from trace_data.progress import say_beside_progress
 from trace_experiments import training
-from trace_experiments.claiming import check_training
 from trace_experiments.experiment import Cadence, Experiment
+from trace_experiments.manifest import check_training
 from trace_experiments.recording import Job, StateStore
 from trace_experiments.releases import (
     STOPPED_STATISTICS,
-    arithmetic,
     check_methods,
     let_statistics_run,
 )
 from trace_experiments.spec import Freezing
-from trace_jax import devices, hardware, trees
+from trace_jax import devices, trees
+from trace_jax.computation import library_versions
 from trace_jax.errors import Diverged, require
-from trace_jax.models.groups import layer_names
+from trace_jax.models.parts import layer_names
 from trace_jax.training.interventions import Intervention
 from trace_jax.training.loop import Lane
 from trace_jax.training.optimiser import TrainState
@@ -129,9 +129,9 @@ def _seed_of(seed: int, replicate: int) -> int:
 
 def _twin_name(base: TrainState, replicate: int, width: int, kind: str) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
-    cores = devices.cores() if hardware.current().is_host else None
+    cores = devices.cores() if devices.current_hardware().is_host else None
     machine = jax.devices()[0].device_kind, jax.device_count(), cores
-    facts = trees.digest(base), width, machine, kind, arithmetic()
+    facts = trees.digest(base), width, machine, kind, library_versions()
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{int(base.step)}-r{replicate}-{digest[:12]}"
 
@@ -271,7 +271,7 @@ class Forks:
                 run.manifest,
                 format_version=FORMAT_VERSION,
                 config=run.manifest.config | {"repeatable": self._repeatable} | stopped,
-                versions=run.manifest.versions | {"devices": hardware.described()},
+                versions=run.manifest.versions | {"devices": devices.described()},
                 parent="../.." if twin else "../../..",
                 fork_step=step,
                 intervention=_described(self.experiment, change),
@@ -474,7 +474,7 @@ def run_forks(
             plan = _plan(experiment, spec, control, stages)
             _check_earlier_forks(folder, plan.stages, descriptions.values())
             _set_aside_unstopped_forks(experiment)
-            together = spec.together or hardware.current().lanes
+            together = spec.together or devices.current_hardware().lanes
             forks = Forks(experiment, control, plan, descriptions, together)
             timed = [list(stage) for stage in plan.stages]
             asked = forks.names(), forks.horizons()

@@ -11,20 +11,19 @@ import numpy as np
 
 from trace_analysis.findings.stages import Stage
 from trace_analysis.replay.lineage import Follower
-from trace_analysis.replay.live import LiveLog, LiveSignals
-from trace_analysis.store import saved
-from trace_analysis.store.folder import Changed, RunFolder
+from trace_analysis.replay.run import LiveLog, LiveSignals
+from trace_analysis.store.folder import Changed, RunFolder, read_state, state_steps, state_tree
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.metrics import Measured, collect
+from trace_analysis.store.results import Measured, collect
 from trace_analysis.store.schemas import Declaration, Progress
 from trace_analysis.store.stored_run import StoredRun
 from trace_experiments.experiment import Cadence, Experiment
 from trace_experiments.releases import in_optax_names
 from trace_jax import trees
-from trace_jax.checkpoints.adam import AdamState
-from trace_jax.checkpoints.files import DamagedCheckpoint
 from trace_jax.checkpoints.matching import widened
-from trace_jax.checkpoints.writing import StepWriter
+from trace_jax.checkpoints.optimisers import AdamState
+from trace_jax.checkpoints.write import StepWriter
+from trace_jax.errors import DamagedCheckpoint
 from trace_jax.training.interventions import Intervention
 from trace_jax.training.loop import Reached
 from trace_jax.training.optimiser import TrainState
@@ -50,7 +49,7 @@ class StateStore:
             return name == "step" or bool(leaf.size and not unmoved)  # orbax refuses empty arrays
 
         leaves = {name: np.asarray(leaf) for name, leaf in trees.named_leaves(state).items()}
-        return saved.state_tree({name: x for name, x in leaves.items() if is_needed(name, x)})
+        return state_tree({name: x for name, x in leaves.items() if is_needed(name, x)})
 
     def filled(self, step: int, found: dict[str, Any]) -> TrainState:
         base = trees.named_leaves(self.base)
@@ -68,10 +67,10 @@ class StateStore:
 
     def newest(self, at_most: int) -> TrainState:
         """The latest sound state up to a step. Any earlier one leads to the same run."""
-        for step in reversed(saved.state_steps(self.folder)):
+        for step in reversed(state_steps(self.folder)):
             if step <= at_most:
                 try:
-                    return self.filled(step, saved.read_state(self.folder, step))
+                    return self.filled(step, read_state(self.folder, step))
                 except DamagedCheckpoint as error:
                     self.warn(f"{error}. Going on from an earlier state.")
         return self.base
@@ -79,9 +78,9 @@ class StateStore:
 
 def optimiser_state_at(experiment: Experiment, step: int) -> Any:
     """In the optimiser's own types if that is a user's and at hand, and else as nested dicts."""
-    leaves = saved.read_state(experiment.folder, step)
+    leaves = read_state(experiment.folder, step)
     if experiment.optimiser is None or experiment.recipe.is_named:
-        return saved.state_tree(leaves).get("optimiser_state")
+        return state_tree(leaves).get("optimiser_state")
     like = jax.eval_shape(experiment.updater.init, experiment.shapes["params"])
     zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), like)
     own = {name: x for name, x in leaves.items() if name.startswith("optimiser_state")}

@@ -5,50 +5,35 @@ run or a fork that one affects says so in its config. One that does not say so i
 """
 
 import contextlib
-import functools
-import hashlib
-import importlib.metadata
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-import trace_jax
-from trace_analysis.store import saved
-from trace_analysis.store.folder import Changed, RunFolder
+from trace_analysis.store.folder import Changed, RunFolder, read_state, state_steps, state_tree
 from trace_experiments.experiment import Experiment
 from trace_jax import trees
 from trace_jax.batches import sampling
-from trace_jax.batches.packing import make_layout
-from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.checkpoints.iterates import copies_in
-from trace_jax.models.groups import leaves_of_layer
+from trace_jax.batches.layout import make_layout
+from trace_jax.checkpoints.optimisers import copies_in
+from trace_jax.computation import library_versions
+from trace_jax.errors import DamagedCheckpoint
 from trace_jax.models.model import is_packed
-from trace_jax.parameters import free_part, is_free
+from trace_jax.models.parts import leaves_of_layer
 from trace_jax.training.statistics import parameters_with
+from trace_jax.trees import free_part, is_free
 
 EVALUATED_WEIGHTS = {"saved_weights": "evaluated"}
 WHOLE_BATCHES = {"batch_statistics": "whole batch"}
 STOPPED_STATISTICS = {"frozen_statistics": "stopped"}
 _NEW_FOLDER = "Nothing was changed, and its report still opens. Train again into a new folder."
 
-_TRAINING_CODE = "training code"  # among a manifest's versions
-
-
-@functools.cache
-def arithmetic() -> str:
-    """Stands for the code that a training step's rounding depends on, ours and the libraries'."""
-    root = Path(trace_jax.__file__).parent
-    folders = ("batches", "models", "training")
-    ours = [path.read_text("utf-8") for x in folders for path in sorted((root / x).rglob("*.py"))]
-    theirs = [importlib.metadata.version(name) for name in ("jaxlib", "jax", "flax", "optax")]
-    return hashlib.sha256(repr((ours, theirs)).encode()).hexdigest()[:12]
+_TRAINING_CODE = "code hash"  # among a manifest's versions
 
 
 def warn_of_rounding(experiment: Experiment) -> None:
     """Call before training on from a saved state."""
     folder = experiment.folder
-    if folder.progress() and folder.manifest().versions.get(_TRAINING_CODE) != arithmetic():
+    if folder.progress() and folder.manifest().versions.get(_TRAINING_CODE) != library_versions():
         experiment.host.warn(
             f"Another release of trace-jax or of its libraries began {folder.path}. The steps "
             "that are trained now follow the same method, but their rounding may differ."
@@ -85,9 +70,9 @@ def _has_other_weights(experiment: Experiment) -> bool:
         return False
     if experiment.optimiser is not None:
         return experiment.updater.has_other_weights
-    for step in saved.state_steps(experiment.folder):
+    for step in state_steps(experiment.folder):
         with contextlib.suppress(DamagedCheckpoint):  # another state will do
-            state = saved.state_tree(saved.read_state(experiment.folder, step))
+            state = state_tree(read_state(experiment.folder, step))
             return bool(copies_in(state, free_part(state["variables"]["params"])))
     return False
 
@@ -123,7 +108,7 @@ def note_methods(experiment: Experiment) -> None:
     folder = experiment.folder
     config, versions = folder.manifest().config, folder.manifest().versions
     if not folder.progress():
-        versions |= {_TRAINING_CODE: arithmetic()}
+        versions |= {_TRAINING_CODE: library_versions()}
     if _has_other_weights(experiment):
         config |= EVALUATED_WEIGHTS
     if _has_large_batch_statistics(experiment):

@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trace_analysis.replay.identity import code_of
-from trace_analysis.replay.meters import Meters
+from trace_analysis.replay.meter import Meters
+from trace_analysis.replay.provenance import code_of, full_version
 from trace_analysis.report import write_comparison, write_report
+from trace_analysis.store.export import page_of
 from trace_analysis.store.folder import RunFolder
-from trace_analysis.store.outputs import page_of
 from trace_data import DataError
 from trace_experiments import training
-from trace_experiments.claiming import check_training
 from trace_experiments.experiment import Experiment, Host
+from trace_experiments.manifest import check_training
 from trace_experiments.spec import Workers
-from trace_jax import TraceError, hardware
+from trace_jax import TraceError, devices
 from trace_jax.errors import require
 
 Choice = Mapping[str, str]  # for each axis of the grid, the label of one of its values
@@ -78,7 +78,7 @@ def grid_points(
 def _code(experiment: Experiment) -> dict[str, str]:
     """By signal, what an edit or a correction changes. A finished run is then measured again."""
     known = {
-        s.name: code_of(s) + (s.version if s.version != _FIRST_VERSION else "")
+        s.name: code_of(s) + ("" if full_version(s) == _FIRST_VERSION else full_version(s))
         for s in experiment.selection.signals
     }
     return {name: code for name, code in known.items() if code}
@@ -156,7 +156,7 @@ def run_sweep(
     out: Path, groups: Sequence[Sequence[Point]], workers: Workers, host: Host
 ) -> Outcome:
     """Shard (I, N) takes every N-th piece from piece I. A piece is seeds that train together."""
-    (index, count), together = workers.shard, workers.together or hardware.current().lanes
+    (index, count), together = workers.shard, workers.together or devices.current_hardware().lanes
     pieces = [
         group[start : start + together]
         for group in groups

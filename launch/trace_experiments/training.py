@@ -10,18 +10,17 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from trace_analysis import analysing
-from trace_analysis.progress import progress_bar
-from trace_analysis.replay.live import LiveSignals
-from trace_analysis.replay.meters import Meters
+from trace_analysis.replay.meter import Meters
+from trace_analysis.replay.run import LiveSignals
 from trace_analysis.selection import Selection
 from trace_analysis.shards import ALONE, Shard
-from trace_analysis.store import saved
+from trace_analysis.store.folder import has_checkpoints, own_checkpoints, state_steps
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
-from trace_experiments.claiming import check_training, claim, remember_checkpoints
+from trace_data.progress import progress_bar
 from trace_experiments.experiment import Experiment, Host, initial_variables
-from trace_experiments.programs import model_program
+from trace_experiments.manifest import check_training, claim, model_program, remember_checkpoints
 from trace_experiments.recording import Job, Recorder, StateStore, optimiser_state_at
 from trace_experiments.releases import (
     check_methods,
@@ -29,10 +28,9 @@ from trace_experiments.releases import (
     note_methods,
     warn_of_rounding,
 )
-from trace_jax import Trajectory, hardware
-from trace_jax.checkpoints.files import DamagedCheckpoint
-from trace_jax.errors import Diverged, require
-from trace_jax.models.state_dict import is_built_in
+from trace_jax import Trajectory, devices
+from trace_jax.errors import DamagedCheckpoint, Diverged, require
+from trace_jax.models.model import is_built_in
 from trace_jax.training.loop import Lane, Reached, Trainer
 
 
@@ -130,7 +128,7 @@ def train_jobs(
 
 def can_repeat(experiment: Experiment) -> bool:
     """XLA has no repeatable GPU kernel for the gradient of max pooling."""
-    if not hardware.current().repeatable or is_built_in(experiment.study.model):
+    if not devices.current_hardware().repeatable or is_built_in(experiment.study.model):
         return True
     operations = model_program(experiment.study, experiment.shapes).traced.operations
     return "select_and_scatter_add" not in operations
@@ -156,7 +154,7 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
     check_saved_weights(experiment)
 
     def adam(step: int) -> Any:
-        if step not in saved.state_steps(folder):
+        if step not in state_steps(folder):
             return None
         try:
             state = optimiser_state_at(experiment, step)
@@ -166,7 +164,7 @@ def trajectory_of(experiment: Experiment) -> Trajectory:
         return experiment.adam_in(step, state)
 
     # A user's variables may be widened or thinned out as they are loaded.
-    own = saved.own_checkpoints(folder, like, as_saved=is_built_in(experiment.study.model))
+    own = own_checkpoints(folder, like, as_saved=is_built_in(experiment.study.model))
     return dataclasses.replace(own, optimiser_state=adam)
 
 
@@ -177,7 +175,7 @@ def job_for(experiment: Experiment, live: LiveSignals) -> Job:
     )
 
     def declare(journal: Journal) -> dict[str, Declaration]:
-        if saved.has_checkpoints(folder):
+        if has_checkpoints(folder):
             return live.declarations(journal, trajectory_of(experiment))
         return live.declarations(journal, Trajectory([], lambda step: {}))
 
@@ -231,7 +229,7 @@ def train(
             # Measured during training, these have little left to replay.
             later = [s for s in first.selection.signals if s.name not in live.meters]
             meters.compile_ahead(later, len(first.cadence.checkpoints))
-        width = among if repeatable or hardware.current().is_host else 0
+        width = among if repeatable or devices.current_hardware().is_host else 0
         failed = train_jobs(trainer, list(jobs), live, first, "train", width)
     return {jobs[job]: error for job, error in failed.items()}
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trace_analysis.signals.imports import import_function
+from trace_analysis.signals.registry import import_function
 from trace_data import (
     Sentence,
     Task,
@@ -15,16 +15,14 @@ from trace_data import (
     language_task,
     subword_task,
 )
-from trace_data.induction import induction_task
 from trace_data.task import at_last_position
-from trace_data.token_ids import holds_ids, ids_task
+from trace_data.token_ids import WINDOW, holds_ids, ids_task, induction_task
 from trace_data.tokenizer import FILES, load_tokenizer
-from trace_data.windows import WINDOW
 from trace_experiments.spec import listed
 from trace_jax import Model, from_pretrained
-from trace_jax.checkpoints import sources
+from trace_jax.checkpoints import huggingface
 from trace_jax.errors import TraceError, require
-from trace_jax.models.pretrained.model import PretrainedModel
+from trace_jax.models.huggingface import PretrainedModel
 from trace_jax.models.transformer import transformer
 from trace_jax.training.optimiser import clipped, learning_rate, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
@@ -48,10 +46,10 @@ def is_pretrained(run: RunConfig) -> bool:
     """Whether the checkpoints say which model they are of, and no other was named."""
     if run.model or not run.checkpoints:
         return False
-    source = sources.located(run.checkpoints)
+    source = huggingface.located(run.checkpoints)
     if isinstance(source, Path):
         refuse_adapters(source)
-    return isinstance(source, str) or sources.config_of(source) is not None
+    return isinstance(source, str) or huggingface.config_of(source) is not None
 
 
 def _pretrained_model(run: RunConfig) -> Model:
@@ -69,8 +67,8 @@ def with_model_noted(task: Task, model: Model) -> Task:
     return dataclasses.replace(task, notes=list(dict.fromkeys([note, *task.notes])))
 
 
-def _tokenizer_source(config: Config) -> sources.Source:
-    return sources.located(config.data.tokenizer or config.run.checkpoints)
+def _tokenizer_source(config: Config) -> huggingface.Source:
+    return huggingface.located(config.data.tokenizer or config.run.checkpoints)
 
 
 def _tokenizer_file(config: Config) -> Path | None:
@@ -83,7 +81,7 @@ def _tokenizer_file(config: Config) -> Path | None:
         return source
     revision = "" if given else _last_revision(config.run)
     # Asking for the others brings them to lie beside the first, where they are read.
-    found, *_ = [sources.beside_weights(source, name, revision) for name in FILES]
+    found, *_ = [huggingface.beside_weights(source, name, revision) for name in FILES]
     return found
 
 

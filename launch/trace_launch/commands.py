@@ -12,14 +12,13 @@ from trace_analysis.report import write_comparison, write_report
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
 from trace_data import Task
 from trace_experiments import forks, sweeps, training
-from trace_experiments.claiming import remember_checkpoints
 from trace_experiments.experiment import Experiment
 from trace_experiments.explanations import run_test
+from trace_experiments.manifest import remember_checkpoints
 from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers, listed, picked
 from trace_jax import trees
-from trace_jax.checkpoints.hub import is_hub
-from trace_jax.errors import require
-from trace_jax.paths import local_path
+from trace_jax.checkpoints.huggingface import is_hub
+from trace_jax.errors import local_path, require
 from trace_jax.settings import parse_like
 from trace_launch import building
 from trace_launch.config import FIELDS, Config, make_config, preset

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from trace_analysis.findings.stages import parse_stages
-from trace_data.absynth.lexicon import SIZES as LEXICONS
-from trace_data.absynth.published import PAPERS_TOKENS
-from trace_data.alchemy.encoding import ENCODINGS, SUPPORT_ORDERS
+from trace_data.absynth import PAPERS_TOKENS
+from trace_data.absynth.grammar import SIZES as LEXICONS
+from trace_data.alchemy import ENCODINGS, SUPPORT_ORDERS
 from trace_data.alchemy.episodes import MAX_HOPS
-from trace_data.corpus_readers import FORMATS, TOKENS
+from trace_data.formats import FORMATS, TOKENS
 from trace_data.language import MAX_WORDS, OBJECTIVES
 from trace_experiments.spec import Schedule, picked
 from trace_jax.errors import require, unknown

@@ -16,12 +16,12 @@ from trace_data import (
     read_corpus,
     read_episodes,
 )
-from trace_data.absynth.frames import read_frames
+from trace_data.absynth.grammar import read_frames
 from trace_data.alchemy import published
 from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.corpus import SPLIT_NAMES, assign_splits, describe_corpus, json_lines
-from trace_data.corpus_readers import Files, check_openings, is_parquet
 from trace_data.files import read_document
+from trace_data.formats import Files, check_openings, is_parquet
 from trace_data.token_ids import holds_ids
 from trace_experiments.spec import listed
 from trace_jax.errors import require, unknown

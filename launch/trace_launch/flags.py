@@ -11,8 +11,7 @@ from absl import flags as absl_flags
 
 from trace_analysis.signals import catalogue
 from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers
-from trace_jax.errors import TraceError, require, unknown
-from trace_jax.paths import local_path
+from trace_jax.errors import TraceError, local_path, require, unknown
 from trace_jax.settings import parse_like
 from trace_launch.config import FIELDS, PRESETS, DataConfig
 

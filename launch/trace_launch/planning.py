@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trace_analysis.findings.stages import parse_stages
-from trace_analysis.selection import select
+from trace_analysis.selection import scaled_settings, select
 from trace_analysis.signals import registry
-from trace_analysis.signals.sizing import scaled_settings
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_analysis.store.schemas import FROM_PYTHON, names_code
 from trace_data import Task
-from trace_data.windows import SAMPLED
-from trace_experiments.claiming import check_record
+from trace_data.token_ids import SAMPLED
 from trace_experiments.experiment import (
     Experiment,
     Host,
@@ -23,10 +21,11 @@ from trace_experiments.experiment import (
     select_for_training,
     study_of,
 )
+from trace_experiments.manifest import check_record
 from trace_experiments.spec import listed
-from trace_jax import hardware
-from trace_jax.checkpoints.base_model import with_base
-from trace_jax.checkpoints.hub import is_hub
+from trace_jax import devices
+from trace_jax.checkpoints.huggingface import is_hub
+from trace_jax.checkpoints.trainer import with_base
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 from trace_jax.settings import parse_like
@@ -91,7 +90,7 @@ def _start(folder: RunFolder, request: Request) -> _Start:
         return _Start(bare, registry.DEFAULT, {})
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
-        further = {} if hardware.current().is_host else chosen.on_accelerator
+        further = {} if devices.current_hardware().is_host else chosen.on_accelerator
         return _Start(chosen.config, chosen.signals, {**chosen.signal_settings, **further})
     manifest = folder.manifest()
     require(not manifest.parent, f"{folder.path} is a fork. Give the run that it came from.")
@@ -176,7 +175,8 @@ def plan(
     if run.checkpoints:
         where = run.subtree, run.step_pattern, listed(run.revisions)
         checkpoints = open_for(model, run.checkpoints, TERMINAL.warn, *where)
-        checkpoints = with_base(checkpoints, model, run.base, TERMINAL.warn)
+        stamps = read_index(folder).stamps
+        checkpoints = with_base(checkpoints, model, run.base, TERMINAL.warn, stamps)
     require(checkpoints or not run.revisions, "--revisions needs --checkpoints=hf://ORG/NAME.")
     require(checkpoints or not run.base, "--base needs the --checkpoints trained from it.")
     start = start._replace(
@@ -186,11 +186,12 @@ def plan(
     usual = ["events", *start.signals] if task.events else start.signals
     names = request.signals or list(dict.fromkeys(usual))
     timed = thresholds if trains else []
-    settings = remembered_settings(folder, start.signal_settings) | dict(request.signal_settings)
+    given, inherited = request.signal_settings, remembered_settings(folder, start.signal_settings)
     if checkpoints is None:
-        selection = select_for_training(task, names, settings, config.recipe, thresholds)
+        recipe = config.recipe
+        selection = select_for_training(model, task, names, given, inherited, recipe, thresholds)
     else:
-        selection = select(task, names, settings).with_stages(task, timed)
+        selection = select(task, names, given, model, inherited).with_stages(task, timed)
     measured = selection.with_stages(task, timed).signals
     study, caveats = study_of(model, task, config.schedule.seed, measured, checkpoints)
     config = _with_length(config, epoch_steps(study, config.schedule))

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trace_analysis.progress import say_beside_progress as say
+from trace_data.progress import say_beside_progress as say
 from trace_jax.errors import require
 
 OK, FAILED, REFUSED, DAMAGED = range(4)

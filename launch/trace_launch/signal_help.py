@@ -8,27 +8,16 @@ import inspect
 import json
 from typing import Any
 
-import numpy as np
-
 from trace_analysis.signals import catalogue, registry
-from trace_analysis.signals.catalogue import stored  # noqa: F401  # SHIM
-from trace_data import Event, Split, Task
-from trace_data.task import EXACT
 from trace_launch.config import DataConfig, RunConfig
 from trace_launch.flags import flags_of
 
 
 def from_source() -> dict[str, Any]:
-    # It has all that any built-in signal needs.
-    split = Split(np.zeros((1, 1), int), np.zeros(1, int), annotations={"label": np.zeros(1)})
-    task = Task(
-        {"train": split, "val": split}, labels={"label": [""]}, events=[Event(EXACT, EXACT)]
-    )
     summaries, settings, metrics = {}, {}, {}
     for name in registry.BUILT_IN:
-        make = registry.find(name)
-        signal = make(task)
-        summaries[name] = (inspect.getdoc(make) or "").split("\n")[0]
+        signal = registry.default_signal(name)
+        summaries[name] = (inspect.getdoc(registry.find(name)) or "").split("\n")[0]
         for flag in flags_of(dataclasses.fields(signal.settings)):
             settings[f"{name}.{flag.name}={flag.like}"] = flag.description
         metrics[name] = [

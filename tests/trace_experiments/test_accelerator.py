@@ -10,9 +10,9 @@ from flax import linen as nn
 
 import trace_jax
 from helpers import TINY, dense_task, findings, read_rows
-from trace_analysis.replay.runner import Runner
+from trace_analysis.replay.compile import Runner
 from trace_experiments import freeze, train
-from trace_jax import TraceError, hardware
+from trace_jax import TraceError, devices
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -21,7 +21,7 @@ def test_a_run_and_its_forks_agree_with_a_cpus(cli, tmp_path, monkeypatch):
     signals = "--signals=performance,curvature,dimension,probes,weights"
     small = "--set=curvature.k=2,curvature.examples=16,curvature.trace_samples=2"
     for name in ("cpu", "accelerator"):
-        monkeypatch.setenv(hardware.VARIABLE, name)
+        monkeypatch.setenv(devices.HARDWARE_VARIABLE, name)
         how = "--steps=40", "--stages=performance/loss<=5.5", f"--out={tmp_path / name}"
         assert cli("run", *TINY, signals, small, *how)[0] == 0
         assert cli("freeze", tmp_path / name, "--at=5", "--replicates=1")[0] == 0
@@ -49,8 +49,8 @@ def test_forks_are_repeatable_and_a_run_is_if_asked(cli, tmp_path, monkeypatch):
     def recorded(folder):
         return json.loads((folder / "run.json").read_text())["config"]["repeatable"]
 
-    seen, options = [], hardware.ACCELERATOR.repeatable
-    monkeypatch.setenv(hardware.VARIABLE, "accelerator")
+    seen, options = [], devices.ACCELERATOR.repeatable
+    monkeypatch.setenv(devices.HARDWARE_VARIABLE, "accelerator")
     monkeypatch.setattr(jax, "jit", jit)
     command = "train", *TINY, "--steps=40", "--stages=performance/loss<=5.5"
     assert cli(*command, f"--out={tmp_path / 'fast'}")[0] == 0
@@ -67,7 +67,7 @@ def test_max_pooling_cannot_repeat_and_says_so(tmp_path, monkeypatch):
     def pooled(w, x):
         return nn.max_pool((x @ w)[..., None], (2,), (2,))[..., 0]
 
-    monkeypatch.setenv(hardware.VARIABLE, "accelerator")
+    monkeypatch.setenv(devices.HARDWARE_VARIABLE, "accelerator")
     model = trace_jax.from_function(pooled, lambda key: np.eye(6, 4, dtype=np.float32))
     how = {"optimiser": optax.sgd(0.1), "signals": [], "stages": ["performance/loss<=9"]}
     with pytest.raises(TraceError, match="max pooling"):

@@ -29,6 +29,7 @@ from trace_analysis import Signal
 from trace_data import Split, Task
 from trace_experiments import batches, freeze, train
 from trace_jax import TraceError, trees
+from trace_jax.checkpoints.read import read_tree
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 STAGE = "performance/loss<=0.68"
@@ -93,7 +94,7 @@ def test_any_optimiser_matches_plain_optax_resumes_and_freezes(optimiser, tmp_pa
     delays = {fork.layer: fork.stages[STAGE] for fork in run.findings.plasticity.forks}
     assert (delays["none"].delay, delays["none"].censored) == (0, False)
     (state,) = (run.path / "forks" / "head@2" / "states").iterdir()
-    moved = trees.named_leaves(trace_jax.checkpoints.files.read_tree(state)["variables"])
+    moved = trees.named_leaves(read_tree(state)["variables"])
     assert list(moved) == ["params/layer_0"]
 
 
@@ -237,9 +238,9 @@ def test_sharpness_under_accumulation_counts_adams_own_updates(tmp_path):
 def test_the_users_logging_is_left_unconfigured(tmp_path):
     script = """
 import logging, pathlib, sys, numpy, trace_experiments
-from trace_jax.checkpoints import files, writing
-writing.StepWriter(folder := pathlib.Path(sys.argv[1])).save(0, {"w": numpy.ones(1)})
-files.read_tree(folder / "0")
+from trace_jax.checkpoints import read, write
+write.StepWriter(folder := pathlib.Path(sys.argv[1])).save(0, {"w": numpy.ones(1)})
+read.read_tree(folder / "0")
 print(logging.root.handlers)
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path]) == b"[]\n"

@@ -9,8 +9,7 @@ import circuits
 import trace_jax
 from helpers import dense_model, dense_task, small_model, small_task, task_of
 from trace_analysis import open_run
-from trace_analysis.store import saved
-from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.folder import RunFolder, read_state, state_steps
 from trace_experiments import explain, freeze, train
 from trace_jax import TraceError, trees
 from trace_jax.models.parts import entries_of, part_named
@@ -26,7 +25,7 @@ def test_a_frozen_head_keeps_every_bit_while_its_neighbour_moves(tmp_path, undra
     train(model, task, tmp_path, 12, checkpoint_every=2, signals=[], stages=stages, **how)
     freeze(model, task, tmp_path, at=[0], frozen=["L0H1+feed_forward"], replicates=1, **how)
     (fork,), params = RunFolder(tmp_path).forks(), variables["params"]
-    state = saved.read_state(fork, saved.state_steps(fork)[-1])
+    state = read_state(fork, state_steps(fork)[-1])
     frozen = entries_of(part_named(model.groups, params, "L0H1+feed_forward"), params)
     assert set(np.concatenate([np.ravel(x) for x in jax.tree.leaves(frozen)])) == {False, True}
     for name, inside in trees.named_leaves(frozen).items():

@@ -10,7 +10,7 @@ from trace_analysis import analyse, open_run
 from trace_analysis.findings.records import Delay
 from trace_experiments import freeze, train
 from trace_jax import TraceError
-from trace_jax.checkpoints.files import stamp
+from trace_jax.checkpoints.read import stamp
 from trace_launch.flags import COMMANDS
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("ignore:.*more steps")]
@@ -106,7 +106,7 @@ def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path
     # The order of the batches alone moves the stage, so pairing is what gave those zeros.
     twins = sorted((tmp_path / "forks" / "twins").iterdir())
     assert len({json.loads((twin / "progress.json").read_text())["step"] for twin in twins}) > 1
-    assert "was delayed by freezing" in (tmp_path / "report.html").read_text()
+    assert "was delayed with layer_0 frozen" in (tmp_path / "report.html").read_text()
 
     before = stamp(tmp_path / "forks" / "twins")
     assert forked(tmp_path, model, replicates=3, max_delay=20, **how) == found

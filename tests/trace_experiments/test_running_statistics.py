@@ -8,12 +8,11 @@ from flax import linen as nn
 
 import trace_jax
 from helpers import X, digests, linen, nnx_network, task_of
-from trace_analysis.store import saved
-from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.folder import RunFolder, read_state, state_steps
 from trace_experiments import freeze, train
 from trace_jax import TraceError, trees
 from trace_jax.batches import sampling
-from trace_jax.checkpoints.files import stamp
+from trace_jax.checkpoints.read import stamp
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 TASK, SGD = task_of(X, (X[:, 0] > 2).astype(int)), optax.sgd(0.1)
@@ -32,7 +31,7 @@ def moved_statistics(out, part):
     """By name, which entries of each differ from the start."""
     start = trees.named_leaves(trace_jax.open_checkpoints(out / "checkpoints").load(0))
     fork = RunFolder(out).fork(part, 0)
-    state = saved.read_state(fork, saved.state_steps(fork)[-1])
+    state = read_state(fork, state_steps(fork)[-1])
     assert state["step"] > 0
     found = {name: state.get(f"variables/{name}", x) != x for name, x in start.items()}
     return {name: x for name, x in found.items() if x.any() and not name.startswith("params")}

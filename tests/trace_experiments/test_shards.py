@@ -7,7 +7,7 @@ import pytest
 from helpers import dense_model, dense_task, digests, findings, weights
 from trace_analysis import analyse
 from trace_experiments import freeze, sweep, train
-from trace_jax import TraceError, Trajectory, hardware
+from trace_jax import TraceError, Trajectory, devices
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -65,7 +65,7 @@ def test_forks_that_were_given_up_too_soon_for_a_longer_wait_are_left_out(tmp_pa
 
 
 def test_a_shard_with_no_checkpoints_has_nothing_to_do(tmp_path, monkeypatch):
-    monkeypatch.setenv(hardware.VARIABLE, "accelerator")
+    monkeypatch.setenv(devices.HARDWARE_VARIABLE, "accelerator")
     how = {"signals": ["performance"], "shard": (3, 4)}
     with pytest.warns(UserWarning, match="3 checkpoints still lack performance"):
         analyse(dense_model(), dense_task(), Trajectory(range(3), weights), tmp_path, **how)

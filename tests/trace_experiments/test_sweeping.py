@@ -4,12 +4,13 @@ import optax
 import pytest
 
 from helpers import TINY, curve, dense_model, dense_task, findings
+from trace_analysis.signals import registry
 from trace_analysis.signals.built_in import performance
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
 from trace_experiments import sweep
 from trace_jax import TraceError
-from trace_jax.checkpoints.files import stamp
+from trace_jax.checkpoints.read import stamp
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 NET = """
@@ -53,7 +54,7 @@ def test_a_finished_run_is_measured_again_by_a_corrected_signal(tmp_path, monkey
         return dataclasses.replace(made(task), version="9")
 
     assert call() != "9"
-    monkeypatch.setattr(performance, "performance", corrected)
+    monkeypatch.setitem(registry._MAKERS, "performance", corrected)
     assert call() == "9"
 
 

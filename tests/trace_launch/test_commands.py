@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY, digests, findings, read_rows, value
 from trace_analysis.store.folder import RunFolder
 from trace_jax import trees
-from trace_jax.checkpoints.files import read_tree, stamp
+from trace_jax.checkpoints.read import read_tree, stamp
 
 STAGE = "performance/loss<=4"
 RUN = ["run", *TINY, "--steps=60", "--signals=performance"]

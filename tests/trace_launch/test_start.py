@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from helpers import COMMAND
+from trace_analysis.signals import catalogue
 from trace_launch import signal_help
 
 
@@ -27,7 +28,7 @@ def test_help_inspect_and_generate_do_not_import_jax(tmp_path):
 
 
 def test_the_help_of_the_signals_is_current():
-    assert signal_help.stored() == signal_help.from_source(), "python -m trace_launch.signal_help"
+    assert catalogue.stored() == signal_help.from_source(), "python -m trace_launch.signal_help"
 
 
 def test_an_entry_left_by_a_kill_does_not_stop_the_cache(tmp_path):

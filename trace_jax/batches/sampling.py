@@ -14,8 +14,6 @@ from trace_jax import trees
 from trace_jax.batches.layout import Batch, Capacity, Draw, Layout, Plan, arrays_of, plan_of
 from trace_jax.devices import split_evenly
 
-from trace_jax.batches.layout import Arrays  # isort: skip  # noqa: F401  # SHIM
-
 TRAINING_CHUNK_TOKENS = 2**15
 _SIMULATED_BATCHES = 1024
 _MAX_DISPATCH_STEPS = 256

@@ -16,9 +16,7 @@ import numpy as np
 from trace_jax import trees
 from trace_jax.checkpoints.discover import STEP_NAMES
 from trace_jax.errors import require, unknown
-from trace_jax.models.model import Variables
-from trace_jax.models.outputs import is_array
-from trace_jax.models.state_dict import StateDict
+from trace_jax.models.model import StateDict, Variables, is_array
 from trace_jax.trees import Tree, by_parts, name_parts
 
 Parts = tuple[str, ...]

@@ -18,10 +18,8 @@ import scipy.optimize
 from trace_jax import trees
 from trace_jax.checkpoints.matching import Parts, best_roots, torch_parts, widened
 from trace_jax.errors import TraceError, require
-from trace_jax.models.model import Variables
-from trace_jax.models.state_dict import StateDict
-from trace_jax.parameters import free_part
-from trace_jax.trees import Tree
+from trace_jax.models.model import StateDict, Variables
+from trace_jax.trees import Tree, free_part
 
 # The weights to evaluate
 #

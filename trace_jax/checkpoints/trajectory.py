@@ -23,8 +23,7 @@ from trace_jax.checkpoints.matching import find_state_dict, find_variables, wide
 from trace_jax.checkpoints.optimisers import Witness, adam_in_torch, evaluated
 from trace_jax.checkpoints.torch import as_plain
 from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require, whole
-from trace_jax.models.model import Model, Variables
-from trace_jax.models.state_dict import PyTorchModel, StateDict
+from trace_jax.models.model import Model, PyTorchModel, StateDict, Variables
 
 
 @dataclasses.dataclass(frozen=True)

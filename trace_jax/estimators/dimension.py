@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.batches.packing import split_evenly
+from trace_jax.devices import split_evenly
 from trace_jax.estimators.numerics import (
     as_points,
     centred_on_bulk,
@@ -20,7 +20,7 @@ from trace_jax.estimators.numerics import (
     unit_of,
 )
 from trace_jax.estimators.sampling import Sampled, from_influences
-from trace_jax.models.dropout import mix
+from trace_jax.models.layers import mix
 
 # Each tie adds a point and nothing to the sum of ratios, so this share bounds their bias.
 _MOST_TIES = 0.1

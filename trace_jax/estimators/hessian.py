@@ -22,9 +22,8 @@ from trace_jax.estimators import numerics
 from trace_jax.estimators.lanczos import Eigenpairs, lanczos
 from trace_jax.estimators.numerics import Operator, at_least_float32, full_precision
 from trace_jax.estimators.sampling import Estimate, mean_and_stderr
-from trace_jax.parameters import free_part, is_free, of_free_part, with_free_part
 from trace_jax.tracing.precision import computed_in, without_half_precision
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part, is_free, of_free_part, with_free_part
 
 Loss = Callable[[Tree], jax.Array]
 

@@ -25,8 +25,7 @@ from trace_jax.estimators.hessian import hessian_of
 from trace_jax.estimators.lanczos import lanczos
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.estimators.sampling import Sampled, mean_and_stderr, ratio
-from trace_jax.parameters import free_part, of_free_part
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part, of_free_part
 
 BatchLoss = Callable[[Tree, Any], jax.Array]  # of parameters and a minibatch
 

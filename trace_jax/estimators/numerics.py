@@ -15,7 +15,7 @@ import numpy as np
 import scipy  # which loads its slow submodules only when they are used
 
 from trace_jax.errors import require
-from trace_jax.models.dropout import hashed_bits
+from trace_jax.models.layers import hashed_bits
 from trace_jax.trees import Tree
 
 P = ParamSpec("P")

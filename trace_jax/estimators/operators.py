@@ -17,15 +17,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from trace_jax import trees
-from trace_jax.batches.packing import Batch
+from trace_jax.batches.layout import Batch
 from trace_jax.estimators.hessian import Curvature, hessian_of
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.numerics import norm, placed_like, unit_of
 from trace_jax.estimators.sampling import over_folds
-from trace_jax.models.groups import owners_of, piece_shapes, pieces_of
 from trace_jax.models.model import Model, Variables, weighted_sum
-from trace_jax.parameters import free_part, of_free_part
-from trace_jax.trees import Tree
+from trace_jax.models.parts import owners_of, piece_shapes, pieces_of
+from trace_jax.trees import Tree, free_part, of_free_part
 
 OPERATORS = ("hessian", "gauss_newton")
 # Eigenvectors turn without limit as two eigenvalues meet. They count as at least this far apart,

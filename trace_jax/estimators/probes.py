@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from trace_jax.estimators.numerics import full_precision, norm
-from trace_jax.models.dropout import dropout
+from trace_jax.models.layers import dropout
 
 Layers = list[tuple[jax.Array, jax.Array]]  # of a small ReLU network: each kernel and bias
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax.batches.packing import Batch
+from trace_jax.batches.layout import Batch
 from trace_jax.estimators.numerics import norm
 
 PARTS = 16

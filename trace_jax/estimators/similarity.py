@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trace_jax.batches.packing import split_evenly
+from trace_jax.devices import split_evenly
 from trace_jax.errors import require
 from trace_jax.estimators.numerics import as_points, centred_on_bulk, full_precision, unit_of
 from trace_jax.estimators.probes import Layers, apply_mlp, init_mlp

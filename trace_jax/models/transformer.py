@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from trace_jax import hardware
+from trace_jax import devices
 from trace_jax.batches.layout import Batch, Packed, one_to_a_row
 from trace_jax.models.layers import TILE_LOGITS, dropout, head_loss, visibility
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
@@ -223,7 +223,7 @@ def transformer(config: TransformerConfig, vocabulary: int, classes: int) -> Mod
 
     def scorer(variables: Variables, batch: Batch, key: jax.Array | None) -> jax.Array:
         states_SD, _ = run(variables, batch.inputs, key, readout_only=True)
-        if hardware.current().tiles_head and len(states_SD) * classes > TILE_LOGITS // 4:
+        if devices.current_hardware().tiles_head and len(states_SD) * classes > TILE_LOGITS // 4:
             head = variables["params"]["head"]
             return head_loss(states_SD, head["kernel"], head["bias"], batch.targets, batch.weights)
         return jnp.sum(cross_entropy(logits(variables, states_SD), batch.targets) * batch.weights)

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.checkpoints.adam import AdamState, NotAdam, adam_in
-from trace_jax.training.updates import Updater
+from trace_jax.checkpoints.optimisers import AdamState, NotAdam, adam_in
+from trace_jax.training.optimiser import Updater
 from trace_jax.trees import Tree
 
 _SMALL, _LARGE = 2.0**-30, 2.0**20  # below any clipping, and above any epsilon

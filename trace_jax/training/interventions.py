@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trace_jax.checkpoints.iterates import with_frozen_copies
+from trace_jax.checkpoints.optimisers import with_frozen_copies
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.parts import Part, entries_of, part_named
-from trace_jax.parameters import free_part, is_free
 from trace_jax.training.optimiser import Optimiser, TrainState, Updater
 from trace_jax.training.statistics import moving_statistics
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part, is_free
 
 NOTHING = "none"  # the name of a fork that changes nothing
 

@@ -15,17 +15,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_jax import devices, hardware, trees
-from trace_jax.batches import sampling
-from trace_jax.batches.packing import Examples, Layout, Plan, Table, make_layout
-from trace_jax.batches.sampling import Arrays, Capacity, Draw
-from trace_jax.batches.stream import Stream
+from trace_jax import devices, trees
+from trace_jax.batches.layout import (
+    Arrays,
+    Capacity,
+    Draw,
+    Examples,
+    Layout,
+    Plan,
+    Table,
+    arrays_of,
+    make_layout,
+    plan_of,
+)
+from trace_jax.batches.sampling import Stream
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables, is_packed, training_loss
-from trace_jax.parameters import free_part, with_free_part
 from trace_jax.training.interventions import Intervention
 from trace_jax.training.optimiser import TrainState, Updater
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part, with_free_part
 
 _SOUND = -1  # in place of the step at which a lane diverged
 _COPIES_HELD = 4  # of a state: being saved, being looked at, and a dispatch's input and output
@@ -181,7 +189,10 @@ class Trainer:
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         if whole:
             self.layout = _InOnePiece(**vars(self.layout))
-        self.batch_size, self._hardware = min(batch_size, len(self.layout)), hardware.current()
+        self.batch_size, self._hardware = (
+            min(batch_size, len(self.layout)),
+            devices.current_hardware(),
+        )
         self.stream = Stream(self.layout, self.batch_size, self._hardware.dispatch_tokens)
         self._options = dict(self._hardware.repeatable) if repeatable else {}
         self._program = functools.cache(self._compile)
@@ -204,7 +215,7 @@ class Trainer:
             count: jax.Array,  # data, so that any number of steps runs the same compiled step
             capacity: Capacity,
         ) -> tuple[TrainState, jax.Array]:
-            plan = functools.partial(sampling.plan_of, self.layout, capacity, arrays)
+            plan = functools.partial(plan_of, self.layout, capacity, arrays)
             plans = jax.vmap(plan)(draws)
 
             def body(index: jax.Array, carry: Any) -> Any:
@@ -246,7 +257,7 @@ class Trainer:
             tree = tree if jax.process_count() == 1 else gathered(tree)
             return jax.tree.map(np.array, tree) if is_large else tree
 
-        return _Program(compiled, keep, home, devices.put(sampling.arrays_of(self.layout), whole))
+        return _Program(compiled, keep, home, devices.put(arrays_of(self.layout), whole))
 
     def _stops(self, lanes: Sequence[Lane], stops: Iterable[int]) -> Iterator[_Stop]:
         step, variables = int(lanes[0].state.step), lanes[0].state.variables

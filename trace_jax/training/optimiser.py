@@ -10,13 +10,12 @@ import numpy as np
 import optax
 
 from trace_jax import trees
-from trace_jax.adam_defaults import EPSILON
-from trace_jax.checkpoints.iterates import copies_in, evaluated
+from trace_jax.checkpoints.optimisers import copies_in, evaluated
 from trace_jax.errors import TraceError, first_line, require
 from trace_jax.models.model import Variables
-from trace_jax.parameters import free_part, with_free_part
+from trace_jax.settings import EPSILON
 from trace_jax.training.recipe import OptimiserConfig
-from trace_jax.trees import Tree
+from trace_jax.trees import Tree, free_part, with_free_part
 
 Optimiser = optax.GradientTransformationExtraArgs
 _EXAMPLE = "such as optax.sgd(0.1, momentum=0.9)"

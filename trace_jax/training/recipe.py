@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from trace_jax.adam_defaults import BETA_1, BETA_2
 from trace_jax.errors import require, unknown
-from trace_jax.settings import Settings, setting
+from trace_jax.settings import BETA_1, BETA_2, Settings, setting
 
 # Each name, with the settings of its own that it reads.
 NAMED = {

@@ -9,11 +9,10 @@ import jax
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.batches.packing import Batch
-from trace_jax.models.groups import KINDS, piece_shapes
+from trace_jax.batches.layout import Batch
 from trace_jax.models.model import Model, Variables, training_loss
-from trace_jax.parameters import is_free
-from trace_jax.trees import Tree
+from trace_jax.models.parts import KINDS, piece_shapes
+from trace_jax.trees import Tree, is_free
 
 
 def beside_params(variables: Variables) -> Variables:

@@ -14,7 +14,7 @@ import numpy as np
 from trace_analysis.findings.effects import Pair, Time, effect
 from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity, Window
 from trace_analysis.findings.stages import Stage
-from trace_analysis.store.metrics import Key, Metrics, Series, collect
+from trace_analysis.store.results import Key, Metrics, Series, collect
 from trace_analysis.store.stored_run import StoredRun
 
 Keys = Mapping[str, str]  # by signal
@@ -57,7 +57,7 @@ def _time(stage: Stage, key: Key, series: Series, run: StoredRun) -> Time:
 def _pairs(
     run: StoredRun, control: Metrics, fork: StoredRun, keys: Keys, stages: Sequence[Stage]
 ) -> dict[str, Pair]:
-    """By stage. A fork of format 1 has no twin, and is compared with the run."""
+    """By stage. A fork that names no twin is compared with the run."""
     step, pairs = fork.manifest.fork_step, {}
     assert step is not None
     twin = StoredRun(run.folder.twin(fork.manifest.twin)) if fork.manifest.twin else run
@@ -102,7 +102,7 @@ def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], li
     finished = [fork for fork in forks if fork.progress and fork.progress.status != "training"]
     if design is None or not finished:
         return {}, [], []
-    keys = design.keys or finished[0].keys  # format 1 left them to the forks
+    keys = design.keys
 
     def has_twin(fork: StoredRun) -> bool:
         twin = run.folder.twin(fork.manifest.twin)

@@ -11,7 +11,7 @@ from trace_analysis.signals.signal import Signal
 from trace_analysis.store.journal import Journal
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints.trainer import Entry, History, history_of
-from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound
+from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound, paths_of
 from trace_jax.errors import DamagedCheckpoint
 from trace_jax.models.model import Variables
 
@@ -62,7 +62,7 @@ class Checkpoints:
             return None
 
     def history(self, step: int) -> History | None:
-        paths = self.trajectory.paths if isinstance(self.trajectory, SavedTrajectory) else {}
+        paths = paths_of(self.trajectory)
         return history_of(paths[step]) if step in paths else None
 
     def logged(self, step: int) -> Entry | None:

@@ -18,9 +18,8 @@ from trace_analysis.replay.checkpoints import Checkpoints
 from trace_analysis.store.folder import RunFolder, own_checkpoints
 from trace_analysis.store.journal import Index, Journal
 from trace_analysis.store.schemas import LIVE
-from trace_jax.checkpoints import base_model
 from trace_jax.checkpoints.discover import step_called
-from trace_jax.checkpoints.trainer import History
+from trace_jax.checkpoints.trainer import BASE_STAMP, History
 from trace_jax.checkpoints.trajectory import SavedTrajectory
 from trace_jax.errors import TraceError, require
 from trace_jax.models.model import Variables
@@ -80,7 +79,7 @@ class _Arrivals(NamedTuple):
 
 def _arrivals_of(checkpoints: Checkpoints) -> _Arrivals:
     given, steps = checkpoints.trajectory, checkpoints.steps
-    has_base = steps[0] == 0 and checkpoints.stamp(0).startswith(base_model.STAMP)
+    has_base = steps[0] == 0 and checkpoints.stamp(0).startswith(BASE_STAMP)
     return _Arrivals(
         steps[1:] if has_base else steps,
         has_base,
@@ -133,7 +132,7 @@ def _check_not_a_final_copy(checkpoints: Checkpoints, new: _Arrivals) -> None:
 
 
 def _own_steps(known: Index) -> set[int]:
-    return {step for step, stamp in known.stamps.items() if not stamp.startswith(base_model.STAMP)}
+    return {step for step, stamp in known.stamps.items() if not stamp.startswith(BASE_STAMP)}
 
 
 class _Evidence(NamedTuple):

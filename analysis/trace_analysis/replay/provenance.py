@@ -39,7 +39,7 @@ from trace_jax import Batch, TraceError, Trajectory, trees
 from trace_jax.checkpoints.trajectory import load_sound
 from trace_jax.computation import Program, changed_parts, declared, library_versions
 from trace_jax.errors import DamagedCheckpoint
-from trace_jax.models.hugging_face import PretrainedModel, measured_alike
+from trace_jax.models.huggingface import PretrainedModel, measured_alike
 from trace_jax.models.model import Variables
 from trace_jax.models.parts import KINDS, Groups, owners_of
 from trace_jax.tracing.sites import sites_in, visiting

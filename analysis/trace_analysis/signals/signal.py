@@ -10,7 +10,7 @@ import numpy as np
 
 from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.study import Study, bounded_batch
-from trace_analysis.signals.study import Unavailable as Unavailable  # SHIM
+from trace_analysis.signals.study import Unavailable as Unavailable
 from trace_jax import Model
 from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables
@@ -116,7 +116,7 @@ class Cost:
             slower on a GPU.
 
     Example:
-        >>> from trace_analysis.signals.signal import Cost
+        >>> from trace_analysis import Cost
         >>> Cost(passes=3, budget=1e10, leaner=[{"chunk_tokens": 256}]).counts
         ('examples',)
     """
@@ -218,6 +218,10 @@ class Signal:
         require(
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
+        )
+        require(
+            all(isinstance(metric, Metric) for metric in self.metrics),
+            f"The metrics of {self.name!r} must be a list of trace_analysis.Metric.",
         )
         require(
             set(self.needs_earlier.values()) <= {"start", "previous"},

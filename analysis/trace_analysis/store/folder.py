@@ -14,7 +14,7 @@ from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progr
 from trace_data import Task
 from trace_data.storage import has_new_extras, load_task, save_task, task_differences, task_digest
 from trace_jax import Trajectory, trees
-from trace_jax.checkpoints import files
+from trace_jax.checkpoints import read
 from trace_jax.checkpoints.discover import numbered_folders
 from trace_jax.checkpoints.trajectory import Wanted, open_paths
 from trace_jax.errors import TraceError, local_path, require
@@ -273,7 +273,7 @@ def own_checkpoints(folder: RunFolder, like: Variables, as_saved: bool = False) 
     own = open_paths(folder.checkpoints, paths, Wanted(like))
     if not as_saved:
         return own
-    return dataclasses.replace(own, digest=lambda step: files.recorded_digest(paths[step]))
+    return dataclasses.replace(own, digest=lambda step: read.recorded_digest(paths[step]))
 
 
 def has_checkpoints(folder: RunFolder) -> bool:
@@ -291,4 +291,4 @@ def state_tree(leaves: Mapping[str, Any]) -> Any:
 
 def read_state(folder: RunFolder, step: int) -> dict[str, Any]:
     """Leaves by name: `step`, and those under `variables` and `optimiser_state`."""
-    return format1.state(trees.named_leaves(files.read_tree(folder.states / str(step))))
+    return format1.state(trees.named_leaves(read.read_tree(folder.states / str(step))))

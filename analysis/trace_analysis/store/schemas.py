@@ -14,12 +14,12 @@ from typing import Any, Literal, TypeVar
 
 from trace_data import Task
 from trace_data.storage import task_digest
-from trace_jax import hardware
+from trace_jax import devices
 from trace_jax.computation import Computation, changed_parts
 from trace_jax.errors import TraceError
 from trace_jax.settings import identifying
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # In a config, where a flag would name code, this and a label say that an object came from Python.
 FROM_PYTHON = "python:"
 # Settings that say where something lay. Hashes say whether it is the same, so it may move.
@@ -84,7 +84,7 @@ class Manifest:
     def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
         versions = {"python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        versions["devices"] = hardware.described()
+        versions["devices"] = devices.described()
         data = task.name, list(task.notes), config, task_digest(task)
         return cls(FORMAT_VERSION, *data, versions, parameters, **rest)
 

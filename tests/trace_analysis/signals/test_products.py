@@ -11,7 +11,7 @@ from torch_models import IDS, tiny
 from trace_analysis.replay.meter import Meter
 from trace_analysis.selection import select
 from trace_analysis.signals.checking import checked_study
-from trace_jax.models.pretrained import decoder
+from trace_jax.models import decoder
 
 
 def checked(model, task, variables, *signals):

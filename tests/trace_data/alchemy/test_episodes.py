@@ -6,7 +6,7 @@ from trace_data import (
     alchemy_task,
     generate_episodes,
 )
-from trace_jax.batches.packing import make_layout
+from trace_jax.batches.layout import make_layout
 
 
 @pytest.mark.parametrize(

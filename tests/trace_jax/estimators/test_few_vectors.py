@@ -7,7 +7,7 @@ import pytest
 
 from trace_jax.estimators.few_vectors import few_vector_lanczos
 from trace_jax.estimators.numerics import norm, sketch
-from trace_jax.models.dropout import mix
+from trace_jax.models.layers import mix
 
 SHAPE = (260, 256)  # so large that its sketch is not exact
 

@@ -9,7 +9,7 @@ from trace_data import Split
 from trace_jax import TraceError, trees
 from trace_jax.models.preflight import preflight
 from trace_jax.training.loop import Lane, Trainer
-from trace_jax.training.updates import Updater
+from trace_jax.training.optimiser import Updater
 
 
 def test_linen_states_by_name_and_in_order():

@@ -8,7 +8,7 @@ import pytest
 import trace_jax
 from helpers import task_of
 from trace_analysis.signals.checking import checked_study
-from trace_analysis.signals.points import PointSettings, choose_points, hidden_points
+from trace_analysis.signals.study import PointSettings, choose_points, hidden_points
 from trace_jax import TraceError
 
 RNG = np.random.default_rng(0)

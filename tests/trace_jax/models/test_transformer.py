@@ -12,8 +12,7 @@ from trace_jax.models import layers
 from trace_jax.models.layers import dropout
 from trace_jax.models.model import cross_entropy
 from trace_jax.models.transformer import transformer
-from trace_launch.config import make_config
-from trace_launch.presets import PRESETS
+from trace_launch.config import PRESETS, make_config
 
 
 def influence(model, variables, inputs):

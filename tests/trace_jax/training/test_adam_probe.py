@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from trace_jax.checkpoints.adam import NotAdam, adam_in
+from trace_jax.checkpoints.optimisers import NotAdam, adam_in
 from trace_jax.training.adam_probe import AdamProbe
 from trace_jax.training.optimiser import Updater
 

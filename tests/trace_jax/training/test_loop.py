@@ -5,7 +5,7 @@ import pytest
 
 from helpers import small_model, small_task
 from trace_analysis.signals.study import Study
-from trace_jax import devices, hardware, trees
+from trace_jax import devices, trees
 from trace_jax.batches import sampling
 from trace_jax.models.model import cross_entropy, training_loss
 from trace_jax.training.interventions import Freeze
@@ -121,7 +121,7 @@ def test_a_stop_outlasts_the_dispatches_that_run_ahead(setup, monkeypatch, gibib
     trainer, start = setup
     expected = [final(trainer, [Lane(start, 0)], [stop])[0] for stop in (2, 5)]
     monkeypatch.setenv(devices.MEMORY_VARIABLE, gibibytes)
-    monkeypatch.setattr(trainer, "_hardware", hardware.ACCELERATOR)
+    monkeypatch.setattr(trainer, "_hardware", devices.ACCELERATOR)
     stops = iter([2, 5, 9])
     states = trainer.train([Lane(start, 0)], stops)
     (first,), (second,) = next(states), next(states)
@@ -140,7 +140,7 @@ def test_lanes_that_do_not_divide_still_share_four_devices(items, expected):
 
 @pytest.mark.parametrize("precision", ["float32", "full_float32"])
 def test_full_float32_reaches_every_product_of_the_gradient(precision, monkeypatch):
-    monkeypatch.setenv(hardware.VARIABLE, "accelerator")
+    monkeypatch.setenv(devices.HARDWARE_VARIABLE, "accelerator")
     model, variables = small_model(small_task(), precision=precision)
     batch = Study(model, small_task(), variables).batch("train", 4)
     gradient = jax.jit(jax.grad(lambda v: training_loss(model, v, batch, jax.random.key(0))[0]))

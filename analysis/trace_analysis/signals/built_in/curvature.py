@@ -16,13 +16,12 @@ import numpy as np
 
 from trace_analysis.signals.built_in import INTERNAL
 from trace_analysis.signals.built_in import _curvature as shared
-from trace_analysis.signals.built_in._spectrum import summarise
+from trace_analysis.signals.built_in._curvature import summarise
 from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import Study
 from trace_data import Task
 from trace_jax import Batch, Model, trees
-from trace_jax.adam_defaults import BETA_1, BETA_2, EPSILON
 from trace_jax.estimators import operators
 from trace_jax.estimators.lanczos import (
     Eigenpairs,
@@ -34,7 +33,7 @@ from trace_jax.estimators.lanczos import (
 from trace_jax.estimators.sampling import Estimate, from_influences, mean_and_stderr, over_folds
 from trace_jax.models.model import Variables
 from trace_jax.models.parts import KINDS
-from trace_jax.settings import setting
+from trace_jax.settings import BETA_1, BETA_2, EPSILON, setting
 from trace_jax.trees import Tree, free_part
 
 SIGNALS = ("curvature", "curvature_detail", "density", "sharpness")

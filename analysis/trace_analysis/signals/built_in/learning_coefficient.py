@@ -6,6 +6,7 @@ The refined one is that of each component or head, with its susceptibility to ki
 import dataclasses
 import fnmatch
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from trace_analysis.signals.built_in import INTERNAL, _langevin
-from trace_analysis.signals.built_in._langevin import CoefficientSettings
+from trace_analysis.signals.built_in import INTERNAL
 from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Cost, Reading, Signal
+from trace_analysis.signals.signal import Cost, Reading, Signal, evenly_spread
 from trace_analysis.signals.study import Study, Unavailable, folds_of
 from trace_data import Task
 from trace_data.task import target_labels
@@ -26,8 +26,56 @@ from trace_jax.estimators import learning_coefficient as sgld
 from trace_jax.estimators.learning_coefficient import Sampler, refined_coefficients
 from trace_jax.models.model import Variables
 from trace_jax.models.parts import DECLARABLE, Part, entries_of, parts_of
-from trace_jax.settings import setting
-from trace_jax.trees import free_part, is_free
+from trace_jax.settings import Settings, setting
+from trace_jax.trees import Tree, free_part, is_free
+
+_CALIBRATION_CHECKPOINTS = 5
+UNMIXED = "the chains disagree or still drift: raise steps or localisation"
+NEGATIVE = "negative: the checkpoint is not near a minimum"
+DIVERGED = "the chains diverged: lower step_size or n_beta"
+
+
+@dataclasses.dataclass(frozen=True)
+class CoefficientSettings(Settings):
+    examples: int = setting(2048, "Training examples that minibatches are drawn from.", least=1)
+    batch_tokens: int = setting(512, "Tokens in a minibatch.", least=1)
+    n_beta: float = setting(30.0, "Inverse temperature times the number of examples.", above=0)
+    localisation: float = setting(300.0, "Strength of the pull back to the checkpoint.", above=0)
+    chains: int = setting(4, "Chains.", least=2)
+    steps: int = setting(200, "Steps of a chain; the first half is discarded.", least=8)
+    step_size: float = setting(0.0, "0 calibrates one size for the whole trajectory.", least=0)
+
+
+def minibatch_loss(
+    model: Model, variables: Variables, batches: Batch, params: Tree, batch: Batch
+) -> jax.Array:
+    # Over the mean weight of a batch, not its own, so that the minibatch gradient is unbiased.
+    total, _ = model.loss({**variables, "params": params}, batch)
+    return total * len(batches.weights) / batches.weights.sum()
+
+
+def calibration_steps(steps: Sequence[int], settings: CoefficientSettings) -> list[int]:
+    count = 0 if settings.step_size else _CALIBRATION_CHECKPOINTS
+    return evenly_spread(steps, count)
+
+
+def step_size_for(study: Study, batches: Batch, settings: CoefficientSettings) -> np.ndarray:
+    """One step size serves all checkpoints: a change of size would pass for a change of value."""
+
+    @jax.jit
+    def calibrate(variables: Variables, batches: Batch) -> jax.Array:
+        return sgld.calibrate_step(
+            functools.partial(minibatch_loss, study.model, variables, batches),
+            variables["params"],
+            batches,
+            key=jax.random.key(0),
+            n_beta=settings.n_beta,
+            localisation=settings.localisation,
+        )
+
+    sizes = [calibrate(load(), batches) for load in study.anchors.values()]
+    return np.asarray(settings.step_size or np.nanmin(sizes), np.float32)
+
 
 SIGNALS = ("learning_coefficient", "refined_coefficient")
 _NO_SPREAD = "the chains diverged, or the loss does not depend on this part"
@@ -41,7 +89,7 @@ _METRICS = (
 
 def _prepare_whole(study: Study, settings: CoefficientSettings) -> tuple[Batch, Any]:
     batches = study.batches("train", settings.examples, tokens=settings.batch_tokens)
-    return batches, (settings, _langevin.step_size_for(study, batches, settings))
+    return batches, (settings, step_size_for(study, batches, settings))
 
 
 def _measure_whole(
@@ -49,7 +97,7 @@ def _measure_whole(
 ) -> list[Reading]:
     settings, step_size = context
     result = sgld.learning_coefficient(
-        functools.partial(_langevin.minibatch_loss, model, variables, batches),
+        functools.partial(minibatch_loss, model, variables, batches),
         variables["params"],
         jax.tree.map(jnp.asarray, batches),
         key=key,
@@ -60,11 +108,11 @@ def _measure_whole(
         step_size=step_size,
     )
     flags = {
-        _langevin.UNMIXED: result.r_hat > sgld.MAX_R_HAT,
-        _langevin.NEGATIVE: result.value < 0,
+        UNMIXED: result.r_hat > sgld.MAX_R_HAT,
+        NEGATIVE: result.value < 0,
         "the step size had to be cut here": result.step_size < step_size,
     }
-    diverged = _langevin.DIVERGED
+    diverged = DIVERGED
     return [
         Reading("llc", result.value, result.stderr, flags=flags, split="train", undefined=diverged),
         Reading("r_hat", result.r_hat, split="train", undefined=diverged),
@@ -87,7 +135,7 @@ def learning_coefficient(task: Task) -> Signal:
         settings=CoefficientSettings(),
         prepare=_prepare_whole,
         vectorise=False,
-        anchors=_langevin.calibration_steps,
+        anchors=calibration_steps,
         plots=[plot],
         watch=[Watch("Learning coefficient", "llc", "train")],
         cost=Cost(passes=100),
@@ -161,7 +209,7 @@ def _prepare_refined(study: Study, settings: RefinedSettings) -> tuple[Any, _Con
     how = settings.examples, settings.batch_tokens, settings.chains
     folds, cells = folds_of(study, "train", *how)
     kinds, ids = _kinds(study, cells, settings.labels)
-    size = _langevin.step_size_for(study, trees.take(folds, 0), settings)
+    size = step_size_for(study, trees.take(folds, 0), settings)
     every = max(1, settings.steps // 2 // _DRAWS)
     return (folds, ids), _Context(
         Sampler(settings.n_beta, settings.localisation, size, settings.steps, every),
@@ -188,9 +236,9 @@ def _measure_refined(
     found = refined_coefficients(
         losses, variables["params"], folds, weights, context.entries, context.sampler, key
     )
-    unmixed = {_langevin.UNMIXED: found.r_hat > sgld.MAX_R_HAT}
-    flags = unmixed | {_langevin.NEGATIVE: found.coefficient.value < 0}
-    where: dict[str, Any] = {"split": "train", "undefined": _langevin.DIVERGED}
+    unmixed = {UNMIXED: found.r_hat > sgld.MAX_R_HAT}
+    flags = unmixed | {NEGATIVE: found.coefficient.value < 0}
+    where: dict[str, Any] = {"split": "train", "undefined": DIVERGED}
     pairs = tuple(f"{part}, {kind}" for part in context.parts for kind in context.kinds)
     readings = [
         Reading("llc", *found.coefficient, labels=context.parts, flags=flags, **where),
@@ -228,7 +276,7 @@ def refined_coefficient(task: Task) -> Signal:
         settings=RefinedSettings(),
         prepare=_prepare_refined,
         vectorise=False,
-        anchors=_langevin.calibration_steps,
+        anchors=calibration_steps,
         plots=plots,
         watch=[
             Watch("Refined learning coefficient", "llc", "train"),

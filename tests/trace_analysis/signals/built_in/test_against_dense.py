@@ -11,7 +11,7 @@ from helpers import LABELS, POINTS, QUICKLY, dense_task, read_rows, two_layers, 
 from trace_analysis import analyse, load_metrics, write_tensorboard
 from trace_analysis.signals import registry
 from trace_jax import Trajectory
-from trace_jax.checkpoints.adam import AdamState
+from trace_jax.checkpoints.optimisers import AdamState
 
 
 @pytest.fixture(scope="module")

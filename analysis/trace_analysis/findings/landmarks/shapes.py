@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.findings.landmarks.search import Kind  # noqa: F401

@@ -1,5 +1,0 @@
-# SHIM
-from trace_analysis.findings.records import (
-    Explanation,  # noqa: F401
-    Moment,  # noqa: F401
-)

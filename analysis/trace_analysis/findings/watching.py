@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.findings.changes import changes  # noqa: F401

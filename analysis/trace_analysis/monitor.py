@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.analysing import Monitor  # noqa: F401

@@ -1,5 +1,0 @@
-# SHIM
-from trace_analysis.replay.run import (
-    LiveLog,  # noqa: F401
-    LiveSignals,  # noqa: F401
-)

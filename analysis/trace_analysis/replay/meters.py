@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.replay.meter import Meters  # noqa: F401

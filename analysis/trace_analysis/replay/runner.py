@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.replay.compile import Runner  # noqa: F401

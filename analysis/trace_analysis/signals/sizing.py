@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.selection import scaled_settings  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.store.folder import replaying  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from trace_analysis.store.export import write_tensorboard  # noqa: F401

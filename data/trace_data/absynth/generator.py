@@ -1,2 +1,0 @@
-# SHIM
-from trace_data.absynth import generate_corpus  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from trace_data.absynth.grammar import SIZES  # noqa: F401

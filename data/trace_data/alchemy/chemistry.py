@@ -1,2 +1,0 @@
-# SHIM
-from trace_data.alchemy.episodes import chemistries  # noqa: F401

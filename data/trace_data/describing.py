@@ -1,5 +1,0 @@
-# SHIM
-from trace_data.descriptions import (
-    described,  # noqa: F401
-    event_meanings,  # noqa: F401
-)

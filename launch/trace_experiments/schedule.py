@@ -1,2 +1,0 @@
-# SHIM
-from trace_experiments.spec import Schedule  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from trace_jax.batches.sampling import Stream  # noqa: F401

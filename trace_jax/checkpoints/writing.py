@@ -1,2 +1,0 @@
-# SHIM
-from trace_jax.checkpoints.write import StepWriter  # noqa: F401

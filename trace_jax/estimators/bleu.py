@@ -1,2 +1,0 @@
-# SHIM
-from trace_jax.estimators.sampling import bleu  # noqa: F401

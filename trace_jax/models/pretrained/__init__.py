@@ -1,2 +1,0 @@
-# SHIM
-from trace_jax.models import decoder  # noqa: F401
