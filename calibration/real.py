@@ -34,7 +34,7 @@ def _plateau_end(run: StoredRun) -> list[str]:
     halfway = series.steps[np.argmax(series.values > 2 / 3)]
     row = [run.folder.path.name, f"{halfway / epoch:.0f}"]
     found = {watched.key: watched.landmarks for watched in summarise(run).transitions}
-    for key in (_LAST_STAGE, Glossary(run).loss):
+    for key in filter(None, (_LAST_STAGE, Glossary(run).loss)):
         late = [mark for mark in found[key] if mark.after > halfway / 2]
         spans = [f"{x.kind}, {x.before / epoch:.0f} to {x.after / epoch:.0f}" for x in late]
         row.append("; ".join(spans) or "none")

@@ -195,7 +195,7 @@ class Trainer:
         )
         self.stream = Stream(self.layout, self.batch_size, self._hardware.dispatch_tokens)
         self._options = dict(self._hardware.repeatable) if repeatable else {}
-        self._program = functools.cache(self._compile)
+        self._program: Callable[..., _Program] = functools.cache(self._compile)
 
     def _advance(
         self, kind: type[Intervention], rows: Any, watched: Sequence[bool]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from trace_jax.settings import EPSILON
 from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.trees import Tree, free_part, with_free_part
 
-Optimiser = optax.GradientTransformationExtraArgs
+Optimiser: TypeAlias = optax.GradientTransformationExtraArgs
 _EXAMPLE = "such as optax.sgd(0.1, momentum=0.9)"
 
 
