@@ -346,7 +346,7 @@ class Delay:
 class Fork:
     """With several replicates, a delay is their mean, and is censored if any of them is."""
 
-    layer: str  # frozen from `step` on
+    layer: str  # the name of its intervention, which holds from `step` on
     step: int
     stages: dict[str, Delay]
 
@@ -356,7 +356,7 @@ Verdict = Literal["delayed", "hastened", "no_effect", "unresolved"]
 
 @dataclasses.dataclass(frozen=True)
 class Effect:
-    """What freezing a layer from a step on did to a stage: the mean delay over replicates.
+    """What an intervention from a step on did to a stage: the mean delay over replicates.
 
     `low` to `high` is its 95% interval. An end is None where nothing bounds it: with one replicate,
     or where some fork never completed the stage.
@@ -370,8 +370,8 @@ class Effect:
     high: float | None
     verdict: Verdict
     replicates: int
-    censored: int  # frozen forks that never completed the stage
-    twins_censored: int  # unfrozen ones
+    censored: int  # forks that never completed the stage
+    twins_censored: int
 
     @property
     def tested(self) -> bool:
@@ -380,7 +380,7 @@ class Effect:
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """The last freeze that delayed a stage, and the first from which none did."""
+    """The last fork that delayed a stage, and the first from which none did."""
 
     last_delayed: int | None
     safe_from: int | None
@@ -388,8 +388,8 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class Plasticity:
-    anchor: str  # the stage from whose completion freezing times are counted
-    control: dict[str, int | None]  # when the unfrozen run completed each stage
+    anchor: str  # the stage from whose completion the forks' times are counted
+    control: dict[str, int | None]  # when the run itself completed each stage
     tolerance: float  # a delay that does not count
     forks: list[Fork]
     windows: dict[str, dict[str, Window]]  # by stage, then by layer
@@ -401,7 +401,7 @@ class Plasticity:
 
     @property
     def worth_showing(self) -> list[str]:
-        """The stages, less the anchor where there are others and no freeze can have delayed it."""
+        """The stages, less the anchor where there are others and no fork can have delayed it."""
         doubted = any(
             found.verdict != "no_effect"
             if found.tested

@@ -144,7 +144,7 @@ def _cautions(glossary: Glossary, stages: Sequence[Stage]) -> Iterator[str]:
     if outdated := forks_left_out(run):
         yield (
             f"The forks {', '.join(outdated)} were measured with other settings than the latest "
-            "ones, and are left out. Freeze at those times again."
+            "ones, and are left out. Ask for them again."
         )
 
 

@@ -200,7 +200,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def training(self, *, wait: bool = False) -> Iterator[None]:
-        """Held while the weights move on. No other training or freezing may share the folder."""
+        """Held while the weights move on. No other training or forking may share the folder."""
         with self._lock("training", wait=wait):
             for path in self.path.glob(".forking-*.lock"):
                 with self._lock(path.stem.removeprefix("."), wait=False):
