@@ -83,8 +83,6 @@ def _outcome(updater: Updater, state: Tree, trial: _Trial, shift: int) -> _Outco
         jax.tree.map(lambda like, x=x: jnp.full(like.shape, x, like.dtype), updater.params)
         for x in (trial.gradient, trial.weight)
     )
-    # The best loss yet, so that no schedule sees a plateau.
-    extra = {"value": -jnp.inf, "grad": gradients, "value_fn": _no_line_search}
     state = jax.tree.map_with_path(rewound, state)
 
     def is_accumulating(carry: Any) -> jax.Array:
@@ -92,7 +90,8 @@ def _outcome(updater: Updater, state: Tree, trial: _Trial, shift: int) -> _Outco
         return (_adams_count(latest) == _adams_count(state)) & (calls < _MOST_ACCUMULATED)
 
     def call(carry: Any) -> Any:
-        update, latest = updater.update(gradients, carry[2], params, **extra)
+        # The best loss yet, so that no schedule sees a plateau.
+        update, latest = updater.update(gradients, carry[2], params, -jnp.inf, _no_line_search)
         return carry[0] + 1, jax.tree.map(lambda x: x.astype(jnp.float32), update), latest
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), params)

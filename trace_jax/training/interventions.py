@@ -5,6 +5,7 @@ A new kind is a subclass of `Intervention` here, and a field of `spec.Forking` f
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -16,11 +17,12 @@ from trace_jax.checkpoints.optimisers import with_frozen_copies
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.parts import Part, entries_of, part_named
-from trace_jax.training.optimiser import Optimiser, TrainState, Updater
+from trace_jax.training.optimiser import LossAt, TrainState, Updater
 from trace_jax.training.statistics import moving_statistics
 from trace_jax.trees import Tree, free_part, is_free
 
 NOTHING = "none"  # the name of a fork that changes nothing
+Update = Callable[[Tree, Tree, Tree, jax.Array, LossAt], tuple[Tree, Tree]]  # as `Updater.update`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Intervention:
         return state
 
     @staticmethod
-    def optimiser(inner: Optimiser, arrays: Tree) -> Optimiser:
+    def optimiser(inner: Update, arrays: Tree) -> Update:
         """It must keep the state of `inner`, which it takes over from the run."""
         return inner
 
@@ -124,23 +126,18 @@ class Freeze(Intervention):
         return jax.device_get(TrainState(state.step, {**state.variables, "params": params}, held))
 
     @staticmethod
-    def optimiser(inner: Optimiser, arrays: Variables) -> Optimiser:
+    def optimiser(inner: Update, arrays: Variables) -> Update:
         moving = arrays["params"]
 
-        def update(gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+        def update(gradients: Tree, state: Tree, params: Tree, loss: Any, loss_at: LossAt) -> Any:
             # A frozen part's gradient must not use up the others' share of a clipped norm.
             gradients = _where(moving, gradients, jax.tree.map(jnp.zeros_like, gradients))
-            change, state = inner.update(
-                gradients,
-                state,
-                params,
-                value=extra["value"],
-                grad=gradients,
-                value_fn=lambda tried: extra["value_fn"](_where(moving, tried, params)),
+            change, state = inner(
+                gradients, state, params, loss, lambda tried: loss_at(_where(moving, tried, params))
             )
             return change, with_frozen_copies(state, params, moving)
 
-        return Optimiser(inner.init, update)  # type: ignore[arg-type]
+        return update
 
     @staticmethod
     def after_step(before: Variables, after: Variables, arrays: Variables) -> Variables:
@@ -175,9 +172,9 @@ class ScaleRate(Intervention):
         return np.float32(self.factor)
 
     @staticmethod
-    def optimiser(inner: Optimiser, arrays: Tree) -> Optimiser:
-        def update(gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
-            change, state = inner.update(gradients, state, params, **extra)
+    def optimiser(inner: Update, arrays: Tree) -> Update:
+        def update(*arguments: Any) -> tuple[Tree, Tree]:
+            change, state = inner(*arguments)
             return optax.tree_utils.tree_scale(arrays, change), state
 
-        return Optimiser(inner.init, update)  # type: ignore[arg-type]
+        return update

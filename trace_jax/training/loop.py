@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from trace_jax import devices, trees
 from trace_jax.batches.layout import (
@@ -93,67 +94,6 @@ class _Stop(NamedTuple):
     diverged_at: jax.Array
 
 
-def _step(
-    state: TrainState,
-    seed: jax.Array,
-    arrays: Tree,
-    table: Table,
-    plan: Plan,
-    *,
-    model: Model,
-    layout: Layout,
-    updater: Updater,
-    kind: type[Intervention],
-    rows: Any,
-) -> tuple[TrainState, jax.Array]:
-    """The next state and the loss, from the gradient of a planned batch, a chunk at a time.
-
-    `arrays` are those of an intervention of this `kind`. `rows` is the sharding of a batch's rows,
-    if it has one.
-    """
-    step_key = jax.random.fold_in(jax.random.key(seed), state.step)
-    weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
-
-    def chunk_loss(free: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
-        part = trees.take(plan, chunk)
-        if rows is not None:
-            spread = {name: getattr(part, name) for name in ("cells", "sources", "segments")}
-            part = part._replace(**jax.lax.with_sharding_constraint(spread, rows))
-        batch, key = layout.gather(table, part), jax.random.fold_in(step_key, chunk)
-        params = with_free_part(variables["params"], free)
-        total, updated = training_loss(model, {**variables, "params": params}, batch, key)
-        return total / weight, {**variables, **updated}
-
-    def loss_at(free: Tree) -> jax.Array:
-        chunks = jnp.arange(len(plan.cells))
-        return jax.lax.map(lambda c: chunk_loss(free, state.variables, c)[0], chunks).sum()
-
-    params = free_part(state.variables["params"])
-    differentiated = jax.value_and_grad(chunk_loss, has_aux=True)
-
-    def add_chunk(chunk: Any, carry: tuple[Variables, Any]) -> tuple[Variables, Any]:
-        variables, sums = carry
-        (loss, variables), gradients = differentiated(
-            free_part(variables["params"]), variables, chunk
-        )
-        return variables, jax.tree.map(jnp.add, sums, (loss, gradients))
-
-    if len(plan.cells) == 1:
-        (loss, variables), gradients = differentiated(params, state.variables, 0)
-    else:
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
-        variables, (loss, gradients) = jax.lax.fori_loop(
-            0, len(plan.cells), add_chunk, (state.variables, zeros)
-        )
-    altered = functools.partial(kind.optimiser, arrays=arrays)
-    moved = updater.apply(state._replace(variables=variables), loss, gradients, loss_at, altered)
-    return moved._replace(variables=kind.after_step(state.variables, moved.variables, arrays)), loss
-
-
-def _finite_leaves(state: TrainState) -> list[jax.Array]:
-    return [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]
-
-
 def _first(known: jax.Array, sound: jax.Array, step: jax.Array) -> jax.Array:
     return jnp.where((known == _SOUND) & ~sound, step, known)
 
@@ -185,38 +125,92 @@ class Trainer:
         repeatable: bool = False,
         whole: bool = False,
     ) -> None:
-        self.model, self.updater = model, updater
+        self.model, self.updater, self._hardware = model, updater, devices.current_hardware()
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         if whole:
             self.layout = _InOnePiece(**vars(self.layout))
-        self.batch_size, self._hardware = (
-            min(batch_size, len(self.layout)),
-            devices.current_hardware(),
-        )
+        self.batch_size = min(batch_size, len(self.layout))
         self.stream = Stream(self.layout, self.batch_size, self._hardware.dispatch_tokens)
         self._options = dict(self._hardware.repeatable) if repeatable else {}
         self._program: Callable[..., _Program] = functools.cache(self._compile)
 
-    def _advance(
-        self, kind: type[Intervention], rows: Any, watched: Sequence[bool]
-    ) -> Callable[..., Any]:
-        """One lane's dispatch. `watched` says which leaves of its state must stay finite."""
-        step = functools.partial(
-            _step, model=self.model, layout=self.layout, updater=self.updater, kind=kind, rows=rows
-        )
+    def _step(
+        self,
+        kind: type[Intervention],
+        rows: Any,
+        state: TrainState,
+        seed: jax.Array,
+        changes: Tree,
+        table: Table,
+        plan: Plan,
+    ) -> tuple[TrainState, jax.Array]:
+        """The next state and the loss, from the gradient of a planned batch, a chunk at a time.
+
+        `changes` are the arrays of an intervention of this `kind`. `rows` is the sharding of a
+        batch's rows, if it has one.
+        """
+        step_key = jax.random.fold_in(jax.random.key(seed), state.step)
+        weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
+
+        def chunk_loss(free: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
+            part = trees.take(plan, chunk)
+            if rows is not None:
+                spread = {name: getattr(part, name) for name in ("cells", "sources", "segments")}
+                part = part._replace(**jax.lax.with_sharding_constraint(spread, rows))
+            batch, key = self.layout.gather(table, part), jax.random.fold_in(step_key, chunk)
+            params = with_free_part(variables["params"], free)
+            total, updated = training_loss(self.model, {**variables, "params": params}, batch, key)
+            return total / weight, {**variables, **updated}
+
+        def loss_at(free: Tree) -> jax.Array:
+            chunks = jnp.arange(len(plan.cells))
+            return jax.lax.map(lambda c: chunk_loss(free, state.variables, c)[0], chunks).sum()
+
+        params = free_part(state.variables["params"])
+        differentiated = jax.value_and_grad(chunk_loss, has_aux=True)
+
+        def add_chunk(chunk: Any, carry: tuple[Variables, Any]) -> tuple[Variables, Any]:
+            variables, sums = carry
+            (loss, variables), gradients = differentiated(
+                free_part(variables["params"]), variables, chunk
+            )
+            return variables, jax.tree.map(jnp.add, sums, (loss, gradients))
+
+        if len(plan.cells) == 1:
+            (loss, variables), gradients = differentiated(params, state.variables, 0)
+        else:
+            zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
+            variables, (loss, gradients) = jax.lax.fori_loop(
+                0, len(plan.cells), add_chunk, (state.variables, zeros)
+            )
+        update = kind.optimiser(self.updater.update, changes)
+        change, optimiser_state = update(gradients, state.optimiser_state, params, loss, loss_at)
+        moved = with_free_part(variables["params"], optax.apply_updates(params, change))
+        variables = kind.after_step(state.variables, {**variables, "params": moved}, changes)
+        return TrainState(state.step + 1, variables, optimiser_state), loss
+
+    def _compile(
+        self, kind: type[Intervention], lanes: int, watched: tuple[bool, ...], is_large: bool
+    ) -> _Program:
+        """A large state is updated in place, and so must go to the host to be kept.
+
+        `watched` says which leaves of a state must stay finite.
+        """
+        used = jax.devices() if lanes == 1 else devices.sharing(jax.devices(), lanes)[0]
+        whole, split = devices.sharding(used, split=False), devices.sharding(used, split=True)
+        home = whole if lanes == 1 else split
+        step = functools.partial(self._step, kind, split if lanes == 1 and len(used) > 1 else None)
 
         def advance(
             state: TrainState,
-            diverged_at: jax.Array,
-            seed: jax.Array,
-            changes: Tree,
-            draws: Draw,
+            own: tuple[jax.Array, jax.Array, Tree, Draw],
             arrays: Arrays,
             count: jax.Array,  # data, so that any number of steps runs the same compiled step
             capacity: Capacity,
         ) -> tuple[TrainState, jax.Array]:
-            plan = functools.partial(plan_of, self.layout, capacity, arrays)
-            plans = jax.vmap(plan)(draws)
+            """One lane's dispatch."""
+            diverged_at, seed, changes, draws = own
+            plans = jax.vmap(functools.partial(plan_of, self.layout, capacity, arrays))(draws)
 
             def body(index: jax.Array, carry: Any) -> Any:
                 state, diverged_at = carry
@@ -224,28 +218,12 @@ class Trainer:
                 return moved, _first(diverged_at, jnp.isfinite(loss), state.step)
 
             state, diverged_at = jax.lax.fori_loop(0, count, body, (state, diverged_at))
-            sound = jnp.stack(list(itertools.compress(_finite_leaves(state), watched))).all()
+            leaves = itertools.compress(jax.tree.leaves(state), watched)
+            sound = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
             return state, _first(diverged_at, sound, state.step)
 
-        return advance
-
-    def _compile(
-        self, kind: type[Intervention], lanes: int, watched: tuple[bool, ...], is_large: bool
-    ) -> _Program:
-        """A large state is updated in place, and so must go to the host to be kept."""
-        used = jax.devices() if lanes == 1 else devices.sharing(jax.devices(), lanes)[0]
-        whole, split = devices.sharding(used, split=False), devices.sharding(used, split=True)
-        home = whole if lanes == 1 else split
-        one = self._advance(kind, split if lanes == 1 and len(used) > 1 else None, watched)
-
-        def advance(state: TrainState, own: tuple[Any, ...], *shared: Any) -> Any:
-            def lane(state: TrainState, own: tuple[Any, ...]) -> Any:
-                return one(state, *own, *shared)
-
-            return (lane if lanes == 1 else jax.vmap(lane))(state, own)
-
         compiled = jax.jit(
-            advance,
+            advance if lanes == 1 else jax.vmap(advance, (0, 0, None, None, None)),
             static_argnums=4,
             donate_argnums=(0,) if is_large else (),
             out_shardings=home,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from trace_jax.settings import EPSILON
 from trace_jax.training.recipe import OptimiserConfig
 from trace_jax.trees import Tree, free_part, with_free_part
 
-Optimiser: TypeAlias = optax.GradientTransformationExtraArgs
+LossAt = Callable[[Tree], jax.Array]  # a batch's loss at other parameters, for a line search
 _EXAMPLE = "such as optax.sgd(0.1, momentum=0.9)"
 
 
@@ -133,8 +133,13 @@ class Updater:
     def init(self, params: Tree) -> Tree:
         return self._plain(self._optimiser.init(free_part(params)))
 
-    def update(self, gradients: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        change, state = self._optimiser.update(gradients, self._typed(state), params, **extra)
+    def update(
+        self, gradients: Tree, state: Tree, params: Tree, loss: Any, loss_at: LossAt
+    ) -> tuple[Tree, Tree]:
+        """The change to the free `params`, and the optimiser's next state."""
+        change, state = self._optimiser.update(
+            gradients, self._typed(state), params, value=loss, grad=gradients, value_fn=loss_at
+        )
         return change, self._plain(state)
 
     def initial_state(self, variables: Variables) -> TrainState:
@@ -161,24 +166,3 @@ class Updater:
 
         # An integer in the state may be a setting, which only the untouched start shows.
         return two_updates(self.init(params)), jax.lax.map(from_count, counts)
-
-    def apply(
-        self,
-        state: TrainState,
-        loss: jax.Array,
-        gradients: Tree,
-        loss_at: Callable[[Tree], jax.Array],
-        altered: Callable[[Optimiser], Optimiser],
-    ) -> TrainState:
-        """One update, by the optimiser as an intervention has `altered` it.
-
-        `loss_at(params)` is this batch's loss elsewhere, which only a line search calls.
-        """
-        params = free_part(state.variables["params"])
-        extra = {"value": loss, "grad": gradients, "value_fn": loss_at}
-        optimiser = altered(Optimiser(self.init, self.update))  # type: ignore[arg-type]
-        change, optimiser_state = optimiser.update(
-            gradients, state.optimiser_state, params, **extra
-        )
-        moved = with_free_part(state.variables["params"], optax.apply_updates(params, change))
-        return TrainState(state.step + 1, {**state.variables, "params": moved}, optimiser_state)

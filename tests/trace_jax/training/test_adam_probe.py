@@ -20,8 +20,7 @@ def probed(optimiser, calls=CALLS):
 
     def call(step, state):
         gradients = jax.tree.map(lambda w: jax.numpy.sin(step + w), PARAMS)
-        extra = {"value": 1.0, "grad": gradients, "value_fn": lambda params: params["count"] ** 2}
-        return updater.update(gradients, state, PARAMS, **extra)[1]
+        return updater.update(gradients, state, PARAMS, 1.0, lambda params: params["count"] ** 2)[1]
 
     return AdamProbe(updater)(jax.lax.fori_loop(0, calls, call, updater.init(PARAMS)))
 
