@@ -82,7 +82,6 @@ def load_tokenizer(given: str | Path) -> Tokenizer:
     That file is what transformers ran when it saved the tokenizer. Version 4 also changes some of
     it at every load, as the files beside it say. Version 5 saves no such settings.
     """
-
     path = Path(given).expanduser()
     path = path / FILES[0] if path.is_dir() else path
     try:
@@ -113,7 +112,6 @@ def _read_settings(file: Path) -> dict[str, Any]:
 
 
 def _set_up(inner: Any, settings: Mapping[str, Any]) -> None:
-
     # A tokenizer is saved with whatever cutting and padding its last call asked for.
     inner.no_truncation()
     inner.no_padding()
@@ -130,7 +128,6 @@ def _set_up(inner: Any, settings: Mapping[str, Any]) -> None:
 
 def _add_tokens(inner: Any, settings: Mapping[str, Any]) -> None:
     """The config's added and special tokens are found whole in a text."""
-
     for _, token in sorted(
         settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
     ):

@@ -66,11 +66,7 @@ def _training_differences(one: StoredRun, other: StoredRun) -> Iterator[str]:
     for name in first | second:
         values = first.get(name), second.get(name)
         is_label = name in recorded and all(names_code(name, str(value)) for value in values)
-        if (
-            first.get(name) != second.get(name)
-            and name not in ("seed", *LOCATIONS)
-            and not is_label
-        ):
+        if values[0] != values[1] and name not in ("seed", *LOCATIONS) and not is_label:
             yield name
     for part in ("model", "optimiser"):
         if _differ(*(manifest.computation(part) for manifest in manifests)):
@@ -225,8 +221,6 @@ class Pooled:
     mean: Metrics
     seeds: AcrossSeeds
     crossing: Crossing | None  # of the means
-    finals: dict[str, list[float]]  # by column: the last value in each run that has it
-    last_steps: list[int]  # at which those were measured
     cautions: list[str]
 
 
@@ -258,14 +252,6 @@ def pool(group: Group) -> Pooled:
     events = list(events_of(findings, glossaries, start))
     curves = _curves(seeds, events)
     mean = {key: found for key, own in curves.items() if (found := mean_over_seeds(own))}
-    finals: dict[str, list[float]] = {}
-    last_steps = []
-    for seed, glossary in zip(seeds, glossaries, strict=True):
-        for name, key in glossary.compared.items():
-            finals.setdefault(name, [])
-            if key:
-                finals[name].append(float(seed[key].values[-1]))
-                last_steps.append(int(seed[key].steps[-1]))
     return Pooled(
         group=group,
         findings=findings,
@@ -276,7 +262,5 @@ def pool(group: Group) -> Pooled:
         mean=mean,
         seeds=across_seeds(events, [one.stages for one in findings], start, end),
         crossing=crossing(mean, glossaries[0]),
-        finals=finals,
-        last_steps=last_steps,
         cautions=list(_cautions(group, curves, mean)),
     )

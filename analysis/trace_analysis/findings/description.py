@@ -55,10 +55,6 @@ class Wording:
         text = _MEASURE.sub(lambda x: _cased(f"corpus {x[2]} ({_sample(x)})", x), text)
         return _DATA.sub(lambda x: _cased(_sample(x), x), text)
 
-    @property
-    def explanation(self) -> str:
-        return _WHAT_SAMPLES_ARE if self.of_samples else ""
-
 
 def _names_training_data(corpus: str) -> bool:
     """Of `--corpus`, as in `train=a.txt,val=b.txt`."""
@@ -81,8 +77,7 @@ class About:
     model: str
     events: dict[str, str]  # by name, what is so when each holds
     starts_untrained: bool  # step 0 is known to hold random weights
-    wording: Wording
-    caution: str = ""
+    caution: str
 
 
 def _is_ours(run: StoredRun) -> bool:
@@ -134,14 +129,13 @@ def about(run: StoredRun) -> About:
     wording = wording_of(run)
     notes = [note for note in run.manifest.notes if note != NOT_ITS_SPLITS]
     of_model = [note for note in notes if note.startswith("The model is ")]
-    of_task = [note for note in notes if note not in of_model]
+    of_task = [wording.of(note) for note in notes if note not in of_model]
     task, caution = readable_task(run)
     return About(
         " ".join([f"“{run.manifest.name}”.", *map(wording.of, described(task) if task else ())]),
-        " ".join(filter(None, [wording.explanation, *map(wording.of, of_task)])),
+        " ".join(filter(None, [_WHAT_SAMPLES_ARE if wording.of_samples else "", *of_task])),
         " ".join([*of_model, *_model(run)]),
         event_meanings(task) if task else {},
         _is_ours(run),
-        wording,
         caution,
     )

@@ -92,7 +92,7 @@ class Glossary:
         """The loss and the accuracy that head a report, with their titles; those that there are."""
         return {key: self.watched[key] for key in (self.loss, self.main("accuracy")) if key}
 
-    @property
+    @functools.cached_property
     def compared(self) -> dict[str, Key | None]:
         """By name, the series whose last values a comparison tabulates; None if not measured."""
         found: dict[str, Key | None] = {}

@@ -78,13 +78,11 @@ def _counted(replicates: Sequence[StoredRun]) -> Sequence[StoredRun]:
 
 def window(effects: Sequence[Effect], tolerance: float) -> Window:
     """Of one intervention and stage. An untested delay counts at its face value."""
-
-    def is_late(found: Effect) -> bool:
-        if found.tested:
-            return found.verdict == "delayed"
-        return bool(found.censored) or found.delay > tolerance
-
-    late = [found.step for found in effects if is_late(found)]
+    late = [
+        found.step
+        for found in effects
+        if (found.verdict == "delayed" if found.tested else found.seems_late(tolerance))
+    ]
     doubtful = [found.step for found in effects if found.tested and found.verdict == "unresolved"]
     safe = [found.step for found in effects if found.step > max([*late, *doubtful], default=-1)]
     return Window(max(late, default=None), min(safe, default=None))
@@ -95,13 +93,13 @@ def _is_finished(run: StoredRun, keys: Keys) -> bool:
     return ended and run.keys.items() >= keys.items()
 
 
-def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], list[StoredRun]]:
-    """The keys that the study is measured under, the forks that have them, and the others."""
+def _finished_forks(run: StoredRun) -> tuple[list[StoredRun], list[StoredRun]]:
+    """Those that were measured under the study's keys, and the others."""
     design, unfinished = run.folder.design(), run.folder.unfinished_forks()
     forks = [StoredRun(fork) for fork in run.folder.forks() if fork.path.name not in unfinished]
     finished = [fork for fork in forks if fork.progress and fork.progress.status != "training"]
-    if design is None or not finished:
-        return {}, [], []
+    if design is None:
+        return [], []
     keys = design.keys
 
     def has_twin(fork: StoredRun) -> bool:
@@ -109,11 +107,11 @@ def _finished_forks(run: StoredRun) -> tuple[dict[str, str], list[StoredRun], li
         return not fork.manifest.twin or (twin.exists and _is_finished(StoredRun(twin), keys))
 
     fitting = [fork for fork in finished if _is_finished(fork, keys) and has_twin(fork)]
-    return keys, fitting, [fork for fork in finished if fork not in fitting]
+    return fitting, [fork for fork in finished if fork not in fitting]
 
 
 def forks_left_out(run: StoredRun) -> list[str]:
-    *_, others = _finished_forks(run)
+    _, others = _finished_forks(run)
     return [fork.folder.path.name for fork in others]
 
 
@@ -125,10 +123,10 @@ def interventions(run: StoredRun) -> dict[str, str]:
 
 def plasticity(run: StoredRun) -> Plasticity | None:
     """From the finished forks of a run; None if it has none."""
-    (keys, finished, _), design = _finished_forks(run), run.folder.design()
+    (finished, _), design = _finished_forks(run), run.folder.design()
     if design is None or not finished:
         return None
-    stages, control = [Stage(*fields) for fields in design.stages], collect(run.rows(keys))
+    stages, control = [Stage(*fields) for fields in design.stages], collect(run.rows(design.keys))
     grid = common_steps(control, stages)
     control = {key: series.where(np.isin(series.steps, grid)) for key, series in control.items()}
     on_time = {stage.name: stage.completion(control, run.steps_per_unit) for stage in stages}
@@ -143,7 +141,7 @@ def plasticity(run: StoredRun) -> Plasticity | None:
         replicates.setdefault((name, step), []).append(fork)
     forks, effects = [], []
     for (layer, step), group in sorted(replicates.items()):
-        timed = [_pairs(run, control, fork, keys, stages) for fork in _counted(group)]
+        timed = [_pairs(run, control, fork, design.keys, stages) for fork in _counted(group)]
         found = [
             effect(layer, step, name, [pairs[name] for pairs in timed], design.tolerance, gap)
             for name, gap in gaps.items()

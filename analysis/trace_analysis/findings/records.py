@@ -35,10 +35,6 @@ class Change:
     course: tuple[Point, ...]  # where it sets out, where it turns if it does, and where it ends
     flagged: bool  # one of those values has a note
 
-    def as_json(self) -> dict[str, Any]:
-        ends = {"from": self.course[0].value, "to": self.course[1].value}
-        return dataclasses.asdict(self) | ends
-
 
 @dataclasses.dataclass(frozen=True)
 class Watched:
@@ -57,21 +53,6 @@ class Watched:
     @property
     def changes(self) -> tuple[Change, ...]:
         return tuple(found for found in self.landmarks if found.kind == "transition")
-
-    def as_json(self) -> dict[str, Any]:
-        lists = {
-            "changes": self.changes,
-            "landmarks": self.landmarks,
-            "candidates": self.candidates,
-        }
-        return {
-            "title": self.title,
-            **self.key._asdict(),
-            "points": self.points,
-            **{name: [change.as_json() for change in found] for name, found in lists.items()},
-            "untested_turn": [vars(point) for point in self.untested_turn],
-            "restates_loss": self.restates_loss,
-        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +75,6 @@ class Crossing:
     @property
     def title(self) -> str:
         return f"{self.falling.noun.capitalize()} and {self.rising.noun}"
-
-    def as_json(self) -> dict[str, Any]:
-        return {"step": self.step, "crossings": self.crossings, "normalisation": self.normalisation}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,9 +140,6 @@ class Evidence:
         ours, theirs = ((x.key, x.before, x.after) for x in (self, moment))
         return is_same_kind and ours == theirs
 
-    def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"key": self.key.path}
-
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
@@ -174,9 +149,6 @@ class Phase:
     after: int
     evidence: tuple[Evidence, ...]
     scores: tuple[Course, ...]  # the validation loss and accuracy across it, untested
-
-    def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"evidence": [one.as_json() for one in self.evidence]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,9 +173,6 @@ class Shift:
     @property
     def is_cost(self) -> bool:
         return self.declared.role == "ablation"
-
-    def as_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("metric", "start", "end", "error", "clear")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,9 +207,6 @@ class Candidate:
     def role_score(self) -> Shift | None:
         """The change in the score that `role` names."""
         return next((shift for shift in self.shifts if shift.metric == self.role), None)
-
-    def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"shifts": [shift.as_json() for shift in self.shifts]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -324,15 +290,6 @@ class Explanation:
         own = {head.part for head in self.heads if head.leads or head.holds_role or head.needed}
         return own.union(*(head.fed_by for head in self.heads))
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "moment": vars(self.moment) | {"key": self.moment.key.path},
-            "measured": self.measured,
-            "heads": [head.as_json() for head in self.heads],
-            "blocks": [block.as_json() for block in self.blocks],
-            "gain": self.gain and dataclasses.asdict(self.gain),
-        }
-
 
 @dataclasses.dataclass(frozen=True)
 class Delay:
@@ -377,6 +334,10 @@ class Effect:
     def tested(self) -> bool:
         return self.replicates > 1
 
+    def seems_late(self, tolerance: float) -> bool:
+        """At its face value, which is all that an untested delay has."""
+        return bool(self.censored) or self.delay > tolerance
+
 
 @dataclasses.dataclass(frozen=True)
 class Window:
@@ -403,9 +364,7 @@ class Plasticity:
     def worth_showing(self) -> list[str]:
         """The stages, less the anchor where there are others and no fork can have delayed it."""
         doubted = any(
-            found.verdict != "no_effect"
-            if found.tested
-            else found.censored or found.delay > self.tolerance
+            found.verdict != "no_effect" if found.tested else found.seems_late(self.tolerance)
             for found in self.effects
             if found.stage == self.anchor
         )
@@ -443,18 +402,35 @@ class Findings:
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
-        return {
-            "phases": [phase.as_json() for phase in self.phases],
-            "unplaced": [one.as_json() for one in self.unplaced],
-            "stages": self.stages,
-            "transitions": [watched.as_json() for watched in self.transitions],
-            "crossing": self.crossing and self.crossing.as_json(),
-            "plasticity": self.plasticity and dataclasses.asdict(self.plasticity),
-            "explanations": [explanation.as_json() for explanation in self.explanations],
-            "token_groups": self.token_groups and dataclasses.asdict(self.token_groups),
-            "fork_tests": [dataclasses.asdict(test) for test in self.fork_tests],
-            "damaged": self.damaged,
-            "skipped": self.skipped,
-            "warnings": self.warnings,
-            "cautions": self.cautions,
-        }
+        times = _only(self, "phases", "unplaced", "stages", "transitions", "crossing", "plasticity")
+        parts = _only(self, "explanations", "token_groups", "fork_tests")
+        return _as_json(times | parts | _only(self, "damaged", "skipped", "warnings", "cautions"))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Key):
+        return value.path
+    if isinstance(value, tuple | list):
+        return list(map(_as_json, value))
+    if isinstance(value, dict):
+        return {name: _as_json(item) for name, item in value.items()}
+    return _as_json(_stored_fields(value)) if dataclasses.is_dataclass(value) else value
+
+
+def _stored_fields(record: Any) -> dict[str, Any]:
+    """Most records are stored as they are."""
+    match record:
+        case Change(course=(start, end, *_)):
+            return vars(record) | {"from": start.value, "to": end.value}
+        case Watched():
+            names = "points", "changes", "landmarks", "candidates", "untested_turn", "restates_loss"
+            return {"title": record.title, **record.key._asdict(), **_only(record, *names)}
+        case Crossing():
+            return _only(record, "step", "crossings", "normalisation")
+        case Shift():
+            return _only(record, "metric", "start", "end", "error", "clear")
+    return vars(record)
+
+
+def _only(record: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}

@@ -391,16 +391,20 @@ def _crossings(entries: Sequence[Entry]) -> Iterator[Picture]:
 
 
 def _final_table(entries: Sequence[Entry], wording: Wording) -> Iterator[Table]:
-    columns, rows = dict.fromkeys(name for entry in entries for name in entry.pooled.finals), []
+    glossaries = [glossary for entry in entries for glossary in entry.pooled.glossaries]
+    columns, rows = dict.fromkeys(name for x in glossaries for name in x.compared), []
     for name, pooled, time, seeds in entries:
-        cells = [
-            measured(float(np.mean(values)), float(seed_error(values))) if values else ""
-            for values in map(pooled.finals.get, columns)
+        by_column = [
+            [x.run.metrics[key] for x in pooled.glossaries if (key := x.compared.get(column))]
+            for column in columns
         ]
+        finals = ([series.values[-1] for series in own] for own in by_column)
+        cells = [measured(float(np.mean(x)), float(seed_error(x))) if x else "" for x in finals]
         # Runs that stop early, or are not finished, end at different times.
-        ends = min(pooled.last_steps, default=None), max(pooled.last_steps, default=None)
-        rows.append([name, len(seeds), *cells, time.range_cell(*ends)])
-    if any(values for entry in entries for values in entry.pooled.finals.values()):
+        ends = [int(series.steps[-1]) for own in by_column for series in own]
+        span = min(ends, default=None), max(ends, default=None)
+        rows.append([name, len(seeds), *cells, time.range_cell(*span)])
+    if any(key for glossary in glossaries for key in glossary.compared.values()):
         header = ["group", "seeds", *columns, entries[0].time.unit]
         yield Table(wording.of("Validation performance at the last step"), header, rows)
 

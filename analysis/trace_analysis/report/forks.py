@@ -145,9 +145,9 @@ def effects_on(
         count = f"{len(doubtful)} of {len(tested)}"
         yield f"In {count} tested forks, the effect on {stage} is unresolved. {remedy}."
     if single := [found for found in effects if not found.tested]:
-        late = [found for found in single if _seems_late(found, study)]
+        late = [found for found in single if found.seems_late(study.tolerance)]
         twins = [_of_twin(found) for found in single if found not in late]
-        ways = {"later": late, "sooner": [twin for twin in twins if _seems_late(twin, study)]}
+        ways = {"later": late, "sooner": [x for x in twins if x.seems_late(study.tolerance)]}
         came = ", and ".join(f"{way} {latest(own)}" for way, own in ways.items() if own)
         yield (
             f"Untested, with one fork each: {stage} came {came or 'within the tolerance'}. One "
@@ -158,10 +158,6 @@ def effects_on(
             f"{stage} was already complete at {len(every) - len(effects)} of the {len(every)} "
             "forks. A fork that late cannot show what it needed."
         )
-
-
-def _seems_late(found: Effect, study: Plasticity) -> bool:
-    return bool(found.censored) or found.delay > study.tolerance
 
 
 def _came_too_late(found: Effect, study: Plasticity) -> bool:
