@@ -3,20 +3,18 @@
 A `Ledger` knows a signal's stored results. A `Job` adds the checkpoints that wait to be measured.
 """
 
-import bisect
 import contextlib
 import dataclasses
 import functools
-import itertools
 import time
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from trace_analysis.replay import provenance
-from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints
+from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Compared, Past
 from trace_analysis.replay.compile import DoesNotFit
 from trace_analysis.replay.meter import (
     Meter,
@@ -28,132 +26,19 @@ from trace_analysis.replay.meter import (
     snapshot_for,
 )
 from trace_analysis.signals.registry import is_ours
-from trace_analysis.signals.signal import Earlier, Signal, cost_of, setting_of, with_settings
+from trace_analysis.signals.signal import Signal, cost_of, setting_of, with_settings
 from trace_analysis.signals.study import Study, Unavailable
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Record, Result, Row
-from trace_analysis.store.schemas import LIVE, Declaration
+from trace_analysis.store.schemas import Declaration
 from trace_data.progress import say_beside_progress
 from trace_jax import devices, trees
 from trace_jax.checkpoints.optimisers import AdamState
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.model import PyTorchModel, Variables, is_built_in
 
-_MOST_OF_MEMORY = 1 / 8  # for each of the two earlier checkpoints that are held
 _TOKENS_OF_A_READ = 80  # going through the parameters takes as long as the arithmetic of so many
 _EFFICIENCY = 0.5  # of one large matrix product
-
-
-class Compared(NamedTuple):
-    """The digests of the weights that a result was compared with. One that was missing is empty."""
-
-    start: str
-    previous: str
-
-
-class Past:
-    """The first and the previous checkpoint, for a signal that `needs_earlier`.
-
-    It holds the parameters that it last saw, so that a replay in order loads none twice.
-    """
-
-    def __init__(
-        self,
-        journal: Journal,
-        signal: Signal,
-        like: Variables,
-        is_at_hand: Callable[[int], bool],
-        load: Callable[[int], Variables | None] = lambda step: None,
-    ) -> None:
-        self._journal, self._metrics = journal, signal.needs_earlier
-        self._is_at_hand, self._load = is_at_hand, load
-        fits = trees.size_in_bytes(like) < _MOST_OF_MEMORY * devices.free_memory()
-        self._reads = set(signal.needs_earlier.values()) if fits else set()
-        if journal.folder.manifest().parent:  # a fork's first step is no start
-            self._reads.discard("start")
-        self._held: dict[str, Any] = {}  # by digest
-
-    @property
-    def _weights(self) -> dict[int, str]:
-        return self._journal.index.weights
-
-    def _before(self, step: int) -> list[int]:
-        """The folder's steps, the nearest first."""
-        known = sorted(self._weights)
-        return known[: bisect.bisect_left(known, step)][::-1]
-
-    def _start(self, step: int) -> int | None:
-        """The folder's first step, though its weights may be gone.
-
-        A later step is no start of its own: the weights had already moved by then.
-        """
-        start = min(self._weights)
-        is_usable = step == 0 or (start < step and self._is_at_hand(start))
-        return start if is_usable and "start" in self._reads else None
-
-    def _previous(self, step: int) -> int | None:
-        """None if the checkpoint before has been deleted, since it is still on the curve."""
-        index = self._journal.index
-        for other in self._before(step) if "previous" in self._reads else ():
-            if self._is_at_hand(other):
-                return other
-            if index.stamps[other] != LIVE and other not in index.damaged:
-                break
-        return None
-
-    def _step_of(self, digest: str, before: int) -> int | None:
-        steps = self._before(before) if digest else ()
-        return next((step for step in steps if self._weights[step] == digest), None)
-
-    def _standing(self, record: Record, previous: int | None) -> Compared:
-        """Those of its two that are still the start, and at least as near as `previous`."""
-        old = Compared(*(record.compared or ":").split(":"))
-        is_first = old.start == self._weights[min(self._weights)]
-        is_start = is_first and (record.step == 0 or old.start != record.weights)
-        step = self._step_of(old.previous, record.step)
-        is_near = step is not None and step >= (previous or 0)
-        return Compared(old.start if is_start else "", old.previous if is_near else "")
-
-    def outdates(self, record: Record) -> bool:
-        """Whether another start or a nearer previous checkpoint is at hand."""
-        steps = self._start(record.step), self._previous(record.step)
-        standing = self._standing(record, steps[1])
-        return any(step is not None and not old for step, old in zip(steps, standing, strict=True))
-
-    def completed(self, result: Result, new: Compared, old: Record) -> tuple[Result, Compared]:
-        """With what the step's `old` record measured against checkpoints that have gone since."""
-        standing = self._standing(old, self._step_of(new.previous, old.step))
-        both = Compared(standing.start or new.start, standing.previous or new.previous)
-        gone = {which for which in Compared._fields if getattr(both, which) != getattr(new, which)}
-        lost = tuple(metric for metric, which in self._metrics.items() if which in gone)
-        stored = old.result()
-        kept = {row.key(""): row for row in stored.rows if row.metric.startswith(lost)}
-        rows = [kept.get(row.key(""), row) for row in result.rows]
-        arrays = [array for array in result.arrays if not array.metric.startswith(lost)]
-        arrays += [array for array in stored.arrays if array.metric.startswith(lost)]
-        return result._replace(rows=rows, arrays=arrays), both
-
-    def _digest_held(self, step: int | None) -> str:
-        """Loads it if need be. Empty if it cannot be had."""
-        if step is None:
-            return ""
-        if self._weights[step] not in self._held and (found := self._load(step)):
-            self._held[self._weights[step]] = found["params"]
-        return self._weights[step] if self._weights[step] in self._held else ""
-
-    def of(
-        self, step: int, variables: Variables, is_measured: Callable[[int], Any]
-    ) -> tuple[Earlier, Compared]:
-        """What to compare `step` with. Its series also has the steps that were measured before."""
-        held, own, previous = self._held, self._weights[step], self._previous(step)
-        held[own] = variables["params"]
-        compared = Compared(self._digest_held(self._start(step)), self._digest_held(previous))
-        self._held = {d: held[d] for d in (compared.start, own) if d and self._reads}
-        shown = (s for s in self._before(step) if self._is_at_hand(s) or is_measured(s))
-        last = sorted([step, *itertools.islice(shown, 2)])
-        gaps = [] if previous is None else [step - previous]
-        gaps += [later - sooner for sooner, later in itertools.pairwise(last)]
-        return Earlier(held.get(compared.start), held.get(compared.previous), tuple(gaps)), compared
 
 
 class Place(NamedTuple):

@@ -20,6 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from trace_analysis.replay.checkpoints import Past
 from trace_analysis.replay.fingerprint import PACKAGES, fingerprint, source_digest, users_sources
 from trace_analysis.replay.meter import Meter, adam_at, snapshot_for
 from trace_analysis.signals import registry
@@ -310,18 +311,28 @@ def _reproduces(
 
     None if the trajectory has none of the weights that were measured.
     """
-    results, verdict = journal.results(signal.name), None
-    steps = sorted(_steps_under(journal, signal.name, key).intersection(trajectory.steps))
+
+    def load(step: int) -> Variables | None:
+        try:
+            return load_sound(trajectory, step)
+        except DamagedCheckpoint:
+            return None  # replay names it
+
+    results, verdict, past = journal.results(signal.name), None, None
+    measured = _steps_under(journal, signal.name, key)
+    at_hand = set(trajectory.steps) - journal.index.damaged.keys()
+    steps = sorted(measured.intersection(trajectory.steps))
     if steps and not thorough:
         steps = evenly_spread(steps, _SPOT_CHECKS)
     for step in steps:
-        try:
-            variables = load_sound(trajectory, step)
-        except DamagedCheckpoint:
-            continue  # replay names it
-        if record := results.find(key, step, trees.digest(variables)):
+        variables = load(step)
+        if variables and (record := results.find(key, step, trees.digest(variables))):
             adam = adam_at(signal, trajectory, step, variables)
             snapshot = snapshot_for(signal, variables, step, adam)
+            if signal.needs_earlier:
+                past = past or Past(journal, signal, variables, at_hand.__contains__, load)
+                earlier, _ = past.of(step, variables, measured.__contains__)
+                snapshot = {**snapshot, "earlier": earlier}
             (fresh,) = meter_for(snapshot).results([snapshot])
             verdict = _agrees(record, fresh, signal)
             if not verdict:

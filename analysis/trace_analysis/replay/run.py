@@ -11,9 +11,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from trace_analysis.replay import lineage, provenance
-from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Read
+from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Past, Read
 from trace_analysis.replay.meter import Forwards, Meter, Meters, Shared, adam_for, in_this_precision
-from trace_analysis.replay.plan import Job, Ledger, Past, Place, plan
+from trace_analysis.replay.plan import Job, Ledger, Place, plan
 from trace_analysis.selection import Selection
 from trace_analysis.shards import ALONE, Shard
 from trace_analysis.signals.registry import BUILT_IN, is_ours

@@ -4,6 +4,7 @@ In `results/journal-WRITER.jsonl` each writer says what it found and chose, as e
 says which results hold now. It is never stored: every reader applies all the events, in order.
 """
 
+import bisect
 import copy
 import dataclasses
 import functools
@@ -25,6 +26,7 @@ from trace_jax.computation import Computation
 class Index:
     # The one training that the folder shows: the digest of the weights at each of its steps.
     weights: dict[int, str] = field(default_factory=dict)
+    steps: list[int] = field(default_factory=list)  # those steps, in order
     stamps: dict[int, str] = field(default_factory=dict)  # of the checkpoints that held them
     # For a Trainer's checkpoint, the last entry in its log: that entry's step and its digest.
     logged: dict[int, tuple[int, str]] = field(default_factory=dict)
@@ -53,6 +55,8 @@ class Index:
             return
         match event:
             case {"kind": "weights", "step": step, "weights": weights, "stamp": stamp}:
+                if step not in self.weights:
+                    bisect.insort(self.steps, step)
                 self.weights[step], self.stamps[step] = weights, stamp
                 self.damaged.pop(step, None)
             case {"kind": "logged", "step": step, "entry": entry}:
@@ -65,6 +69,7 @@ class Index:
                 for facts in (self.weights, self.stamps, self.logged, self.damaged):
                     for step in steps:
                         facts.pop(step, None)
+                self.steps = sorted(self.weights)
             case {"kind": "join", "step": step}:
                 self.last_join = step
             case {"kind": "source", "source": source}:

@@ -52,7 +52,7 @@ class StoredRun:
 
     @functools.cached_property
     def _start(self) -> str:
-        return self.index.weights[min(self.index.weights)]
+        return self.index.weights[self.index.steps[0]]
 
     def _rows_of(self, signal: str, record: Record) -> list[Row]:
         """Comparisons with two starts make no one curve, so only those with today's are shown."""

@@ -23,9 +23,14 @@ from helpers import (
     two_layers,
     weights,
 )
+from trace_analysis.replay.checkpoints import Past
 from trace_analysis.replay.meter import adam_for
 from trace_analysis.selection import select
+from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Unavailable
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.journal import Journal
+from trace_analysis.store.schemas import Manifest
 from trace_jax import TraceError, Trajectory, open_checkpoints
 
 PARAMS = weights(0)["params"]
@@ -154,3 +159,24 @@ def test_a_url_is_not_made_a_local_folder(tmp_path, monkeypatch, cli):
         status, _, messages = cli(command, "--out=s3://bucket/x")
         assert status == 2 and "is a URL" in messages
     assert not list(tmp_path.iterdir())
+
+
+def test_finding_the_earlier_checkpoints_does_not_go_through_all_steps(tmp_path):
+    compared = 0
+
+    class Step(int):
+        def __lt__(self, other):
+            nonlocal compared
+            compared += 1
+            return int(self) < int(other)
+
+    folder = RunFolder(tmp_path)
+    folder.create(Manifest.new(dense_task(), 1, {}))
+    reads = {"distance": "start", "movement": "previous"}
+    journal, signal = Journal(folder), Signal("mine", print, jit=False, needs_earlier=reads)
+    past = Past(journal, signal, weights(0), lambda step: True)
+    for step in map(Step, range(1000)):
+        journal.index.apply({"kind": "weights", "step": step, "weights": str(step), "stamp": ""})
+        earlier, _ = past.of(step, {"params": step}, lambda step: True)
+    assert (earlier.start, earlier.previous) == (0, 998)
+    assert compared < 50 * 1000

@@ -264,3 +264,25 @@ def test_after_an_upgrade_every_step_tells_an_edit_from_another_fingerprint(
         trajectory = Trajectory(saved, at)
         analyse(dense_model(), dense_task(), trajectory, tmp_path, signals=signals, continues=True)
     assert curve(tmp_path, metric="odd") == {step: step == odd for step in shown}
+
+
+@pytest.mark.parametrize("which", ["start", "previous"])
+def test_a_signal_that_reads_earlier_checkpoints_is_checked_with_them(tmp_path, which):
+    table, run = tmp_path / "table.txt", tmp_path / "run"
+
+    def moved(model, variables, batch, context, key):
+        earlier = variables["earlier"]
+        if (then := getattr(earlier, which)) is None or not earlier.gaps:
+            return {"moved": 0.0}
+        change = (variables["params"]["head"] - then["head"])[0, 0]
+        return {"moved": np.loadtxt(table) * change / earlier.gaps[0]}
+
+    signals = [Signal("moved", moved, jit=False, needs_earlier={"moved": which})]
+    steps = Trajectory([0, 2, 4, 6, 8], lambda s: jax.tree.map(lambda w: 0 * w + s, weights(0)))
+    written = []
+    for text, scale in (("1", 1), ("1  # a comment", 1), ("3", 3)):
+        table.write_text(text)
+        replay(dense_model(), run, signals, steps)
+        assert curve(run, metric="moved")[8] == scale * {"start": 4, "previous": 1}[which]
+        written.append(stamp(run / "results" / "moved"))
+    assert written[0] == written[1] != written[2]
