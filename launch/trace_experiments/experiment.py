@@ -77,11 +77,8 @@ def cadence_of(schedule: Schedule, unit: int) -> Cadence:
 
     `unit` is the number of steps in the schedule's unit of time.
     """
-    every, last, count = (
-        schedule.checkpoint_every * unit,
-        schedule.steps,
-        schedule.early_checkpoints,
-    )
+    every = schedule.checkpoint_every * unit
+    last, count = schedule.steps, schedule.early_checkpoints
     # Halving from the first regular checkpoint, or faster where that would leave the start unseen.
     ratio = max(2, 32 ** (1 / max(1, count)))
     early = np.round(every / ratio ** np.arange(1, count + 1)).astype(int).tolist()

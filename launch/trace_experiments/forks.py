@@ -303,7 +303,6 @@ class Forks:
             cadence=plan.cadence._replace(last=last),
             stages=plan.stages,
             stop_early=True,
-            unit=self.experiment.unit,
             declare=declare,
             resume_by=min(self._first_unmeasured(stored, last), last),
             inherited=self._inherited(step),

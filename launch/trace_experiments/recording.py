@@ -98,7 +98,6 @@ class Job:
     cadence: Cadence
     stages: Sequence[Stage]
     stop_early: bool
-    unit: int  # only measurements at multiples of this count towards a stage
     # Notes the model in the job's journal, and says under which keys the stages are measured.
     declare: Callable[[Journal], Mapping[str, Declaration]]
     resume_by: int  # it may go on from a saved state up to this step
@@ -161,8 +160,8 @@ class Recorder:
             return self._experiment.adam_in(step, reached.state.optimiser_state)
 
         self._history += self._of_stages(self._live.measure(step, variables, adam, reuse=True))
-        metrics = collect(self._history)
-        return all(stage.completion(metrics, job.unit) is not None for stage in job.stages)
+        metrics, unit = collect(self._history), self._experiment.unit
+        return all(stage.completion(metrics, unit) is not None for stage in job.stages)
 
     def record(self, reached: Reached, *, leaving: bool = False) -> bool:
         """Do what is due at this state, and return whether the job is finished."""

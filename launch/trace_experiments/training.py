@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from trace_analysis import analysing
+from trace_analysis.analysing import skip_messages
+from trace_analysis.replay import run as replay
 from trace_analysis.replay.meter import Meters
 from trace_analysis.replay.run import LiveSignals
 from trace_analysis.selection import Selection
@@ -186,7 +187,6 @@ def job_for(experiment: Experiment, live: LiveSignals) -> Job:
         cadence=experiment.cadence,
         stages=experiment.stages,
         stop_early=schedule.stop_early,
-        unit=experiment.unit,
         declare=declare,
         resume_by=schedule.steps,
     )
@@ -246,7 +246,7 @@ def measure(
     selection, host = selection or experiment.selection, experiment.host
     # A folder that `analyse` made has no config to hold the stages.
     unrecorded = experiment.thresholds and not experiment.folder.manifest().config
-    run = analysing.measure(
+    run = replay.measure(
         experiment.folder,
         experiment.study,
         trajectory_of(experiment),
@@ -259,7 +259,7 @@ def measure(
         meters=meters,
         accepted=lambda: remember_checkpoints(experiment),
     )
-    for message in analysing.skip_messages(run):
+    for message in skip_messages(run):
         host.skipped(message)
     return run
 

@@ -27,8 +27,7 @@ from trace_launch.planning import TERMINAL, Request, plan
 from trace_launch.process import DAMAGED, FAILED, OK, REFUSED, say, warn
 
 
-def _pairs(flags: Flags, name: str, example: str) -> dict[str, str]:
-    items = flags.get(name, ())
+def _pairs(items: Sequence[str], name: str, example: str) -> dict[str, str]:
     for item in items:
         require("=" in item, f"--{name}={item} must read --{name}={example}.")
     return dict(item.split("=", 1) for item in items)
@@ -43,11 +42,7 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
             changes[name] = str(local_path(changes[name]))
     signals = listed(flags["signals"]) if "signals" in flags else None
     require(signals != [], "--signals is empty. Name some, or use `trace-jax train`.")
-    settings = _pairs(
-        {"set": [part for item in flags.get("set", ()) for part in listed(item)]},
-        "set",
-        "curvature.k=5",
-    )
+    settings = _pairs(listed(",".join(flags.get("set", ()))), "set", "curvature.k=5")
     return Request(flags.get("preset"), changes, signals, settings)
 
 
@@ -145,7 +140,7 @@ def explain(flags: Flags, folder: str) -> int:
 
 def _sweep_points(flags: Flags) -> list[list[sweeps.Point]]:
     """Every point's settings are checked before the first is run."""
-    request, grid = _request(flags), _pairs(flags, "grid", "hops=2,3")
+    request, grid = _request(flags), _pairs(flags.get("grid", ()), "grid", "hops=2,3")
     named = {"size": flags.get("sizes", ""), "ablation": flags.get("ablations", ""), **grid}
     seeds = [parse_like(0, "seed", seed) for seed in listed(named.pop("seed", ""))]
     seeds = seeds or flags.get("seeds") or [flags.get("seed", 0)]

@@ -35,15 +35,8 @@ _TASKS = ("absynth", "induction", *KINDS)
 
 def source_of(data: DataConfig) -> str:
     """`own`, `alchemy`, `induction` or `language`."""
-    given = [
-        flag
-        for flag, on in (
-            ("--corpus", data.corpus),
-            ("--episodes", data.episodes),
-            ("--task", ":" in data.task),
-        )
-        if on
-    ]
+    sources = {"--corpus": data.corpus, "--episodes": data.episodes, "--task": ":" in data.task}
+    given = [flag for flag, value in sources.items() if value]
     require(len(given) < 2, f"Give only one of {' and '.join(given)}.")
     if ":" in data.task:
         return "own"
@@ -112,10 +105,8 @@ def refuse_early(flags: Flags) -> None:
 def generate(flags: Flags) -> int:
     # Here there is only data to seed, so --seed does what --data_seed does.
     changes = {"data_seed": flags.get("seed", 0), **{k: v for k, v in flags.items() if k in FIELDS}}
-    out, data = (
-        out_of(flags),
-        make_config(preset(flags.get("preset", "quick")).config, changes).data,
-    )
+    out = out_of(flags)
+    data = make_config(preset(flags.get("preset", "quick")).config, changes).data
     require(
         source_of(data) in ("alchemy", "language"),
         "generate writes ABSynth or Alchemy data, not induction sequences or your own task.",

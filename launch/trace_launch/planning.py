@@ -110,11 +110,7 @@ def _start(folder: RunFolder, request: Request) -> _Start:
     config = {k: v for k, v in manifest.config.items() if k in FIELDS}
     if saved != config.get("checkpoints"):
         config.pop("base", None)  # other checkpoints may be of another base
-    return _Start(
-        config or {"steps": 1},
-        [name for name in names if name in registry.BUILT_IN],
-        {},
-    )
+    return _Start(config or bare, [name for name in names if name in registry.BUILT_IN], {})
 
 
 def _examples_asked(request: Request) -> int:
@@ -179,14 +175,12 @@ def plan(
         checkpoints = with_base(checkpoints, model, run.base, TERMINAL.warn, stamps)
     require(checkpoints or not run.revisions, "--revisions needs --checkpoints=hf://ORG/NAME.")
     require(checkpoints or not run.base, "--base needs the --checkpoints trained from it.")
-    start = start._replace(
-        signal_settings={**start.signal_settings, **scaled_settings(model, task)}
-    )
+    safe_settings = {**start.signal_settings, **scaled_settings(model, task)}
     optimiser, thresholds = None, parse_stages(run.stages)
     usual = ["events", *start.signals] if task.events else start.signals
     names = request.signals or list(dict.fromkeys(usual))
     timed = thresholds if trains else []
-    given, inherited = request.signal_settings, remembered_settings(folder, start.signal_settings)
+    given, inherited = request.signal_settings, remembered_settings(folder, safe_settings)
     if checkpoints is None:
         recipe = config.recipe
         selection = select_for_training(model, task, names, given, inherited, recipe, thresholds)
@@ -212,7 +206,7 @@ def plan(
         caveats=caveats,
         described=described,
         defaults={name: FIELDS[name].default for name in described},
-        safe_settings=start.signal_settings,
+        safe_settings=safe_settings,
         host=TERMINAL,
     )
     check_record(experiment)

@@ -136,10 +136,8 @@ def _run_jobs(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
         assert job.meter is not None
         chunk, job.waiting = job.waiting, {}
         snapshots, shared = zip(*chunk.values(), strict=True)
-        running[pool.submit(in_this_precision(job.meter.results), snapshots, shared)] = (
-            job,
-            [*chunk],
-        )
+        future = pool.submit(in_this_precision(job.meter.results), snapshots, shared)
+        running[future] = job, list(chunk)
 
     def collect(leave: int) -> None:
         """Store what is finished, and wait until no more than `leave` chunks are not."""

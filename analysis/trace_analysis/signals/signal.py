@@ -10,7 +10,6 @@ import numpy as np
 
 from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.study import Study, bounded_batch
-from trace_analysis.signals.study import Unavailable as Unavailable
 from trace_jax import Model
 from trace_jax.errors import require, unknown
 from trace_jax.models.model import Variables

@@ -106,18 +106,15 @@ class Busy(TraceError):
 @contextlib.contextmanager
 def lock(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    file = filelock.FileLock(folder / f".{name}.lock")
     try:
-        file.acquire(blocking=wait)
+        held = filelock.FileLock(folder / f".{name}.lock").acquire(blocking=wait)
     except filelock.Timeout:
         raise Busy(
             f"Another process is writing to {folder} ({name}). Wait for it or stop it; "
             "`trace-jax replay` and `trace-jax report` work meanwhile."
         ) from None
-    try:
+    with held:
         yield
-    finally:
-        file.release()
 
 
 @contextlib.contextmanager

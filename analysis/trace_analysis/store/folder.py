@@ -85,7 +85,7 @@ class RunFolder:
 
     def create(self, manifest: Manifest) -> None:
         """Does nothing if the run is there, so that workers may race to it."""
-        with self._lock("manifest", wait=True):
+        with lock(self.path, "manifest", wait=True):
             if not self.exists:
                 write_json(self.path / _MANIFEST, dataclasses.asdict(manifest))
 
@@ -96,7 +96,7 @@ class RunFolder:
         """
         changes["format_version"] = FORMAT_VERSION
         if dataclasses.replace(self.manifest(), **changes) != self.manifest():
-            with self._lock("manifest", wait=True):
+            with lock(self.path, "manifest", wait=True):
                 amended = dataclasses.replace(self.manifest(), **changes)
                 write_json(self.path / _MANIFEST, dataclasses.asdict(amended))
 
@@ -201,9 +201,9 @@ class RunFolder:
     @contextlib.contextmanager
     def training(self, *, wait: bool = False) -> Iterator[None]:
         """Held while the weights move on. No other training or forking may share the folder."""
-        with self._lock("training", wait=wait):
+        with lock(self.path, "training", wait=wait):
             for path in self.path.glob(".forking-*.lock"):
-                with self._lock(path.stem.removeprefix("."), wait=False):
+                with lock(self.path, path.stem.removeprefix("."), wait=False):
                     pass
             yield
 
@@ -211,24 +211,21 @@ class RunFolder:
     def forking(self, worker: int, workers: int) -> Iterator[None]:
         """Held by one of the workers that train forks. Take it under the `designing` lock."""
         with contextlib.ExitStack() as held:
-            with self._lock("training", wait=False):
-                held.enter_context(self._lock(f"forking-{worker}-of-{workers}", wait=False))
+            with lock(self.path, "training", wait=False):
+                held.enter_context(lock(self.path, f"forking-{worker}-of-{workers}", wait=False))
             yield
 
     def designing(self) -> contextlib.AbstractContextManager[None]:
         """Held while a worker measures the run and decides on its forks."""
-        return self._lock("design", wait=True)
+        return lock(self.path, "design", wait=True)
 
     def claiming(self) -> contextlib.AbstractContextManager[None]:
         """Held while a replay checks that its checkpoints are of the folder's training."""
-        return self._lock("claim", wait=True)
+        return lock(self.path, "claim", wait=True)
 
     def exporting(self) -> contextlib.AbstractContextManager[None]:
         """Held from reading the results to writing what shows them, so the newest view wins."""
-        return self._lock("export", wait=True)
-
-    def _lock(self, name: str, *, wait: bool) -> contextlib.AbstractContextManager[None]:
-        return lock(self.path, name, wait=wait)
+        return lock(self.path, "export", wait=True)
 
 
 @contextlib.contextmanager

@@ -29,10 +29,18 @@ from trace_jax.models.parts import DECLARABLE, Part, entries_of, parts_of
 from trace_jax.settings import Settings, setting
 from trace_jax.trees import Tree, free_part, is_free
 
+SIGNALS = ("learning_coefficient", "refined_coefficient")
 _CALIBRATION_CHECKPOINTS = 5
 UNMIXED = "the chains disagree or still drift: raise steps or localisation"
 NEGATIVE = "negative: the checkpoint is not near a minimum"
 DIVERGED = "the chains diverged: lower step_size or n_beta"
+_NO_SPREAD = "the chains diverged, or the loss does not depend on this part"
+_NO_LABELS, _DRAWS = "none", 25
+_METRICS = (
+    Metric("llc", role="internal", title="LLC"),
+    Metric("r_hat", role="internal", title="R-hat"),
+    INTERNAL,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +85,6 @@ def step_size_for(study: Study, batches: Batch, settings: CoefficientSettings) -
     return np.asarray(settings.step_size or np.nanmin(sizes), np.float32)
 
 
-SIGNALS = ("learning_coefficient", "refined_coefficient")
-_NO_SPREAD = "the chains diverged, or the loss does not depend on this part"
-_NO_LABELS, _DRAWS = "none", 25
-_METRICS = (
-    Metric("llc", role="internal", title="LLC"),
-    Metric("r_hat", role="internal", title="R-hat"),
-    INTERNAL,
-)
-
-
 def _prepare_whole(study: Study, settings: CoefficientSettings) -> tuple[Batch, Any]:
     batches = study.batches("train", settings.examples, tokens=settings.batch_tokens)
     return batches, (settings, step_size_for(study, batches, settings))
@@ -112,10 +110,9 @@ def _measure_whole(
         NEGATIVE: result.value < 0,
         "the step size had to be cut here": result.step_size < step_size,
     }
-    diverged = DIVERGED
     return [
-        Reading("llc", result.value, result.stderr, flags=flags, split="train", undefined=diverged),
-        Reading("r_hat", result.r_hat, split="train", undefined=diverged),
+        Reading("llc", result.value, result.stderr, flags=flags, split="train", undefined=DIVERGED),
+        Reading("r_hat", result.r_hat, split="train", undefined=DIVERGED),
         Reading("step_size", result.step_size, split="train"),
     ]
 
