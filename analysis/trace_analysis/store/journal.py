@@ -182,7 +182,9 @@ class Journal:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.writer, self.index = folder, Writer(), Index()
-        self.results = functools.cache(functools.partial(SignalResults, folder))
+        self.results = functools.cache(
+            lambda name: SignalResults(folder.results / name, format1.results(folder.path, name))
+        )
         for event in format1.events(folder.path):
             self.index.apply(event)
         journals = sorted(folder.results.glob("journal-*.jsonl"))

@@ -3,6 +3,8 @@
 A signal's results are in `results/SIGNAL/WRITER.jsonl`, with arrays in files beside the logs. A
 record is found by its key, its step and the digest of the weights that were measured. Records are
 only ever added, so going back to old settings or old weights finds their results again.
+
+Stages name these series, and `--help` reads stages, so this module must not import JAX.
 """
 
 import array
@@ -16,9 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trace_analysis.store import format1
 from trace_analysis.store.files import Writer, atomic_write, read_at, scan
-from trace_analysis.store.folder import RunFolder
 from trace_jax.errors import TraceError
 
 _ARRAY_LABELS = ("metric", "split", "layer", "dims", "note")
@@ -164,14 +164,14 @@ def _record(log: Path, offset: int, entry: dict[str, Any]) -> Record:
 class SignalResults:
     """All of one signal's records. Only their places are held in memory."""
 
-    def __init__(self, folder: RunFolder, name: str) -> None:
-        self._path = folder.results / name
+    def __init__(self, path: Path, of_format_1: Iterable[tuple[Path, int, dict[str, Any]]]) -> None:
+        self._path = path
         self._records: dict[tuple[str, int, str], Record] = {}
         logs = sorted(self._path.glob("*.jsonl"))
         entries = ((log, offset, entry) for log in logs for offset, entry in scan(log))
         found = [
             _record(log, offset, entry)
-            for log, offset, entry in itertools.chain(format1.results(folder.path, name), entries)
+            for log, offset, entry in itertools.chain(of_format_1, entries)
             # One that has lost an array counts as missing, so a replay measures it again.
             if all((log.parent / array["file"]).exists() for array in entry.get("arrays", ()))
         ]
