@@ -1,5 +1,6 @@
 import inspect
 import json
+import re
 
 import optax
 import pytest
@@ -106,7 +107,7 @@ def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path
     # The order of the batches alone moves the stage, so pairing is what gave those zeros.
     twins = sorted((tmp_path / "forks" / "twins").iterdir())
     assert len({json.loads((twin / "progress.json").read_text())["step"] for twin in twins}) > 1
-    assert "was delayed with layer_0 frozen" in (tmp_path / "report.html").read_text()
+    assert re.search("was delayed [^<]*with layer_0 frozen", (tmp_path / "report.html").read_text())
 
     before = stamp(tmp_path / "forks" / "twins")
     assert forked(tmp_path, model, replicates=3, max_delay=20, **how) == found

@@ -184,6 +184,20 @@ def test_a_newer_format_and_code_named_by_a_folder_are_refused(cli, run):
     assert "give that flag again" in cli("replay", run)[2]
 
 
+def assert_changes_nothing(run, name):
+    """The fork is its twin to the bit. The run had another program, so it may round otherwise."""
+    fork = run / "forks" / name
+    twin = run / "forks" / "twins" / json.loads((fork / "run.json").read_text())["twin"]
+    assert digests(fork / "states") == digests(twin / "states")
+    (state,) = (fork / "states").iterdir()
+    ours, control = (trees.named_leaves(read_tree(x / "states" / state.name)) for x in (fork, run))
+    assert ours.keys() >= {name for name in control if name.startswith("variables")}
+    for name, leaf in ours.items():
+        # A key's bias has no gradient but rounding, which these optimisers scale up to a full step.
+        if not name.endswith("qkv/bias"):
+            np.testing.assert_allclose(leaf, control[name], atol=2e-5, err_msg=name)
+
+
 def test_freezing(cli, run, monkeypatch):
     for step in (10, 20):
         shutil.rmtree(run / "states" / str(step))
@@ -192,7 +206,7 @@ def test_freezing(cli, run, monkeypatch):
     assert cli(*command)[0] == 0
     end = json.loads((run / "forks" / "none@10" / "progress.json").read_text())["step"]
     assert end < 60
-    assert digests(run / "forks" / "none@10" / "states") == {end: digests(run / "states")[end]}
+    assert_changes_nothing(run, "none@10")
     stored = trees.named_leaves(read_tree(next((run / "forks" / "head@0" / "states").iterdir())))
     assert "variables/params/embedding" in stored
     assert not any("/head/" in name for name in stored)
@@ -327,6 +341,4 @@ def test_another_optimiser_resumes_and_freezes(cli, tmp_path, optimiser, undrawn
     assert digests(run / "states") == digests(tmp_path / "whole" / "states")
     study = "--at=5", "--frozen=none", "--replicates=1"
     assert cli("freeze", run, f"--optimiser={optimiser}", *study)[0] == 0
-    (fork,) = (run / "forks" / "none@5" / "states").iterdir()
-    ours, control = (read_tree(path)["variables"] for path in (fork, run / "states" / fork.name))
-    assert trees.digest(ours) == trees.digest(control)
+    assert_changes_nothing(run, "none@5")
