@@ -115,8 +115,8 @@ def analyse(
     """
     check_types(model, task, continues)
     folder, timed, share = RunFolder.at(out), as_stages(stages or ()), as_shard(shard)
-    selection = select(task, signals, settings, model).with_stages(task, timed)
     folder.check_free()
+    selection = select(task, signals, settings, model).into(folder).with_stages(task, timed)
     saved = open_for(model, checkpoints, warn_in_python)
     trajectory = with_base(saved, model, base, warn_in_python, read_index(folder).stamps)
     study, caveats = checked_on_checkpoints(model, task, trajectory, selection.signals)
@@ -182,7 +182,7 @@ class Monitor:
         check_types(model, task, continues)
         self._model, self._task, self._folder = model, task, RunFolder.at(out)
         self._stages = None if stages is None else as_stages(stages)
-        chosen = select(task, signals, settings, model)
+        chosen = select(task, signals, settings, model).into(self._folder)
         self._selection = chosen.with_stages(task, self._stages or ())
         self._continues, self._like = continues, shapes_of(model)
         self._log: LiveLog | None = None
@@ -262,6 +262,8 @@ class Monitor:
         step = whole("step", step)
         require(step >= 0, f"step is {step}; it counts updates, so it cannot be negative.")
         for signal in self._newly_edited():
+            assert self._log is not None
+            self._log.note_change(signal.name)
             if signal.jit:  # one that is not compiled follows every change by itself
                 self._live.prepare(signal)
         variables = jax.tree.map(np.array, read_live(variables, self._model))

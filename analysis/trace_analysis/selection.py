@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from trace_analysis.replay.meter import Meter, blank_snapshot
 from trace_analysis.signals import registry
 from trace_analysis.signals.signal import Signal, cost_of, reads_other_checkpoints, setting_of
 from trace_analysis.signals.study import Study
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.journal import read_index
 from trace_analysis.store.results import Key
 from trace_data import Task
 from trace_jax import Model, devices, trees
@@ -27,6 +29,12 @@ class Selection:
     signals: Sequence[Signal]
     skipped: Mapping[str, str]  # the signals that the task cannot support, with the reason
     settings: Mapping[str, Any]  # `signal.field` to value
+    users: Collection[str] = ()  # the names under which the run folder shows a user's signals
+
+    def into(self, folder: RunFolder) -> "Selection":
+        """For measuring into a folder, which may have signals already."""
+        latest = read_index(folder).latest.values()
+        return dataclasses.replace(self, users=[d.name for d in latest if not d.built_in])
 
     def for_stages(self, task: Task, stages: Sequence[Stage]) -> list[Signal]:
         """The signals that time `stages`. A built-in one need not have been chosen."""
@@ -38,6 +46,12 @@ class Selection:
                 f"A stage needs the signal {name!r}, which is not one of "
                 f"{', '.join(dict.fromkeys([*chosen, *registry.BUILT_IN]))}. If it is yours, give "
                 "it among the signals.",
+            )
+            require(
+                name in chosen or name not in self.users,
+                f"A stage needs {name}, and this folder was measured with your own signal "
+                f"{name!r}. A folder holds no code, so give it among the signals again, or give "
+                f"the name {name!r} there to have the built-in one take its place.",
             )
         others, skipped = registry.resolve(
             [n for n in names if n not in chosen], task, self.settings

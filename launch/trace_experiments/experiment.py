@@ -280,6 +280,7 @@ def _from_python(
     recipe = _recipe(folder, optimiser, label["optimiser"])
     inherited = remembered_settings(folder, scaled_settings(model, task))
     selection = select_for_training(model, task, signals, settings, inherited, recipe, thresholds)
+    selection = selection.into(folder)
     measured = selection.with_stages(task, thresholds).signals
     study, caveats = study_of(model, task, schedule.seed, measured)
     return Experiment(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trace_analysis.replay.meter import Meters
-from trace_analysis.replay.provenance import code_of, full_version
+from trace_analysis.replay.run import has_measured
 from trace_analysis.report import write_comparison, write_report
 from trace_analysis.store.export import page_of
 from trace_analysis.store.folder import RunFolder
@@ -23,7 +23,6 @@ from trace_jax.errors import require
 
 Choice = Mapping[str, str]  # for each axis of the grid, the label of one of its values
 _NAMED_BY_VALUE = ("size", "ablation", "preset")
-_FIRST_VERSION = "1"
 
 
 class Point(NamedTuple):
@@ -35,6 +34,7 @@ class Point(NamedTuple):
 
     @property
     def done(self) -> bool:
+        # Format 2 kept the fingerprints of the signals there too.
         stored = {k: v for k, v in self.folder.sweep_request().items() if k != "code"}
         return stored == self.request and page_of(self.folder.path).exists()
 
@@ -75,15 +75,6 @@ def grid_points(
     return groups
 
 
-def _code(experiment: Experiment) -> dict[str, str]:
-    """By signal, what an edit or a correction changes. A finished run is then measured again."""
-    known = {
-        s.name: code_of(s) + ("" if full_version(s) == _FIRST_VERSION else full_version(s))
-        for s in experiment.selection.signals
-    }
-    return {name: code for name, code in known.items() if code}
-
-
 def _checked(point: Point) -> Experiment:
     """A finished run is checked too: its corpus or its code may have been edited since."""
     experiment = point.plan()
@@ -92,15 +83,18 @@ def _checked(point: Point) -> Experiment:
 
 
 def _is_current(point: Point, experiment: Experiment) -> bool:
-    return point.done and point.folder.sweep_request().get("code", {}) == _code(experiment)
+    """Whether it is finished, with results that its signals still give."""
+    return point.done and has_measured(
+        point.folder, experiment.study, training.trajectory_of(experiment), experiment.selection
+    )
 
 
 def _finish(point: Point, experiment: Experiment, meters: Meters) -> None:
-    request = point.request | {"code": _code(experiment)}
+    point.folder.write_sweep_request({})  # so that a kill leaves it unfinished
     damaged = training.measure(experiment, meters=meters).index.damaged
     write_report(point.folder)
     require(not damaged, "Some checkpoints are damaged.")
-    point.folder.write_sweep_request(request)
+    point.folder.write_sweep_request(point.request)
 
 
 def _run_together(points: Sequence[Point], host: Host) -> dict[str, Exception]:
@@ -116,9 +110,17 @@ def _run_together(points: Sequence[Point], host: Host) -> dict[str, Exception]:
             failures.update({point.folder.path.name: error for point in affected})
             return None
 
-    checked = {e: point for point in points if (e := attempt([point], _checked, point))}
-    # A user's checkpoints may have grown in number.
-    todo = {e: p for e, p in checked.items() if e.checkpoints is not None or not _is_current(p, e)}
+    checked, todo = dict[Experiment, Point](), dict[Experiment, Point]()
+
+    def check(point: Point) -> None:
+        experiment = _checked(point)
+        # A user's checkpoints may have grown in number.
+        if experiment.checkpoints is not None or not _is_current(point, experiment):
+            todo[experiment] = point
+        checked[experiment] = point
+
+    for point in points:
+        attempt([point], check, point)
     names = ", ".join(point.folder.path.name for point in (todo or checked).values())
     if checked:
         host.say(names if todo else f"{names}: already finished")
@@ -140,7 +142,7 @@ def _awaited(others: Sequence[Point]) -> list[Point]:
     def is_stale(point: Point) -> bool:
         try:
             return not _is_current(point, _checked(point))
-        except (TraceError, DataError):  # its own shard says why
+        except (TraceError, DataError, OSError):  # its own shard says why
             return True
 
     sound = [point for point in others if not point.diverged]

@@ -184,8 +184,11 @@ def plan(
     if checkpoints is None:
         recipe = config.recipe
         selection = select_for_training(model, task, names, given, inherited, recipe, thresholds)
+        selection = selection.into(folder)
     else:
-        selection = select(task, names, given, model, inherited).with_stages(task, timed)
+        selection = (
+            select(task, names, given, model, inherited).into(folder).with_stages(task, timed)
+        )
     measured = selection.with_stages(task, timed).signals
     study, caveats = study_of(model, task, config.schedule.seed, measured, checkpoints)
     config = _with_length(config, epoch_steps(study, config.schedule))

@@ -10,7 +10,7 @@ from helpers import TINY, curve, dense_model, dense_task, task_of
 from torch_models import tiny
 from trace_analysis import Cost, Signal
 from trace_experiments import train
-from trace_jax import trees
+from trace_jax import TraceError, trees
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -76,3 +76,27 @@ def test_run_gives_them_no_presets_settings_and_skips_neither(tmp_path, cli, opt
     status, _, said = cli("run", *TINY, "--steps=1", *given, f"--out={tmp_path}")
     assert (status, "Skipped" in said) == (0, False), said
     assert measured_with(tmp_path, "curvature") == measured_with(tmp_path, "sharpness") == Own()
+
+
+def performance(model, variables, batch, context, key):
+    return {"loss": 7.0}
+
+
+def test_a_stage_does_not_put_the_built_in_signal_in_their_place(tmp_path):
+    def extend(steps, signals):
+        stages = ["performance/loss>=5"]
+        train(dense_model(), dense_task(), tmp_path, steps, signals=signals, stages=stages)
+
+    extend(1, [performance])
+    with pytest.raises(TraceError, match="your own signal 'performance'"):
+        extend(2, ["weights"])
+    assert curve(tmp_path, metric="loss") == {0: 7, 1: 7}
+    extend(2, ["performance"])
+    assert curve(tmp_path)[2] < 5
+
+
+def test_nor_does_the_stage_of_a_run_that_a_command_extends(tmp_path, cli):
+    given = f"--signals={__file__}:performance", "--stages=performance/loss>=5"
+    assert cli("run", *TINY, "--steps=1", *given, f"--out={tmp_path}")[0] == 0
+    status, _, said = cli("run", "--steps=2", "--signals=weights", f"--out={tmp_path}")
+    assert (status, "your own signal 'performance'" in said) == (2, True)

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import optax
 import pytest
 
@@ -97,3 +98,23 @@ def test_an_edited_corpus_is_refused_and_an_edited_signal_measured_again(cli, tm
     status, _, message = cli(*command)
     assert (status, "train has 32 examples there and 40 here" in message) == (2, True)
     assert stamp(run) == before
+
+
+def test_finished_runs_follow_a_file_that_a_signal_reads(tmp_path):
+    table, out = str(tmp_path / "table.txt"), tmp_path / "sweep"
+
+    def looked_up(model, variables, batch, context, key):
+        return {"scale": np.loadtxt(table)}
+
+    def call(scale, seeds, **options):
+        np.savetxt(table, [scale])
+        how = {"seeds": seeds, "steps": 1, "signals": [looked_up], "together": 1}
+        return sweep(dense_model(), dense_task(), out, **how, **options)
+
+    call(1, [0])
+    call(2, [0, 1])
+    assert [curve(run, metric="scale") for run in out.glob("seed*")] == [{0: 2, 1: 2}] * 2
+    assert call(3, [0, 1], shard=(0, 2)) is None
+    before = stamp(out / "seed0")
+    assert call(3, [0, 1], shard=(1, 2)) == call(3, [0, 1]) == out / "report.html"
+    assert stamp(out / "seed0") == before

@@ -11,7 +11,7 @@ from trace_analysis.shards import ALONE, Shard
 from trace_analysis.signals.signal import Earlier, Signal
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Record, Result
-from trace_analysis.store.schemas import LIVE
+from trace_analysis.store.schemas import LIVE, earlier_read_by
 from trace_jax import Trajectory, devices, trees
 from trace_jax.checkpoints.trainer import Entry, History, history_of
 from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound, paths_of
@@ -201,12 +201,15 @@ class Past:
         standing = self._standing(old, self._step_of(new.previous, old.step))
         both = Compared(standing.start or new.start, standing.previous or new.previous)
         gone = {which for which in Compared._fields if getattr(both, which) != getattr(new, which)}
-        lost = tuple(metric for metric, which in self._metrics.items() if which in gone)
+
+        def is_lost(metric: str) -> bool:
+            return earlier_read_by(metric, self._metrics) in gone
+
         stored = old.result()
-        kept = {row.key(""): row for row in stored.rows if row.metric.startswith(lost)}
+        kept = {row.key(""): row for row in stored.rows if is_lost(row.metric)}
         rows = [kept.get(row.key(""), row) for row in result.rows]
-        arrays = [array for array in result.arrays if not array.metric.startswith(lost)]
-        arrays += [array for array in stored.arrays if array.metric.startswith(lost)]
+        arrays = [array for array in result.arrays if not is_lost(array.metric)]
+        arrays += [array for array in stored.arrays if is_lost(array.metric)]
         return result._replace(rows=rows, arrays=arrays), both
 
     def _digest_held(self, step: int | None) -> str:

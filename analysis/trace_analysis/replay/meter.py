@@ -17,7 +17,7 @@ import numpy as np
 
 from trace_analysis.replay.compile import Runner, refusing_when_out
 from trace_analysis.replay.fingerprint import watching_files
-from trace_analysis.replay.readings import as_readings, as_result
+from trace_analysis.replay.readings import as_readings, as_result, check_earlier_names
 from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Cost, Earlier, Reading, Signal, cost_of
 from trace_analysis.signals.study import Points, States, Study, Unavailable, hidden_points
@@ -190,6 +190,10 @@ class Meter:
                 self._example_input(example), count, signal.vectorise
             )
 
+    def afresh(self, example: Variables) -> "Meter":
+        """Prepared and compiled again, for one checkpoint at a time."""
+        return Meter(self.signal, self._study, example, chunk=1)
+
     @property
     def chunk(self) -> int:
         return self._runner.chunk
@@ -269,6 +273,9 @@ class Meter:
     ) -> list[Result]:
         """`shared` has, for each checkpoint, the hidden states that other meters have found."""
         found = self._readings(snapshots, shared or [{} for _ in snapshots])
+        for readings, snapshot in zip(found, snapshots, strict=True):
+            if self.signal.needs_earlier and not is_ours(self.signal):
+                check_earlier_names(self.signal, readings, snapshot["earlier"])
         flagged = map(self._flagged_for_rounding, found, snapshots)
         return [as_result(readings, self.signal.watch) for readings in flagged]
 

@@ -107,6 +107,17 @@ class Ledger:
             self._journal.declare(self._declaration)
             self.is_declared = True
 
+    @property
+    def is_shown(self) -> bool:
+        shown = self._journal.index.signals.get(self._signal.name)
+        return shown is not None and shown.key == self._declaration.key
+
+    def note_change(self) -> None:
+        """Before it stores results that a changed variable may have made another signal's."""
+        if not self._declaration.changed_midway:
+            self._declaration = dataclasses.replace(self._declaration, changed_midway=True)
+            self._journal.declare(self._declaration)
+
     def close(self) -> None:
         if self.is_declared:
             provenance.declare_after_use(self._journal, self._signal, self._declaration)
@@ -275,3 +286,16 @@ def plan(
     if job.meter and signal.cost and isinstance(study.model, PyTorchModel):  # it may take hours
         _announce(job.meter, study, len(checkpoints.share), _changes(signal, job.signal))
     return job
+
+
+def is_up_to_date(
+    signal: Signal, given: Collection[str], study: Study, checkpoints: Checkpoints, meters: Meters
+) -> bool:
+    """Whether a replay would leave its results as they are, at the steps that the folder knows."""
+    index = checkpoints.journal.index
+    with contextlib.suppress(Unavailable):
+        for way in _leaner_ways(signal, study, given):
+            if (job := Job(way, study, checkpoints, meters)).ledger.steps():
+                known = index.weights.keys() & checkpoints.steps
+                return job.ledger.is_shown and not any(map(job.lacks, known))
+    return is_ours(signal) and signal.name in index.skips  # a user's may have been mended

@@ -1,9 +1,10 @@
 """Which stored results are measurements of this model by this signal.
 
-One rule decides. A model or a signal has a record: the hash of the model's operations, or the
-signal's version, settings and fingerprint. The same record is the same thing, and another record is
-another, whose results go under another key. Where a record cannot tell, a few stored results are
-measured again and compared. Nothing is ever deleted, so going back finds the old results.
+A model or a signal has a record: the hash of the model's operations, or the signal's version,
+settings and fingerprint. Another record is another thing, whose results go under another key. The
+same record is the same model or built-in signal, but a user's signal can read what no record shows.
+So for that, and wherever else records cannot tell, a few stored results are measured again and
+compared. Nothing is ever deleted, so going back finds the old results.
 
 `lineage` answers the same question for checkpoints.
 """
@@ -13,22 +14,21 @@ import functools
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from trace_analysis.replay.checkpoints import Past
 from trace_analysis.replay.fingerprint import PACKAGES, fingerprint, source_digest, users_sources
-from trace_analysis.replay.meter import Meter, adam_at, snapshot_for
+from trace_analysis.replay.meter import Meter
+from trace_analysis.replay.spot_checks import MeterFor, reproduces, steps_under
 from trace_analysis.signals import registry
-from trace_analysis.signals.signal import Signal, evenly_spread
+from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, bounded_batch
 from trace_analysis.store import corrections
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.results import Record, Result
+from trace_analysis.store.results import Record
 from trace_analysis.store.schemas import (
     Declaration,
     ModelRecord,
@@ -36,10 +36,8 @@ from trace_analysis.store.schemas import (
     result_key,
     variant_key,
 )
-from trace_jax import Batch, TraceError, Trajectory, trees
-from trace_jax.checkpoints.trajectory import load_sound
+from trace_jax import Batch, TraceError, Trajectory
 from trace_jax.computation import Program, changed_parts, declared, library_versions
-from trace_jax.errors import DamagedCheckpoint
 from trace_jax.models.huggingface import PretrainedModel, measured_alike
 from trace_jax.models.model import Variables
 from trace_jax.models.parts import KINDS, Groups, owners_of
@@ -47,10 +45,6 @@ from trace_jax.tracing.sites import sites_in, visiting
 from trace_jax.trees import free_part, of_free_part
 
 PROBE_EXAMPLES = 4  # in the batch that a model's operations are recorded on
-_SPOT_CHECKS = 3
-_ROUNDING = 1e-4  # relative
-_ROUNDING_NEAR_0 = 2e-6  # of a built-in signal, since releases have given a loss near 0 more digits
-MeterFor = Callable[[Variables], Meter]  # given a checkpoint, for its shapes
 
 
 def identify_model(journal: Journal, study: Study, trajectory: Trajectory) -> ModelRecord:
@@ -133,7 +127,7 @@ def contradicts_stored_loss(journal: Journal, study: Study, trajectory: Trajecto
     settings = {f"performance.{name}": value for name, value in old.settings.items()}
     (signal,), _ = registry.resolve(["performance"], study.task, settings)
     meter_for = functools.partial(Meter, signal, study, chunk=1)
-    return _reproduces(journal, old.key, signal, meter_for, trajectory) is False
+    return reproduces(journal, old.key, signal, meter_for, trajectory) is False
 
 
 def declaration_for(
@@ -142,25 +136,42 @@ def declaration_for(
     meter_for: MeterFor,
     trajectory: Trajectory,
     anchors: Mapping[str, str],
+    *,
+    live: bool = False,
 ) -> Declaration:
-    """For the journal's current model, under an earlier key if that key's results still hold."""
+    """For the journal's current model, under an earlier key if that key's results still hold.
+
+    Results that followed a variable as it changed are of no one signal, so only a `live`
+    measurement adds to them.
+    """
     new = _new_declaration(journal, signal, anchors)
+    history = journal.index.declarations.get(signal.name, ())
+    mixed = {old.key for old in history if old.changed_midway and not live}
+    check = functools.partial(reproduces, signal=signal, meter_for=meter_for, trajectory=trajectory)
+    refuted: dict[str, dict[str, str]] = {}  # by key, the edited sources that may be why
     for old in _candidates(journal, new):
         has_same_record = _record_of(old) == _record_of(new)
+        if has_same_record and new.built_in:
+            return _under_key_of(old, new, {})
         edited = _edited_sources(old) if has_same_record else {}
-        sources = old.sources | edited if has_same_record else {}
-        if has_same_record and not edited:
-            return _under_key_of(old, new, sources)
+        looks_the_same = has_same_record and not edited
         # Another fingerprint may be an edit that shows at only a few steps, so all are checked.
         thorough = _has_other_code(old, new)
-        holds = _reproduces(journal, old.key, signal, meter_for, trajectory, thorough)
-        if holds or (holds is None and (has_same_record or _no_change_in_sight(old, new))):
-            has_gaps = _steps_under(journal, signal.name, old.key).difference(trajectory.steps)
+        holds = old.key not in mixed and check(
+            journal, old.key, thorough=thorough, may_be_noise=looks_the_same
+        )
+        # After a change, older results are trusted unchecked only if their files have come back.
+        is_likely = has_same_record or _no_change_in_sight(old, new)
+        if refuted:
+            is_likely = looks_the_same and all(refuted.values())
+        if holds or (holds is None and is_likely):
+            has_gaps = steps_under(journal, signal.name, old.key).difference(trajectory.steps)
             unchecked = holds is None or (thorough and has_gaps)
             caution = _unchecked_caution(signal, old, new, edited) if unchecked else ""
-            return _under_key_of(old, new, sources, caution)
-        if edited:
-            new = dataclasses.replace(new, key=variant_key(new.key, edited))
+            return _under_key_of(old, new, old.sources | edited if has_same_record else {}, caution)
+        refuted[old.key] = edited
+    while not new.built_in and new.key in refuted:
+        new = dataclasses.replace(new, key=variant_key(new.key))
     return new
 
 
@@ -174,7 +185,7 @@ def _under_key_of(
 
 def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str]) -> Declaration:
     assert journal.index.model is not None
-    built_in, version = registry.is_ours(signal), full_version(signal)
+    built_in, version = registry.is_ours(signal), _full_version(signal)
     keyed: dict[str, Any] = {
         "version": corrections.keyed_version(signal.name, version) if built_in else version,
         "code": code_of(signal),
@@ -198,7 +209,7 @@ def _new_declaration(journal: Journal, signal: Signal, anchors: Mapping[str, str
     )
 
 
-def full_version(signal: Signal) -> str:
+def _full_version(signal: Signal) -> str:
     """Its version, and then a hash of its own data if it has any."""
     if signal.data is None:
         return signal.version
@@ -296,69 +307,6 @@ def _unchecked_caution(
     return (
         f"Earlier values of {signal.name} were {how}, and their weights are not at hand to "
         f"check them. {remedy}"
-    )
-
-
-def _reproduces(
-    journal: Journal,
-    key: str,
-    signal: Signal,
-    meter_for: MeterFor,
-    trajectory: Trajectory,
-    thorough: bool = False,
-) -> bool | None:
-    """Whether the first, middle and last results under `key` come out the same again, or all do.
-
-    None if the trajectory has none of the weights that were measured.
-    """
-
-    def load(step: int) -> Variables | None:
-        try:
-            return load_sound(trajectory, step)
-        except DamagedCheckpoint:
-            return None  # replay names it
-
-    results, verdict, past = journal.results(signal.name), None, None
-    measured = _steps_under(journal, signal.name, key)
-    at_hand = set(trajectory.steps) - journal.index.damaged.keys()
-    steps = sorted(measured.intersection(trajectory.steps))
-    if steps and not thorough:
-        steps = evenly_spread(steps, _SPOT_CHECKS)
-    for step in steps:
-        variables = load(step)
-        if variables and (record := results.find(key, step, trees.digest(variables))):
-            adam = adam_at(signal, trajectory, step, variables)
-            snapshot = snapshot_for(signal, variables, step, adam)
-            if signal.needs_earlier:
-                past = past or Past(journal, signal, variables, at_hand.__contains__, load)
-                earlier, _ = past.of(step, variables, measured.__contains__)
-                snapshot = {**snapshot, "earlier": earlier}
-            (fresh,) = meter_for(snapshot).results([snapshot])
-            verdict = _agrees(record, fresh, signal)
-            if not verdict:
-                break
-    return verdict
-
-
-def _steps_under(journal: Journal, signal: str, key: str) -> set[int]:
-    """Those of the folder's training that have a result."""
-    results, known = journal.results(signal), journal.index.weights
-    return {step for step, weights in known.items() if results.find(key, step, weights)}
-
-
-def _agrees(stored: Record, fresh: Result, signal: Signal) -> bool:
-    def numbers(result: Result) -> dict[Any, Any]:
-        arrays = {(a.metric, a.split, a.layer): a.value for a in result.arrays}
-        return {row.key(""): row.value for row in result.rows} | arrays
-
-    old, new, built_in = numbers(stored.result()), numbers(fresh), registry.is_ours(signal)
-    if built_in and stored.version < version_of(signal):  # it may have gained metrics since
-        new = {name: value for name, value in new.items() if name in old}
-    slack = _ROUNDING_NEAR_0 if built_in else 0
-    return old.keys() == new.keys() and all(
-        np.shape(old[name]) == np.shape(new[name])
-        and np.allclose(old[name], new[name], rtol=_ROUNDING, atol=slack, equal_nan=True)
-        for name in old
     )
 
 

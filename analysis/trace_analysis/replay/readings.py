@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.signals.display import Watch
-from trace_analysis.signals.signal import UNDEFINED, Reading, Signal
+from trace_analysis.signals.signal import UNDEFINED, Earlier, Reading, Signal
 from trace_analysis.store.results import Array, Key, Result, Row
 from trace_jax.errors import require
 
@@ -29,6 +29,22 @@ def as_readings(signal: Signal, returned: Any) -> list[Reading]:
         f"The signal {signal.name!r} must return a dict of scalars or a list of Readings.",
     )
     return list(readings)
+
+
+def check_earlier_names(signal: Signal, readings: Sequence[Reading], earlier: Earlier) -> None:
+    """They say which values to keep once a checkpoint is deleted, so a wrong one would lose some.
+
+    A metric may be left out where there is nothing to compare with.
+    """
+    metrics = list(dict.fromkeys(reading.metric for reading in readings))
+    for name, which in signal.needs_earlier.items():
+        is_due = earlier.gaps and getattr(earlier, which) is not None
+        require(
+            not is_due or any(metric.startswith(name) for metric in metrics),
+            f"The needs_earlier of {signal.name!r} has {name!r}, which begins none of its metrics: "
+            f"{', '.join(metrics)}. Correct the name, or give that metric as NaN where it is "
+            "undefined.",
+        )
 
 
 def _number(value: Any) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 from trace_analysis.replay import lineage, provenance
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Past, Read
 from trace_analysis.replay.meter import Forwards, Meter, Meters, Shared, adam_for, in_this_precision
-from trace_analysis.replay.plan import Job, Ledger, Place, plan
+from trace_analysis.replay.plan import Job, Ledger, Place, is_up_to_date, plan
 from trace_analysis.selection import Selection
 from trace_analysis.shards import ALONE, Shard
 from trace_analysis.signals.registry import BUILT_IN, is_ours
@@ -75,6 +75,15 @@ def measure(
     for message in (*run.index.damaged.values(), *run.warnings):
         warn(message)
     return run
+
+
+def has_measured(
+    folder: RunFolder, study: Study, trajectory: Trajectory, selection: Selection
+) -> bool:
+    """Whether `measure` would change no result at the steps that the folder knows."""
+    checkpoints, given = Checkpoints(trajectory, Journal(folder)), selection.settings
+    with Meters(study) as meters:
+        return all(is_up_to_date(s, given, study, checkpoints, meters) for s in selection.signals)
 
 
 def _replay(checkpoints: Checkpoints, study: Study, selection: Selection, meters: Meters) -> None:
@@ -243,7 +252,9 @@ class LiveSignals:
         journal.note_model(provenance.identify_model(journal, self.study, at_hand))
 
         def of(meter: Meter) -> Declaration:
-            return provenance.declaration_for(journal, meter.signal, lambda _: meter, at_hand, {})
+            return provenance.declaration_for(
+                journal, meter.signal, lambda _: meter, at_hand, {}, live=True
+            )
 
         return {name: of(meter) for name, meter in self.meters.items()}
 
@@ -291,6 +302,10 @@ class LiveLog:
                 rows = ledger.store(place, *meter.results([snapshot], [shared]), live=True)
             found += [Measured(step, name, row) for row in rows]
         return found
+
+    def note_change(self, signal: str) -> None:
+        """The user has changed something that it reads, and it is to measure again."""
+        self._ledgers[signal].note_change()
 
     def close(self, edited: Collection[str] = ()) -> None:
         """`edited` names the signals that read something which the user changed meanwhile."""

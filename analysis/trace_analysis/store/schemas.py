@@ -166,12 +166,19 @@ class Declaration:
     sources: dict[str, str] = field(default_factory=dict)
     anchors: dict[str, str] = field(default_factory=dict)
     caution: str = ""  # if results under this key were kept, though they could not be checked
+    changed_midway: bool = False  # a variable that the signal reads did, under a `Monitor`
     stages: list[str] = field(default_factory=list)
     plots: list[dict[str, Any]] = field(default_factory=list)
     watch: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     # As `Signal.needs_earlier`. The default is that of the one signal which predates the field.
     needs_earlier: dict[str, str] = field(default_factory=lambda: {"distance": "start"})
+
+
+def earlier_read_by(metric: str, needs_earlier: Mapping[str, str]) -> str | None:
+    """Which earlier checkpoint a metric reads, by the longest of the names that it begins with."""
+    names = [name for name in needs_earlier if metric.startswith(name)]
+    return needs_earlier[max(names, key=len)] if names else None
 
 
 _OPERATOR = ("examples", "operator", "chunk_tokens")
@@ -235,6 +242,6 @@ def result_key(
     return _digest(repr((signal, method, dict(settings), _digest(data_hash + model), others)))
 
 
-def variant_key(key: str, sources: Mapping[str, str]) -> str:
-    """For results that differ from those under `key` only through edits to these files."""
-    return _digest(repr((key, sorted(sources.values()))))
+def variant_key(key: str) -> str:
+    """For results that differ from those under `key` through something that no key holds."""
+    return _digest(repr((key, "variant")))

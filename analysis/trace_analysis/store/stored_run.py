@@ -11,6 +11,7 @@ from trace_analysis.store import corrections
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Array, Key, Measured, Metrics, Record, Row, collect
+from trace_analysis.store.schemas import earlier_read_by
 from trace_data import Task
 
 
@@ -58,11 +59,12 @@ class StoredRun:
         """Comparisons with two starts make no one curve, so only those with today's are shown."""
         if (record.compared or "").partition(":")[0] in ("", self._start):
             return record.rows()
-        compared = self.index.latest[signal].needs_earlier
-        with_start = tuple(prefix for prefix, other in compared.items() if other == "start")
+        reads = self.index.latest[signal].needs_earlier
         note = "undefined: it was measured from another start than the other steps"
         return [
-            row._replace(value=math.nan, note=note) if row.metric.startswith(with_start) else row
+            row._replace(value=math.nan, note=note)
+            if earlier_read_by(row.metric, reads) == "start"
+            else row
             for row in record.rows()
         ]
 

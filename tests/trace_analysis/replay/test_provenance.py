@@ -22,9 +22,9 @@ from helpers import (
     value,
     weights,
 )
-from trace_analysis import Monitor, Signal, analyse
+from trace_analysis import Monitor, Reading, Signal, analyse
 from trace_analysis.signals import registry
-from trace_jax import Trajectory
+from trace_jax import TraceError, Trajectory
 from trace_jax.checkpoints.optimisers import AdamState
 from trace_jax.checkpoints.read import stamp
 from trace_jax.models.model import cross_entropy
@@ -40,6 +40,15 @@ def weighted(class_weights, wrap=lambda function: function):
 
 def replay(model, out, signals=("performance",), trajectory=SAVED):
     analyse(model, dense_task(), trajectory, out, signals=signals)
+
+
+def levels(steps):
+    """Every weight is the step."""
+    return Trajectory(list(steps), lambda step: jax.tree.map(lambda w: 0 * w + step, weights(0)))
+
+
+def count_of(folder, signal):
+    return sum(log.read_text().count("\n") for log in folder.glob(f"results/{signal}/*.jsonl"))
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit, jax.checkpoint])
@@ -90,10 +99,12 @@ def test_what_a_signal_changes_itself_is_no_edit_and_what_the_user_changes_is(tm
         state["calls"] += 1
         return {"scale": state["scale"]}
 
-    for scale, calls in ((1.0, 2), (1.0, 2), (3.0, 4)):
+    # A call that repeats a finished one checks three results, and stores nothing.
+    for scale, calls, stored in ((1.0, 8, 8), (1.0, 11, 8), (3.0, 19, 16)):
         state["scale"] = scale
-        replay(dense_model(), tmp_path, [Signal("counted", counted, jit=False)])
-        assert (curve(tmp_path, metric="scale"), state["calls"]) == ({0: scale, 10: scale}, calls)
+        replay(dense_model(), tmp_path, [Signal("counted", counted, jit=False)], levels(range(8)))
+        assert curve(tmp_path, metric="scale") == dict.fromkeys(range(8), scale)
+        assert (state["calls"], count_of(tmp_path, "counted")) == (calls, stored)
 
 
 def test_a_result_follows_adams_state_and_outlasts_it(tmp_path):
@@ -206,8 +217,7 @@ def test_a_signals_own_data_is_in_its_key(tmp_path, built_in):
     for scale in (1, 1, 2, 1):
         data = {"words": ["a", "b"], "scores": np.full(3, scale)}
         replay(dense_model(), tmp_path, [dataclasses.replace(signal, data=data)])
-        logs = tmp_path.glob(f"results/{signal.name}/*.jsonl")
-        counts.append(sum(log.read_text().count("\n") for log in logs))
+        counts.append(count_of(tmp_path, signal.name))
     assert counts == [2, 2, 4, 4]
 
 
@@ -286,3 +296,98 @@ def test_a_signal_that_reads_earlier_checkpoints_is_checked_with_them(tmp_path, 
         assert curve(run, metric="moved")[8] == scale * {"start": 4, "previous": 1}[which]
         written.append(stamp(run / "results" / "moved"))
     assert written[0] == written[1] != written[2]
+
+
+def hidden_scale():
+    name = "USERS" + "_scale".upper()
+    return float(os.environ[name])
+
+
+def scaled_level(model, variables, batch, context, key):
+    return {"x": variables["params"]["head"][0, 0] * hidden_scale()}
+
+
+def test_a_change_that_nothing_records_is_found_and_going_back_finds_the_old(tmp_path, monkeypatch):
+    for scale, stored in ((1, 4), (2, 8), (3, 12), (2, 12), (1, 12)):
+        monkeypatch.setenv("USERS_SCALE", str(scale))
+        replay(dense_model(), tmp_path, [scaled_level], levels(range(4)))
+        assert curve(tmp_path, metric="x") == {step: step * scale for step in range(4)}
+        assert count_of(tmp_path, "scaled_level") == stored
+
+
+@pytest.mark.filterwarnings("ignore:.*more steps")
+def test_once_a_change_is_seen_results_that_cannot_be_checked_stay_out(tmp_path, monkeypatch):
+    for scale, steps in ((1, [1, 2]), (2, [2, 3]), (3, [3, 4])):
+        monkeypatch.setenv("USERS_SCALE", str(scale))
+        replay(dense_model(), tmp_path, [scaled_level], levels(steps))
+        assert curve(tmp_path, metric="x") == {step: step * scale for step in steps}
+
+
+def test_a_file_added_to_a_folder_that_prepare_lists_is_noticed(tmp_path):
+    def listed(study, settings):
+        return np.float32(len(list(tmp_path.glob("*.txt")))), None
+
+    signals = [Signal("files", lambda model, v, batch, *_: {"files": batch}, prepare=listed)]
+    for count in (1, 2):
+        (tmp_path / f"{count}.txt").touch()
+        replay(dense_model(), tmp_path / "run", signals, levels(range(2 * count)))
+        assert curve(tmp_path / "run", metric="files") == dict.fromkeys(range(2 * count), count)
+
+
+@pytest.mark.parametrize("dims", [(), ("unit",)])
+def test_another_error_or_flag_is_another_result(tmp_path, monkeypatch, dims):
+    def doubted(model, variables, batch, context, key):
+        one, scale = np.ones((1,) * len(dims)), hidden_scale()
+        reading = Reading("x", one, abs(scale) * one, flags={"doubt": scale < 0}, dims=dims)
+        return [reading, Reading("other", 1.0)]
+
+    for scale, stored in ((1, 2), (1, 2), (2, 4), (-2, 6)):
+        monkeypatch.setenv("USERS_SCALE", str(scale))
+        replay(dense_model(), tmp_path, [Signal("doubted", doubted, jit=False)])
+        assert count_of(tmp_path, "doubted") == stored
+
+
+def test_a_value_that_never_repeats_is_no_sign_of_a_change(tmp_path, monkeypatch):
+    def noisy(model, variables, batch, context, key):
+        return {"noise": np.random.default_rng().normal(), "scale": hidden_scale()}
+
+    for scale, stored in ((1, 2), (1, 2), (2, 4)):
+        monkeypatch.setenv("USERS_SCALE", str(scale))
+        replay(dense_model(), tmp_path, [noisy])
+        assert count_of(tmp_path, "noisy") == stored
+
+
+def test_values_from_while_a_variable_was_changed_do_not_pass_for_the_first_ones(tmp_path):
+    state = {"scale": 1.0}
+
+    def scaled(model, variables, batch, context, key):
+        return {"scale": state["scale"]}
+
+    for steps in (range(4), range(4, 7)):
+        with Monitor(dense_model(), dense_task(), tmp_path, signals=[scaled], continues=True) as m:
+            for step in steps:
+                state["scale"] = 2.0 if step == 1 else 1.0
+                m.measure(step, weights(step))
+    assert list(curve(tmp_path, metric="scale").values()) == [1, 2, 1, 1, 1, 1, 1]
+    replay(dense_model(), tmp_path, [scaled], Trajectory(range(7), weights))
+    assert curve(tmp_path, metric="scale") == dict.fromkeys(range(7), 1)
+
+
+def distances(model, variables, batch, context, key):
+    earlier, head = variables["earlier"], variables["params"]["head"]
+    for name, then in (("d", earlier.start), ("d_last", earlier.previous)):
+        yield Reading(name, (head - then["head"])[0, 0] if then else np.nan)
+
+
+def test_a_metric_reads_the_checkpoint_of_the_longest_name_that_it_begins_with(tmp_path):
+    reads = {"d": "start", "d_last": "previous"}
+    signals = [Signal("mine", distances, jit=False, needs_earlier=reads)]
+    for steps in ([0, 4, 8], [4, 6, 8], [4, 6, 8]):
+        replay(dense_model(), tmp_path, signals, levels(steps))
+    assert (curve(tmp_path, metric="d")[8], curve(tmp_path, metric="d_last")[8]) == (8, 2)
+
+
+def test_a_name_in_needs_earlier_that_begins_no_metric_is_refused(tmp_path):
+    signals = [Signal("mine", distances, jit=False, needs_earlier={"drift": "start"})]
+    with pytest.raises(TraceError, match=r"needs_earlier.*'drift'.*d, d_last"):
+        replay(dense_model(), tmp_path, signals)
