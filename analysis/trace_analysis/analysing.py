@@ -75,9 +75,9 @@ def analyse(
 ) -> Path:
     """Check the model, replay its checkpoints into a run folder, and write the report.
 
-    Called again, it computes only what is missing. A folder shows one training: checkpoints of
-    another take its place, with a warning, and nothing is deleted. Damaged checkpoints and skipped
-    signals raise warnings too.
+    Called again, it computes only what is missing, and checks three results of each signal of
+    yours. A folder shows one training: checkpoints of another take its place, with a warning, and
+    nothing is deleted. Damaged checkpoints and skipped signals raise warnings too.
 
     Args:
         model: from `trace_jax.from_linen`, `from_nnx`, `from_function`, `from_pretrained` or

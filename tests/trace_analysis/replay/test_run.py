@@ -44,12 +44,13 @@ def test_replay_computes_only_what_is_missing(tmp_path, unrendered):
         return "".join(sorted(calls))
 
     assert replay([0, 1], "a") == "aa"
-    assert replay([0, 1, 2], "ab") == "abbb"
-    assert replay([0, 1, 2], "ab", settings={"b.times": 2}) == "bbb"
+    # A user's signal also has up to three of its stored results checked.
+    assert replay([0, 1, 2], "ab") == "aa" + "abbb"
+    assert replay([0, 1, 2], "ab", settings={"b.times": 2}) == "aaa" + "bbb"
     assert value(tmp_path, step="2", signal="b") == 2 * value(tmp_path, step="2", signal="a") != 0
     stored[1] = stored[3]
     with pytest.warns(UserWarning, match="Steps 1 and 3 hold the same|set aside"):
-        assert replay([0, 1, 2, 3], "ab", continues=True) == "aabb"
+        assert replay([0, 1, 2, 3], "ab", continues=True) == "aaaabbbb"  # 0 and 2 are checked
     with pytest.raises(TraceError, match="Did you mean 'times'"):
         replay([0], "a", settings={"a.tims": 2})
 
