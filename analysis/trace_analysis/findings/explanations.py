@@ -18,6 +18,7 @@ from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS
 from trace_analysis.findings.records import Candidate, Explanation, Moment, Shift, Watched, point_at
 from trace_analysis.findings.stages import Stage
 from trace_analysis.findings.tokens import TokenLosses
+from trace_analysis.signals.display import is_performance
 from trace_analysis.store.results import Key, Series
 
 _MOST_MOMENTS = 6
@@ -44,7 +45,7 @@ def moments_of(
 def _rise_to(stage: Stage, glossary: Glossary) -> Iterator[Moment]:
     run = glossary.run
     key, end = stage.key(run.metrics), stage.completion(run.metrics, run.steps_per_unit)
-    if key is None or end is None or not glossary.metric(key).is_performance:
+    if key is None or end is None or not is_performance(glossary.metric(key)):
         return
     series, sign = run.metrics[key], -1 if stage.falling else 1
     steps, values, *_ = series.where((series.steps < end) & np.isfinite(series.values))
@@ -59,7 +60,7 @@ def _rise_to(stage: Stage, glossary: Glossary) -> Iterator[Moment]:
 def _transitions(watched: Sequence[Watched], glossary: Glossary) -> Iterator[Moment]:
     """Of performance, but not on training data: the loss first, and series with a label last."""
     series = [
-        w for w in watched if glossary.metric(w.key).is_performance and w.key.split != "train"
+        w for w in watched if is_performance(glossary.metric(w.key)) and w.key.split != "train"
     ]
     for one in sorted(series, key=lambda w: (bool(w.key.label), w.key != glossary.loss)):
         for change in sorted(one.changes, key=lambda change: -abs(change.size)):
@@ -179,10 +180,11 @@ def _feeders(glossary: Glossary, role: Shift, step: int) -> tuple[str, ...]:
     head, arrays = _part(role.key), glossary.arrays("reliance")
     own = (key for key in arrays if (key.signal, glossary.metric(key).of) == role.key[:2])
     reliance = next((glossary.array(key, step) for key in own), None)
-    if reliance is None or reliance.stderr is None or head not in reliance.coords["head"]:
+    if reliance is None or head not in reliance.coords["head"]:
         return ()
     names, heads = (reliance.coords[dim].tolist() for dim in reliance.dims)
-    falls, errors = (x[:, heads.index(head)] for x in (reliance.value, reliance.stderr))
+    stderr = np.zeros_like(reliance.value) if reliance.stderr is None else reliance.stderr
+    falls, errors = (x[:, heads.index(head)] for x in (reliance.value, np.nan_to_num(stderr)))
     least = np.maximum(max(_FEEDS * role.end, _SHARE_OF_BEST * np.nanmax(falls)), 3 * errors)
     return tuple(names[i] for i in np.argsort(-falls) if falls[i] >= least[i])[:_MOST_FEEDERS]
 

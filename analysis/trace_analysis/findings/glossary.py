@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from trace_analysis.findings.description import Wording, wording_of
 from trace_analysis.findings.records import Baseline, Subject, point_at
 from trace_analysis.signals import catalogue
-from trace_analysis.signals.display import Metric, Plot, Role, Watch
+from trace_analysis.signals.display import Metric, Plot, Role, Watch, is_performance, named
 from trace_analysis.store.results import Array, Key, Metrics
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
@@ -45,7 +45,7 @@ class Glossary:
         """As its signal declares it, with a title. It has no role if it is not declared."""
         if key[:2] not in self._described:
             declared = [*self._declared.get(key.signal, ()), Metric("*")]
-            self._described[key[:2]] = next(filter(None, (x.named(key.metric) for x in declared)))
+            self._described[key[:2]] = next(filter(None, (named(x, key.metric) for x in declared)))
         return self._described[key[:2]]
 
     def subject(self, key: Key) -> Subject:
@@ -54,7 +54,7 @@ class Glossary:
             return "own"
         if metric.role == "ablation":
             return "needs"
-        return "outputs" if metric.is_performance else "inside"
+        return "outputs" if is_performance(metric) else "inside"
 
     def definition(self, key: Key, events: dict[str, str]) -> str:
         """Ends "This measure is"; empty where its title says enough. `events` are the task's."""
@@ -130,14 +130,17 @@ class Glossary:
                 name = metric.meaning if metric.of else ""
                 yield Baseline(name or metric.title, point.value)
 
+    def _array_names(self, signal: str) -> list[str]:
+        last = self.run.records(signal)[-1:]
+        return [labels["metric"] for record in last for labels in record.array_labels()]
+
     def arrays(self, role: Role) -> list[Key]:
         """Those with the role, in the order of their declaration."""
         found = []
         for signal, metrics in self._declared.items():
             wanted = [metric for metric in metrics if metric.role == role]
-            if wanted and (records := self.run.records(signal)):
-                names = dict.fromkeys(labels["metric"] for labels in records[-1].array_labels())
-                found += [Key(signal, name) for x in wanted for name in names if x.named(name)]
+            names = self._array_names(signal) if wanted else []
+            found += [Key(signal, name) for x in wanted for name in names if named(x, name)]
         return [key for key in dict.fromkeys(found) if self.metric(key).role == role]
 
     def array(self, key: Key, step: int) -> Array | None:
@@ -149,6 +152,33 @@ class Glossary:
             "each. Mend the Reading or the Metric, and replay.",
         )
         return found
+
+    def unmatched(self) -> Iterator[str]:
+        """A caution for each name that a user declared and no reading bears.
+
+        A built-in signal also declares the metrics that only other tasks give.
+        """
+        for signal in (x.name for x in self._signals if x.metrics and not x.built_in):
+            names = dict.fromkeys([*self._series[signal], *self._array_names(signal)])
+            if not names:  # nothing is measured yet
+                continue
+            faults = [
+                f"the Metric {declared.name!r}"
+                for declared in self._declared[signal]
+                if not any(named(declared, name) for name in names)
+            ]
+            metrics = (self.metric(Key(signal, name)) for name in names)
+            faults += [
+                f"that {x.name!r} is of {x.of!r}" for x in metrics if x.of not in ("", *names)
+            ]
+            given = ", ".join(list(names)[:_MAX_DEFAULT_METRICS])
+            if len(names) > _MAX_DEFAULT_METRICS:
+                given += " and more"
+            for fault in faults:
+                yield (
+                    f"The signal {signal} declares {fault}, but gives no such reading, so that has "
+                    f"no effect. It gives: {given}. Mend the name and replay."
+                )
 
     def _wording_for(self, signal: Declaration) -> Wording:
         """A user's own text is left as it is."""
@@ -190,13 +220,20 @@ class Glossary:
         return list(self._default_titles(signal))[_MAX_DEFAULT_METRICS:]
 
     def _default_watches(self, signal: str) -> Iterator[Watch]:
-        """Every metric on every split. A title names any split but the metric's last."""
+        """Every metric on every split.
+
+        A title names any split but the metric's last. With a role it may head the report, so it
+        also names the layer that is watched.
+        """
         titles = self._default_titles(signal)
         keys = (key for key in self.run.metrics if key.signal == signal and key.metric in titles)
-        pairs = dict.fromkeys((key.metric, key.split) for key in keys)
-        last = dict(pairs.keys())
-        for name, split in pairs:
-            which = "" if split == last[name] else f" ({self.wording.split(split)})"
+        layers = {(key.metric, key.split): key.layer for key in keys}
+        last = dict(layers.keys())
+        for (name, split), layer in layers.items():
+            where = [] if split == last[name] else [self.wording.split(split)]
+            if layer and self.metric(Key(signal, name)).role:
+                where.append(layer if "layer" in layer else f"layer {layer}")
+            which = f" ({', '.join(where)})" if where else ""
             yield Watch(titles[name] + which, name, split)
 
     @functools.cached_property

@@ -89,7 +89,7 @@ def _loss(glossary: Glossary) -> Course | None:
         Point(int(loss.steps[at]), float(loss.values[at]))
         for at in (0, -1, np.nanargmin(loss.values))
     )
-    rose = last.value > 1.05 * lowest.value + 2 * loss.errors[-1]
+    rose = last.value - lowest.value > 0.05 * abs(lowest.value) + 2 * np.nan_to_num(loss.errors[-1])
     return Course(glossary.scores[glossary.loss], first, last, lowest if rose else None)
 
 
@@ -126,7 +126,9 @@ def _cautions(glossary: Glossary, stages: Sequence[Stage]) -> Iterator[str]:
             "This is the inverted-mask control: the model sees the tokens that it is asked to "
             "predict."
         )
-    yield from _cautions_on_loss(glossary)
+    yield from _leaks(glossary)
+    yield from _undefined_loss(glossary)
+    yield from glossary.unmatched()
     for stage in stages:
         if stage.key(run.metrics) is None:
             yield f"The stage {stage.name} has no measurements, so it could not be timed."
@@ -148,16 +150,30 @@ def _cautions(glossary: Glossary, stages: Sequence[Stage]) -> Iterator[str]:
         )
 
 
-def _cautions_on_loss(glossary: Glossary) -> Iterator[str]:
+def _leaks(glossary: Glossary) -> Iterator[str]:
+    """One for each metric. A model may pass the floor on its training data just by memorising."""
+    metrics, leaking = glossary.run.metrics, set()
+    for key in glossary.with_role("loss"):
+        # The floor of all the examples says nothing of those with one label.
+        floors = [metrics[x] for x in glossary.companions(key, "floor") if x.label == key.label]
+        if not floors or key.split == "train" or key[:2] in leaking:
+            continue
+        loss = metrics[key]
+        least = np.interp(loss.steps, floors[0].steps, floors[0].values)
+        is_below = loss.values + 3 * np.nan_to_num(loss.errors) < least
+        if is_below.any():
+            leaking.add(key[:2])
+            title = glossary.watched.get(key, key.path)
+            text = f"{title} is below its floor, so the model is seeing its targets."
+            if np.isnan(loss.errors[is_below]).all():
+                text += " But it has no standard error, so a small gap may be chance."
+            yield text
+
+
+def _undefined_loss(glossary: Glossary) -> Iterator[str]:
     if glossary.loss is None:
         return
-    metrics, title = glossary.run.metrics, glossary.scores[glossary.loss]
-    loss = metrics[glossary.loss]
-    if glossary.floor:
-        floor = metrics[glossary.floor]
-        least = np.interp(loss.steps, floor.steps, floor.values)
-        if np.any(loss.values + 3 * loss.errors < least):
-            yield f"{title} is below the generator's floor, so the model is seeing its targets."
+    loss, title = glossary.run.metrics[glossary.loss], glossary.scores[glossary.loss]
     if len(broken := loss.steps[~np.isfinite(loss.values)]):
         yield (
             f"{title} is not finite at {len(broken):,} of the {len(loss.steps):,} "

@@ -35,6 +35,7 @@ from trace_data import Task
 from trace_data.descriptions import in_context, passage
 from trace_data.task import target_labels
 from trace_jax import TraceError
+from trace_jax.errors import require
 
 _MOST_STEPS = 128
 _CLEAR_GAIN = 3  # standard errors; shares of a smaller sum would be noise
@@ -63,6 +64,16 @@ class TokenLosses:
         last = self._array(int(self.steps[-1]))
         self._places = np.nonzero(np.isfinite(last.value))
         self._rows, self._columns = last.coords["example"], last.coords["column"]
+        if self._task is not None:
+            weights = self._task.splits["val"].weights
+            for dim, size in (("example", len(weights)), ("column", weights[0].size)):
+                ticks = last.coords[dim]
+                require(
+                    ticks.dtype.kind in "iu" and np.all((ticks >= 0) & (ticks < size)),
+                    f"{key.path} has the role 'token_losses', so its coords of {dim!r} must be "
+                    f"whole numbers from 0 to {size - 1:,}, which are places in the validation "
+                    "split. Mend the Reading or the Metric, and replay.",
+                )
 
     def _array(self, step: int) -> Array:
         found = self._glossary.array(self._key, step)
@@ -74,7 +85,13 @@ class TokenLosses:
         return found
 
     def at(self, step: int) -> np.ndarray:
-        return self._array(step).value[self._places].astype(float)
+        found = self._array(step)
+        require(
+            all(map(np.array_equal, found.coords.values(), (self._rows, self._columns))),
+            f"{self._key.path} has the role 'token_losses', so it must follow the same tokens at "
+            "every step, with the same coords. Mend the Reading or the Metric, and replay.",
+        )
+        return found.value[self._places].astype(float)
 
     @functools.cached_property
     def _task(self) -> Task | None:

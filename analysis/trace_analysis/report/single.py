@@ -30,6 +30,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN, Narrator
 from trace_analysis.report.words import Cell, listed, plural, some_of
 from trace_analysis.signals import catalogue
+from trace_analysis.signals.display import is_gain, is_performance
 from trace_analysis.store.export import array_names
 from trace_analysis.store.results import Metrics
 from trace_analysis.store.stored_run import StoredRun
@@ -178,9 +179,9 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
 def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     metric = glossary.metric(found.key)
     if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
-        return metric.is_performance
+        return is_performance(metric)
     is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
-    return is_lasting and metric.is_gain(found.move)
+    return is_lasting and is_gain(metric, found.move)
 
 
 def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) -> str:

@@ -92,7 +92,7 @@ class Metric:
     These go with the metric that `of` names:
 
         baseline      what it must beat to mean anything; for `attention`, an even spread
-        floor         the loss of a perfect model. A lower loss is reported as a leak
+        floor         the loss of a perfect model. A lower held-out loss is reported as a leak
         reliance      an array [ablated, head]: how far an `attention` falls without each head
 
     And two more arrays:
@@ -102,7 +102,8 @@ class Metric:
 
     Attributes:
         name: that of its readings. One `*` stands for any text, and then for the same text in
-            `title`, `of` and `by`. Of several that fit a reading, the first counts.
+            `title`, `meaning`, `of`, `by` and `gain`. Of several that fit a reading, the first
+            counts.
         role: one of the above. With none, its landmarks are listed under "Your signals".
         title: its name in a sentence. By default, `name` with spaces for underscores.
         meaning: ends the sentence "This measure is", at its first mention. For a baseline, it says
@@ -123,8 +124,8 @@ class Metric:
         ...     Metric("guess", role="baseline", of="sums", meaning="a uniform guess"),
         ...     Metric("to_*", role="attention", title="attention to the *"),
         ... ]
-        >>> metrics[2].named("to_carry").title
-        'attention to the carry'
+        >>> metrics[1].of
+        'sums'
     """
 
     name: str
@@ -151,27 +152,34 @@ class Metric:
             f"The metric {self.name!r} may have one * in its name, and only then one in `of`.",
         )
 
-    @property
-    def is_performance(self) -> bool:
-        return self.role in get_args(PerformanceRole)
 
-    def is_gain(self, move: float) -> bool:
-        """Whether a change in its value is a gain in performance."""
-        if self.role in ("loss", "error"):
-            return move < 0
-        return self.role in ("accuracy", "score") and move > 0
+def is_performance(metric: Metric) -> bool:
+    return metric.role in get_args(PerformanceRole)
 
-    def named(self, name: str) -> "Metric | None":
-        """As it describes the readings of that name, with a title and no `*`; if it does."""
-        if (text := _starred(self.name, name)) is None:
-            return None
-        return dataclasses.replace(
-            self,
+
+def is_gain(metric: Metric, move: float) -> bool:
+    """Whether a change in its value is a gain in performance."""
+    if metric.role in ("loss", "error"):
+        return move < 0
+    return metric.role in ("accuracy", "score") and move > 0
+
+
+def named(metric: Metric, name: str) -> Metric | None:
+    """As it describes the readings of that name, with a title and its `*` filled; if it does."""
+    if (text := _starred(metric.name, name)) is None:
+        return None
+    if "*" in metric.name:
+        words = _in_words(text)
+        metric = dataclasses.replace(
+            metric,
             name=name,
-            title=self.title.replace("*", _in_words(text)) or _in_words(name),
-            of=self.of.replace("*", text) or self.of,
-            by=self.by.replace("*", text),
+            title=metric.title.replace("*", words),
+            meaning=metric.meaning.replace("*", words),
+            of=metric.of.replace("*", text) or metric.of,
+            by=metric.by.replace("*", text),
+            gain=metric.gain.replace("*", words),
         )
+    return dataclasses.replace(metric, title=metric.title or _in_words(name))
 
 
 def _starred(pattern: str, name: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -90,6 +90,15 @@ class Reading:
         )
 
 
+def _require_list(value: Any, kind: type, subject: str, items: str) -> None:
+    """A generator would be used up by its first reader, and a string read letter by letter."""
+    is_list = isinstance(value, Collection) and not isinstance(value, str)
+    require(
+        is_list and all(isinstance(item, kind) for item in value),
+        f"The {subject} must be a list of {items}, in square brackets, and not {value!r}.",
+    )
+
+
 def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
     return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, count)})
 
@@ -128,6 +137,23 @@ class Cost:
     leaner: Sequence[Mapping[str, Any]] = ()
     copies: float = 0
     repeatable: bool = False
+
+    def __post_init__(self) -> None:
+        _require_list(self.counts, str, "counts of a Cost", "settings' names")
+        _require_list(self.leaner, Mapping, "leaner of a Cost", "dicts from setting to value")
+        require(
+            isinstance(self.on_text, Mapping),
+            f"The on_text of a Cost must be a dict from setting to value, not {self.on_text!r}.",
+        )
+
+
+def _checked_cost(cost: Any, signal: str) -> Cost:
+    require(
+        isinstance(cost, Cost | None),
+        f"The cost of {signal!r} must be a trace_analysis.Cost, as in Cost(passes=3), or a "
+        f"function that returns one, and not {cost!r}.",
+    )
+    return cost or Cost()
 
 
 class Earlier(NamedTuple):
@@ -218,13 +244,17 @@ class Signal:
             self.name.isascii() and self.name.isidentifier(),
             f"A signal's name is a file name too, so {self.name!r} must be letters, digits and _.",
         )
+        _require_list(self.stages, str, f"stages of {self.name!r}", "metrics' names")
+        for field, kind in (("plots", Plot), ("watch", Watch), ("metrics", Metric)):
+            items = f"trace_analysis.{kind.__name__}"
+            _require_list(getattr(self, field), kind, f"{field} of {self.name!r}", items)
+        if not callable(self.cost):
+            _checked_cost(self.cost, self.name)
         require(
-            all(isinstance(metric, Metric) for metric in self.metrics),
-            f"The metrics of {self.name!r} must be a list of trace_analysis.Metric.",
-        )
-        require(
-            set(self.needs_earlier.values()) <= {"start", "previous"},
-            f"The needs_earlier of {self.name!r} must map metrics to 'start' or 'previous'.",
+            isinstance(self.needs_earlier, Mapping)
+            and all(which in ("start", "previous") for which in self.needs_earlier.values()),
+            f"The needs_earlier of {self.name!r} must map metrics to 'start' or 'previous', as in "
+            f"{{'drift': 'start'}}, and not be {self.needs_earlier!r}.",
         )
         require(
             not (self.needs_earlier and self.jit),
@@ -260,7 +290,8 @@ def with_settings(signal: Signal, changes: Mapping[str, Any]) -> Signal:
 
 
 def cost_of(signal: Signal, model: Model) -> Cost:
-    return signal.cost(model, signal.settings) if callable(signal.cost) else signal.cost or Cost()
+    cost = signal.cost(model, signal.settings) if callable(signal.cost) else signal.cost
+    return _checked_cost(cost, signal.name)
 
 
 def reads_other_checkpoints(signal: Signal) -> bool:

@@ -145,6 +145,11 @@ class Study:
 def _split(study: Study, split: str | Split) -> Split:
     if isinstance(split, Split):
         return split
+    require(
+        isinstance(split, str),
+        "A Study draws examples from a split's name, such as 'val', or a trace_data.Split, and was "
+        f"given {type(split).__name__}. Wrap your own arrays as Split(inputs, targets).",
+    )
     if split not in study.task.splits:
         raise unknown("split", split, study.task.splits)
     return study.task.splits[split]

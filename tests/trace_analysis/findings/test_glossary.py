@@ -9,7 +9,7 @@ import pytest
 import scipy.special
 
 import circuits
-from helpers import findings
+from helpers import dense_model, dense_task, findings, weights
 from made_up import STEPS, compared, made_up, rise, table, text_of
 from trace_analysis import Reading, Signal, analyse, open_run
 from trace_analysis.signals import registry
@@ -94,6 +94,114 @@ def test_only_a_loss_below_its_floor_is_a_leak(tmp_path, undrawn):
     assert "seeing its targets" in cautions("floor")[0]
 
 
+def analysed(folder, readings, metrics, beside=(), steps=range(3)):
+    """The findings of a signal whose `readings` are a function of the step."""
+
+    def measure(model, variables, batch, context, key):
+        return readings(int(variables["params"]["step"]))
+
+    def load(step):
+        return {"params": weights(0)["params"] | {"step": np.float32(step)}}
+
+    signals = [Signal("mine", measure, jit=False, metrics=metrics), *beside]
+    analyse(dense_model(), dense_task(), Trajectory(steps, load), folder, signals=signals)
+    return open_run(folder).findings
+
+
+FLOORED = [Metric("nll", role="loss"), Metric("best", role="floor", of="nll")]
+
+
+@pytest.mark.parametrize(("error", "beside"), [(None, []), (0.01, ["performance"])])
+def test_any_loss_below_its_floor_is_a_leak(tmp_path, undrawn, error, beside):
+    def readings(step):
+        return [Reading("nll", 2 - 0.9 * step, error), Reading("best", 1.0)]
+
+    (caution,) = analysed(tmp_path, readings, FLOORED, beside).cautions
+    assert re.match("Nll is below its floor.*seeing its targets", caution)
+    assert ("no standard error" in caution) == (error is None)
+
+
+@pytest.mark.parametrize("place", [{"split": "train"}, {"labels": ["easy"]}, {"stderr": 0.2}])
+def test_memorising_an_easy_label_and_chance_are_no_leaks(tmp_path, undrawn, place):
+    readings = [Reading("nll", 0.5, **place), Reading("best", 1.0)]
+    assert analysed(tmp_path, lambda step: readings, FLOORED).cautions == ()
+
+
+@pytest.mark.parametrize(("losses", "step"), [((3, 1, 2), 1), ((-1, -2, -3), None)])
+def test_a_loss_with_no_error_is_seen_to_rise_again(tmp_path, undrawn, losses, step):
+    lowest = analysed(tmp_path, lambda at: {"nll": losses[at]}, FLOORED[:1]).loss.lowest
+    assert (lowest and lowest.step) == step
+
+
+@pytest.mark.parametrize("error", [None, np.nan])
+def test_a_reliance_with_no_error_names_the_feeder(tmp_path, undrawn, error):
+    heads = ["L0H0", "L1H0"]
+    axes = {"dims": ("ablated", "head"), "coords": {"ablated": heads, "head": heads}}
+
+    def readings(step):
+        late = float(step >= 10)
+        return [
+            Reading("nll", 2 - late),
+            Reading("look", np.array([0.1, 0.1 + 0.8 * late]), labels=heads),
+            Reading("fall", np.array([[0, 0.7], [0, 0]]), error, **axes),
+        ]
+
+    metrics = [Metric("look", role="attention"), Metric("fall", role="reliance", of="look")]
+    (explained,) = analysed(tmp_path, readings, [FLOORED[0], *metrics], (), range(20)).explanations
+    assert explained.heads[0].fed_by == ("L0H0",)
+
+
+@pytest.mark.parametrize(
+    ("metric", "said"),
+    [
+        (Metric("rigth", role="score"), "the Metric 'rigth'"),
+        (Metric("acc_*"), "the Metric 'acc_*'"),
+        (Metric("coin", role="baseline", of="rigth"), "that 'coin' is of 'rigth'"),
+    ],
+)
+def test_a_declared_name_that_fits_no_reading_gets_a_caution(tmp_path, undrawn, metric, said):
+    (caution,) = analysed(tmp_path, lambda step: {"right": 1, "coin": 0.5}, [metric]).cautions
+    assert f"mine declares {said}" in caution
+    assert "It gives: right, coin." in caution
+
+
+def test_a_star_is_filled_in_every_text(tmp_path, undrawn):
+    metrics = [
+        Metric("acc_*", role="score", gain="It learns *", meaning="the share of * that is right"),
+        Metric("base_*", role="baseline", of="acc_*", meaning="chance on *"),
+        Metric("area", role="internal", meaning="width * height"),
+    ]
+    curves = {"acc_long_sums": rise(405), "base_long_sums": FLAT, "area": rise(405) + STEPS / 1000}
+    text = text_of(made_up(tmp_path, 0, curves, metrics=metrics) / "report.html")
+    for said in ("It learns long sums", "of long sums that", "on long sums,", "width * height"):
+        assert said in text
+
+
+def test_a_headline_names_its_layer(tmp_path, undrawn):
+    readings = [Reading("probe", 0.25, layer="low"), Reading("probe", 0.75, layer="high")]
+    analysed(tmp_path, lambda step: readings, [Metric("probe", role="accuracy")])
+    assert "Probe (layer high) went from 0.75" in text_of(tmp_path / "report.html")
+
+
+@pytest.mark.parametrize(
+    ("coords", "message"),
+    [
+        (lambda step: ([0, 10**6], [0]), "coords of 'example' must be whole numbers from 0 to"),
+        (lambda step: ([-1, 0], [0]), "coords of 'example' must be"),
+        (lambda step: (["a", "b"], [0]), "coords of 'example' must be"),
+        (lambda step: ([0, 1], [999]), "coords of 'column' must be"),
+        (lambda step: ([step, step + 1], [0]), "with the same coords"),
+    ],
+)
+def test_token_losses_must_be_of_fixed_tokens_of_the_split(tmp_path, undrawn, coords, message):
+    def readings(step):
+        axes = dict(zip(("example", "column"), coords(step), strict=True))
+        return [Reading("each", np.ones((2, 1)), dims=list(axes), coords=axes)]
+
+    with pytest.raises(TraceError, match=message):
+        analysed(tmp_path, readings, [Metric("each", role="token_losses")])
+
+
 def test_a_users_curvature_and_dimension_cross(tmp_path, undrawn):
     metrics = [Metric("bend", role="curvature"), Metric("room", role="dimension")]
     made_up(tmp_path, 0, {"room": STEPS / 10, "bend": 9 - STEPS / 100}, metrics=metrics)
@@ -149,6 +257,8 @@ def test_built_in_signals_owe_nothing_to_their_names(tmp_path, undrawn):
         story = re.search("Outcome.*?Landmarks in no phase|Outcome.*?What had no", text_of(page))
         text, numbers = json.dumps(findings(tmp_path / folder)).replace("zz", ""), []
         records = json.loads(text, parse_float=lambda number: numbers.append(float(number)))
+        # A built-in signal also declares what only other tasks give, and only a user is told so.
+        records["cautions"] = [x for x in records["cautions"] if "declares the Metric" not in x]
         return records, numbers, story[0].lower().replace("zz", "")
 
     records, numbers, story = told("ours", lambda signal: signal)

@@ -21,7 +21,7 @@ from helpers import (
     weights,
 )
 from torch_models import tiny
-from trace_analysis import Monitor, Reading, Signal, analyse, open_run
+from trace_analysis import Metric, Monitor, Plot, Reading, Signal, analyse, open_run
 from trace_analysis.selection import select
 from trace_analysis.signals import registry
 from trace_analysis.signals.signal import Cost
@@ -159,3 +159,29 @@ def test_a_budget_lowers_the_examples_of_a_language_model(tmp_path, capsys):
     (given,) = select(task, [signal], {"heads.examples": 30}, model).signals
     (unlimited,) = select(task, [dataclasses.replace(signal, cost=None)], {}, model).signals
     assert (given.settings.examples, unlimited.settings.examples) == (30, 500)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"metrics": Metric("one")}, "metrics of 'x' must be a list of trace_analysis.Metric"),
+        ({"metrics": (Metric(name) for name in ["one"])}, "must be a list.*generator"),
+        ({"plots": Plot("One", ["one"])}, "plots of 'x' must be a list"),
+        ({"stages": "one"}, "stages of 'x' must be a list"),
+        ({"needs_earlier": True}, "must map metrics to 'start' or 'previous', as in"),
+        ({"needs_earlier": "start"}, "must map metrics to 'start' or 'previous', as in"),
+        ({"cost": {"passes": 3}}, "cost of 'x' must be a trace_analysis.Cost"),
+        ({"cost": 3}, "cost of 'x' must be a trace_analysis.Cost"),
+        ({"cost": lambda model, settings: 3}, "cost of 'x' must be a trace_analysis.Cost"),
+        ({"prepare": lambda study, _: (study.batch(POINTS, 2), None)}, "or a trace_data.Split"),
+    ],
+)
+def test_a_declaration_of_the_wrong_kind_is_refused(tmp_path, fields, message):
+    with pytest.raises(TraceError, match=message):
+        replay(tmp_path, [Signal("x", one, jit=False, **fields)])
+
+
+@pytest.mark.parametrize("fields", [{"leaner": {"side": 2}}, {"counts": "side"}, {"on_text": 3}])
+def test_a_cost_of_the_wrong_kind_is_refused(fields):
+    with pytest.raises(TraceError, match=f"The {next(iter(fields))} of a Cost must"):
+        Cost(**fields)
