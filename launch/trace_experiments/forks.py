@@ -192,7 +192,7 @@ class Forks:
 
     def _has_ended(self, folder: RunFolder, last: int) -> bool:
         progress = folder.progress()
-        ended = progress is not None and progress.reaches(last)
+        ended = progress is not None and (progress.status == "diverged" or progress.reaches(last))
         return ended and self._is_measured(StoredRun(folder), last)
 
     def _is_done(self, fork: RunFolder, step: int) -> bool:

@@ -157,7 +157,9 @@ class Recorder:
             return False
 
         def adam() -> AdamState | None:
-            return self._experiment.adam_in(step, reached.state.optimiser_state)
+            found = self._experiment.adam_in(step, reached.state.optimiser_state)
+            has_acted = step > job.states.base.step
+            return job.intervention.adam(found) if found and has_acted else found
 
         self._history += self._of_stages(self._live.measure(step, variables, adam, reuse=True))
         metrics, unit = collect(self._history), self._experiment.unit

@@ -13,6 +13,8 @@ import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from trace_analysis.shards import ALONE, Shard, as_shard
 from trace_jax.errors import TraceError, require, unknown, whole
 from trace_jax.settings import Settings, parse_like, setting
@@ -26,13 +28,16 @@ def listed(text: str) -> list[str]:
 
 def as_list(name: str, values: Any) -> list[Any]:
     require(
-        not isinstance(values, str | numbers.Number),
+        not isinstance(values, str | numbers.Number) and getattr(values, "ndim", 1) > 0,
         f"Give {name} as a list, such as [{values!r}].",
     )
     return [] if values is None else list(values)
 
 
 def _scalar(kind: type, name: str, value: Any) -> Any:
+    if kind is float:
+        is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+        require(is_number, f"{name} is {value!r}; give a number.")
     return whole(name, value) if kind is int else kind(value)
 
 

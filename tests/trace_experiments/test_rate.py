@@ -43,6 +43,36 @@ def test_plain_descent_takes_twice_as_long_at_half_the_rate(tmp_path):
     assert "the learning rate × 0.5" in run.report.read_text()
 
 
+def test_adams_threshold_of_stability_follows_the_scaled_rate(tmp_path):
+    adam, stage = optax.adam(0.02), "sharpness/threshold>=0"
+    how = {"optimiser": adam, "settings": {"sharpness.k": 1}, "stages": [stage]}
+    train(
+        dense_model(),
+        dense_task(),
+        tmp_path,
+        5,
+        checkpoint_every=1,
+        state_every=1,
+        signals=[],
+        **how,
+    )
+    fork(dense_model(), dense_task(), tmp_path, at=[1], rate=[4], replicates=1, **how)
+    found = curve(tmp_path / "forks" / "rate-4@1", signal="sharpness", metric="threshold")
+    assert (found[1], found[2]) == pytest.approx((38 / 0.02, 38 / 0.08), rel=0.01)
+
+
+def test_a_fork_that_diverges_is_named_and_not_trained_again(tmp_path, capsys):
+    sgd = optax.chain(optax.add_decayed_weights(0.01), optax.sgd(0.04))
+    how = {"optimiser": sgd, "at": [2], "rate": [3e38], "replicates": 1}
+    trained(tmp_path, sgd)
+    with pytest.warns(UserWarning, match="diverged"):
+        fork(dense_model(), dense_task(), tmp_path, **how)
+    capsys.readouterr()
+    run = fork(dense_model(), dense_task(), tmp_path, **how)
+    assert "Forks to train" not in capsys.readouterr().err
+    assert any("rate-3e+38@2 diverged" in text for text in run.findings.cautions)
+
+
 def test_the_flag(cli, tmp_path):
     flags = "--sentences=200", "--steps=6", "--checkpoint_every=1", "--signals=performance"
     assert cli("run", *flags, "--stages=performance/loss<=99", f"--out={tmp_path}")[0] == 0
@@ -58,6 +88,8 @@ def test_the_flag(cli, tmp_path):
         (optax.sgd(0.04), -1, "0 or more"),
         (optax.sgd(0.04), np.nan, "0 or more"),
         (optax.contrib.schedule_free_sgd(0.1), 0.5, "second copy"),
+        (optax.contrib.cocob(), 0.5, "second copy"),
+        (optax.sgd(0.04), "half", "give a number"),
     ],
 )
 def test_what_cannot_be_scaled_is_refused(tmp_path, optimiser, factor, cause):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trace_jax.checkpoints.optimisers import with_frozen_copies
+from trace_jax.checkpoints.optimisers import AdamState, with_frozen_copies
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.parts import Part, entries_of, part_named
@@ -58,6 +58,10 @@ class Intervention:
     def arrays(self, model: Model, variables: Variables) -> Tree:
         """Of the same shapes for every instance of the class."""
         return ()
+
+    def adam(self, found: AdamState) -> AdamState:
+        """What signals are told of Adam, from what the optimiser's own state says."""
+        return found
 
     @staticmethod
     def start(state: TrainState, arrays: Tree, updater: Updater) -> TrainState:
@@ -162,7 +166,7 @@ class ScaleRate(Intervention):
     def description(self, model: Model, params: Tree, updater: Updater) -> dict[str, Any]:
         require(0 <= self.factor < math.inf, f"rate is {self.factor}; give a factor of 0 or more.")
         require(
-            not updater.has_other_weights,
+            not updater.starts_from_a_copy(),
             "This optimiser keeps a second copy of the weights, which a scaled update would leave "
             "behind, so a fork cannot change its rate. Train a run at each rate, with `sweep`.",
         )
@@ -170,6 +174,9 @@ class ScaleRate(Intervention):
 
     def arrays(self, model: Model, variables: Variables) -> Tree:
         return np.float32(self.factor)
+
+    def adam(self, found: AdamState) -> AdamState:
+        return found._replace(learning_rate=self.factor * found.learning_rate)
 
     @staticmethod
     def optimiser(inner: Update, arrays: Tree) -> Update:

@@ -142,6 +142,17 @@ class Updater:
         )
         return change, self._plain(state)
 
+    def starts_from_a_copy(self) -> bool:
+        """Whether its state begins with the weights, as that of SAM or of COCOB does."""
+        mark = 0.8046875  # exact in every precision, and no one's setting
+
+        def holds_mark() -> jax.Array:
+            params = jax.tree.map(lambda x: jnp.full(x.shape, mark, x.dtype), self.params)
+            leaves = jax.tree.leaves(self.init(params))
+            return jnp.array([jnp.any(leaf == mark) for leaf in leaves], bool).any()
+
+        return bool(jax.jit(holds_mark)())
+
     def initial_state(self, variables: Variables) -> TrainState:
         state = TrainState(np.int32(0), variables, jax.jit(self.init)(variables["params"]))
         return jax.tree.map(np.asarray, state)
