@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from trace_analysis.findings.plasticity import common_steps
+from trace_analysis.findings.plasticity import STOPPED_STATISTICS, common_steps
 from trace_analysis.findings.stages import PATIENCE, Stage
 from trace_analysis.replay.run import LiveSignals
 from trace_analysis.report import write_report
@@ -34,7 +34,6 @@ from trace_experiments.experiment import Cadence, Experiment
 from trace_experiments.manifest import check_training
 from trace_experiments.recording import Job, StateStore
 from trace_experiments.releases import (
-    STOPPED_STATISTICS,
     check_methods,
     let_statistics_run,
 )
@@ -383,6 +382,7 @@ def _set_aside_unstopped_forks(experiment: Experiment) -> None:
     for fork in forks:
         _start_again(fork)
         refresh_csv(fork)
+    for fork in experiment.folder.forks() if experiment.statistics else ():
         fork.amend(config=fork.manifest().config | STOPPED_STATISTICS)
     if forks:
         experiment.host.warn(

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trace_analysis.findings.plasticity import STOPPED_STATISTICS
 from trace_analysis.store.folder import Changed, RunFolder, read_state, state_steps, state_tree
 from trace_experiments.experiment import Experiment
 from trace_jax import trees
@@ -24,7 +25,6 @@ from trace_jax.trees import free_part, is_free
 
 EVALUATED_WEIGHTS = {"saved_weights": "evaluated"}
 WHOLE_BATCHES = {"batch_statistics": "whole batch"}
-STOPPED_STATISTICS = {"frozen_statistics": "stopped"}
 _NEW_FOLDER = "Nothing was changed, and its report still opens. Train again into a new folder."
 
 _TRAINING_CODE = "code hash"  # among a manifest's versions

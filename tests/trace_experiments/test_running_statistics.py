@@ -8,6 +8,7 @@ from flax import linen as nn
 
 import trace_jax
 from helpers import X, digests, linen, nnx_network, task_of
+from trace_analysis import open_run
 from trace_analysis.store.folder import RunFolder, read_state, state_steps
 from trace_experiments import freeze, train
 from trace_jax import TraceError, trees
@@ -110,14 +111,16 @@ def test_only_earlier_forks_whose_statistics_kept_moving_are_set_aside(tmp_path)
     forked(tmp_path, model, "norm", "inner")
     for fork in RunFolder(tmp_path).forks():
         as_an_earlier_release_left_it(fork.path, "frozen_statistics")
-    before = stamp(tmp_path / "forks" / "inner@0")
+    assert "the forks inner@0, norm@0, and let any" in open_run(tmp_path).findings.cautions[-1]
+    before = stamp(tmp_path / "forks" / "inner@0" / "states")
     with pytest.warns(UserWarning, match="In the forks norm@0, an earlier release"):
         run = forked(tmp_path, model, "inner")
     assert [fork.layer for fork in run.findings.plasticity.forks] == ["inner"]
     run = forked(tmp_path, model, "norm", "inner")
     assert [fork.layer for fork in run.findings.plasticity.forks] == ["inner", "norm"]
     assert not moved_statistics(tmp_path, "norm")
-    assert stamp(tmp_path / "forks" / "inner@0") == before
+    assert stamp(tmp_path / "forks" / "inner@0" / "states") == before
+    assert not any("running statistics" in text for text in run.findings.cautions)
 
 
 def test_a_batch_too_large_for_one_piece_has_the_statistics_of_the_whole(tmp_path, monkeypatch):

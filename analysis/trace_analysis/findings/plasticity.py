@@ -7,7 +7,7 @@ could come from the settings of a signal, or from one of the two having been mea
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from trace_analysis.findings.effects import Pair, Time, effect
 from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity, Window
 from trace_analysis.findings.stages import Stage
 from trace_analysis.store.results import Key, Metrics, Series, collect
+from trace_analysis.store.schemas import Manifest
 from trace_analysis.store.stored_run import StoredRun
 
 Keys = Mapping[str, str]  # by signal
+STOPPED_STATISTICS = {"frozen_statistics": "stopped"}  # in the config of a fork that has any
 
 
 def common_steps(metrics: Metrics, stages: Sequence[Stage]) -> np.ndarray:
@@ -110,9 +112,43 @@ def _finished_forks(run: StoredRun) -> tuple[list[StoredRun], list[StoredRun]]:
     return fitting, [fork for fork in finished if fork not in fitting]
 
 
-def forks_left_out(run: StoredRun) -> list[str]:
-    _, others = _finished_forks(run)
-    return [fork.folder.path.name for fork in others]
+def _may_have_moving_statistics(fork: Manifest) -> bool:
+    """Earlier releases let the running statistics of a frozen part move, such as BatchNorm's."""
+    model = fork.computation("model")
+    has_statistics = model is not None and any(model.samples.get("running statistics", ()))
+    is_old = not STOPPED_STATISTICS.items() <= fork.config.items()
+    return has_statistics and is_old and fork.intervention["kind"] == "freeze"
+
+
+def cautions_on_forks(run: StoredRun) -> Iterator[str]:
+    studies = run.folder, *run.folder.fork_tests()
+    for study in studies:
+        if unfinished := study.unfinished_forks():
+            yield (
+                f"{len(unfinished):,} of the forks in {study.study}/ have not finished, such as "
+                f"{unfinished[0]}, and are left out. Wait for them, or repeat the command."
+            )
+    ended = {
+        fork.path.name: (fork.manifest(), progress)
+        for study in studies
+        for fork in (*study.forks(), *study.twins())
+        if (progress := fork.progress()) and progress.status != "training"
+    }
+    if diverged := [name for name, (_, end) in ended.items() if end.status == "diverged"]:
+        yield (
+            f"The forks {', '.join(diverged)} diverged. They count as never completing the stages "
+            "that were left, so their delay shows a training that failed, and not a slower one."
+        )
+    if doubted := [name for name, (fork, _) in ended.items() if _may_have_moving_statistics(fork)]:
+        yield (
+            f"An earlier release trained the forks {', '.join(doubted)}, and let any running "
+            "statistics of the frozen part move. Repeat their command, which mends those affected."
+        )
+    if outdated := [fork.folder.path.name for fork in _finished_forks(run)[1]]:
+        yield (
+            f"The forks {', '.join(outdated)} were measured with other settings than the latest "
+            "ones, and are left out. Ask for them again."
+        )
 
 
 def interventions(run: StoredRun) -> dict[str, str]:

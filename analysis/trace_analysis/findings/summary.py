@@ -8,7 +8,7 @@ from trace_analysis.findings.changes import watch
 from trace_analysis.findings.explanations import explanations, moments_of
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.phases import phases_of
-from trace_analysis.findings.plasticity import forks_left_out, plasticity
+from trace_analysis.findings.plasticity import cautions_on_forks, plasticity
 from trace_analysis.findings.records import (
     Course,
     Crossing,
@@ -137,17 +137,7 @@ def _cautions(glossary: Glossary, stages: Sequence[Stage]) -> Iterator[str]:
                 f"The stage {stage.name} was complete, but holds at none of the last {PATIENCE} "
                 "measurements."
             )
-    for study in (run.folder, *run.folder.fork_tests()):
-        if unfinished := study.unfinished_forks():
-            yield (
-                f"{len(unfinished):,} of the forks in {study.study}/ have not finished, such as "
-                f"{unfinished[0]}, and are left out. Wait for them, or repeat the command."
-            )
-    if outdated := forks_left_out(run):
-        yield (
-            f"The forks {', '.join(outdated)} were measured with other settings than the latest "
-            "ones, and are left out. Ask for them again."
-        )
+    yield from cautions_on_forks(run)
 
 
 def _leaks(glossary: Glossary) -> Iterator[str]:

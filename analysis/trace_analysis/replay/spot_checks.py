@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from trace_analysis.replay.checkpoints import Compared, Past
@@ -22,7 +23,7 @@ from trace_jax.models.model import Variables
 
 _SPOT_CHECKS = 3
 _ROUNDING = 1e-4  # relative
-_ROUNDING_NEAR_0 = 2e-6  # of a built-in signal, since releases have given a loss near 0 more digits
+_ROUNDING_NEAR_0 = 2e-6  # absolute, where no edit is known of
 MeterFor = Callable[[Variables], Meter]  # given a checkpoint, for its shapes
 
 
@@ -58,8 +59,8 @@ def reproduces(
 ) -> bool | None:
     """Whether the first, middle and last results under `key` come out the same again, or all do.
 
-    None if nothing that they were measured on is at hand. With `may_be_noise`, a value that differs
-    each time it is measured, as an unseeded one does, counts for nothing.
+    None if nothing that they were measured on is at hand. With `may_be_noise`, a value counts for
+    nothing if the weights' last bit moves it, as it does one that is unseeded or is all rounding.
     """
     steps = sorted(steps_under(journal, signal.name, key).intersection(trajectory.steps))
     if steps and not thorough:
@@ -71,15 +72,29 @@ def reproduces(
         for case, fresh in zip(chunk, meter.results([c.snapshot for c in chunk]), strict=True):
             stored = case.record.result()
             names = _comparable(case, stored, fresh, signal)
-            differing = _differing(stored, fresh, signal) & names
+            slack = _ROUNDING_NEAR_0 if may_be_noise or is_ours(signal) else 0
+            differing = _differing(stored, fresh, signal, slack) & names
             if differing and may_be_noise:
                 twin = twin or meter.afresh(case.snapshot)
-                differing -= _differing(fresh, twin.results([case.snapshot])[0], signal)
+                for direction in (-np.inf, np.inf):
+                    (again,) = twin.results([_nudged(case.snapshot, direction)])
+                    differing -= _differing(fresh, again, signal, slack=0)
             if differing:
                 return False
             if names:
                 verdict = True
     return verdict
+
+
+def _nudged(snapshot: Variables, direction: float) -> Variables:
+    """With each weight moved to the next float. A weight of 0 may be a mask, so it stays."""
+
+    def nudged(leaf: Any) -> Any:
+        if np.asarray(leaf).dtype.kind != "f":
+            return leaf
+        return np.where(leaf == 0, leaf, np.nextafter(leaf, np.full_like(leaf, direction)))
+
+    return {**snapshot, "params": jax.tree.map(nudged, snapshot["params"])}
 
 
 def _cases(
@@ -143,12 +158,11 @@ def _comparable(case: _Case, stored: Result, fresh: Result, signal: Signal) -> s
     }
 
 
-def _differing(first: Result, second: Result, signal: Signal) -> set[Key]:
+def _differing(first: Result, second: Result, signal: Signal, slack: float) -> set[Key]:
     """A built-in signal's errors and flags are left to `corrections`."""
     old, new, built_in = _entries(first), _entries(second), is_ours(signal)
 
     def is_close(one: Any, other: Any) -> bool:
-        slack = _ROUNDING_NEAR_0 if built_in else 0
         return np.shape(one) == np.shape(other) and np.allclose(
             one, other, rtol=_ROUNDING, atol=slack, equal_nan=True
         )

@@ -391,3 +391,21 @@ def test_a_name_in_needs_earlier_that_begins_no_metric_is_refused(tmp_path):
     signals = [Signal("mine", distances, jit=False, needs_earlier={"drift": "start"})]
     with pytest.raises(TraceError, match=r"needs_earlier.*'drift'.*d, d_last"):
         replay(dense_model(), tmp_path, signals)
+
+
+ORDER = "TRACE_JAX_TEST_ORDER"  # no fingerprint sees it, as none sees the processor
+
+
+@pytest.mark.parametrize("scale", [1, 1e4])
+def test_a_value_that_is_all_rounding_is_no_sign_of_a_change(tmp_path, monkeypatch, scale):
+    def centred(model, variables, batch, context, key):
+        x = np.float32(scale) * np.sin(np.outer(variables["params"]["layer_0"], np.float32([1, 2])))
+        x = (x - x.mean()).ravel()[:: int(os.environ[ORDER])]
+        return {"sum": np.cumsum(x)[-1], "spread": x.std()}
+
+    signal = Signal("centred", centred, jit=False)
+    monkeypatch.setenv(ORDER, "1")
+    replay(dense_model(), tmp_path, [signal], Trajectory([0, 1, 2, 3], weights))
+    monkeypatch.setenv(ORDER, "-1")
+    replay(dense_model(), tmp_path, [signal], Trajectory([1, 2, 3], weights))
+    assert list(curve(tmp_path, metric="spread")) == [0, 1, 2, 3]
