@@ -123,7 +123,9 @@ def top_eigenvalues(
 
     where eps is 1e-7 in float32, so values under about 1e-5 of the largest keep few digits. Some
     eigenvalue of H lies within that residual of the value. A search from a fresh start then looks
-    for anything larger that was missed, so a repeated eigenvalue is found as often as it occurs.
+    for anything larger that was missed, until that would have shown 999 times in 1,000. So a
+    repeated eigenvalue is found as often as it occurs. That search takes more products the closer
+    the next eigenvalues lie to the last one wanted.
 
     Args:
         loss: Maps `params` to a scalar. It must be deterministic: fix its batch, and turn dropout

@@ -24,9 +24,9 @@ from trace_jax.estimators.numerics import Operator, full_precision, unit_of
 from trace_jax.estimators.sampling import Estimate, jackknife_error
 from trace_jax.trees import Tree
 
-# A missed copy of a large eigenvalue grows by a factor of 3 or more with each product, so this many
-# lift it out of a random start in millions of dimensions.
-_CHECK_PRODUCTS = 8
+# The chance that a check overlooks a larger eigenvalue. A random start's part along any one
+# direction is under this / sqrt(P) less often than this.
+_MISS_CHANCE = 1e-3
 
 
 class Step(NamedTuple):
@@ -85,6 +85,18 @@ class Eigenpairs(NamedTuple):
     products: jax.Array
 
 
+class _Hidden(NamedTuple):
+    """What a sequence shows of an eigenvector that it may have missed, for a value of each sign.
+
+    The recurrence fixes the ratios of that vector's parts along the rows: they are the Lanczos
+    polynomials at its eigenvalue. Their squares sum to at most 1, which bounds its part along the
+    start (the Christoffel function). The bound holds for all values further from the Ritz values.
+    """
+
+    parts: jax.Array  # [2, B + 1], if its part along the start were `most`
+    most: jax.Array  # [2]
+
+
 class _Search(NamedTuple):
     """Rows of the basis are locked if they hold the result being checked, and otherwise active."""
 
@@ -94,6 +106,7 @@ class _Search(NamedTuple):
     coupling: jax.Array  # how strongly the last active row feeds the next vector
     products: jax.Array
     done: jax.Array
+    hidden: _Hidden
     # The Ritz pairs after the last product, by falling magnitude.
     values: jax.Array  # [B]
     residuals: jax.Array  # [B]
@@ -143,7 +156,20 @@ def _fresh(basis: jax.Array, rows: jax.Array, key: jax.Array) -> jax.Array:
     return rest / jnp.where(length > 0, length, 1)
 
 
-def _extended(matvec: Operator, state: _Search, locked: jax.Array, key: jax.Array) -> _Search:
+def _narrowed(hidden: _Hidden, row: jax.Array, image: jax.Array, coupling: jax.Array) -> _Hidden:
+    """By A basis[row] = image @ basis + coupling * basis[row + 1], in units of the hidden value."""
+    following = (
+        jnp.array([1, -1], image.dtype) * hidden.parts[:, row] - hidden.parts[:, :-1] @ image
+    )
+    parts = (coupling * hidden.parts).at[:, row + 1].set(following)
+    lengths = jnp.linalg.norm(parts, axis=1)
+    lengths = jnp.where(lengths > 0, lengths, 1)
+    return _Hidden(parts / lengths[:, None], hidden.most * coupling / lengths)
+
+
+def _extended(
+    matvec: Operator, state: _Search, locked: jax.Array, sought: jax.Array, key: jax.Array
+) -> _Search:
     """By one product. If the sequence has closed, it goes on from a random direction."""
     basis, row, before = state.basis, state.size, jnp.maximum(state.size - 1, 0)
     step = lanczos_step(matvec, basis[row], basis[before], state.coupling)
@@ -169,6 +195,7 @@ def _extended(matvec: Operator, state: _Search, locked: jax.Array, key: jax.Arra
         size=row + 1,
         coupling=coupling,
         products=state.products + 1,
+        hidden=_narrowed(state.hidden, row, parts / sought, coupling / sought),
         values=values[order],
         residuals=residuals[order],
         coordinates=columns.T[order],
@@ -186,18 +213,25 @@ def _restarted(state: _Search, locked: jax.Array, keep: jax.Array) -> _Search:
         projected=jnp.diag(jnp.where(kept[:-1], jnp.roll(state.values, locked), 0)),
         size=size,
         coupling=jnp.zeros_like(state.coupling),
+        hidden=state.hidden._replace(parts=state.hidden.parts @ rotation.T),
     )
 
 
 def _search(
     matvec: Operator, found: _Found, key: jax.Array, tolerance: float, max_iterations: int
 ) -> _Found:
-    """The first search finds K pairs. Later ones lock those and look for one that is larger."""
+    """The first search finds K pairs. Later ones lock those and look for one that is larger.
+
+    A sequence misses copies of a value, and can miss any value that its start has little part
+    along. So a check goes on until its own start proves to have almost none beyond the bar.
+    """
     k, size, dtype = len(found.values), len(found.basis) - 1, found.basis.dtype
     first, known = found.searches == 0, jnp.abs(found.values)
     locked, wanted = jnp.where(first, 0, k), jnp.where(first, k, 1)
     # What a value must exceed to displace the least of those known, beyond tolerance and rounding.
     bar = known[-1] * (1 + tolerance) + 8 * jnp.finfo(dtype).eps * known[0]
+    sought = jnp.where(bar > 0, bar, jnp.inf)  # nothing, in the first search or if all is zero
+    unlikely = _MISS_CHANCE / found.basis.shape[1] ** 0.5
 
     def going(state: _Search) -> jax.Array:
         return ~state.done & (state.products < max_iterations)
@@ -206,12 +240,13 @@ def _search(
         return going(state) & (state.size < size)
 
     def grow(state: _Search) -> _Search:
-        new = _extended(matvec, state, locked, key)
+        new = _extended(matvec, state, locked, sought, key)
         met = new.residuals <= allowed_residuals(new.values, tolerance, known[0])
         settled = jnp.all(met | (jnp.arange(size) >= wanted))
-        long_enough = new.products - found.products >= _CHECK_PRODUCTS
-        checked = ~first & long_enough & (jnp.abs(new.values[0]) <= bar)
-        new = new._replace(done=settled | checked | ~jnp.isfinite(new.coupling))
+        # A lesser value can settle before a larger one shows, so that does not end a check.
+        nothing_larger = ~first & (jnp.abs(new.values[0]) <= bar)
+        done = jnp.where(nothing_larger, new.hidden.most.max() <= unlikely, settled)
+        new = new._replace(done=done | ~jnp.isfinite(new.coupling))
         # Under `vmap`, members that have stopped are held back. Their basis need not be, since a
         # step only writes a row beyond those in use.
         held = jax.tree.map(functools.partial(jnp.where, growing(state)), new[1:], state[1:])
@@ -230,6 +265,7 @@ def _search(
         coupling=zeros[0, 0],
         products=found.products,
         done=jnp.array(False),
+        hidden=_Hidden(jnp.zeros((2, size + 1), dtype).at[:, locked].set(1), jnp.ones(2, dtype)),
         values=zeros[0],
         residuals=zeros[0] + jnp.inf,
         coordinates=zeros,
@@ -268,6 +304,7 @@ def lanczos(
     When the basis is full it shrinks to the best Ritz vectors and goes on (a thick restart), so
     memory does not grow with the products. One sequence sees only one direction of a repeated
     eigenvalue, so with `check_repeats` a fresh one, orthogonal to the result, must find no more.
+    It runs until a missed value would have shown 999 times in 1,000: longer if the next are close.
 
     It stops when every residual is below `tolerance` times its eigenvalue, or below the rounding
     of the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice

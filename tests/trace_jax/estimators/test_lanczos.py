@@ -68,6 +68,46 @@ def test_planted_spectra_with_true_residuals(leading):
     )
 
 
+def over_keys(spectrum, k, **options):
+    diagonal = jnp.asarray(spectrum, jnp.float32)
+
+    def solve(key):
+        return lanczos(lambda v: diagonal * v, diagonal, k=k, key=key, **options)
+
+    return jax.lax.map(solve, jax.random.split(KEY, 20))
+
+
+@pytest.mark.parametrize(
+    ("leading", "rest", "options"),
+    [
+        ([1.5, 1.05, 1.05, 1.05], np.linspace(0, 1, 996), {}),
+        ([1.5, -1.05, -1.05, -1.05], np.linspace(-1, 0.5, 996), {"basis_size": 10}),
+        ([1.1, 1.1, 1.1], np.linspace(0.99, 1, 997), {"tolerance": 0.01}),
+        ([1.03], [1, *np.linspace(0, 0.3, 298)], {"tolerance": 0.01}),
+    ],
+    ids=["narrow gap", "negative, with restarts", "the rest settles at once", "no copy"],
+)
+def test_values_just_above_the_rest_are_all_found(leading, rest, options):
+    found = over_keys([*leading, *rest], len(leading), **options)
+    assert found.converged.all()
+    np.testing.assert_allclose(found.values, np.tile(leading, (20, 1)), rtol=0.01)
+
+
+def test_the_check_takes_what_the_gap_needs_and_is_marked_if_cut_short():
+    rest = np.linspace(-1, 1, 998)
+
+    def checking(spectrum, k):
+        unchecked = over_keys(spectrum, k, check_repeats=False)
+        return over_keys(spectrum, k).products - unchecked.products, unchecked.products
+
+    assert checking([20, 15, *rest], 2)[0].max() <= 5
+    # Chebyshev's polynomials grow by 1.33 a step at 1.04, so 36 steps reach 1,000 sqrt(P).
+    check, search = checking([1.05, 1.04, *rest], 2)
+    assert 30 <= check.min() <= check.max() <= 42
+    cut = over_keys([1.05, 1.04, *rest], 2, max_iterations=int(search.min()) + 20)
+    assert not cut.converged.any()
+
+
 def test_breakdown_keeps_a_repeated_eigenvalue():
     found = top(np.diag([6, 6, 2] + [0] * 47), 3)
     assert found.converged
