@@ -147,6 +147,11 @@ def _comparable(case: _Case, stored: Result, fresh: Result, signal: Signal) -> s
     names = old.keys() | new.keys()
     if is_ours(signal) and case.record.version < corrections.version_number(signal.version):
         names = set(old)  # it may have gained metrics since
+        if signal.needs_hessian:
+            # An older solver did other work, and may have missed a value. An estimate that still
+            # agrees, such as the gradient's norm, shows that it measured this model.
+            agreeing = names - _differing(stored, fresh, signal, slack=0)
+            names = {name for name in agreeing if np.all(new[name].stderr > 0)} or names
     if not case.gone:
         return names
     # A metric may read both earlier checkpoints, and so be undefined without either.

@@ -113,6 +113,11 @@ CORRECTIONS = (
         only_if_shown=True,
     ),
     Correction(
+        (*_SPECTRA, "sharpness"),
+        2,
+        "an eigenvalue that lies close to the next ones may have been missed",
+    ),
+    Correction(
         _SPECTRA,
         2,
         "its values at a loss under 1e-6 are rounding errors",

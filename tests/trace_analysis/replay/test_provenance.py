@@ -1,6 +1,7 @@
 """No stale value is served, and none that still holds is computed again."""
 
 import dataclasses
+import json
 import os
 import sys
 import sysconfig
@@ -409,3 +410,14 @@ def test_a_value_that_is_all_rounding_is_no_sign_of_a_change(tmp_path, monkeypat
     monkeypatch.setenv(ORDER, "-1")
     replay(dense_model(), tmp_path, [signal], Trajectory([1, 2, 3], weights))
     assert list(curve(tmp_path, metric="spread")) == [0, 1, 2, 3]
+
+
+def test_an_older_solvers_results_outlast_other_hidden_states(tmp_path):
+    replay(dense_model(hidden=[]), tmp_path, ["curvature"])
+    for log in (tmp_path / "results" / "curvature").glob("*.jsonl"):
+        results = [json.loads(line) | {"version": 1} for line in log.read_text().splitlines()]
+        for row in (row for result in results for row in result["rows"] if row[0] == "products"):
+            row[4] -= 5
+        log.write_text("".join(json.dumps(result) + "\n" for result in results))
+    replay(dense_model(), tmp_path, ["curvature"], Trajectory([10], weights))
+    assert list(curve(tmp_path, metric="score", split="train")) == [0, 10]

@@ -18,6 +18,7 @@ USERS = runpy.run_path(str(FIXTURES / "users_code.py"))
 RUNS = ["live", "from_trainer", "monitored", "sweep/seed0", "sweep/seed1"]
 # Written out, so that a key which drifts cannot pass for a correction.
 CORRECTED = {"performance", "events", "weights", "probes", "paper_probes", "density", "sharpness"}
+CORRECTED |= {"curvature", "curvature_detail"}
 
 
 @pytest.fixture(scope="module")
