@@ -9,6 +9,7 @@ from trace_data.corpus import Sentence
 from trace_data.errors import DataError
 from trace_data.formats import read_corpus
 from trace_data.language import language_task
+from trace_data.skill import Skill
 from trace_data.split import Split
 from trace_data.subwords import subword_task
 from trace_data.task import Event, Task, nested_events
@@ -19,6 +20,7 @@ __all__ = [
     "Event",
     "Frame",
     "Sentence",
+    "Skill",
     "Split",
     "Task",
     "alchemy_task",

@@ -1,5 +1,6 @@
 """A task: its splits, what their ids mean, the events to follow, and the labels of its targets."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trace_data.errors import require
+from trace_data.skill import Skill
 from trace_data.split import Split, arrays_of
 from trace_data.tokenizer import Tokenizer
 
@@ -99,6 +101,7 @@ class Task:
         class_names: The same for each class. Where the targets are next tokens, leave it out.
         tokenizer: What made the ids from text, and makes them from new text. `language_task` and
             `subword_task` set it. A run folder does not store it.
+        skills: What the `skills` signal scores. They may change without making it another task.
 
     Raises:
         DataError: If `train` or `val` is missing, an id is out of range or has no name, or an event
@@ -128,6 +131,7 @@ class Task:
     token_names: Sequence[str] = ()
     class_names: Sequence[str] = ()
     tokenizer: Tokenizer | None = dataclasses.field(default=None, repr=False)
+    skills: Sequence[Skill] = ()
 
     def __post_init__(self) -> None:
         require(
@@ -157,6 +161,16 @@ class Task:
         )
         for event in self.events:
             self._check_event(event, self.splits["val"])
+        self._check_skills()
+
+    def _check_skills(self) -> None:
+        require(
+            isinstance(self.skills, Sequence) and all(isinstance(s, Skill) for s in self.skills),
+            "Give skills as a list of trace_data.Skill, such as read_skills returns.",
+        )
+        groups = {skill.group for skill in self.skills} - {""}
+        for name, count in collections.Counter([*(s.name for s in self.skills), *groups]).items():
+            require(count == 1, f"Two skills are named {name!r}. Rename one: --skill=NAME=FILE.")
 
     def _check_ids(self, field: str, part: str, arrays: Sequence[tuple[Any, np.ndarray]]) -> None:
         """Each array comes with where it counts."""
