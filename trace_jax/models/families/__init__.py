@@ -28,6 +28,22 @@ _ONLY_OFF = (
 _REQUIRED = object()
 
 
+class NotBuiltIn(TraceError):
+    """A family or an option that our decoder lacks, in a config that may well be sound."""
+
+    def __init__(self, cause: str, remedy: str = _USE_TORCH) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
+def require_built_in(condition: object, cause: str) -> None:
+    if not condition:
+        raise NotBuiltIn(cause)
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     given: Mapping[str, Any]
@@ -48,10 +64,11 @@ class Config:
     def only(self, name: str, implemented: Any) -> None:
         """Refuse any other value of this option."""
         value = self.given.get(name)
-        require(
-            value is None or name in self.ignored or (value or None) == (implemented or None),
-            f"{name} = {value!r:.60} is not implemented. {_USE_TORCH} If it has no bearing on the "
-            f"logits, give --ignore_options={name}.",
+        if value is None or name in self.ignored or (value or None) == (implemented or None):
+            return
+        raise NotBuiltIn(
+            f"{name} = {value!r:.60} is not implemented.",
+            f"{_USE_TORCH} If it has no bearing on the logits, give --ignore_options={name}.",
         )
 
     def with_defaults(self, **defaults: Any) -> "Config":
@@ -60,7 +77,7 @@ class Config:
 
     def activation(self, name: str, default: str) -> str:
         found = self.take(name, str, default)
-        require(found in ACTIVATIONS, f"the activation {found!r} is not implemented. {_USE_TORCH}")
+        require_built_in(found in ACTIVATIONS, f"the activation {found!r} is not implemented.")
         return found
 
     def common(self) -> dict[str, Any]:
@@ -91,17 +108,17 @@ class Config:
         for holder in (self, rope):
             holder.only("partial_rotary_factor", part)
         width = int(head_width * part)
-        require(width % 2 == 0, f"its rotary part has the odd width {width}. {_USE_TORCH}")
+        require_built_in(width % 2 == 0, f"its rotary part has the odd width {width}.")
         kind = rope.take("rope_type", str, rope.take("type", str, "default"))
-        require(
+        require_built_in(
             kind in ("default", "linear", "llama3"),
-            f"rope_type = {kind!r} is not implemented. {_USE_TORCH}",
+            f"rope_type = {kind!r} is not implemented.",
         )
         for name, value in rope.given.items():
-            require(
+            require_built_in(
                 not isinstance(value, dict | list) or f"rope_parameters.{name}" in self.ignored,
                 f"rope_parameters.{name} makes positions differ by layer or by axis, which is not "
-                f"implemented. {_USE_TORCH}",
+                "implemented.",
             )
         if kind != "llama3":
             return Rotary(base, width, rope.take("factor", float) if kind == "linear" else 1.0)
@@ -115,15 +132,16 @@ def architecture_of(given: Mapping[str, Any], ignored: Collection[str], where: s
     """What a `config.json` describes. `where` it was found is for messages."""
     family, config = given.get("model_type"), Config(given, ignored)
     try:
-        require(
+        require_built_in(
             family in FAMILIES,
-            f"its model_type is {family!r}, and only {', '.join(FAMILIES)} are built in. "
-            f"{_USE_TORCH}",
+            f"its model_type is {family!r}, and only {', '.join(FAMILIES)} are built in.",
         )
         decoder = importlib.import_module(f"{__name__}.{family}").read(config)
         config.only("is_causal", True)
         for name in _ONLY_OFF:
             config.only(name, False)
+    except NotBuiltIn as error:
+        raise NotBuiltIn(f"The config.json of {where}: {error.cause}", error.remedy) from None
     except TraceError as error:
         raise TraceError(f"The config.json of {where}: {error}") from None
     return decoder
