@@ -25,6 +25,7 @@ from trace_jax.models.families import architecture_of
 from trace_jax.models.layers import token_losses
 from trace_jax.models.model import Model, PackedModel, PyTorchModel, StateDict, Variables
 from trace_jax.models.parts import Shape, slice_named
+from trace_jax.models.profile import NEXT_TOKEN, Profile, introduction
 
 # Stored results are keyed by an identity, so never change how one is written. These settings come
 # first, and then the others by name, less any that has its usual value.
@@ -109,6 +110,19 @@ def from_pretrained(
     return dataclasses.replace(model, init=saved, starts_saved=True)
 
 
+def reads(source: str | Path, revision: str = "", ignore_options: Sequence[str] = ()) -> Profile:
+    """The `profile` of the model that `from_pretrained` would give, without building it."""
+    config, where = required_config(located(source), revision)
+    return _profile(architecture_of(config, ignore_options, where))
+
+
+def _profile(arch: Decoder) -> Profile:
+    sizes = f"{arch.layers} layers of width {arch.width:,} and {arch.heads} heads"
+    return Profile(
+        NEXT_TOKEN, arch.context, f"{introduction(arch.family, NEXT_TOKEN, ())}, with {sizes}."
+    )
+
+
 def _is_padding_in_doubt(folder: Path, padding: int | None) -> bool:
     """Whether the module that was trained may have had another `padding_idx` than the config has.
 
@@ -133,6 +147,7 @@ def model_of(arch: Decoder, ignored: Sequence[str] = ()) -> PretrainedModel:
         groups=arch.groups(),
         scorer=functools.partial(_loss_sum, arch),
         state_dict=_state_dict(arch, ignored),
+        profile=_profile(arch),
         architecture=arch,
     )
 

@@ -13,6 +13,7 @@ from trace_jax import trees
 from trace_jax.batches.layout import Batch
 from trace_jax.errors import TraceError
 from trace_jax.models.parts import Groups, check_declaration
+from trace_jax.models.profile import Profile
 from trace_jax.trees import Tree
 
 Variables = dict[str, Tree]  # "params" is differentiated; other collections are carried along
@@ -137,6 +138,11 @@ class PyTorchModel(Model):
 
     state_dict: StateDict
     starts_saved: bool = False  # `init` gives saved weights, whatever the key
+    profile: Profile | None = None  # of one from `from_pretrained`
+
+
+def profile_of(model: Model) -> Profile | None:
+    return model.profile if isinstance(model, PyTorchModel) else None
 
 
 def is_packed(model: Model) -> bool:
