@@ -10,6 +10,7 @@ from trace_data.errors import DataError
 from trace_data.formats import read_corpus
 from trace_data.language import language_task
 from trace_data.skill import Skill
+from trace_data.skill_tasks import skill_task
 from trace_data.split import Split
 from trace_data.subwords import subword_task
 from trace_data.task import Event, Task, nested_events
@@ -30,5 +31,6 @@ __all__ = [
     "nested_events",
     "read_corpus",
     "read_episodes",
+    "skill_task",
     "subword_task",
 ]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trace_data.errors import require
-from trace_data.split import Split
+from trace_data.split import Split, joined_rows, mapped
 
 SHARED = -1  # a prediction that counts for every option of its example
 # In `labels`, a classifier's classes are the options, and an example is one prediction.
@@ -137,3 +137,44 @@ class Skill:
         """The example and the option of each, in the order of `targets[weights > 0]`."""
         scored = self.split.weights > 0
         return self.owners[np.nonzero(scored)[0]], self.options[scored]
+
+    def sample(self, count: int) -> "Skill":
+        """A fixed random `count` of its examples, in their order; all of them for 0."""
+        if not 0 < count < len(self):
+            return self
+        chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
+        rows = np.flatnonzero(np.isin(self.owners, chosen))
+        return dataclasses.replace(
+            self,
+            split=joined_rows([(self.split, rows)], trim=False),
+            examples=[self.examples[number] for number in chosen],
+            owners=np.searchsorted(chosen, self.owners[rows]),
+            options=self.options[rows],
+        )
+
+    def right_answers(self) -> tuple[Split, np.ndarray]:
+        """The examples with only their right options, and the example that each row is part of."""
+        split = self.split
+        if self.kind not in ("pairs", "choices"):
+            return split, self.owners
+        rights = self.rights[self.owners].reshape(-1, *[1] * (split.weights.ndim - 1))
+        is_right = (self.options == SHARED) | (self.options == rights)
+        weights = split.weights * is_right
+        if split.branches.max() > 0:
+            is_kept = (split.branches == 0) | (split.branches == rights + 1)
+            order = np.argsort(~is_kept, axis=1, kind="stable")
+
+            def closed_up(array: np.ndarray) -> np.ndarray:
+                by_position = array.shape[:2] == order.shape
+                return array[np.arange(len(order))[:, None], order] if by_position else array
+
+            arrays = mapped(closed_up, (split.targets, weights * is_kept, is_kept))
+            split = Split(mapped(closed_up, split.inputs), *arrays[:2], mask=arrays[2])
+        else:
+            split = Split(split.inputs, split.targets, weights, mask=_mask(split))
+        rows = np.flatnonzero(split.weights.reshape(len(split), -1).any(1))
+        return joined_rows([(split, rows)], trim=False), self.owners[rows]
+
+
+def _mask(split: Split) -> np.ndarray | None:
+    return split.branches >= 0 if split.weights.ndim == 2 else split.mask

@@ -1,7 +1,7 @@
 """A split: examples as arrays, with their ground truth. Shapes: N examples, T positions."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -238,3 +238,54 @@ def _link(name: str, pair: Any) -> Link:
         "with [examples, positions].",
     )
     return ids[0].astype(np.int32), ids[1].astype(np.int32).reshape(*ids[0].shape, -1)
+
+
+def mapped(function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function` of each array of inputs that are one array, or a dict or a tuple of them."""
+    first = inputs[0]
+    if isinstance(first, Mapping):
+        return {name: mapped(function, *(x[name] for x in inputs)) for name in first}
+    if isinstance(first, tuple):
+        parts = [mapped(function, *part) for part in zip(*inputs, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    return function(*inputs)
+
+
+def real_positions(split: Split) -> np.ndarray:
+    """[N, T], or [N] where an example has no positions that are marked."""
+    return split.branches >= 0 if split.mask is None else split.mask
+
+
+def joined_rows(parts: Sequence[tuple[Split, np.ndarray]], *, trim: bool) -> Split:
+    """The given rows of several splits as one, with only what a model reads and is scored on.
+
+    With `trim`, they may differ in their number of positions, and get as many as the longest needs.
+    """
+    width = max(int(extents(split)[rows].max()) for split, rows in parts) if trim else 0
+
+    def joined(arrays: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:
+        pieces = []
+        for array, (split, rows) in zip(arrays, parts, strict=True):
+            piece, real = array[rows], real_positions(split)
+            if trim and real.ndim == 2 and array.shape[:2] == real.shape:
+                piece = piece[:, :width]
+                room = [(0, 0), (0, width - piece.shape[1]), *[(0, 0)] * (piece.ndim - 2)]
+                piece = np.pad(piece, room, constant_values=fill)
+            pieces.append(piece)
+        return np.concatenate(pieces)
+
+    splits = [split for split, _ in parts]
+    masks = [split.mask for split in splits if split.mask is not None]
+    return Split(
+        mapped(lambda *arrays: joined(arrays), *(split.inputs for split in splits)),
+        joined([split.targets for split in splits]),
+        joined([split.weights for split in splits]),
+        branches=joined([split.branches for split in splits], -1),
+        mask=joined(masks) if masks else None,
+    )
+
+
+def extents(split: Split) -> np.ndarray:
+    """[N]: how many positions each example takes, up to its last real one."""
+    real = real_positions(split).reshape(len(split), -1)
+    return real.shape[1] - real[:, ::-1].argmax(1)

@@ -1,4 +1,4 @@
-"""A task as one `.npz` file: plain arrays and a JSON header, with nothing pickled."""
+"""A task, or its skills, as one `.npz` file: arrays and a JSON header, with nothing pickled."""
 
 import collections
 import contextlib
@@ -7,14 +7,15 @@ import hashlib
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from trace_data.errors import DataError
-from trace_data.split import GROUPS, Split, arrays_of
+from trace_data.skill import Example, Skill
+from trace_data.split import GROUPS, Link, Split, arrays_of
 from trace_data.task import Event, Task
 from trace_data.token_ids import AS_WRITTEN, OPENED
 
@@ -29,9 +30,8 @@ _CORRECTED_IDS = (
 )
 
 
-def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """The header, in which each array is replaced by its number, and the arrays."""
-    arrays: list[np.ndarray] = []
+def _numbered(split: Split, arrays: list[np.ndarray]) -> dict[str, Any]:
+    """Its fields, with each array added to `arrays` and replaced by its number there."""
 
     def number(array: Any) -> Any:
         if array is None:
@@ -43,13 +43,18 @@ def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
         arrays.append(np.ascontiguousarray(array))
         return len(arrays) - 1
 
-    splits = {
-        name: {field: number(getattr(split, field)) for field in _ARRAYS}
+    return (
+        {field: number(getattr(split, field)) for field in _ARRAYS}
         | {group: {k: number(v) for k, v in getattr(split, group).items()} for group in GROUPS}
         | {"exchangeable": split.exchangeable}
         | ({} if split.mask is None else {"mask": number(split.mask)})
-        for name, split in task.splits.items()
-    }
+    )
+
+
+def _contents(task: Task) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The header, in which each array is replaced by its number, and the arrays."""
+    arrays: list[np.ndarray] = []
+    splits = {name: _numbered(split, arrays) for name, split in task.splits.items()}
     header = {
         "name": task.name,
         "labels": {name: list(labels) for name, labels in task.labels.items()},
@@ -127,6 +132,10 @@ def save_task(task: Task, file: BinaryIO) -> None:
     if extras := _extras(task):
         header["extras"] = extras
     arrays += [part for s in task.splits.values() for pair in s.links.values() for part in pair]
+    _save(file, header, arrays)
+
+
+def _save(file: BinaryIO, header: Any, arrays: list[np.ndarray]) -> None:
     np.savez_compressed(file, *arrays, header=np.frombuffer(json.dumps(header).encode(), np.uint8))
 
 
@@ -139,6 +148,12 @@ def _restored(entry: Any, file: Any) -> Any:
     if not entry["fields"]:
         return tuple(parts)
     return collections.namedtuple("Inputs", entry["fields"])(*parts)
+
+
+def _restored_split(entry: dict[str, Any], file: Any, links: Mapping[str, Link]) -> Split:
+    fields = {f: _restored(entry.get(f), file) for f in (*_ARRAYS, "mask")}
+    fields |= {g: {k: file[f"arr_{v}"] for k, v in entry[g].items()} for g in GROUPS}
+    return Split(**fields, links=links, exchangeable=entry["exchangeable"])
 
 
 @contextlib.contextmanager
@@ -160,8 +175,40 @@ def load_task(path: Path) -> Task:
         count, linking = len(file) - 1, 2 * sum(map(len, links.values()))
         last = (file[f"arr_{number}"] for number in range(count - linking, count))
         for name, split in header["splits"].items():
-            fields = {f: _restored(split.get(f), file) for f in (*_ARRAYS, "mask")}
-            fields |= {g: {k: file[f"arr_{v}"] for k, v in split[g].items()} for g in GROUPS}
-            fields["links"] = {link: (next(last), next(last)) for link in links.get(name, ())}
-            header["splits"][name] = Split(**fields, exchangeable=split["exchangeable"])
+            own = {link: (next(last), next(last)) for link in links.get(name, ())}
+            header["splits"][name] = _restored_split(split, file, own)
     return Task(**header | extras | {"events": tuple(Event(**e) for e in header["events"])})
+
+
+def _skill_contents(skills: Sequence[Skill]) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
+    entries, arrays = [], list[np.ndarray]()
+    for skill in skills:
+        entry = {field: getattr(skill, field) for field in ("name", "kind", "group", "notes")}
+        entry["examples"] = [
+            (int(place), prompt, list(options), int(right))
+            for place, prompt, options, right in skill.examples
+        ]
+        entry |= {"owners": len(arrays), "options": len(arrays) + 1}
+        arrays += [skill.owners, skill.options]
+        entries.append(entry | {"split": _numbered(skill.split, arrays)})
+    return entries, arrays
+
+
+def skills_digest(skills: Sequence[Skill]) -> str:
+    """Not of their notes, whose wording may change while the scores stand."""
+    entries, arrays = _skill_contents(skills)
+    return _hash([entry | {"notes": []} for entry in entries], arrays)
+
+
+def save_skills(skills: Sequence[Skill], file: BinaryIO) -> None:
+    entries, arrays = _skill_contents(skills)
+    _save(file, {"skills": entries}, arrays)
+
+
+def load_skills(path: Path) -> list[Skill]:
+    with _reading(path) as (header, file):
+        for entry in header["skills"]:
+            entry |= {field: _restored(entry[field], file) for field in ("owners", "options")}
+            entry["split"] = _restored_split(entry["split"], file, {})
+            entry["examples"] = [Example(*example) for example in entry["examples"]]
+    return [Skill(**entry) for entry in header["skills"]]

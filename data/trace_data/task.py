@@ -10,7 +10,7 @@ import numpy as np
 
 from trace_data.errors import require
 from trace_data.skill import Skill
-from trace_data.split import Split, arrays_of
+from trace_data.split import Split, arrays_of, real_positions
 from trace_data.tokenizer import Tokenizer
 
 EXACT = "C"  # the candidate set that holds only the target
@@ -143,7 +143,7 @@ class Task:
             "Give each split as a trace_data.Split(inputs, targets).",
         )
         splits = self.splits.values()
-        self._check_ids("vocabulary", "inputs", [(s.inputs, _real(s)) for s in splits])
+        self._check_ids("vocabulary", "inputs", [(s.inputs, real_positions(s)) for s in splits])
         self._check_ids("classes", "targets", [(s.targets, s.weights > 0) for s in splits])
         for split in self.splits.values():
             for name, ids in [*split.annotations.items(), *split.target_annotations.items()]:
@@ -202,10 +202,6 @@ class Task:
                 f"Candidate set {event.inside!r} is not within {event.given!r}, so the stages "
                 "would not multiply to the accuracy. Nest the sets.",
             )
-
-
-def _real(split: Split) -> np.ndarray:
-    return split.branches >= 0 if split.mask is None else split.mask
 
 
 def at_last_position(task: Task) -> Task:

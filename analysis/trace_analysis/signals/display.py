@@ -9,7 +9,9 @@ from trace_jax.errors import require, unknown
 PerformanceRole = Literal["loss", "accuracy", "error", "score", "event"]
 InternalRole = Literal["internal", "attention", "ablation", "curvature", "dimension"]
 ReferenceRole = Literal["baseline", "floor"]
-ArrayRole = Literal["token_losses", "pattern", "reliance"]
+ArrayRole = Literal[
+    "token_losses", "pattern", "reliance", "example_losses", "example_margins", "skill_token_losses"
+]
 Role = Literal[PerformanceRole, InternalRole, ReferenceRole, ArrayRole]
 
 
@@ -95,10 +97,16 @@ class Metric:
         floor         the loss of a perfect model. A lower held-out loss is reported as a leak
         reliance      an array [ablated, head]: how far an `attention` falls without each head
 
-    And two more arrays:
+    And more arrays:
 
         pattern       [head, query, key]: the attention on one example
         token_losses  [example, column]: the loss of tokens of the validation split, or NaN
+
+    The `skills` signal has arrays for each skill, whose name follows a `/` in theirs:
+
+        example_losses      [example]: the loss of each right answer, for each of its tokens
+        example_margins     [example]: how far the right option leads the best wrong one
+        skill_token_losses  [token]: the loss of every scored token, in the order of its split
 
     Attributes:
         name: that of its readings. One `*` stands for any text, and then for the same text in

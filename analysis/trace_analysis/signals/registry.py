@@ -4,6 +4,7 @@ A user's signal may bear any name. One with a built-in's name takes that one's p
 that gives it, so adding a built-in signal breaks no program.
 """
 
+import functools
 import hashlib
 import importlib
 import inspect
@@ -17,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from trace_analysis.signals import built_in
+from trace_analysis.signals.on_skill import on_skill
 from trace_analysis.signals.signal import Signal, with_settings
 from trace_analysis.signals.study import Unavailable
-from trace_data import Event, Split, Task
+from trace_data import Event, Skill, Split, Task
 from trace_data.task import EXACT
 from trace_jax.errors import TraceError, require, unknown
 
@@ -108,6 +110,9 @@ def import_function(spec: str) -> Any:
 
 
 def find(spec: str) -> Callable[..., Any]:
+    if ":" not in spec and "@" in spec:
+        name, _, skill = spec.partition("@")
+        return functools.partial(on_skill, find(name), skill)
     if ":" in spec:
         return import_function(spec)
     if spec not in BUILT_IN:
@@ -130,7 +135,10 @@ def default_signal(name: str) -> Signal:
     """A built-in signal, as it is made for a task that has all that any of them needs."""
     split = Split(np.zeros((1, 1), int), np.zeros(1, int), annotations={"label": np.zeros(1)})
     task = Task(
-        {"train": split, "val": split}, labels={"label": [""]}, events=[Event(EXACT, EXACT)]
+        {"train": split, "val": split},
+        labels={"label": [""]},
+        events=[Event(EXACT, EXACT)],
+        skills=[Skill("skill", split)],
     )
     return _build(name, task)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_data import Split, Task
+from trace_data.skill_tasks import answers_of, skills_named
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.batches.layout import Layout, Plan, make_layout
 from trace_jax.batches.sampling import fixed_batches, fold_batches
@@ -94,7 +95,7 @@ class Study:
         """The first `examples` of one fixed shuffle of a split, as one batch.
 
         Args:
-            split: a name such as `train` or `val`, or a `Split` of your own.
+            split: `train`, `val`, a skill's name for its right answers, or a `Split` of your own.
             examples: how many; all of them if the split has fewer.
 
         Example:
@@ -111,7 +112,7 @@ class Study:
         """The examples of `batch` as a stack of small batches, for `jax.lax.map` to go through.
 
         Args:
-            split: a name such as `train` or `val`, or a `Split` of your own.
+            split: `train`, `val`, a skill's name for its right answers, or a `Split` of your own.
             examples: how many in all. The last batch is padded with rows of weight 0.
             tokens: about how many positions one batch holds. Fewer take less memory.
 
@@ -129,7 +130,7 @@ class Study:
         """Where to read hidden states, for a signal that `needs_states`. At most 2,500 are kept.
 
         Args:
-            split: a name such as `train` or `val`, or a `Split` of your own.
+            split: `train`, `val`, a skill's name for its right answers, or a `Split` of your own.
             examples: how many to read. One that repeats another is left out.
             kind: a point is a `sentence` (the mean of its real tokens), a `token`, a `scored`
                 token, or a sentence laid `flat`.
@@ -150,9 +151,11 @@ def _split(study: Study, split: str | Split) -> Split:
         "A Study draws examples from a split's name, such as 'val', or a trace_data.Split, and was "
         f"given {type(split).__name__}. Wrap your own arrays as Split(inputs, targets).",
     )
-    if split not in study.task.splits:
-        raise unknown("split", split, study.task.splits)
-    return study.task.splits[split]
+    if split in study.task.splits:
+        return study.task.splits[split]
+    if skills := skills_named(study.task, split):
+        return answers_of(skills)[0]
+    raise unknown("split", split, [*study.task.splits, *(s.name for s in study.task.skills)])
 
 
 def _chosen(study: Study, split: str | Split, examples: int) -> tuple[Layout, np.ndarray]:

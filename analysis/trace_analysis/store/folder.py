@@ -11,8 +11,17 @@ from typing import Any
 from trace_analysis.store import format1
 from trace_analysis.store.files import atomic_write, lock, read_json, signed_lock, write_json
 from trace_analysis.store.schemas import FORMAT_VERSION, Design, Manifest, Progress, parse
-from trace_data import Task
-from trace_data.storage import has_new_extras, load_task, save_task, task_differences, task_digest
+from trace_data import Skill, Task
+from trace_data.storage import (
+    has_new_extras,
+    load_skills,
+    load_task,
+    save_skills,
+    save_task,
+    skills_digest,
+    task_differences,
+    task_digest,
+)
 from trace_jax import Trajectory, trees
 from trace_jax.checkpoints import read
 from trace_jax.checkpoints.discover import numbered_folders
@@ -125,6 +134,22 @@ class RunFolder:
         )
         return task
 
+    def skills(self, digest: str = "") -> list[Skill]:
+        """Those with that digest, or else those that the run was last given."""
+        digest = digest or read_json(self.path / "skills" / "latest.json").get("digest", "")
+        return load_skills(self._skills_file(digest)) if digest else []
+
+    def _skills_file(self, digest: str) -> Path:
+        return self.path / "skills" / f"{digest}.npz"
+
+    def _keep_skills(self, skills: Sequence[Skill]) -> None:
+        """Earlier ones stay, since results that are still shown may be of them."""
+        digest = skills_digest(skills)
+        if not self._skills_file(digest).exists():
+            with atomic_write(self._skills_file(digest), "wb") as file:
+                save_skills(skills, file)  # type: ignore[arg-type]
+        write_json(self.path / "skills" / "latest.json", {"digest": digest})
+
     def check_task(self, task: Task) -> None:
         old, new = self.manifest().data_hash, task_digest(task)
         if old != new:
@@ -140,6 +165,8 @@ class RunFolder:
         if not self.has_task or has_new_extras(task, self._data):
             with atomic_write(self._data, "wb") as file:
                 save_task(task, file)  # type: ignore[arg-type]
+        if task.skills:
+            self._keep_skills(task.skills)
 
     @property
     def forks_path(self) -> Path:

@@ -12,7 +12,7 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Array, Key, Measured, Metrics, Record, Row, collect
 from trace_analysis.store.schemas import earlier_read_by
-from trace_data import Task
+from trace_data import Skill, Task
 
 
 class StoredRun:
@@ -37,6 +37,14 @@ class StoredRun:
     @functools.cached_property
     def task(self) -> Task | None:
         return self.folder.task() if self.folder.has_task else None
+
+    def skills(self) -> list[Skill]:
+        """Those that the results of the `skills` signal are of, with the examples that it read."""
+        declared = self.index.signals.get("skills")
+        if declared is None or not declared.built_in:
+            return []
+        measured = self.folder.skills(str(declared.version).partition(" ")[2])
+        return [skill.sample(declared.settings.get("examples", 0)) for skill in measured]
 
     def records(self, signal: str, key: str | None = None) -> list[Record]:
         """By step, those of the folder's training; by default under the signal's current key."""
