@@ -76,8 +76,15 @@ def encodable(text: str) -> str:
 
 
 def words_of(text: str) -> list[str]:
-    """Normalised. All copies of a word are one object, which takes an eighth of the memory."""
-    return list(map(sys.intern, normalised(text).split()))
+    return normalised(text).split()
+
+
+def compact(sentence: Sentence) -> Sentence:
+    """For keeping: all copies of a word or label become one object, in an eighth of the memory."""
+    for words in (sentence.tokens, *sentence.labels.values()):
+        if isinstance(words, list):
+            words[:] = [word and sys.intern(word) for word in words]
+    return sentence
 
 
 def letters_of(text: str) -> str:

@@ -93,7 +93,7 @@ def test_long_work_shows_its_progress(saved, tmp_path, capsys):
     (tmp_path / "a.txt").write_text("\n".join(f"{i} {TEXT[0] * 50}" for i in range(3000)))
     task_from(corpus=tmp_path / "a.txt", tokenizer=saved[0], max_examples=10)
     said = capsys.readouterr().err
-    assert "read a.txt: 3000 sentences" in said
+    assert "read a.txt: 100%" in said
     assert "tokenise train: 100%" in said
 
 

@@ -4,15 +4,15 @@ import collections
 import dataclasses
 import functools
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trace_data.corpus import SPACE, SPLIT_NAMES, Sentence, words_of
+from trace_data.corpus import SPACE, SPLIT_NAMES, Sentence, compact, words_of
 from trace_data.errors import DataError, require
-from trace_data.files import Document, read_bytes, read_document, suffix_of, with_newlines
+from trace_data.files import MAX_LINE, OPENING, Document, read_document, suffix_of, with_newlines
 from trace_data.formats import conll, records, tables
-from trace_data.progress import WORTH_A_BAR, progress_bar
 
 Files = str | Path | Sequence[str | Path] | Mapping[str, str | Path | Sequence[str | Path]]
 FORMATS = ("text", "jsonl", "json", "conllu", "columns", "csv", "tsv", "table", "parquet")
@@ -71,31 +71,58 @@ def read_corpus(
         >>> sentence.tokens, sentence.labels
         (['dogs', 'bark'], {'pos': ['NOUN', None]})
     """
-    for name, value, known in (("format", format, FORMATS), ("tokens", tokens, TOKENS)):
-        require(value in ("", *known), f"{name} is {value!r}. Choose from: {', '.join(known)}.")
-    named = files_with_splits(path)
+    require(tokens in ("", *TOKENS), f"tokens is {tokens!r}. Choose from: {', '.join(TOKENS)}.")
+    found = stream_corpus(path, format, str(text_column))
+    return gathered(((file, compact(sentence)) for file, sentence in found), tokens)
+
+
+def stream_corpus(
+    files: Files, form: str, text_column: str, longest: int = 0
+) -> Iterator[tuple[Path, Sentence]]:
+    """Each sentence with its file, as it is read. Its labels may still hold other lists.
+
+    With `longest`, a file may have any size, and a longer line of plain text comes in pieces.
+    """
+    require(form in ("", *FORMATS), f"format is {form!r}. Choose from: {', '.join(FORMATS)}.")
+    named = files_with_splits(files)
     paths = [file.expanduser().resolve() for file, _ in named]
     require(paths and len(set(paths)) == len(paths), "Give each file of the corpus, once.")
-    parts = {
-        file: list(_in_split(_read_file(file, format, str(text_column), tokens), split, file))
-        for file, split in named
-    }
-    sentences = [sentence for part in parts.values() for sentence in part]
-    marked = sum(bool(sentence.split) for sentence in sentences)
-    if 0 < marked < len(sentences):
-        unmarked = next(file for file in parts if not all(s.split for s in parts[file]))
-        hint = " Name a file's split as in --corpus=train=FILE." if len(parts) > 1 else ""
+    marked, unmarked = 0, collections.Counter[Path]()
+    for file, split in named:
+        found = _checked(_sentences(file, form, text_column, longest), file, text_column)
+        count = with_split = 0
+        for sentence in _in_split(found, split, file) if split else found:
+            count, with_split = count + 1, with_split + bool(sentence.split)
+            yield file, sentence
+        require(count, f"{file}, line 1: there are no sentences in the file.")
+        marked, unmarked[file] = marked + with_split, count - with_split
+    if marked and unmarked.total():
+        hint = " Name a file's split as in --corpus=train=FILE." if len(named) > 1 else ""
         raise DataError(
-            f"{unmarked}: {marked} of {len(sentences)} sentences have a `split`. Give all or "
-            f"none.{hint}"
+            f"{next(unmarked.elements())}: {marked} of {marked + unmarked.total()} sentences have "
+            f"a `split`. Give all or none.{hint}"
         )
-    return sentences
+
+
+def gathered(found: Iterable[tuple[Path, Sentence]], tokens: str) -> list[Sentence]:
+    """What `stream_corpus` gave, as a corpus of these `tokens`."""
+    corpus: list[Sentence] = []
+    for path, pairs in itertools.groupby(found, operator.itemgetter(0)):
+        sentences = without_other_lists([sentence for _, sentence in pairs])
+        require(
+            tokens or not _is_unspaced(sentences),
+            f"{path}: the text has no spaces between its words, so whole clauses would be tokens. "
+            "Give --tokens=characters, or split it into words first. --tokens=words reads it as "
+            "it is.",
+        )
+        corpus += map(_as_characters, sentences) if tokens == "characters" else sentences
+    return corpus
 
 
 def check_openings(files: Files, form: str, text_column: str) -> None:
-    """Refuse at once what `read_corpus` would refuse in the first sentences of any file."""
+    """Refuse at once what any reading would refuse in the first sentences of a file."""
     for path, _ in files_with_splits(files):
-        list(itertools.islice(_sentences(path, form, text_column)[0], _CHECKED_SENTENCES))
+        list(itertools.islice(_sentences(path, form, text_column, OPENING), _CHECKED_SENTENCES))
 
 
 def files_with_splits(files: Files) -> list[tuple[Path, str]]:
@@ -122,29 +149,12 @@ def _split_in_name(path: Path) -> str:
 
 def _in_split(sentences: Iterable[Sentence], split: str, path: Path) -> Iterator[Sentence]:
     for sentence in sentences:
-        require(
-            not split or sentence.split in ("", split),
-            f"{path} is the {split} split, but holds a sentence whose `split` is {sentence.split}. "
-            "Mend one or the other.",
-        )
-        yield dataclasses.replace(sentence, split=split) if split else sentence
-
-
-def _read_file(path: Path, form: str, text_column: str, tokens: str) -> list[Sentence]:
-    found, size = _sentences(path, form, text_column)
-    sentences = []
-    with progress_bar(f"read {path.name}", None, " sentences", shown=size >= WORTH_A_BAR) as bar:
-        for sentence in found:
-            sentences.append(sentence)
-            bar.update()
-    sentences = _with_word_labels(sentences, path, text_column)
-    require(sentences, f"{path}, line 1: there are no sentences in the file.")
-    require(
-        tokens or not _is_unspaced(sentences),
-        f"{path}: the text has no spaces between its words, so whole clauses would be tokens. Give "
-        "--tokens=characters, or split it into words first. --tokens=words reads it as it is.",
-    )
-    return list(map(_as_characters, sentences)) if tokens == "characters" else sentences
+        if sentence.split not in ("", split):
+            raise DataError(
+                f"{path} is the {split} split, but holds a sentence whose `split` is "
+                f"{sentence.split}. Mend one or the other."
+            )
+        yield dataclasses.replace(sentence, split=split)
 
 
 def is_parquet(path: str | Path, form: str) -> bool:
@@ -153,13 +163,12 @@ def is_parquet(path: str | Path, form: str) -> bool:
     return bool(re.search(r"\.(parquet|parq|pq)(\.\w+)?$", str(path).lower()))
 
 
-def _sentences(path: Path, form: str, text_column: str) -> tuple[Iterator[Sentence], int]:
-    """Those that have words, and about how many characters there are to go through."""
+def _sentences(path: Path, form: str, text_column: str, longest: int) -> Iterator[Sentence]:
+    """Those that have words."""
     parse = functools.partial(records.sentence_of, text_column=text_column)
     if is_parquet(path, form):
-        data = read_bytes(path)
-        return (s for s in records.read_parquet(path, data, parse) if s.tokens), len(data)
-    document = read_document(path)
+        return (s for s in records.read_parquet(path, parse, any_size=longest > 0) if s.tokens)
+    document = read_document(path, any_size=longest > 0)
     match form or _format_of(document, text_column):
         case "jsonl":
             found = records.read_json_lines(document, parse)
@@ -174,28 +183,38 @@ def _sentences(path: Path, form: str, text_column: str) -> tuple[Iterator[Senten
         case _ if text_column:
             raise document.error(1, f"there is no column {text_column!r}. Check --text_column.")
         case _:
-            found = (Sentence(words_of(line), text=line) for _, line in document.lines())
-    return (sentence for sentence in found if sentence.tokens), len(document.text)
+            whole = (line for _, line in document.lines())
+            lines = document.lines_or_pieces(longest) if longest else whole
+            found = (Sentence(words_of(line), text=line) for line in lines)
+    return (sentence for sentence in found if sentence.tokens)
 
 
-def _with_word_labels(sentences: list[Sentence], path: Path, text_column: str) -> list[Sentence]:
-    """Without the lists that are about something else, such as a document's tags.
-
-    Those match the number of words only by chance. One that nearly always does has a mistake in it.
-    """
-    fits: dict[str, list[bool]] = collections.defaultdict(list)
+def _checked(sentences: Iterable[Sentence], path: Path, text_column: str) -> Iterator[Sentence]:
+    """A list that nearly always has an entry for each word is labels, with a mistake in them."""
+    seen, fitting = collections.Counter[str](), collections.Counter[str]()
+    odd: dict[str, Sentence] = {}
     for sentence in sentences:
         for name, labels in sentence.labels.items():
-            fits[name].append(len(labels) == len(sentence.tokens))
-    others = [name for name in fits if not all(fits[name])]
-    for name in others:
-        odd = [s for s in sentences if name in s.labels][fits[name].index(False)]
+            seen[name] += 1
+            if len(labels) == len(sentence.tokens):
+                fitting[name] += 1
+            else:
+                odd.setdefault(name, sentence)
+        yield sentence
+    for name, sentence in odd.items():
         require(
-            text_column or sum(fits[name]) < _NEARLY_ALWAYS * len(fits[name]),
+            text_column or fitting[name] < _NEARLY_ALWAYS * seen[name],
             f"{path}: `{ascii(name)[1:-1]}` has an entry for each word in most sentences, but not "
-            f"in {' '.join(odd.tokens)[:60]!r}. Mend that. If it is no label of words, name the "
-            "text with --text_column, and it is left out.",
+            f"in {' '.join(sentence.tokens)[:60]!r}. Mend that. If it is no label of words, name "
+            "the text with --text_column, and it is left out.",
         )
+
+
+def without_other_lists(sentences: list[Sentence]) -> list[Sentence]:
+    """Those about something else, such as a document's tags, fit its words only by chance."""
+    others = {
+        n for s in sentences for n, labels in s.labels.items() if len(labels) != len(s.tokens)
+    }
     if not others:
         return sentences
     return [
@@ -225,10 +244,10 @@ def _as_characters(sentence: Sentence) -> Sentence:
 def _format_of(document: Document, text_column: str) -> str:
     """By extension, or else by how the text opens. Two possible readings are refused."""
     suffix = suffix_of(document.path)
-    opening = with_newlines(document.text[:_FIRST_CHARACTERS]).lstrip()
+    start = document.opening(_FIRST_CHARACTERS + 1)
+    opening = with_newlines(start[:_FIRST_CHARACTERS]).lstrip()
     is_one_list = opening.startswith("[") and not re.match(r"\[[^\n]*\]\s*\n\s*\[", opening)
-    one_record_a_line = re.match(r'\s*\{[^\r\n]*\}\s*[\r\n]\s*\{\s*"', document.text)
-    if (suffix in (".jsonl", ".ndjson") and not is_one_list) or one_record_a_line:
+    if (suffix in (".jsonl", ".ndjson") and not is_one_list) or _has_a_record_a_line(document):
         return "jsonl"
     is_json = re.match(r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', opening)
     if suffix in (".json", ".jsonl", ".ndjson") or is_json:
@@ -259,9 +278,7 @@ def _format_of(document: Document, text_column: str) -> str:
             "every line has the same number of words, in blocks, so each may be a word and its "
             "tags. Give --corpus_format=columns, or --corpus_format=text if each is a sentence.",
         )
-    if separator := _table_separator(
-        lines[:-1] if len(document.text) > _FIRST_CHARACTERS else lines
-    ):
+    if separator := _table_separator(lines[:-1] if len(start) > _FIRST_CHARACTERS else lines):
         raise document.error(
             1,
             f"this looks like a table, with {separator!r} between its cells. Name its column of "
@@ -270,8 +287,15 @@ def _format_of(document: Document, text_column: str) -> str:
     return "text"
 
 
+def _has_a_record_a_line(document: Document) -> bool:
+    opening = document.opening().lstrip()
+    if opening.startswith("{") and not re.search(r"[\r\n]\s*\S", opening):
+        opening = document.opening(MAX_LINE + OPENING)  # the first record may be a book
+    return bool(re.match(r'\s*\{[^\r\n]*\}\s*[\r\n]\s*\{\s*"', opening))
+
+
 def _opening_blocks(document: Document) -> list[list[list[str]]]:
-    found = itertools.islice(conll.blocks(document.lines()), _FIRST_LINES)
+    found = itertools.islice(conll.blocks(enumerate(document.opening_lines)), _FIRST_LINES)
     cells = [[conll.cells_of(line) for _, line in block[:_FIRST_LINES]] for block in found]
     return [kept for block in cells if (kept := [row for row in block if row[0][:1] != "#"])]
 
@@ -292,8 +316,7 @@ def _might_be_columns(blocks: list[list[list[str]]]) -> bool:
 
 def _heads_a_table(header: tables.Header, document: Document) -> bool:
     """A sentence may hold the word "text" between commas, but the lines below will not fit it."""
-    lines = itertools.islice(document.lines(), header.line - 1, _FIRST_LINES)
-    first, *below = (line for _, line in lines)
+    first, *below = document.opening_lines[header.line - 1 : _FIRST_LINES]
     widths = [len(tables.cells_of(line, header.separator)) for line in below if line.strip()]
     fits = 2 * widths.count(len(header.names)) > len(widths)
     return fits and len(header.names) > 1 and header.separator + " " not in first

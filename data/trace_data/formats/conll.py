@@ -13,7 +13,7 @@ import conllu
 
 from trace_data.corpus import Sentence, normalised
 from trace_data.errors import require
-from trace_data.files import Document
+from trace_data.files import Document, with_newlines
 from trace_data.formats.records import as_labels, spelled
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -23,6 +23,7 @@ _COMMENT = re.compile(r"\s*#(\s*[\w.]+\s*=|begin |end |\s*id\s)")
 COLUMNS_HEADER = re.compile(r"(?<![^\r\n])[ \t]*#\s*global\.columns\s*=([^\r\n]*)", re.IGNORECASE)
 SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
 DOCUMENT_MARK = "-DOCSTART-"
+_OPENING = 5000  # sentences, from which the column of words is told
 Line = tuple[int, str]
 
 
@@ -41,12 +42,12 @@ def _labels(cells: Iterable[str]) -> list[str | None]:
 
 def read_conllu(document: Document, text_column: str) -> Iterator[Sentence]:
     """CoNLL-U Plus names its columns in a comment, and any of its own are labels too."""
-    header = COLUMNS_HEADER.search(document.text)
+    header = COLUMNS_HEADER.search(document.opening())
     names = normalised(header[1]).lower().split() if header else _CONLLU
     form = text_column.lower() or "form"
     if form not in names or len(set(names)) < len(names):
         raise document.error(
-            document.line_at(header.start()) if header else 1,
+            len(with_newlines(header.string[: header.start()]).split("\n")) if header else 1,
             f"the columns are {' '.join(names)[:200]}. Give each once, with the words in FORM or "
             "in the --text_column.",
         )
@@ -116,7 +117,17 @@ def _conllu_row(line: str, names: Sequence[str], due: int) -> tuple[dict[str, st
 
 def read_columns(document: Document, text_column: str) -> Iterator[Sentence]:
     """As in CoNLL-2003. Each other column is a label, named by its place."""
-    sentences: list[list[list[str]]] = []
+    sentences = _rows_by_sentence(document)
+    opening = list(itertools.islice(sentences, _OPENING))
+    place = _word_column(document, opening, text_column) if opening else 0
+    for rows in itertools.chain(opening, sentences):
+        columns = dict(enumerate(zip(*rows, strict=True)))
+        words = [word if normalised(word) else "_" for word in columns.pop(place)]
+        labels = {f"column_{i + 1}": _labels(cells) for i, cells in columns.items()}
+        yield spelled(Sentence(list(map(normalised, words)), labels), words)
+
+
+def _rows_by_sentence(document: Document) -> Iterator[list[list[str]]]:
     width = 0
     for block in blocks(document.lines()):
         rows = []
@@ -133,13 +144,7 @@ def read_columns(document: Document, text_column: str) -> Iterator[Sentence]:
                 )
             rows.append(cells)
         if rows:
-            sentences.append(rows)
-    place = _word_column(document, sentences, text_column) if sentences else 0
-    for rows in sentences:
-        columns = dict(enumerate(zip(*rows, strict=True)))
-        words = [word if normalised(word) else "_" for word in columns.pop(place)]
-        labels = {f"column_{i + 1}": _labels(cells) for i, cells in columns.items()}
-        yield spelled(Sentence(list(map(normalised, words)), labels), words)
+            yield rows
 
 
 def _word_column(document: Document, sentences: list[list[list[str]]], text_column: str) -> int:

@@ -23,24 +23,29 @@ from trace_data.corpus import (
     words_of,
 )
 from trace_data.errors import DataError, require
-from trace_data.files import Document, check_size
+from trace_data.files import Document, check_size, open_bytes, read_bytes
+from trace_data.progress import WORTH_A_BAR, progress_bar
 from trace_data.split import IGNORED
 
 T = TypeVar("T")
 WRITTEN_NAMES = ("text", "sentence")  # of the fields that hold text as it is written
 _TEXT_NAMES = ("tokens", "words", "sentence", "text")
+_PARQUET_MARK = b"PAR1"
 # The corpora that ABSynth's authors publish give labels by word names, and by `semantics`.
 _POS = {stem: pos for pos, (stem, _) in CATEGORIES.items()} | {"instrument": "INSTRUMENT"}
 _NAME = re.compile(r"([a-z_]+)\d+(?:s|ed|ing)?")
 _ARGUMENT = re.compile(r"\b(\w{1,40})\(\s*e\s*,\s*([^\s()]+)\s*\)")
 
 
+def json_line_records(document: Document) -> Iterator[tuple[int, Any]]:
+    """Each with its line, as the file is read."""
+    return ((n, document.parse_json(line, n)) for n, line in document.lines() if line.strip())
+
+
 def read_json_lines(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
-    for number, line in document.lines():
-        if line.strip():
-            record = document.parse_json(line, number)
-            with document.blaming(number):
-                yield parse(record)
+    for number, record in json_line_records(document):
+        with document.blaming(number):
+            yield parse(record)
 
 
 def read_json(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
@@ -50,24 +55,30 @@ def read_json(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
     records = content.get("corpus", [content]) if isinstance(content, dict) else content
     if not isinstance(records, list):
         raise document.error(1, "expected a list of sentences.")
-    for index, record in enumerate(records, 1):
-        try:
-            yield parse(record)
-        except DataError as error:
-            values = record.values() if isinstance(record, dict) else [record]
-            line = document.line_of(*[value for value in values if isinstance(value, str)][:1])
-            raise document.error(line, f"sentence {index}: {error}") from None
+    is_slow = len(document.text) >= WORTH_A_BAR
+    with progress_bar(
+        f"parse {document.path.name}", len(records), " records", shown=is_slow
+    ) as bar:
+        for index, record in enumerate(records, 1):
+            try:
+                yield parse(record)
+            except DataError as error:
+                values = record.values() if isinstance(record, dict) else [record]
+                line = document.line_of(*[value for value in values if isinstance(value, str)][:1])
+                raise document.error(line, f"sentence {index}: {error}") from None
+            bar.update()
 
 
-def read_parquet(path: Path, data: bytes, parse: Callable[[Any], T]) -> Iterator[T]:
-    for number, record in enumerate(_parquet_records(path, data), 1):
+def read_parquet(path: Path, parse: Callable[[Any], T], any_size: bool = False) -> Iterator[T]:
+    for number, record in parquet_records(path, any_size):
         try:
             yield parse(record)
         except DataError as error:
             raise DataError(f"{path}, row {number}: {error}") from None
 
 
-def _parquet_records(path: Path, data: bytes) -> Iterator[dict[str, Any]]:
+def parquet_records(path: Path, any_size: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its row, from 1, as the file is read."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -75,17 +86,28 @@ def _parquet_records(path: Path, data: bytes) -> Iterator[dict[str, Any]]:
         raise DataError(
             f"{path}: reading parquet needs pyarrow. Run: pip install 'trace-jax[parquet]'"
         ) from error
-    try:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        size = 0
-        for batch in file.iter_batches(batch_size=256):
-            check_size(path, size := size + batch.nbytes)
+    with open_bytes(path) as file:
+        # Parquet is read from its end, which a compressed file has to be unpacked for.
+        is_bare = file.seekable() and file.peek().startswith(_PARQUET_MARK)
+        source = file if is_bare else io.BytesIO(read_bytes(path))
+        try:
+            table = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+            yield from enumerate(_rows(table, path, any_size), 1)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            cause = str(error).partition("\n")[0][:160]
+            raise DataError(
+                f"{path}: this is no sound parquet file ({cause}). Copy it again."
+            ) from error
+
+
+def _rows(table: Any, path: Path, any_size: bool) -> Iterator[dict[str, Any]]:
+    size, is_slow = 0, path.expanduser().stat().st_size >= WORTH_A_BAR
+    with progress_bar(f"read {path.name}", table.metadata.num_rows, " rows", shown=is_slow) as bar:
+        for batch in table.iter_batches(batch_size=64, use_threads=False):
+            size += batch.nbytes
+            check_size(path, 0 if any_size else size)
             yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        cause = str(error).partition("\n")[0][:160]
-        raise DataError(
-            f"{path}: this is no sound parquet file ({cause}). Copy it again."
-        ) from error
+            bar.update(len(batch))
 
 
 def sentence_of(record: Any, text_column: str = "") -> Sentence:

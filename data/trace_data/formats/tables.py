@@ -73,7 +73,7 @@ def text_header(document: Document, text_column: str) -> Header | None:
     """A table without one gives its column by place, and has a header of such places at line 0."""
     if not text_column.isdecimal():
         return find_header(document, _names([text_column]) if text_column else WRITTEN_NAMES)
-    lines = [line for _, line in itertools.islice(document.lines(), _HEADER_WITHIN)]
+    lines = document.opening_lines[:_HEADER_WITHIN]
     for separator in SEPARATORS:
         width = max(len(cells_of(line, separator)) for line in lines)
         if width > 1 and 1 <= int(text_column) <= width:
@@ -83,7 +83,7 @@ def text_header(document: Document, text_column: str) -> Header | None:
 
 def find_header(document: Document, wanted: Collection[str]) -> Header | None:
     """The line that has one of these names as a cell, under any usual separator."""
-    lines = [line for _, line in itertools.islice(document.lines(), _HEADER_WITHIN)]
+    lines = document.opening_lines[:_HEADER_WITHIN]
     for (above, line), separator in itertools.product(enumerate(lines), SEPARATORS):
         cells = cells_of(line, separator)
         names = _names(cells)
@@ -115,21 +115,28 @@ def read_rows(document: Document, header: Header) -> Iterator[tuple[int, list[st
     Each row is parsed twice. Without the spaces around its quotes it is read strictly, so that a
     broken quote is refused. As it stands, it gives the cells' own spaces and line endings.
     """
-    written = [line for _, line in document.lines(keep_ends=True)][header.line :]
-    trimmed = [line.rstrip(" \r\n") + "\n" for line in written]
     width = len(header.names)
+    own: list[str] = []  # the lines of the row that is being read
+
+    def trimmed() -> Iterator[str]:
+        for written in _lines_below(document, header):
+            own.append(written)
+            yield _trimmed(written)
+
     # Many tab-separated files quote nothing, and there a sentence may start with a quotation mark.
-    is_quoted = header.separator != "\t" or _is_well_quoted(trimmed, width)
+    is_quoted = header.separator != "\t" or _is_well_quoted(document, header)
     dialect: dict[str, Any] = {
         "delimiter": header.separator,
         "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
     }
-    reader = csv.reader(trimmed, strict=True, skipinitialspace=is_quoted and width > 1, **dialect)
-    while (done := reader.line_num) < len(written):
-        line = header.line + done + 1
+    reader = csv.reader(trimmed(), strict=True, skipinitialspace=is_quoted and width > 1, **dialect)
+    while True:
+        line = header.line + reader.line_num + 1
+        own.clear()
         try:
             with _cells_of_any_length():
-                cells, own = next(reader), written[done : reader.line_num]
+                if (cells := next(reader, None)) is None:
+                    return
                 exact = next(csv.reader(own, skipinitialspace=header.is_padded, **dialect), [])
         except csv.Error as error:
             cause = f"the row cannot be read ({error}). Mend its quotes."
@@ -142,6 +149,14 @@ def read_rows(document: Document, header: Header) -> Iterator[tuple[int, list[st
             yield line, [_written_cell(*pair, header.is_padded) for pair in pairs]
 
 
+def _lines_below(document: Document, header: Header) -> Iterator[str]:
+    return (line for _, line in itertools.islice(document.lines(keep_ends=True), header.line, None))
+
+
+def _trimmed(line: str) -> str:
+    return line.rstrip(" \r\n") + "\n"
+
+
 def _written_cell(trimmed: str, exact: str, is_padded: bool) -> str:
     """Spaces around a cell are its own, unless the header's cells have them too.
 
@@ -152,17 +167,19 @@ def _written_cell(trimmed: str, exact: str, is_padded: bool) -> str:
     return exact.strip() if is_padded else exact
 
 
-def _is_well_quoted(lines: Sequence[str], width: int) -> bool:
+def _is_well_quoted(document: Document, header: Header) -> bool:
     """A cell with a tab and a line break may be rows that stray quotation marks have joined."""
+    width, may_be_joined, all_fit = len(header.names), False, True
+    lines = map(_trimmed, _lines_below(document, header))
     try:
         with _cells_of_any_length():
-            rows = list(csv.reader(lines, delimiter="\t", strict=True))
+            for row in filter(None, csv.reader(lines, delimiter="\t", strict=True)):
+                may_be_joined |= any("\t" in cell and "\n" in cell for cell in row)
+                all_fit &= len(row) == width
     except csv.Error:
         return False
-    if not any("\t" in cell and "\n" in cell for row in rows for cell in row):
-        return True
-    is_row_a_line = all(line.count("\t") + 1 == width for line in lines if line.strip())
-    return not is_row_a_line and all(len(row) == width for row in rows if row)
+    tabs = (line.count("\t") for line in _lines_below(document, header) if line.strip())
+    return not may_be_joined or (all_fit and any(count + 1 != width for count in tabs))
 
 
 @contextlib.contextmanager
