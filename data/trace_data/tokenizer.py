@@ -97,11 +97,34 @@ def load_tokenizer(given: str | Path) -> Tokenizer:
     return Tokenizer(inner, start, closing, end, unknown if unknown != end else [], path.parent)
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """By the names that transformers has for them, such as `bos_token`."""
+    if tokenizer.folder is None:
+        return {}
+    path = tokenizer.folder / FILES[0]
+    given, settings = _given_settings(path), _settings(path)
+    if "eos_token" in given and _class_of(given) not in (*_OBEYING, "GPT2Tokenizer"):
+        settings = given  # Qwen has GPT-2's start token in its vocabulary, and no use for it
+    named = {name: x for name, x in settings.items() if name.endswith("_token")}
+    tokens = {name: _content(x) for name, x in named.items() if isinstance(x, str | dict)}
+    return {name: x for name, x in tokens.items() if tokenizer.inner.token_to_id(x) is not None}
+
+
+def opening_ids(tokenizer: Tokenizer) -> list[int]:
+    """What a text's first token is predicted after: the start token, or else the end token."""
+    start = special_tokens(tokenizer).get("bos_token")
+    return tokenizer.start or ([tokenizer.inner.token_to_id(start)] if start else tokenizer.end)
+
+
+def _given_settings(path: Path) -> dict[str, Any]:
     """Of the files beside tokenizer.json. The special tokens' map overrules an old config only."""
     config, special = (_read_settings(path.with_name(name)) for name in FILES[1:])
     layers = (special, config) if "added_tokens_decoder" in config else (config, special)
-    given = {name: x for layer in layers for name, x in layer.items() if x is not None}
+    return {name: x for layer in layers for name, x in layer.items() if x is not None}
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    given = _given_settings(path)
     # GPT-2's files, for one, leave its special token to its class.
     start, end = _OBEYING.get(_class_of(given), (_END_OF_TEXT, _END_OF_TEXT))
     return {"bos_token": start, "eos_token": end, **given}

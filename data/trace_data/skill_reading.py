@@ -1,0 +1,197 @@
+"""Skills from files: their examples, on a model's own tokens."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trace_data import skill_rows
+from trace_data.chat import ChatTemplate, load_chat_template
+from trace_data.errors import DataError, require
+from trace_data.formats.skill_files import skill_files
+from trace_data.formats.skills import Examples, Omissions, read_examples, some_places
+from trace_data.skill import Example, Skill
+from trace_data.skill_rows import Row
+from trace_data.split import MAX_SEQUENCE
+from trace_data.tokenizer import Tokenizer, load_tokenizer, opening_ids
+
+OBJECTIVES = ("next_token", "masked", "classes")
+# Rows are padded to the longest. Past this many cells, none may be so many times the mean length.
+_CELLS, _LONGEST = 2**23, 8
+_CHARACTERS = 8192  # of text, for each example that `max_examples` allows
+
+
+def read_skills(
+    path: str | Path,
+    tokenizer: Tokenizer | str | Path,
+    *,
+    name: str = "",
+    columns: Mapping[str, str] = {},
+    objective: str = "next_token",
+    window: int = 2048,
+    classes: Sequence[str] = (),
+    max_examples: int = 2500,
+    seed: int = 0,
+) -> list[Skill]:
+    """Read a file of pairs, multiple choice, completions, conversations or text, or a folder.
+
+    The kind is told from the names of the columns, as docs/skills.md lists them. Each skill's
+    `notes` say how its examples were written out, and which were left out.
+
+    Args:
+        path: A file of JSON Lines, JSON, CSV, TSV, parquet or text, compressed or not, which is one
+            skill. Or a folder, which is a skill for each such file, all in one `group`.
+        tokenizer: The model's `tokenizer.json`, or its folder, where its chat template is too.
+        name: Of the file's skill or the folder's group. By default the file's stem or the folder's.
+        columns: By role, the columns that have other names than usual: `{"prompt": "Q"}`.
+        objective: The model's: `next_token`, `masked` or `classes`.
+        window: The most tokens that the model can read. A longer example is left out, and a longer
+            document is read in several windows.
+        classes: A classifier's names for its classes, in order.
+        max_examples: A file with more gives a random sample of so many. 0 takes all.
+        seed: Decides that sample.
+
+    Raises:
+        DataError: If a file is malformed or ambiguous, or most of its examples cannot be scored.
+
+    Example:
+        >>> import tokenizers
+        >>> from pathlib import Path
+        >>> from trace_data import read_skills
+        >>> words = tokenizers.models.WordLevel({"dogs": 0, "bark": 1, "barks": 2})
+        >>> tokenizer = tokenizers.Tokenizer(words)
+        >>> tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        >>> tokenizer.save("tokenizer.json")
+        >>> _ = Path("verbs.csv").write_text("prompt,chosen,rejected\\ndogs,bark,barks")
+        >>> (skill,) = read_skills("verbs.csv", "tokenizer.json")
+        >>> skill.name, skill.kind, skill.split.targets.tolist()
+        ('verbs', 'pairs', [[1, 2]])
+    """
+    require(objective in OBJECTIVES, f"objective is {objective!r}; give {', '.join(OBJECTIVES)}.")
+    require(window >= 2, f"window is {window}; give 2 or more.")
+    require(max_examples >= 0, f"max_examples is {max_examples}; give 0 or more.")
+    classes = classes if objective == "classes" else ()
+    require(objective != "classes" or len(classes) > 1, "Give the names of the model's `classes`.")
+    path, window = Path(path).expanduser(), min(window, MAX_SEQUENCE)
+    loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
+    template = functools.cache(lambda: load_chat_template(loaded))
+    group = (name or path.resolve().name) if path.is_dir() else ""
+    skills = []
+    for stem, file in skill_files(path).items():
+        own_name = stem if group else name or stem
+        read = read_examples(file, columns, classes, max_examples, seed)
+        if read.kind == "text":
+            read = _within(read, _CHARACTERS * max_examples, seed)
+        if objective == "next_token":
+            skill = _next_token_skill(own_name, file, read, loaded, template, window)
+        else:
+            from trace_data.encoder_skills import encoder_skill
+
+            skill = encoder_skill(
+                own_name,
+                read.kind,
+                read.examples,
+                loaded,
+                objective=objective,
+                window=window,
+                classes=classes,
+                seed=seed,
+            )
+        skills.append(dataclasses.replace(skill, group=group, notes=(*read.notes, *skill.notes)))
+    return skills
+
+
+def _within(read: Examples, characters: int, seed: int) -> Examples:
+    """A random sample of documents that together have about so many, unless that is 0."""
+    order = np.random.default_rng(seed).permutation(len(read.examples))
+    sizes = np.cumsum([len(read.examples[index].options[0]) for index in order])
+    if not characters or sizes[-1] <= characters:
+        return read
+    kept = sorted(order[: np.searchsorted(sizes, characters) + 1])
+    note = f"The documents are long, so {len(kept):,} of them are drawn (--max_examples)."
+    examples, drafts = ([part[index] for index in kept] for part in (read.examples, read.drafts))
+    return Examples(read.kind, examples, drafts, [*read.notes, note])  # type: ignore[arg-type]
+
+
+def _next_token_skill(
+    name: str,
+    path: Path,
+    read: Examples,
+    tokenizer: Tokenizer,
+    template: Callable[[], ChatTemplate],
+    window: int,
+) -> Skill:
+    opening, omissions = opening_ids(tokenizer), Omissions()
+    kept: list[tuple[Example, list[skill_rows.Scored]]] = []
+    notes: dict[str, None] = {}
+    for example, draft in zip(read.examples, read.drafts, strict=True):
+        if draft.conversations:
+            own = template()
+            try:
+                chats = list(map(own.render, draft.conversations))
+            except DataError as error:
+                omissions.add(f"are refused by the chat template: {error}", example.place)
+                continue
+            options = skill_rows.chat_options(chats, tokenizer)
+            notes |= dict.fromkeys([*own.notes, *chats[0].notes, _CHAT_NOTE])
+        else:
+            options = skill_rows.text_options(draft, tokenizer, opening, read.kind == "completions")
+            notes |= dict.fromkeys(_text_notes(read.kind, draft, tokenizer, opening))
+        if not all(any(option.is_scored) for option in options):
+            omissions.add("have no token to score", example.place)
+        elif read.kind != "text" and max(len(option.ids) for option in options) > window + 1:
+            omissions.add(f"are longer than the model's {window:,} tokens", example.place)
+        else:
+            kept.append((example, options))
+    omissions.notes(path, len(read.examples))
+    if read.kind == "text":
+        width = min(window, _widest([len(option.ids) for _, (option,) in kept]))
+        rows = {x: skill_rows.window_rows(option, width, tokenizer.start) for x, (option,) in kept}
+        if any(len(own) > 1 for own in rows.values()):
+            notes[f"A long document is read in windows of {width:,} tokens."] = None
+    else:
+        rows = _narrow_rows({x: skill_rows.row_of(options) for x, options in kept}, omissions)
+    return Skill(
+        name,
+        skill_rows.split_of([row for own in rows.values() for row in own]),
+        kind=read.kind,
+        examples=list(rows),
+        owners=np.repeat(np.arange(len(rows)), list(map(len, rows.values()))),
+        notes=[*notes, *omissions.notes(path, len(read.examples)), *_ties(kept)],
+    )
+
+
+_CHAT_NOTE = "Only the assistant's turns are scored, with the tokens that end them."
+
+
+def _text_notes(kind: str, draft, tokenizer: Tokenizer, opening: Sequence[int]) -> list[str]:
+    notes = []
+    if draft.is_whole or not draft.prompt:
+        token = "".join(map(tokenizer.inner.id_to_token, opening))
+        notes.append(f"A text's first token is predicted after {token}.")
+    if kind == "completions":
+        notes.append("Only the answer is scored, with the end token after it.")
+    return notes
+
+
+def _widest(lengths: Sequence[int]) -> int:
+    return min(MAX_SEQUENCE, max(_CELLS, _LONGEST * sum(lengths)) // len(lengths))
+
+
+def _narrow_rows(rows: Mapping[Example, Row], omissions: Omissions) -> dict[Example, list[Row]]:
+    width = _widest([len(row.inputs) for row in rows.values()])
+    for example, row in rows.items():
+        if len(row.inputs) > width:
+            omissions.add(f"need over {width:,} tokens, too many to pad all to", example.place)
+    return {example: [row] for example, row in rows.items() if len(row.inputs) <= width}
+
+
+def _ties(kept: Sequence[tuple[Example, Sequence[skill_rows.Scored]]]) -> list[str]:
+    places = [x.place for x, options in kept if options.count(options[x.right]) > 1]
+    note = (
+        f"In {len(places):,} examples a wrong option is the same as the right one, so no model can "
+        f"prefer it ({some_places(places, len(places))})."
+    )
+    return [note] if places else []
