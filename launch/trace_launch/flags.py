@@ -60,6 +60,12 @@ _SIGNALS = [
     ),
     _SET,
 ]
+_MINUTES = Flag(
+    "minutes",
+    10.0,
+    "The time for measuring a pretrained model without --signals. A signal that would not fit in "
+    "what is left is not begun. Those that answer your question are always measured.",
+)
 _CONTINUES = Flag(
     "continues",
     False,
@@ -85,13 +91,13 @@ COMMANDS = {
     "run": Command(
         "Make the data, train, replay and report. Run again, it goes on where it stopped.",
         "",
-        [*_WHERE, *_SIGNALS, _CONTINUES, *_CONFIG],
+        [*_WHERE, *_SIGNALS, _MINUTES, _CONTINUES, *_CONFIG],
     ),
     "train": Command("Make the data and train.", "", [*_WHERE, *_SIGNALS, *_HOSTS, *_CONFIG]),
     "replay": Command(
         "Measure signals on a run's checkpoints; only what is missing is computed.",
         "DIR",
-        [*_SIGNALS, *_of(Workers, "shard"), _CONTINUES, *_REPLAYED],
+        [*_SIGNALS, _MINUTES, *_of(Workers, "shard"), _CONTINUES, *_REPLAYED],
     ),
     "report": Command(
         "Write a run's report, or compare several runs. A sweep's folder stands for its runs.",
