@@ -24,6 +24,14 @@ _SIZES = {
 }
 _LLAMA_3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0}
 _LLAMA_3 |= {"low_freq_factor": 0.5, "high_freq_factor": 2.0}
+_SHARED = {"num_key_value_heads": 2}
+_YARN = {"rope_type": "yarn", "rope_theta": 9.0, "factor": 4.0, "beta_fast": 2}
+_YARN |= {"original_max_position_embeddings": 24}
+_WINDOW = {"sliding_window": 3}
+_ONE_WINDOW = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _SHARED | {"head_dim": 8, "pad_token_id": 51, "rms_norm_eps": 0.01}
+_TWO_ROPES = {"full_attention": _YARN, "sliding_attention": {"rope_theta": 20.0}}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 OPTIONS = {
     "gpt2": {
         "n_inner": 16,  # square, so that only the values show a missing transposition
@@ -50,6 +58,29 @@ OPTIONS = {
         "rope_parameters": {"rope_type": "linear", "rope_theta": 20.0, "factor": 3.0},
     },
     "olmo2": {"num_key_value_heads": 2, "hidden_act": "gelu_pytorch_tanh"},
+    "mistral": _SHARED | _WINDOW | {"head_dim": 8, "rope_parameters": _YARN},
+    "gemma": _GEMMA | {"attention_bias": True},
+    "gemma2": _GEMMA
+    | _WINDOW
+    | {"query_pre_attn_scalar": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA
+    | _ONE_WINDOW
+    | {"query_pre_attn_scalar": 50, "rope_parameters": _TWO_ROPES},
+    "phi3": {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "sliding_window": 5,
+        "original_max_position_embeddings": 9,
+        "rope_parameters": {"rope_type": "longrope", "rope_theta": 20.0}
+        | {"partial_rotary_factor": 0.75, "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 7]},
+    },
+    "olmo": _SHARED | {"clip_qkv": 1.0, "tie_word_embeddings": True},
+    "olmo3": _SHARED | _ONE_WINDOW | {"head_dim": 8, "rope_parameters": _TWO_ROPES},
+    "olmoe": _SHARED | _EXPERTS | {"clip_qkv": 1.0},
+    "qwen3_moe": _SHARED
+    | _EXPERTS
+    | _WINDOW
+    | {"use_sliding_window": True, "moe_intermediate_size": 16, "norm_topk_prob": True},
 }
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 12))
 

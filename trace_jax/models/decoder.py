@@ -24,6 +24,7 @@ from trace_jax.batches.layout import Packed
 from trace_jax.errors import require
 from trace_jax.models.layers import dropout, visibility
 from trace_jax.models.parts import Groups, Shape
+from trace_jax.models.rotary import Rotary, turned
 from trace_jax.tracing.sites import site
 from trace_jax.trees import Tree
 
@@ -49,6 +50,11 @@ class Layer(NamedTuple):
     positions_RL: jax.Array
     sees_RLL: jax.Array  # whether a query (middle axis) may see a key
     key: jax.Array | None  # for dropout
+
+    @property
+    def starts_RL(self) -> jax.Array:
+        """Where in its row each token's sequence starts."""
+        return self.sees_RLL.argmax(-1)
 
 
 def read_from(x_ND: jax.Array, weights: Tree) -> jax.Array:
@@ -94,46 +100,24 @@ class LayerNorm(RMSNorm):
         return {"epsilon": self.epsilon}
 
 
-@dataclasses.dataclass(frozen=True)
-class Rotary:
-    """Positions as turns of queries and keys. Feature i is paired with feature i + width / 2."""
+class Window(NamedTuple):
+    """In some layers, a query sees only the latest keys of its sequence."""
 
-    base: float
-    width: int  # how many of a head's features turn
-    stretch: float = 1.0  # wavelengths are this many times longer
-    # Llama 3 stretches fully below the first frequency, in turns a position, and not at all above
-    # the second.
-    blend: tuple[float, ...] = ()
+    size: int  # how many, with its own
+    layers: tuple[int, ...]
+    rotary: Rotary | None = None  # if those layers have their own
 
-    def __call__(self, x_RLHK: jax.Array, positions_RL: jax.Array) -> jax.Array:
-        angles = np.arange(positions_RL.shape[1])[:, None] * self.rates()
-        cos, sin = (
-            jnp.asarray(wave(angles), x_RLHK.dtype)[positions_RL][:, :, None]
-            for wave in (np.cos, np.sin)
-        )
-        first, second, still = jnp.split(x_RLHK, [self.width // 2, self.width], axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, still], -1)
-
-    def rates(self) -> np.ndarray:
-        """[width / 2], in radians a position."""
-        rates = self.base ** (-np.arange(0, self.width, 2) / self.width)
-        unstretched = np.interp(rates / (2 * np.pi), self.blend, (0, 1)) if self.blend else 0
-        return rates * (unstretched + (1 - unstretched) / self.stretch)
-
-    def __repr__(self) -> str:
-        """It is in stored keys, so a new field must not show here until it is used."""
-        stretching = f"stretch={self.stretch}, blend={self.blend}"
-        return f"Rotary(base={self.base}, width={self.width}, {stretching})"
+    def is_in(self, layer: Layer) -> jax.Array:
+        return jnp.any(layer.depth == np.array(self.layers))
 
 
-def _centred(keys_RLGK: jax.Array, sees_RLL: jax.Array) -> jax.Array:
+def _centred(keys_RLGK: jax.Array, starts_RL: jax.Array) -> jax.Array:
     """Less the first key of each one's own sequence, which changes no softmax.
 
     Trained keys can share an offset so large that scores reach 100,000. Float32 then keeps too few
     digits of their differences for a second derivative.
     """
-    first = sees_RLL.argmax(-1)
-    return keys_RLGK - jnp.take_along_axis(keys_RLGK, first[:, :, None, None], axis=1)
+    return keys_RLGK - jnp.take_along_axis(keys_RLGK, starts_RL[:, :, None, None], axis=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,6 +128,7 @@ class Attention:
     rotary: Rotary | None
     biased: tuple[str, ...]  # of `qkv` and `out`
     dropout: float
+    window: Window | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -160,7 +145,7 @@ class Attention:
         queries, keys = self.scaled(self.turned(queries, layer), layer), self.turned(keys, layer)
         grouped = queries.reshape(rows, length, self.key_heads, -1, self.head_width)
         scores = self.scores(grouped, keys, layer)
-        shares = jax.nn.softmax(jnp.where(layer.sees_RLL[:, None, None], scores, -1e30))
+        shares = jax.nn.softmax(jnp.where(self.sees(layer)[:, None, None], scores, -1e30))
         shares = site(shares.reshape(rows, -1, length, length), "attention").reshape(shares.shape)
         mixed = jnp.einsum("rgqij,rjgk->rigqk", dropout(shares, self.dropout, layer.key), values)
         mixed = site(mixed.reshape(rows, length, -1, self.head_width), "heads")
@@ -171,7 +156,20 @@ class Attention:
         return read_from(x_ND, weights[name])
 
     def turned(self, x_RLHK: jax.Array, layer: Layer) -> jax.Array:
-        return self.rotary(x_RLHK, layer.positions_RL) if self.rotary else x_RLHK
+        if not self.rotary:
+            return x_RLHK
+        given = layer.positions_RL, layer.starts_RL, x_RLHK.dtype
+        waves = self.rotary.waves(*given)
+        if self.window and self.window.rotary:
+            waves = jnp.where(self.window.is_in(layer), self.window.rotary.waves(*given), waves)
+        return turned(x_RLHK, waves)
+
+    def sees(self, layer: Layer) -> jax.Array:
+        """[R, L, L]. A window goes by positions, as a branch may lie far from its trunk."""
+        if not self.window:
+            return layer.sees_RLL
+        distances = layer.positions_RL[:, :, None] - layer.positions_RL[:, None]
+        return layer.sees_RLL & ~(self.window.is_in(layer) & (distances >= self.window.size))
 
     def scaled(self, queries: jax.Array, layer: Layer) -> jax.Array:
         return queries * self.head_width**-0.5
@@ -179,10 +177,9 @@ class Attention:
     def scores(self, queries_RLGQK: jax.Array, keys_RLGK: jax.Array, layer: Layer) -> jax.Array:
         """[R, G, Q, L, L], up to a constant for each query.
 
-        A window may lower some of these. A function that is not linear, such as a cap, needs scores
-        from keys that are not centred.
+        A function that is not linear, such as a cap, needs scores from keys that are not centred.
         """
-        return jnp.einsum("rigqk,rjgk->rgqij", queries_RLGQK, _centred(keys_RLGK, layer.sees_RLL))
+        return jnp.einsum("rigqk,rjgk->rgqij", queries_RLGQK, _centred(keys_RLGK, layer.starts_RL))
 
     def shapes(self, width: int) -> dict[str, Shapes]:
         own, shared = (self.heads, self.head_width), (self.key_heads, self.head_width)
@@ -200,6 +197,7 @@ class Attention:
             "head_width": self.head_width,
             "rotary": self.rotary,
             "attention_dropout": self.dropout,
+            "window": self.window,
         }
 
 
@@ -290,25 +288,36 @@ class Decoder:
         self, params: Tree, inputs: Packed, key: jax.Array | None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """What the head reads at `inputs.readout`, the embedding [N, D] and each layer's state."""
-        (rows, length), sees_RLL = inputs.positions.shape, visibility(inputs, inverted=False)
         require(
-            inputs.tokens.size == rows * length, "The model reads one token id for each position."
+            inputs.tokens.size == inputs.positions.size,
+            "The model reads one token id for each position.",
         )
+        embedded = self.embedded(params["embedding"], inputs, key)
+        first, sees_RLL = dropout(embedded, self.embedding_dropout, key), visibility(inputs, False)
+        last, states = self.through_layers(params["layers"], first, inputs.positions, sees_RLL, key)
+        return self.norm(params.get("final_norm"), last[inputs.readout]), embedded, states
+
+    def through_layers(
+        self,
+        layers: Tree,
+        x_ND: jax.Array,
+        positions_RL: jax.Array,
+        sees_RLL: jax.Array,
+        key: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The last layer's state, and every layer's."""
 
         def step(x_ND: jax.Array, turn: tuple[Tree, jax.Array]) -> tuple[jax.Array, jax.Array]:
             weights, depth = turn
             own_key = None if key is None else jax.random.fold_in(key, depth)
-            x_ND = self.block(weights, x_ND, Layer(depth, inputs.positions, sees_RLL, own_key))
+            x_ND = self.block(weights, x_ND, Layer(depth, positions_RL, sees_RLL, own_key))
             return x_ND, x_ND
 
         # Roughly how many numbers the backward pass reads, for each token in each layer.
-        kept = 10 * self.width + 3 * self.feed_forward.units + 2 * self.heads * length
-        if kept * rows * length * self.layers > MOST_KEPT:
+        kept = 10 * self.width + 3 * self.feed_forward.units + 2 * self.heads * sees_RLL.shape[1]
+        if kept * len(x_ND) * self.layers > MOST_KEPT:
             step = jax.checkpoint(step, prevent_cse=False)
-        embedded = self.embedded(params["embedding"], inputs, key)
-        first = dropout(embedded, self.embedding_dropout, key)
-        last, states = jax.lax.scan(step, first, (params["layers"], jnp.arange(self.layers)))
-        return self.norm(params.get("final_norm"), last[inputs.readout]), embedded, states
+        return jax.lax.scan(step, x_ND, (layers, jnp.arange(self.layers)))
 
     def embedded(self, tables: Tree, inputs: Packed, key: jax.Array | None) -> jax.Array:
         # JAX would read the nearest row for an id that is out of range. NaN cannot pass unnoticed.

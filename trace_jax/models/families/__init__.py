@@ -12,19 +12,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trace_jax.errors import TraceError, require
-from trace_jax.models.decoder import ACTIVATIONS, Decoder, Rotary
+from trace_jax.models.decoder import ACTIVATIONS, Decoder
 
-FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+FAMILIES = tuple(x.name for x in pkgutil.iter_modules(__path__) if not x.name.startswith("_"))
 _USE_TORCH = "Wrap the PyTorch model with trace_jax.from_torch, and give that as --model."
 # In every family, these change the model unless they are empty.
-_ONLY_OFF = (
-    "add_cross_attention",
-    "auto_map",  # the model's own code
-    "per_layer_config",
-    "pruned_heads",
-    "quantization_config",
-    "transformers_weights",
-)
+_ONLY_OFF = ("add_cross_attention", "per_layer_config", "pruned_heads")
+# With these, the weights or the code are not those that PyTorch would be given either.
+_NO_FALLBACK = ("auto_map", "quantization_config", "transformers_weights")
 _REQUIRED = object()
 
 
@@ -66,14 +61,24 @@ class Config:
         value = self.given.get(name)
         if value is None or name in self.ignored or (value or None) == (implemented or None):
             return
-        raise NotBuiltIn(
-            f"{name} = {value!r:.60} is not implemented.",
-            f"{_USE_TORCH} If it has no bearing on the logits, give --ignore_options={name}.",
-        )
+        cause = f"{name} = {value!r:.60} is not implemented."
+        remedy = f"{_USE_TORCH} If it has no bearing on the logits, give --ignore_options={name}."
+        raise TraceError(f"{cause} {remedy}") if name in _NO_FALLBACK else NotBuiltIn(cause, remedy)
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """For the options that are missing. One that is null stays so, as in transformers."""
         return Config({**defaults, **self.given}, self.ignored)
+
+    def changed(self, **options: Any) -> "Config":
+        return Config({**self.given, **options}, self.ignored)
+
+    def limit(self, name: str) -> float | None:
+        """A positive number, or None if it is missing or null."""
+        if self.given.get(name) is None:
+            return None
+        value = self.take(name, float)
+        require(value > 0, f"{name} is {value!r}, where it needs a positive number. Mend it.")
+        return value
 
     def activation(self, name: str, default: str) -> str:
         found = self.take(name, str, default)
@@ -92,40 +97,14 @@ class Config:
             "initial_deviation": self.take("initializer_range", float, 0.02),
         }
 
-    def rotary(self, head_width: int, base: float, share: float | None = None) -> Rotary:
-        """Version 5 of transformers gathers in `rope_parameters` what version 4 wrote apart.
-
-        `base` and `share` are those of version 4. `share` is the part of a head that turns, in a
-        family that lets it vary.
-        """
-        gathered = self.take("rope_parameters", dict, {})
-        rope = Config(self.take("rope_scaling", dict, {}) or gathered, self.ignored)
-        base = rope.take("rope_theta", float, base)
-        part = 1.0 if share is None else rope.take("partial_rotary_factor", float, share)
-        require(0 <= part <= 1, f"its rotary part is {part} of a head. Give 0 to 1.")
-        # Some versions write these again under names that others do not read, so they must agree.
-        self.only("rope_theta", base)
-        for holder in (self, rope):
-            holder.only("partial_rotary_factor", part)
-        width = int(head_width * part)
-        require_built_in(width % 2 == 0, f"its rotary part has the odd width {width}.")
-        kind = rope.take("rope_type", str, rope.take("type", str, "default"))
-        require_built_in(
-            kind in ("default", "linear", "llama3"),
-            f"rope_type = {kind!r} is not implemented.",
-        )
-        for name, value in rope.given.items():
-            require_built_in(
-                not isinstance(value, dict | list) or f"rope_parameters.{name}" in self.ignored,
-                f"rope_parameters.{name} makes positions differ by layer or by axis, which is not "
-                "implemented.",
-            )
-        if kind != "llama3":
-            return Rotary(base, width, rope.take("factor", float) if kind == "linear" else 1.0)
-        context = rope.take("original_max_position_embeddings", int)
-        self.only("original_max_position_embeddings", context)
-        blend = tuple(rope.take(f"{end}_freq_factor", float) / context for end in ("low", "high"))
-        return Rotary(base, width, rope.take("factor", float), blend)
+    def refuse_what_no_family_has(self, published_code: Collection[str] = ()) -> None:
+        """`auto_map` names a model's own code. Only what transformers has taken in may be there."""
+        for role, code in self.take("auto_map", dict, {}).items():
+            if role != "AutoTokenizer" and str(code).rpartition("--")[2] not in published_code:
+                self.only("auto_map", False)
+        for name in ("quantization_config", "transformers_weights", *_ONLY_OFF):
+            self.only(name, False)
+        self.only("is_causal", True)
 
 
 def architecture_of(given: Mapping[str, Any], ignored: Collection[str], where: str) -> Decoder:
@@ -136,12 +115,10 @@ def architecture_of(given: Mapping[str, Any], ignored: Collection[str], where: s
             family in FAMILIES,
             f"its model_type is {family!r}, and only {', '.join(FAMILIES)} are built in.",
         )
-        decoder = importlib.import_module(f"{__name__}.{family}").read(config)
-        config.only("is_causal", True)
-        for name in _ONLY_OFF:
-            config.only(name, False)
+        module = importlib.import_module(f"{__name__}.{family}")
+        config.refuse_what_no_family_has(getattr(module, "PUBLISHED_CODE", ()))
+        return module.read(config)
     except NotBuiltIn as error:
         raise NotBuiltIn(f"The config.json of {where}: {error.cause}", error.remedy) from None
     except TraceError as error:
         raise TraceError(f"The config.json of {where}: {error}") from None
-    return decoder

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from trace_jax.models.decoder import Attention, Decoder, FeedForward, Holds, Layer, LayerNorm, Names
-from trace_jax.models.families import Config
+from trace_jax.models.families import Config, _positions
 from trace_jax.trees import Tree
 
 _MODULES = {
@@ -42,6 +42,7 @@ def read(config: Config) -> Decoder:
     head_width = config.take("hidden_size", int) // heads
     config.only("head_dim", head_width)
     base = config.take("rotary_emb_base", float, 10_000)
+    share = config.take("rotary_pct", float, 0.25)
     kind = _ParallelDecoder if config.take("use_parallel_residual", bool, True) else Decoder
     return kind(
         **config.common(),
@@ -49,7 +50,7 @@ def read(config: Config) -> Decoder:
             heads=heads,
             key_heads=heads,
             head_width=head_width,
-            rotary=config.rotary(head_width, base, share=config.take("rotary_pct", float, 0.25)),
+            rotary=_positions.rotary(config, head_width, base, share),
             biased=("qkv", "out") if config.take("attention_bias", bool, True) else (),
             dropout=config.take("attention_dropout", float, 0),
         ),

@@ -5,14 +5,21 @@ from typing import Any
 
 import jax
 
-from trace_jax.models.decoder import Attention, Decoder, Holds, Layer, Names, RMSNorm, Shapes
+from trace_jax.models.decoder import (
+    Attention,
+    Decoder,
+    Holds,
+    Layer,
+    Names,
+    RMSNorm,
+    Shapes,
+    Window,
+)
 from trace_jax.models.families import Config, llama
 from trace_jax.trees import Tree
 
 _MODULES = {
-    **llama.ATTENTION,
-    "self_attn.q_norm": Holds(["attention/query_norm"]),
-    "self_attn.k_norm": Holds(["attention/key_norm"]),
+    **llama.NORMED_ATTENTION,
     **llama.FEED_FORWARD,
     "post_attention_layernorm": Holds(["attention_norm"]),
     "post_feedforward_layernorm": Holds(["feed_forward_norm"]),
@@ -20,7 +27,7 @@ _MODULES = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Attention(Attention):
+class NormedAttention(Attention):
     norm: RMSNorm  # of all the heads together
 
     def projected(self, weights: Tree, name: str, x_ND: jax.Array) -> jax.Array:
@@ -42,8 +49,8 @@ class _Decoder(Decoder):
         return super().identity() | {"norms_updates": True}
 
 
-def read(config: Config) -> Decoder:
+def read(config: Config, window: Window | None = None) -> Decoder:
     config = config.with_defaults(pad_token_id=1)
-    plain = llama.decoder(config, llama.attention_bias(config), epsilon=1e-5)
-    attention = _Attention(**vars(plain.attention), norm=plain.norm)
+    plain = llama.decoder(config, llama.attention_bias(config), epsilon=1e-5, window=window)
+    attention = NormedAttention(**vars(plain.attention), norm=plain.norm)
     return dataclasses.replace(_Decoder(**vars(plain)), attention=attention, names=Names(_MODULES))

@@ -4,21 +4,15 @@ import dataclasses
 
 import jax
 
-from trace_jax.models.decoder import Attention, Decoder, Holds, Names, RMSNorm, Shapes
+from trace_jax.models.decoder import Attention, Decoder, Names, RMSNorm, Shapes, Window
 from trace_jax.models.families import Config, llama, qwen2
 from trace_jax.trees import Tree
 
-_MODULES = {
-    **llama.ATTENTION,
-    "self_attn.q_norm": Holds(["attention/query_norm"]),
-    "self_attn.k_norm": Holds(["attention/key_norm"]),
-    **llama.FEED_FORWARD,
-    **llama.NORMS,
-}
+_MODULES = llama.NORMED_ATTENTION | llama.FEED_FORWARD | llama.NORMS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Attention(Attention):
+class NormedAttention(Attention):
     norm: RMSNorm  # of one head at a time, with a scale that all heads share
 
     def projected(self, weights: Tree, name: str, x_ND: jax.Array) -> jax.Array:
@@ -30,11 +24,12 @@ class _Attention(Attention):
         return super().shapes(width) | {"query_norm": norm, "key_norm": norm}
 
 
-def read(config: Config) -> Decoder:
-    config = config.with_defaults(
-        head_dim=128, num_key_value_heads=32, max_position_embeddings=32_768
-    )
-    qwen2.refuse_sliding_window(config)
-    plain = llama.decoder(config, llama.attention_bias(config))
-    attention = _Attention(**vars(plain.attention), norm=plain.norm)
+def decoder(config: Config, window: Window | None) -> Decoder:
+    plain = llama.decoder(config, llama.attention_bias(config), window=window)
+    attention = NormedAttention(**vars(plain.attention), norm=plain.norm)
     return dataclasses.replace(plain, attention=attention, names=Names(_MODULES))
+
+
+def read(config: Config) -> Decoder:
+    config = config.with_defaults(**qwen2.DEFAULTS, head_dim=128, num_key_value_heads=32)
+    return decoder(config, qwen2.window(config))

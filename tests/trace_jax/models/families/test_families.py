@@ -20,20 +20,23 @@ from torch_models import (
 )
 from trace_jax import trees
 from trace_jax.models import decoder, layers
-from trace_jax.models.families import FAMILIES, architecture_of
+from trace_jax.models.experts import with_joined_experts
+from trace_jax.models.families import FAMILIES, NotBuiltIn, architecture_of
 from trace_jax.models.huggingface import model_of
 from trace_jax.models.parts import owners_of
 
 BATCH = trace_jax.Batch(IDS[:, :-1], IDS[:, 1:], np.ones((3, 11), np.float32), None)
+# The encoders and the multimodal Gemma 3 have tests of their own.
+DECODERS = [family for family in FAMILIES if family not in ("bert", "roberta", "gemma3")]
 
 
 def their_logits(network, ids=BATCH.inputs, **more):
     return network(torch.tensor(ids), **more).logits
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DECODERS)
 def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch):
-    if family in ("gpt2", "llama"):  # as for a large model; 61 words need a padded last tile
+    if family in ("gpt2", "llama", "gemma2"):  # as if large; 61 words need a padded last tile
         monkeypatch.setattr(decoder, "MOST_KEPT", 0)
         monkeypatch.setattr(layers, "MOST_LOGITS", 0)
         monkeypatch.setattr(layers, "VOCABULARY_TILE_LOGITS", 600)
@@ -57,8 +60,9 @@ def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch)
         np.testing.assert_allclose(trees.named_leaves(found)[name], leaf, atol=2e-5 * largest)
     assert trees.count(variables) == network.num_parameters()
     names = [model.state_dict.aliases.get(name, name) for name, _ in network.named_parameters()]
-    assert list(model.state_dict.parameters) == names
-    apart = model.state_dict.take_apart(variables)
+    spec = with_joined_experts(model.state_dict)  # until joined
+    assert list(spec.parameters) == names
+    apart = spec.take_apart(variables)
     for name, weight in zip(names, network.parameters(), strict=True):
         np.testing.assert_array_equal(apart[name], weight.detach())
 
@@ -96,9 +100,9 @@ def test_a_config_of_transformers_4_and_left_padding(family, options, old, tmp_p
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma"}, "model_type is 'gemma'.*from_torch"),
-        ({"use_sliding_window": True}, "use_sliding_window = True is not implemented"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn' is not implemented"),
+        ({"model_type": "falcon"}, "model_type is 'falcon'"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "'chunked_attention' in layer_"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' is not impl"),
         ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "xielu"}, "'xielu' is not implemented"),
@@ -108,16 +112,17 @@ def test_a_config_of_transformers_4_and_left_padding(family, options, old, tmp_p
         ({"vocab_size": None}, "lacks vocab_size"),
     ],
 )
-def test_an_option_that_is_not_implemented_is_refused(changes, message, tmp_path):
-    tiny("qwen2").config.save_pretrained(tmp_path)
-    edit(tmp_path, **changes)
-    with pytest.raises(trace_jax.TraceError, match=message):
-        trace_jax.from_pretrained(tmp_path)
+def test_an_option_that_is_not_implemented_is_refused(changes, message):
+    config = tiny("qwen2").config.to_dict() | changes
+    with pytest.raises(trace_jax.TraceError, match=message) as refusal:
+        architecture_of(config, (), "here")
+    is_final = changes.keys() & {"quantization_config", "hidden_size", "vocab_size"}
+    assert isinstance(refusal.value, NotBuiltIn) != bool(is_final)
     if "is_causal" in changes:
-        trace_jax.from_pretrained(tmp_path, ignore_options=["is_causal"])
+        architecture_of(config, ["is_causal"], "here")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_key_is_passed_over_only_if_transformers_logits_do_not_depend_on_it(family, tmp_path):
     network = tiny(family)
     model, _ = opened(network, tmp_path)
@@ -138,14 +143,22 @@ def test_a_key_is_passed_over_only_if_transformers_logits_do_not_depend_on_it(fa
             np.testing.assert_allclose(their_logits(changed).detach(), expected.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def with_one_doubled(options):
+    for name, x in options.items():
+        if isinstance(x, dict):
+            yield from (options | {name: inner} for inner in with_one_doubled(x))
+        elif not isinstance(x, str):
+            yield options | {name: (2 * np.array(x)).tolist()}
+
+
+@pytest.mark.parametrize("family", DECODERS)
 def test_every_option_that_a_family_reads_is_in_its_identity(family):
     config = tiny(family).config.to_dict()
     plain = architecture_of(config, (), "here")
     changes = [{name: not x} for name, x in config.items() if isinstance(x, bool)]
     changes += [{name: 2 * x or 0.5} for name, x in config.items() if type(x) in (int, float)]
     rope = config.get("rope_parameters") or {}
-    changes += [{"rope_parameters": rope | {n: 2 * x}} for n, x in rope.items() if n != "rope_type"]
+    changes += [{"rope_parameters": doubled} for doubled in with_one_doubled(rope)]
     others = []
     for change in changes:
         with contextlib.suppress(trace_jax.TraceError):

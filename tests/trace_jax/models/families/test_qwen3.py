@@ -4,11 +4,9 @@ import jax
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import trace_jax
-from torch_models import IDS, edit, opened, tiny
-from trace_jax.models.families import architecture_of
+from torch_models import IDS, opened, tiny
 from trace_jax.models.parts import owners_of
 from trace_jax.tracing.sites import sites_in, visiting
 
@@ -63,30 +61,3 @@ def test_the_scales_that_heads_share_are_norms_and_in_no_head(tmp_path):
         leaf = f"layers/attention/{name}_norm/scale"
         assert owners_of(model.groups, "component", variables["params"])[f"{leaf}@1"] == "norm"
         assert owners_of(model.groups, "head", variables["params"])[leaf] == "other"
-
-
-@pytest.mark.parametrize("given", [{}, {"num_key_value_heads": None}])
-def test_an_option_that_is_left_out_has_the_default_of_transformers(given):
-    given = given | {"vocab_size": 61, "hidden_size": 64, "intermediate_size": 24}
-    given |= {"num_hidden_layers": 2, "num_attention_heads": 64}
-    complete = transformers.Qwen3Config(**given).to_dict()
-    assert architecture_of(given | {"model_type": "qwen3"}, (), "") == (
-        architecture_of(complete, (), "")
-    )
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"use_sliding_window": True}, "use_sliding_window = True is not implemented"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = .* is not"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not implemented"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not implemented"),
-        ({"model_type": "qwen3_moe"}, "model_type is 'qwen3_moe'"),
-    ],
-)
-def test_what_it_does_not_honour_is_refused_by_name(changes, message, tmp_path):
-    tiny("qwen3").config.save_pretrained(tmp_path)
-    edit(tmp_path, **changes)
-    with pytest.raises(trace_jax.TraceError, match=message):
-        trace_jax.from_pretrained(tmp_path)
