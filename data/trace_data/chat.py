@@ -15,7 +15,7 @@ import jinja2.sandbox
 
 from trace_data.errors import DataError, require
 from trace_data.formats.messages import Conversation, Message
-from trace_data.formats.skill_examples import shared_length
+from trace_data.formats.skill_examples import LeftOut, shared_length
 from trace_data.tokenizer import FILES, Tokenizer, special_tokens
 
 FILE_PATTERNS = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
@@ -24,6 +24,8 @@ Span = tuple[int, int]
 # Unicode keeps these for a program's own use, so no text should have them.
 _OPEN, _CLOSE, _MARK = "\ufdd0", "\ufdd1", "\ufdd2"
 _MARKS = dict.fromkeys(map(ord, _OPEN + _CLOSE + _MARK))
+# Some of Llama 3's templates end every conversation by asking for one more turn.
+_UNASKED_CUE = re.compile(r"<\|\w+\|>assistant(<\|\w+\|>)?\n+\Z")
 _PLAIN = """\
 {{ start_text }}{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}
 {% for turn in messages %}
@@ -102,7 +104,7 @@ class ChatTemplate:
                 return Rendered(*self._spanned(mended), notes)
             except Exception as error:  # noqa: BLE001  (a template is a program, and may raise any)
                 errors.append(error)
-        raise DataError(str(errors[0])[:200] or type(errors[0]).__name__) from errors[0]
+        raise LeftOut(f"are refused by the chat template: {str(errors[0])[:200]}") from errors[0]
 
     def _marked(self, chat: Conversation, turns: Sequence[Message], cued: bool = False) -> str:
         uses_tools = chat.variables.get("tools") and "tool_use" in self.sources
@@ -132,26 +134,32 @@ class ChatTemplate:
             turn = chat.messages[place]
             turns = _with_content(chat.messages, place, _MARK + turn["content"])
             first = shared_length(self._text(chat, turns), text)
-        return first, self._end_of(chat, place, text, cued=False)
+        stop = self._end_of(chat, place, text, cued=False)
+        said = self.units.findall(text[first:stop].rstrip())
+        following = self.units.match(text, stop)
+        if following and len(following[0]) > 1 and all(len(unit) == 1 for unit in said[-1:]):
+            # Its end is another token than a last turn's, or is just the next speaker's name.
+            stop = len(text) - len(text[following.end() :].lstrip("\n"))
+        return first, stop
+
+    def _so_far(self, chat: Conversation, turns: Sequence[Message], cued: bool) -> str:
+        text = self._text(chat, turns, cued)
+        return text if cued else _UNASKED_CUE.sub("", text)
 
     def _end_of(self, chat: Conversation, place: int, text: str, cued: bool) -> int:
         """Where a turn ends in the whole `text`; if `cued`, with the cue to the assistant."""
         if place == len(chat.messages) - 1:
-            return len(text)
-        if text.startswith(so_far := self._text(chat, chat.messages[: place + 1], cued)):
+            return len(_UNASKED_CUE.sub("", text))
+        if text.startswith(so_far := self._so_far(chat, chat.messages[: place + 1], cued)):
             return len(so_far)
         # The template writes a turn otherwise once more follow. So the two texts are compared
         # only after the turn's own words, and the place is counted back from the end.
         turns = _with_content(chat.messages, place, chat.messages[place]["content"] + _MARK)
         closing, rest = (
             self.units.findall(written.rpartition(_MARK)[2])
-            for written in (self._text(chat, turns[: place + 1], cued), self._text(chat, turns))
+            for written in (self._so_far(chat, turns[: place + 1], cued), self._text(chat, turns))
         )
-        shared = shared_length(closing, rest)
-        if not cued and all(len(unit) == 1 for unit in rest[:shared]):
-            # A last turn may end in another token than those before it.
-            shared += any(len(unit) > 1 for unit in rest[shared : shared + 1])
-        after = "".join(rest[shared:])
+        after = "".join(rest[shared_length(closing, rest) :])
         require(text.endswith(after), "it does not show where the assistant's turn is")
         return len(text) - len(after)
 
@@ -182,7 +190,7 @@ def _versions(chat: Conversation) -> Iterator[tuple[Conversation, list[str]]]:
     yield chat._replace(messages=turns), []
     if any("tool_calls" in turn for turn in turns):
         # OpenAI writes a call's arguments as a string of JSON, and many templates want an object.
-        turns = json.loads(json.dumps(turns), object_hook=_with_parsed_arguments)
+        turns = json.loads(json.dumps(turns, default=str), object_hook=_with_parsed_arguments)
         yield chat._replace(messages=turns), []
     if [turn["role"] for turn in turns[:2]] == ["system", "user"]:
         merged = _with_content(turns[1:], 0, f"{turns[0]['content']}\n\n{turns[1]['content']}")
@@ -194,14 +202,14 @@ def _with_parsed_arguments(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     try:
         return fields | {"arguments": json.loads(fields["arguments"])}
-    except ValueError as error:
-        raise DataError(f"a tool call's arguments are not JSON: {error}") from None
+    except ValueError:
+        raise LeftOut("have a tool call whose arguments are not JSON") from None
 
 
 def load_chat_template(tokenizer: Tokenizer) -> ChatTemplate:
     """The one in the tokenizer's folder, or a plain one."""
-    added = [token.content for token in tokenizer.inner.get_added_tokens_decoder().values()]
-    whole = [re.escape(x) for x in sorted(added, key=len, reverse=True) if x.strip()]
+    special = [x.content for x in tokenizer.inner.get_added_tokens_decoder().values() if x.special]
+    whole = map(re.escape, sorted(special, key=len, reverse=True))
     units = re.compile("|".join([*whole, "."]), re.DOTALL)
     sources = _sources(tokenizer.folder) if tokenizer.folder else {}
     if not sources:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from trace_data import skill_rows
 from trace_data.chat import ChatTemplate, load_chat_template
-from trace_data.errors import DataError, require
+from trace_data.errors import require
+from trace_data.formats.skill_examples import Draft, LeftOut
 from trace_data.formats.skill_files import skill_files
 from trace_data.formats.skills import Examples, Omissions, read_examples, some_places
 from trace_data.skill import Example, Skill
-from trace_data.skill_rows import Row
+from trace_data.skill_rows import Row, Scored
 from trace_data.split import MAX_SEQUENCE
 from trace_data.tokenizer import Tokenizer, load_tokenizer, opening_ids
 
@@ -76,7 +77,7 @@ def read_skills(
     require(objective != "classes" or len(classes) > 1, "Give the names of the model's `classes`.")
     path, window = Path(path).expanduser(), min(window, MAX_SEQUENCE)
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
-    template = functools.cache(lambda: load_chat_template(loaded))
+    writer = _Writer(loaded)
     group = (name or path.resolve().name) if path.is_dir() else ""
     skills = []
     for stem, file in skill_files(path).items():
@@ -85,7 +86,7 @@ def read_skills(
         if read.kind == "text":
             read = _within(read, _CHARACTERS * max_examples, seed)
         if objective == "next_token":
-            skill = _next_token_skill(own_name, file, read, loaded, template, window)
+            skill = _next_token_skill(own_name, file, read, writer, window)
         else:
             from trace_data.encoder_skills import encoder_skill
 
@@ -107,73 +108,78 @@ def _within(read: Examples, characters: int, seed: int) -> Examples:
     """A random sample of documents that together have about so many, unless that is 0."""
     order = np.random.default_rng(seed).permutation(len(read.examples))
     sizes = np.cumsum([len(read.examples[index].options[0]) for index in order])
-    if not characters or sizes[-1] <= characters:
-        return read
     kept = sorted(order[: np.searchsorted(sizes, characters) + 1])
+    if not characters or len(kept) == len(order):
+        return read
     note = f"The documents are long, so {len(kept):,} of them are drawn (--max_examples)."
-    examples, drafts = ([part[index] for index in kept] for part in (read.examples, read.drafts))
-    return Examples(read.kind, examples, drafts, [*read.notes, note])  # type: ignore[arg-type]
+    examples, drafts = [read.examples[i] for i in kept], [read.drafts[i] for i in kept]
+    return Examples(read.kind, examples, drafts, [*read.notes, note])
 
 
-def _next_token_skill(
-    name: str,
-    path: Path,
-    read: Examples,
-    tokenizer: Tokenizer,
-    template: Callable[[], ChatTemplate],
-    window: int,
-) -> Skill:
-    opening, omissions = opening_ids(tokenizer), Omissions()
-    kept: list[tuple[Example, list[skill_rows.Scored]]] = []
-    notes: dict[str, None] = {}
-    for example, draft in zip(read.examples, read.drafts, strict=True):
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+    """Turns examples into the tokens of a model that predicts the next one."""
+
+    tokenizer: Tokenizer
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return load_chat_template(self.tokenizer)
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        return opening_ids(self.tokenizer)
+
+    def options(self, draft: Draft, kind: str) -> tuple[list[Scored], list[str]]:
+        """With notes on how they were made."""
         if draft.conversations:
-            own = template()
-            try:
-                chats = list(map(own.render, draft.conversations))
-            except DataError as error:
-                omissions.add(f"are refused by the chat template: {error}", example.place)
-                continue
-            options = skill_rows.chat_options(chats, tokenizer)
-            notes |= dict.fromkeys([*own.notes, *chats[0].notes, _CHAT_NOTE])
-        else:
-            options = skill_rows.text_options(draft, tokenizer, opening, read.kind == "completions")
-            notes |= dict.fromkeys(_text_notes(read.kind, draft, tokenizer, opening))
+            chats = list(map(self.template.render, draft.conversations))
+            notes = [*self.template.notes, *chats[0].notes]
+            notes.append("Only the assistant's turns are scored, with the tokens that end them.")
+            return skill_rows.chat_options(chats, self.tokenizer), notes
+        notes, is_completion = [], kind == "completions"
+        if draft.is_whole or not draft.prompt:
+            token = "".join(map(self.tokenizer.inner.id_to_token, self.opening))
+            notes.append(f"A text with no prompt opens with {token}.")
+        if is_completion:
+            notes.append("Only the answer is scored, with the end token after it.")
+        return skill_rows.text_options(draft, self.tokenizer, self.opening, is_completion), notes
+
+
+def _next_token_skill(name: str, path: Path, read: Examples, writer: _Writer, window: int) -> Skill:
+    omissions, notes = Omissions(), dict[str, None]()
+    kept: dict[Example, list[Scored]] = {}
+    for example, draft in zip(read.examples, read.drafts, strict=True):
+        try:
+            options, own_notes = writer.options(draft, read.kind)
+        except LeftOut as why:
+            omissions.add(str(why), example.place)
+            continue
+        notes |= dict.fromkeys(own_notes)
         if not all(any(option.is_scored) for option in options):
             omissions.add("have no token to score", example.place)
         elif read.kind != "text" and max(len(option.ids) for option in options) > window + 1:
             omissions.add(f"are longer than the model's {window:,} tokens", example.place)
         else:
-            kept.append((example, options))
-    omissions.notes(path, len(read.examples))
+            kept[example] = options
+    omissions.refuse_most(path, len(read.examples))
     if read.kind == "text":
-        width = min(window, _widest([len(option.ids) for _, (option,) in kept]))
-        rows = {x: skill_rows.window_rows(option, width, tokenizer.start) for x, (option,) in kept}
+        width = min(window, _widest([len(option.ids) for (option,) in kept.values()]))
+        start = writer.tokenizer.start
+        rows = {x: skill_rows.window_rows(option, width, start) for x, (option,) in kept.items()}
         if any(len(own) > 1 for own in rows.values()):
             notes[f"A long document is read in windows of {width:,} tokens."] = None
     else:
-        rows = _narrow_rows({x: skill_rows.row_of(options) for x, options in kept}, omissions)
+        rows = _narrow_rows({x: skill_rows.row_of(own) for x, own in kept.items()}, omissions)
+        omissions.refuse_most(path, len(read.examples))
     return Skill(
         name,
         skill_rows.split_of([row for own in rows.values() for row in own]),
         kind=read.kind,
         examples=list(rows),
         owners=np.repeat(np.arange(len(rows)), list(map(len, rows.values()))),
-        notes=[*notes, *omissions.notes(path, len(read.examples)), *_ties(kept)],
+        notes=[*notes, *omissions.notes(len(read.examples)), *_ties(kept)],
     )
-
-
-_CHAT_NOTE = "Only the assistant's turns are scored, with the tokens that end them."
-
-
-def _text_notes(kind: str, draft, tokenizer: Tokenizer, opening: Sequence[int]) -> list[str]:
-    notes = []
-    if draft.is_whole or not draft.prompt:
-        token = "".join(map(tokenizer.inner.id_to_token, opening))
-        notes.append(f"A text's first token is predicted after {token}.")
-    if kind == "completions":
-        notes.append("Only the answer is scored, with the end token after it.")
-    return notes
 
 
 def _widest(lengths: Sequence[int]) -> int:
@@ -188,8 +194,8 @@ def _narrow_rows(rows: Mapping[Example, Row], omissions: Omissions) -> dict[Exam
     return {example: [row] for example, row in rows.items() if len(row.inputs) <= width}
 
 
-def _ties(kept: Sequence[tuple[Example, Sequence[skill_rows.Scored]]]) -> list[str]:
-    places = [x.place for x, options in kept if options.count(options[x.right]) > 1]
+def _ties(kept: Mapping[Example, Sequence[Scored]]) -> list[str]:
+    places = [x.place for x, options in kept.items() if options.count(options[x.right]) > 1]
     note = (
         f"In {len(places):,} examples a wrong option is the same as the right one, so no model can "
         f"prefer it ({some_places(places, len(places))})."

@@ -29,10 +29,7 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list | dict) or bool(isinstance(value, str) and _PRINTED.match(value))
 
 
-def messages_of(value: Any, column: str, speaker: str = "") -> list[Message]:
-    """Plain text is one turn of the `speaker`, if there is one."""
-    if speaker and not is_conversation(value):
-        return [_message({"role": speaker, "content": value}, column)]
+def messages_of(value: Any, column: str) -> list[Message]:
     value = unprinted(value, column)
     return [_message(turn, column) for turn in (value if isinstance(value, list) else [value])]
 

@@ -17,7 +17,7 @@ _USUAL = {
     "input": ("input inputs",),
     "system": ("system system_prompt",),
     "messages": ("messages", "conversations conversation"),
-    "completion": ("completion", "response output answer target targets", "solution"),
+    "completion": ("completion", "response output answer target targets solution"),
     "chosen": ("chosen preferred_output sentence_good good_sentence good",),
     "rejected": ("rejected non_preferred_output sentence_bad bad_sentence bad",),
     "choices": ("choices options endings candidates",),
@@ -46,6 +46,7 @@ _SHAPES = {
     "completions": (("completion",), (*_ASKING, "system", "label")),
     "text": (("text",), ("second_text", "label")),
 }
+_ANSWER = {"completions": "completion", "text": "label"}  # what a user's `answer` is in those
 _OPTION = re.compile(r"(|option|opt?|choice|sol|ending|answer|ans|distractor)[ _]?([a-j]|\d)")
 _FLAG = "--skill_columns"
 _EXAMPLES = (
@@ -91,8 +92,9 @@ def layout_of(found: Sequence[str], columns: Mapping[str, str], is_classifier: b
     if is_classifier and set(found) >= {"question", "sentence"} and not given:  # as QNLI has
         roles |= {"text": ["question"], "second_text": ["sentence"]}
     for shape, (needed, optional) in _SHAPES.items():
-        own = {role: roles[role] for role in (*needed, *optional) if role in roles}
-        has_all = own.keys() >= {*needed, *(role for role in given if given[role])}
+        named = {_ANSWER.get(shape, r) if r == "answer" else r: x for r, x in given.items() if x}
+        own = {r: x for r in (*needed, *optional) if (x := named.get(r) or roles.get(r))}
+        has_all = own.keys() >= {*needed, *named}
         is_asked = shape != "completions" or own.keys() & _ASKING
         if has_all and is_asked and (not is_classifier or (shape == "text" and "label" in own)):
             break
@@ -105,7 +107,7 @@ def layout_of(found: Sequence[str], columns: Mapping[str, str], is_classifier: b
         raise DataError(f"the kind of skill cannot be told: {listed}. {_EXAMPLES}")
     for role, names in own.items():
         require(
-            len(names) == 1 or role in given or names is options,
+            len(names) == 1 or role in named or names is options,
             f"the {role} could be {' or '.join(names)}: {listed}. Name one, as in "
             f"{_FLAG}={role}={names[0]}.",
         )
@@ -141,7 +143,7 @@ def _usual_columns(role: str, found: Sequence[str]) -> list[str]:
 
 def _option_columns(found: Sequence[str]) -> list[str]:
     """Such as A to D, or sol1 and sol2, in their order."""
-    series = collections.defaultdict(dict)  # type: dict[str, dict[str, str]]
+    series: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for match in filter(None, map(_OPTION.fullmatch, found)):
         series[match[1]][match[2]] = match[0]
     if "correct_answer" in found and "distractor" in series:

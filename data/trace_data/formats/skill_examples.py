@@ -20,6 +20,7 @@ from trace_data.formats.skill_files import unprinted
 SECOND_TEXT = "\x1e"  # between the two texts of a classifier's example
 _LETTERS = string.ascii_uppercase
 _LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?(?:\)|[.:](?=\s))\s*")
+_HELLASWAG = ("activity_label", "ctx_a", "ctx_b")
 _UNLABELLED = "have no answer or label"
 UNWANTED = "are marked as unwanted by a false `label`"
 
@@ -60,7 +61,11 @@ class Fields(NamedTuple):
         return _text(self.value(role), self.column(role)) if self.has(role) else ""
 
     def messages(self, role: str, speaker: str = "") -> list[Message]:
-        return messages_of(self.value(role), self.column(role), speaker)
+        """Plain text is one turn of the `speaker`, if there is one."""
+        value = self.value(role)
+        if speaker and not is_conversation(value):
+            value = {"role": speaker, "content": self.text(role)}
+        return messages_of(value or [], self.column(role))
 
 
 def _text(value: Any, column: str) -> str:
@@ -73,7 +78,7 @@ def _text(value: Any, column: str) -> str:
     return "" if is_blank else encodable(str(value))
 
 
-def _filled(texts: Sequence[str], what: str) -> None:
+def _filled(texts: Sequence[Any], what: str) -> None:
     if not all(texts):
         raise LeftOut(f"have an empty {what}")
 
@@ -121,6 +126,7 @@ def _opening_turns(fields: Fields) -> list[Message]:
 
 
 def _chat(fields: Fields, context: list[Message], answers: Sequence[list[Message]]) -> Draft:
+    """`answers` has the turns of each option, which all follow the `context`."""
     if fields.text("system") and all(turn["role"] != "system" for turn in context + answers[0]):
         context = fields.messages("system", "system") + context
     chats = [conversation(context, answer, fields.record) for answer in answers]
@@ -130,7 +136,8 @@ def _chat(fields: Fields, context: list[Message], answers: Sequence[list[Message
             raise LeftOut("have no words of the assistant's to score")
     first = min(chat.scored[0] for chat in chats)
     options = [_transcript(chat.messages[first:]).removeprefix("assistant: ") for chat in chats]
-    return Draft(_transcript(chats[0].messages[:first]), options, conversations=chats)
+    form = "The instruction and any input are the user's turn." if fields.has("instruction") else ""
+    return Draft(_transcript(chats[0].messages[:first]), options, form, conversations=chats)
 
 
 def _transcript(turns: Sequence[Message]) -> str:
@@ -145,19 +152,18 @@ def _wanted(fields: Fields) -> None:
 
 def _conversation(fields: Fields) -> Draft:
     _wanted(fields)
-    return _chat(fields, [], [fields.messages("messages") if fields.value("messages") else []])
+    return _chat(fields, [], [fields.messages("messages")])
 
 
 def _completion(fields: Fields) -> Draft:
     _wanted(fields)
-    _filled([str(fields.value("completion")) and fields.value("completion") is not None], "answer")
     if _is_chat(fields, "completion"):
         return _chat(fields, _opening_turns(fields), [fields.messages("completion", "assistant")])
     (prompt, form), answer = _prompt(fields), fields.text("completion")
-    _filled([answer], "answer")
+    _filled([answer.strip()], "answer")
     if form.endswith("Answer:"):
         return Draft(prompt, _spaced(prompt, [answer]), _read_as(f"{form} ANSWER"))
-    return Draft(prompt, [answer], _read_as(f"{form}ANSWER") + " Nothing is put between the two.")
+    return Draft(prompt, [answer], _read_as(form) + " The answer follows with nothing between.")
 
 
 def _read_as(form: str) -> str:
@@ -166,7 +172,6 @@ def _read_as(form: str) -> str:
 
 def _pair(fields: Fields) -> Draft:
     roles = ("chosen", "rejected")
-    _filled([fields.value(role) is not None for role in roles], "option")
     if _is_chat(fields, *roles):
         answers = [fields.messages(role, "assistant") for role in roles]
         _filled(answers, "option")
@@ -204,13 +209,8 @@ def _choice(fields: Fields) -> Draft:
     else:
         rights = _rights(fields.text("answer"), [written, options], marks)
     prompt, form = _prompt(fields)
-    if {
-        "activity_label",
-        "ctx_a",
-        "ctx_b",
-    } <= fields.record.keys() and "ctx" in fields.layout.roles.get("prompt", ()):
-        parts = (_text(fields.record[x], x) for x in ("activity_label", "ctx_a", "ctx_b"))
-        activity, first, second = parts
+    if "ctx" in fields.layout.roles.get("prompt", ()) and fields.record.keys() >= {*_HELLASWAG}:
+        activity, first, second = (_text(fields.record[name], name) for name in _HELLASWAG)
         prompt = _without_headings(f"{activity}: {first} {second.capitalize()}")
         options, form = [_without_headings(x) or x for x in options], "ACTIVITY: CONTEXT"
     if form == "TEXT" and (gap := re.fullmatch(r"([^_]*)_+([^_]*[^_\s])\s*", prompt)):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trace_data.errors import DataError, require
-from trace_data.files import Document, read_bytes, read_document, suffix_of
+from trace_data.files import MAX_LINE, Document, read_document, suffix_of
 from trace_data.formats import is_parquet, records, tables
 
 T = TypeVar("T")
@@ -19,7 +19,11 @@ _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".txt")
 # What a download of a data set holds beside its data.
 _ABOUT = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict)|state)\..*", re.IGNORECASE)
+_TEXTS = (".txt", ".text", ".md", "")
+_LIST_KEYS = ("data", "examples", "records", "questions")
 _OPENING = 20  # lines
+_STRETCH = 2**16  # characters
+_PUNCTUATION = re.compile(r"\s*([\[,])\s*")
 _STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""", re.DOTALL)
 _ARRAY = re.compile(r"array(?=\()|,\s*dtype=\w+")
 _GAP = re.compile(r"^\s+$|(?<=[\d.}\]])\s+(?=[-\d{\[])")
@@ -49,33 +53,73 @@ def _stem(path: Path) -> str:
 
 
 def read_records(path: Path, names: Collection[str], parse: Callable[[Any], T]) -> Iterator[T]:
-    """Each record, parsed. A table's header is the line that has one of `names`."""
+    """Each record, parsed as the file is read. A table's header is the line with one of `names`."""
     if is_parquet(path, ""):
-        return records.read_parquet(path, read_bytes(path), parse)
-    document, suffix = read_document(path), suffix_of(path)
-    filled = (line.strip() for _, line in document.lines() if line.strip())
-    opening = list(itertools.islice(filled, _OPENING))
+        return records.read_parquet(path, parse, any_size=True)
+    document, suffix = read_document(path, any_size=True), suffix_of(path)
+    opening = list(itertools.islice(filter(None, map(str.strip, document.opening_lines)), _OPENING))
+    require(opening, f"{path}, line 1: the file opens with nothing but blank lines. Remove them.")
     if suffix in _JSON or re.match(r'\{\s*"[^"]*"\s*:|\[\s*\{\s*"', "".join(opening[:3])):
         is_by_line = len(opening) > 1 and re.fullmatch(r'\{.*\}|".*"', opening[0])
         if is_by_line or (suffix != ".json" and opening[0][0] != "[" and opening[0] != "{"):
             return records.read_json_lines(document, parse)
-        return _json_records(document, parse)
-    header = tables.find_header(document, names)
-    if suffix in _TABLES or (header and _fits(header, opening)):
+        return _json_records(document, parse, is_list=opening[0][0] == "[")
+    header = tables.find_header(document, [name for name in names if not name.isdecimal()])
+    has_tabs = len(opening) > 1 and all("\t" in line for line in opening)
+    if suffix in _TABLES or has_tabs or (header and _fits(header, opening)):
         return _table_records(document, header or _header_by_shape(opening, names), parse)
+    require(
+        suffix in _TEXTS,
+        f"{path}: a skill is a file of {', '.join(_SUFFIXES)}. Name plain text .txt.",
+    )
     return (parse(line) for _, line in document.lines() if line.strip())
 
 
-def _json_records(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
-    """The list may be under a key of its own, as in {"version": 1, "data": [...]}."""
+def _json_records(document: Document, parse: Callable[[Any], T], is_list: bool) -> Iterator[T]:
+    found = _list_items(document) if is_list else _inner_list(document.parse_json(document.text))
+    for number, record in enumerate(found, 1):
+        try:
+            yield parse(record)
+        except DataError as error:
+            raise DataError(f"{document.path}, record {number}: {error}") from None
 
-    def parse_all(record: Any) -> list[T]:
-        keys = ("data", "examples", "records", "questions") if isinstance(record, dict) else ()
-        lists = [record[key] for key in keys if isinstance(record.get(key), list)]
-        inner = lists[0] if lists and all(isinstance(x, dict) for x in lists[0]) else [record]
-        return list(map(parse, inner))
 
-    return itertools.chain.from_iterable(records.read_json(document, parse_all))
+def _inner_list(content: Any) -> list[Any]:
+    """The records may be under a key of their own, as in {"version": 1, "data": [...]}."""
+    values = [content.get(key) for key in _LIST_KEYS] if isinstance(content, dict) else []
+    return next((value for value in values if isinstance(value, list)), [content])
+
+
+def _list_items(document: Document) -> Iterator[Any]:
+    """Of a JSON list, of which only a stretch is held at a time."""
+    pieces, text, end, before = document.lines_or_pieces(_STRETCH), "", 0, "["
+    while len(text) - end < MAX_LINE:
+        mark = _PUNCTUATION.match(text, end)
+        if mark and mark[1] == before and (stop := _end_of_value(text, mark.end())):
+            yield document.parse_json(text[mark.end() : stop])
+            end, before = stop, ","
+        elif more := _next_stretch(pieces, max(_STRETCH, len(text) - end)):
+            text, end = text[end:] + more, 0
+        else:
+            break
+    if "".join(text[end:].split()) != ("]" if before == "," else "[]"):
+        document.parse_json(document.text)  # this names the line that is broken
+        raise document.error(1, f"a record is over {MAX_LINE:,} characters. Split it into several.")
+
+
+def _end_of_value(text: str, first: int) -> int | None:
+    try:
+        return json.JSONDecoder().raw_decode(text, first)[1]
+    except (ValueError, RecursionError):  # it is cut short, or it is broken
+        return None
+
+
+def _next_stretch(pieces: Iterator[str], size: int) -> str:
+    taken = []
+    while size > 0 and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        size -= len(piece)
+    return "".join(taken)
 
 
 def _fits(header: tables.Header, opening: list[str]) -> bool:

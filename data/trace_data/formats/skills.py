@@ -40,19 +40,23 @@ class Omissions:
         self.counts[why] += 1
         self.places[why] = [*self.places.get(why, ()), place][:_NAMED_PLACES]
 
-    def notes(self, path: Path, total: int) -> list[str]:
-        """It refuses the file if they are most of it."""
-        found = [
+    def notes(self, total: int) -> list[str]:
+        return [f"Left out: {text}." for text in self._told(total)]
+
+    def refuse_most(self, path: Path, total: int) -> None:
+        """Those that are not meant to be scored do not count, unless there are no others."""
+        wanted = total - self.counts[UNWANTED]
+        require(
+            wanted and 2 * (self.counts.total() - self.counts[UNWANTED]) <= wanted,
+            f"{path}: {'; '.join(self._told(total))}. That leaves too few to stand for the skill. "
+            "Mend or remove these records.",
+        )
+
+    def _told(self, total: int) -> list[str]:
+        return [
             f"{count:,} of {total:,} records {why} ({some_places(self.places[why], count)})"
             for why, count in self.counts.items()
         ]
-        unwanted = self.counts[UNWANTED]
-        require(
-            unwanted < total and 2 * (self.counts.total() - unwanted) <= total - unwanted,
-            f"{path}: {'; '.join(found)}. Those left would not stand for the skill. Mend or remove "
-            "these, or give another file.",
-        )
-        return [f"Left out: {text}." for text in found]
 
 
 def some_places(places: Sequence[int], count: int) -> str:
@@ -182,16 +186,19 @@ def read_examples(
     drafts = dict(
         sorted(heapq.nsmallest(most, found, lambda _: chance.random()) if most else found)
     )
-    omitted, layout = reader.omissions.notes(path, reader.count), reader.layout
+    reader.omissions.refuse_most(path, reader.count)
+    omitted, layout = reader.omissions.notes(reader.count), reader.layout
     reading, kind = reader.reading(path), "labels" if classes else layout.shape
     examples = [
         Example(place, draft.prompt, tuple(draft.options), (draft.rights or {}).get(reading, 0))
         for place, draft in drafts.items()
     ]
-    if kind == "completions" and "completion" not in columns:
+    if kind == "completions" and {"completion", "answer"}.isdisjoint(columns):
         _refuse_keys(path, examples, layout)
     notes = [*reader.notes, _columns_note(layout)]
     notes += dict.fromkeys(draft.form for draft in drafts.values() if draft.form)
+    if kind == "text" and "label" in layout.roles:
+        notes.append("The model is no classifier, so its loss on the texts is measured.")
     if kind in ("choices", "labels"):
         notes.append(f"Each answer is read as {READINGS[reading]}.")
     if len(drafts) < (usable := reader.count - reader.omissions.counts.total()):
@@ -202,7 +209,8 @@ def read_examples(
 
 def _columns_note(layout: Layout) -> str:
     read = ", ".join(f"{role}={'+'.join(names)}" for role, names in layout.roles.items())
-    return f"The columns are read as {read} (--skill_columns)."
+    unread = f", and not {', '.join(layout.unread)[:120]}" if layout.unread else ""
+    return f"The columns that are read are {read}{unread} (--skill_columns)."
 
 
 def _refuse_keys(path: Path, examples: Sequence[Example], layout: Layout) -> None:
