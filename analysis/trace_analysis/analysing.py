@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from trace_analysis.heartbeat import beating, doing
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.provenance import code_of
 from trace_analysis.replay.run import LiveLog, LiveSignals, measure
 from trace_analysis.report import write_report
-from trace_analysis.selection import as_stages, select
+from trace_analysis.selection import FOR_PRETRAINED, as_stages, select, time_limit, with_those_of
 from trace_analysis.shards import as_shard
 from trace_analysis.signals.checking import checked_on_checkpoints, checked_study
 from trace_analysis.signals.registry import SignalSpec
@@ -25,6 +26,7 @@ from trace_analysis.store.journal import Journal, read_index
 from trace_analysis.store.schemas import Manifest
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Task
+from trace_data.progress import say_beside_progress
 from trace_jax import Model, Trajectory, trees
 from trace_jax.checkpoints.optimisers import Witness, copies_in
 from trace_jax.checkpoints.trainer import with_base
@@ -60,6 +62,14 @@ def skip_messages(run: StoredRun) -> list[str]:
     return [f"Skipped {name}: {reason}." for name, reason in run.index.skipped.items()]
 
 
+def write_early_report(folder: RunFolder) -> Path:
+    """While more signals are to come."""
+    with doing("Writing the report"):
+        path = write_report(folder)
+    say_beside_progress(f"The report so far is {path}. Measuring goes on, and can be stopped.")
+    return path
+
+
 def analyse(
     model: Model,
     task: Task,
@@ -72,12 +82,16 @@ def analyse(
     continues: bool | None = None,
     shard: tuple[int, int] = (0, 1),
     base: str | Path = "",
+    minutes: float | None = None,
 ) -> Path:
     """Check the model, replay its checkpoints into a run folder, and write the report.
 
     Called again, it computes only what is missing, and checks three results of each signal of
     yours. A folder shows one training: checkpoints of another take its place, with a warning, and
     nothing is deleted. Damaged checkpoints and skipped signals raise warnings too.
+
+    For a model from `from_pretrained` or `from_torch`, cheap signals come first, and the report is
+    written again as costlier ones are added.
 
     Args:
         model: from `trace_jax.from_linen`, `from_nnx`, `from_function`, `from_pretrained` or
@@ -86,7 +100,8 @@ def analyse(
         checkpoints: a folder of them, or a `trace_jax.Trajectory`.
         out: the run folder.
         signals: built-in names, `module:function` strings, functions or `Signal`s. By default
-            performance, curvature, dimension, probes and weights, and events if the task has any.
+            performance, curvature, dimension, probes and weights, and skills and events if the task
+            has any. A model from `from_pretrained` or `from_torch` also gets tokens and heads.
         settings: of the signals, such as `{"curvature.k": 5}`.
         stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`. By default
             those that the folder was last given.
@@ -97,6 +112,9 @@ def analyse(
             folder. The report carries a caution until all are done.
         base: the model that the checkpoints were trained from, as a folder, a file or
             `hf://ORG/NAME`. It is step 0. By default it is the one that a Trainer's folder names.
+        minutes: the time for the default signals. One that would not fit is skipped, but for
+            skills, or else performance and tokens. By default 10 for a model from
+            `from_pretrained` or `from_torch`, and no limit for others. Shards have none.
 
     Returns:
         The path of `report.html`. `open_run(out)` gives the values and the findings.
@@ -116,26 +134,35 @@ def analyse(
     check_types(model, task, continues)
     folder, timed, share = RunFolder.at(out), as_stages(stages or ()), as_shard(shard)
     folder.check_free()
-    selection = select(task, signals, settings, model).into(folder).with_stages(task, timed)
-    saved = open_for(model, checkpoints, warn_in_python)
-    trajectory = with_base(saved, model, base, warn_in_python, read_index(folder).stamps)
-    study, caveats = checked_on_checkpoints(model, task, trajectory, selection.signals)
-    selection.check_stages(study, timed)
-    _open_for_analysis(folder, study)
-    run = measure(
-        folder,
-        study,
-        trajectory,
-        selection,
-        warn_in_python,
-        caveats=caveats,
-        stages=None if stages is None else [stage.name for stage in timed],
-        continues=continues,
-        shard=share,
-    )
-    for message in skip_messages(run):
-        warn_in_python(message)
-    return write_report(folder)
+    is_pytorch = isinstance(model, PyTorchModel)
+    usual = with_those_of(task, FOR_PRETRAINED) if is_pytorch else None
+    selection = select(task, usual if signals is None else signals, settings, model).into(folder)
+    selection = (selection.unnamed() if signals is None else selection).with_stages(task, timed)
+    minutes = time_limit(minutes, model, selection)
+    with beating(is_pytorch):
+        with doing("Checking the model"):
+            saved = open_for(model, checkpoints, warn_in_python)
+            trajectory = with_base(saved, model, base, warn_in_python, read_index(folder).stamps)
+            study, caveats = checked_on_checkpoints(model, task, trajectory, selection.signals)
+            selection.check_stages(study, timed)
+            _open_for_analysis(folder, study)
+        run = measure(
+            folder,
+            study,
+            trajectory,
+            selection,
+            warn_in_python,
+            caveats=caveats,
+            stages=None if stages is None else [stage.name for stage in timed],
+            continues=continues,
+            shard=share,
+            minutes=minutes,
+            report=functools.partial(write_early_report, folder),
+        )
+        for message in skip_messages(run):
+            warn_in_python(message)
+        with doing("Writing the report"):
+            return write_report(folder)
 
 
 class Monitor:
@@ -149,7 +176,8 @@ class Monitor:
         model: from `trace_jax.from_linen`, `from_nnx` or `from_function`.
         task: the data to measure on.
         out: the run folder.
-        signals: as for `analyse`, less those that read other checkpoints.
+        signals: as for `analyse`, less those that read other checkpoints. Tokens and heads are no
+            defaults here.
         settings: of the signals, such as `{"curvature.k": 5}`.
         stages: thresholds to time, such as `"performance/token_accuracy/train>=0.99"`.
         continues: True when your loop has resumed, so that the folder's steps before the first one

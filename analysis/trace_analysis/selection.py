@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ from trace_jax import Model, devices, trees
 from trace_jax.errors import require, unknown
 from trace_jax.models.model import PyTorchModel
 
+# The defaults for the saved checkpoints of a PyTorch model, and the time that they may take.
+FOR_PRETRAINED = ("performance", "tokens", "heads", "weights", "dimension", "probes", "curvature")
+MINUTES = 10
 _FEWEST_EXAMPLES = 4  # an error needs several
 
 
@@ -30,6 +34,11 @@ class Selection:
     skipped: Mapping[str, str]  # the signals that the task cannot support, with the reason
     settings: Mapping[str, Any]  # `signal.field` to value
     users: Collection[str] = ()  # the names under which the run folder shows a user's signals
+    optional: Collection[str] = ()  # those that nobody named, which a time limit may leave out
+
+    def unnamed(self) -> "Selection":
+        """As defaults, or as what a folder remembers."""
+        return dataclasses.replace(self, optional={signal.name for signal in self.signals})
 
     def into(self, folder: RunFolder) -> "Selection":
         """For measuring into a folder, which may have signals already."""
@@ -67,7 +76,8 @@ class Selection:
 
     def with_stages(self, task: Task, stages: Sequence[Stage]) -> "Selection":
         every = {s.name: s for s in (*self.signals, *self.for_stages(task, stages))}
-        return dataclasses.replace(self, signals=list(every.values()))
+        optional = set(self.optional).difference(stage.signal for stage in stages)
+        return dataclasses.replace(self, signals=list(every.values()), optional=optional)
 
     def check_stages(self, study: Study, stages: Sequence[Stage]) -> None:
         """A mistyped metric is refused now, before any long work."""
@@ -129,6 +139,26 @@ def _check_settings(settings: Mapping[str, Any], signals: Sequence[Signal], task
     registry.resolve(sorted(others), task, settings)
 
 
+def with_those_of(task: Task, names: Sequence[str]) -> list[str]:
+    """With the signals for the task's skills and events, if it has any."""
+    skills, events = (["skills"] if task.skills else []), (["events"] if task.events else [])
+    return list(dict.fromkeys([*skills, *names, *events]))
+
+
+def time_limit(minutes: Any, model: Model, selection: Selection) -> float | None:
+    """Unless `minutes` are given, only the defaults of a PyTorch model have one."""
+    require(
+        minutes is None or (isinstance(minutes, numbers.Real) and float(minutes) >= 0),
+        f"minutes is {minutes!r}; give a number that is at least 0.",
+    )
+    if not selection.optional:
+        return None
+    if minutes is not None:
+        return float(minutes)
+    asked = {*(signal.name for signal in selection.signals), *selection.skipped}
+    return MINUTES if isinstance(model, PyTorchModel) and asked >= set(FOR_PRETRAINED) else None
+
+
 def select(
     task: Task,
     specs: Sequence[registry.SignalSpec] | None,
@@ -143,7 +173,7 @@ def select(
     """
     require(not isinstance(specs, str), f"Give signals as a list, such as [{specs!r}].")
     if specs is None:
-        specs = (*registry.DEFAULT, "events") if task.events else registry.DEFAULT
+        specs = with_those_of(task, registry.DEFAULT)
     signals, skipped = registry.resolve(specs, task, {})
     chosen = scaled_settings(model, task, signals) if model else {}
     if inherited is not None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from trace_analysis.analysing import check_types, warn_in_python
 from trace_analysis.findings.stages import Stage, parse_stages
+from trace_analysis.replay.rounds import is_look
 from trace_analysis.selection import Selection, as_stages, scaled_settings, select
 from trace_analysis.signals.checking import checked_on_checkpoints, checked_study
 from trace_analysis.signals.registry import SignalSpec, is_ours
@@ -209,7 +210,11 @@ def remembered_settings(folder: RunFolder, start: Mapping[str, Any]) -> dict[str
     if not folder.exists:
         return dict(start)
     index = read_index(folder)
-    measured = {name: declared for name, declared in index.latest.items() if declared.built_in}
+    measured = {
+        name: declared
+        for name, declared in index.latest.items()
+        if declared.built_in and not is_look(declared)
+    }
     begun = {**start, **folder.manifest().signal_settings, **index.requested}
     return {name: x for name, x in begun.items() if name.partition(".")[0] not in measured} | {
         f"{name}.{setting}": value

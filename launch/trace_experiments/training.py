@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -241,8 +241,10 @@ def measure(
     shard: Shard = ALONE,
     meters: Meters | None = None,
     continues: bool | None = None,
+    minutes: float | None = None,
+    report: Callable[[], object] | None = None,
 ) -> StoredRun:
-    """Replay the experiment's signals, or `selection`."""
+    """Replay the experiment's signals, or `selection`. See `replay.measure` for the rest."""
     selection, host = selection or experiment.selection, experiment.host
     # A folder that `analyse` made has no config to hold the stages.
     unrecorded = experiment.thresholds and not experiment.folder.manifest().config
@@ -258,17 +260,19 @@ def measure(
         shard=shard,
         meters=meters,
         accepted=lambda: remember_checkpoints(experiment),
+        minutes=minutes,
+        report=report,
     )
     for message in skip_messages(run):
         host.skipped(message)
     return run
 
 
-def train_and_measure(experiment: Experiment, continues: bool | None = None) -> StoredRun | None:
-    """None on a host that does not write the folder."""
+def train_and_measure(experiment: Experiment, **how: Any) -> StoredRun | None:
+    """None on a host that does not write the folder. `how` is for `measure`."""
     with Meters(experiment.study) as meters:
         for error in train([experiment], meters).values():
             raise error
         if not is_writer():
             return None
-        return measure(experiment, meters=meters, continues=continues)
+        return measure(experiment, meters=meters, **how)

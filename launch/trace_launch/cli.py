@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from trace_analysis.heartbeat import beating, doing
 from trace_data import DataError
 from trace_jax.errors import Diverged, TraceError, unknown
 from trace_launch import data, flags, process
@@ -28,9 +29,11 @@ def execute(words: Sequence[str]) -> int:
         if words[0] in ("run", "train", "sweep"):
             data.refuse_early(given)
         process.join_hosts(given)
-        # Only now is JAX imported, after `main` has set the process up.
-        module = importlib.import_module(f"trace_launch.{flags.COMMANDS[words[0]].module}")
-        return getattr(module, words[0])(given, *arguments)
+        is_long = words[0] in ("run", "replay") and bool({"checkpoints", "skill"} & given.keys())
+        with beating(is_long):
+            with doing("Starting"):  # only now is JAX imported, after `main` has set the process up
+                module = importlib.import_module(f"trace_launch.{flags.COMMANDS[words[0]].module}")
+            return getattr(module, words[0])(given, *arguments)
     except (TraceError, DataError) as error:
         say(f"error: {error}")
         return FAILED if isinstance(error, Diverged) else REFUSED

@@ -3,14 +3,17 @@
 import functools
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trace_analysis import write_tensorboard
+from trace_analysis.analysing import write_early_report
+from trace_analysis.heartbeat import doing
 from trace_analysis.replay import lineage
 from trace_analysis.report import write_comparison, write_report
+from trace_analysis.selection import time_limit
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
-from trace_data import Task
+from trace_data import Skill, Task
 from trace_experiments import forks, sweeps, training
 from trace_experiments.experiment import Experiment
 from trace_experiments.explanations import run_test
@@ -52,6 +55,23 @@ def _existing(path: str) -> RunFolder:
     return folder
 
 
+def _about(skills: Sequence[Skill]) -> Iterator[str]:
+    """A line for each skill, or for each folder of them, and each distinct note once."""
+    for name in dict.fromkeys(skill.group or skill.name for skill in skills):
+        own = [skill for skill in skills if (skill.group or skill.name) == name]
+        kinds = " and ".join(dict.fromkeys(skill.kind for skill in own))
+        files = f" in {len(own):,} files" if len(own) > 1 else ""
+        yield f"The skill {name} has {sum(map(len, own)):,} examples{files} ({kinds})."
+    yield from dict.fromkeys(note for skill in skills for note in skill.notes)
+
+
+def _minutes(flags: Flags, experiment: Experiment) -> float | None:
+    minutes = time_limit(flags.get("minutes"), experiment.study.model, experiment.selection)
+    if minutes is not None and "shard" not in flags:
+        say(f"Further signals follow the first results if they fit in {minutes:g} min (--minutes).")
+    return minutes
+
+
 def _planned(flags: Flags) -> Experiment:
     experiment = plan(RunFolder(out_of(flags)), _request(flags))
     task = experiment.study.task
@@ -60,15 +80,26 @@ def _planned(flags: Flags) -> Experiment:
         count = len(task.splits["train"])
         kind = "training examples" if experiment.checkpoints is None else "examples in `train`"
         say(f"{task.name}: {count:,} {kind}, {size:,} parameters.")
-        for note in task.notes:
+        for note in dict.fromkeys([*task.notes, *_about(task.skills)]):
             say(note)
     return experiment
 
 
 def run(flags: Flags) -> int:
-    measured = training.train_and_measure(_planned(flags), flags.get("continues"))
+    experiment = _planned(flags)
+    announce = functools.cache(functools.partial(print, flush=True))  # standard output has it once
+    measured = training.train_and_measure(
+        experiment,
+        continues=flags.get("continues"),
+        minutes=_minutes(flags, experiment),
+        report=lambda: announce(write_early_report(experiment.folder)),
+    )
     assert measured is not None  # this command has one host
-    print(write_report(measured.folder))
+    with doing("Writing the report"):
+        path = write_report(measured.folder)
+    announce(path)
+    if announce.cache_info().hits:
+        say(f"The finished report is {path}.")
     return DAMAGED if measured.index.damaged else OK
 
 
@@ -84,7 +115,12 @@ def train(flags: Flags) -> int:
 def replay(flags: Flags, folder: str) -> int:
     shard = picked(Workers, flags).shard
     experiment = plan(_existing(folder), _request(flags), trains=False)
-    measured = training.measure(experiment, shard=shard, continues=flags.get("continues"))
+    measured = training.measure(
+        experiment,
+        shard=shard,
+        continues=flags.get("continues"),
+        minutes=_minutes(flags, experiment),
+    )
     say(f"`trace-jax report {shlex.quote(folder)}` draws these results.")
     print(measured.folder.metrics_csv)
     return DAMAGED if measured.index.damaged else OK

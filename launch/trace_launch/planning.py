@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trace_analysis.findings.stages import parse_stages
-from trace_analysis.selection import scaled_settings, select
+from trace_analysis.heartbeat import doing
+from trace_analysis.selection import FOR_PRETRAINED, scaled_settings, select, with_those_of
 from trace_analysis.signals import registry
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
@@ -87,7 +88,7 @@ def _start(folder: RunFolder, request: Request) -> _Start:
     bare = {"steps": 1}
     is_new = not (request.preset or folder.exists)
     if is_new and building.is_pretrained(make_config(bare, request.changes).run):
-        return _Start(bare, registry.DEFAULT, {})
+        return _Start(bare, FOR_PRETRAINED, {})
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
         further = {} if devices.current_hardware().is_host else chosen.on_accelerator
@@ -114,8 +115,9 @@ def _start(folder: RunFolder, request: Request) -> _Start:
 
 
 def _examples_asked(request: Request) -> int:
-    """The most that any signal has been told to read."""
-    told = [str(x) for name, x in request.signal_settings.items() if name.endswith(".examples")]
+    """The most that any signal has been told to read of the corpus."""
+    settings = {name: x for name, x in request.signal_settings.items() if name != "skills.examples"}
+    told = [str(x) for name, x in settings.items() if name.endswith(".examples")]
     return max((parse_like(0, "examples", count) for count in told), default=0)
 
 
@@ -147,6 +149,15 @@ def _task(
     return build(config)
 
 
+def _signal_names(start: _Start, request: Request, task: Task) -> list[str]:
+    """Whoever gives a skill wants it measured."""
+    if not request.signals:
+        return with_those_of(task, ["events", *start.signals] if task.events else start.signals)
+    wants_skills = request.changes.get("skill") and "skills" not in request.signals
+    return ["skills", *request.signals] if wants_skills else list(request.signals)
+
+
+@doing("Reading the model and the data")
 def plan(
     folder: RunFolder,
     request: Request,
@@ -177,18 +188,17 @@ def plan(
     require(checkpoints or not run.base, "--base needs the --checkpoints trained from it.")
     safe_settings = {**start.signal_settings, **scaled_settings(model, task)}
     optimiser, thresholds = None, parse_stages(run.stages)
-    usual = ["events", *start.signals] if task.events else start.signals
-    names = request.signals or list(dict.fromkeys(usual))
+    names = _signal_names(start, request, task)
     timed = thresholds if trains else []
     given, inherited = request.signal_settings, remembered_settings(folder, safe_settings)
     if checkpoints is None:
         recipe = config.recipe
         selection = select_for_training(model, task, names, given, inherited, recipe, thresholds)
-        selection = selection.into(folder)
     else:
-        selection = (
-            select(task, names, given, model, inherited).into(folder).with_stages(task, timed)
-        )
+        selection = select(task, names, given, model, inherited)
+    selection = (selection if request.signals else selection.unnamed()).into(folder)
+    if checkpoints is not None:
+        selection = selection.with_stages(task, timed)
     measured = selection.with_stages(task, timed).signals
     study, caveats = study_of(model, task, config.schedule.seed, measured, checkpoints)
     config = _with_length(config, epoch_steps(study, config.schedule))

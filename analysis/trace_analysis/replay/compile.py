@@ -75,7 +75,7 @@ def refusing_when_out(signal: str, needed: int = 0) -> Iterator[None]:
         raise RanOut(_refusal(signal, f"{amount}ran out of memory ({cause})")) from error
 
 
-def _usual_options() -> dict[str, Any]:
+def usual_options() -> dict[str, Any]:
     """With XLA's older code generator for CPUs, while it lasts, signals compile in half the time.
 
     They run no slower at its first level of optimisation. The user's own flags stand.
@@ -99,7 +99,7 @@ class Runner:
         fixed: Any,
         options: Mapping[str, Any],
     ) -> None:
-        self._name, self._options = name, _usual_options() | dict(options)
+        self._name, self._options = name, usual_options() | dict(options)
         self.chunk = 1  # inputs that run side by side; set it before the first is run
         self.planned_bytes = 0  # on each device, once it is compiled
         self.spread_over = 1  # the devices that share each input

@@ -211,9 +211,11 @@ class Meter:
 
     @property
     def tokens(self) -> int:
-        """In its largest batch."""
+        """In its largest batch, or in all of them if it makes only one pass."""
         parts, _ = _parts_of(self._prepared[0], Batch)
-        return max((int(np.sum(x.real)) for x in parts if isinstance(x, Batch)), default=0)
+        sizes = [int(np.sum(x.real)) for x in parts if isinstance(x, Batch)]
+        is_one_pass = cost_of(self.signal, self._study.model).passes == 1
+        return sum(sizes) if is_one_pass else max(sizes, default=0)
 
     def _measure(self, input_: Any, prepared: Any) -> list[Reading]:
         """`input_` is a snapshot or, for a signal that needs states, those at its points."""

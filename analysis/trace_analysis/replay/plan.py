@@ -7,14 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from trace_analysis.replay import provenance
+from trace_analysis.replay import provenance, rounds
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Compared, Past
+from trace_analysis.replay.clock import NoTime, Work
 from trace_analysis.replay.compile import DoesNotFit
 from trace_analysis.replay.meter import (
     Meter,
@@ -31,14 +29,11 @@ from trace_analysis.signals.study import Study, Unavailable
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Record, Result, Row
 from trace_analysis.store.schemas import Declaration
-from trace_data.progress import say_beside_progress
 from trace_jax import devices, trees
 from trace_jax.checkpoints.optimisers import AdamState
-from trace_jax.estimators.numerics import full_precision
-from trace_jax.models.model import PyTorchModel, Variables, is_built_in
+from trace_jax.models.model import Variables, is_built_in
 
 _TOKENS_OF_A_READ = 80  # going through the parameters takes as long as the arithmetic of so many
-_EFFICIENCY = 0.5  # of one large matrix product
 
 
 class Place(NamedTuple):
@@ -54,7 +49,7 @@ class Ledger:
     """One signal's results under one key, whether they are replayed or measured live.
 
     Its settings become the folder's own only with their first result. Settings that cannot be
-    measured therefore leave the earlier ones standing.
+    measured therefore leave the earlier ones standing. A first look stands until the last result.
     """
 
     def __init__(
@@ -63,6 +58,8 @@ class Ledger:
         self._journal, self._signal, self._declaration = journal, signal, declaration
         self._results, self.past = journal.results(signal.name), past
         self.is_declared = False
+        shown = journal.index.signals.get(signal.name)
+        self._waits = bool(shown and rounds.is_look(shown) and not rounds.is_look(declaration))
 
     def steps(self) -> set[int]:
         return {record.step for record in self._results if record.key == self._declaration.key}
@@ -103,7 +100,7 @@ class Ledger:
         return result.rows
 
     def declare(self) -> None:
-        if not self.is_declared:
+        if not (self.is_declared or self._waits):
             self._journal.declare(self._declaration)
             self.is_declared = True
 
@@ -119,6 +116,9 @@ class Ledger:
             self._journal.declare(self._declaration)
 
     def close(self) -> None:
+        if self._waits and self.steps():
+            self._waits = False
+            self.declare()
         if self.is_declared:
             provenance.declare_after_use(self._journal, self._signal, self._declaration)
 
@@ -127,13 +127,22 @@ class Job:
     """One signal's part of a replay, with the checkpoints that wait to fill its next chunk."""
 
     def __init__(
-        self, signal: Signal, study: Study, checkpoints: Checkpoints, meters: Meters
+        self,
+        signal: Signal,
+        study: Study,
+        checkpoints: Checkpoints,
+        meters: Meters,
+        is_look: bool = False,
     ) -> None:
         self.signal, self._meters, self._trajectory = signal, meters, checkpoints.trajectory
         self._journal = journal = checkpoints.journal
         self.waiting: dict[Place, tuple[Variables, Shared]] = {}
         self.meter: Meter | None = None
-        self._count, self._is_compiling = len(checkpoints.share), False
+        self.seconds: float | None = None  # for each checkpoint, once one has been timed
+        self.is_stopped = False  # for want of time
+        self.changes: list[str] = []  # the settings that were changed to fit in memory
+        self._share = checkpoints.share
+        self.count, self._is_compiling = len(checkpoints.share), False
         self.anchors = checkpoints.anchors(signal)
         loaders = {step: functools.partial(checkpoints.load_anchor, step) for step in self.anchors}
         self._study = dataclasses.replace(study, anchors=loaders)
@@ -150,15 +159,15 @@ class Job:
                 lambda step: step in steps and step not in journal.index.damaged,
                 checkpoints.load,
             )
-        self.ledger = Ledger(journal, signal, declaration, past)
-        self._count = len(set(checkpoints.share) - self.ledger.steps()) or self._count
+        self.ledger = Ledger(journal, signal, rounds.marked(declaration, is_look), past)
+        self.count = len(set(checkpoints.share) - self.ledger.steps()) or self.count
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """If it fails with no result, the settings that the run was begun with are dropped."""
         try:
             yield
-        except AnchorLost:
+        except (AnchorLost, NoTime):
             raise
         except Exception:
             if not self.ledger.is_declared:
@@ -169,8 +178,32 @@ class Job:
             raise
 
     def _meter_for(self, snapshot: Variables) -> Meter:
-        self.meter = self.meter or self._meters.of(self.signal, self._study, snapshot, self._count)
+        self.meter = self.meter or self._meters.of(self.signal, self._study, snapshot, self.count)
         return self.meter
+
+    def missing(self) -> int:
+        """How many checkpoints it lacks, as far as is known without loading any."""
+        index = self._journal.index
+        sound = (step for step in self._share if step not in index.damaged)
+        return sum(step not in index.weights or self.lacks(step) for step in sound)
+
+    def work(self) -> Work:
+        if not (missing := self.missing()):
+            return Work(0, 0)
+        meter = self._meter_for(trees.shapes(blank_snapshot(self.signal, self._study)))
+        passes = cost_of(self.signal, self._study.model).passes
+        return Work(missing, passes * (meter.tokens + _TOKENS_OF_A_READ))
+
+    def results(self, snapshots: Sequence[Variables], shared: Sequence[Shared]) -> list[Result]:
+        """Of a chunk. The first is timed, less its compilation. Any thread may call it."""
+        assert self.meter is not None
+        if self.seconds is not None:
+            return self.meter.results(snapshots, shared)
+        if self.signal.jit:
+            self.meter.compile(snapshots[0])
+        start, results = time.perf_counter(), self.meter.results(snapshots, shared)
+        self.seconds = (time.perf_counter() - start) / len(snapshots)
+        return results
 
     def check_fits(self) -> None:
         """Raises `DoesNotFit`. A small program is left to be compiled beside the others."""
@@ -197,6 +230,9 @@ class Job:
             # outdated, `enqueue` meets this again, and has the signal skipped with the reason.
             return outdated
         return adam is not None and (outdated or trees.digest(adam) != record.adam)
+
+    def wants(self, step: int) -> bool:
+        return not self.is_stopped and self.lacks(step)
 
     def enqueue(self, step: int, variables: Variables, shared: Shared) -> bool:
         """Returns whether the chunk is full."""
@@ -239,52 +275,37 @@ def _first_that_fits(jobs: list[Job], study: Study) -> Job:
     return last
 
 
-@functools.cache
-@full_precision
-def _operations_a_second() -> float:
-    size = 1024 if devices.current_hardware().is_host else 4096
-    matrix, square = jnp.ones((size, size)), jax.jit(lambda x: x @ x)
-    square(matrix).block_until_ready()
-    start = time.perf_counter()
-    square(matrix).block_until_ready()
-    return 2 * size**3 / (time.perf_counter() - start)
-
-
-def _announce(meter: Meter, study: Study, count: int, changes: list[str]) -> None:
-    """What `count` checkpoints will take, from the arithmetic of the model alone."""
-    passes, largest = cost_of(meter.signal, study.model).passes, meter.largest
-    operations = 2 * trees.count(study.like) * (meter.tokens + _TOKENS_OF_A_READ) * passes
-    minutes = max(1, round(count * operations / (_EFFICIENCY * _operations_a_second()) / 60))
-    facts = [f"{meter.tokens:,} tokens", *changes]
-    if largest.planned_bytes:
-        spread = f" on each of {largest.spread_over} devices" if largest.spread_over > 1 else ""
-        facts.append(devices.in_words(largest.planned_bytes) + spread)
-    say_beside_progress(f"{meter.signal.name}: {', '.join(facts)}; roughly {minutes:,} min in all.")
-
-
 def plan(
-    signal: Signal, given: Collection[str], study: Study, checkpoints: Checkpoints, meters: Meters
+    signal: Signal,
+    given: Collection[str],
+    study: Study,
+    checkpoints: Checkpoints,
+    meters: Meters,
+    admit: Callable[[Job], None],
+    is_look: bool = False,
 ) -> Job:
     """With settings that the folder has results of, or else with the first that fit in memory.
 
-    A setting among `given`, which are written as `signal.field`, is never changed.
+    A setting among `given`, which are written as `signal.field`, is never changed. `admit` can
+    refuse the job before anything of it is compiled.
     """
     jobs = []
     for way in _leaner_ways(signal, study, given):
-        jobs.append(job := Job(way, study, checkpoints, meters))
+        jobs.append(job := Job(way, study, checkpoints, meters, is_look))
         if job.ledger.steps():
             job.ledger.declare()
+            admit(job)
             break
     else:
         with job.attempt():
+            admit(jobs[0])
             job = _first_that_fits(jobs, study)
         chosen = " and ".join(_changes(signal, job.signal))
         notes = [f"To fit in memory, {chosen} was chosen."] if chosen else []
         checkpoints.journal.note_caveats(f"memory {signal.name}", notes)
     if signal.needs_earlier:
         checkpoints.look_before_share()
-    if job.meter and signal.cost and isinstance(study.model, PyTorchModel):  # it may take hours
-        _announce(job.meter, study, len(checkpoints.share), _changes(signal, job.signal))
+    job.changes = _changes(signal, job.signal)
     return job
 
 

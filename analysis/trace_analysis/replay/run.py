@@ -6,16 +6,22 @@ of checkpoints are ever held in memory.
 
 import concurrent.futures
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from trace_analysis.replay import lineage, provenance
+from trace_analysis.heartbeat import beating, doing, showing
+from trace_analysis.replay import lineage, provenance, rounds
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Past, Read
+from trace_analysis.replay.clock import Clock, in_words
+from trace_analysis.replay.compile import DoesNotFit
 from trace_analysis.replay.meter import Forwards, Meter, Meters, Shared, adam_for, in_this_precision
 from trace_analysis.replay.plan import Job, Ledger, Place, is_up_to_date, plan
+from trace_analysis.replay.rounds import Round
 from trace_analysis.selection import Selection
 from trace_analysis.shards import ALONE, Shard
+from trace_analysis.signals.checking import PutOffCheck
 from trace_analysis.signals.registry import BUILT_IN, is_ours
 from trace_analysis.signals.signal import Signal, reads_other_checkpoints
 from trace_analysis.signals.study import Study, Unavailable
@@ -28,7 +34,7 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_data.progress import progress_bar, say_beside_progress
 from trace_jax import Trajectory, devices, trees
 from trace_jax.errors import TraceError, require
-from trace_jax.models.model import Variables
+from trace_jax.models.model import PyTorchModel, Variables
 
 _MOST_THREADS = 4
 _COPIES_IN_A_JOB = 64  # of the parameters, in the hungriest signal
@@ -47,13 +53,19 @@ def measure(
     shard: Shard = ALONE,
     meters: Meters | None = None,
     accepted: Callable[[], None] = lambda: None,
+    minutes: float | None = None,
+    report: Callable[[], object] | None = None,
 ) -> StoredRun:
     """Replay into a folder that exists, write `metrics.csv`, and warn of what the user should know.
 
     `caveats` about the model, and `stages`, replace the folder's own where they are given.
-    `accepted` is called once the folder has taken the checkpoints for its own.
+    `accepted` is called once the folder has taken the checkpoints for its own. The selection's
+    optional signals keep within `minutes`. `report` is called whenever there are new results to
+    show while more are to come. Shards must all do the same, so they have no use for either.
     """
     with contextlib.ExitStack() as held:
+        held.enter_context(beating(isinstance(study.model, PyTorchModel)))
+        held.enter_context(doing("Checking the checkpoints"))
         # In one order for all, so that no two replays can wait for each other.
         for name in sorted(signal.name for signal in selection.signals):
             held.enter_context(replaying(folder.path, name, shard, say_beside_progress))
@@ -70,7 +82,8 @@ def measure(
             journal.note_caveats("model", caveats)
         if stages is not None:
             journal.note_stages(stages)
-        _replay(checkpoints, study, selection, meters or held.enter_context(Meters(study)))
+        meters = meters or held.enter_context(Meters(study))
+        _replay(checkpoints, study, selection, meters, minutes, report)
     run = refresh_csv(folder)
     for message in (*run.index.damaged.values(), *run.warnings):
         warn(message)
@@ -86,7 +99,14 @@ def has_measured(
         return all(is_up_to_date(s, given, study, checkpoints, meters) for s in selection.signals)
 
 
-def _replay(checkpoints: Checkpoints, study: Study, selection: Selection, meters: Meters) -> None:
+def _replay(
+    checkpoints: Checkpoints,
+    study: Study,
+    selection: Selection,
+    meters: Meters,
+    minutes: float | None,
+    report: Callable[[], object] | None,
+) -> None:
     """Bring the signals' results up to date. Other replays and a trainer may be at work too."""
     journal, skipped = checkpoints.journal, selection.skipped
     for step in journal.index.damaged.keys() - set(checkpoints.steps):
@@ -97,37 +117,145 @@ def _replay(checkpoints: Checkpoints, study: Study, selection: Selection, meters
     journal.note_signals(names := [signal.name for signal in selection.signals])
     if checkpoints.shard != ALONE:
         journal.note_due(names, checkpoints.steps)
-    while True:
-        with contextlib.suppress(AnchorLost):
-            _replay_once(checkpoints, study, selection, meters)
-            break
+        minutes = None
+    first = [] if minutes is None else rounds.answering(selection.signals)
+    order, trajectory = (
+        _rounds(checkpoints, study, selection, first, minutes, report),
+        checkpoints.trajectory,
+    )
+    with contextlib.ExitStack() as held:
+        if len(order) > 1 and rounds.is_downloaded(trajectory):
+            trajectory = held.enter_context(rounds.keeping(trajectory))
+        optional = set(selection.optional).difference(signal.name for signal in first)
+        clock = Clock(journal.folder, study, trajectory, minutes, optional)
+        checkpoints = dataclasses.replace(checkpoints, trajectory=trajectory)
+        replay = _Replay(checkpoints, study, selection.settings, meters, clock)
+        for one in order:
+            is_first = one is order[0]
+            has_news = replay.measure(one, is_first)
+            if report and one is not order[-1] and (is_first or has_news):
+                report()
     if checkpoints.shard == ALONE:
         run, own = StoredRun(journal.folder), journal.index.due.keys() - BUILT_IN
         journal.note_due([*names, *(name for name in own if not run.records(name))], [])
-    damaged = journal.index.damaged
-    require(
-        len(damaged) < len(checkpoints.steps),
-        f"No checkpoint can be read. {next(iter(damaged.values()), '')}",
-    )
 
 
-def _replay_once(
-    checkpoints: Checkpoints, study: Study, selection: Selection, meters: Meters
-) -> None:
-    jobs = []
-    for signal in selection.signals:
+def _rounds(
+    checkpoints: Checkpoints,
+    study: Study,
+    selection: Selection,
+    first: Sequence[Signal],
+    minutes: float | None,
+    report: Callable[[], object] | None,
+) -> list[Round]:
+    """One for a small model, whose signals are then compiled side by side."""
+    signals, trajectory = selection.signals, checkpoints.trajectory
+    is_long = isinstance(study.model, PyTorchModel) or minutes is not None
+    if not (is_long and signals and checkpoints.shard == ALONE):
+        return [Round(signals)]
+    order = [Round(first)] if first else []
+    order += rounds.by_cost([signal for signal in signals if signal not in first], study.model)
+    if rounds.is_downloaded(trajectory) and not rounds.has_room_to_keep(trajectory, study.like):
+        return [Round([signal for one in order for signal in one.signals])]
+    index, count = checkpoints.journal.index, len(checkpoints.steps)
+    return [*(rounds.first_look(first, study, index, count) if report else ()), *order]
+
+
+@dataclasses.dataclass
+class _Replay:
+    """What the rounds of one replay share."""
+
+    checkpoints: Checkpoints
+    study: Study
+    given: Collection[str]  # the settings that may not be changed
+    meters: Meters
+    clock: Clock
+    has_checked_products: bool = False
+
+    def measure(self, one: Round, is_first: bool) -> bool:
+        """Returns whether there are new results."""
+        while True:
+            with contextlib.suppress(AnchorLost):
+                jobs = self._once(one, is_first)
+                break
+        damaged = self.checkpoints.journal.index.damaged
+        require(
+            len(damaged) < len(self.checkpoints.steps),
+            f"No checkpoint can be read. {next(iter(damaged.values()), '')}",
+        )
+        return any(job.seconds is not None for job in jobs)
+
+    def _once(self, one: Round, is_first: bool) -> list[Job]:
+        journal, clock = self.checkpoints.journal, self.clock
+        clock.begin_round()
+        jobs = [job for signal in one.signals if (job := self._planned(signal, one.is_look))]
+        if jobs or is_first:  # the first round also learns which checkpoints are sound
+            _run_jobs(jobs, self.checkpoints, self.study, clock, self._title(one, jobs))
+        for job in jobs:
+            job.ledger.close()
+            if job.is_stopped and (missing := job.missing()):
+                name, seconds = job.signal.name, job.seconds or 0
+                journal.note_skip(name, clock.why_stopped(name, missing, missing * seconds))
+        if any(step in journal.index.damaged for job in jobs for step in job.anchors):
+            raise AnchorLost
+        return jobs
+
+    def _title(self, one: Round, jobs: Sequence[Job]) -> str:
+        if not (jobs and isinstance(self.study.model, PyTorchModel)):
+            return "replay"
+        names = ", ".join(job.signal.name for job in jobs)
+        return f"first look at {names}" if one.is_look else names
+
+    def _planned(self, signal: Signal, is_look: bool) -> Job | None:
+        """None if it is skipped. A default that does not fit in memory stops no other."""
+        skipped = (Unavailable, DoesNotFit) if signal.name in self.clock.optional else Unavailable
         try:
-            jobs.append(plan(signal, selection.settings, study, checkpoints, meters))
-        except Unavailable as reason:
-            checkpoints.journal.note_skip(signal.name, str(reason))
-    _run_jobs(jobs, checkpoints, study)
-    for job in jobs:
-        job.ledger.close()
-    if any(step in checkpoints.journal.index.damaged for job in jobs for step in job.anchors):
-        raise AnchorLost
+            with doing(f"Preparing {signal.name}"):
+                return plan(
+                    signal,
+                    self.given,
+                    self.study,
+                    self.checkpoints,
+                    self.meters,
+                    self._admit,
+                    is_look,
+                )
+        except skipped as reason:
+            self.checkpoints.journal.note_skip(signal.name, str(reason).rstrip("."))
+            return None
+
+    def _admit(self, job: Job) -> None:
+        signal, model, check = job.signal, self.study.model, self.study.rounding
+        is_slow = isinstance(model, PyTorchModel) and rounds.is_costly(signal, model)
+        if (is_slow or signal.name in self.clock.optional) and (work := job.work()).checkpoints:
+            seconds = self.clock.book(signal.name, work)
+            if is_slow:  # even its first checkpoint may take long
+                say_beside_progress(f"{signal.name} may take {in_words(seconds)}.")
+        if (
+            signal.needs_hessian
+            and isinstance(check, PutOffCheck)
+            and not self.has_checked_products
+        ):
+            with doing("Checking the Hessian-vector products"):
+                caveats = check.caveats(self.checkpoints.trajectory)
+            self.checkpoints.journal.note_caveats("products", caveats)
+            self.has_checked_products = True
 
 
-def _run_jobs(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
+def _announce(job: Job) -> None:
+    """What its checkpoints will take, once the first has been timed."""
+    assert job.meter is not None and job.seconds is not None
+    facts, largest = [f"{job.meter.tokens:,} tokens", *job.changes], job.meter.largest
+    if largest.spread_over > 1 or largest.planned_bytes > devices.HOST_BUDGET_BYTES:
+        spread = f" on each of {largest.spread_over} devices" if largest.spread_over > 1 else ""
+        facts.append(devices.in_words(largest.planned_bytes) + spread)
+    time = in_words(job.count * job.seconds)
+    say_beside_progress(f"{job.signal.name}: {', '.join(facts)}; roughly {time} in all.")
+
+
+def _run_jobs(
+    jobs: list[Job], checkpoints: Checkpoints, study: Study, clock: Clock, title: str
+) -> None:
     # As many as the cores and the memory allow. XLA seldom fills a CPU from one small program.
     room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
     threads = max(1, min(devices.cores(), _MOST_THREADS, room))
@@ -140,12 +268,12 @@ def _run_jobs(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
     if trees.size_in_bytes(study.like) > devices.HOST_BUDGET_BYTES:
         queue = ahead = 0
     running: dict[Future[list[Result]], tuple[Job, list[Place]]] = {}
+    unannounced = [job for job in jobs if job.signal.cost and isinstance(study.model, PyTorchModel)]
 
     def submit(job: Job, pool: ThreadPoolExecutor) -> None:
-        assert job.meter is not None
         chunk, job.waiting = job.waiting, {}
         snapshots, shared = zip(*chunk.values(), strict=True)
-        future = pool.submit(in_this_precision(job.meter.results), snapshots, shared)
+        future = pool.submit(in_this_precision(job.results), snapshots, shared)
         running[future] = job, list(chunk)
 
     def collect(leave: int) -> None:
@@ -158,13 +286,19 @@ def _run_jobs(jobs: list[Job], checkpoints: Checkpoints, study: Study) -> None:
                 for place, result in zip(places, results, strict=True):
                     job.ledger.store(place, result)
                 bar.update(len(places))
+                if job in unannounced:
+                    unannounced.remove(job)
+                    _announce(job)
+                if job.signal.name in clock.optional and clock.left < (job.seconds or 0):
+                    job.is_stopped = True
             if len(running) > leave:
                 concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
 
     with (
         _pool(threads) as on_host,
         _pool(1) as on_accelerator,
-        progress_bar("replay", len(jobs) * len(checkpoints.share), "result") as bar,
+        progress_bar(title, len(jobs) * len(checkpoints.share), "result") as bar,
+        showing(bar.refresh),
     ):
         try:
             for job in _full_jobs(jobs, checkpoints, ahead, bar):
@@ -186,7 +320,7 @@ def _full_jobs(jobs: list[Job], checkpoints: Checkpoints, ahead: int, bar: Any) 
             full, shared = [], Shared()
             for job in list(jobs):
                 try:
-                    if variables is None or not job.lacks(step):
+                    if variables is None or not job.wants(step):
                         bar.update()
                     elif job.enqueue(step, variables, shared):
                         full.append(job)
@@ -211,7 +345,7 @@ def _loaded(
             for coming in (s for s in steps[place + 1 : place + 1 + ahead] if s not in begun):
                 is_new = not checkpoints.unchanged(coming)
                 begun[coming] = readers.submit(checkpoints.read, coming) if is_new else None
-            done = checkpoints.unchanged(step) and not any(job.lacks(step) for job in jobs)
+            done = checkpoints.unchanged(step) and not any(job.wants(step) for job in jobs)
             reading = begun.pop(step, None)
             yield step, None if done else checkpoints.load(step, reading)
 

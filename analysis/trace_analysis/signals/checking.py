@@ -1,7 +1,9 @@
 """A user's model and task, checked together before anything is measured."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,10 @@ from trace_jax.checkpoints.trajectory import last_sound
 from trace_jax.errors import NotFinite, TraceError, require
 from trace_jax.estimators.hessian import AGREES, ProductCheck, rounding_warning
 from trace_jax.models.huggingface import PretrainedModel, token_ids
-from trace_jax.models.model import Variables
+from trace_jax.models.model import PyTorchModel, Variables
 from trace_jax.models.preflight import preflight
 
+T = TypeVar("T")
 _PREFLIGHT_EXAMPLES = 4
 _UNCONFIRMED = "Finite differences were too noisy to confirm this model's Hessian-vector products."
 _DIVERGED = "The model's outputs are not finite at its last usable checkpoint: training diverged."
@@ -76,54 +79,94 @@ def _padded_to(task: Task) -> int:
     return 0 if mask is None or mask.all() else mask.shape[1]
 
 
+def _longest_sequence(split: Split) -> int:
+    """Each branch goes on from the trunk, and does not see the others."""
+    trunk, *branches = ((split.branches == x).sum(1) for x in range(split.branches.max() + 1))
+    return int(np.max(trunk + np.max(branches, axis=0) if branches else trunk))
+
+
 def _token_caveats(model: PretrainedModel, task: Task) -> list[str]:
     """Our own decoder needs no other preflight."""
     caveats = []
-    for split in task.splits.values():
+    for split in (*task.splits.values(), *(skill.split for skill in task.skills)):
         ids, real = token_ids(split.inputs), split.branches >= 0
         require(
             split.weights.ndim == 2 and np.shape(ids) == split.targets.shape == real.shape,
             "A pretrained model needs token ids [examples, positions], with a target for each.",
         )
         read = np.concatenate([ids[real], split.targets[split.weights > 0]])
-        caveats += model.check_tokens(read, int(real.sum(1).max()))
+        caveats += model.check_tokens(read, _longest_sequence(split))
     return caveats[:1]
 
 
+def _at_a_finite_checkpoint(
+    trajectory: Trajectory, check: Callable[[Variables], T]
+) -> tuple[T, list[str]]:
+    """At the last checkpoint or, since training may have diverged by then, at an early one."""
+    try:
+        return check(last_sound(trajectory)), []
+    except NotFinite:
+        early = trajectory.steps[len(trajectory.steps) // 10]
+        return check(last_sound(trajectory, early)), [_DIVERGED]
+
+
+@dataclasses.dataclass(frozen=True)
+class PutOffCheck:
+    """A `Study.rounding` whose products are yet to be checked.
+
+    That takes long for a large model, so a replay does it only before a signal that needs them.
+    """
+
+    rounding: Callable[[Variables], float | None]
+    caveats_at: Callable[[Variables], list[str]]
+
+    def __call__(self, variables: Variables) -> float | None:
+        return self.rounding(variables)
+
+    def caveats(self, trajectory: Trajectory) -> list[str]:
+        """Raises `TraceError` if the second derivative is wrong."""
+        return _at_a_finite_checkpoint(trajectory, self.caveats_at)[0]
+
+
 def _with_products_checked(
-    study: Study, variables: Variables, batch: Batch, signals: Sequence[Signal]
+    study: Study, variables: Variables, batch: Batch, signals: Sequence[Signal], later: bool
 ) -> tuple[Study, list[str]]:
     def loss(variables: Variables) -> jax.Array:
         total, weight = study.model.loss(variables, batch)
         return total / weight
 
-    check, caveats = ProductCheck(loss, variables), []
-    is_needed = any(signal.needs_hessian for signal in signals)
-    may_be_needed = not all(map(is_ours, signals))  # a user's signal need not say
-    if (is_needed or may_be_needed) and not isinstance(study.model, PretrainedModel):
-        try:
-            value = float(jax.jit(loss)(jax.device_put(variables, devices.home_of(variables))))
-            if not np.isfinite(value):
-                raise NotFinite(f"The loss is {value} at these parameters. Check the criterion.")
-            if not check.confirm(variables):
-                caveats.append(_UNCONFIRMED)
+    def unconfirmed(variables: Variables) -> list[str]:
+        if isinstance(study.model, PretrainedModel):
+            return []
+        value = float(jax.jit(loss)(jax.device_put(variables, devices.home_of(variables))))
+        if not np.isfinite(value):
+            raise NotFinite(f"The loss is {value} at these parameters. Check the criterion.")
+        return [] if check.confirm(variables) else [_UNCONFIRMED]
+
+    def caveats_at(variables: Variables) -> list[str]:
+        caveats = unconfirmed(variables)
+        if (gap := check.rounding(variables)) is None:
+            return [*caveats, _NOT_COMPARED]
+        return [*caveats, rounding_warning(gap)] if gap > AGREES else caveats
+
+    check = ProductCheck(loss, variables)
+    if not any(signal.needs_hessian for signal in signals):
+        try:  # a user's signal need not say that it takes products
+            return study, [] if all(map(is_ours, signals)) else unconfirmed(variables)
         except TraceError as error:
-            if is_needed:
-                raise
-            caveats.append(f"If a signal of yours takes second derivatives, heed this. {error}")
-    if not is_needed:
-        return study, caveats
-    if (gap := check.rounding(variables)) is None:
-        return study, [*caveats, _NOT_COMPARED]
-    if gap > AGREES:
-        caveats.append(rounding_warning(gap))
-    return dataclasses.replace(study, rounding=check.rounding), caveats
+            return study, [f"If a signal of yours takes second derivatives, heed this. {error}"]
+    if later:
+        return dataclasses.replace(study, rounding=PutOffCheck(check.rounding, caveats_at)), []
+    return dataclasses.replace(study, rounding=check.rounding), caveats_at(variables)
 
 
 def checked_study(
-    model: Model, task: Task, variables: Variables, signals: Sequence[Signal]
+    model: Model, task: Task, variables: Variables, signals: Sequence[Signal], later: bool = False
 ) -> tuple[Study, list[str]]:
-    """The study, with its model in the form that signals read, and any caveats."""
+    """The study, with its model in the form that signals read, and any caveats.
+
+    `later` leaves the Hessian-vector products to the replay, as a `PutOffCheck`.
+    """
     study = Study(model, task, trees.shapes(variables))
     if isinstance(model, PretrainedModel):
         caveats = _token_caveats(model, task)
@@ -133,17 +176,14 @@ def checked_study(
         model, caveats = preflight(model, variables, batch, _classes_scored(task), _padded_to(task))
         study = dataclasses.replace(study, model=model)
         _check_missing_targets(study, variables, batch)
-    study, about_products = _with_products_checked(study, variables, batch, signals)
+    study, about_products = _with_products_checked(study, variables, batch, signals, later)
     return study, [*caveats, *about_products, *_padding_caveats(task)]
 
 
 def checked_on_checkpoints(
     model: Model, task: Task, trajectory: Trajectory, signals: Sequence[Signal]
 ) -> tuple[Study, list[str]]:
-    """At the last checkpoint or, since training may have diverged by then, at an early one."""
-    try:
-        return checked_study(model, task, last_sound(trajectory), signals)
-    except NotFinite:
-        early = trajectory.steps[len(trajectory.steps) // 10]
-        study, caveats = checked_study(model, task, last_sound(trajectory, early), signals)
-        return study, [_DIVERGED, *caveats]
+    later = isinstance(model, PyTorchModel)
+    check = functools.partial(checked_study, model, task, signals=signals, later=later)
+    (study, caveats), diverged = _at_a_finite_checkpoint(trajectory, check)
+    return study, [*diverged, *caveats]
