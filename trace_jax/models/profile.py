@@ -1,11 +1,12 @@
 """What a Hugging Face model reads and predicts, whichever code runs it."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from trace_jax.errors import require
+from trace_jax.errors import TraceError, require
 
 NEXT_TOKEN, MASKED, CLASSES = "next_token", "masked", "classes"
 _OBJECTIVES = {  # by how the name of a class of transformers ends
@@ -47,6 +48,42 @@ class Profile:
     classes: tuple[str, ...] = ()
 
 
+def token_arrays(inputs: Any) -> tuple[Any, Any, Any]:
+    """The ids, the mask and the token types, of ids or a tokenizer's dict. Two may be None."""
+    if not isinstance(inputs, Mapping):
+        return inputs, None, None
+    require(
+        inputs.keys() - {"attention_mask", "token_type_ids"} == {"input_ids"},
+        f"The inputs hold {', '.join(inputs)}. This model reads only input_ids and attention_mask, "
+        "and an encoder token_type_ids too.",
+    )
+    return inputs["input_ids"], inputs.get("attention_mask"), inputs.get("token_type_ids")
+
+
+@contextlib.contextmanager
+def about_config(where: str) -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        raise TraceError(f"The config.json of {where}: {error}") from None
+
+
+def require_same(
+    own: Mapping[str, Any], other: Mapping[str, Any], where: str, unread: Collection[str] = ()
+) -> None:
+    """Of the model's options, and those of the checkpoint at `where`."""
+    changes = [
+        f"{name} is {other.get(name, 'not set')} there and {own.get(name, 'not set')} in the model"
+        for name in {**own, **other}
+        if other.get(name) != own.get(name) and name not in unread
+    ]
+    require(
+        not changes,
+        f"The config.json of {where} is of another model: {'; '.join(changes)}. Replay each "
+        "model's checkpoints into a folder of its own.",
+    )
+
+
 def saved_class(config: Mapping[str, Any]) -> str:
     """The name of the class that saved it, or nothing."""
     names = config.get("architectures") or [""]
@@ -86,5 +123,5 @@ def class_names(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 def introduction(family: str, objective: str, classes: tuple[str, ...]) -> str:
     """How a description begins."""
-    role = {MASKED: " as a masked language model", CLASSES: f" with {len(classes):,} classes"}
+    role = {MASKED: " as a masked language model", CLASSES: f" for {len(classes):,} classes"}
     return f"The model is {family}{role.get(objective, '')}"

@@ -73,6 +73,18 @@ def _recording(module: Any, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
         yield returned
 
 
+@contextlib.contextmanager
+def _left_as_it_is(module: Any) -> Iterator[None]:
+    """A module may keep what it computes for the next call, which a traced value must not reach."""
+    before = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, saved in before:
+            attributes.clear()
+            attributes.update(saved)
+
+
 def _by_dotted_name(variables: Variables) -> dict[str, Any]:
     leaves = (trees.named_leaves(collection).items() for collection in variables.values())
     return {name.replace("/", "."): leaf for items in leaves for name, leaf in items}
@@ -88,6 +100,7 @@ def _traced(module: Any, hidden: Sequence[str], variables: Variables, inputs: An
     with (
         _TRACING,
         torchax.default_env(),
+        _left_as_it_is(module),
         _recording(module, paths) as returned,
         warnings.catch_warnings(),
     ):
@@ -168,9 +181,11 @@ def _gap(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
 
 
 @full_precision
-def _compare(module: Any, model: Model, variables: Variables, example: Any, output: Any) -> None:
+def check_against(module: Any, model: PyTorchModel, example: Any, output: Any = None) -> None:
     """The outputs, and the gradient of a random sum of them, against PyTorch's own."""
     torch, random = import_torch("from_torch"), np.random.default_rng(0)
+    example = jax.tree.map(_as_array, dict(example) if isinstance(example, Mapping) else example)
+    variables = _weights_of(module, model.state_dict)
 
     def nudged(leaf: np.ndarray) -> np.ndarray:
         return leaf + _NUDGE * (leaf.std() or 1) * random.standard_normal(leaf.shape, np.float32)
@@ -182,7 +197,7 @@ def _compare(module: Any, model: Model, variables: Variables, example: Any, outp
     }
     free = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     with _TRACING, torch.enable_grad():
-        returned = _call(module, tensors, jax.tree.map(_as_tensor, example))
+        returned = _call(module, tensors, jax.tree.map(as_tensor, example))
         theirs = _floats(part_of(_mapped(lambda tensor: tensor, returned), output))
         pulls = [random.standard_normal(x.shape, np.float32) for x in theirs]
         pairs = [(x, torch.tensor(pull)) for x, pull in zip(theirs, pulls, strict=True)]
@@ -219,7 +234,7 @@ def _compare(module: Any, model: Model, variables: Variables, example: Any, outp
         )
 
 
-def _as_tensor(array: np.ndarray) -> Any:
+def as_tensor(array: np.ndarray) -> Any:
     """Integers are indices, which PyTorch wants in 64 bits."""
     return import_torch("from_torch").tensor(
         array.astype(np.int64) if array.dtype.kind in "iu" else array
@@ -234,7 +249,35 @@ def _as_array(value: Any) -> np.ndarray:
 def _no_training(*_: Any) -> Any:
     raise TraceError(
         "A from_torch model is only measured. Train it in PyTorch and replay its checkpoints, or "
-        "use from_pretrained, which can be trained here."
+        "use from_pretrained on a family that is built in, which can be trained here."
+    )
+
+
+def _weights_of(module: Any, state_dict: StateDict) -> Variables:
+    tensors, torch = module.state_dict(), import_torch("from_torch")
+    return state_dict.assemble({n: as_numpy(x) for n, x in tensors.items() if torch.is_tensor(x)})
+
+
+def unchecked(
+    module: Any, hidden: Sequence[str] = (), output: str | int | None = None, **fields: Any
+) -> PyTorchModel:
+    """Of a module in float32 and evaluation mode, which the model keeps for itself."""
+    torch, state_dict = import_torch("from_torch", "torchax"), _state_dict(module)
+    # torchax offers JAX as an accelerator. With no other, a Trainer would choose it and fail.
+    torch.jax.is_available = torch.cuda.is_available
+    own = _weights_of(module, state_dict)
+
+    def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
+        outputs, states = _traced(module, hidden, variables, inputs)
+        return part_of(outputs, output), states
+
+    return PyTorchModel(
+        apply,
+        lambda key: jax.tree.map(np.array, own),
+        learner=_no_training,
+        state_dict=state_dict,
+        starts_saved=True,
+        **fields,
     )
 
 
@@ -274,33 +317,14 @@ def from_torch(
         ((5, 2), (5, 4))
     """
     torch = import_torch("from_torch", "torchax")
-    # torchax offers JAX as an accelerator. With no other, a Trainer would choose it and fail.
-    torch.jax.is_available = torch.cuda.is_available
     require(isinstance(module, torch.nn.Module), f"Give an nn.Module, not {type(module).__name__}.")
     check_hidden(hidden)
     module = copy.deepcopy(getattr(module, "_orig_mod", module)).cpu().float().eval()
     submodules = dict(module.named_modules(remove_duplicate=False))
     for path in {module_of(name).replace("/", ".") for name in hidden} - submodules.keys():
         raise unknown("submodule", path, submodules)
-    state_dict = _state_dict(module)
-    own = state_dict.assemble(
-        {name: as_numpy(x) for name, x in module.state_dict().items() if torch.is_tensor(x)}
+    model = unchecked(
+        module, hidden, output, criterion=criterion, causal=causal, groups=groups or {}
     )
-
-    def apply(variables: Variables, inputs: Any, key: jax.Array | None = None) -> Any:
-        outputs, states = _traced(module, hidden, variables, inputs)
-        return part_of(outputs, output), states
-
-    model = PyTorchModel(
-        apply,
-        lambda key: jax.tree.map(np.array, own),
-        criterion=criterion,
-        causal=causal,
-        learner=_no_training,
-        groups=groups or {},
-        state_dict=state_dict,
-        starts_saved=True,
-    )
-    example = dict(example) if isinstance(example, Mapping) else example
-    _compare(module, model, own, jax.tree.map(_as_array, example), output)
+    check_against(module, model, example, output)
     return model
