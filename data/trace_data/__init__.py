@@ -10,6 +10,7 @@ from trace_data.errors import DataError
 from trace_data.formats import read_corpus
 from trace_data.language import language_task
 from trace_data.skill import Skill
+from trace_data.skill_reading import read_skills
 from trace_data.skill_tasks import skill_task
 from trace_data.split import Split
 from trace_data.subwords import subword_task
@@ -31,6 +32,7 @@ __all__ = [
     "nested_events",
     "read_corpus",
     "read_episodes",
+    "read_skills",
     "skill_task",
     "subword_task",
 ]

@@ -27,6 +27,7 @@ ABLATIONS: dict[str, dict[str, int]] = {
     "no_ffn": {"ffn": 0},
     "single_head": {"heads": 1},
 }
+OF_SKILLS = ("skill", "skill_columns")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +39,18 @@ class DataConfig(Settings):
     data_seed: int = setting(0, "Seed of the generated data and of the splits.", least=0)
     corpus: str = setting(
         "",
-        "A file of text, or a .npy of token ids, to use in place of ABSynth. Repeat the flag for "
-        "several. Their names may say train, dev or test, or you can, as in val=FILE.",
+        "A file of text or conversations, or a .npy of token ids, in place of ABSynth. Repeat the "
+        "flag for several. Their names may say train, dev or test, or you can, as in val=FILE.",
+    )
+    skill: str = setting(
+        "",
+        "A file of pairs, multiple choice, completions, conversations or text to score at each "
+        "checkpoint, or a folder of such. NAME=FILE names it. Repeat the flag for several.",
+    )
+    skill_columns: str = setting(
+        "",
+        "The columns of a skill's file, where they have unusual names, as in prompt=Q,completion=A."
+        " NAME.prompt=Q is for one skill.",
     )
     corpus_format: str = setting(
         "", "The corpus's format, where its name and opening do not tell.", choices=("", *FORMATS)

@@ -4,7 +4,6 @@ Nothing here imports JAX, which takes seconds, so these commands and their refus
 """
 
 import json
-import re
 from pathlib import Path
 
 from trace_analysis.store.files import atomic_write
@@ -21,11 +20,12 @@ from trace_data.alchemy import published
 from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.corpus import SPLIT_NAMES, assign_splits, describe_corpus, json_lines
 from trace_data.files import read_document
-from trace_data.formats import Files, check_openings, is_parquet
+from trace_data.formats import Files, check_openings, files_with_splits, is_parquet
+from trace_data.formats.skills import check_skill_opening, holds_records
 from trace_data.token_ids import holds_ids
 from trace_experiments.spec import listed
 from trace_jax.errors import require, unknown
-from trace_launch.config import FIELDS, DataConfig, make_config, preset
+from trace_launch.config import FIELDS, OF_SKILLS, DataConfig, make_config, preset
 from trace_launch.flags import Flags, out_of
 from trace_launch.process import OK
 
@@ -79,26 +79,54 @@ def build_episodes(data: DataConfig) -> tuple[Episodes, Episodes]:
     return read_episodes(paths[0]), read_episodes(paths[1])
 
 
-def refuse_adapters(checkpoints: Path) -> None:
-    """In the folder itself, or in any checkpoint inside it."""
-    name = "adapter_config.json"
-    inside = (path for path in checkpoints.glob(f"*/{name}") if re.search(r"\d", path.parent.name))
-    require(
-        not (checkpoints / name).is_file() and not any(inside),
-        f"{checkpoints} holds PEFT adapters, not whole models. Merge each into its base model with "
-        "merge_and_unload, and save that.",
-    )
+def corpus_name(data: DataConfig) -> str:
+    return ", ".join(Path(file).name for file in listed(data.corpus))
+
+
+def is_of_records(data: DataConfig) -> bool:
+    """Whether the corpus is of conversations, completions, pairs or choices."""
+    files = corpus_files(data.corpus)
+    if data.text_column or data.corpus_format or holds_ids(files):
+        return False
+    return any(holds_records(path) for path, _ in files_with_splits(files))
+
+
+def skill_sources(data: DataConfig) -> list[tuple[str, Path, dict[str, str]]]:
+    """For each --skill: the name that it was given or nothing, its path, and its columns."""
+    is_one = data.skill and Path(data.skill).expanduser().exists()
+    sources = []
+    for item in [data.skill] if is_one else listed(data.skill):
+        name, _, path = item.partition("=")
+        if not path or Path(item).expanduser().exists():
+            name, path = "", item
+        file = Path(path).expanduser()
+        require(file.exists(), f"There is no file or folder {path}. Check the path of --skill.")
+        sources.append((name, file, dict[str, str]()))
+    names = [name or path.resolve().name.partition(".")[0] for name, path, _ in sources]
+    for item in listed(data.skill_columns):
+        role, _, column = item.partition("=")
+        require(
+            column and sources,
+            f"--skill_columns={item} needs a --skill, and the form prompt=COLUMN.",
+        )
+        whose, _, role = role.rpartition(".")
+        if whose and whose not in names:
+            raise unknown("skill", whose, names)
+        for name, (_, _, columns) in zip(names, sources, strict=True):
+            if whose in ("", name):
+                columns[role] = column
+    return sources
 
 
 def refuse_early(flags: Flags) -> None:
     """Mistakes of `run`, `train` or `sweep`. A folder in use may remember what those leave out."""
     varied = {axis.partition("=")[0] for axis in flags.get("grid", ())}
-    if any(out_of(flags).glob("*")) or varied & {*_READING, "checkpoints", "model"}:
+    if any(out_of(flags).glob("*")) or varied & {*_READING, *OF_SKILLS}:
         return
-    if flags.get("checkpoints") and not flags.get("model"):
-        refuse_adapters(Path(flags["checkpoints"]).expanduser())
-    data = DataConfig(**{name: flags[name] for name in _READING if name in flags})
-    if data.corpus and not holds_ids(files := corpus_files(data.corpus)):
+    data = DataConfig(**{name: flags[name] for name in (*_READING, *OF_SKILLS) if name in flags})
+    for _, path, columns in skill_sources(data):
+        check_skill_opening(path, columns)
+    if data.corpus and not (holds_ids(files := corpus_files(data.corpus)) or is_of_records(data)):
         check_openings(files, data.corpus_format, data.text_column)
 
 

@@ -13,7 +13,7 @@ from trace_analysis.signals import catalogue
 from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers
 from trace_jax.errors import TraceError, local_path, require, unknown
 from trace_jax.settings import parse_like
-from trace_launch.config import FIELDS, PRESETS, DataConfig
+from trace_launch.config import FIELDS, OF_SKILLS, PRESETS, DataConfig
 
 Flags = dict[str, Any]  # only those that the user gave
 
@@ -85,8 +85,9 @@ _OF_CHECKPOINTS = ("checkpoints", "base", "revisions", "ignore_options", "subtre
 _REPLAYED = flags_of([FIELDS[name] for name in ("model", *_OF_CHECKPOINTS)])
 _TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
 _READING = _of(DataConfig, "corpus_format", "text_column", "tokens")
+_GENERATED = [flag for flag in _of(DataConfig) if flag.name not in OF_SKILLS]
 # Given again, these name one more file. Any other flag replaces its earlier value.
-_FILE_LISTS = ("corpus", "episodes")
+_FILE_LISTS = ("corpus", "episodes", *OF_SKILLS)
 COMMANDS = {
     "run": Command(
         "Make the data, train, replay and report. Run again, it goes on where it stopped.",
@@ -97,7 +98,14 @@ COMMANDS = {
     "replay": Command(
         "Measure signals on a run's checkpoints; only what is missing is computed.",
         "DIR",
-        [*_SIGNALS, _MINUTES, *_of(Workers, "shard"), _CONTINUES, *_REPLAYED],
+        [
+            *_SIGNALS,
+            _MINUTES,
+            *_of(Workers, "shard"),
+            _CONTINUES,
+            *_REPLAYED,
+            *_of(DataConfig, *OF_SKILLS),
+        ],
     ),
     "report": Command(
         "Write a run's report, or compare several runs. A sweep's folder stands for its runs.",
@@ -143,7 +151,7 @@ COMMANDS = {
     "generate": Command(
         "Write the data only: corpus.jsonl, or Alchemy's train.json and val.json.",
         "",
-        [*_WHERE, *_of(DataConfig), *flags_of([FIELDS["seed"]])],
+        [*_WHERE, *_GENERATED, *flags_of([FIELDS["seed"]])],
         "data",
     ),
     "inspect": Command(

@@ -30,8 +30,8 @@ from trace_jax.checkpoints.trainer import with_base
 from trace_jax.checkpoints.trajectory import open_for
 from trace_jax.errors import require
 from trace_jax.settings import parse_like
-from trace_launch import building, process
-from trace_launch.config import FIELDS, Config, DataConfig, make_config, preset
+from trace_launch import building, pretrained, process
+from trace_launch.config import FIELDS, OF_SKILLS, Config, DataConfig, make_config, preset
 
 TERMINAL = Host(process.say, process.warn, process.say, process.stopping_after_a_save)
 _OF_WORDS = ("objective", "max_words", "max_vocabulary", "tokens")
@@ -87,7 +87,7 @@ def _require_given(
 def _start(folder: RunFolder, request: Request) -> _Start:
     bare = {"steps": 1}
     is_new = not (request.preset or folder.exists)
-    if is_new and building.is_pretrained(make_config(bare, request.changes).run):
+    if is_new and pretrained.is_pretrained(make_config(bare, request.changes).run):
         return _Start(bare, FOR_PRETRAINED, {})
     if request.preset or not folder.exists:
         chosen = preset(request.preset or "quick")
@@ -128,7 +128,11 @@ def _with_sample(folder: RunFolder, config: Config, request: Request) -> Config:
     most = 0
     if folder.exists:
         most = folder.manifest().config.get("max_examples", 0)
-    elif config.run.checkpoints and config.data.corpus and not building.reads_words(config):
+    elif (
+        config.run.checkpoints
+        and (config.data.corpus or config.data.skill)
+        and not pretrained.reads_words(config)
+    ):
         most = max(registry.default_settings("performance").examples, _examples_asked(request))
     return dataclasses.replace(config, data=dataclasses.replace(config.data, max_examples=most))
 
@@ -137,16 +141,36 @@ def _task(
     folder: RunFolder, config: Config, request: Request, build: Callable[[Config], Task]
 ) -> Task:
     about_data = {field.name for field in dataclasses.fields(DataConfig)} & request.changes.keys()
-    if folder.exists and folder.has_task and not request.preset and not about_data:
+    if folder.exists and folder.has_task and not request.preset and about_data <= {*OF_SKILLS}:
         return folder.task()
     _require_given(folder, "task", config.flat(), request)
     asked = {name for name in _OF_WORDS if request.changes.get(name, "next_token") != "next_token"}
     require(
-        not asked or building.reads_words(config),
+        not asked or pretrained.reads_words(config),
         f"--{' and --'.join(sorted(asked))} would be ignored, since this corpus is not read as "
         "words. Leave that out; --window sets the length.",
     )
     return build(config)
+
+
+def _with_skills(
+    task: Task, folder: RunFolder, config: Config, request: Request, *, adds: bool
+) -> Task:
+    """Those that are given now, else the folder's. If it `adds`, the folder's others stay."""
+    if "skill" not in request.changes:
+        require("skill_columns" not in request.changes, "--skill_columns needs a --skill.")
+        return dataclasses.replace(task, skills=folder.skills() or task.skills)
+    if task.skills and not (config.data.corpus or ":" in config.data.task):
+        return task  # it was made of them
+    tokenizer = task.tokenizer if pretrained.reads_words(config) else None
+    if pretrained.reads_words(config) and not tokenizer and ":" not in config.data.task:
+        tokenizer = building.build_task(config).tokenizer  # a folder does not store it
+    given = pretrained.build_skills(config, tokenizer or pretrained.chat_tokenizer(config))
+    names = {skill.group or skill.name for skill in given}
+    kept = [
+        s for s in (folder.skills() if adds else task.skills) if (s.group or s.name) not in names
+    ]
+    return dataclasses.replace(task, skills=[*kept, *given])
 
 
 def _signal_names(start: _Start, request: Request, task: Task) -> list[str]:
@@ -172,6 +196,7 @@ def plan(
     for name in request.signals or ():
         registry.find(name)
     task = _task(folder, config, request, build_task)
+    task = _with_skills(task, folder, config, request, adds=not trains)
     require(
         SAMPLED not in task.notes or _examples_asked(request) <= config.data.max_examples,
         f"This run keeps a sample of {config.data.max_examples:,} examples of its corpus, and a "
@@ -205,7 +230,7 @@ def plan(
     if trains and checkpoints is None:
         _require_given(folder, "optimiser", config.flat(), request)
         optimiser = building.build_optimiser(config.recipe, request.changes.keys())
-    sections = ("data", "run") if building.is_pretrained(run) else ("data", "run", "transformer")
+    sections = ("data", "run") if pretrained.is_pretrained(run) else ("data", "run", "transformer")
     described = config.flat(sections)
     experiment = Experiment(
         folder=folder,

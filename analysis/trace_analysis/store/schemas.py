@@ -24,7 +24,7 @@ FORMAT_VERSION = 3
 FROM_PYTHON = "python:"
 # Settings that say where something lay. Hashes say whether it is the same, so it may move.
 OF_CHECKPOINTS = ("checkpoints", "base", "step_pattern", "revisions", "ignore_options")
-LOCATIONS = ("corpus", "episodes", "frames", "tokenizer", *OF_CHECKPOINTS)
+LOCATIONS = ("corpus", "episodes", "frames", "tokenizer", "skill", "skill_columns", *OF_CHECKPOINTS)
 _LIBRARIES = ("trace-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 LIVE = "live"  # the stamp of weights that were seen during training, and not read from a checkpoint
 T = TypeVar("T")

@@ -1,0 +1,189 @@
+"""From settings to a Hugging Face model, its tokenizer, and a corpus and skills on its tokens."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from trace_data import Sentence, Skill, Task, read_skills, skill_task, subword_task
+from trace_data.chat import FILE_PATTERNS
+from trace_data.corpus import SPLITS
+from trace_data.formats import files_with_splits
+from trace_data.skill_tasks import records_task
+from trace_data.split import MAX_SEQUENCE
+from trace_data.token_ids import WINDOW, holds_ids, ids_task
+from trace_data.tokenizer import FILES, Tokenizer, load_tokenizer
+from trace_experiments.spec import listed
+from trace_jax import Model, from_pretrained
+from trace_jax.checkpoints import huggingface
+from trace_jax.errors import TraceError, require
+from trace_jax.models.huggingface import reads
+from trace_jax.models.profile import NEXT_TOKEN, Profile
+from trace_launch.config import Config, RunConfig
+from trace_launch.data import (
+    build_sentences,
+    corpus_files,
+    corpus_name,
+    is_of_records,
+    skill_sources,
+)
+
+# Unless --window asks for more. Attention over a longer example takes gigabytes in a small model.
+_LONGEST_EXAMPLE = 4096
+_TEMPLATES = [name for name in FILE_PATTERNS if "*" not in name]
+
+
+def _last_revision(run: RunConfig) -> str:
+    return "".join(listed(run.revisions)[-1:]).partition("=")[0]
+
+
+def is_pretrained(run: RunConfig) -> bool:
+    """Whether the checkpoints say which model they are of, and no other was named."""
+    if run.model or not run.checkpoints:
+        return False
+    source = huggingface.located(run.checkpoints)
+    return isinstance(source, str) or huggingface.config_of(source) is not None
+
+
+def pretrained_model(run: RunConfig) -> Model:
+    ignored = listed(run.ignore_options)
+    return from_pretrained(run.checkpoints, revision=_last_revision(run), ignore_options=ignored)
+
+
+def _profile(run: RunConfig) -> Profile:
+    if not is_pretrained(run):
+        return Profile(NEXT_TOKEN, MAX_SEQUENCE, "")
+    return reads(run.checkpoints, _last_revision(run), listed(run.ignore_options))
+
+
+def _tokenizer_source(config: Config) -> huggingface.Source:
+    return huggingface.located(config.data.tokenizer or config.run.checkpoints)
+
+
+def _tokenizer_file(config: Config, *others: str) -> Path | None:
+    """The one that was named, or else the checkpoints' own."""
+    given = config.data.tokenizer
+    if not (given or config.run.checkpoints):
+        return None
+    source = _tokenizer_source(config)
+    if given and isinstance(source, Path) and source.is_file():
+        return source
+    revision = "" if given else _last_revision(config.run)
+    # Asking for the others brings them to lie beside the first, where they are read.
+    found, *_ = [huggingface.beside_weights(source, name, revision) for name in (*FILES, *others)]
+    return found
+
+
+def _required_tokenizer(config: Config, *others: str) -> Path:
+    require(
+        config.data.tokenizer or config.run.checkpoints,
+        "This text needs a tokenizer. Give --tokenizer=FOLDER or --tokenizer=hf://ORG/NAME.",
+    )
+    if (file := _tokenizer_file(config, *others)) is None:
+        ids = ", or token ids as --corpus=ids.npy" if config.data.corpus else ""
+        raise TraceError(
+            f"{_tokenizer_source(config)} has no tokenizer.json. Give the model's tokenizer, as "
+            f"--tokenizer=FOLDER or --tokenizer=hf://ORG/NAME{ids}."
+        )
+    return file
+
+
+def chat_tokenizer(config: Config) -> Tokenizer:
+    """With its chat template at hand."""
+    return load_tokenizer(_required_tokenizer(config, *_TEMPLATES))
+
+
+def _start_tokens(config: Config) -> list[int]:
+    """What the tokenizer, if there is one, puts before every text."""
+    return load_tokenizer(file).start if (file := _tokenizer_file(config)) else []
+
+
+def reads_words(config: Config) -> bool:
+    """Whether text gets a vocabulary of its own, and not a tokenizer's or ready-made ids."""
+    data = config.data
+    if data.tokenizer or (data.corpus and holds_ids(corpus_files(data.corpus))):
+        return False
+    return not (is_pretrained(config.run) or _tokenizer_file(config))
+
+
+def _reader(config: Config, tokenizer: Tokenizer) -> Callable[..., list[Skill]]:
+    data, profile = config.data, _profile(config.run)
+    return functools.partial(
+        read_skills,
+        tokenizer=tokenizer,
+        objective=profile.objective,
+        window=min(profile.context, max(data.window, _LONGEST_EXAMPLE)),
+        classes=profile.classes,
+        max_examples=data.max_examples,
+        seed=data.data_seed,
+    )
+
+
+def build_skills(config: Config, tokenizer: Tokenizer) -> list[Skill]:
+    read = _reader(config, tokenizer)
+    return [
+        skill
+        for name, path, columns in skill_sources(config.data)
+        for skill in read(path, name=name, columns=columns)
+    ]
+
+
+def _records_of(config: Config) -> Task:
+    """Each record is an example by itself, and is scored as a skill's right answer is."""
+    data, tokenizer = config.data, chat_tokenizer(config)
+    read, by_split = _reader(config, tokenizer), dict[str, list[Skill]]()
+    columns = {"text": data.text_column} if data.text_column else {}
+    for path, split in files_with_splits(corpus_files(data.corpus)):
+        by_split.setdefault(split, []).extend(read(path, columns=columns))
+    val_share = 0.5 if config.run.checkpoints else SPLITS["val"]
+    return records_task(
+        by_split, tokenizer, name=corpus_name(data), val_share=val_share, seed=data.data_seed
+    )
+
+
+def _subwords_of(sentences: list[Sentence], config: Config, window: int) -> Task:
+    data, name = config.data, corpus_name(config.data)
+    tokenizer = _required_tokenizer(config)
+    unwritten = [word for sentence in sentences if not sentence.text for word in sentence.tokens]
+    require(
+        not (unwritten and all(map(str.isdecimal, unwritten))),
+        f"{name} holds lists of numbers, which a tokenizer would read as digits. If they are token "
+        "ids, save them with numpy.save, as --corpus=ids.npy. If they are text, give it as `text`.",
+    )
+    return subword_task(
+        sentences,
+        tokenizer,
+        window=data.window or window,
+        seed=data.data_seed,
+        name=name,
+        max_examples=data.max_examples,
+    )
+
+
+def token_task(config: Config) -> Task:
+    """Of the corpus, or with none of the skills."""
+    data, profile = config.data, _profile(config.run)
+    if not data.corpus:
+        require(
+            data.skill,
+            "This model needs text to be measured on. Give --skill=FILE, --corpus=FILE, or your "
+            "own --task.",
+        )
+        tokenizer = chat_tokenizer(config)
+        return skill_task(build_skills(config, tokenizer), tokenizer, seed=data.data_seed)
+    files, window = corpus_files(data.corpus), min(WINDOW, profile.context)
+    if profile.objective != NEXT_TOKEN or is_of_records(data):
+        return _records_of(config)
+    if holds_ids(files):
+        return ids_task(
+            files,
+            window=data.window,
+            usual=window,
+            start=functools.partial(_start_tokens, config),
+            max_examples=data.max_examples,
+            seed=data.data_seed,
+            name=corpus_name(data),
+        )
+    # Words are only what labels are given to, so text without spaces needs no splitting.
+    sentences = build_sentences(dataclasses.replace(data, tokens="words"))
+    return _subwords_of(sentences, config, window)
