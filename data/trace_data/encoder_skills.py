@@ -79,7 +79,8 @@ def encoder_skill(
             omissions.add(f"are longer than {window:,} tokens", example.place)
         else:
             kept.append((example, own))
-    notes += omissions.notes(Path(name), len(examples))
+    omissions.refuse_most(Path(name), len(examples))
+    notes += omissions.notes(len(examples))
     examples, scored = zip(*kept, strict=True)
     split, owners, options = _masked_rows(name, scored, tokenizer.inner.token_to_id(mask))
     return Skill(
