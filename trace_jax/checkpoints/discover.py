@@ -19,7 +19,7 @@ from trace_jax import trees
 from trace_jax.checkpoints import read
 from trace_jax.errors import DamagedCheckpoint, TraceError, require
 
-TRAINER_STATE = "trainer_state.json"  # in each checkpoint of a Hugging Face Trainer
+TRAINER_STATE = read.TRAINER_STATE
 STEP_NAMES = ("step", "global_step")  # under which a step is saved beside the weights
 
 _NUMBER = r"(?<!\d)(?P<number>\d+(?:,\d{3})*(?:\.\d+)?(?:e\+?\d\d?(?![\da-z]))?(?:[km](?![a-z]))?)"
@@ -140,7 +140,7 @@ def _candidates(folder: Path, read_names: Callable[[Sequence[Path]], Readings]) 
 
 def _holds_named_tensors(path: Path) -> bool:
     """Whether it is a safetensors file, or a folder with one or with transformers' weights."""
-    files = (path, *path.glob("*"))
+    files = (path, *path.glob("*"), *path.glob(f"*/{read.ADAPTER_FILES[0]}"))
     return any(file.suffix == ".safetensors" or read.is_part_of_model(file) for file in files)
 
 

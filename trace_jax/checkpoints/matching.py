@@ -148,6 +148,17 @@ def find_state_dict(
     tree: Tree, spec: StateDict, subtree: str = "", exported: bool = False
 ) -> Variables | None:
     """None if it holds nothing under PyTorch's names. `save_pretrained` wrote an `exported` one."""
+    if (found := find_tensors(tree, spec, subtree, exported)) is None:
+        return None
+    spec, tensors, others = found
+    require_tensors(spec, tensors, others)
+    return spec.assemble(tensors)
+
+
+def find_tensors(
+    tree: Tree, spec: StateDict, subtree: str = "", exported: bool = False
+) -> tuple[StateDict, dict[str, np.ndarray], list[str]] | None:
+    """The spelling that it is in, those of the model's tensors that it has, and its other names."""
     saved = {torch_parts(name): x for name, x in trees.named_leaves(tree).items() if is_array(x)}
     # The spelling that finds the most names is taken, and of equal ones the first.
     specs = (spec.exported, spec) if exported else (spec, spec.exported)
@@ -170,10 +181,17 @@ def find_state_dict(
                 f"its {alias} differs from {name}, and in the model they are one. Give the model "
                 "that saved it, or mend tie_word_embeddings in its config.json.",
             )
-    shapes, others = {**spec.parameters, **spec.buffers}, map(".".join, inside.keys() - wanted)
+    others = map(".".join, inside.keys() - wanted)
+    return spec, found, sorted(name for name in others if not re.fullmatch(spec.ignored, name))
+
+
+def require_tensors(
+    spec: StateDict, found: Mapping[str, np.ndarray], extra: Sequence[str], whole: bool = True
+) -> None:
+    shapes = {**spec.parameters, **spec.buffers}
     _require_match(
-        missing=[name for name in shapes if name not in found],
-        extra=sorted(name for name in others if not re.fullmatch(spec.ignored, name)),
+        missing=[name for name in shapes if whole and name not in found],
+        extra=extra,
         misshapen=[
             f"{name} ({x.dtype}{list(x.shape)}, not {list(shapes[name])})"
             for name, x in found.items()
@@ -181,7 +199,6 @@ def find_state_dict(
             if x.shape != shapes[name] or (name in spec.parameters and x.dtype.kind in "iu")
         ],
     )
-    return spec.assemble(found)
 
 
 def _spellings(specs: Iterable[StateDict]) -> Iterator[tuple[StateDict, dict[Parts, str]]]:

@@ -21,7 +21,7 @@ from etils import epath
 
 from trace_jax import trees
 from trace_jax.checkpoints.torch import NeedsTorch, read_torch
-from trace_jax.errors import DamagedCheckpoint, first_line
+from trace_jax.errors import DamagedCheckpoint, first_line, require
 from trace_jax.trees import Tree
 
 
@@ -52,6 +52,10 @@ MODEL_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# And those in which peft saves an adapter.
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+TRAINER_STATE = "trainer_state.json"  # in each checkpoint of a Hugging Face Trainer
 _BESIDE_WEIGHTS = r"(optim|sched|rng_state|random_states|training_args|scaler|sampler).*"
 _SHARD = r".*-\d+-of-(\d+)\.(safetensors|bin)"
 _FLAX_NAME = r"\w*(checkpoint|ckpt)_?\d+"  # its own files have no extension
@@ -119,7 +123,7 @@ def stamp(path: Path) -> str:
 
 def holds_weights(path: Path) -> bool:
     if path.is_dir():
-        return bool(_orbax_items(path) or _weight_files(path))
+        return bool(_orbax_items(path) or _weight_files(path) or adapters_in(path))
     return _is_weight_file(path) or bool(re.fullmatch(_FLAX_NAME, path.name))
 
 
@@ -128,12 +132,67 @@ def is_torch_file(path: Path) -> bool:
 
 
 def is_model_folder(path: Path) -> bool:
-    """Whether transformers saved one model here."""
-    return (path / CONFIG).exists() and any((path / name).exists() for name in MODEL_FILES)
+    """Whether transformers or peft saved one model here."""
+    return ((path / CONFIG).exists() and has_whole_model(path)) or bool(adapters_in(path))
+
+
+def has_whole_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in MODEL_FILES)
 
 
 def is_part_of_model(path: Path) -> bool:
-    return path.name in MODEL_FILES or bool(re.fullmatch(_SHARD, path.name))
+    return path.name in (*MODEL_FILES, *ADAPTER_FILES) or bool(re.fullmatch(_SHARD, path.name))
+
+
+def adapters_in(checkpoint: Path) -> dict[str, Path]:
+    """By name. peft saves `default` beside its model card, and any other in a folder with none."""
+
+    def has(folder: Path, *names: str) -> bool:
+        return any((folder / name).is_file() for name in names)
+
+    marks, found = ("README.md", TRAINER_STATE), {}
+    if has(checkpoint, *marks) and not has_whole_model(checkpoint):
+        inside = sorted(path.parent for path in checkpoint.glob(f"*/{ADAPTER_CONFIG}"))
+        named = (path for path in inside if not re.search(r"(step|checkpoint)\D?\d", path.name))
+        found = {path.name: path for path in named if not has(path, *marks)}
+    return {"default": checkpoint, **found} if has(checkpoint, *ADAPTER_FILES) else found
+
+
+def chosen_adapter(checkpoint: Path, name: str = "") -> Path:
+    """By default the one called `default`, or the only one. A checkpoint with none is damaged."""
+    found = adapters_in(checkpoint)
+    name = name or (next(iter(found)) if len(found) == 1 else "default")
+    require(
+        name in found or not found,
+        f"{checkpoint} holds the adapters {', '.join(found)}. Name one as the subtree (--subtree).",
+    )
+    return found.get(name, checkpoint)
+
+
+def _adapter_file(folder: Path) -> Path:
+    files = [folder / name for name in ADAPTER_FILES]
+    return next(filter(Path.exists, files), files[0])
+
+
+def read_adapter_file(folder: Path) -> dict[str, np.ndarray]:
+    with _reading(file := _adapter_file(folder)):
+        return dict(read_torch(file) if is_torch_file(file) else safetensors.numpy.load_file(file))
+
+
+def adapter_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    if is_torch_file(path := _adapter_file(folder)):
+        return {name: x.shape for name, x in read_adapter_file(folder).items()}
+    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def is_whole_adapter(folder: Path) -> bool:
+    try:
+        read_json(folder / ADAPTER_CONFIG)
+        adapter_shapes(folder)
+    except (DamagedCheckpoint, FileNotFoundError):
+        return False
+    return True
 
 
 def _is_weight_file(path: Path) -> bool:

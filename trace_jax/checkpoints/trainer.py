@@ -12,7 +12,8 @@ import numpy as np
 
 from trace_jax import trees
 from trace_jax.checkpoints import huggingface, read
-from trace_jax.checkpoints.discover import TRAINER_STATE, is_trainers
+from trace_jax.checkpoints.discover import TRAINER_STATE, is_trainers, step_called
+from trace_jax.checkpoints.lora_run import LoraRun
 from trace_jax.checkpoints.trajectory import (
     SavedTrajectory,
     Trajectory,
@@ -21,6 +22,8 @@ from trace_jax.checkpoints.trajectory import (
     load_sound,
     open_hub,
     open_paths,
+    over_base,
+    paths_of,
     wanted_by,
 )
 from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require
@@ -66,6 +69,21 @@ def history_of(checkpoint: Path) -> History | None:
     return History(log, state.get("global_step") or 0, _digest(arguments) if arguments else "")
 
 
+def history_at(trajectory: Trajectory, step: int) -> History | None:
+    """The same adapters over another base are another training, though their log is the same."""
+    paths = paths_of(trajectory)
+    history = history_of(paths[step]) if step in paths else None
+    lora = trajectory.lora if isinstance(trajectory, SavedTrajectory) else None
+    if history is None or lora is None or step not in lora.steps:
+        return history
+    try:
+        mark = _digest(lora.meaning(step).encode())
+    except DamagedCheckpoint:  # replay names it
+        return None
+    log = {at: mark + entry for at, entry in history.log.items()}
+    return History(log, history.step, mark + history.arguments)
+
+
 def _entry_digest(entry: dict[str, Any]) -> str:
     """In two words: of what was true at that step, and of the loss.
 
@@ -94,6 +112,8 @@ def with_base(
     if not isinstance(saved, SavedTrajectory):
         require(not base, "`base` is for a folder of checkpoints. Give your Trajectory a step 0.")
         return saved
+    if (saved := over_base(saved, base)).lora:
+        return _adapters_after_base(saved, saved.lora, warn)
     require(
         not base or saved.steps[0],
         f"{saved.folder} has a step 0 of its own, or is one model with no step. Leave the base "
@@ -102,8 +122,12 @@ def with_base(
     wanted, first = wanted_by(model, ""), saved.steps[0]
     if base:
         return _after_base(saved, base, wanted)
+    if first == 0 or first not in saved.paths or not is_trainers(saved.paths[first]):
+        return saved
     try:
-        if first == 0 or first not in saved.paths or not (named := _named_by(saved.paths[first])):
+        if not (named := _named_by(saved.paths[first])):
+            if not measured:  # it is said once, since many a training has no base
+                warn(_ask_for_base(saved.paths[first], first))
             return saved
         joined = _after_base(saved, named, wanted)
         # The check loads three checkpoints, so it is not repeated for the same files.
@@ -125,22 +149,58 @@ def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> Sav
             "--base= to go on without it.",
         )
         start = open_paths(path, {0: path}, wanted)
+    return _after(saved, lambda: start.load(0), lambda: start.stamp(0))
 
+
+def _adapters_after_base(
+    saved: SavedTrajectory, lora: LoraRun, warn: Callable[[str], None]
+) -> SavedTrajectory:
+    folder = saved.folder
+    is_lone = list(saved.steps) == [0] and saved.paths.get(0, folder) == folder
+    has_no_step = is_lone and step_called(Path(folder).name) is None
+    if saved.steps[0] == 0 and not has_no_step:
+        return saved
+    if lacking := lora.base().lacking():
+        last_sound(saved)  # which refuses the base of another model
+        warn(
+            f"No base model is taken as step 0 of {folder}. {lora.source} lacks {lacking[0]}, and "
+            "the values that it was given before training were not saved."
+        )
+        return saved
+    if has_no_step:
+        warn(f"{folder} is one adapter with no step, so it is shown as step 1, after its base.")
+        lone = saved
+        saved = dataclasses.replace(
+            lone,
+            steps=[1],
+            load=lambda _: lone.load(0),
+            stamp=lambda _: lone.stamp(0),
+            paths={1: lone.paths[0]} if lone.paths else {},
+            lora=None,  # whose steps are those of the files
+        )
+    # The rows of added tokens come from an adapter.
+    joined = _after(saved, lora.load_start, lambda: lora.stamp(lora.steps[-1]))
+    return dataclasses.replace(joined, optimiser_state=saved.optimiser_state)
+
+
+def _after(
+    saved: SavedTrajectory, load: Callable[[], Variables], stamp: Callable[[], str]
+) -> SavedTrajectory:
     def joined(at_0: Any, later: Any) -> Callable[[int], Any]:
-        return lambda step: later(step) if step else at_0(step)
+        return lambda step: later(step) if step else at_0()
 
     return dataclasses.replace(
         saved,
         steps=[0, *saved.steps],
-        load=joined(start.load, saved.load),
-        stamp=joined(lambda _: BASE_STAMP + start.stamp(0), saved.stamp),
-        optimiser_state=saved.optimiser_state and joined(lambda _: None, saved.optimiser_state),
+        load=joined(load, saved.load),
+        stamp=joined(lambda: BASE_STAMP + stamp(), saved.stamp),
+        optimiser_state=saved.optimiser_state and joined(lambda: None, saved.optimiser_state),
     )
 
 
 def _named_by(checkpoint: Path) -> Path | None:
     """The base model that a Trainer's checkpoint names, if it is on this machine."""
-    if not is_trainers(checkpoint) or not (name := _name_in(checkpoint)):
+    if not (name := _name_in(checkpoint)):
         return None
     source = huggingface.located(name)
     if isinstance(source, str):
@@ -148,6 +208,15 @@ def _named_by(checkpoint: Path) -> Path | None:
     # A resumed training names its own checkpoint, and a finished one may have saved over its base.
     is_own = source == checkpoint.parent or is_trainers(source)
     return source if read.is_model_folder(source) and not is_own else None
+
+
+def _ask_for_base(checkpoint: Path, step: int) -> str:
+    name = _name_in(checkpoint)
+    base = f"hf://{name}" if name and huggingface.is_hub(huggingface.located(name)) else "FOLDER"
+    return (
+        f"There is no step 0, so what was learned before step {step:,} is not seen. If this is a "
+        f"fine-tune, give the model that it began from, as --base={base} (base= in Python)."
+    )
 
 
 def _name_in(checkpoint: Path) -> str:

@@ -1,7 +1,8 @@
 """A trajectory: step numbers, and a way to load each one.
 
 From a folder to a model's variables: `discover` finds the steps, `read` gives all that one step
-holds, and `matching` picks the variables out of that. `huggingface` fetches a step from the hub.
+holds, and `matching` picks the variables out of that. `huggingface` fetches a step from the hub,
+and `lora_run` merges one that is an adapter into its base.
 """
 
 import contextlib
@@ -19,8 +20,9 @@ import numpy as np
 from trace_jax import trees
 from trace_jax.checkpoints import huggingface, read
 from trace_jax.checkpoints.discover import find_steps
+from trace_jax.checkpoints.lora_run import LoraRun
 from trace_jax.checkpoints.matching import find_state_dict, find_variables, widened
-from trace_jax.checkpoints.optimisers import Witness, adam_in_torch, evaluated
+from trace_jax.checkpoints.optimisers import NotAdam, Witness, adam_in_torch, evaluated
 from trace_jax.checkpoints.torch import as_plain
 from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require, whole
 from trace_jax.models.model import Model, PyTorchModel, StateDict, Variables
@@ -62,6 +64,7 @@ class SavedTrajectory(Trajectory):
     # Of what `load` has just given, where it is known without going through the arrays again.
     digest: Callable[[int], str | None] = lambda step: None
     paths: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # of those on the disk
+    lora: LoraRun | None = None  # where the checkpoints are adapters
 
 
 def paths_of(trajectory: Trajectory) -> Mapping[int, Path]:
@@ -121,6 +124,7 @@ def open_checkpoints(
     step_pattern: str = "",
     model: Model | None = None,
     revisions: Sequence[str] = (),
+    base: str | Path = "",
 ) -> Trajectory:
     r"""Open a folder of orbax, safetensors, npz, msgpack or PyTorch checkpoints, read-only.
 
@@ -134,12 +138,15 @@ def open_checkpoints(
         like: the model's variables, or their shapes. They are then found wherever they lie in a
             checkpoint, and any difference is refused.
         subtree: where to look, such as `state/ema_params`, if a checkpoint holds several copies.
+            Of several LoRA adapters, it is the name of one.
         step_pattern: a regular expression whose one group is the step, such as `-(\d+)_`. Entries
             that it does not fit are left out.
         model: in place of `like`, the model that is to read the variables. One from
             `from_pretrained` or `from_torch` needs this, to turn PyTorch's names into its own.
         revisions: of a hub model, one for each checkpoint. A name says its step, as `step1000`
             does, or is followed by it, as in `main=143000`. Each is fetched when it is loaded.
+        base: the model that LoRA adapters are merged into, as a folder or `hf://ORG/NAME`. By
+            default the one that they name. It is not among the steps until `analyse` adds it.
 
     Example:
         >>> import os, numpy as np, trace_jax
@@ -155,7 +162,7 @@ def open_checkpoints(
     )
     require(model is None or like is None, "Give `like` or `model`, not both.")
     wanted = Wanted(like, subtree) if model is None else wanted_by(model, subtree)
-    return _open(folder, wanted, step_pattern, revisions, warnings.warn)
+    return over_base(_open(folder, wanted, step_pattern, revisions, warnings.warn), base)
 
 
 def open_for(
@@ -188,11 +195,48 @@ def _open(
     revisions: Sequence[str],
     warn: Callable[[str], None],
 ) -> SavedTrajectory:
+    checkpoint: Callable[[int], Any]
     if huggingface.is_hub(folder):
-        return open_hub(str(folder), wanted, revisions)
-    require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
-    folder = local_path(folder)
-    return open_paths(folder, find_steps(folder, pattern, warn), wanted)
+        saved = open_hub(str(folder), wanted, revisions)
+        by_step = huggingface.revisions_by_step(str(folder), revisions)
+        checkpoint = functools.cache(lambda step: by_step[step].adapter())
+        adapters = saved.steps if wanted.state_dict and checkpoint(saved.steps[-1]) else []
+        adapters = list(filter(checkpoint, adapters))
+    else:
+        require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
+        folder = local_path(folder)
+        saved = open_paths(folder, find_steps(folder, pattern, warn), wanted)
+        checkpoint = saved.paths.__getitem__
+        adapters = [step for step in saved.steps if read.adapters_in(checkpoint(step))]
+    if not adapters or wanted.state_dict is None:
+        return saved
+    return _merging(saved, LoraRun(adapters, checkpoint, wanted.state_dict, warn, wanted.subtree))
+
+
+def over_base(saved: SavedTrajectory, base: str | Path) -> SavedTrajectory:
+    """With its adapters merged into `base`, if it has any and that is given."""
+    if saved.lora is None or not base or base == saved.lora.given:
+        return saved
+    return _merging(saved, dataclasses.replace(saved.lora, given=base))
+
+
+def _merging(saved: SavedTrajectory, lora: LoraRun) -> SavedTrajectory:
+    def either(of_adapter: Callable[[int], Any], other: Callable[[int], Any]) -> Any:
+        return lambda step: of_adapter(step) if step in lora.steps else other(step)
+
+    def optimiser_state(step: int) -> Any:
+        raise NotAdam(
+            "these checkpoints are LoRA adapters, so Adam's state is of the low-rank factors, and "
+            "not of the merged weights that are measured"
+        )
+
+    return dataclasses.replace(
+        saved,
+        load=either(lora.load, saved.load),
+        stamp=either(lora.stamp, saved.stamp),
+        optimiser_state=optimiser_state,
+        lora=lora,
+    )
 
 
 def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> SavedTrajectory:
