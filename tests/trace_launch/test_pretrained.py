@@ -56,7 +56,8 @@ def test_a_trainers_folder_needs_one_command(trained, cli, tmp_path, undrawn):
     folder, network = trained
     command = "run", f"--checkpoints={folder}", f"--corpus={folder}/text.jsonl", f"--out={tmp_path}"
     status, _, said = cli(*command, "--signals=performance,sharpness", "--window=12")
-    assert (status, "warning" in said, "roughly" in said) == (0, False, True)
+    assert (status, said.count("warning"), "--base=FOLDER" in said) == (0, 1, True)
+    assert "roughly" in said
     splits = RunFolder(tmp_path).task().splits
     assert list(curve(tmp_path)) == [1, 2, 3]
     assert curve(tmp_path)[3] == pytest.approx(loss_on(network, splits["val"]).item(), rel=1e-5)
