@@ -13,7 +13,7 @@ from trace_data.errors import require
 from trace_data.formats.skill_examples import Draft, LeftOut
 from trace_data.formats.skill_files import skill_files
 from trace_data.formats.skills import Examples, Omissions, read_examples, some_places
-from trace_data.skill import Example, Skill
+from trace_data.skill import CHOSEN, Example, Skill
 from trace_data.skill_rows import Row, Scored
 from trace_data.split import MAX_SEQUENCE
 from trace_data.tokenizer import Tokenizer, load_tokenizer, opening_ids
@@ -138,12 +138,20 @@ class _Writer:
             notes.append("Only the assistant's turns are scored, with the tokens that end them.")
             return skill_rows.chat_options(chats, self.tokenizer), notes
         notes, is_completion = [], kind == "completions"
-        if draft.is_whole or not draft.prompt:
+        if draft.is_whole or not (draft.prompt or draft.fillers):
             token = "".join(map(self.tokenizer.inner.id_to_token, self.opening))
+            # lm-evaluation-harness puts its delimiter there too, so published scores have it.
+            if kind in CHOSEN and _is_prose(draft.prompt + draft.options[0]):
+                draft, token = draft._replace(prompt=f" {draft.prompt}"), f"{token} and a space"
             notes.append(f"A text with no prompt opens with {token}.")
         if is_completion:
             notes.append("Only the answer is scored, with the end token after it.")
         return skill_rows.text_options(draft, self.tokenizer, self.opening, is_completion), notes
+
+
+def _is_prose(text: str) -> bool:
+    """It has no opening of its own, such as a space or a special token."""
+    return not text[0].isspace() and text[0] != "<"
 
 
 def _next_token_skill(name: str, path: Path, read: Examples, writer: _Writer, window: int) -> Skill:

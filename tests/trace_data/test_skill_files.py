@@ -174,7 +174,7 @@ def test_a_record_outside_the_sample_decides_too(tmp_path):
         (choices([-1, "", "A"]), "2 of 3 records have no answer"),
         ([{"Q": "a", "R": "b"}], "the columns are q, r.*--skill_columns=prompt=Q,completion=A"),
         ([{"prompt": "a", "response": "b", "output": "c"}], "could be response or output"),
-        ([{"q": "a", "choices": ["b", "c"], "answer": "A"}], "hold the question"),
+        ([{"choices": ["b", "c"], "answer": "A"}], "hold the question"),
         ([asked(first="a", second="b", answer="B")], "key to multiple choice"),
         ([{"text": "a", "choices": ["b", "c"]}], "choices but none of answer"),
         ([{"prompt": "a", "completion": "b"}, {"text": "c"}], "line 2: .* opens with completions"),

@@ -193,12 +193,12 @@ def test_each_option_is_scored_on_its_own_tokens_after_one_context(tmp_path, sta
     assert "In 2 examples a wrong option is the same" in skill.notes[-1]
 
 
-def test_a_pair_s_sentences_are_scored_whole_after_the_start_token(tmp_path):
+def test_a_pair_s_sentences_are_scored_whole_after_the_start_token_and_a_space(tmp_path):
     peer = save_tokenizer(tmp_path)
     pairs = [("The dogs bark.", "The dogs barks."), ("Yes", "No."), ("The dog", "The dog barks")]
     skill = skill_of(tmp_path, [{"sentence_good": x, "sentence_bad": y} for x, y in pairs])
     for row, option in np.ndindex(3, 2):
-        ids = peer(pairs[row][option]).input_ids
+        ids = peer(f" {pairs[row][option]}").input_ids
         assert labelled_ids(skill, row, option) == ([peer.bos_token_id, *ids], [-100, *ids])
 
 

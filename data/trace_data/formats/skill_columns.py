@@ -122,7 +122,7 @@ def _refuse_halves(
     layout: Layout, roles: Mapping[str, Sequence[str]], listed: str, has_no_prompt: bool
 ) -> None:
     """A record with a part of a richer shape would be scored as something that it is not."""
-    if layout.shape == "choices" and layout.unread and not has_no_prompt:
+    if layout.shape == "choices" and not has_no_prompt:
         require(
             layout.roles.keys() & {*_ASKING, "text"},
             f"no column is known to hold the question: {listed}. Name it, as in "

@@ -88,10 +88,9 @@ class _Reader:
     def layout(self) -> Layout:
         return next(iter(self.layouts.values()))
 
-    def drafts(self, path: Path) -> Iterator[tuple[int, Draft]]:
-        """Each with its record's place."""
-        found = read_records(path, KNOWN | column_names(self.columns), self._parse)
-        yield from ((place, draft) for place, draft in enumerate(found) if draft)
+    def drafts(self, path: Path) -> Iterator[Draft | None]:
+        """Of each record, or None if it is left out."""
+        yield from read_records(path, KNOWN | column_names(self.columns), self._parse)
         require(self.count, f"{path}, line 1: there are no records in the file.")
 
     def _parse(self, record: Any) -> Draft | None:
@@ -182,7 +181,7 @@ def read_examples(
 ) -> Examples:
     """All of a file's, or `most` at random if that is not 0. With `classes`, for a classifier."""
     reader, chance = _Reader(columns, tuple(classes)), random.Random(seed)
-    found = reader.drafts(path)
+    found = ((place, draft) for place, draft in enumerate(reader.drafts(path)) if draft)
     drafts = dict(
         sorted(heapq.nsmallest(most, found, lambda _: chance.random()) if most else found)
     )
