@@ -9,6 +9,7 @@ import numpy as np
 
 from trace_data import skill_rows
 from trace_data.chat import ChatTemplate, load_chat_template
+from trace_data.encoder_skills import encoder_skill
 from trace_data.errors import require
 from trace_data.formats.skill_examples import Draft, LeftOut
 from trace_data.formats.skill_files import skill_files
@@ -88,8 +89,6 @@ def read_skills(
         if objective == "next_token":
             skill = _next_token_skill(own_name, file, read, writer, window)
         else:
-            from trace_data.encoder_skills import encoder_skill
-
             skill = encoder_skill(
                 own_name,
                 read.kind,
@@ -144,6 +143,8 @@ class _Writer:
             if kind in CHOSEN and _is_prose(draft.prompt + draft.options[0]):
                 draft, token = draft._replace(prompt=f" {draft.prompt}"), f"{token} and a space"
             notes.append(f"A text with no prompt opens with {token}.")
+        if draft.fillers:
+            notes.append("Only the text after the gap is scored.")
         if is_completion:
             notes.append("Only the answer is scored, with the end token after it.")
         return skill_rows.text_options(draft, self.tokenizer, self.opening, is_completion), notes

@@ -255,3 +255,11 @@ def test_a_folder_is_a_skill_for_each_data_file(tmp_path):
     assert read_skills(folder, tmp_path, name="mine")[0].group == "mine"
     (one,) = read_skills(folder / "a.txt", tmp_path, name="mine")
     assert (one.name, one.group) == ("mine", "")
+
+
+def test_an_encoder_s_skill_keeps_the_notes_on_its_file(tmp_path):
+    save_tokenizer(tmp_path)
+    records = [{"text": "The dog", "label": label} for label in ("b", -1, "a")]
+    skill = skill_of(tmp_path, records, objective="classes", classes=("a", "b"))
+    assert (skill.kind, skill.split.targets.tolist()) == ("labels", [1, 0])
+    assert "1 of 3 records have no answer" in skill.notes[-1]

@@ -217,7 +217,7 @@ def _choice(fields: Fields) -> Draft:
         # The options fill a gap, and what is scored is how likely each makes the rest.
         before = gap[1].rstrip()
         fillers = [gap[1][len(before) :] + option for option in options]
-        form = "Each option fills the gap, and only the text after it is scored."
+        form = "Each option fills the sentence's gap."
         return Draft(before, [f"{x} {gap[2].strip()}" for x in fillers], form, rights, (), fillers)
     return Draft(prompt, _spaced(prompt, options), _read_as(f"{form} OPTION"), rights)
 
