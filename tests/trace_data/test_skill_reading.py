@@ -130,9 +130,11 @@ def test_completions_have_trl_s_ids_and_mask(tmp_path, starts):
 def test_a_template_that_rewrites_earlier_turns(tmp_path):
     peer = save_tokenizer(tmp_path, template("qwen3"))
     messages = turns("a", "<think>\nhm\n</think>\n\nYes", "Yes", "No.", "c", "Bye")
+    messages[3]["tool_calls"] = [{"name": "f", "arguments": "{}"}]
     skill = skill_of(tmp_path, [{"messages": messages}])
     assert labelled_ids(skill, 0)[0] == peer.apply_chat_template(messages)["input_ids"]
-    expected = "Yes<|im_end|>\nNo.<|im_end|>\n<think>\n\n</think>\n\nBye<|im_end|>\n"
+    call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    expected = f"Yes<|im_end|>\nNo.\n{call}<|im_end|>\n<think>\n\n</think>\n\nBye<|im_end|>\n"
     assert scored_text(peer, skill) == expected
 
 
