@@ -2,7 +2,10 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+import torch
 
+import trace_jax
+from torch_models import opened, tiny
 from trace_jax.models.experts import Experts
 
 
@@ -43,3 +46,12 @@ def test_it_takes_about_twice_the_arithmetic_of_the_chosen_experts():
     tokens = jax.ShapeDtypeStruct((512, 2048), np.float32)
     cost = jax.jit(lambda w, x: experts(w, x, None)).lower(weights, tokens).cost_analysis()
     assert 1 < cost["flops"] / (2 * 512 * 8 * 3 * 1024 * 2048) < 2.05
+
+
+def test_a_modules_joined_experts_are_those_that_it_saves_apart(tmp_path):
+    network = tiny("olmoe")
+    model, apart = opened(network, tmp_path / "saved")
+    (tmp_path / "own").mkdir()
+    torch.save(network.state_dict(), tmp_path / "own" / "step_0.pt")
+    joined = trace_jax.open_checkpoints(tmp_path / "own", model=model).load(0)
+    jax.tree.map(np.testing.assert_array_equal, joined, apart)

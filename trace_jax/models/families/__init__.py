@@ -15,7 +15,6 @@ from trace_jax.errors import TraceError, require
 from trace_jax.models.decoder import ACTIVATIONS, Decoder
 
 FAMILIES = tuple(x.name for x in pkgutil.iter_modules(__path__) if not x.name.startswith("_"))
-_USE_TORCH = "Wrap the PyTorch model with trace_jax.from_torch, and give that as --model."
 # In every family, these change the model unless they are empty.
 _ONLY_OFF = ("add_cross_attention", "per_layer_config", "pruned_heads")
 # With these, the weights or the code are not those that PyTorch would be given either.
@@ -26,12 +25,9 @@ _REQUIRED = object()
 class NotBuiltIn(TraceError):
     """A family or an option that our decoder lacks, in a config that may well be sound."""
 
-    def __init__(self, cause: str, remedy: str = _USE_TORCH) -> None:
-        super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
-
-    def __str__(self) -> str:
-        return f"{self.cause} {self.remedy}"
+    @property
+    def cause(self) -> str:
+        return str(self)
 
 
 def require_built_in(condition: object, cause: str) -> None:
@@ -62,8 +58,12 @@ class Config:
         if value is None or name in self.ignored or (value or None) == (implemented or None):
             return
         cause = f"{name} = {value!r:.60} is not implemented."
-        remedy = f"{_USE_TORCH} If it has no bearing on the logits, give --ignore_options={name}."
-        raise TraceError(f"{cause} {remedy}") if name in _NO_FALLBACK else NotBuiltIn(cause, remedy)
+        require(
+            name not in _NO_FALLBACK,
+            f"{cause} Wrap the PyTorch model with trace_jax.from_torch, and give that as --model. "
+            f"If it has no bearing on the logits, give --ignore_options={name}.",
+        )
+        raise NotBuiltIn(cause)
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """For the options that are missing. One that is null stays so, as in transformers."""
@@ -118,7 +118,5 @@ def architecture_of(given: Mapping[str, Any], ignored: Collection[str], where: s
         module = importlib.import_module(f"{__name__}.{family}")
         config.refuse_what_no_family_has(getattr(module, "PUBLISHED_CODE", ()))
         return module.read(config)
-    except NotBuiltIn as error:
-        raise NotBuiltIn(f"The config.json of {where}: {error.cause}", error.remedy) from None
     except TraceError as error:
-        raise TraceError(f"The config.json of {where}: {error}") from None
+        raise type(error)(f"The config.json of {where}: {error}") from None

@@ -20,7 +20,6 @@ from torch_models import (
 )
 from trace_jax import trees
 from trace_jax.models import decoder, layers
-from trace_jax.models.experts import with_joined_experts
 from trace_jax.models.families import FAMILIES, NotBuiltIn, architecture_of
 from trace_jax.models.huggingface import model_of
 from trace_jax.models.parts import owners_of
@@ -60,9 +59,8 @@ def test_logits_and_hessian_products_are_pytorchs(family, tmp_path, monkeypatch)
         np.testing.assert_allclose(trees.named_leaves(found)[name], leaf, atol=2e-5 * largest)
     assert trees.count(variables) == network.num_parameters()
     names = [model.state_dict.aliases.get(name, name) for name, _ in network.named_parameters()]
-    spec = with_joined_experts(model.state_dict)  # until joined
-    assert list(spec.parameters) == names
-    apart = spec.take_apart(variables)
+    assert list(model.state_dict.parameters) == names
+    apart = model.state_dict.take_apart(variables)
     for name, weight in zip(names, network.parameters(), strict=True):
         np.testing.assert_array_equal(apart[name], weight.detach())
 
@@ -106,8 +104,8 @@ def test_a_config_of_transformers_4_and_left_padding(family, options, old, tmp_p
         ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "xielu"}, "'xielu' is not implemented"),
-        ({"is_causal": False}, "is_causal = False.*--ignore_options=is_causal"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"is_causal": False}, "is_causal = False is not implemented"),
+        ({"quantization_config": {"bits": 4}}, "--ignore_options=quantization_config"),
         ({"hidden_size": "16"}, "hidden_size is '16'"),
         ({"vocab_size": None}, "lacks vocab_size"),
     ],

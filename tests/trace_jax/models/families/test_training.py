@@ -40,9 +40,10 @@ def test_it_trains_as_pytorch_does_and_a_fork_holds_one_layer_of_the_stack(tmp_p
         train(model, task, out, optimiser=optax.sgd(0.1), state_every=1, **how)
 
 
-def test_fresh_weights_are_drawn_as_transformers_draws_them(tmp_path):
-    config = tiny("gpt2", hidden_size=64, n_inner=64).config
-    type(tiny("gpt2"))(config).save_pretrained(tmp_path)
+@pytest.mark.parametrize(("family", "more"), [("gpt2", {"n_inner": 64}), ("gemma", {})])
+def test_fresh_weights_are_drawn_as_transformers_draws_them(family, more, tmp_path):
+    config = tiny(family, hidden_size=64, **more).config
+    type(tiny(family))(config).save_pretrained(tmp_path)
     theirs = trace_jax.from_pretrained(tmp_path).init(None)
     ours = jax.jit(trace_jax.from_pretrained(tmp_path, fresh=True).init)(jax.random.key(0))
     sizes = [[np.sqrt(np.mean(x**2)) for x in jax.tree.leaves(tree)] for tree in (ours, theirs)]
