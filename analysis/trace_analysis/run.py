@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from trace_analysis.analysing import warn_in_python
+from trace_analysis.findings.fates import example_table
 from trace_analysis.findings.records import Findings
 from trace_analysis.findings.summary import summarise
 from trace_analysis.report import page, paper, write_comparison
@@ -17,7 +18,7 @@ from trace_analysis.report.single import document_of
 from trace_analysis.store import export
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
-from trace_jax.errors import require
+from trace_jax.errors import require, unknown
 
 
 class Run:
@@ -76,7 +77,7 @@ class Run:
 
     @functools.cached_property
     def findings(self) -> Findings:
-        """What `findings.json` holds, as records: `.phases`, `.stages`, `.transitions`, ..."""
+        """What `findings.json` holds, as records: `.skills`, `.phases`, `.stages`, ..."""
         return summarise(self._stored)
 
     def array(self, signal: str, metric: str) -> Any:
@@ -97,6 +98,34 @@ class Run:
             (('step', 'split'), [0, 10, 20])
         """
         return export.data_array(self._stored, signal, metric)
+
+    def examples(self, skill: str) -> Any:
+        """A DataFrame with a row for each example of a skill, or of every skill of a folder.
+
+        Its columns are `skill`; the record's `place` in its file, from 0; its `fate`; the `prompt`,
+        the right `answer` and the `wrong_options`; which `score` follows, `margin` or `loss`; and
+        that score at each checkpoint, as `step_0` and so on. A fate is `learned`, `forgotten`,
+        `never learned`, `known throughout` or `unsteady`.
+
+        Args:
+            skill: its name.
+
+        Example:
+            >>> import numpy as np, trace_analysis, trace_data, trace_jax
+            >>> skill = trace_data.Skill("copy", trace_data.Split(np.eye(2), np.arange(2)))
+            >>> model = trace_jax.from_function(lambda w, x: x @ w)
+            >>> saved = trace_jax.Trajectory([0, 5], lambda step: {"params": step * np.eye(2)})
+            >>> task = trace_data.skill_task([skill])
+            >>> _ = trace_analysis.analyse(model, task, saved, "copying", signals=["skills"])
+            >>> trace_analysis.open_run("copying").examples("copy").fate.tolist()
+            ['learned', 'learned']
+        """
+        found = self.findings.skills
+        require(found, f"{self.path} has no scores of skills. Measure some with --skill=FILE.")
+        if not (own := [one for one in found if skill in (one.name, one.group)]):
+            raise unknown("skill", skill, [one.name for one in found])
+        header, rows = example_table(own)
+        return export.optional_module("pandas", "pandas").DataFrame(list(rows), columns=header)
 
     def figure(self, name: str) -> Figure:
         """One of the report's figures, drawn afresh under your own matplotlib settings.

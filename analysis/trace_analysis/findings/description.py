@@ -29,6 +29,13 @@ _WHAT_SAMPLES_ARE = (
 )
 
 
+_WHAT_ANSWERS_ARE = (
+    "Samples A and B are halves of them, stored as the splits val and train. The model may have "
+    "been trained on both or neither."
+)
+_NO_CORPUS = "With no corpus"  # opens the note of a task that is made of its skills' answers
+
+
 def _sample(found: re.Match[str]) -> str:
     return _SAMPLES[SPLIT_NAMES.get(found[1].lower(), "train")]
 
@@ -37,9 +44,15 @@ def _cased(text: str, found: re.Match[str]) -> str:
     return text[0].upper() + text[1:] if found[0][0].isupper() else text
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class Wording:
     of_samples: bool = False
+    of_answers: bool = False  # the samples are of skills' right answers, and not of a corpus
+
+    @property
+    def data(self) -> str:
+        """What `val` is, for a sentence."""
+        return "sample A" if self.of_samples else "the validation data"
 
     def split(self, name: str) -> str:
         """For a legend or a table."""
@@ -52,7 +65,8 @@ class Wording:
         """
         if not self.of_samples:
             return text
-        text = _MEASURE.sub(lambda x: _cased(f"corpus {x[2]} ({_sample(x)})", x), text)
+        source = "answer" if self.of_answers else "corpus"
+        text = _MEASURE.sub(lambda x: _cased(f"{source} {x[2]} ({_sample(x)})", x), text)
         return _DATA.sub(lambda x: _cased(_sample(x), x), text)
 
 
@@ -63,6 +77,8 @@ def _names_training_data(corpus: str) -> bool:
 
 def wording_of(run: StoredRun) -> Wording:
     manifest = run.manifest
+    if not manifest.trained_here and any(note.startswith(_NO_CORPUS) for note in manifest.notes):
+        return Wording(of_samples=True, of_answers=True)
     if manifest.trained_here or LIVE in run.index.stamps.values():
         return Wording()
     if corpus := manifest.config.get("corpus"):
@@ -129,11 +145,16 @@ def about(run: StoredRun) -> About:
     wording = wording_of(run)
     notes = [note for note in run.manifest.notes if note != NOT_ITS_SPLITS]
     of_model = [note for note in notes if note.startswith("The model is ")]
-    of_task = [wording.of(note) for note in notes if note not in of_model]
+    of_task = [x if x.startswith(_NO_CORPUS) else wording.of(x) for x in notes if x not in of_model]
     task, caution = readable_task(run)
+    said = [f"“{run.manifest.name}”.", *map(wording.of, described(task) if task else ())]
+    if wording.of_answers:
+        said, of_task = [], [*of_task, _WHAT_ANSWERS_ARE]
+    elif wording.of_samples:
+        of_task = [_WHAT_SAMPLES_ARE, *of_task]
     return About(
-        " ".join([f"“{run.manifest.name}”.", *map(wording.of, described(task) if task else ())]),
-        " ".join(filter(None, [_WHAT_SAMPLES_ARE if wording.of_samples else "", *of_task])),
+        " ".join(said),
+        " ".join(of_task),
         " ".join([*of_model, *_model(run)]),
         event_meanings(task) if task else {},
         _is_ours(run),

@@ -12,7 +12,15 @@ from collections.abc import Iterator, Sequence
 from trace_analysis.findings.description import Wording, wording_of
 from trace_analysis.findings.records import Baseline, Subject, point_at
 from trace_analysis.signals import catalogue
-from trace_analysis.signals.display import Metric, Plot, Role, Watch, is_performance, named
+from trace_analysis.signals.display import (
+    CONSTANT_ANSWER,
+    Metric,
+    Plot,
+    Role,
+    Watch,
+    is_performance,
+    named,
+)
 from trace_analysis.store.results import Array, Key, Metrics
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
@@ -129,6 +137,12 @@ class Glossary:
                 metric = self.metric(other)
                 name = metric.meaning if metric.of else ""
                 yield Baseline(name or metric.title, point.value)
+
+    def constant_steps(self, key: Key) -> list[int]:
+        """Those at which the model gives only one answer on the skill that this series is of."""
+        kin = (key._replace(metric=name) for name in self._series[key.signal])
+        notes = (self.run.metrics[other].notes for other in kin if other in self.run.metrics)
+        return sorted({step for own in notes for step in own if CONSTANT_ANSWER in own[step]})
 
     def _array_names(self, signal: str) -> list[str]:
         last = self.run.records(signal)[-1:]

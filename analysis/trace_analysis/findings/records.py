@@ -8,6 +8,7 @@ import numpy as np
 from trace_analysis.findings.landmarks.search import Kind
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.results import Key, Series
+from trace_data import Skill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,11 +230,36 @@ class Token:
 
 @dataclasses.dataclass(frozen=True)
 class Passage:
-    """A stretch of a validation example."""
+    """A stretch of an example."""
 
     example: int
-    gained_most: bool  # it was chosen for that, and not at random
+    reason: str  # that it is shown, such as "drawn at random"
     tokens: tuple[Token, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Phrase:
+    """A type of token, or a few in a row. Its gain is the fall in its tokens' mean loss."""
+
+    text: str
+    tokens: int
+    examples: int  # that have it
+    gain: float
+    error: float
+    loss: tuple[float, ...]  # at each of the steps of `TokenTypes`
+    errors: tuple[float, ...]
+    typical: int  # among the tokens that were followed, the one of its own with the median gain
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenTypes:
+    """The phrases whose change from the first step to the last stands out, by most first."""
+
+    steps: tuple[int, ...]
+    compared: int  # the phrases that were common enough
+    overall: Phrase  # all the tokens
+    gained: tuple[Phrase, ...]
+    lost: tuple[Phrase, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -289,6 +315,70 @@ class Explanation:
         """The heads that have a part in it, and so can be no controls."""
         own = {head.part for head in self.heads if head.leads or head.holds_role or head.needed}
         return own.union(*(head.fed_by for head in self.heads))
+
+
+# "unclear" is within its error, and "constant_answer" is a change that giving one answer explains.
+Outcome = Literal["gain", "loss", "unclear", "constant_answer"]
+Fate = Literal["learned", "forgotten", "never learned", "known throughout", "unsteady"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """The change in one measure of a skill between two checkpoints."""
+
+    key: Key
+    first: Point
+    last: Point
+    error: float | None  # paired, over the examples; one example gives none
+    p_value: float
+    verdict: Outcome
+
+    @property
+    def change(self) -> float:
+        return self.last.value - self.first.value
+
+
+@dataclasses.dataclass(frozen=True)
+class Guessing:
+    """What a model can score on a skill of options without having it."""
+
+    chance: float
+    one_answer: float | None  # the accuracy of the best constant answer, where that is known
+    beaten: bool  # the last accuracy is clearly above both
+    constant_at: tuple[int, ...]  # the steps at which the model gives only one answer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExampleScores:
+    """Of the N examples of a skill, at K steps."""
+
+    skill: Skill
+    steps: np.ndarray  # [K]
+    score: str  # "margin" or "loss"
+    scores: np.ndarray  # [K, N]
+    fates: np.ndarray  # [N]
+
+
+@dataclasses.dataclass(frozen=True)
+class SkillFinding:
+    """How a skill went, or a group's mean, between its first and last finite values."""
+
+    name: str
+    group: str  # that it is a member of
+    members: tuple[str, ...]  # if it is a group's mean
+    kind: str
+    examples: int
+    overall: Move  # in its accuracy, or in its loss if it has none
+    margin: Move | None
+    most_between: tuple[int, int] | None  # the steps, for a gain or a loss
+    turn: tuple[Move, ...]  # a gain and then a loss, or the reverse, if it clearly has both
+    guessing: Guessing | None
+    undefined_at: tuple[int, ...]  # steps
+    fates: dict[Fate, int]
+    tokens: TokenTypes | None = None
+    # findings.json leaves these out, and a group has neither.
+    passages: tuple[Passage, ...] = dataclasses.field(default=(), repr=False)
+    scores: ExampleScores | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -399,11 +489,15 @@ class Findings:
     fork_tests: tuple[ForkTest, ...] = ()
     phases: tuple[Phase, ...] = ()
     unplaced: tuple[Evidence, ...] = ()  # landmarks that belong to no phase
+    skills: tuple[SkillFinding, ...] = ()  # each group's mean comes before its members
+    token_types: TokenTypes | None = None  # of the validation split
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
-        times = _only(self, "phases", "unplaced", "stages", "transitions", "crossing", "plasticity")
-        parts = _only(self, "explanations", "token_groups", "fork_tests")
+        times = _only(self, "skills", "phases", "unplaced", "stages", "transitions", "crossing")
+        parts = _only(
+            self, "plasticity", "explanations", "token_groups", "token_types", "fork_tests"
+        )
         return _as_json(times | parts | _only(self, "damaged", "skipped", "warnings", "cautions"))
 
 
@@ -429,7 +523,18 @@ def _stored_fields(record: Any) -> dict[str, Any]:
             return _only(record, "step", "crossings", "normalisation")
         case Shift():
             return _only(record, "metric", "start", "end", "error", "clear")
+        case Move():
+            return {"metric": record.key.metric, "change": record.change} | _but(record, "key")
+        case Phrase():
+            return _but(record, "typical")
+        case SkillFinding():
+            rest = _but(record, "overall", "passages", "scores")
+            return {"name": record.name} | _stored_fields(record.overall) | rest
     return vars(record)
+
+
+def _but(record: Any, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if name not in names}
 
 
 def _only(record: Any, *names: str) -> dict[str, Any]:

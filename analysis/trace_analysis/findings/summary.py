@@ -18,6 +18,7 @@ from trace_analysis.findings.records import (
     ForkTest,
     Point,
 )
+from trace_analysis.findings.skills import skill_findings
 from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
 from trace_analysis.findings.tokens import token_losses
 from trace_analysis.store.results import Metrics, Series
@@ -32,6 +33,7 @@ def summarise(run: StoredRun) -> Findings:
     moments = moments_of(glossary, stages, watched)
     phases, unplaced = phases_of(glossary, moments, watched)
     explained = explanations(glossary, moments, tokens)
+    skills, on_skills = skill_findings(glossary)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,
@@ -41,12 +43,14 @@ def summarise(run: StoredRun) -> Findings:
         damaged=run.index.damaged,
         skipped=run.index.skipped,
         warnings=tuple(run.warnings),
-        cautions=tuple(_cautions(glossary, stages)),
+        cautions=(*_cautions(glossary, stages), *on_skills),
         explanations=explained,
         token_groups=tokens.groups() if tokens else None,
         fork_tests=_fork_tests(run, explained),
         phases=phases,
         unplaced=unplaced,
+        skills=skills,
+        token_types=tokens.types() if tokens else None,
     )
 
 

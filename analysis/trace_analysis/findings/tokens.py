@@ -16,6 +16,7 @@ import numpy as np
 import scipy.cluster.vq
 import scipy.optimize
 
+from trace_analysis.findings import token_types
 from trace_analysis.findings.description import readable_task
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import MIN_POINTS
@@ -25,19 +26,19 @@ from trace_analysis.findings.records import (
     Gain,
     LabelShare,
     Passage,
-    Token,
     TokenGroup,
     TokenGroups,
+    TokenTypes,
 )
 from trace_analysis.signals.signal import evenly_spread
 from trace_analysis.store.results import Array, Key
 from trace_data import Task
-from trace_data.descriptions import in_context, passage
-from trace_data.task import target_labels
+from trace_data.descriptions import in_context
+from trace_data.task import predicts_next_token, target_labels
 from trace_jax import TraceError
 from trace_jax.errors import require
 
-_MOST_STEPS = 128
+_MOST_STEPS, _STRETCHES = 128, 32
 _CLEAR_GAIN = 3  # standard errors; shares of a smaller sum would be noise
 _EXAMPLES, _LABELS, _LEAST_LABEL_SHARE = 3, 3, 0.1
 _LEAST_SCORE, _MOST_IN_VALLEY = 3.5, 0.6  # in standard errors, and as a share of the lower peak
@@ -147,26 +148,33 @@ class TokenLosses:
             found.append(Example(*text, float(start[token]), float(end[token]), row, column))
         return tuple(found)
 
+    def _followed(self, task: Task) -> token_types.Followed:
+        rows, columns = self._rows[self._places[0]], self._columns[self._places[1]]
+        return token_types.Followed(task.splits["val"], rows, columns, rows)
+
     def passages(self, before: int, after: int) -> list[Passage]:
         """The examples with the tokens that gained most, and as many drawn at random."""
         if self._task is None:
             return []
         start, end = self.at(before), self.at(after)
-        gains, rows = np.nan_to_num(start - end), self._places[0]
+        gains = np.nan_to_num(start - end)
         best = self._one_an_example(np.argsort(-gains)[: np.count_nonzero(gains > 0)])[:_EXAMPLES]
-        drawn = np.random.default_rng(0).permutation(np.unique(rows, return_index=True)[1])
-        drawn = drawn[~np.isin(rows[drawn], rows[best])][:_EXAMPLES]
-        found = []
-        for token in (*best, *drawn):
-            row, column = self._place(token)
-            losses: dict[int | None, tuple[float, float]] = {
-                self._place(int(other))[1]: (float(start[other]), float(end[other]))
-                for other in np.flatnonzero(rows == rows[token])
-            }
-            words = passage(self._task, self._task.splits["val"], row, column)
-            tokens = tuple(Token(word.text, losses.get(word.column)) for word in words)
-            found.append(Passage(row, bool(token in best), tokens))
-        return found
+        chosen = dict.fromkeys(best.tolist(), "chosen for its gain")
+        return token_types.passages(self._task, self._followed(self._task), start, end, chosen)
+
+    def types(self) -> TokenTypes | None:
+        """Neighbouring examples may be of one document, so errors are over stretches of them."""
+        if (task := self._task) is None:
+            return None
+        names = task.class_names
+        if not len(names) and predicts_next_token(task.splits["val"]):
+            names = task.token_names
+        steps = evenly_spread(self.steps.tolist(), token_types.MOST_STEPS)
+        stretches = np.argsort(np.argsort(self._rows)) * _STRETCHES // len(self._rows)
+        losses = {step: self.at(step) for step in steps}
+        return token_types.token_types(
+            self._followed(task), losses, names, stretches[self._places[0]]
+        )
 
     def gain(self, before: int, after: int) -> Gain | None:
         """Shares are of the net fall in the weighted loss. None unless that is clear."""

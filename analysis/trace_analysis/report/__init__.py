@@ -7,8 +7,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from trace_analysis.findings.fates import example_table
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import comparison, page, paper, single
+from trace_analysis.report import comparison, page, paper, single, skills
 from trace_analysis.report.document import Document, Picture, Table
 from trace_analysis.report.words import in_columns
 from trace_analysis.store.export import Outputs, write_csv
@@ -24,6 +25,8 @@ def write_report(folder: RunFolder) -> Path:
         findings = summarise(run)
         write_csv(run)
         outputs.findings(findings.as_json())
+        if findings.skills:
+            outputs.table(skills.EXAMPLES_TABLE, *example_table(findings.skills))
         return _write(single.document_of(run, findings), outputs)
 
 

@@ -104,7 +104,7 @@ def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
 
 def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[str]) -> Document:
     glossaries = {x.run: x for entry in entries for x in entry.pooled.glossaries}.values()
-    wording = Wording(any(glossary.wording.of_samples for glossary in glossaries))
+    wording = max(glossary.wording for glossary in glossaries)  # the one that claims least
     blocks: list[Block] = [Heading("Findings"), Paragraph(_WHAT_PHASES_ARE, "aside")]
     cautions = list(cautions)
     for entry in entries:

@@ -15,7 +15,7 @@ from trace_analysis.findings.records import (
     TokenGroups,
 )
 from trace_analysis.findings.tokens import token_losses
-from trace_analysis.report import charts, forks
+from trace_analysis.report import charts, forks, token_types
 from trace_analysis.report.document import (
     Block,
     Chart,
@@ -55,7 +55,7 @@ _GROUPS_CAPTION = (
     "Tokens are parted only where few are learned at the times between. They were grouped by these "
     "very curves, so other tokens of the same kinds would differ somewhat less."
 )
-_GAIN_CAPTION = (
+GAIN_CAPTION = (
     "Blue is a target whose loss fell, and orange one whose loss rose. Grey text is read and not "
     "scored. Point at a token for its losses."
 )
@@ -215,7 +215,8 @@ def token_groups(found: TokenGroups, time: Timeline) -> Claim:
 
 
 def section(glossary: Glossary, findings: Findings, time: Timeline) -> list[Block]:
-    blocks: list[Block] = list(_passages(glossary, findings, time))
+    blocks = list(token_types.blocks(findings.token_types, glossary.wording.data, time))
+    blocks += _passages(glossary, findings, time)
     for found in findings.explanations:
         between = time.span(found.moment.before, found.moment.after)
         blocks.append(Fold(f"Between {between}, as tables", list(_tables(found, time))))
@@ -233,7 +234,7 @@ def _passages(glossary: Glossary, findings: Findings, time: Timeline) -> Iterato
     example = glossary.wording.of("Validation example")
     spans = [(one.gain.before, one.gain.after) for one in findings.explanations if one.gain]
     for before, after in dict.fromkeys(spans or [(int(tokens.steps[0]), int(tokens.steps[-1]))]):
-        title, caption = _tokens_title(before, after, time), _GAIN_CAPTION
+        title, caption = _tokens_title(before, after, time), GAIN_CAPTION
         if before == after:
             title, caption = "Tokens in context", _LOSS_CAPTION
         if found := tokens.passages(before, after):

@@ -128,8 +128,9 @@ def _strips(chart: Chart) -> Figure:
 
 
 def _strip(axes: Axes, panel: Panel) -> Entries:
-    (line,) = panel.lines
+    (line,) = panel.values
     entries = _draw_value(axes, line, panel, color=_ink(), linewidth=_thin(0.8))
+    entries |= _draw_references(axes, panel)
     for before, after, kind, _ in panel.shadings:
         colour, hatch = SHADINGS[kind]
         look: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "edgecolor": "white"}
@@ -397,13 +398,19 @@ def _draw_panel(axes: Axes, panel: Panel) -> Entries:
         _draw_faint(axes, faint, panel)
     for line in panel.values:
         entries |= (_marks if line.look == Look() else _draw_value)(axes, line, panel)
+    entries |= _draw_references(axes, panel)
+    if panel.log_y:
+        _log_scale(axes, np.concatenate([line.series.values for line in panel.lines]))
+    return entries
+
+
+def _draw_references(axes: Axes, panel: Panel) -> Entries:
+    entries: Entries = {}
     for line in (line for line in panel.lines if line.role == "reference"):
         steps, values, *_ = line.series
         dashes = {"color": _line_style(line.look)["color"], "linewidth": _thin()}
         axes.plot(steps / panel.per_unit(line), values, "--" if len(steps) > 1 else "_", **dashes)
         entries[line.name] = Line2D([], [], **_guide("--"))
-    if panel.log_y:
-        _log_scale(axes, np.concatenate([line.series.values for line in panel.lines]))
     return entries
 
 

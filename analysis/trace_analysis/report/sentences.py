@@ -71,6 +71,8 @@ class Narrator:
             text = f"{found.title} {_what_it_did(found, time)}."
         if found.only_returns:
             text += f" That is a move back towards {start}, and not clearly past it."
+        if found.course and found.course[-1].step in self.glossary.constant_steps(found.key):
+            text += " The model then gives only one answer, so this is not learning."
         if found.recurs:
             text += " It often moves as far in one step, so this may be its noise."
         link = Link("figure", found.key, time.in_units(found.before, found.after))

@@ -12,7 +12,7 @@ from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
-from trace_analysis.report import charts, forks, mechanisms, sentences
+from trace_analysis.report import charts, forks, mechanisms, sentences, skills, token_types
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -54,7 +54,14 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
     time = Timeline(run.unit, run.steps_per_unit, np.unique(steps), findings.stages, gaps)
     described = interventions(run) if findings.plasticity else {}
-    blocks = [*_story(findings, Narrator(glossary, facts, time), described)]
+    course = charts.phases(glossary, findings, time)
+    lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
+    blocks = list(skills.section(glossary, findings.skills, time))
+    blocks += _story(findings, Narrator(glossary, facts, time), described)
+    if findings.skills:
+        if findings.phases:
+            blocks.append(lead)
+        lead = skills.lead(glossary, findings.skills, time)
     blocks += _landmarks(glossary, findings, time)
     if study := findings.plasticity:
         blocks += [Heading("Forks"), *forks.study_blocks({"": study}, described, time)]
@@ -63,16 +70,18 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     outcome = [*sentences.outcome(glossary, findings, time), *mechanisms.highest(glossary)]
     if findings.token_groups:
         outcome.append(mechanisms.token_groups(findings.token_groups, time))
-    opening = {"Task": [Claim(facts.task, note=facts.notes)], "Model": [Claim(facts.model)]}
-    course = charts.phases(glossary, findings, time)
-    lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
+    if not glossary.wording.of_answers:  # or they would only repeat the skills' own
+        outcome += token_types.claims(findings.token_types, glossary.wording.data)
+    task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
+    opening = skills.opening(findings.skills, time)
+    opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}
     return Document(
         run.folder.path.name,
         time,
         blocks,
         cautions=[*_cautions(findings), *filter(None, [facts.caution])],
         opening=opening | {"Outcome": outcome},
-        lead=lead if len(time.steps) > 1 and course.panels else None,
+        lead=lead if len(time.steps) > 1 and (findings.skills or course.panels) else None,
         patterns=patterns_of(glossary, findings.explanations),
     )
 
@@ -93,7 +102,7 @@ def _story(
 ) -> Iterator[Block]:
     """The phases, and folded below them what is in none."""
     time, watched = narrator.time, findings.transitions
-    yield Heading("Findings")
+    yield Heading("Sudden changes" if findings.skills else "Findings", in_notebook=True)
     if not narrator.glossary.run.metrics:
         text = "No series has been measured yet. Run `trace-jax replay` on this folder."
         yield Bullets([Claim(text)])
@@ -102,6 +111,8 @@ def _story(
         yield Paragraph(_WHAT_PHASES_ARE, "aside")
     elif len(time.steps) == 1:
         yield Paragraph("One checkpoint has no phases. The figures below give its values.")
+    elif findings.skills and not findings.unplaced:
+        yield Paragraph("No change is shown to be sudden. One that is gradual has no landmark.")
     elif not findings.unplaced:
         yield Paragraph("No phase is found: no series has a confirmed landmark.")
     yield from (Paragraph(text, "aside") for text in sentences.limits(watched))
@@ -114,7 +125,8 @@ def _story(
     yield Bullets([claim for claim in forks.claims(findings, described, time) if claim not in told])
     yield from (Paragraph(text, "aside") for text in mechanisms.caveats(findings))
     unplaced = sorted(findings.unplaced, key=lambda found: found.restates_loss)
-    title, is_open = f"Landmarks in no phase ({len(unplaced):,})", not findings.phases
+    title = f"Landmarks in no phase ({len(unplaced):,})"
+    is_open = not (findings.phases or findings.skills)
     yield Fold(title, [Bullets(_claims(unplaced, narrator))], is_open)
     unconfirmed = Bullets(list(sentences.unconfirmed(watched, time)))
     yield Fold("Seen, but not confirmed", [unconfirmed], is_open)
@@ -178,6 +190,8 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
 
 def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     metric = glossary.metric(found.key)
+    if any(point.step in glossary.constant_steps(found.key) for point in found.course[1:]):
+        return False
     if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
         return is_performance(metric)
     is_lasting = found.kind in ("stage", "transition", "onset") and not found.only_returns
@@ -194,12 +208,10 @@ def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) 
     labels = [e.key.label for e in kin if e.key.label and (e.move > 0) == (lead.move > 0)]
     named = some_of(list(dict.fromkeys(labels)), 3) if labels else ""
     if _is_gain(lead, glossary):
+        if (by := glossary.metric(lead.key).by) == "skill":
+            return f"The model gets better at {named}"
         if named:
-            text, by = (
-                f"The model gets better at targets labelled {named}",
-                glossary.metric(lead.key).by,
-            )
-            return f"{text} ({by})" if by else text
+            return f"The model gets better at targets labelled {named}" + (f" ({by})" if by else "")
         if words := glossary.gain_in_words(lead.key):
             return words
     turn = turn_name(_family(lead), lead.kind, lead.move > 0)

@@ -13,6 +13,7 @@ ArrayRole = Literal[
     "token_losses", "pattern", "reliance", "example_losses", "example_margins", "skill_token_losses"
 ]
 Role = Literal[PerformanceRole, InternalRole, ReferenceRole, ArrayRole]
+CONSTANT_ANSWER = "constant answer"  # flags a skill's accuracy where the model gives only one
 
 
 @dataclasses.dataclass(frozen=True)

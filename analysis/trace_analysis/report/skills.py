@@ -1,0 +1,332 @@
+"""Skills in the report: a sentence and a strip for each on the first screen, and their section."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.records import ExampleScores, Fate, Move, SkillFinding
+from trace_analysis.report import charts, token_types
+from trace_analysis.report.document import (
+    Block,
+    Chart,
+    Claim,
+    Fold,
+    Heading,
+    Line,
+    Link,
+    Look,
+    Panel,
+    Paragraph,
+    Passages,
+    Picture,
+    Shading,
+    Table,
+    Timeline,
+)
+from trace_analysis.report.mechanisms import GAIN_CAPTION
+from trace_analysis.report.words import Cell, listed, measured, number, numbers, plural, some_of
+
+EXAMPLES_TABLE = "examples_of_skills"  # no table of a document has an underscore in its name
+_HEADINGS = {
+    "gain": "Gained",
+    "peak": "Gained, then lost",
+    "loss": "Lost",
+    "trough": "Lost, then gained",
+    "constant_answer": "One answer",
+    "unclear": "No clear change",
+}
+_NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
+_MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED, _QUOTED_LETTERS = 8, 4, 3, 2, 160
+_LEAD_CAPTION = "Each strip has its own scale. A band is one standard error over the examples."
+_KNOWN = {
+    "margin": "An example is known at a checkpoint where its right option is the likeliest, unless "
+    "the model gives only one answer. Guesses are right too, so even a model that learns nothing "
+    "has about as many learned as forgotten.",
+    "loss": "An example with no options is known where the loss of its tokens is under 0.69, which "
+    "is even odds, or under half of its loss at the worse end of the run. So one can improve much, "
+    "and still be never learned.",
+}
+_FATES = (
+    "Learned is known at the end and not at the start. Forgotten is known at the start, or at the "
+    "skill's peak, and not at the end. Unsteady is any other change of mind."
+)
+
+
+def _leaders(skills: Sequence[SkillFinding]) -> list[SkillFinding]:
+    """The means of groups, and the skills that no mean stands for."""
+    covered = {name for one in skills for name in one.members}
+    return [one for one in skills if one.name not in covered]
+
+
+def _members(group: SkillFinding, skills: Sequence[SkillFinding]) -> list[SkillFinding]:
+    """From the largest gain to the largest loss, with accuracies before losses."""
+    own = [one for one in skills if one.name in group.members]
+    return sorted(own, key=lambda x: (not x.guessing, x.overall.change * (-1 if x.guessing else 1)))
+
+
+def _course(found: SkillFinding) -> str:
+    """A key of `_HEADINGS`."""
+    if found.turn:
+        return "peak" if found.turn[0].verdict == "gain" else "trough"
+    return found.overall.verdict
+
+
+def _values(found: SkillFinding, *values: float) -> list[str]:
+    if found.guessing:
+        return [f"{value:.1%}" for value in values]
+    return numbers(values)
+
+
+def _change(move: Move, is_share: bool) -> str:
+    if is_share:
+        error = "" if move.error is None else f" ± {100 * move.error:.1f}"
+        return f"{100 * move.change:+z.1f}{error} points"
+    return ("+" if move.change > 0 else "") + measured(move.change, move.error or 0).text
+
+
+def _verb(move: Move) -> str:
+    if move.verdict in ("gain", "loss"):
+        return "rose" if move.change > 0 else "fell"
+    return "went"
+
+
+def _what_it_did(found: SkillFinding, time: Timeline) -> str:
+    move, is_share = found.overall, bool(found.guessing)
+    first, last = _values(found, move.first.value, move.last.value)
+    if move.first.step == move.last.step:
+        return f"is {last} at {time.at(move.last.step)}"
+    change = _change(move, is_share)
+    if found.turn:
+        there, back = found.turn
+        first, top, last = _values(found, move.first.value, there.last.value, move.last.value)
+        net = {"gain": "a gain", "loss": "a loss"}.get(move.verdict, "no clear change")
+        return (
+            f"{_verb(there)} from {first} to {top} at {time.at(there.last.step)}, and then "
+            f"{_verb(back)} to {last}. From first to last that is {net} ({change})"
+        )
+    text = f"{_verb(move)} from {first} to {last} ({change})"
+    if move.verdict == "unclear":
+        untested = move.error is None
+        return text + (", but one example gives no error" if untested else ", within its error")
+    if found.most_between and found.most_between != (move.first.step, move.last.step):
+        text += f", most of it between {time.span(*found.most_between)}"
+    return text
+
+
+def _against_guessing(found: SkillFinding, time: Timeline) -> Iterator[str]:
+    if (guessing := found.guessing) is None:
+        return
+    text = f"Chance is {guessing.chance:.1%}"
+    if guessing.one_answer is not None and guessing.one_answer > guessing.chance + 0.005:
+        text += f", and always giving one answer can score {guessing.one_answer:.1%}"
+    yield text + ("." if guessing.beaten else "; it does not end clearly above that.")
+    if steps := guessing.constant_at:
+        when = (
+            f"{plural(time.unit, len(steps))} {some_of(list(map(time.when, steps)), _MOST_NAMED)}"
+        )
+        if len(steps) == len(time.steps) > 1:
+            when = "every checkpoint"
+        yield f"At {when} the model gives nearly every example the same answer."
+    if found.overall.verdict == "constant_answer" and not found.turn:
+        why = "It comes from skills on which the model gives only one answer. " * (not steps)
+        yield f"{why}That is neither learning nor forgetting."
+    elif found.margin and found.margin.verdict in ("gain", "loss") and not steps:
+        first, last = numbers([found.margin.first.value, found.margin.last.value])
+        change = _change(found.margin, is_share=False)
+        yield f"The right option's margin {_verb(found.margin)} from {first} to {last} ({change})."
+
+
+def _of_members(members: Sequence[SkillFinding]) -> str:
+    by_course = collections.defaultdict(list)
+    for one in members:
+        by_course[_course(one)].append(one)
+    by_course["loss"].reverse()
+    said = []
+    for course in (course for course in _HEADINGS if by_course[course]):
+        text = f"{_HEADINGS[course].lower()}, {len(by_course[course]):,}"
+        if course != "unclear":
+            names = [one.name for one in by_course[course]]
+            text += f" ({some_of(names, _MOST_NAMED - 1)})"
+        said.append(text)
+    return f"Its skills: {'; '.join(said)}."
+
+
+def _size(found: SkillFinding) -> str:
+    noun = "example" if found.examples == 1 else _NOUNS.get(found.kind, found.kind)
+    size = f"{found.examples:,} {'examples' if ' ' in found.kind else noun}"
+    if found.members:
+        return f"{len(found.members):,} {plural('skill', len(found.members))}, {size}"
+    return size
+
+
+def _claim(found: SkillFinding, members: Sequence[SkillFinding], time: Timeline) -> Claim:
+    measure = ("mean " if members else "") + ("accuracy" if found.guessing else "loss")
+    said = [
+        f"{found.name}: {measure} {_what_it_did(found, time)}.",
+        *_against_guessing(found, time),
+    ]
+    if members and found.overall.first != found.overall.last:
+        said.append(_of_members(members))
+    span = found.most_between and time.in_units(*found.most_between)
+    return Claim(" ".join(said), [Link("figure", found.overall.key, span)])
+
+
+def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
+    """Those whose tokens stand out, by the largest change in one first."""
+    sizes = {
+        one.name: max(abs(phrase.gain) for phrase in phrases)
+        for one in own
+        if one.tokens and (phrases := (*one.tokens.gained, *one.tokens.lost))
+    }
+    return sorted((one for one in own if one.name in sizes), key=lambda one: -sizes[one.name])
+
+
+def opening(skills: Sequence[SkillFinding], time: Timeline) -> dict[str, list[Claim]]:
+    """By how they went. The tokens that stand out in a skill follow its sentence."""
+    told: dict[str, list[Claim]] = {heading: [] for heading in (*_HEADINGS.values(), "Skills")}
+    for found in _leaders(skills):
+        members, has_moved = _members(found, skills), found.overall.first != found.overall.last
+        claims = told[_HEADINGS[_course(found)] if has_moved else "Skills"]
+        claims.append(_claim(found, members, time))
+        for one in _with_habits(members or [found])[:_MOST_NAMED]:
+            claims += token_types.claims(one.tokens, one.name)
+    return told
+
+
+def described(skills: Sequence[SkillFinding]) -> str:
+    sizes = [f"{one.name} ({_size(one)})" for one in _leaders(skills)]
+    return f"The {plural('skill', len(sizes))}: {listed(sizes)}." if sizes else ""
+
+
+def _strip(glossary: Glossary, found: SkillFinding, time: Timeline) -> Panel:
+    metrics, key = glossary.run.metrics, found.overall.key
+    title = f"{found.name}: {'mean ' if found.members else ''}{glossary.metric(key).title}"
+    lines = [Line(title, metrics[key], key=key)]
+    for other in glossary.companions(key, "baseline"):
+        lines.append(Line(glossary.metric(other).title, metrics[other], Look(), "reference"))
+    spans = [found.most_between] if found.most_between and not found.turn else []
+    shadings = [Shading(*span, "most of the change") for span in spans]
+    return Panel("", title, lines, time, shadings=shadings)
+
+
+def lead(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Picture:
+    """A strip for each, and where those are few, for the tokens that stand out most."""
+    leaders, caption = _leaders(skills), _LEAD_CAPTION
+    strips = [_strip(glossary, found, time) for found in leaders[:_MOST_STRIPS]]
+    habits = [
+        (rank, one.name, token_types.line(one.tokens, phrase, Look(1)))
+        for one in _with_habits(skills)
+        if one.tokens
+        for rank, phrase in enumerate(one.tokens.gained or one.tokens.lost)
+    ]
+    for _, name, line in sorted(habits, key=lambda x: x[0])[: max(1, _FEW_STRIPS - len(strips))]:
+        strips.append(Panel("", f"{name}: loss of {line.name}", [line], time))
+    if any(found.guessing for found in leaders):
+        caption += " A dashed line is chance."
+    if len(leaders) > _MOST_STRIPS:
+        caption += f" These are the first {_MOST_STRIPS} skills; the figures below have them all."
+    return Picture("The skills over training", Chart(strips, "strips"), caption, "skills")
+
+
+def _table(glossary: Glossary, title: str, skills: Sequence[SkillFinding], time: Timeline) -> Table:
+    rows = []
+    for found in skills:
+        move, series = found.overall, glossary.run.metrics[found.overall.key]
+        ends = np.searchsorted(series.steps, [move.first.step, move.last.step])
+        rows.append(
+            [
+                found.name,
+                glossary.metric(move.key).title,
+                *(charts.cell(series, at) for at in ends),
+                measured(move.change, np.nan if move.error is None else move.error),
+                _HEADINGS[_course(found)].lower(),
+                time.range_cell(*found.most_between or (None, None)),
+                found.guessing.chance if found.guessing else "",
+                *found.fates.values(),
+            ]
+        )
+    header = ["skill", "measure", "first", "last", "change", "verdict", "most of it", "chance"]
+    return Table(title, [*header, *skills[0].fates], rows, folded=len(rows) > 2 * _MOST_STRIPS)
+
+
+def _shortened(text: str, keep_end: bool) -> Cell:
+    """The end of a prompt is what the answer follows."""
+    if len(text) > _QUOTED_LETTERS:
+        text = f"…{text[-_QUOTED_LETTERS:]}" if keep_end else f"{text[:_QUOTED_LETTERS]}…"
+    return Cell(text, {"": text})
+
+
+def _quoted(scored: ExampleScores, fate: Fate) -> Iterator[list[object]]:
+    """Those that moved most, or of the never learned, those that end worst."""
+    scores = scored.scores[np.isfinite(scored.scores).all(1)]
+    own, sign = np.flatnonzero(scored.fates == fate), 1 if scored.score == "margin" else -1
+    good = sign * scores[:, own]
+    sizes = {"learned": good[-1] - good[0], "forgotten": good.max(0) - good[-1]}.get(
+        fate, -good[-1]
+    )
+    for index in own[np.argsort(-sizes, kind="stable")[:_QUOTED]]:
+        place, prompt, options, right = scored.skill.examples[index]
+        wrong = " | ".join([*options[:right], *options[right + 1 :]])
+        texts = (
+            _shortened(prompt, True),
+            _shortened(options[right], False),
+            _shortened(wrong, False),
+        )
+        yield [fate, f"{place}", *texts, " → ".join(number(x) for x in scores[[0, -1], index])]
+
+
+def _examples(found: SkillFinding, scored: ExampleScores) -> Table:
+    """Without the columns that are empty, as the prompts of minimal pairs are."""
+    fates: tuple[Fate, ...] = ("learned", "forgotten", "never learned")
+    rows = [row for fate in fates for row in _quoted(scored, fate)]
+    header = ["fate", "record", "prompt", "right answer", "wrong options", scored.score]
+    kept = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
+    header, *rows = ([row[at] for at in kept] for row in (header, *rows))
+    return Table(f"Some examples of {found.name}", header, rows, saved=False)
+
+
+def _details(found: SkillFinding, time: Timeline, with_figure: bool) -> Iterator[Block]:
+    if with_figure:
+        yield from token_types.blocks(found.tokens, found.name, time)
+    elif found.tokens:
+        yield token_types.table(found.tokens, found.name)
+    if found.passages:
+        title = f"Examples of {found.name}, with each token coloured by its change"
+        anchor = f"skill-tokens-{found.name.encode().hex()}"
+        yield Passages(title, GAIN_CAPTION, "Record", found.passages, True, anchor)
+    if found.scores and found.overall.first != found.overall.last:
+        yield _examples(found, found.scores)
+
+
+def _notes(skills: Sequence[SkillFinding]) -> Iterator[Block]:
+    """On what was done to the examples. One that every skill of a group has is given once."""
+    names = collections.defaultdict(list)
+    for one in skills:
+        for note in one.scores.skill.notes if one.scores else ():
+            names[note].append(one.name)
+    for note, own in names.items():
+        yield Paragraph(f"{some_of(own, _MOST_NAMED)}: {note}", "aside")
+
+
+def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Iterator[Block]:
+    if not skills:
+        return
+    leaders = _leaders(skills)
+    yield Heading("What was learned and forgotten", in_notebook=True)
+    yield _table(glossary, "The skills, and the fates of their examples", leaders, time)
+    known = [_KNOWN[x] for x in dict.fromkeys(one.scores.score for one in skills if one.scores)]
+    where = f"tables/{EXAMPLES_TABLE}.csv has every example, as does run.examples(name) in Python."
+    errors = "An error after ± is one standard error over the examples, paired for a change."
+    yield Paragraph(" ".join([errors, *known, _FATES, where]), "aside")
+    yield from _notes([one for one in leaders if not one.members])
+    for found in leaders:
+        if not (members := _members(found, skills)):
+            yield from _details(found, time, with_figure=True)
+            continue
+        yield _table(glossary, f"The {len(members):,} skills of {found.name}", members, time)
+        drawn = [one.name for one in _with_habits(members)[:_MOST_NAMED]]
+        folds = [Fold(x.name, list(_details(x, time, x.name in drawn))) for x in members]
+        yield Fold(f"Examples of each skill of {found.name}", folds)
+        yield Fold(f"What was done to the examples of {found.name}", list(_notes(members)))
