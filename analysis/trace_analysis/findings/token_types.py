@@ -1,7 +1,7 @@
 """Which kinds of token gained or lost most, so that a habit stands out from the text around it.
 
 A phrase is a type of token, or a few in a row, since a habit may be made of common tokens. Its
-excess is how far its mean gain lies beyond both 0 and that of all tokens. Phrases are ranked by
+excess is how far its mean gain lies beyond both 0 and that of all tokens. Phrases are chosen by
 their excess times the root of their number of tokens, so one grows only by tokens that gain too.
 
 Shapes: K steps, N tokens, P phrases, U units, which are the parts of the data that are independent.
@@ -22,7 +22,7 @@ from trace_data.descriptions import passage, token_text
 
 MOST_STEPS = 32  # at which the phrases' losses are followed
 _LONGEST, _MOST_LISTED, _DRAWN = 8, 8, 3
-_LEAST_UNITS = 5
+_LEAST_UNITS, _WELL_IN = 5, 40
 _LEAST_EXCESS = 0.01  # of the mean loss. Rounding alone can move a type the same way everywhere
 
 
@@ -84,28 +84,33 @@ def _means(weights_PN: scipy.sparse.csr_array, values: np.ndarray, units: np.nda
 def _outstanding(
     phrases: _Phrases, gains: np.ndarray, weights: np.ndarray, units: np.ndarray, least: float
 ) -> Iterator[int]:
-    """Those that gained most, less any whose tokens are mostly those of earlier ones.
+    """Those that gained most. Each is judged without the tokens of earlier ones, and has few.
 
     An excess must be clear against the spread of the phrase's own units, which a few freak tokens
     widen, and against that of all tokens, since a few units can agree by luck.
     """
-    weights_PN = (phrases.tokens * weights).tocsr()
-    means, errors, counts = _means(weights_PN, gains, units)
-    overall = np.average(gains, weights=weights)
-    excess = means - max(overall, 0)
-    sizes = weights_PN.sum(1) ** 2 / (weights_PN**2).sum(1)
-    scores, level = excess * np.sqrt(sizes), FALSE_ALARMS / 2 / len(means)
+    overall, level = np.average(gains, weights=weights), FALSE_ALARMS / 2 / len(phrases.starts)
     spread = np.sqrt(np.average((gains - overall) ** 2, weights=weights))
-    is_clear = (
-        (counts.round() >= _LEAST_UNITS)
-        & (excess > np.maximum(least, -scipy.special.stdtrit(counts.clip(2) - 1, level) * errors))
-        & (scores > -scipy.special.ndtri(level) * spread)
-    )
-    taken, order = np.zeros(len(gains), bool), np.lexsort((-phrases.lengths, -scores))
-    for index in order[is_clear[order]].tolist():
-        if taken[own := _tokens_of(phrases, index)].mean() < 1 / _LONGEST:
-            taken[own] = True
-            yield index
+    left, taken = np.arange(len(phrases.starts)), np.zeros(len(gains), bool)
+    while len(left):
+        weights_PN = (phrases.tokens[left] * (weights * ~taken)).tocsr()
+        means, errors, counts = _means(weights_PN, gains, units)
+        excess = means - max(overall, 0)
+        scores = excess * weights_PN.sum(1) / np.sqrt((weights_PN**2).sum(1))
+        is_clear = (
+            (counts.round() >= _LEAST_UNITS)
+            & (
+                excess
+                > np.maximum(least, -scipy.special.stdtrit(counts.clip(2) - 1, level) * errors)
+            )
+            & (scores > -scipy.special.ndtri(level) * spread)
+        )
+        left, scores = left[is_clear], scores[is_clear]
+        if len(left):
+            yield (best := int(left[np.lexsort((phrases.lengths[left], scores))[-1]]))
+            taken[_tokens_of(phrases, best)] = True
+            shared = phrases.tokens[left] @ taken / phrases.tokens[left].sum(1)
+            left = left[shared < 1 / _LONGEST]
 
 
 def _tokens_of(phrases: _Phrases, index: int) -> np.ndarray:
@@ -153,18 +158,19 @@ def token_types(
             int(tokens[np.argsort(gains[tokens])[len(tokens) // 2]]),
         )
 
-    def listed(sign: int) -> Iterator[Phrase]:
-        if not len(phrases.starts):
-            return
-        found = _outstanding(phrases, sign * gains, weights, units, least)
-        for index in itertools.islice(found, _MOST_LISTED):
-            own = ids[phrases.starts[index] :][: phrases.lengths[index]]
-            yield described(_tokens_of(phrases, index), _text(names, own))
+    def listed(sign: int) -> tuple[Phrase, ...]:
+        clear = _outstanding(phrases, sign * gains, weights, units, least)
+        found = [
+            described(
+                _tokens_of(phrases, at),
+                _text(names, ids[phrases.starts[at] :][: phrases.lengths[at]]),
+            )
+            for at in itertools.islice(clear, _MOST_LISTED if len(phrases.starts) else 0)
+        ]
+        return tuple(sorted(found, key=lambda phrase: -abs(phrase.gain)))
 
     every = described(np.arange(len(ids)), "")
-    return TokenTypes(
-        tuple(curves), len(phrases.starts), every, tuple(listed(1)), tuple(listed(-1))
-    )
+    return TokenTypes(tuple(curves), len(phrases.starts), every, listed(1), listed(-1))
 
 
 def passages(
@@ -172,7 +178,9 @@ def passages(
 ) -> list[Passage]:
     """The text around some tokens, which are `chosen` with the reason, and some drawn at random."""
     rows, columns = followed.rows, followed.columns
-    drawn = np.random.default_rng(0).permutation(np.unique(rows, return_index=True)[1])
+    _, firsts, counts = np.unique(rows, return_index=True, return_counts=True)
+    # A passage is mostly of what comes before its token, which for the first is only the prompt.
+    drawn = np.random.default_rng(0).permutation(firsts + np.minimum(counts - 1, _WELL_IN))
     drawn = drawn[~np.isin(rows[drawn], rows[list(chosen)])][:_DRAWN]
     found = []
     for token, reason in {**chosen, **dict.fromkeys(drawn.tolist(), "drawn at random")}.items():

@@ -59,7 +59,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     blocks = list(skills.section(glossary, findings.skills, time))
     blocks += _story(findings, Narrator(glossary, facts, time), described)
     if findings.skills:
-        if findings.phases:
+        if findings.phases:  # the lead's place is taken
             blocks.append(lead)
         lead = skills.lead(glossary, findings.skills, time)
     blocks += _landmarks(glossary, findings, time)

@@ -26,7 +26,7 @@ from trace_analysis.report.document import (
     Timeline,
 )
 from trace_analysis.report.mechanisms import GAIN_CAPTION
-from trace_analysis.report.words import Cell, listed, measured, number, numbers, plural, some_of
+from trace_analysis.report.words import change, listed, measured, number, numbers, plural, some_of
 
 EXAMPLES_TABLE = "examples_of_skills"  # no table of a document has an underscore in its name
 _HEADINGS = {
@@ -80,10 +80,10 @@ def _values(found: SkillFinding, *values: float) -> list[str]:
 
 
 def _change(move: Move, is_share: bool) -> str:
+    error = move.error or 0
     if is_share:
-        error = "" if move.error is None else f" ± {100 * move.error:.1f}"
-        return f"{100 * move.change:+z.1f}{error} points"
-    return ("+" if move.change > 0 else "") + measured(move.change, move.error or 0).text
+        return f"{change(round(100 * move.change, 1), 100 * error)} points"
+    return change(move.change, error)
 
 
 def _verb(move: Move) -> str:
@@ -97,19 +97,23 @@ def _what_it_did(found: SkillFinding, time: Timeline) -> str:
     first, last = _values(found, move.first.value, move.last.value)
     if move.first.step == move.last.step:
         return f"is {last} at {time.at(move.last.step)}"
-    change = _change(move, is_share)
+    by = _change(move, is_share)
     if found.turn:
         there, back = found.turn
         first, top, last = _values(found, move.first.value, there.last.value, move.last.value)
         net = {"gain": "a gain", "loss": "a loss"}.get(move.verdict, "no clear change")
         return (
             f"{_verb(there)} from {first} to {top} at {time.at(there.last.step)}, and then "
-            f"{_verb(back)} to {last}. From first to last that is {net} ({change})"
+            f"{_verb(back)} to {last}. From first to last that is {net} ({by})"
         )
-    text = f"{_verb(move)} from {first} to {last} ({change})"
+    text = f"{_verb(move)} from {first} to {last} ({by})"
     if move.verdict == "unclear":
         untested = move.error is None
-        return text + (", but one example gives no error" if untested else ", within its error")
+        return text + (
+            ", but one example gives no error"
+            if untested
+            else ", which is within the noise of its examples"
+        )
     if found.most_between and found.most_between != (move.first.step, move.last.step):
         text += f", most of it between {time.span(*found.most_between)}"
     return text
@@ -134,8 +138,8 @@ def _against_guessing(found: SkillFinding, time: Timeline) -> Iterator[str]:
         yield f"{why}That is neither learning nor forgetting."
     elif found.margin and found.margin.verdict in ("gain", "loss") and not steps:
         first, last = numbers([found.margin.first.value, found.margin.last.value])
-        change = _change(found.margin, is_share=False)
-        yield f"The right option's margin {_verb(found.margin)} from {first} to {last} ({change})."
+        by = _change(found.margin, is_share=False)
+        yield f"The right option's margin {_verb(found.margin)} from {first} to {last} ({by})."
 
 
 def _of_members(members: Sequence[SkillFinding]) -> str:
@@ -221,16 +225,18 @@ def lead(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> 
         if one.tokens
         for rank, phrase in enumerate(one.tokens.gained or one.tokens.lost)
     ]
-    for _, name, line in sorted(habits, key=lambda x: x[0])[: max(1, _FEW_STRIPS - len(strips))]:
+    for _, name, line in sorted(habits, key=lambda x: x[0])[: max(2, _FEW_STRIPS - len(strips))]:
         strips.append(Panel("", f"{name}: loss of {line.name}", [line], time))
     if any(found.guessing for found in leaders):
         caption += " A dashed line is chance."
     if len(leaders) > _MOST_STRIPS:
         caption += f" These are the first {_MOST_STRIPS} skills; the figures below have them all."
-    return Picture("The skills over training", Chart(strips, "strips"), caption, "skills")
+    return Picture("The skills over training", Chart(strips, "strips"), caption)
 
 
-def _table(glossary: Glossary, title: str, skills: Sequence[SkillFinding], time: Timeline) -> Table:
+def _tables(
+    glossary: Glossary, of: str, skills: Sequence[SkillFinding], time: Timeline
+) -> Iterator[Table]:
     rows = []
     for found in skills:
         move, series = found.overall, glossary.run.metrics[found.overall.key]
@@ -244,18 +250,19 @@ def _table(glossary: Glossary, title: str, skills: Sequence[SkillFinding], time:
                 _HEADINGS[_course(found)].lower(),
                 time.range_cell(*found.most_between or (None, None)),
                 found.guessing.chance if found.guessing else "",
-                *found.fates.values(),
             ]
         )
     header = ["skill", "measure", "first", "last", "change", "verdict", "most of it", "chance"]
-    return Table(title, [*header, *skills[0].fates], rows, folded=len(rows) > 2 * _MOST_STRIPS)
+    is_long = len(rows) > 2 * _MOST_STRIPS
+    yield Table(f"How {of} went", header, rows, is_long)
+    counts = [[found.name, *found.fates.values()] for found in skills]
+    yield Table(f"The fates of the examples of {of}", ["skill", *skills[0].fates], counts, is_long)
 
 
-def _shortened(text: str, keep_end: bool) -> Cell:
-    """The end of a prompt is what the answer follows."""
-    if len(text) > _QUOTED_LETTERS:
-        text = f"…{text[-_QUOTED_LETTERS:]}" if keep_end else f"{text[:_QUOTED_LETTERS]}…"
-    return Cell(text, {"": text})
+def _shortened(text: str) -> str:
+    """A prompt ends with what is asked, and an answer often with its result."""
+    half = _QUOTED_LETTERS // 2
+    return text if len(text) <= _QUOTED_LETTERS else f"{text[:half]} … {text[-half:]}"
 
 
 def _quoted(scored: ExampleScores, fate: Fate) -> Iterator[list[object]]:
@@ -269,12 +276,13 @@ def _quoted(scored: ExampleScores, fate: Fate) -> Iterator[list[object]]:
     for index in own[np.argsort(-sizes, kind="stable")[:_QUOTED]]:
         place, prompt, options, right = scored.skill.examples[index]
         wrong = " | ".join([*options[:right], *options[right + 1 :]])
-        texts = (
-            _shortened(prompt, True),
-            _shortened(options[right], False),
-            _shortened(wrong, False),
-        )
-        yield [fate, f"{place}", *texts, " → ".join(number(x) for x in scores[[0, -1], index])]
+        texts = map(_shortened, (prompt, options[right], wrong))
+        yield [
+            fate,
+            f"{place}",
+            *texts,
+            "\N{NO-BREAK SPACE}→\N{NO-BREAK SPACE}".join(number(x) for x in scores[[0, -1], index]),
+        ]
 
 
 def _examples(found: SkillFinding, scored: ExampleScores) -> Table:
@@ -298,16 +306,8 @@ def _details(found: SkillFinding, time: Timeline, with_figure: bool) -> Iterator
         yield Passages(title, GAIN_CAPTION, "Record", found.passages, True, anchor)
     if found.scores and found.overall.first != found.overall.last:
         yield _examples(found, found.scores)
-
-
-def _notes(skills: Sequence[SkillFinding]) -> Iterator[Block]:
-    """On what was done to the examples. One that every skill of a group has is given once."""
-    names = collections.defaultdict(list)
-    for one in skills:
-        for note in one.scores.skill.notes if one.scores else ():
-            names[note].append(one.name)
-    for note, own in names.items():
-        yield Paragraph(f"{some_of(own, _MOST_NAMED)}: {note}", "aside")
+    if found.scores and (notes := found.scores.skill.notes):
+        yield Paragraph(f"How {found.name} was read. {' '.join(notes)}", "aside")
 
 
 def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Iterator[Block]:
@@ -315,18 +315,16 @@ def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) 
         return
     leaders = _leaders(skills)
     yield Heading("What was learned and forgotten", in_notebook=True)
-    yield _table(glossary, "The skills, and the fates of their examples", leaders, time)
+    yield from _tables(glossary, "the skills", leaders, time)
     known = [_KNOWN[x] for x in dict.fromkeys(one.scores.score for one in skills if one.scores)]
     where = f"tables/{EXAMPLES_TABLE}.csv has every example, as does run.examples(name) in Python."
     errors = "An error after ± is one standard error over the examples, paired for a change."
     yield Paragraph(" ".join([errors, *known, _FATES, where]), "aside")
-    yield from _notes([one for one in leaders if not one.members])
     for found in leaders:
         if not (members := _members(found, skills)):
             yield from _details(found, time, with_figure=True)
             continue
-        yield _table(glossary, f"The {len(members):,} skills of {found.name}", members, time)
+        yield from _tables(glossary, f"each skill of {found.name}", members, time)
         drawn = [one.name for one in _with_habits(members)[:_MOST_NAMED]]
         folds = [Fold(x.name, list(_details(x, time, x.name in drawn))) for x in members]
         yield Fold(f"Examples of each skill of {found.name}", folds)
-        yield Fold(f"What was done to the examples of {found.name}", list(_notes(members)))

@@ -17,7 +17,7 @@ from trace_analysis.report.document import (
     Table,
     Timeline,
 )
-from trace_analysis.report.words import listed, measured, number
+from trace_analysis.report.words import change, listed, measured, number
 from trace_analysis.store.results import Series
 
 _MOST_NAMED, _MOST_DRAWN = 4, 4
@@ -36,16 +36,13 @@ def _title(where: str) -> str:
     return f"Tokens that gained and lost most in {where}"
 
 
-def _went(phrase: Phrase) -> str:
-    return f"{number(phrase.loss[0])} to {number(phrase.loss[-1])}"
-
-
-def _named(phrases: Sequence[Phrase], of: int) -> str:
-    first, *others = phrases[:_MOST_NAMED]
-    change = f"a change of {measured(-first.gain, first.error)}"
-    change += f", in {first.examples:,} of {of:,} examples"
-    rest = [f"“{phrase.text}” ({_went(phrase)})" for phrase in others]
-    return listed([f"“{first.text}” (loss {_went(first)}; {change})", *rest])
+def _named(phrases: Sequence[Phrase]) -> str:
+    return listed(
+        [
+            f"“{x.text}” ({number(x.loss[0])} to {number(x.loss[-1])}: {change(-x.gain, x.error)})"
+            for x in phrases[:_MOST_NAMED]
+        ]
+    )
 
 
 def claims(found: TokenTypes | None, where: str) -> Iterator[Claim]:
@@ -53,12 +50,12 @@ def claims(found: TokenTypes | None, where: str) -> Iterator[Claim]:
     if found is None:
         return
     said = [
-        f"{verb} most: {_named(phrases, found.overall.examples)}."
-        for verb, phrases in (("gained", found.gained), ("lost", found.lost))
+        f"{verb} most for {_named(phrases)}."
+        for verb, phrases in (("fell", found.gained), ("rose", found.lost))
         if phrases
     ]
     if said:
-        text = f"In {where}, the tokens that " + " Those that ".join(said)
+        text = f"Of the tokens in {where}, the loss " + " It ".join(said)
         yield Claim(text, [Link("figure", to=_title(where))])
 
 
@@ -76,7 +73,7 @@ def table(found: TokenTypes, where: str) -> Table:
             ("all tokens", found.overall),
         )
     ]
-    header = ["text", "tokens", "examples", "first loss", "last loss", "change"]
+    header = ["text", "tokens in all", "examples", "first loss", "last loss", "change"]
     return Table(f"Types of token in {where}", header, rows if len(rows) > 1 else [])
 
 

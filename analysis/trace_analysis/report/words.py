@@ -62,6 +62,12 @@ def measured(value: float, error: float, note: str = "") -> Cell:
     return Cell(text, {"": value, "stderr": error if math.isfinite(error) else "", "note": note})
 
 
+def change(value: float, error: float) -> str:
+    """As "+1.28 ± 0.02", on one line."""
+    text = ("+" if value > 0 else "") + measured(value, error).text
+    return text.replace("-", "−", value < 0).replace(" ", "\N{NO-BREAK SPACE}")
+
+
 def _fields(cell: Any) -> Mapping[str, Any]:
     if isinstance(cell, Cell):
         return cell.fields

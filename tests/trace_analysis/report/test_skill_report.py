@@ -1,0 +1,150 @@
+"""What the report says of skills whose scores are planted."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from helpers import findings
+from made_up import table, text_of
+from planted_skills import around, of_margins
+from trace_analysis import analyse, open_run
+from trace_analysis.findings.fates import fates_of, known_by_loss
+from trace_data import Skill, Split, skill_task
+from trace_jax import TraceError, Trajectory, from_function
+
+SKEWED = (np.arange(200) % 3 > 0).astype(int)  # two thirds of the right answers are "yes"
+ALWAYS_YES = (2 * SKEWED - 1) * (1 + np.abs(around([0] * 8)))
+MARGINS = {
+    "taught": around([0, 0, 0, 0.1, 1.6, 2, 2, 2]),
+    "fading": around([2, 2, 2, 2, 2, 2, 0.2, 0], seed=1),
+    "passing": around([0, 0.5, 2, 2.5, 1, 0.3, 0, 0], seed=2),
+    "flat": around([0.5] * 8, seed=3),
+    "flipping": ALWAYS_YES * np.float32([-1] * 4 + [1] * 4)[:, None],
+    "guessing": np.concatenate([-ALWAYS_YES[:4], around([0] * 4, seed=4)]),
+    "waking": np.concatenate([-ALWAYS_YES[:4], around([2] * 4, seed=5)]),
+    "collapsing": np.concatenate([around([2] * 4, seed=6), ALWAYS_YES[:4]]),
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    rights = dict.fromkeys(["flipping", "guessing", "waking", "collapsing"], SKEWED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trace_analysis.report.paper.save", lambda *_: None)
+        return of_margins(tmp_path_factory.mktemp("skills"), MARGINS, rights, texts=("=no", "<b>"))
+
+
+def opening(run):
+    """By heading, the text of the first screen."""
+    header = run.report.read_text().partition("</header>")[0]
+    return {k: " ".join(v.split()) for k, v in re.findall(r"(?s)<dt>(.*?)</dt>(.*?)</dd>", header)}
+
+
+def test_each_skill_stands_under_how_it_went(run):
+    told = {k: re.findall(r"<p>(\w+): accuracy", v) for k, v in opening(run).items()}
+    assert list(told.items())[:5] == [
+        ("Gained", ["taught", "waking"]),
+        ("Gained, then lost", ["passing"]),
+        ("Lost", ["fading", "collapsing"]),
+        ("One answer", ["flipping", "guessing"]),
+        ("No clear change", ["flat"]),
+    ]
+    first, last = (MARGINS["taught"][[0, -1]] > 0).mean(1)
+    assert f"rose from {first:.1%} to {last:.1%}" in opening(run)["Gained"]
+    assert "most of it between steps 30 and 40. Chance is 50.0%." in opening(run)["Gained"]
+    assert "at step 30, and then fell" in opening(run)["Gained, then lost"]
+    assert "one answer can score 66.5%" in opening(run)["One answer"]
+    assert not re.search("No phase|[Vv]alidation|[Cc]orpus loss", text_of(run.report))
+
+
+def test_the_error_is_paired_and_the_test_is_mcnemars(run):
+    (found,) = (x for x in findings(run.path)["skills"] if x["name"] == "flat")
+    changes = np.diff(1.0 * (MARGINS["flat"][[0, -1]] > 0), axis=0)[0]
+    test = scipy.stats.binomtest(np.sum(changes > 0), np.sum(changes != 0))
+    expected = changes.mean(), scipy.stats.sem(changes), test.pvalue
+    assert (found["change"], found["error"], found["p_value"]) == pytest.approx(expected, abs=1e-6)
+    paired = scipy.stats.ttest_rel(*MARGINS["flat"][[0, -1]])
+    assert found["margin"]["p_value"] == pytest.approx(paired.pvalue, rel=1e-3)
+
+
+def test_a_flip_between_answers_is_never_called_learning(run):
+    assert set(run.examples("flipping").fate) == {"never learned"}
+    assert "learned" not in set(run.examples("guessing").fate)
+    assert not re.search("better at[^.]*flipping", text_of(run.report))
+
+
+def test_examples_have_their_place_text_scores_and_fate(run):
+    frame, right = run.examples("passing"), MARGINS["passing"] > 0
+    np.testing.assert_allclose(frame.filter(like="step_").T, MARGINS["passing"], atol=1e-4)
+    assert frame.loc[3, ["place", "prompt", "answer", "wrong_options"]].tolist() == [
+        6,
+        "is 3?",
+        "<b>",
+        "=no",
+    ]
+    assert ((frame.fate == "forgotten") == (right[0] | right[3]) & ~right[-1]).all()
+    rows = [row for row in table(run.path, "examples_of") if row["skill"] == "passing"]
+    assert [row["fate"] for row in rows] == frame.fate.tolist()
+    assert rows[0]["answer"] == "'=no"
+    assert "<b>" not in run.report.read_text().partition("<script")[0]
+    with pytest.raises(TraceError, match="taught"):
+        run.examples("taugt")
+
+
+def test_fates_by_loss():
+    losses = np.array([[8, 0.2, 5, 1, 6, 0.3], [5, 0.4, 4.5, 2, 1, 4], [1, 0.3, 4, 5, 6, 0.3]])
+    fates = ["learned", "known throughout", "never learned", "forgotten", "unsteady", "unsteady"]
+    assert fates_of(known_by_loss(losses), 0).tolist() == fates
+    assert fates_of(known_by_loss(losses), 1)[4] == "forgotten"
+
+
+def test_a_folders_mean_leads_and_does_not_gain_by_flips(tmp_path, undrawn):
+    margins = {f"s{i}": around([0, 0.5, 1 if i else -1], seed=i) for i in range(12)}
+    groups = dict.fromkeys(margins, "suite") | {"flips": "odd", "rests": "odd"}
+    margins |= {"flips": MARGINS["flipping"][[0, 1, -1]], "rests": MARGINS["flat"][:3]}
+    run = of_margins(tmp_path, margins, {"flips": SKEWED}, groups)
+    told, suite = opening(run), run.findings.skills[0]
+    assert told["Gained"].count("<p>") == 1 and "gained, 11 (" in told["Gained"]
+    assert "lost, 1 (s0)" in told["Gained"] and "odd: mean accuracy" in told["One answer"]
+    changes = [np.diff(1.0 * (margins[f"s{i}"][[0, -1]] > 0), axis=0)[0] for i in range(12)]
+    error = np.linalg.norm(scipy.stats.sem(changes, axis=1)) / 12
+    assert (suite.overall.error, len(run.examples("suite"))) == (pytest.approx(error), 2400)
+
+
+def test_a_diverged_end_and_a_lone_example_are_told_as_such(tmp_path, undrawn):
+    margins = {"broken": around([0, 2, np.nan]), "lone": np.float32([[-1], [1], [1]])}
+    with pytest.warns(UserWarning):
+        run = of_margins(tmp_path, margins)
+    broken, lone = run.findings.skills
+    assert (broken.overall.last.step, broken.overall.verdict) == (10, "gain")
+    assert (lone.overall.error, lone.overall.verdict) == (None, "unclear")
+
+
+def test_a_habit_of_one_token_in_sixty_is_on_the_first_screen(tmp_path, undrawn):
+    rng = np.random.default_rng(0)
+    ids, lengths = rng.integers(1, 40, (50, 71)), rng.integers(50, 71, 50)
+    ids[np.arange(50), lengths] = 0
+    weights = (np.arange(70) >= 5) & (np.arange(70) < lengths[:, None])
+    skill = Skill(
+        "chat", Split(ids[:, :-1], ids[:, 1:], weights, lengths=lengths), notes=["Noted."]
+    )
+    names = ["!!!", *(f" w{number}" for number in range(1, 40))]
+    task = dataclasses.replace(skill_task([skill]), token_names=names)
+    tables = rng.normal(0, 0.3, (3, 40, 40)).astype(np.float32)
+    tables[..., 0] = [[-9], [-1], [0]]
+    saved = Trajectory([0, 1, 2], lambda step: {"params": tables[step]})
+    model = from_function(lambda table, x: table[x])
+    analyse(model, task, saved, tmp_path, signals=["skills", "performance"])
+    run = open_run(tmp_path)
+    assert "the loss fell most for “!!!”" in opening(run)["Gained"]
+    assert "Answer loss (sample A)" in opening(run)["Outcome"]
+    assert re.search(r'class="scored gain"[^>]*>!!!<', run.report.read_text())
+    assert "Noted." in text_of(run.report)
+    assert len(run.figure("the-skills-over-training").axes) == 2
+    losses = -scipy.special.log_softmax(tables, -1)[:, ids[:, :-1], ids[:, 1:]] * weights
+    sums, sizes = (losses[2] - losses[0]).sum(1), weights.sum(1)
+    error = scipy.stats.sem(sums - sizes * sums.sum() / sizes.sum()) / sizes.mean()
+    assert run.findings.skills[0].overall.error == pytest.approx(error, rel=1e-3)
