@@ -4,7 +4,6 @@ Text without labels is joined and cut into windows: all of it, or a random sampl
 sentences stay apart, and each word's labels go to the tokens that make it up.
 """
 
-import bisect
 import dataclasses
 import difflib
 import itertools
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trace_data import token_ids
+from trace_data import text_windows, token_ids
 from trace_data.corpus import (
     SPACE,
     Sentence,
@@ -26,21 +25,11 @@ from trace_data.corpus import (
     syntactic_links,
 )
 from trace_data.errors import require
-from trace_data.progress import WORTH_A_BAR, progress_bar
 from trace_data.split import MAX_SEQUENCE, Split
 from trace_data.task import Task
-from trace_data.token_ids import WINDOW, Windows, next_token_split
+from trace_data.token_ids import WINDOW, next_token_split
 from trace_data.tokenizer import Tokenizer, load_tokenizer
 
-# A token is about four characters. So a split is sampled only where that leaves half of it out.
-_CHARACTERS_TO_SAMPLE = 8
-_BATCH = 2**18  # characters. A tokenizer holds some hundred bytes for each token that it gives
-_SLOT = 48  # characters
-# Text that is cut at any character may be tokenised otherwise near the cut, so this many characters
-# more are read on each side: where tokens are only counted, and where the model is given them.
-_COUNTING_MARGIN, _MARGIN = 24, 96
-_SLOTS_AT_ONCE = 1024
-_REACH = 5  # characters for each token that is wanted, at the first try
 _SPACES = (SPACE, "Ġ", " ")  # as SentencePiece, byte-level and plain vocabularies spell one
 
 
@@ -83,36 +72,51 @@ def subword_task(
         >>> val.inputs.tolist(), val.annotations["pos"].tolist()
         ([[0, 1, 2]], [[-1, 0, 1]])
     """
-    require(2 <= window < MAX_SEQUENCE, f"window is {window}; give 2 to {MAX_SEQUENCE - 1}.")
-    require(max_examples >= 0, f"max_examples is {max_examples}; give 0 or more.")
+    check_sizes(window, max_examples)
     loaded, groups = load_tokenizer(tokenizer), by_split(sentences, seed)
     labels, notes = probed_labels(sentences)
     if labels:
         _check_words(sentences)
     splits, sampled = {}, set()
     for split, group in groups.items():
-        texts = list(map(_text_of, group))
-        if 0 < _CHARACTERS_TO_SAMPLE * max_examples * window < sum(map(len, texts)):
+        texts = list(map(text_of, group))
+        if 0 < text_windows.CHARACTERS_TO_SAMPLE * max_examples * window < sum(map(len, texts)):
             sampled.add(split)
         if labels:
             if split in sampled:
                 group = [group[i] for i in token_ids.drawn(len(group), seed)[:max_examples]]
             splits[split] = _labelled_split(group, labels, loaded, window, split)
         elif split in sampled:
-            windows = _sampled_windows(texts, loaded, window, split, max_examples, seed)
+            windows = text_windows.sampled_windows(texts, loaded, window, split, max_examples, seed)
             splits[split] = next_token_split(*windows)
         else:
-            splits[split] = next_token_split(*_all_windows(texts, loaded, window, split))
-    notes += _notes(loaded, window, splits["val"])
-    if sampled:
-        notes.append(token_ids.SAMPLED)
+            splits[split] = next_token_split(
+                *text_windows.all_windows(texts, loaded, window, split)
+            )
+    task = finished_task(splits, loaded, window, name, labels, notes)
+    return dataclasses.replace(task, notes=[*task.notes, token_ids.SAMPLED]) if sampled else task
+
+
+def check_sizes(window: int, max_examples: int) -> None:
+    require(2 <= window < MAX_SEQUENCE, f"window is {window}; give 2 to {MAX_SEQUENCE - 1}.")
+    require(max_examples >= 0, f"max_examples is {max_examples}; give 0 or more.")
+
+
+def finished_task(
+    splits: Mapping[str, Split],
+    tokenizer: Tokenizer,
+    window: int,
+    name: str,
+    labels: Mapping[str, Sequence[str]],
+    notes: Sequence[str],
+) -> Task:
     return Task(
         splits,
         name=f"{name}, next_token",
         labels=labels,
-        notes=notes,
-        token_names=loaded.names(),
-        tokenizer=loaded,
+        notes=[*notes, *_notes(tokenizer, window, splits["val"])],
+        token_names=tokenizer.names(),
+        tokenizer=tokenizer,
     )
 
 
@@ -137,108 +141,8 @@ def _spellings(sentence: Sentence) -> Sequence[str]:
     return sentence.spellings or sentence.tokens
 
 
-def _text_of(sentence: Sentence) -> str:
+def text_of(sentence: Sentence) -> str:
     return sentence.text or " ".join(filter(None, _spellings(sentence)))
-
-
-def _encodings(texts: Sequence[str], tokenizer: Tokenizer, split: str) -> Iterator[Any]:
-    """Made in batches of about equal size, so that the memory in use does not grow with them."""
-    ends = np.cumsum(list(map(len, texts)))
-    edges = [0, *(np.flatnonzero(np.diff(ends // _BATCH)) + 1).tolist(), len(texts)]
-    is_slow = ends[-1] >= WORTH_A_BAR
-    with progress_bar(f"tokenise {split}", len(texts), " texts", shown=is_slow) as bar:
-        for first, stop in itertools.pairwise(edges):
-            yield from tokenizer.encode(texts[first:stop])
-            bar.update(stop - first)
-
-
-def _all_windows(texts: Sequence[str], tokenizer: Tokenizer, window: int, split: str) -> Windows:
-    documents = map(tokenizer.framed, _encodings(texts, tokenizer, split))
-    stream = np.fromiter(itertools.chain.from_iterable(documents), np.int32)
-    return token_ids.in_windows(stream, window, tokenizer.start)
-
-
-def _sampled_windows(
-    texts: Sequence[str], tokenizer: Tokenizer, window: int, split: str, count: int, seed: int
-) -> Windows:
-    """`count` windows, each from a token that is drawn by itself, as standard errors assume."""
-    ring = _Ring(texts, [0, *itertools.accumulate(len(text) + 1 for text in texts)], tokenizer)
-    length = token_ids.predicted_in(window, tokenizer.start) + 1
-    reach, parts = _SLOT + _REACH * length, []
-    at_once, is_slow = 1 + _BATCH // reach, ring.edges[-1] >= WORTH_A_BAR
-    with progress_bar(f"tokenise {split}", count, " windows", shown=is_slow) as bar:
-        tokens = _drawn_tokens(ring, count, seed)
-        for first in range(0, count, at_once):
-            parts.append(_onward(ring, tokens[first : first + at_once], length, reach))
-            bar.update(len(parts[-1]))
-    return token_ids.one_window_each(np.concatenate(parts), tokenizer.start)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Ring:
-    """The documents end to end, and the first after the last, so that no token is near an edge.
-
-    Each has a place for each character, and one more for its end token.
-    """
-
-    texts: Sequence[str]
-    edges: Sequence[int]
-    tokenizer: Tokenizer
-
-    def _parts(self, first: int, stop: int) -> Iterator[tuple[int, str]]:
-        """Of the documents between two places, each with its own."""
-        while first < stop:
-            place = first % self.edges[-1]
-            index = bisect.bisect(self.edges, place) - 1
-            offset = place - self.edges[index]
-            yield first, self.texts[index][offset : offset + stop - first]
-            first += self.edges[index + 1] - place
-
-    def tokens(self, firsts: Sequence[int], length: int, margin: int) -> Iterator[list[int]]:
-        """For each place, the ids of the tokens that begin within `length` from it."""
-        parts = [list(self._parts(first - margin, first + length + margin)) for first in firsts]
-        encodings = iter(self.tokenizer.encode([text for own in parts for _, text in own]))
-        opening = [0] * len(self.tokenizer.start)
-        for first, own in zip(firsts, parts, strict=True):
-            found = []
-            # A part that was cut gets start and end tokens too, but those lie in the margins.
-            for (place, text), encoding in zip(own, encodings, strict=False):
-                ids = self.tokenizer.framed(encoding)
-                begins = [*opening, *(begin for begin, _ in encoding.offsets)]
-                pairs = itertools.zip_longest(ids, begins, fillvalue=len(text))
-                found += [token for token, begin in pairs if 0 <= place + begin - first < length]
-            yield found
-
-
-def _drawn_tokens(ring: _Ring, count: int, seed: int) -> list[tuple[int, int]]:
-    """Each is a slot's place, and a token's number among those that begin in that slot.
-
-    A slot is drawn with a number below the most that any holds, and is kept if it has a token of
-    that number. So every token has the same chance, however many characters it takes.
-    """
-    rng = np.random.default_rng([seed, 3])
-    slots: list[int] = []
-    sizes: list[int] = []
-    shares, kept = np.empty(0), np.empty(0, int)
-    while len(kept) < count:
-        slots += rng.integers(ring.edges[-1], size=_SLOTS_AT_ONCE).tolist()
-        sizes += map(len, ring.tokens(slots[-_SLOTS_AT_ONCE:], _SLOT, _COUNTING_MARGIN))
-        require(any(sizes), "The text has too few tokens to be sampled. Give --max_examples=0.")
-        shares = np.append(shares, rng.random(_SLOTS_AT_ONCE))
-        numbers = (shares * max(sizes)).astype(int)
-        kept = np.flatnonzero(numbers < sizes)
-    return [(slots[index], int(numbers[index])) for index in kept[:count]]
-
-
-def _onward(ring: _Ring, tokens: Sequence[tuple[int, int]], length: int, reach: int) -> np.ndarray:
-    """[tokens, length] ids, from each of those on."""
-    found = ring.tokens([slot for slot, _ in tokens], reach, _MARGIN)
-    rows = [ids[number : number + length] for ids, (_, number) in zip(found, tokens, strict=True)]
-    if short := [index for index, row in enumerate(rows) if len(row) < length]:
-        again = _onward(ring, [tokens[index] for index in short], length, 2 * reach)
-        for index, row in zip(short, again.tolist(), strict=True):
-            rows[index] = row
-    return np.array(rows, np.int32)
 
 
 def _check_words(sentences: Sequence[Sentence]) -> None:
@@ -260,7 +164,7 @@ def _labelled_split(
     window: int,
     split: str,
 ) -> Split:
-    encodings = _encodings(list(map(_text_of, sentences)), tokenizer, split)
+    encodings = text_windows.encodings(list(map(text_of, sentences)), tokenizer, split)
     owners, pieces = [], []
     for sentence, encoding in zip(sentences, encodings, strict=True):
         for piece in _pieces(encoding, _word_spans(sentence), tokenizer, window):
@@ -295,7 +199,7 @@ def _pieces(encoding: Any, spans: np.ndarray, tokenizer: Tokenizer, window: int)
 
 def _word_spans(sentence: Sentence) -> np.ndarray:
     """[parts, 3]: where each part of its text begins and ends, and its word's index or -1."""
-    words, text = _spellings(sentence), _text_of(sentence)
+    words, text = _spellings(sentence), text_of(sentence)
     if letters_of(text) == letters_of("".join(words)) and (spans := _found(words, text)):
         return np.column_stack([spans, range(len(words))])
     return _matched(words, text)

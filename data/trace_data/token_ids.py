@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 from trace_data.corpus import SPLITS, random_splits
 from trace_data.errors import DataError, require
 from trace_data.formats import Files, files_with_splits
+from trace_data.progress import progress_bar
+from trace_data.sampling import sample_of_each, split_by_hash
 from trace_data.split import IGNORED, MAX_SEQUENCE, Split
 from trace_data.task import Task
 
@@ -19,7 +22,9 @@ WINDOW = 128
 AS_WRITTEN = "The model reads its tokenizer's own ids for the text as it is written."
 OPENED = "Every window opens with the tokenizer's start token."
 SAMPLED = "A large split is a random sample of its text (--max_examples)."
+STREAMED = "The sample was drawn as the corpus was read."
 NOT_ITS_SPLITS = "'train' and 'val' are parts of this corpus, whatever the model was trained on."
+_BLOCK = 2**21  # ids that are read at a time from a file that is sampled
 Labels = Mapping[str, np.ndarray]
 Start = Callable[[], Sequence[int]]  # finding a tokenizer may take a download
 
@@ -136,14 +141,22 @@ def ids_task(
     max_examples: int = 0,
     seed: int = 0,
     name: str = "ids",
+    streams: bool = False,
 ) -> Task:
     """With no `window`, a row is read whole, and one long sequence in windows of `usual`.
 
-    A split of over twice `max_examples`, if that is given, is a random sample of so many.
+    A split of over twice `max_examples`, if that is given, is a random sample of so many. If it
+    `streams`, files of so many rows that one split must be that large are never held whole.
     """
-    start, groups = functools.cache(start), collections.defaultdict(list)
-    for path, split in files_with_splits(files):
-        groups[split].append(_read(path, window, usual, start))
+    named, name = files_with_splits(files), f"{name}, next_token"
+    read = functools.partial(_read, window=window, usual=usual, start=functools.cache(start))
+    if streams and max_examples and len({bool(split) for _, split in named}) == 1:
+        blocks = ((split, rows) for path, split in named for rows in read(path, _BLOCK))
+        if task := _streamed(blocks, max_examples, seed, name):
+            return task
+    groups: dict[str, list[Windows]] = collections.defaultdict(list)
+    for path, split in named:
+        groups[split] += read(path, sys.maxsize)
     width = max(rows.ids.shape[1] for parts in groups.values() for rows in parts)
     by_split = {split: _joined(parts, width) for split, parts in groups.items()}
     if by_split.keys() == {""}:
@@ -163,13 +176,41 @@ def ids_task(
     if samples:
         notes.append(SAMPLED)
     splits = {split: next_token_split(*rows) for split, rows in (by_split | samples).items()}
-    return Task(splits, name=f"{name}, next_token", vocabulary=size, classes=size, notes=notes)
+    return Task(splits, name=name, vocabulary=size, classes=size, notes=notes)
 
 
-def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
+def _streamed(
+    blocks: Iterable[tuple[str, Windows]], count: int, seed: int, name: str
+) -> Task | None:
+    """None if the rows are few enough to be held, or too few differ to give train and val."""
+    total = size = 0
+
+    def dealt() -> Iterator[tuple[str, tuple[bytes, bytes]]]:
+        nonlocal total, size
+        for split, rows in blocks:
+            total, size = total + len(rows.ids), max(size, 1 + int(rows.ids.max()))
+            for ids, added in zip(*(map(np.ndarray.tobytes, part) for part in rows), strict=True):
+                # Copies may have more or less padding of -1 after them.
+                yield split or split_by_hash(ids.rstrip(b"\xff"), seed), (ids, added)
+
+    def window_of(ids: bytes, added: bytes) -> Windows:
+        return Windows(np.frombuffer(ids, np.int32)[None], np.frombuffer(added, bool)[None])
+
+    sample = sample_of_each(dealt(), count, seed)
+    if total <= len(SPLITS) * 2 * count or not {"train", "val"} <= sample.keys():
+        return None
+    width = max(len(added) for rows in sample.values() for _, added in rows)
+    kept = {
+        s: _joined([window_of(*row) for row in sample[s]], width) for s in SPLITS if s in sample
+    }
+    notes = [OPENED] if any(rows.added.any() for rows in kept.values()) else []
+    splits = {split: next_token_split(*rows) for split, rows in kept.items()}
+    return Task(splits, name=name, vocabulary=size, classes=size, notes=[*notes, SAMPLED, STREAMED])
+
+
+def _mapped(path: Path) -> np.ndarray:
     try:
-        with path.expanduser().open("rb") as file:
-            ids = np.lib.format.read_array(file)
+        ids = np.lib.format.open_memmap(path.expanduser(), "r")
     except (OSError, ValueError, EOFError) as error:
         raise DataError(
             f"{path} cannot be read ({error}). Save the ids with numpy.save."
@@ -178,27 +219,58 @@ def _read(path: Path, window: int, usual: int, start: Start) -> Windows:
         ids.dtype.kind in "iu" and ids.ndim in (1, 2) and ids.size,
         f"{path} must hold integers, as [sequences, positions] or as one long sequence.",
     )
-    require(
-        np.isin(ids[ids < 0], (-1, IGNORED)).all() and ids.max() < 2**31,
-        f"{path} holds ids from {ids.min()} to {ids.max()}. Only -1 and -100 mark padding; an "
-        "integer type that is too narrow gives other negative ids.",
-    )
-    ids = ids.astype(np.int32)
-    if ids.ndim == 1:
-        rows = _cut(ids, window or usual, start())
-    elif 0 < window < ids.shape[1] - 1:
-        rows = _joined([_cut(row, window, start()) for row in ids])
-    else:
-        rows = Windows(ids, np.zeros(ids.shape, bool))
-    require(rows.ids.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window.")
-    rows = rows.rows(np.flatnonzero(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1)))
-    require(len(rows.ids), f"{path} has no sequence of two tokens. Its shape is {list(ids.shape)}.")
-    return rows
+    return ids
+
+
+def _blocks(path: Path, size: int, length: int) -> Iterator[np.ndarray]:
+    """Of about `size` ids: whole rows, or whole windows of `length` from one long sequence."""
+    count, *row = _mapped(path).shape
+    step = max(1, size // row[0]) if row else length * max(1, size // length)
+    overlap = 0 if row else 1  # a window goes on from the last token of the one before
+    with progress_bar(
+        f"read {path.name}", count, " rows" if row else " ids", shown=count > step
+    ) as bar:
+        for first in range(0, max(1, count - overlap), step):
+            # A new map each time, or else every page that was read would count as memory in use.
+            ids = np.asarray(_mapped(path)[first : min(count, first + step + overlap)])
+            require(
+                np.isin(ids[ids < 0], (-1, IGNORED)).all() and ids.max() < 2**31,
+                f"{path} holds ids from {ids.min()} to {ids.max()}. Only -1 and -100 mark padding; "
+                "an integer type that is too narrow gives other negative ids.",
+            )
+            yield ids.astype(np.int32)
+            bar.update(min(step, count - first))
+
+
+def _read(path: Path, size: int, window: int, usual: int, start: Start) -> Iterator[Windows]:
+    """The windows of each block of about `size` ids."""
+    shape, length, is_empty = _mapped(path).shape, window or usual, True
+    blocks = functools.partial(_blocks, path, size, length)
+    opening = _start_in(blocks(), start()) if len(shape) == 1 else ()
+    for ids in blocks():
+        if ids.ndim == 1:
+            rows = _cut(ids, length, opening)
+        elif 0 < window < ids.shape[1] - 1:
+            rows = _joined([_cut(row, window, _start_in([row], start())) for row in ids])
+        else:
+            rows = Windows(ids, np.zeros(ids.shape, bool))
+        require(
+            rows.ids.shape[1] <= MAX_SEQUENCE, f"{path} has very long sequences. Give --window."
+        )
+        rows = rows.rows(np.flatnonzero(((rows.ids[:, :-1] >= 0) & (rows.ids[:, 1:] >= 0)).any(1)))
+        if len(rows.ids):
+            is_empty = False
+            yield rows
+    require(not is_empty, f"{path} has no sequence of two tokens. Its shape is {list(shape)}.")
+
+
+def _start_in(blocks: Iterable[np.ndarray], start: Sequence[int]) -> Sequence[int]:
+    """Ids that never hold the tokenizer's `start` were made without it, so they get none."""
+    return start if start and any(np.isin(start, ids).all() for ids in blocks) else ()
 
 
 def _cut(ids: np.ndarray, window: int, start: Sequence[int]) -> Windows:
-    """Ids that never hold the tokenizer's `start` were made without it, so they get none."""
-    if not start or not np.isin(start, ids).all() or len(real := np.flatnonzero(ids >= 0)) < 2:
+    if not start or len(real := np.flatnonzero(ids >= 0)) < 2:
         return in_windows(ids, window)
     return in_windows(ids[real[0] : real[-1] + 1], window, start)
 
