@@ -57,11 +57,16 @@ class Passages:
         if self._waiting_size > self._least:
             self._draw()
 
-    def finish(self) -> list[str]:
-        """In a random order."""
+    def finish(self) -> "Passages":
+        """After which they can be read by their numbers, which are in a random order."""
         self._draw(self._opening)
-        kept, self._kept = self._kept, []
-        return [kept.pop().decode(errors="surrogatepass") for _ in range(len(kept))]
+        return self
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __getitem__(self, index: int) -> str:
+        return self._kept[index].decode(errors="surrogatepass")
 
     def _draw(self, after: str = "") -> None:
         """Each passage moves to the new text with the chance that is that text's share of all."""

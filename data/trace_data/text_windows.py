@@ -104,7 +104,7 @@ def passages_for(count: int, window: int, reach: int, rng: np.random.Generator) 
 
 
 def passage_windows(
-    passages: Sequence[str], tokenizer: Tokenizer, window: int, split: str, rng: np.random.Generator
+    passages: Passages, tokenizer: Tokenizer, window: int, split: str, rng: np.random.Generator
 ) -> Windows | None:
     """Of what `passages_for` kept, each with one slot. None if they are too short for that.
 

@@ -185,7 +185,7 @@ def test_any_words_survive_json_lines_and_text(tmp_path, seed):
         (
             "a.json",
             '[\n"fine",\n{"sentence": "a b", "semantics": "Agent(e, c)"}]',
-            "line 3: sentence 2: the semantics",
+            "line 3: record 2: the semantics",
         ),
         ("a.conllu", row(1, "a") + row(1, "b"), "line 2: the id is '1' where 2 is due"),
         ("a.conllu", row(1, "a") + "2\tb\n", "line 2: a CoNLL-U row has 10 columns"),

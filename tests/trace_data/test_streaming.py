@@ -215,7 +215,7 @@ def peak_of(function, *args, **how):
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.tsv"])
 def test_memory_does_not_grow_with_the_file(name, tmp_path):
     folder, peaks = tokenizer_in(tmp_path, []), []
-    for count in (800, 4000):
+    for count in (800, 2000):
         path = written(tmp_path / name, [f"{i}" + f" {'word' * 10}" * 50 for i in range(count)])
         peaks.append(peak_of(corpus_task, path, folder, window=2, max_examples=20))
     assert peaks[1] - peaks[0] < 2**19

@@ -65,7 +65,7 @@ def read_json(document: Document, parse: Callable[[Any], T]) -> Iterator[T]:
             except DataError as error:
                 values = record.values() if isinstance(record, dict) else [record]
                 line = document.line_of(*[value for value in values if isinstance(value, str)][:1])
-                raise document.error(line, f"sentence {index}: {error}") from None
+                raise document.error(line, f"record {index}: {error}") from None
             bar.update()
 
 
