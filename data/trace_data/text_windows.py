@@ -139,9 +139,9 @@ def _ids_from(
     ids = np.full((len(tokens), length), -1, np.int32)
     short, reach = np.arange(len(tokens)), _SLOT + _REACH * length
     while len(short):
-        slots = [tokens[index][0] for index in short]
+        slots = [tokens[index][0] for index in short.tolist()]
         found = _beginning(read, slots, tokenizer, int(min(reach, most)), _MARGIN)
-        for index, own in zip(short, found, strict=True):
+        for index, own in zip(short.tolist(), found, strict=True):
             row = own[tokens[index][1] :][:length]
             ids[index, : len(row)] = row
             bar.update(int(len(row) == length or reach >= most))
