@@ -11,7 +11,7 @@ from typing import Any
 
 from trace_jax.checkpoints import read
 from trace_jax.checkpoints.discover import entries, step_called, without_counts
-from trace_jax.checkpoints.lora_options import MERGE_IT, adapted_config, read_options
+from trace_jax.checkpoints.lora_options import adapted_config, read_options
 from trace_jax.checkpoints.read import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -47,10 +47,11 @@ def beside_weights(
     """A file of the tokenizer. Checkpoints that saved none have their base's, never a mixture."""
     if found := next(_copies(source, name, revision), None):
         return found
-    adapter = last_adapter(source, revision)
-    if not (adapter or base) or any(any(_copies(source, x, revision)) for x in _TOKENIZER):
+    if any(any(_copies(source, own, revision)) for own in _TOKENIZER):
         return None
-    return _file_of(base_of(adapter, base) if adapter else _given_base(base), name)
+    if adapter := last_adapter(source, revision):
+        return _file_of(base_of(adapter, base), name)
+    return _file_of(_given_base(base), name) if base else None
 
 
 def config_of(
@@ -337,7 +338,15 @@ def _given_base(base: str | Path) -> Path | Revision:
     if isinstance(source := located(base), str):
         return _revision(source, "")
     require(read.holds_weights(source), f"The base model {base} holds no weights. {_GIVE_BASE}")
+    require_whole(source)
     return source
+
+
+def require_whole(base: Path) -> None:
+    require(
+        read.has_whole_model(base) or not read.adapters_in(base),
+        f"The base model {base} is an adapter. Give the whole model that it was trained over.",
+    )
 
 
 def _file_of(base: Path | Revision, name: str) -> Path | None:
@@ -348,10 +357,6 @@ def _file_of(base: Path | Revision, name: str) -> Path | None:
 
 def config_of_base(base: Path | Revision) -> dict[str, Any]:
     """Empty if it has none, as a module of one's own has not."""
-    require(
-        isinstance(base, Revision) or _has_whole_model(base) or not read.adapters_in(base),
-        f"The base model {base} is itself an adapter. {MERGE_IT}",
-    )
     config = read_json(path) if (path := _file_of(base, CONFIG)) else {}
     require(
         not config.get("quantization_config"),

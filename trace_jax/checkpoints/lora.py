@@ -109,26 +109,31 @@ def read_adapter(folder: Path, spec: StateDict) -> Adapter:
         raise TraceError(f"The adapter in {folder}: {error}") from None
 
 
-def _placed(saved: Mapping[str, np.ndarray], options: Options, spec: StateDict) -> Adapter:
-    names, sizes = own_names(spec), {**spec.parameters, **spec.buffers}
-    shapes = {name: sizes[spec.aliases.get(own, own)] for name, own in names.items()}
-    updates, offsets, replaced, copies, rows = {}, {}, {}, {}, {}
-    # Each update of a module wraps the one before, which then has one more `base_layer`.
-    factors: dict[str, dict[int, dict[str, np.ndarray]]] = collections.defaultdict(dict)
+class _Places:
+    """A model's tensors, under every spelling of their names."""
 
-    def own(name: str, shape: tuple[int, ...] | None = None) -> str:
+    def __init__(self, spec: StateDict) -> None:
+        self._names, sizes = own_names(spec), {**spec.parameters, **spec.buffers}
+        self.shapes = {name: sizes[spec.aliases.get(x, x)] for name, x in self._names.items()}
+
+    def of(self, name: str, shape: tuple[int, ...] | None = None) -> str:
         require(
-            name in names,
+            name in self.shapes,
             f"it changes {name}, which the model does not have. Give the model that it was trained "
             "in, without peft's wrapping.",
         )
         require(
-            shape in (None, shapes[name]),
+            shape in (None, self.shapes[name]),
             f"it is for a {name} of shape {list(shape or ())}, and the model's is "
-            f"{list(shapes[name])}. Give the model that it was trained in (--base).",
+            f"{list(self.shapes[name])}. Give the model that it was trained in (--base).",
         )
-        return names[name]
+        return self._names[name]
 
+
+def _placed(saved: Mapping[str, np.ndarray], options: Options, spec: StateDict) -> Adapter:
+    places, updates, offsets, replaced, copies, rows = _Places(spec), {}, {}, {}, {}, {}
+    # Each update of a module wraps the one before, which then has one more `base_layer`.
+    factors: dict[str, dict[int, dict[str, np.ndarray]]] = collections.defaultdict(dict)
     for name, array in saved.items():
         plain = re.sub(WRAPPERS, "", name)
         if _is_unread(re.sub(r"\.lora_.*", ".weight", plain), spec):
@@ -137,42 +142,48 @@ def _placed(saved: Mapping[str, np.ndarray], options: Options, spec: StateDict) 
             depth = match["depth"].count(".")
             factors[match["module"]].setdefault(depth, {})[match["factor"]] = widened(array)
         elif name.endswith(_ROWS):
-            table = f"{name.removesuffix(_ROWS)}.weight"
-            tokens = options.tokens(module_of(table))
-            rows[own(table)] = tokens, array
-            require(
-                array.shape == (len(tokens), *shapes[table][1:])
-                and all(0 <= token < shapes[table][0] for token in tokens),
-                f"trainable_token_indices does not fit {name} and the model's {shapes[table][0]:,} "
-                "tokens. If tokens were added, save it with save_embedding_layers=True.",
-            )
+            table = places.of(f"{name.removesuffix(_ROWS)}.weight")
+            tokens = options.tokens(name.removesuffix(_ROWS))
+            _check_rows(tokens, array, places.shapes[table])
+            rows[table] = tokens, array
         elif options.trains_a_copy(module_of(plain)) and ".original_module." not in name:
-            copies[own(plain, array.shape)] = array
+            copies[places.of(plain, array.shape)] = array
         else:
-            replaced[own(plain, array.shape)] = array
+            replaced[places.of(plain, array.shape)] = array
     parameters = {**_joined_experts(spec.parameters), **spec.parameters}
     for module, by_depth in factors.items():
         nested = [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
-        if targets := options.target_parameters and _targeted(module, options, parameters):
-            found = dict(_of_parameters(targets, nested, options, parameters))
-        else:
-            weight, bias = own(f"{module}.weight"), f"{module}.bias"
-            require(len(nested) == 1, f"it has {len(nested)} updates of {weight}. {MERGE_IT}")
-            found = {weight: _of_module(module, nested[0], options, shapes)}
-            if options.lora_bias:
-                require(
-                    bias in names,
-                    f"lora_bias gives {module} a bias, and the model has none there. Wrap the PEFT "
-                    "model with trace_jax.from_torch, and save its state_dict.",
-                )
-                offset = options.scale(module) * nested[0]["B.bias"]
-                offsets[own(bias, offset.shape)] = offset
-        for name, update in found.items():
-            for weight, part in (
-                {name: update} if name in names else _by_expert(name, update)
-            ).items():
-                updates[own(weight, (*part.left.shape[:-1], part.right.shape[-1]))] = part
+        for name, update in _of_any(module, nested, options, places, parameters):
+            updates[places.of(name, (*update.left.shape[:-1], update.right.shape[-1]))] = update
+        if options.lora_bias:
+            require(
+                f"{module}.bias" in places.shapes,
+                f"lora_bias gives {module} a bias, and the model has none there. Wrap the PEFT "
+                "model with trace_jax.from_torch, and save its state_dict.",
+            )
+            offset = options.scale(module) * nested[0]["B.bias"]
+            offsets[places.of(f"{module}.bias", offset.shape)] = offset
     return Adapter(updates, offsets, replaced, copies, rows)
+
+
+def _check_rows(tokens: Sequence[int], rows: np.ndarray, table: tuple[int, ...]) -> None:
+    require(
+        rows.shape == (len(tokens), *table[1:]) and all(0 <= x < table[0] for x in tokens),
+        f"trainable_token_indices does not fit its {len(rows):,} saved rows and the model's "
+        f"{table[0]:,} tokens. If tokens were added, save it with save_embedding_layers=True.",
+    )
+
+
+def _of_any(
+    module: str, nested: Sequence[Factors], options: Options, places: _Places, parameters: Shapes
+) -> Iterator[tuple[str, LowRank]]:
+    if targets := options.target_parameters and _targeted(module, options, parameters):
+        for name, update in _of_parameters(targets, nested, options, parameters):
+            yield from [(name, update)] if name in places.shapes else _by_expert(name, update)
+        return
+    weight = places.of(f"{module}.weight")
+    require(len(nested) == 1, f"it has {len(nested)} updates of {weight}. {MERGE_IT}")
+    yield weight, _of_module(module, nested[0], options, places.shapes)
 
 
 def _pair(target: str, factors: Factors, options: Options, experts: int = 1) -> list[np.ndarray]:
@@ -272,12 +283,9 @@ def _joined_experts(parameters: Shapes) -> Shapes:
     return joined
 
 
-def _by_expert(name: str, update: LowRank) -> dict[str, LowRank]:
+def _by_expert(name: str, update: LowRank) -> Iterator[tuple[str, LowRank]]:
     matrices = ("gate_proj", "up_proj") if name.endswith("gate_up_proj") else ("down_proj",)
-    return {
-        f"{module_of(name)}.{expert}.{matrix}.weight": dataclasses.replace(
-            update, left=left, right=right
-        )
-        for expert, right in enumerate(update.right)
-        for matrix, left in zip(matrices, np.split(update.left[expert], len(matrices)), strict=True)
-    }
+    for expert, (joined, right) in enumerate(zip(update.left, update.right, strict=True)):
+        for matrix, left in zip(matrices, np.split(joined, len(matrices)), strict=True):
+            part = dataclasses.replace(update, left=left, right=right)
+            yield f"{module_of(name)}.{expert}.{matrix}.weight", part

@@ -21,7 +21,7 @@ _NO_BEARING = (
 )
 _REFUSED = {
     "alora_invocation_tokens": "switches the adapter on partway through a text, which no one set "
-    "of weights can do. Wrap the PEFT model with trace_jax.from_torch, and save its state_dict.",
+    "of weights can do. To measure it as if it were always on, remove that option.",
     "arrow_config": "routes each token among several adapters. Give one of those adapters.",
     "layer_replication": f"makes a model of other layers than its base. {MERGE_IT}",
 }
@@ -169,9 +169,11 @@ def adapted_config(config: Mapping[str, Any], adapter: Path) -> dict[str, Any]:
 
 def _architectures(config: Mapping[str, Any], options: Options) -> dict[str, list[str]]:
     """A classifier's base is usually a language model, whose config names another head."""
+    own = (config.get("architectures") or [""])[0]
+    family = re.sub(r"(For[A-Z].*|(LMHead)?Model)$", "", own)
     if options.task_type in _HEADS:
-        own = (config.get("architectures") or [""])[0]
-        family = re.sub(r"(For[A-Z].*|(LMHead)?Model)$", "", own)
         return {"architectures": [family + _HEADS[options.task_type]]}
+    if options.task_type == "CAUSAL_LM" and own.endswith((*_HEADS.values(), "ForMaskedLM")):
+        return {"architectures": [f"{family}ForCausalLM"]}
     trained = options.auto_mapping.get("base_model_class")
     return {"architectures": [trained]} if trained else {}

@@ -148,6 +148,7 @@ def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> Sav
             f"The base model {base} holds no weights. Say where it is with --base, or give "
             "--base= to go on without it.",
         )
+        huggingface.require_whole(path)
         start = open_paths(path, {0: path}, wanted)
     return _after(saved, lambda: start.load(0), lambda: start.stamp(0))
 

@@ -34,12 +34,9 @@ def with_lora(network, seed=0, name="default", **options):
     return network.eval()
 
 
-def trained(folder, family="llama", tokens=None, kind="CausalLM", config=None, **options):
+def trained(folder, family="llama", tokens=None, config=None, **options):
     tiny(family, **config or {}).save_pretrained(folder / "base")
-    labels = {} if kind == "CausalLM" else {"num_labels": 3}
-    network = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
-        folder / "base", **labels
-    )
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
     if tokens:
         network.resize_token_embeddings(tokens, mean_resizing=False)
     network = with_lora(network, **options)
@@ -76,6 +73,7 @@ HONOURED = {
         "alpha_pattern": {"^model.layers.0.mlp.up_proj": 7, "o_proj": 0.5},
         "use_rslora": True,
         "lora_dropout": 0.5,
+        "init_lora_weights": "gaussian",
         "bias": "lora_only",
     },
     "biases": {"lora_bias": True, "bias": "all", "modules_to_save": ["norm", "up_proj"]},
@@ -85,7 +83,7 @@ HONOURED = {
         "family": "gpt2",
         "target_modules": r".*attn\.c_proj|lm_head",
     },
-    "tied embedding alone": {"target_modules": ["embed_tokens"]},
+    "tied embedding alone": {"target_modules": ["embed_tokens"], "init_lora_weights": "mica"},
     "tied head copied": {"modules_to_save": ["lm_head"]},
     "tying ensured": {"target_modules": BOTH, "ensure_weight_tying": True},
     "copies tied": {"modules_to_save": BOTH, "ensure_weight_tying": True, "tokens": 64},
@@ -104,6 +102,7 @@ HONOURED = {
         "target_modules": [],
         "target_parameters": ["q_proj.weight", "up_proj.weight"],
         "alpha_pattern": {"q_proj.weight": 9},
+        "init_lora_weights": "nora",
     },
     "some layers": {
         "target_modules": ["q_proj", "v_proj"],
@@ -125,6 +124,18 @@ def test_logits_are_pefts_and_step_0_is_the_base(tmp_path, options):
     else:  # the added rows are those that were drawn, and not what training made of them
         with network.disable_adapter():
             assert_alike(logits(model, saved.load(0)), network)
+
+
+def test_over_a_half_precision_base_saved_without_its_head_and_with_rows_not_kept(tmp_path):
+    tiny("gpt2").transformer.to(torch.bfloat16).save_pretrained(tmp_path / "base")
+    network = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    network.resize_token_embeddings(64, mean_resizing=False)
+    network = with_lora(network, modules_to_save=["wte", "lm_head"])
+    network.save_pretrained(tmp_path / "checkpoint-5", save_embedding_layers=False)
+    model, saved = steps_of(tmp_path)
+    assert_alike(logits(model, saved.load(5)), network)
+    head = saved.load(0)["params"]["head"]
+    np.testing.assert_allclose(head[63], head[:61].mean(0), atol=1e-6)
 
 
 def test_a_pair_stays_tied_unless_it_was_trained_apart(tmp_path):
@@ -311,3 +322,47 @@ def test_pytorch_and_peft_are_not_imported(copied):
         "assert not {'torch', 'peft', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])  # built in, and run from PyTorch
+def test_experts_are_adapted_as_parameters(tmp_path, family):
+    # Gate and up together are square, as in OLMoE, so only their neighbour shows how they lie.
+    inner = "moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"
+    config = {inner: 8, "num_hidden_layers": 1}
+    targets = ["experts.down_proj", "experts.gate_up_proj", "mlp.gate.weight"]
+    options = {"target_parameters": targets, "rank_pattern": {"gate_up_proj": 3}}
+    network = trained(tmp_path, family, config=config, target_modules=["q_proj"], **options)
+    model, saved = steps_of(tmp_path / "run")
+    assert_alike(logits(model, saved.load(5)), network)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_classifier_has_its_own_head_and_no_step_0(tmp_path, family):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 12}
+    sizes |= {"vocab_size": 50, "num_hidden_layers": 1, "initializer_range": 0.3}
+    config = transformers.AutoConfig.for_model(family, pad_token_id=0, **sizes)
+    transformers.AutoModelForPreTraining.from_config(config).save_pretrained(tmp_path / "base")
+    classifier = transformers.AutoModelForSequenceClassification
+    network = classifier.from_pretrained(tmp_path / "base", num_labels=3)
+    network = with_lora(network, task_type="SEQ_CLS")
+    network.save_pretrained(tmp_path / "checkpoint-5")
+    said = []
+    model, saved = steps_of(tmp_path, warn=said.append)
+    assert saved.steps == [5] and "lacks classifier." in said[0]
+    assert_alike(logits(model, saved.load(5)), network)
+
+
+def test_the_text_model_of_one_that_also_sees_images(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny("gemma3_text").config.to_dict(),
+        vision_config=sizes | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    whole = transformers.Gemma3ForConditionalGeneration
+    whole(config).save_pretrained(tmp_path / "base")
+    network = whole.from_pretrained(tmp_path / "base")
+    network = with_lora(network, target_modules=["q_proj", "embed_tokens"])
+    network.save_pretrained(tmp_path / "checkpoint-5")
+    model, saved = steps_of(tmp_path)
+    assert_alike(logits(model, saved.load(5)), network)
