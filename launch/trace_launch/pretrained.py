@@ -1,16 +1,16 @@
 """From settings to a Hugging Face model, its tokenizer, and a corpus and skills on its tokens."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from trace_data import Sentence, Skill, Task, read_skills, skill_task, subword_task
+from trace_data import Skill, Task, read_skills, skill_task
 from trace_data.chat import FILE_PATTERNS
 from trace_data.corpus import SPLITS
 from trace_data.formats import files_with_splits
 from trace_data.skill_tasks import records_task
 from trace_data.split import MAX_SEQUENCE
+from trace_data.streaming import corpus_task
 from trace_data.token_ids import WINDOW, holds_ids, ids_task
 from trace_data.tokenizer import FILES, Tokenizer, load_tokenizer
 from trace_experiments.spec import listed
@@ -21,7 +21,6 @@ from trace_jax.models.huggingface import reads
 from trace_jax.models.profile import NEXT_TOKEN, Profile
 from trace_launch.config import Config, RunConfig
 from trace_launch.data import (
-    build_sentences,
     corpus_files,
     corpus_name,
     is_of_records,
@@ -141,26 +140,7 @@ def _records_of(config: Config) -> Task:
     )
 
 
-def _subwords_of(sentences: list[Sentence], config: Config, window: int) -> Task:
-    data, name = config.data, corpus_name(config.data)
-    tokenizer = _required_tokenizer(config)
-    unwritten = [word for sentence in sentences if not sentence.text for word in sentence.tokens]
-    require(
-        not (unwritten and all(map(str.isdecimal, unwritten))),
-        f"{name} holds lists of numbers, which a tokenizer would read as digits. If they are token "
-        "ids, save them with numpy.save, as --corpus=ids.npy. If they are text, give it as `text`.",
-    )
-    return subword_task(
-        sentences,
-        tokenizer,
-        window=data.window or window,
-        seed=data.data_seed,
-        name=name,
-        max_examples=data.max_examples,
-    )
-
-
-def token_task(config: Config) -> Task:
+def token_task(config: Config, streams: bool = False) -> Task:
     """Of the corpus, or with none of the skills."""
     data, profile = config.data, _profile(config.run)
     if not data.corpus:
@@ -183,7 +163,16 @@ def token_task(config: Config) -> Task:
             max_examples=data.max_examples,
             seed=data.data_seed,
             name=corpus_name(data),
+            streams=streams,
         )
-    # Words are only what labels are given to, so text without spaces needs no splitting.
-    sentences = build_sentences(dataclasses.replace(data, tokens="words"))
-    return _subwords_of(sentences, config, window)
+    return corpus_task(
+        files,
+        _required_tokenizer(config),
+        format=data.corpus_format,
+        text_column=data.text_column,
+        window=data.window or window,
+        seed=data.data_seed,
+        name=corpus_name(data),
+        max_examples=data.max_examples,
+        streams=streams,
+    )
