@@ -73,7 +73,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     if not glossary.wording.of_answers:  # or they would only repeat the skills' own
         outcome += token_types.claims(findings.token_types, glossary.wording.data)
     task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
-    opening = skills.opening(findings.skills, time)
+    opening = skills.opening(glossary, findings.skills, time)
     opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}
     return Document(
         run.folder.path.name,
@@ -232,7 +232,8 @@ def _landmarks(glossary: Glossary, findings: Findings, time: Timeline) -> Iterat
         for index, series in enumerate(s for s in labelled if s.landmarks or not plain)
         if index < _MOST_LABELLED_STRIPS or (series.landmarks and series.key[:2] not in drawn)
     ]
-    if watched:
+    # Skills without landmarks have all been drawn, so they need no timeline.
+    if plain or any(series.landmarks or not findings.skills for series in labelled):
         chart, caption = charts.timeline(metrics, [*plain, *marked], time), _TIMELINE_CAPTION
         if labelled:
             caption += f" Of {len(labelled)} series by label, {len(marked)} are drawn."

@@ -40,11 +40,11 @@ _HEADINGS = {
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
 _MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED, _QUOTED_LETTERS = 8, 4, 3, 2, 160
 _LEAD_CAPTION = "Each strip has its own scale. A band is one standard error over the examples."
-_KNOWN = {
-    "margin": "An example is known at a checkpoint where its right option is the likeliest, unless "
+_KNOWN = {  # by whether it has options
+    True: "An example is known at a checkpoint where its right option is the likeliest, unless "
     "the model gives only one answer. Guesses are right too, so even a model that learns nothing "
     "has about as many learned as forgotten.",
-    "loss": "An example with no options is known where the loss of its tokens is under 0.69, which "
+    False: "An example with no options is known where the loss of its tokens is under 0.69, which "
     "is even odds, or under half of its loss at the worse end of the run. So one can improve much, "
     "and still be never learned.",
 }
@@ -165,10 +165,16 @@ def _size(found: SkillFinding) -> str:
     return size
 
 
-def _claim(found: SkillFinding, members: Sequence[SkillFinding], time: Timeline) -> Claim:
-    measure = ("mean " if members else "") + ("accuracy" if found.guessing else "loss")
+def _title(glossary: Glossary, found: SkillFinding) -> str:
+    mean = "mean " if found.members else ""
+    return f"{found.name}: {mean}{glossary.metric(found.overall.key).title}"
+
+
+def _claim(
+    glossary: Glossary, found: SkillFinding, members: Sequence[SkillFinding], time: Timeline
+) -> Claim:
     said = [
-        f"{found.name}: {measure} {_what_it_did(found, time)}.",
+        f"{_title(glossary, found)} {_what_it_did(found, time)}.",
         *_against_guessing(found, time),
     ]
     if members and found.overall.first != found.overall.last:
@@ -187,13 +193,15 @@ def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
     return sorted((one for one in own if one.name in sizes), key=lambda one: -sizes[one.name])
 
 
-def opening(skills: Sequence[SkillFinding], time: Timeline) -> dict[str, list[Claim]]:
+def opening(
+    glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline
+) -> dict[str, list[Claim]]:
     """By how they went. The tokens that stand out in a skill follow its sentence."""
     told: dict[str, list[Claim]] = {heading: [] for heading in (*_HEADINGS.values(), "Skills")}
     for found in _leaders(skills):
         members, has_moved = _members(found, skills), found.overall.first != found.overall.last
         claims = told[_HEADINGS[_course(found)] if has_moved else "Skills"]
-        claims.append(_claim(found, members, time))
+        claims.append(_claim(glossary, found, members, time))
         for one in _with_habits(members or [found])[:_MOST_NAMED]:
             claims += token_types.claims(one.tokens, one.name)
     return told
@@ -206,7 +214,7 @@ def described(skills: Sequence[SkillFinding]) -> str:
 
 def _strip(glossary: Glossary, found: SkillFinding, time: Timeline) -> Panel:
     metrics, key = glossary.run.metrics, found.overall.key
-    title = f"{found.name}: {'mean ' if found.members else ''}{glossary.metric(key).title}"
+    title = _title(glossary, found)
     lines = [Line(title, metrics[key], key=key)]
     for other in glossary.companions(key, "baseline"):
         lines.append(Line(glossary.metric(other).title, metrics[other], Look(), "reference"))
@@ -231,7 +239,7 @@ def lead(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> 
         caption += " A dashed line is chance."
     if len(leaders) > _MOST_STRIPS:
         caption += f" These are the first {_MOST_STRIPS} skills; the figures below have them all."
-    return Picture("The skills over training", Chart(strips, "strips"), caption)
+    return Picture("The skills over training", Chart(strips, "strips"), caption, "all-skills")
 
 
 def _tables(
@@ -252,7 +260,7 @@ def _tables(
                 found.guessing.chance if found.guessing else "",
             ]
         )
-    header = ["skill", "measure", "first", "last", "change", "verdict", "most of it", "chance"]
+    header = ["skill", "measure", "first", "last", "change", "verdict", "most of it", "by chance"]
     is_long = len(rows) > 2 * _MOST_STRIPS
     yield Table(f"How {of} went", header, rows, is_long)
     counts = [[found.name, *found.fates.values()] for found in skills]
@@ -268,7 +276,7 @@ def _shortened(text: str) -> str:
 def _quoted(scored: ExampleScores, fate: Fate) -> Iterator[list[object]]:
     """Those that moved most, or of the never learned, those that end worst."""
     scores = scored.scores[np.isfinite(scored.scores).all(1)]
-    own, sign = np.flatnonzero(scored.fates == fate), 1 if scored.score == "margin" else -1
+    own, sign = np.flatnonzero(scored.fates == fate), 1 if scored.skill.chance else -1
     good = sign * scores[:, own]
     sizes = {"learned": good[-1] - good[0], "forgotten": good.max(0) - good[-1]}.get(
         fate, -good[-1]
@@ -316,7 +324,7 @@ def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) 
     leaders = _leaders(skills)
     yield Heading("What was learned and forgotten", in_notebook=True)
     yield from _tables(glossary, "the skills", leaders, time)
-    known = [_KNOWN[x] for x in dict.fromkeys(one.scores.score for one in skills if one.scores)]
+    known = [_KNOWN[x] for x in dict.fromkeys(bool(one.guessing) for one in skills)]
     where = f"tables/{EXAMPLES_TABLE}.csv has every example, as does run.examples(name) in Python."
     errors = "An error after ± is one standard error over the examples, paired for a change."
     yield Paragraph(" ".join([errors, *known, _FATES, where]), "aside")

@@ -143,7 +143,7 @@ def test_a_habit_of_one_token_in_sixty_is_on_the_first_screen(tmp_path, undrawn)
     assert "Answer loss (sample A)" in opening(run)["Outcome"]
     assert re.search(r'class="scored gain"[^>]*>!!!<', run.report.read_text())
     assert "Noted." in text_of(run.report)
-    assert len(run.figure("the-skills-over-training").axes) == 2
+    assert len(run.figure("all-skills").axes) == 2
     losses = -scipy.special.log_softmax(tables, -1)[:, ids[:, :-1], ids[:, 1:]] * weights
     sums, sizes = (losses[2] - losses[0]).sum(1), weights.sum(1)
     error = scipy.stats.sem(sums - sizes * sums.sum() / sizes.sum()) / sizes.mean()
