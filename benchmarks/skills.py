@@ -29,7 +29,7 @@ _CHECKPOINTS = flags.DEFINE_integer("checkpoints", 12, "How many.", lower_bound=
 _BATCH = flags.DEFINE_integer("batch_size", 64, "The harness's.", lower_bound=1)
 _MODEL, _TOLERANCE = "EleutherAI/pythia-70m", 0.01
 _FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-# The harness's own BLiMP task, on a local file and with no space before a sentence.
+# The harness's own BLiMP task, on a local file.
 _TASK = {
     "task": "pairs",
     "dataset_path": "json",
@@ -38,7 +38,6 @@ _TASK = {
     "doc_to_text": "",
     "doc_to_target": 0,
     "doc_to_choice": "{{[sentence_good, sentence_bad]}}",
-    "target_delimiter": "",
     "metric_list": [{"metric": "acc"}],
 }
 

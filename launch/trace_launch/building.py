@@ -30,12 +30,12 @@ def with_model_noted(task: Task, model: Model) -> Task:
     return dataclasses.replace(task, notes=list(dict.fromkeys([profile.description, *task.notes])))
 
 
-def build_task(config: Config) -> Task:
+def build_task(config: Config, streams: bool = True) -> Task:
     data = config.data
     if source_of(data) == "induction":
         return induction_task(data.sentences, data.data_seed)
     if source_of(data) != "own" and not reads_words(config):
-        return token_task(config)
+        return token_task(config, streams)
     require(
         not data.window, "--window needs a --tokenizer or token ids. For words, use --max_words."
     )

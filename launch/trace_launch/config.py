@@ -66,13 +66,14 @@ class DataConfig(Settings):
     )
     window: int = setting(
         0,
-        "Tokens in an example, with a tokenizer or ids. 0 is 128, or a whole row of ids.",
+        "Tokens in an example, with a tokenizer or ids. 0 is 128, or a whole row of ids. Over "
+        "4,096, it is also the longest example of a skill.",
         least=0,
     )
     max_examples: int = setting(
         0,
-        "With a tokenizer or ids, a much larger split is a random sample of so many examples. 0 "
-        "keeps all. With --checkpoints, the default is what the signals read: 2,500.",
+        "With a tokenizer or ids, a larger skill or a much larger split is a random sample of so "
+        "many examples. 0 keeps all. With --checkpoints, the default is 2,500.",
         least=0,
     )
     objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
@@ -119,13 +120,16 @@ class RunConfig(Settings):
     )
     base: str = setting(
         "",
-        "The model that they were trained from, as step 0: a folder, a file or hf://ORG/NAME.",
+        "The model that they were trained from, as step 0: a folder, a file or hf://ORG/NAME. "
+        "LoRA adapters are merged into it.",
     )
     revisions: str = setting(
         "", "Of a hub model, one for each checkpoint, such as step0,step512,main=143000."
     )
     ignore_options: str = setting("", "Names in a config.json that have no bearing on the logits.")
-    subtree: str = setting("", "Where in those the parameters are, if that is ambiguous.")
+    subtree: str = setting(
+        "", "Where in those the parameters are, or which LoRA adapter, if that is ambiguous."
+    )
     step_pattern: str = setting(
         "", r"Where in their names the step is, as the group of a regular expression: 'ckpt_(\d+)'."
     )

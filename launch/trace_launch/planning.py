@@ -13,7 +13,7 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_analysis.store.schemas import FROM_PYTHON, names_code
 from trace_data import Task
-from trace_data.token_ids import SAMPLED
+from trace_data.token_ids import SAMPLED, STREAMED
 from trace_experiments.experiment import (
     Experiment,
     Host,
@@ -150,6 +150,8 @@ def _task(
         f"--{' and --'.join(sorted(asked))} would be ignored, since this corpus is not read as "
         "words. Leave that out; --window sets the length.",
     )
+    if folder.exists and config.data.max_examples and STREAMED not in folder.manifest().notes:
+        return building.build_task(config, streams=False)  # as its own sample was drawn
     return build(config)
 
 

@@ -140,7 +140,7 @@ def _records_of(config: Config) -> Task:
     )
 
 
-def token_task(config: Config, streams: bool = False) -> Task:
+def token_task(config: Config, streams: bool = True) -> Task:
     """Of the corpus, or with none of the skills."""
     data, profile = config.data, _profile(config.run)
     if not data.corpus:

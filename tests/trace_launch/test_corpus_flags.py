@@ -11,6 +11,7 @@ from helpers import curve
 from torch_models import TEXT, save_tokenizer, tiny
 from trace_analysis.store.folder import RunFolder
 from trace_jax import TraceError
+from trace_launch import building
 from trace_launch.building import build_task
 from trace_launch.config import make_config, preset
 
@@ -87,6 +88,19 @@ def test_a_folder_from_before_sampling_keeps_its_whole_corpus(large, cli, tmp_pa
     path.write_text(json.dumps(manifest))
     assert cli(*large)[0] == 0
     assert len(RunFolder(path.parent).task().splits["train"]) > 30_000
+
+
+def test_a_folder_whose_corpus_was_held_whole_keeps_its_sample(large, cli, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(building.build_task, "__defaults__", (False,))
+        assert cli(*large)[0] == 0
+    assert cli(*large)[0] == cli(*large[:-1], f"--out={tmp_path}/new")[0] == 0
+    old, new = (RunFolder(tmp_path / name).manifest() for name in ("run", "new"))
+    assert old.data_hash != new.data_hash
+    with (tmp_path / "large.txt").open("a") as file:
+        file.write(" more")
+    status, _, said = cli(*large)
+    assert (status, "made from other data" in said) == (2, True)
 
 
 def test_long_work_shows_its_progress(saved, tmp_path, capsys):

@@ -75,7 +75,8 @@ def test_skills_need_no_corpus_and_a_replay_adds_one(made, cli, tmp_path):
         odd = torch.cat([losses(step, q, f" {a}</s>") for q, a in CHATS]).mean()
         assert found["odd"] == pytest.approx(float(odd), 1e-4)
         margins = [
-            float(losses(step, "</s>", b).sum() - losses(step, "</s>", g).sum()) for g, b in PAIRS
+            float(losses(step, "</s>", " " + b).sum() - losses(step, "</s>", " " + g).sum())
+            for g, b in PAIRS
         ]
         mean = np.mean([np.mean(margins[:2]), np.mean(margins[1:])])
         assert curve(tmp_path, metric="margin", label="grammar")[step] == pytest.approx(
@@ -93,7 +94,7 @@ def test_a_corpus_of_conversations_is_scored_on_the_assistants_tokens(made, cli,
     assert status == 0, said
     found = curve(tmp_path, signal="performance", metric="loss", split="val")
     assert found == pytest.approx({step: chat_loss(losses, step) for step in (1, 2)}, 1e-4)
-    intact = torch.cat([losses(2, "</s>", good) for good, _ in PAIRS[:2]]).mean()
+    intact = torch.cat([losses(2, "</s>", " " + good) for good, _ in PAIRS[:2]]).mean()
     assert curve(tmp_path, signal="heads_on_first", metric="loss")[2] == pytest.approx(
         float(intact), 1e-4
     )

@@ -52,8 +52,9 @@ def visible(shares: jax.Array, rows: Rows) -> jax.Array:
 
 def _within_reach(shares: jax.Array, sees: jax.Array) -> jax.Array:
     """Less the keys beyond the farthest that this layer attends to, as with a sliding window."""
-    index = jnp.arange(sees.shape[-1])
-    distances = jnp.abs(index[:, None] - index)
+    # A later branch lies further along its row than its positions say.
+    positions = jnp.tril(sees).sum(-1)
+    distances = jnp.abs(positions[:, :, None] - positions[:, None])
     return sees & (distances <= jnp.max(distances * (sees & (shares.max(1) > 0))))
 
 

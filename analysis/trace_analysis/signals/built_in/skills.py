@@ -27,6 +27,7 @@ from trace_jax.settings import Settings, setting
 SIGNALS = ("skills",)
 CONSTANT = "constant answer"
 _NEARLY_ALWAYS = 0.9
+_TIED = 2e-6  # of an option's score
 _OFFERS = 4  # options' texts are answers that recur if each is offered so many times on average
 
 
@@ -146,10 +147,11 @@ def _scores(losses_P: jax.Array, context: _Context) -> _Scores:
     (own_EK, loss), (_, weight) = summed(losses_P * weights), summed(weights)
     scores_EK = jnp.where(context.offered, -own_EK, -jnp.inf)
     is_right = jnp.arange(width) == context.rights[:, None]
-    margin = scores_EK[jnp.arange(count), context.rights] - jnp.where(
-        is_right, -jnp.inf, scores_EK
-    ).max(1)
-    leads = scores_EK == scores_EK.max(1, keepdims=True)
+    right = scores_EK[jnp.arange(count), context.rights]
+    margin = right - jnp.where(is_right, -jnp.inf, scores_EK).max(1)
+    # Equal options may be summed in another order, and rounding must not choose between them.
+    margin = jnp.where(jnp.abs(margin) < _TIED * jnp.abs(right), 0, margin)
+    leads = scores_EK >= scores_EK.max(1, keepdims=True) - _TIED * jnp.abs(right[:, None])
     hit = jnp.sum(leads & is_right, 1) / leads.sum(1)  # NaN where the scores are
     return _Scores(loss, weight, margin, hit, scores_EK.argmax(1))
 
