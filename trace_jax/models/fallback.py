@@ -98,10 +98,9 @@ class Fallback:
             if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
                 context -= table.padding_idx + 1
         description = (
-            f"{introduction(self.config.model_type, self.objective, self.classes)}, with "
-            f"{module.num_parameters():,} parameters; since {self.reason}, it is run by "
-            "transformers' own code, so its attention heads cannot be measured and it cannot be "
-            "trained or forked here."
+            f"{introduction(self.config.model_type, self.objective, self.classes)}; since "
+            f"{self.reason}, it is run by transformers' own code, so its attention heads cannot be "
+            "measured and it cannot be trained or forked here."
         )
         return Profile(self.objective, context, description, self.classes)
 

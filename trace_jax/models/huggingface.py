@@ -73,6 +73,7 @@ def from_pretrained(
     revision: str = "",
     fresh: bool = False,
     ignore_options: Sequence[str] = (),
+    base: str | Path = "",
 ) -> Model:
     """A Hugging Face language model, masked language model or classifier, from its `config.json`.
 
@@ -86,12 +87,14 @@ def from_pretrained(
 
     Args:
         source: a model's folder, a folder of checkpoints such as a Trainer's, or a hub model as
-            `ORG/NAME` or `hf://ORG/NAME`.
+            `ORG/NAME` or `hf://ORG/NAME`. It may hold LoRA adapters.
         revision: of a hub model. By default `main`.
         fresh: whether `init` draws new weights, to train from scratch. By default it gives those
             of `source`, or of the last checkpoint there.
         ignore_options: names in the config that are not implemented, and that you know to have no
             bearing on the logits.
+        base: the model that LoRA adapters are merged into, as a folder or `hf://ORG/NAME`. By
+            default the one that they name.
 
     Example:
         >>> import json, pathlib, jax, numpy as np, trace_jax
@@ -105,7 +108,7 @@ def from_pretrained(
     """
     require(not isinstance(ignore_options, str), "Give ignore_options as a list of names.")
     source = located(source)
-    config, where = required_config(source, revision)
+    config, where = required_config(source, revision, base)
     arch = _architecture(config, tuple(ignore_options), where)
     if isinstance(arch, Fallback):
         require(
@@ -124,14 +127,19 @@ def from_pretrained(
 
     def saved(key: jax.Array) -> Variables:
         revisions = [f"{revision}=0"] if revision else []
-        return last_sound(open_checkpoints(source, model=model, revisions=revisions))
+        return last_sound(open_checkpoints(source, model=model, revisions=revisions, base=base))
 
     return dataclasses.replace(model, init=saved, starts_saved=True)
 
 
-def reads(source: str | Path, revision: str = "", ignore_options: Sequence[str] = ()) -> Profile:
+def reads(
+    source: str | Path,
+    revision: str = "",
+    ignore_options: Sequence[str] = (),
+    base: str | Path = "",
+) -> Profile:
     """The `profile` of the model that `from_pretrained` would give, without building it."""
-    config, where = required_config(located(source), revision)
+    config, where = required_config(located(source), revision, base)
     arch = _architecture(config, tuple(ignore_options), where)
     return arch.profile if isinstance(arch, Fallback) else _profile(arch)
 

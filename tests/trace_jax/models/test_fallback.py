@@ -50,10 +50,26 @@ def test_another_family_is_run_by_transformers_own_code(tmp_path):
         trace_jax.open_checkpoints(tmp_path / "other", model=model).load(0)
 
 
-@pytest.mark.parametrize("padding", [None, 3])
-def test_a_decoders_classifier_reads_each_texts_last_token(padding, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "padding", "rope"),
+    [
+        ("llama", None, {"rope_type": "dynamic", "factor": 2.0}),  # it branches on its positions
+        # This one keeps what it computes, and a traced value must not outlive its call.
+        (
+            "phi3",
+            3,
+            {"rope_type": "longrope", "short_factor": [1.0, 2.0], "long_factor": [2.0, 3.0]},
+        ),
+    ],
+)
+def test_a_decoders_classifier_reads_each_texts_last_token(family, padding, rope, tmp_path):
     options = {"pad_token_id": padding, "num_labels": 3, "num_hidden_layers": 1}
-    network = tiny_with("SequenceClassification", "llama", **options)
+    options |= {
+        "rope_parameters": {"rope_theta": 50.0, **rope},
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    network = tiny_with("SequenceClassification", family, **options)
     model, variables = opened(network, tmp_path)
     assert (model.profile.objective, len(model.profile.classes)) == ("classes", 3)
     with jax.default_matmul_precision("highest"):

@@ -77,8 +77,9 @@ def read(config: Config) -> Encoder:
     require(isinstance(padding, int | None), f"pad_token_id is {padding!r}. Give one id, or null.")
     activation = config.activation("hidden_act", "gelu")
     dropout = config.take("hidden_dropout_prob", float, 0.1)
+    common["tied"] = not classes
     return Encoder(
-        **common | {"tied": not classes},
+        **common,
         attention=Attention(
             heads=heads,
             key_heads=heads,
