@@ -110,7 +110,7 @@ def with_joined_experts(apart: StateDict) -> StateDict:
         return len(members[name]) // each, each * rows, columns
 
     def assemble(saved: Mapping[str, np.ndarray]) -> Variables:
-        pieces = {}
+        pieces: dict[str, np.ndarray] = {}
         for name, own in members.items():
             pieces |= zip(own, saved[name].reshape(-1, *apart.parameters[own[0]]), strict=True)
         return apart.assemble(pieces)
