@@ -30,6 +30,7 @@ from trace_analysis.findings.records import (
     SkillFinding,
     TokenTypes,
 )
+from trace_analysis.signals.display import Role
 from trace_analysis.signals.signal import evenly_spread
 from trace_analysis.store.results import Key
 from trace_data import DataError, Skill, Task
@@ -63,12 +64,12 @@ class _Stored:
                 "accuracy" if any(glossary.companions(key, "baseline")) else kind, key.label
             ] = key
 
-    def array(self, role: str, name: str, at: int) -> np.ndarray:
+    def array(self, role: Role, name: str, at: int) -> np.ndarray:
         return self._records[at].array(self._labels[at][role, name]).value
 
     def scores(self, skill: Skill) -> np.ndarray:
         """[K, N]: margins, or losses where there are no options."""
-        role = "example_losses" if skill.chance is None else "example_margins"
+        role: Role = "example_losses" if skill.chance is None else "example_margins"
         if skill.name not in self._scores:
             each = [self.array(role, skill.name, at) for at in range(len(self.steps))]
             self._scores[skill.name] = np.stack(each)
@@ -128,8 +129,11 @@ class _Measure:
             )
             for skill in skills
         ]
-        self.is_constant = np.isin(self.steps, stored.glossary.constant_steps(self.key))
+        constant = stored.glossary.constant_steps(self.key) if kind == "accuracy" else []
+        self.is_constant = np.isin(self.steps, constant)
         self._skills = skills
+        is_mean = kind == "accuracy" and len(skills) > 1
+        self._members = [_Measure(stored, kind, s.name, [s]) for s in skills if is_mean]
 
     @functools.cached_property
     def _chance(self) -> float:
@@ -144,6 +148,7 @@ class _Measure:
         return float(max(scores)) if scores else None
 
     def _beats_guessing(self, at: int) -> bool:
+        """Of an accuracy."""
         least = self.values[at] - _CLEARLY * self._errors[at]
         return bool(least > max(self._chance, self._one_answer or 0) and not self.is_constant[at])
 
@@ -153,18 +158,32 @@ class _Measure:
             self._chance, self._one_answer, self._beats_guessing(self.finite[-1]), steps
         )
 
+    def _is_of_one_answer(self, first: int, last: int) -> bool:
+        """With one answer at either end, a change counts only if the better end beats guessing."""
+        better = first if self.values[last] < self.values[first] else last
+        return bool(self.is_constant[[first, last]].any()) and not self._beats_guessing(better)
+
+    def _needs_one_answer(self, first: int, last: int, level: float) -> bool:
+        """Whether a clear change in a mean is gone without the members that give one answer."""
+        real = [member for member in self._members if not member._is_of_one_answer(first, last)]
+        if len(real) == len(self._members):
+            return False
+        _, p_value = _paired([member.samples[0] for member in real], first, last)
+        change = sum(member.values[last] - member.values[first] for member in real)
+        return p_value > level or change * (self.values[last] - self.values[first]) <= 0
+
     def move(self, first: int, last: int, level: float) -> Move:
-        """With one answer at either end, the other end must beat guessing for a change to count."""
         ends = [Point(int(self.steps[at]), float(self.values[at])) for at in (first, last)]
         (error, p_value), change = _paired(self.samples, first, last), ends[1].value - ends[0].value
-        verdict: Outcome = "unclear"
-        if p_value <= level and change:
-            verdict = "gain" if self._sign * change > 0 else "loss"
-        if self.is_constant[[first, last]].any():
-            better = first if change < 0 else last
-            if not self._beats_guessing(better):
-                verdict = "constant_answer"
-        return Move(self.key, *ends, error, p_value, verdict)
+        is_clear = bool(p_value <= level and change)
+        verdict: Outcome = "gain" if self._sign * change > 0 else "loss"
+        if self._is_of_one_answer(first, last) or (
+            is_clear and self._needs_one_answer(first, last, level)
+        ):
+            verdict = "constant_answer"
+        elif not is_clear:
+            verdict = "unclear"
+        return Move(self.key, ends[0], ends[1], error, p_value, verdict)
 
     def overall(self, level: float) -> Move:
         return self.move(self.finite[0], self.finite[-1], level)
@@ -202,6 +221,8 @@ def _finding(
     overall, margin = measure.overall(level), None
     if chosen and len((margins := _Measure(stored, "margin", name, chosen)).finite):
         margin = margins.overall(level)
+        if overall.verdict == "constant_answer":  # a bias towards one answer moves margins too
+            margin = dataclasses.replace(margin, verdict=overall.verdict)
     found = SkillFinding(
         name=name,
         group="",
@@ -268,21 +289,10 @@ def _of_skill(
 def _of_group(
     stored: _Stored, name: str, skills: Sequence[Skill], members: Mapping[str, SkillFinding]
 ) -> SkillFinding | None:
-    """A change in the mean must stand without those members' that giving one answer explains."""
     if (measured := _finding(stored, name, skills, FALSE_ALARMS)) is None:
         return None
-    found, measure = measured
-    chosen = [members[skill.name].overall for skill in skills if skill.chance is not None]
-    is_real = [move.verdict != "constant_answer" for move in chosen]
-    if found.most_between and not all(is_real):
-        samples = [sample for sample, kept in zip(measure.samples, is_real, strict=True) if kept]
-        change = sum(move.change for move, kept in zip(chosen, is_real, strict=True) if kept)
-        _, p_value = _paired(samples, measure.finite[0], measure.finite[-1])
-        if p_value > FALSE_ALARMS or change * found.overall.change <= 0:
-            overall = dataclasses.replace(found.overall, verdict="constant_answer")
-            found = dataclasses.replace(found, overall=overall, most_between=None)
     fates = {fate: sum(x.fates[fate] for x in members.values()) for fate in get_args(Fate)}
-    return dataclasses.replace(found, members=tuple(members), fates=fates)
+    return dataclasses.replace(measured[0], members=tuple(members), fates=fates)
 
 
 def _quoting(task: Task | None) -> Task | None:

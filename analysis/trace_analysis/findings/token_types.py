@@ -23,6 +23,7 @@ from trace_data.descriptions import passage, token_text
 MOST_STEPS = 32  # at which the phrases' losses are followed
 _LONGEST, _MOST_LISTED, _DRAWN = 8, 8, 3
 _LEAST_UNITS, _WELL_IN = 5, 40
+_BEYOND_ALL = 0.5  # of the mean gain. Where all gain much, a little more is no habit
 _LEAST_EXCESS = 0.01  # of the mean loss. Rounding alone can move a type the same way everywhere
 
 
@@ -91,6 +92,7 @@ def _outstanding(
     """
     overall, level = np.average(gains, weights=weights), FALSE_ALARMS / 2 / len(phrases.starts)
     spread = np.sqrt(np.average((gains - overall) ** 2, weights=weights))
+    least = max(least, _BEYOND_ALL * overall)
     left, taken = np.arange(len(phrases.starts)), np.zeros(len(gains), bool)
     while len(left):
         weights_PN = (phrases.tokens[left] * (weights * ~taken)).tocsr()
@@ -122,6 +124,8 @@ def _text(names: Sequence[str], ids: np.ndarray) -> str:
     if ids.max() >= len(names) or not any(str(name).startswith(" ") for name in names):
         return " ".join(token_text(names, token) for token in ids)
     text = "".join(str(names[token]) for token in ids)
+    if not text.strip(" "):
+        return "␣" * len(text)
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

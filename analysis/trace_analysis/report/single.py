@@ -190,7 +190,7 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
 
 def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     metric = glossary.metric(found.key)
-    if any(point.step in glossary.constant_steps(found.key) for point in found.course[1:]):
+    if any(point.step in glossary.constant_steps(found.key) for point in found.course):
         return False
     if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
         return is_performance(metric)

@@ -1,6 +1,5 @@
 """Skills in the report: a sentence and a strip for each on the first screen, and their section."""
 
-import collections
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -136,25 +135,24 @@ def _against_guessing(found: SkillFinding, time: Timeline) -> Iterator[str]:
     if found.overall.verdict == "constant_answer" and not found.turn:
         why = "It comes from skills on which the model gives only one answer. " * (not steps)
         yield f"{why}That is neither learning nor forgetting."
-    elif found.margin and found.margin.verdict in ("gain", "loss") and not steps:
-        first, last = numbers([found.margin.first.value, found.margin.last.value])
-        by = _change(found.margin, is_share=False)
-        yield f"The right option's margin {_verb(found.margin)} from {first} to {last} ({by})."
 
 
-def _of_members(members: Sequence[SkillFinding]) -> str:
-    by_course = collections.defaultdict(list)
-    for one in members:
-        by_course[_course(one)].append(one)
-    by_course["loss"].reverse()
-    said = []
-    for course in (course for course in _HEADINGS if by_course[course]):
-        text = f"{_HEADINGS[course].lower()}, {len(by_course[course]):,}"
-        if course != "unclear":
-            names = [one.name for one in by_course[course]]
-            text += f" ({some_of(names, _MOST_NAMED - 1)})"
-        said.append(text)
-    return f"Its skills: {'; '.join(said)}."
+def _on_margin(found: SkillFinding) -> str:
+    if not (found.margin and found.margin.verdict in ("gain", "loss")):
+        return ""
+    first, last = numbers([found.margin.first.value, found.margin.last.value])
+    by = _change(found.margin, is_share=False)
+    return f"The right option's margin {_verb(found.margin)} from {first} to {last} ({by})."
+
+
+def _of_members(group: SkillFinding, own: Sequence[SkillFinding]) -> Claim:
+    """Of those that went one way. The one that moved most is named."""
+    most = max(own, key=lambda x: (bool(x.guessing), abs((x.turn or [x.overall])[0].change)))
+    moves = most.turn or [most.overall]
+    went = " to ".join(_values(most, moves[0].first.value, *(move.last.value for move in moves)))
+    count = f"{len(own):,} of the {len(group.members):,} skills of {group.name}"
+    text = f"{count}{', led by' if len(own) > 1 else ':'} {most.name} ({went})."
+    return Claim(text, [Link("figure", most.overall.key)])
 
 
 def _size(found: SkillFinding) -> str:
@@ -170,17 +168,11 @@ def _title(glossary: Glossary, found: SkillFinding) -> str:
     return f"{found.name}: {mean}{glossary.metric(found.overall.key).title}"
 
 
-def _claim(
-    glossary: Glossary, found: SkillFinding, members: Sequence[SkillFinding], time: Timeline
-) -> Claim:
-    said = [
-        f"{_title(glossary, found)} {_what_it_did(found, time)}.",
-        *_against_guessing(found, time),
-    ]
-    if members and found.overall.first != found.overall.last:
-        said.append(_of_members(members))
+def _claim(glossary: Glossary, found: SkillFinding, time: Timeline) -> Claim:
+    said = f"{_title(glossary, found)} {_what_it_did(found, time)}."
     span = found.most_between and time.in_units(*found.most_between)
-    return Claim(" ".join(said), [Link("figure", found.overall.key, span)])
+    links = [Link("figure", found.overall.key, span)]
+    return Claim(" ".join([said, *_against_guessing(found, time)]), links, _on_margin(found))
 
 
 def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
@@ -201,9 +193,12 @@ def opening(
     for found in _leaders(skills):
         members, has_moved = _members(found, skills), found.overall.first != found.overall.last
         claims = told[_HEADINGS[_course(found)] if has_moved else "Skills"]
-        claims.append(_claim(glossary, found, members, time))
+        claims.append(_claim(glossary, found, time))
         for one in _with_habits(members or [found])[:_MOST_NAMED]:
             claims += token_types.claims(one.tokens, one.name)
+        for course in _HEADINGS if has_moved else ():
+            if course != "unclear" and (own := [x for x in members if _course(x) == course]):
+                told[_HEADINGS[course]].append(_of_members(found, own))
     return told
 
 
@@ -273,15 +268,15 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _QUOTED_LETTERS else f"{text[:half]} … {text[-half:]}"
 
 
-def _quoted(scored: ExampleScores, fate: Fate) -> Iterator[list[object]]:
+def _quoted(found: SkillFinding, scored: ExampleScores, fate: Fate) -> Iterator[list[str]]:
     """Those that moved most, or of the never learned, those that end worst."""
-    scores = scored.scores[np.isfinite(scored.scores).all(1)]
+    scores = scored.scores[~np.isin(scored.steps, found.undefined_at)]
     own, sign = np.flatnonzero(scored.fates == fate), 1 if scored.skill.chance else -1
-    good = sign * scores[:, own]
-    sizes = {"learned": good[-1] - good[0], "forgotten": good.max(0) - good[-1]}.get(
-        fate, -good[-1]
-    )
-    for index in own[np.argsort(-sizes, kind="stable")[:_QUOTED]]:
+    good = sign * np.nan_to_num(scores).astype(float)
+    sizes = {"learned": good[-1] - good[0], "forgotten": good.max(0) - good[-1]}
+    for index in own[np.argsort(-sizes.get(fate, -good[-1])[own], kind="stable")[:_QUOTED]]:
+        best = good[:, index].argmax() if fate == "forgotten" else 0
+        shown = scores[sorted({0, best, len(scores) - 1}), index]
         place, prompt, options, right = scored.skill.examples[index]
         wrong = " | ".join([*options[:right], *options[right + 1 :]])
         texts = map(_shortened, (prompt, options[right], wrong))
@@ -289,14 +284,14 @@ def _quoted(scored: ExampleScores, fate: Fate) -> Iterator[list[object]]:
             fate,
             f"{place}",
             *texts,
-            "\N{NO-BREAK SPACE}→\N{NO-BREAK SPACE}".join(number(x) for x in scores[[0, -1], index]),
+            "\N{NO-BREAK SPACE}→\N{NO-BREAK SPACE}".join(map(number, shown)),
         ]
 
 
 def _examples(found: SkillFinding, scored: ExampleScores) -> Table:
     """Without the columns that are empty, as the prompts of minimal pairs are."""
     fates: tuple[Fate, ...] = ("learned", "forgotten", "never learned")
-    rows = [row for fate in fates for row in _quoted(scored, fate)]
+    rows = [row for fate in fates for row in _quoted(found, scored, fate)]
     header = ["fate", "record", "prompt", "right answer", "wrong options", scored.score]
     kept = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
     header, *rows = ([row[at] for at in kept] for row in (header, *rows))

@@ -73,7 +73,7 @@ def test_the_error_is_paired_and_the_test_is_mcnemars(run):
 def test_a_flip_between_answers_is_never_called_learning(run):
     assert set(run.examples("flipping").fate) == {"never learned"}
     assert "learned" not in set(run.examples("guessing").fate)
-    assert not re.search("better at[^.]*flipping", text_of(run.report))
+    assert not re.search("better at[^.]*(flipping|guessing)", text_of(run.report))
 
 
 def test_examples_have_their_place_text_scores_and_fate(run):
@@ -102,13 +102,17 @@ def test_fates_by_loss():
 
 
 def test_a_folders_mean_leads_and_does_not_gain_by_flips(tmp_path, undrawn):
-    margins = {f"s{i}": around([0, 0.5, 1 if i else -1], seed=i) for i in range(12)}
+    margins = {f"s{i}": around([0, 0.5, 1] if i else [0, 0, -1], seed=i) for i in range(12)}
     groups = dict.fromkeys(margins, "suite") | {"flips": "odd", "rests": "odd"}
     margins |= {"flips": MARGINS["flipping"][[0, 1, -1]], "rests": MARGINS["flat"][:3]}
     run = of_margins(tmp_path, margins, {"flips": SKEWED}, groups)
     told, suite = opening(run), run.findings.skills[0]
-    assert told["Gained"].count("<p>") == 1 and "gained, 11 (" in told["Gained"]
-    assert "lost, 1 (s0)" in told["Gained"] and "odd: mean accuracy" in told["One answer"]
+    assert told["Gained"].startswith("<dd><p>suite: mean accuracy rose")
+    assert told["Gained"].count("<p>") == 2 and "11 of the 12 skills" in told["Gained"]
+    assert (
+        "1 of the 12 skills of suite: s0" in told["Lost"]
+        and "odd: mean accuracy" in told["One answer"]
+    )
     changes = [np.diff(1.0 * (margins[f"s{i}"][[0, -1]] > 0), axis=0)[0] for i in range(12)]
     error = np.linalg.norm(scipy.stats.sem(changes, axis=1)) / 12
     assert (suite.overall.error, len(run.examples("suite"))) == (pytest.approx(error), 2400)
