@@ -22,7 +22,7 @@ from trace_jax.checkpoints.trajectory import last_sound
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.model import Variables
 
-_COMPILING_SECONDS = 5
+_COMPILING_SECONDS = 10
 _WORTH_TIMING = 1e10  # parameters times tokens; less is over in a second
 _EXAMPLES_TO_FILL_A_BATCH = 128
 
@@ -46,9 +46,8 @@ class _Speed(NamedTuple):
 
 
 def _timed_speed(study: Study, trajectory: Trajectory) -> _Speed:
-    def losses(variables: Variables, batch: Batch) -> jax.Array:
-        outputs, _ = study.model.apply(variables, batch.inputs, None)
-        return study.model.criterion(outputs, batch.targets)
+    def loss(variables: Variables, batch: Batch) -> jax.Array:
+        return study.model.loss(variables, batch)[0]
 
     batch = trees.take(study.batches("val", _EXAMPLES_TO_FILL_A_BATCH), 0)
     with refusing_when_out("the timing of a forward pass"):
@@ -56,7 +55,7 @@ def _timed_speed(study: Study, trajectory: Trajectory) -> _Speed:
         variables = jax.device_put(last_sound(trajectory), devices.home_of(study.like))
         jax.block_until_ready(variables)
         loading = time.perf_counter() - start
-        lowered = jax.jit(full_precision(losses)).lower(variables, batch)
+        lowered = jax.jit(full_precision(loss)).lower(variables, batch)
         program = lowered.compile(usual_options())
         for _ in ("to get its memory", "to be timed"):
             start = time.perf_counter()

@@ -146,7 +146,7 @@ def test_a_signal_is_begun_only_if_it_fits_and_is_stopped_when_the_time_is_up(
     def a_minute():
         now[0] += 60
 
-    # Each of these takes a minute at a checkpoint. On 64 tokens, they declare 7 s and 2 hours.
+    # Each of these takes a minute at a checkpoint. They declare 7 s and 2 hours.
     signals = [counting("slow", 5, calls, a_minute), counting("huge", 5000, calls, a_minute)]
     monkeypatch.setattr(analysing, "with_those_of", lambda *_: signals)
     monkeypatch.setattr(clock, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
