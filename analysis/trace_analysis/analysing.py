@@ -112,6 +112,7 @@ def analyse(
             folder. The report carries a caution until all are done.
         base: the model that the checkpoints were trained from, as a folder, a file or
             `hf://ORG/NAME`. It is step 0. By default it is the one that a Trainer's folder names.
+            LoRA adapters are merged into it.
         minutes: the time for the default signals. One that would not fit is skipped, but for
             skills, or else performance and tokens. By default 10 for a model from
             `from_pretrained` or `from_torch`, and no limit for others. Shards have none.

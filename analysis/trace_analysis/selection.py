@@ -18,9 +18,10 @@ from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
 from trace_analysis.store.results import Key
 from trace_data import Task
+from trace_data.split import real_positions
 from trace_jax import Model, devices, trees
 from trace_jax.errors import require, unknown
-from trace_jax.models.model import PyTorchModel
+from trace_jax.models.model import PyTorchModel, profile_of
 
 # The defaults for the saved checkpoints of a PyTorch model, and the time that they may take.
 FOR_PRETRAINED = ("performance", "tokens", "heads", "weights", "dimension", "probes", "curvature")
@@ -108,13 +109,13 @@ def scaled_settings(model: Model, task: Task, signals: Sequence[Signal] = ()) ->
     """What keeps `signals` and the built-in ones within their budgets, as `signal.field` to value.
 
     A signal's own settings suit a small model and short sentences, so this is empty for anything
-    but a PyTorch language model.
+    but a PyTorch language model, or a pretrained classifier.
     """
     train = task.splits["train"]
-    if not isinstance(model, PyTorchModel) or train.weights.ndim != 2:
+    if not isinstance(model, PyTorchModel) or not (train.weights.ndim == 2 or profile_of(model)):
         return {}
     share = devices.current_hardware().speed / trees.count(model.state_dict.like["params"])
-    length = np.count_nonzero(train.branches >= 0) / len(train)
+    length = np.count_nonzero(real_positions(train)) / len(train)
     every = {name: registry.default_signal(name) for name in registry.BUILT_IN}
     settings: dict[str, Any] = {}
     for signal in (every | {signal.name: signal for signal in signals}).values():

@@ -13,8 +13,8 @@ from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Record, Result
 from trace_analysis.store.schemas import LIVE, earlier_read_by
 from trace_jax import Trajectory, devices, trees
-from trace_jax.checkpoints.trainer import Entry, History, history_of
-from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound, paths_of
+from trace_jax.checkpoints.trainer import Entry, History, history_at
+from trace_jax.checkpoints.trajectory import SavedTrajectory, load_sound
 from trace_jax.errors import DamagedCheckpoint
 from trace_jax.models.model import Variables
 
@@ -67,8 +67,7 @@ class Checkpoints:
             return None
 
     def history(self, step: int) -> History | None:
-        paths = paths_of(self.trajectory)
-        return history_of(paths[step]) if step in paths else None
+        return history_at(self.trajectory, step)
 
     def logged(self, step: int) -> Entry | None:
         """The last entry of its Trainer's log. Nothing is noted."""

@@ -27,10 +27,6 @@ _WORTH_TIMING = 1e10  # parameters times tokens; less is over in a second
 _EXAMPLES_TO_FILL_A_BATCH = 128
 
 
-class NoTime(Unavailable):
-    """The signal would not fit in the time that is left."""
-
-
 class Work(NamedTuple):
     """What a signal has left to do."""
 
@@ -101,11 +97,11 @@ class Clock:
         self._booked = 0
 
     def book(self, signal: str, work: Work) -> float:
-        """Its seconds. Raises `NoTime` unless it fits beside the others that share its loads."""
+        """Its seconds. Raises `Unavailable` unless it fits beside the others of its round."""
         seconds = self._seconds_for(work)
         if signal in self.optional and seconds > (free := self.left - self._booked):
             left = f"only {in_words(free)}" if free > 0 else "none"
-            raise NoTime(
+            raise Unavailable(
                 f"it would take roughly {in_words(seconds)}, and {left} of the "
                 f"{self._limit / 60:g} min was left. {self._remedy(signal, seconds)}"
             )

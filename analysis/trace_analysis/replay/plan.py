@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from trace_analysis.replay import provenance, rounds
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Compared, Past
-from trace_analysis.replay.clock import NoTime, Work
+from trace_analysis.replay.clock import Work
 from trace_analysis.replay.compile import DoesNotFit
 from trace_analysis.replay.meter import (
     Meter,
@@ -167,7 +167,7 @@ class Job:
         """If it fails with no result, the settings that the run was begun with are dropped."""
         try:
             yield
-        except (AnchorLost, NoTime):
+        except AnchorLost:
             raise
         except Exception:
             if not self.ledger.is_declared:
@@ -190,7 +190,8 @@ class Job:
     def work(self) -> Work:
         if not (missing := self.missing()):
             return Work(0, 0)
-        meter = self._meter_for(trees.shapes(blank_snapshot(self.signal, self._study)))
+        with self.attempt():
+            meter = self._meter_for(trees.shapes(blank_snapshot(self.signal, self._study)))
         passes = cost_of(self.signal, self._study.model).passes
         return Work(missing, passes * (meter.tokens + _TOKENS_OF_A_READ))
 
@@ -297,8 +298,8 @@ def plan(
             admit(job)
             break
     else:
+        admit(jobs[0])
         with job.attempt():
-            admit(jobs[0])
             job = _first_that_fits(jobs, study)
         chosen = " and ".join(_changes(signal, job.signal))
         notes = [f"To fit in memory, {chosen} was chosen."] if chosen else []

@@ -129,12 +129,12 @@ def _replay(
         optional = set(selection.optional).difference(signal.name for signal in first)
         clock = Clock(journal.folder, study, trajectory, minutes, optional)
         checkpoints = dataclasses.replace(checkpoints, trajectory=trajectory)
-        replay = _Replay(checkpoints, study, selection.settings, meters, clock)
-        for one in order:
-            is_first = one is order[0]
-            has_news = replay.measure(one, is_first)
-            if report and one is not order[-1] and (is_first or has_news):
-                report()
+        replay = _Replay(checkpoints, study, selection.settings, meters, clock, report)
+        replay.measure(order[0], is_first=True)
+        if order[1:]:
+            replay.report_news()
+        for later in order[1:]:
+            replay.measure(later, is_first=False)
     if checkpoints.shard == ALONE:
         run, own = StoredRun(journal.folder), journal.index.due.keys() - BUILT_IN
         journal.note_due([*names, *(name for name in own if not run.records(name))], [])
@@ -170,10 +170,16 @@ class _Replay:
     given: Collection[str]  # the settings that may not be changed
     meters: Meters
     clock: Clock
+    report: Callable[[], object] | None
+    has_news: bool = False  # that no report shows
     has_checked_products: bool = False
 
-    def measure(self, one: Round, is_first: bool) -> bool:
-        """Returns whether there are new results."""
+    def report_news(self) -> None:
+        if self.report and self.has_news:
+            self.report()
+        self.has_news = False
+
+    def measure(self, one: Round, *, is_first: bool) -> None:
         while True:
             with contextlib.suppress(AnchorLost):
                 jobs = self._once(one, is_first)
@@ -183,7 +189,7 @@ class _Replay:
             len(damaged) < len(self.checkpoints.steps),
             f"No checkpoint can be read. {next(iter(damaged.values()), '')}",
         )
-        return any(job.seconds is not None for job in jobs)
+        self.has_news |= is_first or any(job.seconds is not None for job in jobs)
 
     def _once(self, one: Round, is_first: bool) -> list[Job]:
         journal, clock = self.checkpoints.journal, self.clock
@@ -231,6 +237,7 @@ class _Replay:
             seconds = self.clock.book(signal.name, work)
             if is_slow:  # even its first checkpoint may take long
                 say_beside_progress(f"{signal.name} may take {in_words(seconds)}.")
+        self.report_news()  # only now, since the caller reports by itself if no more is to come
         if (
             signal.needs_hessian
             and isinstance(check, PutOffCheck)

@@ -13,6 +13,7 @@ from trace_analysis.signals.registry import is_ours
 from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study, batch_of_scored
 from trace_data import Split, Task
+from trace_data.task import predicts_next_token
 from trace_jax import Batch, Model, Trajectory, devices, trees
 from trace_jax.checkpoints.trajectory import last_sound
 from trace_jax.errors import NotFinite, TraceError, require
@@ -20,6 +21,7 @@ from trace_jax.estimators.hessian import AGREES, ProductCheck, rounding_warning
 from trace_jax.models.huggingface import PretrainedModel, token_ids
 from trace_jax.models.model import PyTorchModel, Variables
 from trace_jax.models.preflight import preflight
+from trace_jax.models.profile import MASKED
 
 T = TypeVar("T")
 _PREFLIGHT_EXAMPLES = 4
@@ -93,6 +95,12 @@ def _token_caveats(model: PretrainedModel, task: Task) -> list[str]:
         require(
             split.weights.ndim == 2 and np.shape(ids) == split.targets.shape == real.shape,
             "A pretrained model needs token ids [examples, positions], with a target for each.",
+        )
+        is_masked = model.profile is not None and model.profile.objective == MASKED
+        require(
+            not (is_masked and (split.branches.max() > 0 or predicts_next_token(split))),
+            "The model fills in masked tokens, and these examples are for one that predicts the "
+            "next token. Make them with read_skills(..., objective='masked').",
         )
         read = np.concatenate([ids[real], split.targets[split.weights > 0]])
         caveats += model.check_tokens(read, _longest_sequence(split))

@@ -14,6 +14,7 @@ from torch_models import tiny
 from trace_analysis import Cost, Signal, analyse, analysing, heartbeat
 from trace_analysis.replay import clock, rounds
 from trace_analysis.replay.plan import Job
+from trace_analysis.signals.checking import checked_study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Skill, Split
@@ -71,8 +72,8 @@ def test_a_skill_gets_a_first_look_and_then_all_its_examples_whatever_the_time(
     monkeypatch.setattr(ProductCheck, "rounding", lambda *_: pytest.fail("it is not needed"))
     with pytest.warns(UserWarning, match=r'Skipped curvature: it would.*signals=\["curvature"\]'):
         analyse(model, task, saved, tmp_path, minutes=0)
-    assert [results for results, _ in reports] == [{"skills": 4}] * 3
-    assert ["skills has read only 8 examples" in page for _, page in reports] == [1, 0, 0]
+    assert [results for results, _ in reports] == [{"skills": 4}] * 2
+    assert ["skills has read only 8 examples" in page for _, page in reports] == [1, 0]
     run = StoredRun(RunFolder(tmp_path))
     assert run.array("skills", "example_loss/habit", 4).value.shape == (40,)
     assert run.index.skipped.keys() == {
@@ -182,6 +183,21 @@ def test_a_revision_is_not_fetched_again_for_each_round(given, tmp_path, monkeyp
     seen = [curve(tmp_path, signal=signal.name) for signal in signals]
     assert seen[0] == seen[1] == seen[2]
     assert len(set(seen[0].values())) == 4
+
+
+def test_a_skills_options_are_each_checked_for_length_by_themselves(tmp_path):
+    tiny("gpt2").save_pretrained(tmp_path)  # for 32 tokens
+    model, ids = trace_jax.from_pretrained(tmp_path), np.ones((1, 44), int)
+
+    def check(trunk):
+        branches = np.repeat([[0, 1, 2]], [trunk, (44 - trunk) // 2, (44 - trunk) // 2], axis=1)
+        skills = [Skill("pair", Split(ids, ids, branches=branches))]
+        task = dataclasses.replace(task_of(IDS[:, :-1], IDS[:, 1:]), skills=skills)
+        return checked_study(model, task, model.state_dict.like, [])[1]
+
+    assert check(20) == []
+    with pytest.raises(trace_jax.TraceError, match="up to 33 tokens"):
+        check(22)
 
 
 def test_a_forward_pass_is_timed(given):
