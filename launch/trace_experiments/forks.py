@@ -45,6 +45,7 @@ from trace_jax.models.parts import layer_names
 from trace_jax.training.interventions import Intervention
 from trace_jax.training.loop import Lane
 from trace_jax.training.optimiser import TrainState
+from trace_jax.training.statistics import beside_params
 
 _DEFAULT_TIMES, _TOLERANCE_EPOCHS = 5, 10
 
@@ -264,7 +265,8 @@ class Forks:
     ) -> Job:
         """`twin` is empty for a twin itself."""
         run, plan, step = self.run, self.plan, int(base.step)
-        stopped = STOPPED_STATISTICS if self.experiment.statistics else {}
+        # Also for constants, which a report cannot tell from running statistics.
+        stopped = STOPPED_STATISTICS if beside_params(self.experiment.shapes) else {}
         fork.create(
             dataclasses.replace(
                 run.manifest,
@@ -382,7 +384,7 @@ def _set_aside_unstopped_forks(experiment: Experiment) -> None:
     for fork in forks:
         _start_again(fork)
         refresh_csv(fork)
-    for fork in experiment.folder.forks() if experiment.statistics else ():
+    for fork in experiment.folder.forks() if beside_params(experiment.shapes) else ():
         fork.amend(config=fork.manifest().config | STOPPED_STATISTICS)
     if forks:
         experiment.host.warn(

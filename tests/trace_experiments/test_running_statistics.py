@@ -132,3 +132,16 @@ def test_a_batch_too_large_for_one_piece_has_the_statistics_of_the_whole(tmp_pat
     as_an_earlier_release_left_it(tmp_path, "batch_statistics")
     with pytest.raises(TraceError, match="over pieces of each batch"):
         trained(tmp_path, model, steps=2, batch_size=16)
+
+
+class Scaled(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(2, name="head")(x) * self.variable("constants", "scale", np.ones, 2).value
+
+
+def test_a_constant_is_not_taken_for_statistics_that_kept_moving(tmp_path):
+    trained(tmp_path, model := wrapped(Scaled()))
+    assert not any(
+        "earlier release" in x for x in forked(tmp_path, model, "head").findings.cautions
+    )
