@@ -9,9 +9,11 @@ import numpy as np
 from trace_data.errors import require
 from trace_data.skill import Skill
 from trace_data.split import Split, joined_rows, real_positions
-from trace_data.task import Task
+from trace_data.task import Task, predicts_next_token
 from trace_data.token_ids import NOT_ITS_SPLITS
 from trace_data.tokenizer import Tokenizer, load_tokenizer
+
+NO_CORPUS = "With no corpus"  # opens a note, by which a report knows such a task
 
 
 def skills_named(task: Task, name: str) -> list[Skill]:
@@ -47,7 +49,15 @@ def _task(
     splits: Mapping[str, Split], name: str, notes: Sequence[str], tokenizer: Tokenizer | None
 ) -> Task:
     names = tokenizer.names() if tokenizer else ()
-    return Task(splits, name=name, notes=notes, token_names=names, tokenizer=tokenizer)
+    is_masked = splits["val"].weights.ndim == 2 and not predicts_next_token(splits["val"])
+    return Task(
+        splits,
+        name=name,
+        notes=notes,
+        token_names=names,
+        class_names=names if is_masked else (),
+        tokenizer=tokenizer,
+    )
 
 
 def skill_task(
@@ -75,7 +85,7 @@ def skill_task(
     if isinstance(tokenizer, str | Path):
         tokenizer = load_tokenizer(tokenizer)
     name = ", ".join(dict.fromkeys(skill.group or skill.name for skill in skills))
-    notes = [f"With no corpus, the other signals read the right answers of {name}.", NOT_ITS_SPLITS]
+    notes = [f"{NO_CORPUS}, the other signals read the right answers of {name}.", NOT_ITS_SPLITS]
     task = _task(_divided(skills, 0.5, seed), name, notes, tokenizer)
     return dataclasses.replace(task, skills=skills)
 

@@ -14,6 +14,7 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_data import DataError, Task
 from trace_data.corpus import SPLIT_NAMES
 from trace_data.descriptions import described, event_meanings
+from trace_data.skill_tasks import NO_CORPUS
 from trace_data.token_ids import NOT_ITS_SPLITS
 from trace_jax import TraceError
 
@@ -33,7 +34,6 @@ _WHAT_ANSWERS_ARE = (
     "Samples A and B are halves of them, stored as the splits val and train. The model may have "
     "been trained on both or neither."
 )
-_NO_CORPUS = "With no corpus"  # opens the note of a task that is made of its skills' answers
 
 
 def _sample(found: re.Match[str]) -> str:
@@ -77,7 +77,7 @@ def _names_training_data(corpus: str) -> bool:
 
 def wording_of(run: StoredRun) -> Wording:
     manifest = run.manifest
-    if not manifest.trained_here and any(note.startswith(_NO_CORPUS) for note in manifest.notes):
+    if not manifest.trained_here and any(note.startswith(NO_CORPUS) for note in manifest.notes):
         return Wording(of_samples=True, of_answers=True)
     if manifest.trained_here or LIVE in run.index.stamps.values():
         return Wording()
@@ -145,7 +145,7 @@ def about(run: StoredRun) -> About:
     wording = wording_of(run)
     notes = [note for note in run.manifest.notes if note != NOT_ITS_SPLITS]
     of_model = [note for note in notes if note.startswith("The model is ")]
-    of_task = [x if x.startswith(_NO_CORPUS) else wording.of(x) for x in notes if x not in of_model]
+    of_task = [x if x.startswith(NO_CORPUS) else wording.of(x) for x in notes if x not in of_model]
     task, caution = readable_task(run)
     said = [f"“{run.manifest.name}”.", *map(wording.of, described(task) if task else ())]
     if wording.of_answers:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in._options import Pool, Terms, pooled_losses, prepared
-from trace_analysis.signals.display import Metric, Plot, Watch
+from trace_analysis.signals.display import CONSTANT_ANSWER, Metric, Plot, Watch
 from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import Study, Unavailable
 from trace_data import Skill, Task
@@ -25,7 +25,6 @@ from trace_jax.models.model import Variables
 from trace_jax.settings import Settings, setting
 
 SIGNALS = ("skills",)
-CONSTANT = "constant answer"
 _NEARLY_ALWAYS = 0.9
 _TIED = 2e-6  # of an option's score
 _OFFERS = 4  # options' texts are answers that recur if each is offered so many times on average
@@ -210,7 +209,9 @@ def _means(scores: _Scores, context: _Context) -> Iterator[Reading]:
     chosen, ones = [skills[i] for i in columns], 1.0 * real[:, columns]
     share, is_constant = _commonest(scores, context)
     has_answers = np.array([skill.has_answers for skill in skills])
-    flags = {CONSTANT: (is_constant & has_answers & jnp.isfinite(hit).all(0))[np.array(columns)]}
+    flags = {
+        CONSTANT_ANSWER: (is_constant & has_answers & jnp.isfinite(hit).all(0))[np.array(columns)]
+    }
     yield _labelled("accuracy", proportion(hit[:, columns], ones), chosen, flags)
     yield _labelled("margin", ratio(margin[:, columns], ones), chosen, {})
     chances = jnp.array([skill.chance for skill in chosen])
@@ -271,12 +272,11 @@ def skills(task: Task) -> Signal:
     if not task.skills:
         raise Unavailable("the task has no skills; give some with --skill=FILE")
     titles = {"loss": "Skill loss", "accuracy": "Skill accuracy", "margin": "Skill margin"}
+    chance = {"chance": "accuracy"}
     plots = [
-        Plot(titles["loss"], ["loss"], y_label="Loss of a token"),
-        Plot(
-            titles["accuracy"], ["accuracy"], y_label="Accuracy", references={"chance": "accuracy"}
-        ),
-        Plot(titles["margin"], ["margin"], y_label="Log-probability"),
+        Plot(titles["loss"], ["loss"], y_label="Loss of a token", compare=True),
+        Plot(titles["accuracy"], ["accuracy"], y_label="Accuracy", references=chance, compare=True),
+        Plot(titles["margin"], ["margin"], y_label="Log-probability", compare=True),
     ]
     return Signal(
         "skills",
