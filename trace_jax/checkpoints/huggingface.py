@@ -271,6 +271,14 @@ def last_adapter(source: Source, revision: str = "") -> Path | None:
     return next(filter(read.is_whole_adapter, found), found[0] if found else None)
 
 
+def hub_adapters(source: str, names: Sequence[str]) -> dict[int, Path]:
+    """By rising step. If the last revision is a whole model, the others are not asked."""
+    revisions = revisions_by_step(source, names)
+    if revisions[max(revisions)].adapter() is None:
+        return {}
+    return {step: folder for step, x in revisions.items() if (folder := x.adapter())}
+
+
 def base_of(
     adapter: Path, given: str | Path = "", warn: Callable[[str], None] = lambda _: None
 ) -> Path | Revision:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,14 @@ _READING = threading.Lock()  # checkpoints are loaded ahead in threads, and all 
 
 @dataclasses.dataclass(frozen=True)
 class LoraRun:
-    steps: Sequence[int]  # whose checkpoints are adapters
-    checkpoint: Callable[[int], Path]
+    checkpoints: Mapping[int, Path]  # those that are adapters, by rising step
     spec: StateDict
     warn: Callable[[str], None]
     name: str = ""  # of the adapter, in checkpoints that hold several
     given: str | Path = ""  # the base, in place of the one that the adapters name
 
     def folder(self, step: int) -> Path:
-        return read.chosen_adapter(self.checkpoint(step), self.name)
+        return read.chosen_adapter(self.checkpoints[step], self.name)
 
     def adapter(self, step: int) -> Adapter:
         """Its factors, under the names that `base().tensors` has."""
@@ -53,7 +52,7 @@ class LoraRun:
         return at_start(self.base(), read_adapter(self._last(), self.base().spec))
 
     def stamp(self, step: int) -> str:
-        return f"{read.stamp(self.checkpoint(step))}{self.name} over {self.base_stamp}"
+        return f"{read.stamp(self.checkpoints[step])}{self.name} over {self.base_stamp}"
 
     def meaning(self, step: int) -> str:
         """All that its weights depend on, other than what the training made of its tensors."""
@@ -71,8 +70,9 @@ class LoraRun:
 
     def _last(self) -> Path:
         """A trainer may be writing the newest, and deleting the oldest."""
-        folders = (self.folder(step) for step in reversed(self.steps))
-        return next(filter(read.is_whole_adapter, folders), None) or self.folder(self.steps[-1])
+        steps = sorted(self.checkpoints, reverse=True)
+        whole = filter(read.is_whole_adapter, map(self.folder, steps))
+        return next(whole, None) or self.folder(steps[0])
 
     @functools.cached_property
     def _config(self) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def history_at(trajectory: Trajectory, step: int) -> History | None:
     paths = paths_of(trajectory)
     history = history_of(paths[step]) if step in paths else None
     lora = trajectory.lora if isinstance(trajectory, SavedTrajectory) else None
-    if history is None or lora is None or step not in lora.steps:
+    if history is None or lora is None or step not in lora.checkpoints:
         return history
     try:
         mark = _digest(lora.meaning(step).encode())
@@ -180,7 +180,7 @@ def _adapters_after_base(
             lora=None,  # whose steps are those of the files
         )
     # The rows of added tokens come from an adapter.
-    joined = _after(saved, lora.load_start, lambda: lora.stamp(lora.steps[-1]))
+    joined = _after(saved, lora.load_start, lambda: lora.stamp(max(lora.checkpoints)))
     return dataclasses.replace(joined, optimiser_state=saved.optimiser_state)
 
 

@@ -195,22 +195,17 @@ def _open(
     revisions: Sequence[str],
     warn: Callable[[str], None],
 ) -> SavedTrajectory:
-    checkpoint: Callable[[int], Any]
     if huggingface.is_hub(folder):
         saved = open_hub(str(folder), wanted, revisions)
-        by_step = huggingface.revisions_by_step(str(folder), revisions)
-        checkpoint = functools.cache(lambda step: by_step[step].adapter())
-        adapters = saved.steps if wanted.state_dict and checkpoint(saved.steps[-1]) else []
-        adapters = list(filter(checkpoint, adapters))
+        adapters = huggingface.hub_adapters(str(folder), revisions) if wanted.state_dict else {}
     else:
         require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
         folder = local_path(folder)
         saved = open_paths(folder, find_steps(folder, pattern, warn), wanted)
-        checkpoint = saved.paths.__getitem__
-        adapters = [step for step in saved.steps if read.adapters_in(checkpoint(step))]
+        adapters = {step: path for step, path in saved.paths.items() if read.adapters_in(path)}
     if not adapters or wanted.state_dict is None:
         return saved
-    return _merging(saved, LoraRun(adapters, checkpoint, wanted.state_dict, warn, wanted.subtree))
+    return _merging(saved, LoraRun(adapters, wanted.state_dict, warn, wanted.subtree))
 
 
 def over_base(saved: SavedTrajectory, base: str | Path) -> SavedTrajectory:
@@ -222,7 +217,7 @@ def over_base(saved: SavedTrajectory, base: str | Path) -> SavedTrajectory:
 
 def _merging(saved: SavedTrajectory, lora: LoraRun) -> SavedTrajectory:
     def either(of_adapter: Callable[[int], Any], other: Callable[[int], Any]) -> Any:
-        return lambda step: of_adapter(step) if step in lora.steps else other(step)
+        return lambda step: of_adapter(step) if step in lora.checkpoints else other(step)
 
     def optimiser_state(step: int) -> Any:
         raise NotAdam(
