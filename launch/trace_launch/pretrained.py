@@ -41,18 +41,18 @@ def is_pretrained(run: RunConfig) -> bool:
     if run.model or not run.checkpoints:
         return False
     source = huggingface.located(run.checkpoints)
-    return isinstance(source, str) or huggingface.config_of(source) is not None
+    return isinstance(source, str) or huggingface.config_of(source, base=run.base) is not None
 
 
 def pretrained_model(run: RunConfig) -> Model:
-    ignored = listed(run.ignore_options)
-    return from_pretrained(run.checkpoints, revision=_last_revision(run), ignore_options=ignored)
+    ignored, last = listed(run.ignore_options), _last_revision(run)
+    return from_pretrained(run.checkpoints, revision=last, ignore_options=ignored, base=run.base)
 
 
 def _profile(run: RunConfig) -> Profile:
     if not is_pretrained(run):
         return Profile(NEXT_TOKEN, MAX_SEQUENCE, "")
-    return reads(run.checkpoints, _last_revision(run), listed(run.ignore_options))
+    return reads(run.checkpoints, _last_revision(run), listed(run.ignore_options), run.base)
 
 
 def _tokenizer_source(config: Config) -> huggingface.Source:
@@ -67,9 +67,9 @@ def _tokenizer_file(config: Config, *others: str) -> Path | None:
     source = _tokenizer_source(config)
     if given and isinstance(source, Path) and source.is_file():
         return source
-    revision = "" if given else _last_revision(config.run)
+    revision, base = ("", "") if given else (_last_revision(config.run), config.run.base)
     # Asking for the others brings them to lie beside the first, where they are read.
-    found, *_ = [huggingface.beside_weights(source, name, revision) for name in (*FILES, *others)]
+    found, *_ = [huggingface.beside_weights(source, x, revision, base) for x in (*FILES, *others)]
     return found
 
 

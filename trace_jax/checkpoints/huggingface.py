@@ -47,11 +47,10 @@ def beside_weights(
     """A file of the tokenizer. Checkpoints that saved none have their base's, never a mixture."""
     if found := next(_copies(source, name, revision), None):
         return found
-    if any(any(_copies(source, own, revision)) for own in _TOKENIZER):
+    adapter = last_adapter(source, revision)
+    if not (adapter or base) or any(any(_copies(source, x, revision)) for x in _TOKENIZER):
         return None
-    if adapter := last_adapter(source, revision):
-        return _file_of(base_of(adapter, base), name)
-    return _file_of(_given_base(base), name) if base else None
+    return _file_of(base_of(adapter, base) if adapter else _given_base(base), name)
 
 
 def config_of(

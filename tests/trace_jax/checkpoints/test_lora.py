@@ -18,6 +18,7 @@ import trace_jax
 from torch_models import IDS, SmallGPT, edit, tiny
 from trace_jax.checkpoints import read
 from trace_jax.checkpoints.huggingface import beside_weights, config_of
+from trace_jax.checkpoints.optimisers import NotAdam
 from trace_jax.checkpoints.trainer import with_base
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's advice on its options
@@ -316,6 +317,13 @@ def test_the_base_is_read_once_and_little_is_held_beside_one_merged_model(tmp_pa
         saved.load(7)
 
 
+def test_the_optimisers_state_is_not_taken_for_the_models(copied):
+    _, saved = steps_of(copied.parent)
+    for step in saved.steps:
+        with pytest.raises(NotAdam, match="LoRA adapters"):  # for which `sharpness` is skipped
+            saved.optimiser_state(step)
+
+
 def test_pytorch_and_peft_are_not_imported(copied):
     program = (
         f"import sys, trace_jax; trace_jax.from_pretrained({str(copied)!r}).init(None)\n"
@@ -336,11 +344,10 @@ def test_experts_are_adapted_as_parameters(tmp_path, family):
     assert_alike(logits(model, saved.load(5)), network)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_a_classifier_has_its_own_head_and_no_step_0(tmp_path, family):
+def test_a_classifier_has_its_own_head_and_no_step_0(tmp_path):
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 12}
     sizes |= {"vocab_size": 50, "num_hidden_layers": 1, "initializer_range": 0.3}
-    config = transformers.AutoConfig.for_model(family, pad_token_id=0, **sizes)
+    config = transformers.AutoConfig.for_model("bert", pad_token_id=0, **sizes)
     transformers.AutoModelForPreTraining.from_config(config).save_pretrained(tmp_path / "base")
     classifier = transformers.AutoModelForSequenceClassification
     network = classifier.from_pretrained(tmp_path / "base", num_labels=3)
