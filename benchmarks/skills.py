@@ -52,7 +52,7 @@ def _save_checkpoints(folder: Path, steps: Sequence[int]) -> None:
             shutil.copy(huggingface_hub.hf_hub_download(_MODEL, name), own)
         rng = np.random.default_rng(step)
         noisy = {
-            name: (x * (1 + 1e-3 * rng.standard_normal(x.shape, np.float32))).astype(x.dtype)
+            name: np.asarray(x * (1 + 1e-3 * rng.standard_normal(x.shape, np.float32)), x.dtype)
             for name, x in weights.items()
         }
         safetensors.numpy.save_file(noisy, own / "model.safetensors", {"format": "pt"})

@@ -93,7 +93,7 @@ def test_mistakes_are_named(trained, cli, tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(400).reshape(10, 40) % 61)
     text, bare = f"--corpus={folder}/text.jsonl", f"--checkpoints={tmp_path}/bare"
     for words, message in {
-        (bare,): "Give --corpus=FILE",
+        (bare,): "--corpus=FILE",
         (bare, text): "has no tokenizer.json",
         (bare, text, f"--tokenizer={folder}"): "the model reads 0 to 60",
         (bare, text, "--max_words=9"): "--max_words would be ignored",

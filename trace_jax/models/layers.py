@@ -22,7 +22,7 @@ from trace_jax.models.model import cross_entropy
 
 TILE_LOGITS = 2**20  # in a tile of tokens, which must stay in a CPU's cache
 # More logits than this are made a tile of the vocabulary at a time, and made again when needed.
-MOST_LOGITS = 2**25
+MOST_LOGITS = 2**24
 VOCABULARY_TILE_LOGITS = 2**22
 
 

@@ -108,8 +108,8 @@ class Cost:
     """What a signal takes of time and memory, and how it can make do with less.
 
     Attributes:
-        passes: its work at one checkpoint, in forward passes over its largest batch. The time that
-            a replay announces comes from this.
+        passes: its work at one checkpoint, in forward passes over its largest batch. A replay
+            orders signals by this, and tells from it whether one will fit in the time.
         budget: parameters times tokens that it may read of a language model from `from_pretrained`
             or `from_torch`, on a CPU. A GPU has 1,000 times as much. By default there is no limit.
         tokens: the fewest and the most that the budget can come to.

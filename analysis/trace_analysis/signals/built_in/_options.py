@@ -147,15 +147,20 @@ def prepared(study: Study, skills: Sequence[Skill]) -> tuple[list[Pool], list[Te
     ]
 
 
-def _losses_of(model: Model, variables: Variables, batch: Batch, classes: int) -> jax.Array:
-    if isinstance(model, PretrainedModel) and not classes:
+def prediction_losses(model: Model, variables: Variables, batch: Batch) -> jax.Array:
+    """Shaped like the batch's weights. Where a weight is 0, the value means nothing."""
+    if isinstance(model, PretrainedModel):
         # Its loss never holds all the logits. It is linear in the weights, so this is its terms.
         return jax.grad(lambda w: model.loss(variables, batch._replace(weights=w))[0])(
             batch.weights
         )
-    outputs, _ = model.apply(variables, batch.inputs, None)
+    return model.criterion(model.apply(variables, batch.inputs, None)[0], batch.targets)
+
+
+def _losses_of(model: Model, variables: Variables, batch: Batch, classes: int) -> jax.Array:
     if not classes:
-        return at_least_float32(model.criterion(outputs, batch.targets))
+        return at_least_float32(prediction_losses(model, variables, batch))
+    outputs, _ = model.apply(variables, batch.inputs, None)
     logits = at_least_float32(required_logits(outputs, batch.weights.shape))
     return -jax.nn.log_softmax(logits)[..., :classes]
 

@@ -211,7 +211,7 @@ def _cost(model: Model, settings: HeadSettings) -> Cost:
     heads, blocks = (len(model.groups.get(kind, ())) for kind in ("head", "block"))
     return Cost(
         passes=1 + heads + blocks if settings.ablate else 1,
-        budget=1e12 / max(1, heads),
+        budget=3e11 / max(1, heads),
         counts=("examples", "repeats"),
     )
 

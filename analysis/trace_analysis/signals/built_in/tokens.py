@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in import FORWARD
+from trace_analysis.signals.built_in._options import prediction_losses
 from trace_analysis.signals.display import Metric, Plot, Watch
 from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import Study, sample_of
@@ -112,9 +113,7 @@ def _means(losses: jax.Array, grid: _Grid) -> Iterator[Reading]:
 def _measure(
     model: Model, variables: Variables, batches: Batch, grid: _Grid, key: jax.Array
 ) -> list[Reading]:
-    def score(batch: Batch) -> jax.Array:
-        return model.criterion(model.apply(variables, batch.inputs, None)[0], batch.targets)
-
+    score = functools.partial(prediction_losses, model, variables)
     losses, scored = jax.lax.map(score, batches).reshape(-1)[grid.outputs], grid.outputs >= 0
     each = Reading(
         "loss",
