@@ -317,7 +317,7 @@ class Explanation:
         return own.union(*(head.fed_by for head in self.heads))
 
 
-# "unclear" is within its error, and "constant_answer" is a change that giving one answer explains.
+# "unclear" is within its error or its wobble. "constant_answer" is what giving one answer explains.
 Outcome = Literal["gain", "loss", "unclear", "constant_answer"]
 Fate = Literal["learned", "forgotten", "never learned", "known throughout", "unsteady"]
 
@@ -331,6 +331,7 @@ class Move:
     last: Point
     error: float | None  # paired, over the examples; one example gives none
     p_value: float
+    wobble: float  # a change this small is like the series' own, from checkpoint to checkpoint
     verdict: Outcome
 
     @property

@@ -30,6 +30,7 @@ from trace_analysis.findings.records import (
     SkillFinding,
     TokenTypes,
 )
+from trace_analysis.findings.swings import usual_swing
 from trace_analysis.signals.display import Role
 from trace_analysis.signals.signal import evenly_spread
 from trace_analysis.store.results import Key
@@ -41,6 +42,7 @@ from trace_jax import TraceError
 _MOST = 2 / 3  # of a change
 _LEAST_LEG = 0.25  # of the range. With many examples, every wobble of a curve is beyond its error
 _CLEARLY = 2  # standard errors
+_WOBBLE = 5  # usual swings
 
 
 class _Stored:
@@ -122,6 +124,7 @@ class _Measure:
         self.key, self._sign = stored.keys[kind, name], -1 if kind == "loss" else 1
         self.steps, self.values, self._errors, _ = stored.glossary.run.metrics[self.key]
         self.finite = np.flatnonzero(np.isfinite(self.values))
+        self._wobble = _WOBBLE * usual_swing(self.values[self.finite])
         self.samples = [
             _Sample(
                 _hits(skill, stored.scores(skill)) if kind == "accuracy" else stored.scores(skill),
@@ -175,7 +178,7 @@ class _Measure:
     def move(self, first: int, last: int, level: float) -> Move:
         ends = [Point(int(self.steps[at]), float(self.values[at])) for at in (first, last)]
         (error, p_value), change = _paired(self.samples, first, last), ends[1].value - ends[0].value
-        is_clear = bool(p_value <= level and change)
+        is_clear = bool(p_value <= level and abs(change) > self._wobble)
         verdict: Outcome = "gain" if self._sign * change > 0 else "loss"
         if self._is_of_one_answer(first, last) or (
             is_clear and self._needs_one_answer(first, last, level)
@@ -183,7 +186,7 @@ class _Measure:
             verdict = "constant_answer"
         elif not is_clear:
             verdict = "unclear"
-        return Move(self.key, ends[0], ends[1], error, p_value, verdict)
+        return Move(self.key, ends[0], ends[1], error, p_value, self._wobble, verdict)
 
     def overall(self, level: float) -> Move:
         return self.move(self.finite[0], self.finite[-1], level)

@@ -17,6 +17,7 @@ import scipy.special
 
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Passage, Phrase, Token, TokenTypes
+from trace_analysis.findings.swings import usual_swing
 from trace_data import Split, Task
 from trace_data.descriptions import passage, token_text
 
@@ -25,6 +26,7 @@ _LONGEST, _MOST_LISTED, _DRAWN = 8, 8, 3
 _LEAST_UNITS, _WELL_IN = 5, 40
 _BEYOND_ALL = 0.5  # of the mean gain. Where all gain much, a little more is no habit
 _LEAST_EXCESS = 0.01  # of the mean loss. Rounding alone can move a type the same way everywhere
+_WOBBLE = 10  # usual swings. It is more than for a skill, since the largest of many is chosen
 
 
 class Followed(NamedTuple):
@@ -171,6 +173,7 @@ def token_types(
             )
             for at in itertools.islice(clear, _MOST_LISTED if len(phrases.starts) else 0)
         ]
+        found = [x for x in found if abs(x.gain) > _WOBBLE * usual_swing(np.array(x.loss))]
         return tuple(sorted(found, key=lambda phrase: -abs(phrase.gain)))
 
     every = described(np.arange(len(ids)), "")

@@ -91,6 +91,16 @@ def _verb(move: Move) -> str:
     return "went"
 
 
+def _why_unclear(move: Move) -> str:
+    if move.error is None:
+        return "but one example gives no error"
+    if abs(move.change) <= 2 * move.error:
+        return "which is within the noise of its examples"
+    if abs(move.change) <= move.wobble:
+        return "which is not clearly more than it swings between checkpoints"
+    return "but too few examples changed to rule out luck"
+
+
 def _what_it_did(found: SkillFinding, time: Timeline) -> str:
     move, is_share = found.overall, bool(found.guessing)
     first, last = _values(found, move.first.value, move.last.value)
@@ -107,12 +117,7 @@ def _what_it_did(found: SkillFinding, time: Timeline) -> str:
         )
     text = f"{_verb(move)} from {first} to {last} ({by})"
     if move.verdict == "unclear":
-        untested = move.error is None
-        return text + (
-            ", but one example gives no error"
-            if untested
-            else ", which is within the noise of its examples"
-        )
+        return f"{text}, {_why_unclear(move)}"
     if found.most_between and found.most_between != (move.first.step, move.last.step):
         text += f", most of it between {time.span(*found.most_between)}"
     return text

@@ -152,3 +152,26 @@ def test_a_habit_of_one_token_in_sixty_is_on_the_first_screen(tmp_path, undrawn)
     sums, sizes = (losses[2] - losses[0]).sum(1), weights.sum(1)
     error = scipy.stats.sem(sums - sizes * sums.sum() / sizes.sum()) / sizes.mean()
     assert run.findings.skills[0].overall.error == pytest.approx(error, rel=1e-3)
+
+
+def test_jitter_of_the_weights_is_no_change_and_few_examples_are_no_noise(tmp_path, undrawn):
+    zigzag = [0, 0.4, -0.1, 0.3, -0.2, 0.7, 0, 0.2]
+    margins = {
+        "jitter": around(zigzag, 1000),
+        "rough": around(np.add(zigzag, np.arange(8) / 2) - 2),
+        "five": np.float32([-1] * 4 + [1] * 4)[:, None].repeat(5, 1),
+    }
+    told = opening(of_margins(tmp_path, margins))
+    assert "rough" in told["Gained"]
+    assert re.search("jitter.*swings between.*five.*too few examples", told["No clear change"])
+
+
+def test_a_token_that_only_jitters_does_not_stand_out(tmp_path, undrawn):
+    rng = np.random.default_rng(0)
+    ids, tables = rng.integers(0, 20, (300, 4)), rng.normal(0, 0.2, (20, 20, 20)).astype("f")
+    tables[10:, 0, 0] += 9
+    saved = Trajectory(range(20), lambda step: {"params": tables[step]})
+    task = skill_task([Skill("copy", Split(ids, ids))])
+    analyse(from_function(lambda table, x: table[x]), task, saved, tmp_path, signals=["skills"])
+    tokens = open_run(tmp_path).findings.skills[0].tokens
+    assert [phrase.text for phrase in (*tokens.gained, *tokens.lost)] == ["0"]
