@@ -105,7 +105,8 @@ class Run:
         Its columns are `skill`; the record's `place` in its file, from 0; its `fate`; the `prompt`,
         the right `answer` and the `wrong_options`; which `score` follows, `margin` or `loss`; and
         that score at each checkpoint, as `step_0` and so on. A fate is `learned`, `forgotten`,
-        `never learned`, `known throughout` or `unsteady`.
+        `never learned`, `known throughout` or `unsteady`; or, by a smaller change in a loss,
+        `improved` or `worsened`.
 
         Args:
             skill: its name.

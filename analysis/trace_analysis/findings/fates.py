@@ -1,4 +1,4 @@
-"""What became of each example of a skill, from whether the model knew it at each checkpoint.
+"""What became of each example of a skill, from its score at each checkpoint.
 
 Shapes: K steps, N examples.
 """
@@ -12,11 +12,24 @@ import numpy as np
 from trace_analysis.findings.records import SkillFinding
 
 EVEN_ODDS = math.log(2)  # the loss of a token whose probability is a half
+_MUCH, _SOME = 2, 1.1  # ratios of losses
 
 
-def known_by_loss(losses: np.ndarray) -> np.ndarray:
-    """[K, N]. No loss is low for every text, so half of an example's worse end also counts."""
-    return losses < np.maximum(EVEN_ODDS, losses[[0, -1]].max(0) / 2)
+def fates_by_loss(losses: np.ndarray, peak: int) -> np.ndarray:
+    """[N], from `losses` [K, N]. No loss is low for every text, so each is set against its own.
+
+    `peak` is the index of the skill's clear peak, or else 0.
+    """
+    first, last, is_low = losses[0], losses[-1], losses < EVEN_ODDS
+    rules = {
+        "known throughout": is_low.all(0),
+        "learned": (first > _MUCH * last) & ~is_low[0],
+        "forgotten": (last > _MUCH * np.minimum(first, losses[peak])) & ~is_low[-1],
+        "improved": (first > _SOME * last) & ~is_low[0],
+        "worsened": (last > _SOME * first) & ~is_low[-1],
+        "never learned": ~is_low.any(0) & (first <= _MUCH * losses.min(0)),
+    }
+    return np.select(list(rules.values()), list(rules), "unsteady")
 
 
 def fates_of(known: np.ndarray, peak: int) -> np.ndarray:

@@ -319,7 +319,9 @@ class Explanation:
 
 # "unclear" is within its error or its wobble. "constant_answer" is what giving one answer explains.
 Outcome = Literal["gain", "loss", "unclear", "constant_answer"]
-Fate = Literal["learned", "forgotten", "never learned", "known throughout", "unsteady"]
+Fate = Literal[
+    "learned", "improved", "worsened", "forgotten", "never learned", "known throughout", "unsteady"
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ import scipy.special
 
 from trace_analysis.findings import token_types
 from trace_analysis.findings.description import readable_task
-from trace_analysis.findings.fates import fates_of, known_by_loss
+from trace_analysis.findings.fates import fates_by_loss, fates_of
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import (
@@ -268,12 +268,12 @@ def _of_skill(
         return None
     (found, measure), scores = measured, stored.scores(skill)
     finite, is_written = measure.finite, skill.chance is None
-    if is_written:
-        known = known_by_loss(scores[finite])
-    else:
-        known = (scores[finite] > 0) & ~measure.is_constant[finite, None]
     peaks = [leg.last.step for leg in found.turn[:1] if leg.verdict == "gain"]
-    fates = fates_of(known, int(np.searchsorted(measure.steps[finite], max(peaks, default=0))))
+    peak = int(np.searchsorted(measure.steps[finite], max(peaks, default=0)))
+    if is_written:
+        fates = fates_by_loss(scores[finite], peak)
+    else:
+        fates = fates_of((scores[finite] > 0) & ~measure.is_constant[finite, None], peak)
     if found.overall.verdict == "constant_answer" and not peaks:  # the rest were guesses
         fates[np.isin(fates, ("learned", "forgotten"))] = "unsteady"
     tokens, passages = _tokens(stored, skill, finite, task) if is_written else (None, ())

@@ -1,4 +1,4 @@
-"""How far a series goes to and fro between checkpoints, which no number of examples averages away."""
+"""How far a series goes to and fro between checkpoints, which more examples do not lessen."""
 
 import numpy as np
 

@@ -39,18 +39,16 @@ _HEADINGS = {
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
 _MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED, _QUOTED_LETTERS = 8, 4, 3, 2, 160
 _LEAD_CAPTION = "Each strip has its own scale. A band is one standard error over the examples."
-_KNOWN = {  # by whether it has options
-    True: "An example is known at a checkpoint where its right option is the likeliest, unless "
-    "the model gives only one answer. Guesses are right too, so even a model that learns nothing "
-    "has about as many learned as forgotten.",
-    False: "An example with no options is known where the loss of its tokens is under 0.69, which "
-    "is even odds, or under half of its loss at the worse end of the run. So one can improve much, "
-    "and still be never learned.",
+_FATES = {  # by whether it has options
+    True: "An example with options is known where its right option is the likeliest, unless the "
+    "model gives only one answer. Learned is known at the end and not at the start. Forgotten is "
+    "known at the start, or at the skill's peak, and not at the end. Unsteady is any other change "
+    "of mind. Guesses are right too, so even a model that learns nothing has about as many learned "
+    "as forgotten.",
+    False: "An example with no options is learned if its loss halved, and forgotten if it doubled "
+    "since the start or the skill's peak. Improved and worsened are smaller changes, of over 10%. "
+    "It is known throughout if its loss stays under 0.69, which is even odds for each token.",
 }
-_FATES = (
-    "Learned is known at the end and not at the start. Forgotten is known at the start, or at the "
-    "skill's peak, and not at the end. Unsteady is any other change of mind."
-)
 
 
 def _leaders(skills: Sequence[SkillFinding]) -> list[SkillFinding]:
@@ -263,8 +261,10 @@ def _tables(
     header = ["skill", "measure", "first", "last", "change", "verdict", "most of it", "by chance"]
     is_long = len(rows) > 2 * _MOST_STRIPS
     yield Table(f"How {of} went", header, rows, is_long)
-    counts = [[found.name, *found.fates.values()] for found in skills]
-    yield Table(f"The fates of the examples of {of}", ["skill", *skills[0].fates], counts, is_long)
+    has_partial = any(x.fates["improved"] or x.fates["worsened"] for x in skills)
+    fates = [x for x in skills[0].fates if has_partial or x not in ("improved", "worsened")]
+    counts = [[found.name, *(found.fates[fate] for fate in fates)] for found in skills]
+    yield Table(f"The fates of the examples of {of}", ["skill", *fates], counts, is_long)
 
 
 def _shortened(text: str) -> str:
@@ -278,7 +278,8 @@ def _quoted(found: SkillFinding, scored: ExampleScores, fate: Fate) -> Iterator[
     scores = scored.scores[~np.isin(scored.steps, found.undefined_at)]
     own, sign = np.flatnonzero(scored.fates == fate), 1 if scored.skill.chance else -1
     good = sign * np.nan_to_num(scores).astype(float)
-    sizes = {"learned": good[-1] - good[0], "forgotten": good.max(0) - good[-1]}
+    gain, fall = good[-1] - good[0], good.max(0) - good[-1]
+    sizes = {"learned": gain, "improved": gain, "worsened": -gain, "forgotten": fall}
     for index in own[np.argsort(-sizes.get(fate, -good[-1])[own], kind="stable")[:_QUOTED]]:
         best = good[:, index].argmax() if fate == "forgotten" else 0
         shown = scores[sorted({0, best, len(scores) - 1}), index]
@@ -295,7 +296,7 @@ def _quoted(found: SkillFinding, scored: ExampleScores, fate: Fate) -> Iterator[
 
 def _examples(found: SkillFinding, scored: ExampleScores) -> Table:
     """Without the columns that are empty, as the prompts of minimal pairs are."""
-    fates: tuple[Fate, ...] = ("learned", "forgotten", "never learned")
+    fates: tuple[Fate, ...] = ("learned", "improved", "worsened", "forgotten", "never learned")
     rows = [row for fate in fates for row in _quoted(found, scored, fate)]
     header = ["fate", "record", "prompt", "right answer", "wrong options", scored.score]
     kept = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
@@ -324,10 +325,10 @@ def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) 
     leaders = _leaders(skills)
     yield Heading("What was learned and forgotten", in_notebook=True)
     yield from _tables(glossary, "the skills", leaders, time)
-    known = [_KNOWN[x] for x in dict.fromkeys(bool(one.guessing) for one in skills)]
+    meanings = [_FATES[x] for x in dict.fromkeys(bool(one.guessing) for one in skills)]
     where = f"tables/{EXAMPLES_TABLE}.csv has every example, as does run.examples(name) in Python."
     errors = "An error after ± is one standard error over the examples, paired for a change."
-    yield Paragraph(" ".join([errors, *known, _FATES, where]), "aside")
+    yield Paragraph(" ".join([errors, *meanings, where]), "aside")
     for found in leaders:
         if not (members := _members(found, skills)):
             yield from _details(found, time, with_figure=True)

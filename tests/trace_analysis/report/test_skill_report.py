@@ -11,7 +11,7 @@ from helpers import findings
 from made_up import table, text_of
 from planted_skills import around, of_margins
 from trace_analysis import analyse, open_run
-from trace_analysis.findings.fates import fates_of, known_by_loss
+from trace_analysis.findings.fates import fates_by_loss
 from trace_data import Skill, Split, skill_task
 from trace_jax import TraceError, Trajectory, from_function
 
@@ -95,10 +95,20 @@ def test_examples_have_their_place_text_scores_and_fate(run):
 
 
 def test_fates_by_loss():
-    losses = np.array([[8, 0.2, 5, 1, 6, 0.3], [5, 0.4, 4.5, 2, 1, 4], [1, 0.3, 4, 5, 6, 0.3]])
-    fates = ["learned", "known throughout", "never learned", "forgotten", "unsteady", "unsteady"]
-    assert fates_of(known_by_loss(losses), 0).tolist() == fates
-    assert fates_of(known_by_loss(losses), 1)[4] == "forgotten"
+    cases = {
+        (8, 5, 1): "learned",
+        (4, 3, 2.2): "improved",
+        (2, 3, 3.9): "worsened",
+        (1, 2, 5): "forgotten",
+        (0.2, 0.4, 0.3): "known throughout",
+        (5, 4.5, 4.9): "never learned",
+        (0.7, 0.7, 0.68): "unsteady",
+        (0.3, 4, 0.1): "unsteady",
+        (6, 1, 6): "unsteady",
+    }
+    losses = np.array(list(cases)).T
+    assert fates_by_loss(losses, 0).tolist() == list(cases.values())
+    assert fates_by_loss(losses, 1)[-1] == "forgotten"
 
 
 def test_a_folders_mean_leads_and_does_not_gain_by_flips(tmp_path, undrawn):
