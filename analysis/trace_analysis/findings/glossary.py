@@ -172,7 +172,7 @@ class Glossary:
 
         A built-in signal also declares the metrics that only other tasks give.
         """
-        for signal in (x.name for x in self._signals if x.metrics and not x.built_in):
+        for signal in (x.name for x in self._signals if x.metrics and is_users(x)):
             names = dict.fromkeys([*self._series[signal], *self._array_names(signal)])
             if not names:  # nothing is measured yet
                 continue
@@ -265,6 +265,12 @@ class Glossary:
                         title += f": {key.label}"
                     found[key] = f"{title} ({key.path})" if title in found.values() else title
         return found
+
+
+def is_users(signal: Declaration) -> bool:
+    """Neither built in, nor a built-in one that reads a skill, as `heads_on_habit` does."""
+    inner, on, _ = signal.name.partition("_on_")
+    return not (signal.built_in or (on and inner in catalogue.stored()["summaries"]))
 
 
 def _metrics_of(signal: Declaration) -> list[Metric]:

@@ -14,7 +14,7 @@ from trace_analysis.findings.phases import Span, gathered
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Evidence, Plasticity
 from trace_analysis.findings.seeds import Event, Interval, seed_error, turn_name
-from trace_analysis.report import charts, forks, mechanisms, sentences
+from trace_analysis.report import charts, forks, mechanisms, sentences, skills
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -105,8 +105,14 @@ def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
 def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[str]) -> Document:
     glossaries = {x.run: x for entry in entries for x in entry.pooled.glossaries}.values()
     wording = max(glossary.wording for glossary in glossaries)  # the one that claims least
-    blocks: list[Block] = [Heading("Findings"), Paragraph(_WHAT_PHASES_ARE, "aside")]
-    cautions = list(cautions)
+    runs = [
+        skills.OfRun(seed, glossary, findings.skills, time)
+        for _, pooled, time, seeds in entries
+        for seed, glossary, findings in zip(seeds, pooled.glossaries, pooled.findings, strict=True)
+    ]
+    blocks: list[Block] = [Heading("Findings"), skills.compared(runs)]
+    blocks.append(Paragraph(_WHAT_PHASES_ARE, "aside"))
+    cautions = [*cautions, *skills.unlike(runs)]
     for entry in entries:
         blocks += _story(entry)
         cautions += entry.pooled.cautions

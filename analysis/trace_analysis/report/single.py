@@ -8,7 +8,7 @@ import numpy as np
 
 from trace_analysis.findings.description import Wording, about, settings_of
 from trace_analysis.findings.explanations import patterns_of
-from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.glossary import Glossary, is_users
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
@@ -282,7 +282,7 @@ def _signals(glossary: Glossary, time: Timeline) -> Iterator[Block]:
             blocks = plotter.blocks(signal, plot)
             yield from blocks
             # A built-in plot may be of metrics that do not apply to this task.
-            if not (blocks or run.index.signals[signal].built_in):
+            if not blocks and is_users(run.index.signals[signal]):
                 known = sorted({key.metric for key in run.metrics if key.signal == signal})
                 yield Paragraph(
                     f"{plot.title} draws {list(plot.metrics)}, but the signal's metrics that can "

@@ -1,6 +1,8 @@
 """Skills in the report: a sentence and a strip for each on the first screen, and their section."""
 
+import collections
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.mechanisms import GAIN_CAPTION
 from trace_analysis.report.words import change, listed, measured, number, numbers, plural, some_of
+from trace_data.storage import skills_digest
 
 EXAMPLES_TABLE = "examples_of_skills"  # no table of a document has an underscore in its name
 _HEADINGS = {
@@ -36,6 +39,7 @@ _HEADINGS = {
     "constant_answer": "One answer",
     "unclear": "No clear change",
 }
+_COLUMNS = ("skill", "measure", "first", "last", "change", "verdict", "most of it", "by chance")
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
 _MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED, _QUOTED_LETTERS = 8, 4, 3, 2, 160
 _LEAD_CAPTION = "Each strip has its own scale. A band is one standard error over the examples."
@@ -240,27 +244,55 @@ def lead(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> 
     return Picture("The skills over training", Chart(strips, "strips"), caption, "all-skills")
 
 
+def _how_it_went(glossary: Glossary, found: SkillFinding, time: Timeline) -> list[object]:
+    move, series = found.overall, glossary.run.metrics[found.overall.key]
+    ends = np.searchsorted(series.steps, [move.first.step, move.last.step])
+    return [
+        found.name,
+        glossary.metric(move.key).title,
+        *(charts.cell(series, at) for at in ends),
+        measured(move.change, np.nan if move.error is None else move.error),
+        _HEADINGS[_course(found)].lower(),
+        time.range_cell(*found.most_between or (None, None)),
+        found.guessing.chance if found.guessing else "",
+    ]
+
+
+class OfRun(NamedTuple):
+    name: str
+    glossary: Glossary
+    skills: Sequence[SkillFinding]
+    time: Timeline
+
+
+def compared(runs: Sequence[OfRun]) -> Table:
+    rows = [
+        [run.name, *_how_it_went(run.glossary, found, run.time)]
+        for run in runs
+        for found in _leaders(run.skills)
+    ]
+    rows.sort(key=lambda row: str(row[1]))
+    return Table("How the skills went in each run", ["run", *_COLUMNS], rows)
+
+
+def unlike(runs: Sequence[OfRun]) -> Iterator[str]:
+    """A caution, if one name stands for other examples in another run."""
+    digests = collections.defaultdict(set)
+    for skill in (x.scores.skill for run in runs for x in run.skills if x.scores):
+        digests[skill.name].add(skills_digest([skill]))
+    if names := [name for name, own in digests.items() if len(own) > 1]:
+        yield (
+            f"The runs read other examples or tokens for {some_of(names, _MOST_NAMED)}, "
+            "so their scores may differ by that alone."
+        )
+
+
 def _tables(
     glossary: Glossary, of: str, skills: Sequence[SkillFinding], time: Timeline
 ) -> Iterator[Table]:
-    rows = []
-    for found in skills:
-        move, series = found.overall, glossary.run.metrics[found.overall.key]
-        ends = np.searchsorted(series.steps, [move.first.step, move.last.step])
-        rows.append(
-            [
-                found.name,
-                glossary.metric(move.key).title,
-                *(charts.cell(series, at) for at in ends),
-                measured(move.change, np.nan if move.error is None else move.error),
-                _HEADINGS[_course(found)].lower(),
-                time.range_cell(*found.most_between or (None, None)),
-                found.guessing.chance if found.guessing else "",
-            ]
-        )
-    header = ["skill", "measure", "first", "last", "change", "verdict", "most of it", "by chance"]
+    rows = [_how_it_went(glossary, found, time) for found in skills]
     is_long = len(rows) > 2 * _MOST_STRIPS
-    yield Table(f"How {of} went", header, rows, is_long)
+    yield Table(f"How {of} went", _COLUMNS, rows, is_long)
     has_partial = any(x.fates["improved"] or x.fates["worsened"] for x in skills)
     fates = [x for x in skills[0].fates if has_partial or x not in ("improved", "worsened")]
     counts = [[found.name, *(found.fates[fate] for fate in fates)] for found in skills]

@@ -45,6 +45,11 @@ def _unsplit(text: str) -> str:
     return rest[:1].upper() + rest[1:]
 
 
+def _in_ascii(name: str) -> str:
+    """Letters of other scripts are spelled by their codes, so that such names stay apart."""
+    return re.sub(r"[^A-Za-z0-9]", lambda x: f"u{ord(x[0]):x}" if x[0].isalnum() else "_", name)
+
+
 def on_skill(make: Callable[[Task], Signal], name: str, task: Task) -> Signal:
     require(task.skills, f"There is no skill for @{name} to name. Give it with --skill=FILE.")
     if not (skills := skills_named(task, name)):
@@ -64,7 +69,7 @@ def on_skill(make: Callable[[Task], Signal], name: str, task: Task) -> Signal:
     metrics = [metric for metric in signal.metrics if metric.role != "token_losses"]
     return dataclasses.replace(
         signal,
-        name=f"{signal.name}_on_{re.sub(r'[^A-Za-z0-9]', '_', name)}",
+        name=f"{signal.name}_on_{_in_ascii(name)}",
         measure=functools.partial(_measure, signal.measure, name),
         prepare=functools.partial(_prepare, signal.prepare, name),
         data=skills_digest(skills),

@@ -10,7 +10,7 @@ import scipy.stats
 from helpers import findings
 from made_up import table, text_of
 from planted_skills import around, of_margins
-from trace_analysis import analyse, open_run
+from trace_analysis import analyse, compare, open_run
 from trace_analysis.findings.fates import fates_by_loss
 from trace_data import Skill, Split, skill_task
 from trace_jax import TraceError, Trajectory, from_function
@@ -185,3 +185,17 @@ def test_a_token_that_only_jitters_does_not_stand_out(tmp_path, undrawn):
     analyse(from_function(lambda table, x: table[x]), task, saved, tmp_path, signals=["skills"])
     tokens = open_run(tmp_path).findings.skills[0].tokens
     assert [phrase.text for phrase in (*tokens.gained, *tokens.lost)] == ["0"]
+
+
+def test_a_comparison_tells_each_skill_and_that_its_examples_differ(run, tmp_path, undrawn):
+    other = of_margins(tmp_path / "other", {"taught": around([2, 0], 50)})
+    page = compare([run, other], tmp_path / "both")
+    rows = table(page.parent, "how-the-skills-went")
+    assert [row["verdict"] for row in rows if row["skill"] == "taught"] == ["gained", "lost"]
+    assert "other examples or tokens for taught," in text_of(page)
+
+
+def test_a_built_in_signal_on_a_skill_is_not_the_users_to_mend(tmp_path, undrawn):
+    margins = dict.fromkeys(["中文", "日本"], around([0, 2], 20))
+    run = of_margins(tmp_path, margins, signals=[f"performance@{name}" for name in margins])
+    assert set(run.metrics.split) == set(margins) and "Mend the" not in text_of(run.report)
