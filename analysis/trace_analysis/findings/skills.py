@@ -43,6 +43,7 @@ _MOST = 2 / 3  # of a change
 _LEAST_LEG = 0.25  # of the range. With many examples, every wobble of a curve is beyond its error
 _CLEARLY = 2  # standard errors
 _WOBBLE = 5  # usual swings
+_ROUNDING = 1e-4  # of a value. It can move every example the same way
 
 
 class _Stored:
@@ -124,7 +125,9 @@ class _Measure:
         self.key, self._sign = stored.keys[kind, name], -1 if kind == "loss" else 1
         self.steps, self.values, self._errors, _ = stored.glossary.run.metrics[self.key]
         self.finite = np.flatnonzero(np.isfinite(self.values))
-        self._wobble = _WOBBLE * usual_swing(self.values[self.finite])
+        finite = self.values[self.finite]
+        rounding = _ROUNDING * float(abs(finite[0])) if len(finite) else 0.0
+        self._wobble = max(_WOBBLE * usual_swing(finite), rounding)
         self.samples = [
             _Sample(
                 _hits(skill, stored.scores(skill)) if kind == "accuracy" else stored.scores(skill),

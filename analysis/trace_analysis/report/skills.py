@@ -99,7 +99,7 @@ def _why_unclear(move: Move) -> str:
     if abs(move.change) <= 2 * move.error:
         return "which is within the noise of its examples"
     if abs(move.change) <= move.wobble:
-        return "which is not clearly more than it swings between checkpoints"
+        return "which is not clearly more than jitter between checkpoints"
     return "but too few examples changed to rule out luck"
 
 

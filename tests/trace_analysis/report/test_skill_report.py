@@ -170,10 +170,13 @@ def test_jitter_of_the_weights_is_no_change_and_few_examples_are_no_noise(tmp_pa
         "jitter": around(zigzag, 1000),
         "rough": around(np.add(zigzag, np.arange(8) / 2) - 2),
         "five": np.float32([-1] * 4 + [1] * 4)[:, None].repeat(5, 1),
+        "rounded": around([3] * 8, jitter=0) + np.float32([0] * 7 + [1e-5])[:, None],
     }
-    told = opening(of_margins(tmp_path, margins))
+    run = of_margins(tmp_path, margins)
+    assert run.findings.skills[-1].margin.verdict == "unclear"
+    told = opening(run)
     assert "rough" in told["Gained"]
-    assert re.search("jitter.*swings between.*five.*too few examples", told["No clear change"])
+    assert re.search("jitter:.*jitter between.*five.*too few examples", told["No clear change"])
 
 
 def test_a_token_that_only_jitters_does_not_stand_out(tmp_path, undrawn):
