@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from trace_jax.checkpoints.lora import Adapter, LowRank, own_names
-from trace_jax.checkpoints.lora_options import MERGE_IT, module_of, table_of
+from trace_jax.checkpoints.lora_options import MERGE_IT, module_of, table_of, with_changes
 from trace_jax.checkpoints.matching import find_tensors, require_tensors, widened
 from trace_jax.errors import TraceError, require
 from trace_jax.models.model import StateDict, Variables
@@ -34,6 +35,13 @@ class Base:
     def vocabulary(self) -> int | None:
         tables = (x for name, x in self.tensors.items() if table_of(module_of(name)))
         return next(map(len, tables), None)
+
+    def described(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Its `config.json`, with the tokens of the model that was trained, and untied like it."""
+        changes: dict[str, Any] = {"tie_word_embeddings": False} if self.tied else {}
+        if tables := [x for name, x in self.shapes.items() if table_of(module_of(name))]:
+            changes["vocab_size"] = tables[0][0]
+        return with_changes(config, changes)
 
     def is_resized(self, name: str) -> bool:
         """Whether the model has more or fewer tokens' rows of this tensor."""
@@ -98,7 +106,12 @@ def merged(base: Base, adapter: Adapter) -> Variables:
         for name in user
         if (x := _unmerged(base, adapter, name, user)) is not None
     }
-    require_tensors(spec, {name: unmerged[name] for name in users if name in unmerged}, ())
+    require(
+        not (absent := [name for name in users if name not in unmerged]),
+        f"neither holds {', '.join(absent[:3])}. If that is the right base (--base), these were "
+        "drawn at random for the training and not saved, which modules_to_save would have done.",
+    )
+    require_tensors(spec, {name: unmerged[name] for name in users}, ())
 
     def tensor(name: str) -> np.ndarray:
         sharing = [*users[name], *(base.tied if name in base.tied else ())]
@@ -115,8 +128,8 @@ def merged(base: Base, adapter: Adapter) -> Variables:
     return spec.assemble(_Lazy(users, tensor))
 
 
-def at_start(base: Base, adapter: Adapter) -> Variables:
-    """The base itself. Added tokens have the rows that they began with, if the adapter kept those.
+def at_start(base: Base, replaced: Mapping[str, np.ndarray]) -> Variables:
+    """The base itself. Added tokens have the rows that they began with, if `replaced` kept those.
 
     Otherwise they have the mean row, about which transformers draws them.
     """
@@ -126,7 +139,7 @@ def at_start(base: Base, adapter: Adapter) -> Variables:
         own, count = base.tensors[name], base.shapes[name][:1]
         if not base.is_resized(name) or count[0] < len(own):
             return own[: count[0]] if count else own
-        kept = _replacement(base, adapter, name, users[name])
+        kept = _replacement(base, replaced, name, users[name])
         if kept is None:
             kept = np.broadcast_to(widened(own).mean(0, np.float64), base.shapes[name])
         return np.concatenate([own, kept[len(own) :]], dtype=widened(own[:0]).dtype)
@@ -143,15 +156,16 @@ def _users(base: Base) -> dict[str, list[str]]:
 
 
 def _replacement(
-    base: Base, adapter: Adapter, name: str, users: Collection[str]
+    base: Base, replaced: Mapping[str, np.ndarray], name: str, users: Collection[str]
 ) -> np.ndarray | None:
     """What takes the place of the base's tensor does so on both sides of a tied pair."""
     sharing = (name, *users, *(base.tied if name in base.tied else ()))
-    return next((adapter.replaced[n] for n in sharing if n in adapter.replaced), None)
+    return next((replaced[n] for n in sharing if n in replaced), None)
 
 
 def _unmerged(base: Base, adapter: Adapter, name: str, users: list[str]) -> np.ndarray | None:
-    if (saved := adapter.copies.get(name, _replacement(base, adapter, name, users))) is not None:
+    saved = adapter.copies.get(name, _replacement(base, adapter.replaced, name, users))
+    if saved is not None:
         return saved
     own = base.tensors.get(first := users[0])
     return own[: base.shapes[first][0]] if own is not None and base.is_resized(first) else own

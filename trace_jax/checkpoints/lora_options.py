@@ -162,9 +162,14 @@ def adapted_config(config: Mapping[str, Any], adapter: Path) -> dict[str, Any]:
     tokens = options.trainable_token_indices
     if isinstance(tokens, Mapping) and "head" in map(table_of, tokens):
         changes["tie_word_embeddings"] = False
+    return with_changes(config, changes) | _architectures(config, options)
+
+
+def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {**config, **changes}
     if isinstance(text := config.get("text_config"), Mapping):  # of a model that also sees images
-        changes["text_config"] = {**text, **changes}
-    return {**config, **changes, **_architectures(config, options)}
+        changed["text_config"] = {**text, **changes}
+    return changed
 
 
 def _architectures(config: Mapping[str, Any], options: Options) -> dict[str, list[str]]:

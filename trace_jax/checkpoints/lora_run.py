@@ -49,7 +49,7 @@ class LoraRun:
             raise TraceError(f"The adapter in {folder}, over {self.source}: {error}") from None
 
     def load_start(self) -> Variables:
-        return at_start(self.base(), read_adapter(self._last(), self.base().spec))
+        return at_start(self.base(), read_adapter(self._last(), self.base().spec).replaced)
 
     def stamp(self, step: int) -> str:
         return f"{read.stamp(self.checkpoints[step])}{self.name} over {self.base_stamp}"
@@ -99,24 +99,31 @@ class LoraRun:
     @functools.cached_property
     def _base(self) -> Base:
         source, last, _ = self.source, self._last(), self.base_stamp
-        is_usable = functools.partial(is_spelled_as, last)
-        may_be_tied = self._config.get("tie_word_embeddings", True)
         try:
-            tree = _read(source)
+            return read_base(source, self.spec, functools.partial(is_spelled_as, last))
         except DamagedCheckpoint as error:  # without it no step can be measured, so none is skipped
             raise TraceError(
                 f"{error}. It is the adapters' base: restore it, or give --base."
             ) from error
-        try:
-            return base_in(tree, self.spec, may_be_tied, is_usable)
-        except TraceError as error:
-            raise TraceError(f"The base model {source}: {error}") from None
 
     @functools.cached_property
     def _base_digest(self) -> str:
         """It stays the same when the base is moved, or saved again in float32."""
         digests = {name: trees.digest(widened(x)) for name, x in self.base().tensors.items()}
         return " ".join(digests[name] for name in sorted(digests))
+
+
+def read_base(
+    source: Path | Revision,
+    spec: StateDict,
+    is_usable: Callable[[StateDict], bool] = lambda _: True,
+) -> Base:
+    may_be_tied = huggingface.config_of_base(source).get("tie_word_embeddings", True)
+    tree = _read(source)
+    try:
+        return base_in(tree, spec, may_be_tied, is_usable)
+    except TraceError as error:
+        raise TraceError(f"The base model {source}: {error}") from None
 
 
 def _read(source: Path | Revision) -> trees.Tree:

@@ -13,7 +13,9 @@ import numpy as np
 from trace_jax import trees
 from trace_jax.checkpoints import huggingface, read
 from trace_jax.checkpoints.discover import TRAINER_STATE, is_trainers, step_called
-from trace_jax.checkpoints.lora_run import LoraRun
+from trace_jax.checkpoints.huggingface import Revision
+from trace_jax.checkpoints.lora_merging import at_start
+from trace_jax.checkpoints.lora_run import LoraRun, read_base
 from trace_jax.checkpoints.trajectory import (
     SavedTrajectory,
     Trajectory,
@@ -27,7 +29,7 @@ from trace_jax.checkpoints.trajectory import (
     wanted_by,
 )
 from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require
-from trace_jax.models.model import Model, Variables
+from trace_jax.models.model import Model, StateDict, Variables, profile_of
 
 BASE_STAMP = "base "  # opens the stamp of a step 0 that is a base model
 _LEAST_CORRELATION = 0.5  # a fine-tune's is near 1, and that of weights drawn afresh near 0
@@ -126,7 +128,8 @@ def with_base(
         return saved
     try:
         if not (named := _named_by(saved.paths[first])):
-            if not measured:  # it is said once, since many a training has no base
+            # It is said once, since many a training has no base. A classifier's lacks its head.
+            if not measured and not ((profile := profile_of(model)) and profile.classes):
                 warn(_ask_for_base(saved.paths[first], first))
             return saved
         joined = _after_base(saved, named, wanted)
@@ -140,8 +143,10 @@ def with_base(
 
 
 def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> SavedTrajectory:
+    source: Path | Revision | None
     if huggingface.is_hub(base):
         start = open_hub(str(base), wanted, ())
+        (source,) = huggingface.revisions_by_step(str(base), ()).values()
     else:
         require(
             read.holds_weights(path := local_path(base)),
@@ -150,7 +155,27 @@ def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> Sav
         )
         huggingface.require_whole(path)
         start = open_paths(path, {0: path}, wanted)
-    return _after(saved, lambda: start.load(0), lambda: start.stamp(0))
+        source = path if read.is_model_folder(path) else None
+
+    def load() -> Variables:
+        spec = wanted.state_dict
+        return _as_trained(source, spec) if source and spec else start.load(0)
+
+    return _after(saved, load, lambda: start.stamp(0))
+
+
+def _as_trained(source: Path | Revision, spec: StateDict) -> Variables:
+    """A base as its training began: tokens may have been added to it, and its head untied."""
+    base, config = read_base(source, spec), huggingface.config_of_base(source)
+    require(
+        not (lacking := base.lacking()),
+        f"The base model {source} lacks {', '.join(lacking[:3])}, or has other shapes there. If "
+        "training drew those afresh, as it does a classifier's head, there is no step 0: give "
+        "--base= to go on without it.",
+    )
+    if config and spec.check_config:
+        spec.check_config(base.described(config), str(source))
+    return at_start(base, {})
 
 
 def _adapters_after_base(
