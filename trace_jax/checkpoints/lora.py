@@ -120,7 +120,7 @@ class _Places:
         require(
             name in self.shapes,
             f"it changes {name}, which the model does not have. Give the model that it was trained "
-            "in, without peft's wrapping.",
+            "in (--base), without peft's wrapping.",
         )
         require(
             shape in (None, self.shapes[name]),

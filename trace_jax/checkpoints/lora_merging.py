@@ -43,6 +43,11 @@ class Base:
             changes["vocab_size"] = tables[0][0]
         return with_changes(config, changes)
 
+    def rounded(self, dtype: str) -> "Base":
+        weights = self.tensors.keys() & self.spec.parameters.keys()
+        narrow = {name: self.tensors[name].astype(dtype, copy=False) for name in weights}
+        return dataclasses.replace(self, tensors={**self.tensors, **narrow})
+
     def is_resized(self, name: str) -> bool:
         """Whether the model has more or fewer tokens' rows of this tensor."""
         own, wanted = self.tensors[name].shape, self.shapes[name]

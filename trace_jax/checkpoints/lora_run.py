@@ -18,6 +18,7 @@ from trace_jax.errors import DamagedCheckpoint, TraceError, require
 from trace_jax.models.model import StateDict, Variables
 
 _READING = threading.Lock()  # checkpoints are loaded ahead in threads, and all need the one base
+_AT_START = "ref"  # TRL's DPO, GRPO, KTO and RLOO keep the adapter that they were given so
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,11 @@ class LoraRun:
             raise TraceError(f"The adapter in {folder}, over {self.source}: {error}") from None
 
     def load_start(self) -> Variables:
-        return at_start(self.base(), read_adapter(self._last(), self.base().spec).replaced)
+        """The base, with the adapter that the training went on from if that was kept."""
+        base, last = self.base(), self._last()
+        if start := read.adapters_in(last).get(_AT_START):
+            return merged(base, read_adapter(start, base.spec))
+        return at_start(base, read_adapter(last, base.spec).replaced)
 
     def stamp(self, step: int) -> str:
         return f"{read.stamp(self.checkpoints[step])}{self.name} over {self.base_stamp}"

@@ -116,14 +116,13 @@ def with_base(
         return saved
     if (saved := over_base(saved, base)).lora:
         return _adapters_after_base(saved, saved.lora, warn)
-    require(
-        not base or saved.steps[0],
-        f"{saved.folder} has a step 0 of its own, or is one model with no step. Leave the base "
-        "out, or put that model's step in its name, as in checkpoint-500.",
-    )
     wanted, first = wanted_by(model, ""), saved.steps[0]
     if base:
-        return _after_base(saved, base, wanted)
+        require(
+            first or _has_no_step(saved),
+            f"{saved.folder} has a step 0 of its own. Leave the base out.",
+        )
+        return _after_base(_numbered(saved, warn), base, wanted)
     if first == 0 or first not in saved.paths or not is_trainers(saved.paths[first]):
         return saved
     try:
@@ -157,15 +156,24 @@ def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> Sav
         start = open_paths(path, {0: path}, wanted)
         source = path if read.is_model_folder(path) else None
 
-    def load() -> Variables:
-        spec = wanted.state_dict
-        return _as_trained(source, spec) if source and spec else start.load(0)
+    if source is None or (spec := wanted.state_dict) is None:
+        return _after(saved, lambda: start.load(0), lambda: start.stamp(0))
+    half = _half_precision(saved)
+    return _after(saved, lambda: _as_trained(source, spec, half), lambda: start.stamp(0) + half)
 
-    return _after(saved, load, lambda: start.stamp(0))
+
+def _half_precision(saved: SavedTrajectory) -> str:
+    """The name of the one in which transformers saved the checkpoints, or nothing."""
+    found = huggingface.config_of(Path(saved.folder)) if saved.paths else None
+    name = found and (found[0].get("dtype") or found[0].get("torch_dtype"))
+    return name if name in ("bfloat16", "float16") else ""
 
 
-def _as_trained(source: Path | Revision, spec: StateDict) -> Variables:
-    """A base as its training began: tokens may have been added to it, and its head untied."""
+def _as_trained(source: Path | Revision, spec: StateDict, half: str) -> Variables:
+    """A base as its training began, perhaps with added tokens, an untied head and fewer bits.
+
+    If only the checkpoints were rounded, that would pass for the work of their first steps.
+    """
     base, config = read_base(source, spec), huggingface.config_of_base(source)
     require(
         not (lacking := base.lacking()),
@@ -175,38 +183,47 @@ def _as_trained(source: Path | Revision, spec: StateDict) -> Variables:
     )
     if config and spec.check_config:
         spec.check_config(base.described(config), str(source))
-    return at_start(base, {})
+    return at_start(base.rounded(half) if half else base, {})
 
 
 def _adapters_after_base(
     saved: SavedTrajectory, lora: LoraRun, warn: Callable[[str], None]
 ) -> SavedTrajectory:
-    folder = saved.folder
-    is_lone = list(saved.steps) == [0] and saved.paths.get(0, folder) == folder
-    has_no_step = is_lone and step_called(Path(folder).name) is None
-    if saved.steps[0] == 0 and not has_no_step:
+    if saved.steps[0] == 0 and not _has_no_step(saved):
         return saved
     if lacking := lora.base().lacking():
         last_sound(saved)  # which refuses the base of another model
         warn(
-            f"No base model is taken as step 0 of {folder}. {lora.source} lacks {lacking[0]}, and "
-            "the values that it was given before training were not saved."
+            f"No base model is taken as step 0 of {saved.folder}. {lora.source} lacks "
+            f"{lacking[0]}, and the values that it was given before training were not saved."
         )
         return saved
-    if has_no_step:
-        warn(f"{folder} is one adapter with no step, so it is shown as step 1, after its base.")
-        lone = saved
-        saved = dataclasses.replace(
-            lone,
-            steps=[1],
-            load=lambda _: lone.load(0),
-            stamp=lambda _: lone.stamp(0),
-            paths={1: lone.paths[0]} if lone.paths else {},
-            lora=None,  # whose steps are those of the files
-        )
     # The rows of added tokens come from an adapter.
-    joined = _after(saved, lora.load_start, lambda: lora.stamp(max(lora.checkpoints)))
+    later = _numbered(saved, warn)
+    joined = _after(later, lora.load_start, lambda: lora.stamp(max(lora.checkpoints)))
     return dataclasses.replace(joined, optimiser_state=saved.optimiser_state)
+
+
+def _has_no_step(saved: SavedTrajectory) -> bool:
+    is_lone = list(saved.steps) == [0] and saved.paths.get(0, saved.folder) == saved.folder
+    return is_lone and step_called(Path(saved.folder).name) is None
+
+
+def _numbered(saved: SavedTrajectory, warn: Callable[[str], None]) -> SavedTrajectory:
+    """A final model or adapter that lies alone becomes step 1."""
+    if not _has_no_step(saved):
+        return saved
+    kind, state = "adapter" if saved.lora else "model", saved.optimiser_state
+    warn(f"{saved.folder} is one {kind} with no step, so it is shown as step 1, after its base.")
+    return dataclasses.replace(
+        saved,
+        steps=[1],
+        load=lambda _: saved.load(0),
+        stamp=lambda _: saved.stamp(0),
+        optimiser_state=state and (lambda _: state(0)),
+        paths={1: saved.paths[0]} if saved.paths else {},
+        lora=None,  # whose steps are those of the files
+    )
 
 
 def _after(

@@ -373,3 +373,16 @@ def test_the_text_model_of_one_that_also_sees_images(tmp_path):
     network.save_pretrained(tmp_path / "checkpoint-5")
     model, saved = steps_of(tmp_path)
     assert_alike(logits(model, saved.load(5)), network)
+
+
+def test_step_0_has_the_adapter_that_trl_went_on_from(tmp_path):
+    network = trained(tmp_path)
+    network.add_adapter("ref", network.peft_config["default"])
+    for name, weight in network.named_parameters():
+        if ".ref." in name:
+            weight.data = 0.5 * network.get_parameter(name.replace(".ref.", ".default.")).data
+    network.save_pretrained(tmp_path / "run" / "checkpoint-5")
+    model, saved = steps_of(tmp_path / "run")
+    assert_alike(logits(model, saved.load(5)), network.eval())
+    network.set_adapter("ref")
+    assert_alike(logits(model, saved.load(0)), network)

@@ -71,3 +71,14 @@ def test_a_classifier_is_not_asked_for_a_base_that_lacks_its_head(tmp_path):
     assert with_base(saved, model, "", pytest.fail).steps == [1]
     with pytest.raises(trace_jax.TraceError, match=r"lacks .*classifier.* no step 0"):
         with_base(saved, model, tmp_path / "base", pytest.fail).load(0)
+
+
+def test_a_lone_model_follows_its_base_which_is_rounded_as_it_was(tmp_path):
+    network, said = tiny("llama"), []
+    network.save_pretrained(tmp_path / "base")
+    network.bfloat16().save_pretrained(tmp_path / "final")
+    model = trace_jax.from_pretrained(tmp_path / "final")
+    saved = trace_jax.open_checkpoints(tmp_path / "final", model=model)
+    joined = with_base(saved, model, tmp_path / "base", said.append)
+    assert joined.steps == [0, 1] and "shown as step 1" in said[0]
+    jax.tree.map(np.testing.assert_array_equal, joined.load(0), joined.load(1))
