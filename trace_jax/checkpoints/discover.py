@@ -71,7 +71,10 @@ def find_steps(folder: Path, pattern: str, warn: Callable[[str], None]) -> dict[
     paths = dict(sorted(paths.items()))
     if not pattern:
         _check_one_count(paths)
-    if left_out := [path for path in steps if steps[path] is None and read.holds_weights(path)]:
+    adapters = read.adapters_in(folder)  # a final copy, which may have others beside its default
+    final = adapters.values() if "default" in adapters else ()
+    unplaced = [path for path in steps if steps[path] is None and path not in final]
+    if left_out := list(filter(read.holds_weights, unplaced)):
         require(
             paths,
             f"Nothing tells the step of {left_out[0]}: its name does not call a number the step, "

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import jax
 import numpy as np
@@ -381,8 +382,10 @@ def test_step_0_has_the_adapter_that_trl_went_on_from(tmp_path):
     for name, weight in network.named_parameters():
         if ".ref." in name:
             weight.data = 0.5 * network.get_parameter(name.replace(".ref.", ".default.")).data
-    network.save_pretrained(tmp_path / "run" / "checkpoint-5")
-    model, saved = steps_of(tmp_path / "run")
+    for folder in ("run", "run/checkpoint-5"):
+        network.save_pretrained(tmp_path / folder)
+    with warnings.catch_warnings(action="error"):
+        model, saved = steps_of(tmp_path / "run")
     assert_alike(logits(model, saved.load(5)), network.eval())
     network.set_adapter("ref")
     assert_alike(logits(model, saved.load(0)), network)
