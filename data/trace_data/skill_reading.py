@@ -13,7 +13,7 @@ from trace_data.encoder_skills import encoder_skill
 from trace_data.errors import require
 from trace_data.formats.skill_examples import Draft, LeftOut
 from trace_data.formats.skill_files import skill_files
-from trace_data.formats.skills import Examples, Omissions, read_examples, some_places
+from trace_data.formats.skills import Examples, Omissions, meant_for, read_examples, some_places
 from trace_data.skill import CHOSEN, Example, Skill
 from trace_data.skill_rows import Row, Scored
 from trace_data.split import MAX_SEQUENCE
@@ -80,15 +80,21 @@ def read_skills(
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
     writer = _Writer(loaded)
     group = (name or path.resolve().name) if path.is_dir() else ""
-    skills = []
-    for stem, file in skill_files(path).items():
+    files, skills = skill_files(path), []
+    meant = meant_for(files.values(), columns) or files.values()  # which then refuse them
+    for stem, file in files.items():
         own_name = stem if group else name or stem
-        read = read_examples(file, columns, classes, max_examples, seed)
+        read = read_examples(file, columns if file in meant else {}, classes, max_examples, seed)
         if read.kind == "text":
             read = _within(read, _CHARACTERS * max_examples, seed)
         if objective == "next_token":
             skill = _next_token_skill(own_name, file, read, writer, window)
         else:
+            require(
+                not any(draft.conversations for draft in read.drafts),
+                f"{file} holds conversations, which a masked model has no format for. Give each "
+                "record a `prompt` and a `completion` as text.",
+            )
             skill = encoder_skill(
                 own_name,
                 read.kind,

@@ -21,7 +21,8 @@ from trace_data.alchemy.episodes import KINDS, Episodes
 from trace_data.corpus import SPLIT_NAMES, assign_splits, describe_corpus, json_lines
 from trace_data.files import read_document
 from trace_data.formats import Files, check_openings, files_with_splits, is_parquet
-from trace_data.formats.skills import check_skill_opening, holds_records
+from trace_data.formats.skill_files import stem_of
+from trace_data.formats.skills import check_skill_opening, holds_records, meant_for
 from trace_data.token_ids import holds_ids
 from trace_experiments.spec import listed
 from trace_jax.errors import require, unknown
@@ -91,8 +92,11 @@ def is_of_records(data: DataConfig) -> bool:
     return any(holds_records(path) for path, _ in files_with_splits(files))
 
 
-def skill_sources(data: DataConfig) -> list[tuple[str, Path, dict[str, str]]]:
-    """For each --skill: the name that it was given or nothing, its path, and its columns."""
+def skill_sources(data: DataConfig, strict: bool = False) -> list[tuple[str, Path, dict[str, str]]]:
+    """For each --skill: the name that it was given or nothing, its path, and its columns.
+
+    Columns that none has may be ones that a folder remembers. If `strict`, all get them to refuse.
+    """
     is_one = data.skill and Path(data.skill).expanduser().exists()
     sources = []
     for item in [data.skill] if is_one else listed(data.skill):
@@ -102,32 +106,39 @@ def skill_sources(data: DataConfig) -> list[tuple[str, Path, dict[str, str]]]:
         file = Path(path).expanduser()
         require(file.exists(), f"There is no file or folder {path}. Check the path of --skill.")
         sources.append((name, file, dict[str, str]()))
-    names = [name or path.resolve().name.partition(".")[0] for name, path, _ in sources]
+    names = [name or (x.resolve().name if x.is_dir() else stem_of(x)) for name, x, _ in sources]
+    by_skill: dict[str, dict[str, str]] = {name: {} for name in ("", *names)}
     for item in listed(data.skill_columns):
-        role, _, column = item.partition("=")
+        role, is_given, column = item.partition("=")
         require(
-            column and sources,
+            is_given and sources,
             f"--skill_columns={item} needs a --skill, and the form prompt=COLUMN.",
         )
         whose, _, role = role.rpartition(".")
-        if whose and whose not in names:
+        if whose not in by_skill:
             raise unknown("skill", whose, names)
-        for name, (_, _, columns) in zip(names, sources, strict=True):
-            if whose in ("", name):
-                columns[role] = column
+        by_skill[whose][role] = column
+    meant = meant_for([path for _, path, _ in sources], by_skill[""])
+    for name, (_, path, columns) in zip(names, sources, strict=True):
+        is_meant = path in meant or (strict and not meant)
+        columns |= (by_skill[""] if is_meant else {}) | by_skill[name]
     return sources
 
 
 def refuse_early(flags: Flags) -> None:
     """Mistakes of `run`, `train` or `sweep`. A folder in use may remember what those leave out."""
     varied = {axis.partition("=")[0] for axis in flags.get("grid", ())}
-    if any(out_of(flags).glob("*")) or varied & {*_READING, *OF_SKILLS}:
+    if varied & {*_READING, *OF_SKILLS}:
         return
+    is_new = not any(out_of(flags).glob("*"))
     data = DataConfig(**{name: flags[name] for name in (*_READING, *OF_SKILLS) if name in flags})
-    for _, path, columns in skill_sources(data):
-        check_skill_opening(path, columns)
-    if data.corpus and not (holds_ids(files := corpus_files(data.corpus)) or is_of_records(data)):
-        check_openings(files, data.corpus_format, data.text_column)
+    if is_new or flags.keys() >= {*OF_SKILLS}:
+        for _, path, columns in skill_sources(data, strict=True):
+            check_skill_opening(path, columns)
+    if is_new and data.corpus:
+        files = corpus_files(data.corpus)
+        if not (holds_ids(files) or is_of_records(data)):
+            check_openings(files, data.corpus_format, data.text_column)
 
 
 def generate(flags: Flags) -> int:

@@ -62,6 +62,11 @@ SHAPES = {
         {"prompt": "Hi", "chosen": [USER, GOOD], "rejected": [USER, BAD], "messages": [USER, GOOD]},
         PAIR,
     ),
+    "preference beside its chosen turns": (
+        {"prompt": "Hi", "chosen": "Yes", "rejected": "No", "messages": [USER, GOOD]},
+        ("pairs", "Hi", (" Yes", " No"), 0),
+    ),
+    "preference after turns": ({"messages": [USER, GOOD], "chosen": "Yes", "rejected": "No"}, PAIR),
     "aqua": (asked(options=["A)cats", "B)dogs"], rationale="So.", correct="B"), CHOICE),
     "mmlu": (asked(choices=["cats", "dogs"], answer=2), CHOICE),
     "arc": (asked(choices={"text": ["cats", "dogs"], "label": ["1", "2"]}, answerKey="2"), CHOICE),
@@ -182,6 +187,10 @@ def test_a_record_outside_the_sample_decides_too(tmp_path):
         ([{"messages": [USER, {"role": "robot", "content": "a"}]}], "role is 'robot'"),
         ([{"messages": [USER | {"content": [{"type": "image"}]}, GOOD]}], "only text is read"),
         ([asked(choices="a|b", answer="A")], "not a list"),
+        ([{"sentence": "A [MASK].", "answer": "b"}], "completion but none of prompt"),
+        ([asked(text="a", choices=["b", "c"], answer="A")], "could be a passage"),
+        ([{"messages": [USER, GOOD, USER], "response": "a"}], "completion=response"),
+        ([{"prompt": "a", "completion": "b", "label": x} for x in (0, 1, 2)], "label is 2"),
         ([[1, 2], [3]], "must be an object"),
     ],
 )
@@ -198,8 +207,39 @@ def test_other_columns_are_named(tmp_path):
         read(path, prompt="Q", completion="Z")
     with pytest.raises(DataError, match="The roles are prompt"):
         read(path, promt="Q")
-    other = read(save(tmp_path, [{"text": "a"}]), prompt="Q", completion="Y")
-    assert "none of the columns" in other.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "columns", "prompt", "unread"),
+    [
+        ({"prompt": "p", "context": "c"}, {}, "p", "context, "),
+        ({"prompt": "p", "x": "c"}, {"context": "x"}, "c\n\np", ""),
+        ({"prompt": "p", "x": "Who barks?"}, {"question": "x"}, ASKED, "prompt, "),
+        (asked(instruction="i", input="n"), {}, f"i\nn\n{ASKED}", ""),
+        (asked(text="t"), {"context": "text"}, f"t\n{ASKED}", ""),
+        (asked(text="t"), {"text": ""}, ASKED, "text, "),
+    ],
+)
+def test_the_model_reads_just_the_columns_that_the_note_says(
+    tmp_path, fields, columns, prompt, unread
+):
+    record = fields | {"choices": ["a", "b"], "answer": "B", "id": 1}
+    found = read(save(tmp_path, [record]), **columns)
+    assert found.examples[0].prompt == prompt and f"and not {unread}id " in found.notes[0]
+
+
+def test_turns_that_datasets_stores_as_json(tmp_path):
+    import datasets
+
+    calls = [[{"name": "f", "arguments": {name: 1}}] for name in "xy"]
+    tools = [[{"name": "f", "parameters": {name: {"type": "number"}}}] for name in "xy"]
+    records = [
+        {"messages": [USER, GOOD | {"tool_calls": call}], "tools": tool}
+        for call, tool in zip(calls, tools, strict=True)
+    ]
+    path = tmp_path / "a.parquet"
+    datasets.Dataset.from_list(records, on_mixed_types="use_json").to_parquet(path)
+    assert read(path).drafts == read(save(tmp_path, records)).drafts
 
 
 def test_a_table_without_a_header(tmp_path):

@@ -265,3 +265,20 @@ def test_an_encoder_s_skill_keeps_the_notes_on_its_file(tmp_path):
     skill = skill_of(tmp_path, records, objective="classes", classes=("a", "b"))
     assert (skill.kind, skill.split.targets.tolist()) == ("labels", [1, 0])
     assert "1 of 3 records have no answer" in skill.notes[-1]
+
+
+def test_a_masked_model_is_given_no_conversation(tmp_path):
+    save_tokenizer(tmp_path)
+    with pytest.raises(DataError, match="holds conversations"):
+        skill_of(tmp_path, [{"messages": turns("a", "b")}], objective="masked")
+
+
+def test_columns_apply_to_the_files_of_a_folder_that_have_them(tmp_path):
+    save_tokenizer(tmp_path)
+    (folder := tmp_path / "both").mkdir()
+    (folder / "a.csv").write_text("Q,R\nThe,dog")
+    (folder / "b.txt").write_text("The dog barks.")
+    skills = read_skills(folder, tmp_path, columns={"prompt": "Q", "completion": "R"})
+    assert [skill.kind for skill in skills] == ["completions", "text"]
+    with pytest.raises(DataError, match="names body"):
+        read_skills(folder / "b.txt", tmp_path, columns={"text": "body"})

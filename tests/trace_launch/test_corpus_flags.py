@@ -30,13 +30,11 @@ def task_from(**flags):
 
 
 def test_mistakes_are_refused_before_jax_is_imported(tmp_path):
-    (tmp_path / "lora/checkpoint-5").mkdir(parents=True)
-    (tmp_path / "lora/checkpoint-5/adapter_config.json").write_text("{}")
     (tmp_path / "a.jsonl").write_text('{"body": "some words"}')
     lines = [
         [command, flag, f"--out={tmp_path}/run"]
         for command in ("run", "train", "sweep")
-        for flag in (f"--corpus={tmp_path}/a.jsonl", f"--checkpoints={tmp_path}/lora")
+        for flag in (f"--corpus={tmp_path}/a.jsonl", f"--skill={tmp_path}/a.jsonl")
     ]
     script = (
         "import json, sys; from trace_launch.cli import execute; "
@@ -45,7 +43,7 @@ def test_mistakes_are_refused_before_jax_is_imported(tmp_path):
     command = [sys.executable, "-c", script, json.dumps(lines)]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.stdout.split() == ["2"] * 6 + ["False"], ended.stderr
-    assert ended.stderr.count("--text_column") == ended.stderr.count("PEFT adapters") == 3
+    assert ended.stderr.count("--text_column") == ended.stderr.count("--skill_columns") == 3
 
 
 def test_a_folder_remembers_how_its_corpus_is_read(saved, cli, tmp_path):
@@ -118,7 +116,7 @@ def test_your_own_model_reads_the_tokenizer_beside_its_checkpoints(saved, tmp_pa
     corpus = f"{tmp_path}/train.txt,{tmp_path}/val.txt"
     task = task_from(model="own:model", checkpoints=folder, corpus=corpus, objective="next_token")
     assert task.splits["val"].inputs.tolist() == [tokenizer(TEXT[0]).input_ids]
-    with pytest.raises(TraceError, match="Give --corpus"):
+    with pytest.raises(TraceError, match="Give --skill=FILE, --corpus=FILE"):
         task_from(model="own:model", checkpoints=folder)
 
 
@@ -135,9 +133,9 @@ def test_ids_that_hold_the_start_token_have_it_in_every_window(saved, shape, fir
 
 
 def test_many_rows_of_ids_are_sampled(tmp_path):
-    np.save(tmp_path / "ids.npy", np.arange(400).reshape(100, 4))
+    np.save(tmp_path / "ids.npy", np.arange(4000).reshape(1000, 4))
     task = task_from(corpus=tmp_path / "ids.npy", max_examples=7)
-    assert ([len(split) for split in task.splits.values()], task.vocabulary) == ([7, 10, 10], 400)
+    assert ([len(split) for split in task.splits.values()], task.vocabulary) == ([7, 7, 7], 4000)
 
 
 @pytest.mark.parametrize("first", ["", '{"text": "a b", "tokens": [5, 7]}'])
@@ -147,3 +145,23 @@ def test_ids_in_json_are_not_tokenised_as_digits(saved, cli, first, tmp_path):
     flags = f"--checkpoints={saved[0]}", f"--corpus={tmp_path}/a.jsonl", f"--out={tmp_path}/run"
     status, _, said = cli("train", *flags, "--signals=weights")
     assert (status, "--corpus=ids.npy" in said) == (2, True)
+
+
+def test_columns_go_to_the_skills_that_have_them_and_a_misspelt_one_is_refused(
+    saved, cli, tmp_path
+):
+    (tmp_path / "a.v2.jsonl").write_text('{"question": "q", "answer": "long", "short": "s"}')
+    (tmp_path / "b.jsonl").write_text('{"prompt": "p", "chosen": "x", "rejected": "y"}')
+    skill = f"{tmp_path}/a.v2.jsonl,{tmp_path}/b.jsonl"
+
+    def firsts(columns):
+        task = task_from(checkpoints=saved[0], skill=skill, skill_columns=columns)
+        return [skill.examples[0].options[0] for skill in task.skills]
+
+    assert firsts("completion=short") == [" s", " x"]
+    assert firsts("a.v2.completion=short,b.prompt=") == [" s", "x"]
+    assert firsts("completion=of_an_earlier_skill") == [" long", " x"]
+    for columns in ("completion=shrot", "b.completion=short"):
+        flags = f"--skill={skill}", f"--skill_columns={columns}", f"--out={tmp_path}"
+        status, _, said = cli("run", f"--checkpoints={saved[0]}", *flags)
+        assert (status, "--skill_columns names sh" in said) == (2, True)

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -93,7 +94,7 @@ def parquet_records(path: Path, any_size: bool = False) -> Iterator[tuple[int, d
         try:
             table = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
             yield from enumerate(_rows(table, path, any_size), 1)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
             cause = str(error).partition("\n")[0][:160]
             raise DataError(
                 f"{path}: this is no sound parquet file ({cause}). Copy it again."
@@ -102,12 +103,24 @@ def parquet_records(path: Path, any_size: bool = False) -> Iterator[tuple[int, d
 
 def _rows(table: Any, path: Path, any_size: bool) -> Iterator[dict[str, Any]]:
     size, is_slow = 0, path.expanduser().stat().st_size >= WORTH_A_BAR
+    with_json = {x.name: x.type for x in table.schema_arrow if "arrow.json" in str(x.type)}
     with progress_bar(f"read {path.name}", table.metadata.num_rows, " rows", shown=is_slow) as bar:
         for batch in table.iter_batches(batch_size=64, use_threads=False):
             size += batch.nbytes
             check_size(path, 0 if any_size else size)
-            yield from batch.to_pylist()
+            for row in batch.to_pylist():
+                yield row | {name: _decoded(row[name], kind) for name, kind in with_json.items()}
             bar.update(len(batch))
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores what has no fixed shape, such as turns with tool calls, as JSON."""
+    if isinstance(value, dict):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    is_json = getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads(value) if is_json and value is not None else value
 
 
 def sentence_of(record: Any, text_column: str = "") -> Sentence:

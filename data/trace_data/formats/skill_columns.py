@@ -3,7 +3,7 @@
 import collections
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from trace_data.errors import DataError, require
@@ -84,7 +84,7 @@ def layout_of(found: Sequence[str], columns: Mapping[str, str], is_classifier: b
     missing = sorted(taken - set(found))
     require(not missing, f"{_FLAG} names {', '.join(missing)}, but {listed}. Mend the name.")
     free = [name for name in found if name not in taken]
-    usual = {role: _usual_columns(role, free) for role in _USUAL}
+    usual = {role: usual_columns(role, free) for role in _USUAL}
     options = [] if usual["choices"] else _option_columns(free)
     roles = {r: names for r, names in (usual | given).items() if names}
     if options and "choices" not in given:
@@ -105,6 +105,7 @@ def layout_of(found: Sequence[str], columns: Mapping[str, str], is_classifier: b
                 f"them, as in {_FLAG}=text=T,label=L, with second_text=S for a pair of texts."
             )
         raise DataError(f"the kind of skill cannot be told: {listed}. {_EXAMPLES}")
+    own = {role: own[role] for role in own if role in named or not _is_replaced(role, own, named)}
     for role, names in own.items():
         require(
             len(names) == 1 or role in named or names is options,
@@ -113,9 +114,28 @@ def layout_of(found: Sequence[str], columns: Mapping[str, str], is_classifier: b
         )
     read = {name for names in own.values() for name in names}
     layout = Layout(shape, own, [name for name in found if name not in read])
+    if shape == "choices" and "text" in roles.keys() - given.keys() - own.keys():
+        text = roles["text"][0]
+        require(
+            text in read or "prompt" in own,
+            f"`{text}` could be a passage that the question is about: {listed}. Give "
+            f"{_FLAG}=context={text} to have it read, or {_FLAG}=text= to leave it out.",
+        )
     if not any(given.values()):
         _refuse_halves(layout, roles, listed, "prompt" in given)
     return layout
+
+
+def _is_replaced(role: str, found: Collection[str], named: Collection[str]) -> bool:
+    """A `prompt` is all that the model reads, as in TRL, unless the user names what is asked."""
+    has_prompt = "prompt" in named or (
+        "prompt" in found and {"question", "instruction", "messages"}.isdisjoint(named)
+    )
+    if role == "prompt":
+        return not has_prompt
+    if role == "text":
+        return any(other in found for other in _ASKING)
+    return has_prompt and role in (*_ASKING, "messages")
 
 
 def _refuse_halves(
@@ -129,14 +149,17 @@ def _refuse_halves(
             f"{_FLAG}=question=Q, or give {_FLAG}=prompt= if there is none.",
         )
     if layout.shape in ("completions", "text"):
-        for role, other in (("choices", "answer"), ("rejected", "chosen"), ("chosen", "rejected")):
+        halves = [("choices", "answer"), ("rejected", "chosen"), ("chosen", "rejected")]
+        if layout.shape == "text" and "label" not in layout.roles:
+            halves.append(("completion", "prompt"))
+        for role, other in halves:
             require(
                 role not in roles,
                 f"there is a column of {role} but none of {other}: {listed}. {_EXAMPLES}",
             )
 
 
-def _usual_columns(role: str, found: Sequence[str]) -> list[str]:
+def usual_columns(role: str, found: Sequence[str]) -> list[str]:
     groups = ([name for name in found if name in group.split()] for group in _USUAL[role])
     return next(filter(None, groups), [])
 

@@ -14,12 +14,13 @@ from trace_data.formats.messages import (
     is_conversation,
     messages_of,
 )
-from trace_data.formats.skill_columns import Layout
+from trace_data.formats.skill_columns import Layout, usual_columns
 from trace_data.formats.skill_files import unprinted
 
 SECOND_TEXT = "\x1e"  # between the two texts of a classifier's example
 _LETTERS = string.ascii_uppercase
 _LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?(?:\)|[.:](?=\s))\s*")
+_PROMPT_PARTS = ("instruction", "context", "text", "input", "question", "prompt")
 _HELLASWAG = ("activity_label", "ctx_a", "ctx_b")
 _UNLABELLED = "have no answer or label"
 UNWANTED = "are marked as unwanted by a false `label`"
@@ -85,15 +86,13 @@ def _filled(texts: Sequence[Any], what: str) -> None:
 
 def _prompt(fields: Fields) -> tuple[str, str]:
     """As text, and the form that it was given."""
-    if fields.has("prompt"):
-        return fields.text("prompt"), "PROMPT"
-    if fields.has("question"):
-        before = fields.text("context").lstrip() + "\n" if fields.has("context") else ""
+    roles = list(filter(fields.has, _PROMPT_PARTS))
+    if roles[-1:] == ["question"]:
+        before = "".join(fields.text(role).lstrip() + "\n" for role in roles[:-1])
         _filled([question := fields.text("question").strip()], "question")
-        form = ("CONTEXT\\n" if before else "") + "Question: QUESTION\\nAnswer:"
-        return f"{before}Question: {question}\nAnswer:", form
-    roles = list(filter(fields.has, ("instruction", "context", "input"))) or ["text"]
-    form = "\\n\\n".join(role.upper() for role in roles if fields.has(role))
+        form = "".join(f"{role.upper()}\\n" for role in roles[:-1])
+        return f"{before}Question: {question}\nAnswer:", f"{form}Question: QUESTION\\nAnswer:"
+    form = "\\n\\n".join(map(str.upper, roles))
     return "\n\n".join(filter(None, map(fields.text, roles))), form
 
 
@@ -110,19 +109,21 @@ def _is_chat(fields: Fields, *answers: str) -> bool:
 
 
 def _opening_turns(fields: Fields) -> list[Message]:
-    for role in ("messages", "prompt"):
-        if is_conversation(fields.value(role)):
-            return fields.messages(role)
-    roles = ["prompt"] if fields.has("prompt") else ["instruction", "question", "context", "input"]
+    if is_conversation(fields.value("prompt")):
+        return fields.messages("prompt")
+    if fields.has("messages") and (turns := fields.messages("messages")):
+        # Beside a pair, they may end with the chosen answer.
+        return turns[:-1] if turns[-1]["role"] == "assistant" else turns
+    roles = ("instruction", "question", "context", "input", "prompt")
     asked = "\n\n".join(filter(None, map(fields.text, roles)))
     earlier = unprinted(fields.record.get("history") or [], "history")  # as Alpaca may have
     require(
         isinstance(earlier, list) and all(isinstance(x, list) and len(x) == 2 for x in earlier),
         "`history` must be a list of [instruction, response] pairs.",
     )
-    turns = [turn for pair in earlier for turn in zip(("user", "assistant"), pair, strict=True)]
-    turns += [("user", asked)] if asked else []
-    return messages_of([{"role": role, "content": text} for role, text in turns], "history")
+    said = [turn for pair in earlier for turn in zip(("user", "assistant"), pair, strict=True)]
+    said += [("user", asked)] if asked else []
+    return messages_of([{"role": role, "content": text} for role, text in said], "history")
 
 
 def _chat(fields: Fields, context: list[Message], answers: Sequence[list[Message]]) -> Draft:
@@ -146,13 +147,26 @@ def _transcript(turns: Sequence[Message]) -> str:
 
 def _wanted(fields: Fields) -> None:
     """In TRL's unpaired preferences, `label` says whether the answer is a good one."""
-    if str(fields.value("label")).strip().lower() in ("false", "0", "0.0"):
+    label = str(fields.value("label")).strip().lower().removesuffix(".0")
+    if label in ("false", "0"):
         raise LeftOut(UNWANTED)
+    require(
+        label == "1" or not label.isdecimal(),
+        f"the label is {label[:40]}, but a label beside an answer says whether that is wanted, and "
+        "0 leaves it out. Give --skill_columns=label= to score every answer.",
+    )
 
 
 def _conversation(fields: Fields) -> Draft:
     _wanted(fields)
-    return _chat(fields, [], [fields.messages("messages")])
+    turns = fields.messages("messages")
+    for column in usual_columns("completion", fields.layout.unread):
+        require(
+            not turns or turns[-1]["role"] == "assistant",
+            f"the last turn's answer seems to be in `{column}`. Give --skill_columns=prompt="
+            f"{fields.column('messages')},completion={column}, or take that column out.",
+        )
+    return _chat(fields, [], [turns])
 
 
 def _completion(fields: Fields) -> Draft:

@@ -32,13 +32,13 @@ _GAP = re.compile(r"^\s+$|(?<=[\d.}\]])\s+(?=[-\d{\[])")
 def skill_files(path: Path) -> dict[str, Path]:
     """The file, or the data files in a folder and below it, each by its name."""
     if not path.is_dir():
-        return {_stem(path): path}
+        return {stem_of(path): path}
     files: dict[str, Path] = {}
     for file in sorted(filter(Path.is_file, path.rglob("*"))):
         inside = file.relative_to(path)
         is_hidden = any(part.startswith((".", "~$")) for part in inside.parts)
         if suffix_of(file) in _SUFFIXES and not is_hidden and not _ABOUT.fullmatch(file.name):
-            name = (inside.parent / _stem(file)).as_posix()
+            name = (inside.parent / stem_of(file)).as_posix()
             require(
                 files.setdefault(name, file) == file,
                 f"{files[name]} and {file} would both be the skill {name!r}. Move one of them.",
@@ -47,7 +47,7 @@ def skill_files(path: Path) -> dict[str, Path]:
     return files
 
 
-def _stem(path: Path) -> str:
+def stem_of(path: Path) -> str:
     is_compressed = suffix_of(path) != path.suffix.lower()
     return Path(path.stem).stem if is_compressed else path.stem
 

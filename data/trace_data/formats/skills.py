@@ -5,7 +5,7 @@ import dataclasses
 import heapq
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from trace_data.formats.skill_examples import (
 from trace_data.formats.skill_files import read_records, skill_files
 from trace_data.skill import Example
 
-__all__ = ["SECOND_TEXT", "check_skill_opening", "holds_records", "read_examples"]
+__all__ = ["SECOND_TEXT", "check_skill_opening", "holds_records", "meant_for", "read_examples"]
 _CHECKED_RECORDS, _NAMED_PLACES = 20, 5
 _CORPUS_COLUMNS = {"tokens", "words", "sentence", "text"}
 _KEYS = {*"ABCDE", *"012345"}
@@ -82,7 +82,9 @@ class _Reader:
     omissions: Omissions = dataclasses.field(default_factory=Omissions)
     readings: set[str] = dataclasses.field(default_factory=lambda: set(READINGS))  # that fit all
     disputes: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # between two of those
-    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.readings = (self.readings & self.columns.keys()) or self.readings
 
     @property
     def layout(self) -> Layout:
@@ -112,8 +114,6 @@ class _Reader:
     def _layout(self, found: tuple[str, ...]) -> Layout:
         if found in self.layouts:
             return self.layouts[found]
-        if not self.layouts:
-            self._open(found)
         layout = layout_of(found, self.columns, bool(self.classes))
         if len(self.layouts) < 1000:  # records may each have a key of their own
             self.layouts[found] = layout
@@ -123,14 +123,6 @@ class _Reader:
             f"with {self.layout.shape}. Mend this record, or give each kind a file of its own.",
         )
         return layout
-
-    def _open(self, found: tuple[str, ...]) -> None:
-        """One flag serves all of a run's skills, so it may be meant for another file."""
-        named = column_names(self.columns)
-        if named and named.isdisjoint(found):
-            self.notes.append("The file has none of the columns that --skill_columns names.")
-            self.columns = {}
-        self.readings = (self.readings & self.columns.keys()) or self.readings
 
     def _narrow(self, rights: Mapping[str, int], options: Sequence[str]) -> None:
         require(
@@ -194,7 +186,7 @@ def read_examples(
     ]
     if kind == "completions" and {"completion", "answer"}.isdisjoint(columns):
         _refuse_keys(path, examples, layout)
-    notes = [*reader.notes, _columns_note(layout)]
+    notes = [_columns_note(layout)]
     notes += dict.fromkeys(draft.form for draft in drafts.values() if draft.form)
     if kind == "text" and "label" in layout.roles:
         notes.append("The model is no classifier, so its loss on the texts is measured.")
@@ -224,10 +216,24 @@ def _refuse_keys(path: Path, examples: Sequence[Example], layout: Layout) -> Non
     )
 
 
+def meant_for(paths: Collection[Path], columns: Mapping[str, str]) -> list[Path]:
+    """The files or folders that have any of the columns that are named; all, if none is named."""
+    named = column_names(columns)
+
+    def has_any(path: Path) -> bool:
+        records = (read_records(file, KNOWN | named, _flat) for file in skill_files(path).values())
+        return any(named.intersection(next(own, ())) for own in records)
+
+    return [path for path in paths if not named or has_any(path)]
+
+
 def check_skill_opening(path: str | Path, columns: Mapping[str, str] = {}) -> None:
     """Refuse at once what `read_skills` would refuse in the first records of any file."""
-    for file in skill_files(Path(path).expanduser()).values():
-        list(itertools.islice(_Reader(columns).drafts(file), _CHECKED_RECORDS))
+    files = skill_files(Path(path).expanduser()).values()
+    meant = meant_for(files, columns) or files
+    for file in files:
+        reader = _Reader(columns if file in meant else {})
+        list(itertools.islice(reader.drafts(file), _CHECKED_RECORDS))
 
 
 def holds_records(path: str | Path) -> bool:
