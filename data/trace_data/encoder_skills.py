@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trace_data.errors import DataError, require
-from trace_data.formats.skills import SECOND_TEXT, Omissions
+from trace_data.formats.skill_examples import SECOND_TEXT
+from trace_data.formats.skills import Omissions
 from trace_data.skill import Example, Skill
 from trace_data.split import Split
 from trace_data.tokenizer import FILES, Tokenizer, special_tokens

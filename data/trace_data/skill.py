@@ -142,7 +142,10 @@ class Skill:
         """A fixed random `count` of its examples, in their order; all of them for 0."""
         if not 0 < count < len(self):
             return self
-        chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
+        return self.part(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
+
+    def part(self, chosen: np.ndarray) -> "Skill":
+        """Its examples of these numbers, which are in rising order."""
         rows = np.flatnonzero(np.isin(self.owners, chosen))
         return dataclasses.replace(
             self,

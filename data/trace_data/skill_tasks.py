@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from trace_data.corpus import SPLITS
 from trace_data.errors import require
+from trace_data.formats.skills import record_splits
 from trace_data.skill import Skill
 from trace_data.split import Split, joined_rows, real_positions
 from trace_data.task import Task, predicts_next_token
@@ -90,6 +92,14 @@ def skill_task(
     return dataclasses.replace(task, skills=skills)
 
 
+def by_own_split(skill: Skill, path: Path) -> dict[str, Skill]:
+    """By the `split` of its file's records, or whole under "" if they have none."""
+    if not (splits := record_splits(path)):
+        return {"": skill}
+    own = np.array([splits[example.place] for example in skill.examples])
+    return {name: skill.part(np.flatnonzero(own == name)) for name in SPLITS if name in own}
+
+
 def records_task(
     by_split: Mapping[str, Sequence[Skill]],
     tokenizer: Tokenizer,
@@ -100,8 +110,9 @@ def records_task(
 ) -> Task:
     """A corpus of records that were read as skills are. Those under "" are divided at random."""
     require(
-        set(by_split) == {""} or {"train", "val"} <= set(by_split),
-        "Name a train and a val file, as in --corpus=train=FILE --corpus=val=FILE, or name none.",
+        set(by_split) == {""} or {"train", "val"} <= set(by_split) <= SPLITS.keys(),
+        "Name a train and a val file, as in --corpus=train=FILE --corpus=val=FILE, or give every "
+        "record a `split` of those, or name no split.",
     )
     if "" in by_split:
         splits = _divided(by_split[""], val_share, seed)

@@ -8,7 +8,7 @@ from trace_data import Skill, Task, read_skills, skill_task
 from trace_data.chat import FILE_PATTERNS
 from trace_data.corpus import SPLITS
 from trace_data.formats import files_with_splits
-from trace_data.skill_tasks import records_task
+from trace_data.skill_tasks import by_own_split, records_task
 from trace_data.split import MAX_SEQUENCE
 from trace_data.streaming import corpus_task
 from trace_data.token_ids import WINDOW, holds_ids, ids_task
@@ -133,7 +133,10 @@ def _records_of(config: Config) -> Task:
     read, by_split = _reader(config, tokenizer), dict[str, list[Skill]]()
     columns = {"text": data.text_column} if data.text_column else {}
     for path, split in files_with_splits(corpus_files(data.corpus)):
-        by_split.setdefault(split, []).extend(read(path, columns=columns))
+        for skill in read(path, columns=columns):
+            is_whole = split or path.expanduser().is_dir()
+            for name, part in ({split: skill} if is_whole else by_own_split(skill, path)).items():
+                by_split.setdefault(name, []).append(part)
     val_share = 0.5 if config.run.checkpoints else SPLITS["val"]
     return records_task(
         by_split, tokenizer, name=corpus_name(data), val_share=val_share, seed=data.data_seed

@@ -5,7 +5,7 @@ import transformers
 from encoder_models import save_word_pieces
 from trace_data.encoder_skills import encoder_skill
 from trace_data.errors import DataError
-from trace_data.formats.skills import SECOND_TEXT
+from trace_data.formats.skill_examples import SECOND_TEXT
 from trace_data.skill import Example
 from trace_data.tokenizer import load_tokenizer
 

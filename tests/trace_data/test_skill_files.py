@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from trace_data import DataError
+from trace_data.formats.skill_examples import SECOND_TEXT
 from trace_data.formats.skills import (
-    SECOND_TEXT,
     check_skill_opening,
     holds_records,
     read_examples,

@@ -165,3 +165,14 @@ def test_columns_go_to_the_skills_that_have_them_and_a_misspelt_one_is_refused(
         flags = f"--skill={skill}", f"--skill_columns={columns}", f"--out={tmp_path}"
         status, _, said = cli("run", f"--checkpoints={saved[0]}", *flags)
         assert (status, "--skill_columns names sh" in said) == (2, True)
+
+
+def test_records_keep_the_split_that_they_name(saved, tmp_path):
+    def sizes(*names):
+        records = [{"prompt": "a", "completion": f"{i}", "split": x} for i, x in enumerate(names)]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+        task = task_from(checkpoints=saved[0], corpus=tmp_path / "a.jsonl")
+        return {name: len(split) for name, split in task.splits.items()}
+
+    assert sizes("train", "dev", "train", "train") == {"train": 3, "val": 1}
+    assert sizes(*["train"] * 4) == {"train": 2, "val": 2}

@@ -5,15 +5,16 @@ import dataclasses
 import heapq
 import itertools
 import random
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trace_data.corpus import SPLIT_NAMES, SPLITS
 from trace_data.errors import DataError, require
 from trace_data.formats.skill_columns import KNOWN, READINGS, Layout, column_names, layout_of
 from trace_data.formats.skill_examples import (
     DRAFTERS,
-    SECOND_TEXT,
     UNWANTED,
     Draft,
     Fields,
@@ -23,7 +24,6 @@ from trace_data.formats.skill_examples import (
 from trace_data.formats.skill_files import read_records, skill_files
 from trace_data.skill import Example
 
-__all__ = ["SECOND_TEXT", "check_skill_opening", "holds_records", "meant_for", "read_examples"]
 _CHECKED_RECORDS, _NAMED_PLACES = 20, 5
 _CORPUS_COLUMNS = {"tokens", "words", "sentence", "text"}
 _KEYS = {*"ABCDE", *"012345"}
@@ -234,6 +234,24 @@ def check_skill_opening(path: str | Path, columns: Mapping[str, str] = {}) -> No
     for file in files:
         reader = _Reader(columns if file in meant else {})
         list(itertools.islice(reader.drafts(file), _CHECKED_RECORDS))
+
+
+def record_splits(path: Path) -> list[str]:
+    """Each record's `split`. There are none if the first has none, or all have the same."""
+
+    def split_of(record: Any) -> str:
+        name = str(_flat(record).get("split") or "").strip().lower()
+        return sys.intern(SPLIT_NAMES.get(name, name))
+
+    found = read_records(path.expanduser(), KNOWN, split_of)
+    splits = [first, *found] if (first := next(found, "")) else []
+    if len(names := set(splits)) < 2:
+        return []
+    require(
+        names <= SPLITS.keys(),
+        f"{path}: the `split`s are {str(sorted(names))[:120]}. Give each train, val or test.",
+    )
+    return splits
 
 
 def holds_records(path: str | Path) -> bool:
