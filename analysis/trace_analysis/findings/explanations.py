@@ -68,17 +68,27 @@ def _transitions(watched: Sequence[Watched], glossary: Glossary) -> Iterator[Mom
 
 
 def explanations(
-    glossary: Glossary, moments: Sequence[Moment], tokens: TokenLosses | None
+    glossary: Glossary,
+    moments: Sequence[Moment],
+    tokens: TokenLosses | None,
+    folders: Mapping[str, str],
 ) -> tuple[Explanation, ...]:
-    """Of the moments that have parts or tokens measured on both sides."""
-    keys = [key for key in glossary.with_role("attention", "ablation") if _part(key)]
-    heads = {_part(key) for key in keys if is_head(key) or glossary.metric(key).role == "attention"}
-    of_heads = [key for key in keys if _part(key) in heads]
-    of_blocks = [key for key in keys if _part(key) not in heads]
-    grids = [glossary.run.metrics[key].steps for key in keys]
-    steps = functools.reduce(np.intersect1d, grids) if grids else np.array([])
+    """Of the moments that have parts or tokens measured on both sides. `folders` are by skill.
+
+    A moment's parts are those measured on its own skill, or else its folder, or else the splits.
+    """
+    by_skill: dict[str, list[Key]] = {}
+    for key in filter(_part, glossary.with_role("attention", "ablation")):
+        by_skill.setdefault(glossary.skill_of(key), []).append(key)
     found = []
     for moment in moments:
+        skill = glossary.skill_of(moment.key)
+        keys = by_skill.get(skill) or by_skill.get(folders.get(skill, "")) or by_skill.get("", [])
+        heads = {_part(x) for x in keys if is_head(x) or glossary.metric(x).role == "attention"}
+        of_heads = [key for key in keys if _part(key) in heads]
+        of_blocks = [key for key in keys if _part(key) not in heads]
+        grids = [glossary.run.metrics[key].steps for key in keys]
+        steps = functools.reduce(np.intersect1d, grids) if grids else np.array([])
         gain = None
         if tokens and (ends := enclosing(tokens.steps, moment.before, moment.after)):
             gain = tokens.gain(*ends)

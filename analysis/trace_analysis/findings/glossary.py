@@ -138,6 +138,16 @@ class Glossary:
                 name = metric.meaning if metric.of else ""
                 yield Baseline(name or metric.title, point.value)
 
+    @functools.cached_property
+    def _skills_read(self) -> dict[str, str]:
+        signals = set(filter(_reads_a_skill, self._series))
+        return {x.signal: x.split for x in self.run.metrics if x.split and x.signal in signals}
+
+    def skill_of(self, key: Key) -> str:
+        """The skill or folder that a series is measured on; empty for the task's own splits."""
+        is_by_skill = self.metric(key).by == "skill"
+        return key.label if is_by_skill else self._skills_read.get(key.signal, "")
+
     def constant_steps(self, key: Key) -> list[int]:
         """Those at which the model gives only one answer on the skill that this series is of."""
         kin = (key._replace(metric=name) for name in self._series[key.signal])
@@ -267,10 +277,14 @@ class Glossary:
         return found
 
 
+def _reads_a_skill(signal: str) -> bool:
+    """Whether it is a built-in one that was given a skill, as `heads_on_habit` is."""
+    inner, on, _ = signal.partition("_on_")
+    return bool(on) and inner in catalogue.stored()["summaries"]
+
+
 def is_users(signal: Declaration) -> bool:
-    """Neither built in, nor a built-in one that reads a skill, as `heads_on_habit` does."""
-    inner, on, _ = signal.name.partition("_on_")
-    return not (signal.built_in or (on and inner in catalogue.stored()["summaries"]))
+    return not (signal.built_in or _reads_a_skill(signal.name))
 
 
 def _metrics_of(signal: Declaration) -> list[Metric]:

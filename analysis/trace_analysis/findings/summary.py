@@ -32,8 +32,8 @@ def summarise(run: StoredRun) -> Findings:
     stages, watched, tokens = stages_of(run), watch(glossary), token_losses(glossary)
     moments = moments_of(glossary, stages, watched)
     phases, unplaced = phases_of(glossary, moments, watched)
-    explained = explanations(glossary, moments, tokens)
     skills, on_skills = skill_findings(glossary)
+    explained = explanations(glossary, moments, tokens, {x.name: x.group for x in skills})
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,

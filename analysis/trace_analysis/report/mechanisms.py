@@ -35,7 +35,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.sentences import Narrator
 from trace_analysis.report.words import Cell, listed, number, plural, some_of
 from trace_analysis.signals.display import Metric
-from trace_analysis.store.results import Series
+from trace_analysis.store.results import Key, Series
 
 _MOST_NAMED, _MOST_NEEDED, _NOTABLE = 6, 3, 0.05
 _GROUPS = "Tokens that are learned together"
@@ -71,11 +71,18 @@ def caveats(findings: Findings) -> Iterator[str]:
         yield _REPLACEABLE
 
 
+def _on(glossary: Glossary, key: Key) -> str:
+    return f" on {skill}" if (skill := glossary.skill_of(key)) else ""
+
+
 def highest(glossary: Glossary) -> Iterator[Claim]:
     """For each attention score, the head that has most of it at the end."""
     if not (tops := {key: glossary.run.metrics[key] for key in highest_scores(glossary)}):
         return
-    scores = [f"{glossary.metric(k).title}, {k.label} with {charts.cell(tops[k])}" for k in tops]
+    scores = [
+        f"{glossary.metric(key).title}{_on(glossary, key)}, {key.label} with {charts.cell(series)}"
+        for key, series in tops.items()
+    ]
     links = list({key.label: Link(key.label, key) for key in tops}.values())
     even = [number(x.value) for k in tops for x in glossary.baselines(k, int(tops[k].steps[-1]))]
     note = "L1H2 is head 2 of layer 1, both counted from 0."
@@ -153,7 +160,7 @@ def attention(found: Explanation, narrator: Narrator) -> Iterator[Claim]:
         yield claim(f"{between}, no head's attention stands out: {count}{led}.", moved[:1])
 
 
-def needs(found: Explanation, time: Timeline) -> Iterator[Claim]:
+def needs(found: Explanation, narrator: Narrator) -> Iterator[Claim]:
     """The blocks and the heads whose ablation costs most, once the moment has passed."""
     costs = [
         (part.part, part.cost)
@@ -162,10 +169,11 @@ def needs(found: Explanation, time: Timeline) -> Iterator[Claim]:
         if part.needed and part.cost
     ]
     if found.measured and costs:
+        time, on = narrator.time, _on(narrator.glossary, costs[0][1].key)
         span, at = time.in_units(*found.measured), time.at(found.measured[1])
         named = listed([f"{part} ({cost.end:z.2f})" for part, cost in costs])
         links = [Link(part, cost.key, span) for part, cost in costs]
-        text = f"The blocks and heads of highest ablation cost at {at}: {named}."
+        text = f"The blocks and heads of highest ablation cost{on} at {at}: {named}."
         yield Claim(text, links, _WHAT_COST_IS)
 
 

@@ -139,7 +139,7 @@ def _card(phase: Phase, findings: Findings, of_forks: Sequence[Claim], narrator:
     news = [lead, *(found for found in others if not found.restates_loss)]
     explained = [x for x in findings.explanations if any(e.is_of(x.moment) for e in phase.evidence)]
     heads = [claim for one in explained for claim in mechanisms.attention(one, narrator)]
-    needs = [claim for one in explained for claim in mechanisms.needs(one, time)]
+    needs = [claim for one in explained for claim in mechanisms.needs(one, narrator)]
     gains = [claim for one in explained for claim in mechanisms.gain(one, time)]
     # What is said of heads takes the place of some landmarks.
     room = dict.fromkeys(HEADINGS, MOST_SHOWN) | {"inside": max(1, MOST_SHOWN - len(heads))}

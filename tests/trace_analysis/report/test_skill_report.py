@@ -10,7 +10,7 @@ import scipy.stats
 from helpers import findings
 from made_up import table, text_of
 from planted_skills import around, of_margins
-from trace_analysis import analyse, compare, open_run
+from trace_analysis import Metric, Reading, Signal, analyse, compare, open_run
 from trace_analysis.findings.fates import fates_by_loss
 from trace_data import Skill, Split, skill_task
 from trace_jax import TraceError, Trajectory, from_function
@@ -202,3 +202,16 @@ def test_a_built_in_signal_on_a_skill_is_not_the_users_to_mend(tmp_path, undrawn
     margins = dict.fromkeys(["中文", "日本"], around([0, 2], 20))
     run = of_margins(tmp_path, margins, signals=[f"performance@{name}" for name in margins])
     assert set(run.metrics.split) == set(margins) and "Mend the" not in text_of(run.report)
+
+
+def test_a_skills_change_is_explained_by_heads_on_that_skill_alone(tmp_path, undrawn):
+    def heads_on(skill, cost):
+        def measure(model, variables, data, context, key):
+            return [Reading("ablation", np.float32([cost]), labels=("L0H0",), split=skill)]
+
+        return Signal(f"heads_on_{skill}", measure, metrics=[Metric("ablation", role="ablation")])
+
+    margins = {"first": around([1] * 12), "second": around([-3] * 6 + [3] * 6)}
+    signals = ["skills", heads_on("first", 5), heads_on("second", 1)]
+    (explained,) = of_margins(tmp_path, margins, signals=signals).findings.explanations
+    assert [shift.end for shift in explained.heads[0].shifts] == [1]
