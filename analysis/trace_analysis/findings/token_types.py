@@ -121,6 +121,13 @@ def _tokens_of(phrases: _Phrases, index: int) -> np.ndarray:
     return phrases.tokens.indices[slice(*phrases.tokens.indptr[index : index + 2])]
 
 
+def _beyond_jitter(found: Sequence[Phrase]) -> list[Phrase]:
+    """Of several curves, one is smooth by luck, so each swings at least as their median does."""
+    swings = [usual_swing(np.array(phrase.loss)) for phrase in found]
+    least = _WOBBLE * np.maximum(swings, np.median(swings or [0]))
+    return [phrase for phrase, gain in zip(found, least, strict=True) if abs(phrase.gain) > gain]
+
+
 def _text(names: Sequence[str], ids: np.ndarray) -> str:
     """A vocabulary of words has no spaces of its own."""
     if ids.max() >= len(names) or not any(str(name).startswith(" ") for name in names):
@@ -173,8 +180,7 @@ def token_types(
             )
             for at in itertools.islice(clear, _MOST_LISTED if len(phrases.starts) else 0)
         ]
-        found = [x for x in found if abs(x.gain) > _WOBBLE * usual_swing(np.array(x.loss))]
-        return tuple(sorted(found, key=lambda phrase: -abs(phrase.gain)))
+        return tuple(sorted(_beyond_jitter(found), key=lambda phrase: -abs(phrase.gain)))
 
     every = described(np.arange(len(ids)), "")
     return TokenTypes(tuple(curves), len(phrases.starts), every, listed(1), listed(-1))

@@ -181,9 +181,9 @@ def test_jitter_of_the_weights_is_no_change_and_few_examples_are_no_noise(tmp_pa
 
 def test_a_token_that_only_jitters_does_not_stand_out(tmp_path, undrawn):
     rng = np.random.default_rng(0)
-    ids, tables = rng.integers(0, 20, (300, 4)), rng.normal(0, 0.2, (20, 20, 20)).astype("f")
-    tables[10:, 0, 0] += 9
-    saved = Trajectory(range(20), lambda step: {"params": tables[step]})
+    ids, tables = rng.integers(0, 20, (300, 4)), rng.normal(0, 0.2, (12, 20, 20)).astype("f")
+    tables[6:, 0, 0] += 9
+    saved = Trajectory(range(12), lambda step: {"params": tables[step]})
     task = skill_task([Skill("copy", Split(ids, ids))])
     analyse(from_function(lambda table, x: table[x]), task, saved, tmp_path, signals=["skills"])
     tokens = open_run(tmp_path).findings.skills[0].tokens
