@@ -40,6 +40,8 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
     changes = {
         name: value for name, value in flags.items() if name in FIELDS and name not in without
     }
+    if "skill" in changes:  # the columns that a folder remembers are of its own skills' files
+        changes.setdefault("skill_columns", "")
     for name in ("checkpoints", "base", "tokenizer"):
         if changes.get(name) and not is_hub(changes[name]):
             changes[name] = str(local_path(changes[name]))

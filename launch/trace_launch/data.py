@@ -92,11 +92,8 @@ def is_of_records(data: DataConfig) -> bool:
     return any(holds_records(path) for path, _ in files_with_splits(files))
 
 
-def skill_sources(data: DataConfig, strict: bool = False) -> list[tuple[str, Path, dict[str, str]]]:
-    """For each --skill: the name that it was given or nothing, its path, and its columns.
-
-    Columns that none has may be ones that a folder remembers. If `strict`, all get them to refuse.
-    """
+def skill_sources(data: DataConfig) -> list[tuple[str, Path, dict[str, str]]]:
+    """For each --skill: the name that it was given or nothing, its path, and its columns."""
     is_one = data.skill and Path(data.skill).expanduser().exists()
     sources = []
     for item in [data.skill] if is_one else listed(data.skill):
@@ -120,7 +117,7 @@ def skill_sources(data: DataConfig, strict: bool = False) -> list[tuple[str, Pat
         by_skill[whose][role] = column
     meant = meant_for([path for _, path, _ in sources], by_skill[""])
     for name, (_, path, columns) in zip(names, sources, strict=True):
-        is_meant = path in meant or (strict and not meant)
+        is_meant = path in meant or not meant  # columns that no file has are for all to refuse
         columns |= (by_skill[""] if is_meant else {}) | by_skill[name]
     return sources
 
@@ -132,9 +129,8 @@ def refuse_early(flags: Flags) -> None:
         return
     is_new = not any(out_of(flags).glob("*"))
     data = DataConfig(**{name: flags[name] for name in (*_READING, *OF_SKILLS) if name in flags})
-    if is_new or flags.keys() >= {*OF_SKILLS}:
-        for _, path, columns in skill_sources(data, strict=True):
-            check_skill_opening(path, columns)
+    for _, path, columns in skill_sources(data):
+        check_skill_opening(path, columns)
     if is_new and data.corpus:
         files = corpus_files(data.corpus)
         if not (holds_ids(files) or is_of_records(data)):

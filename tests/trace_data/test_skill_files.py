@@ -303,3 +303,11 @@ def test_which_corpora_hold_records(tmp_path):
     (tmp_path / "a.txt").write_text("A question, an answer, and more.\nThe end.")
     assert not holds_records(tmp_path / "a.txt") and not holds_records(tmp_path / "missing.txt")
     assert len(read(tmp_path / "a.txt").examples) == 2
+
+
+def test_an_mmlu_row_whose_options_look_like_names_is_no_header(tmp_path):
+    (path := tmp_path / "ethics.csv").write_text(
+        "Lying is,good,bad,odd,rare,B\nIce is,hot,dry,cold,red,C"
+    )
+    read = read_examples(path, {}, (), 0, 0)
+    assert (read.kind, [example.right for example in read.examples]) == ("choices", [1, 2])

@@ -84,6 +84,17 @@ def test_skills_need_no_corpus_and_a_replay_adds_one(made, cli, tmp_path):
         )
 
 
+def test_columns_are_not_carried_to_another_file_and_a_misspelt_one_is_refused(made, cli, tmp_path):
+    folder, _ = made
+    flags = f"--skill={folder}/odd.jsonl", "--skill_columns=odd.prompt=Q,odd.completion=A"
+    cli("run", f"--checkpoints={folder}/saved", *flags, "--signals=skills", f"--out={tmp_path}")
+    habit = f"--skill={folder}/habit.jsonl"
+    status, _, said = cli("replay", tmp_path, habit, "--skill_columns=messages=mesages")
+    assert (status, "mesages" in said) == (2, True)
+    assert cli("replay", tmp_path, habit)[0] == 0
+    assert {row["label"] for row in read_rows(tmp_path, metric="loss")} == {"odd", "habit"}
+
+
 def test_a_corpus_of_conversations_is_scored_on_the_assistants_tokens(made, cli, tmp_path):
     folder, losses = made
     corpus = [f"--corpus={split}={folder}/habit.jsonl" for split in ("train", "val")]

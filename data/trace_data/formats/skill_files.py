@@ -64,7 +64,9 @@ def read_records(path: Path, names: Collection[str], parse: Callable[[Any], T]) 
         if is_by_line or (suffix != ".json" and opening[0][0] != "[" and opening[0] != "{"):
             return records.read_json_lines(document, parse)
         return _json_records(document, parse, is_list=opening[0][0] == "[")
-    header = tables.find_header(document, [name for name in names if not name.isdecimal()])
+    header = _mmlu_header(opening, names) or tables.find_header(
+        document, [name for name in names if not name.isdecimal()]
+    )
     has_tabs = len(opening) > 1 and all("\t" in line for line in opening)
     if suffix in _TABLES or has_tabs or (header and _fits(header, opening)):
         return _table_records(document, header or _header_by_shape(opening, names), parse)
@@ -128,15 +130,27 @@ def _fits(header: tables.Header, opening: list[str]) -> bool:
     return len(header.names) > 1 and 2 * widths.count(len(header.names)) > len(widths)
 
 
+def _separator(line: str) -> str:
+    return max(tables.SEPARATORS, key=lambda mark: len(tables.cells_of(line, mark)))
+
+
+def _mmlu_header(opening: list[str], names: Collection[str]) -> tables.Header | None:
+    """MMLU's files have none, and each row ends in a letter. An option may look like a name."""
+    separator = _separator(opening[0])
+    rows = [tables.cells_of(line, separator) for line in opening]
+    letters = list(string.ascii_uppercase[: max(0, len(rows[0]) - 2)])
+    answers = {row[-1].strip() for row in rows if len(row) == len(rows[0])}
+    if len(letters) < 2 or not answers <= {*letters} or any(map(str.isdecimal, names)):
+        return None
+    return tables.Header(0, separator, ["question", *map(str.lower, letters), "answer"])
+
+
 def _header_by_shape(opening: list[str], names: Collection[str]) -> tables.Header:
-    """Of a table in which no name is known: its columns by place, MMLU's, or its first line."""
-    separator = max(tables.SEPARATORS, key=lambda mark: len(tables.cells_of(opening[0], mark)))
+    """Of a table in which no name is known: its columns by place, or its first line."""
+    separator = _separator(opening[0])
     first = [cell.strip() for cell in tables.cells_of(opening[0], separator)]
     if any(map(str.isdecimal, names)):
         return tables.Header(0, separator, [str(place + 1) for place in range(len(first))])
-    letters = list(string.ascii_lowercase[: len(first) - 2])
-    if len(letters) > 1 and first[-1].lower() in letters and first[-1].isupper():
-        return tables.Header(0, separator, ["question", *letters, "answer"])
     return tables.Header(1, separator, [cell.lower() for cell in first])
 
 
