@@ -20,7 +20,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import safetensors.numpy
-from absl import app, flags
+from absl import app, flags, logging
 
 import trace_analysis
 
@@ -87,6 +87,7 @@ def _by_harness(folder: Path, step: int) -> tuple[float, float, np.ndarray]:
 def main(arguments: Sequence[str]) -> int:
     if len(arguments) < 2:
         raise app.UsageError("Give files of BLiMP's pairs.")
+    logging.set_verbosity(logging.WARNING)
     steps = range(1, 1 + _CHECKPOINTS.value)
     with tempfile.TemporaryDirectory() as name:
         folder, pairs = Path(name), Path(name, "pairs.jsonl")

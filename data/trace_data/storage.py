@@ -200,6 +200,19 @@ def skills_digest(skills: Sequence[Skill]) -> str:
     return _hash([entry | {"notes": []} for entry in entries], arrays)
 
 
+def unchanged_names(old: Sequence[Skill], new: Sequence[Skill]) -> frozenset[str]:
+    """Of the skills, and of the groups of them, that are the same in both."""
+
+    def digests(skills: Sequence[Skill]) -> set[tuple[str, str]]:
+        members = collections.defaultdict(list)
+        for skill in skills:
+            for name in filter(None, (skill.name, skill.group)):
+                members[name].append(dataclasses.replace(skill, group=""))
+        return {(name, skills_digest(own)) for name, own in members.items()}
+
+    return frozenset(name for name, _ in digests(old) & digests(new))
+
+
 def save_skills(skills: Sequence[Skill], file: BinaryIO) -> None:
     entries, arrays = _skill_contents(skills)
     _save(file, {"skills": entries}, arrays)

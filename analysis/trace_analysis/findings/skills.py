@@ -50,16 +50,14 @@ class _Stored:
     """The results of the signal that scores skills, by their roles and the skills' names."""
 
     def __init__(self, glossary: Glossary, signal: str) -> None:
-        self.glossary, self._records = glossary, glossary.run.records(signal)
-        self.steps = np.array([record.step for record in self._records])
-        self._labels = [
-            {
-                (glossary.metric(Key(signal, x["metric"])).role, x["metric"].partition("/")[2]): x
-                for x in record.array_labels()
-            }
-            for record in self._records
-        ]
-        self._scores: dict[str, np.ndarray] = {}
+        self.glossary, records = glossary, glossary.run.records(signal)
+        self.steps = np.array([record.step for record in records])
+        self._places = {}
+        for record in records:
+            for labels in record.array_labels():
+                role = glossary.metric(Key(signal, labels["metric"])).role
+                self._places[role, labels["metric"].partition("/")[2], record.step] = record, labels
+        self._arrays: dict[tuple[Role, str, int], np.ndarray] = {}
         self.keys: dict[tuple[str, str], Key] = {}  # by "loss", "accuracy" or "margin", and name
         for key in (key for key in glossary.with_role("error", "score") if key.signal == signal):
             kind = "loss" if glossary.metric(key).role == "error" else "margin"
@@ -67,16 +65,21 @@ class _Stored:
                 "accuracy" if any(glossary.companions(key, "baseline")) else kind, key.label
             ] = key
 
-    def array(self, role: Role, name: str, at: int) -> np.ndarray:
-        return self._records[at].array(self._labels[at][role, name]).value
+    def array(self, role: Role, name: str, step: int) -> np.ndarray:
+        if (role, name, step) not in self._arrays:
+            record, labels = self._places[role, name, step]
+            self._arrays[role, name, step] = record.array(labels).value
+        return self._arrays[role, name, step]
 
-    def scores(self, skill: Skill) -> np.ndarray:
+    def scores(self, skill: Skill, steps: np.ndarray) -> np.ndarray:
         """[K, N]: margins, or losses where there are no options."""
         role: Role = "example_losses" if skill.chance is None else "example_margins"
-        if skill.name not in self._scores:
-            each = [self.array(role, skill.name, at) for at in range(len(self.steps))]
-            self._scores[skill.name] = np.stack(each)
-        return self._scores[skill.name]
+        return np.stack([self.array(role, skill.name, step) for step in steps.tolist()])
+
+    def steps_of(self, name: str) -> np.ndarray:
+        """A skill that was added late has none of the checkpoints that were gone by then."""
+        key = self.keys.get(("loss", name))
+        return self.glossary.run.metrics[key].steps if key else self.steps[:0]
 
 
 def _hits(skill: Skill, margins: np.ndarray) -> np.ndarray:
@@ -121,25 +124,28 @@ def _paired(samples: Sequence[_Sample], first: int, last: int) -> tuple[float | 
 class _Measure:
     """The loss, the accuracy or the margin of one skill, or its mean over a group's."""
 
-    def __init__(self, stored: _Stored, kind: str, name: str, skills: Sequence[Skill]) -> None:
+    def __init__(
+        self, stored: _Stored, kind: str, name: str, skills: Sequence[Skill], steps: np.ndarray
+    ) -> None:
         self.key, self._sign = stored.keys[kind, name], -1 if kind == "loss" else 1
-        self.steps, self.values, self._errors, _ = stored.glossary.run.metrics[self.key]
+        series = stored.glossary.run.metrics[self.key]
+        self.steps, self.values, self._errors, _ = series.where(np.isin(series.steps, steps))
         self.finite = np.flatnonzero(np.isfinite(self.values))
         finite = self.values[self.finite]
         rounding = _ROUNDING * float(abs(finite[0])) if len(finite) else 0.0
         self._wobble = max(_WOBBLE * usual_swing(finite), rounding)
         self.samples = [
             _Sample(
-                _hits(skill, stored.scores(skill)) if kind == "accuracy" else stored.scores(skill),
+                _hits(skill, scores) if kind == "accuracy" else scores,
                 _sizes(skill) if kind == "loss" else np.ones(len(skill)),
             )
-            for skill in skills
+            for skill, scores in ((skill, stored.scores(skill, steps)) for skill in skills)
         ]
         constant = stored.glossary.constant_steps(self.key) if kind == "accuracy" else []
         self.is_constant = np.isin(self.steps, constant)
         self._skills = skills
         is_mean = kind == "accuracy" and len(skills) > 1
-        self._members = [_Measure(stored, kind, s.name, [s]) for s in skills if is_mean]
+        self._members = [_Measure(stored, kind, s.name, [s], steps) for s in skills if is_mean]
 
     @functools.cached_property
     def _chance(self) -> float:
@@ -221,11 +227,13 @@ def _finding(
 ) -> tuple[SkillFinding, _Measure] | None:
     """Without what is known of single examples. None if no value is finite."""
     chosen = [skill for skill in skills if skill.chance is not None]
-    measure = _Measure(stored, "accuracy" if chosen else "loss", name, chosen or skills)
+    if not len(steps := stored.steps_of(name)):
+        return None
+    measure = _Measure(stored, "accuracy" if chosen else "loss", name, chosen or skills, steps)
     if not len(measure.finite):
         return None
     overall, margin = measure.overall(level), None
-    if chosen and len((margins := _Measure(stored, "margin", name, chosen)).finite):
+    if chosen and len((margins := _Measure(stored, "margin", name, chosen, steps)).finite):
         margin = margins.overall(level)
         if overall.verdict == "constant_answer":  # a bias towards one answer moves margins too
             margin = dataclasses.replace(margin, verdict=overall.verdict)
@@ -247,14 +255,14 @@ def _finding(
 
 
 def _tokens(
-    stored: _Stored, skill: Skill, finite: np.ndarray, task: Task | None
+    stored: _Stored, skill: Skill, steps: np.ndarray, task: Task | None
 ) -> tuple[TokenTypes | None, tuple[Passage, ...]]:
     rows, columns = np.nonzero(skill.split.weights.reshape(len(skill.split), -1) > 0)
     owners, places = skill.owners[rows], np.array([example.place for example in skill.examples])
     followed = token_types.Followed(skill.split, rows, columns, places[owners])
     losses = {
-        int(stored.steps[at]): stored.array("skill_token_losses", skill.name, at).astype(float)
-        for at in evenly_spread(finite.tolist(), token_types.MOST_STEPS)
+        step: stored.array("skill_token_losses", skill.name, step).astype(float)
+        for step in evenly_spread(steps.tolist(), token_types.MOST_STEPS)
     }
     found = token_types.token_types(followed, losses, task.class_names if task else (), owners)
     if found is None or task is None or token_inputs(skill.split) is None:
@@ -269,7 +277,8 @@ def _of_skill(
 ) -> SkillFinding | None:
     if (measured := _finding(stored, skill.name, [skill], level)) is None:
         return None
-    (found, measure), scores = measured, stored.scores(skill)
+    found, measure = measured
+    scores = stored.scores(skill, measure.steps)
     finite, is_written = measure.finite, skill.chance is None
     peaks = [leg.last.step for leg in found.turn[:1] if leg.verdict == "gain"]
     peak = int(np.searchsorted(measure.steps[finite], max(peaks, default=0)))
@@ -279,7 +288,9 @@ def _of_skill(
         fates = fates_of((scores[finite] > 0) & ~measure.is_constant[finite, None], peak)
     if found.overall.verdict == "constant_answer" and not peaks:  # the rest were guesses
         fates[np.isin(fates, ("learned", "forgotten"))] = "unsteady"
-    tokens, passages = _tokens(stored, skill, finite, task) if is_written else (None, ())
+    tokens, passages = (
+        _tokens(stored, skill, measure.steps[finite], task) if is_written else (None, ())
+    )
     return dataclasses.replace(
         found,
         group=skill.group,
@@ -287,7 +298,7 @@ def _of_skill(
         tokens=tokens,
         passages=passages,
         scores=ExampleScores(
-            skill, stored.steps, "loss" if is_written else "margin", scores, fates
+            skill, measure.steps, "loss" if is_written else "margin", scores, fates
         ),
     )
 
@@ -329,9 +340,15 @@ def skill_findings(glossary: Glossary) -> tuple[tuple[SkillFinding, ...], list[s
         found += members.values()
     told = tuple(filter(None, found))
     broken = {step for one in told for step in one.undefined_at}
-    if len({one.name for one in told if not one.members}) < len(skills):
-        broken = set(stored.steps.tolist())
-    cautions = []
+    for name in {skill.name for skill in skills} - {one.name for one in told}:
+        broken |= set(stored.steps_of(name).tolist())
+    cautions = [
+        f"The skill {name} was scored at only {len(steps):,} of the {len(stored.steps):,} steps"
+        f"{f', from step {steps[0]:,}' if len(steps) else ''}, since it is new or was changed. A "
+        "replay scores it wherever the checkpoint is still there."
+        for name in families
+        if len(steps := stored.steps_of(name)) < len(stored.steps)
+    ]
     if broken:
         cautions.append(
             f"A skill's scores are not finite at {len(broken):,} of the {len(stored.steps):,} "

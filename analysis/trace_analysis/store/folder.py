@@ -145,9 +145,8 @@ class RunFolder:
     def _keep_skills(self, skills: Sequence[Skill]) -> None:
         """Earlier ones stay, since results that are still shown may be of them."""
         digest = skills_digest(skills)
-        if not self._skills_file(digest).exists():
-            with atomic_write(self._skills_file(digest), "wb") as file:
-                save_skills(skills, file)  # type: ignore[arg-type]
+        with atomic_write(self._skills_file(digest), "wb") as file:  # their notes may be new
+            save_skills(skills, file)  # type: ignore[arg-type]
         write_json(self.path / "skills" / "latest.json", {"digest": digest})
 
     def check_task(self, task: Task) -> None:

@@ -124,9 +124,13 @@ class Record(NamedTuple):
     offset: int
     compared: str | None  # names the earlier weights, for a signal that reads them
     version: int  # of the built-in signal that measured it; see `corrections`
+    only: frozenset[str] | None = None  # if given, all but these skills' values are left out
+
+    def _shows(self, skill: str) -> bool:
+        return self.only is None or skill in self.only
 
     def rows(self) -> list[Row]:
-        rows = read_at(self.log, self.offset)["rows"]
+        rows = (row for row in read_at(self.log, self.offset)["rows"] if self._shows(row[3]))
         return [Row._make(math.nan if cell is None else cell for cell in row) for row in rows]
 
     def parts(self, key: Key) -> np.ndarray | None:
@@ -136,7 +140,8 @@ class Record(NamedTuple):
 
     def array_labels(self) -> list[dict[str, Any]]:
         """Of each array, without reading it."""
-        return read_at(self.log, self.offset).get("arrays", [])
+        arrays = read_at(self.log, self.offset).get("arrays", [])
+        return [labels for labels in arrays if self._shows(labels["metric"].partition("/")[2])]
 
     def array(self, labels: dict[str, Any]) -> Array:
         path = self.log.parent / labels["file"]

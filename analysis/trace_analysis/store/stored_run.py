@@ -11,8 +11,17 @@ from trace_analysis.store import corrections
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Array, Key, Measured, Metrics, Record, Row, collect
-from trace_analysis.store.schemas import earlier_read_by
+from trace_analysis.store.schemas import Declaration, earlier_read_by
 from trace_data import Skill, Task
+from trace_data.storage import unchanged_names
+
+_SKILLS = "skills"
+
+
+def _method(declared: Declaration) -> tuple[object, ...]:
+    """All that its results depend on but its own data."""
+    version = str(declared.version).partition(" ")[0]
+    return declared.built_in, declared.model, declared.settings, version
 
 
 class StoredRun:
@@ -40,18 +49,44 @@ class StoredRun:
 
     def skills(self) -> list[Skill]:
         """Those that the results of the `skills` signal are of, with the examples that it read."""
-        declared = self.index.signals.get("skills")
+        declared = self.index.signals.get(_SKILLS)
         if declared is None or not declared.built_in:
             return []
-        measured = self.folder.skills(str(declared.version).partition(" ")[2])
-        return [skill.sample(declared.settings.get("examples", 0)) for skill in measured]
+        examples = declared.settings.get("examples", 0)
+        return [skill.sample(examples) for skill in self._skills_of(declared)]
 
-    def records(self, signal: str, key: str | None = None) -> list[Record]:
-        """By step, those of the folder's training; by default under the signal's current key."""
-        if signal not in self._results or not (key := key or self.keys.get(signal)):
+    def _skills_of(self, declared: Declaration) -> list[Skill]:
+        return self.folder.skills(str(declared.version).partition(" ")[2])
+
+    @functools.cached_property
+    def _earlier_scores(self) -> dict[int, Record]:
+        """By step, of skills that are unchanged since they were scored beside other ones.
+
+        So adding a skill does not hide the others at checkpoints that have been deleted.
+        """
+        now, found = self.index.signals.get(_SKILLS), dict[int, Record]()
+        if now is None or not now.built_in:
+            return found
+        lacking = self.index.weights.keys() - {x.step for x in self._stored(_SKILLS, now.key)}
+        for old in {old.key: old for old in self.index.declarations[_SKILLS]}.values():
+            records = [x for x in self._stored(_SKILLS, old.key) if x.step in lacking]
+            if records and _method(old) == _method(now):
+                same = unchanged_names(self._skills_of(old), self._skills_of(now))
+                found |= {x.step: x._replace(only=same) for x in records if same}
+        return found
+
+    def _stored(self, signal: str, key: str | None) -> list[Record]:
+        if signal not in self._results or not key:
             return []
         results, steps = self._results[signal], sorted(self.index.weights.items())
         return [record for step, weights in steps if (record := results.find(key, step, weights))]
+
+    def records(self, signal: str, key: str | None = None) -> list[Record]:
+        """By step, those of the folder's training; by default under the signal's current key."""
+        stored = self._stored(signal, key or self.keys.get(signal))
+        if signal != _SKILLS or key not in (None, self.keys.get(signal)):
+            return stored
+        return sorted([*stored, *self._earlier_scores.values()], key=lambda record: record.step)
 
     def rows(self, keys: Mapping[str, str] | None = None) -> Iterator[Measured]:
         for signal, key in (self.keys if keys is None else keys).items():
@@ -77,7 +112,8 @@ class StoredRun:
         ]
 
     def _record(self, signal: str, step: int) -> Record | None:
-        return self._results[signal].find(self.keys[signal], step, self.index.weights[step])
+        own = self._results[signal].find(self.keys[signal], step, self.index.weights[step])
+        return own or (self._earlier_scores.get(step) if signal == _SKILLS else None)
 
     def parts(self, key: Key, step: int) -> np.ndarray | None:
         """Of one value of `metrics`, if its signal gave them."""
@@ -96,7 +132,7 @@ class StoredRun:
     def superseded(self) -> Iterator[tuple[str, Record]]:
         """The records of other settings, models or weights, each with its signal's name."""
         for signal, results in self._results.items():
-            shown = set(self.records(signal))
+            shown = set(self.records(signal))  # a record that is shown in part is not among them
             yield from ((signal, record) for record in results if record not in shown)
 
     def _steps_left_out(self) -> dict[str, set[int]]:
@@ -123,7 +159,9 @@ class StoredRun:
         """By signal, the steps that the workers of a shared replay have yet to measure."""
         index = self.index
         left = {
-            signal: set(steps) - index.damaged.keys() - {r.step for r in self.records(signal)}
+            signal: set(steps)
+            - index.damaged.keys()
+            - {r.step for r in self._stored(signal, self.keys.get(signal))}
             for signal, steps in index.due.items()
             if signal not in index.skips
         }

@@ -137,7 +137,7 @@ def _scores(losses_P: jax.Array, context: _Context) -> _Scores:
     _, examples, options, weights = context.terms
     count, width = context.offered.shape
 
-    def summed(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def summed(values: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array]:
         """Of each option's own terms [E, K], and of all the right one's [E]."""
         column = jnp.where(options == SHARED, width, options)
         sums = jnp.zeros((count, width + 1), values.dtype).at[examples, column].add(values)
@@ -206,7 +206,7 @@ def _means(scores: _Scores, context: _Context) -> Iterator[Reading]:
     yield _labelled("loss", ratio(loss, weight), skills, {})
     if not (columns := [i for i, skill in enumerate(skills) if skill.chance is not None]):
         return
-    chosen, ones = [skills[i] for i in columns], 1.0 * real[:, columns]
+    chosen, ones = [skills[i] for i in columns], jnp.asarray(1.0 * real[:, columns])
     share, is_constant = _commonest(scores, context)
     has_answers = np.array([skill.has_answers for skill in skills])
     flags = {

@@ -9,7 +9,7 @@ import torch
 
 import trace_analysis
 import trace_jax
-from helpers import read_rows
+from helpers import curve, read_rows
 from torch_models import opened, tiny
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
@@ -195,3 +195,25 @@ def test_skills_that_cannot_be_scored_are_refused(tmp_path):
     task = dataclasses.replace(skill_task([fine]), skills=[fine, beyond])
     with pytest.raises(trace_jax.TraceError, match="own tokenizer"):
         measure(tmp_path, BIGRAMS, {"params": TABLE}, task)
+
+
+def test_an_added_skill_does_not_hide_the_others_at_deleted_checkpoints(tmp_path, undrawn):
+    kept, member, edited, added = (
+        branched(name, *random_cases(seed, 20, 2, 3), group=group)
+        for seed, (name, group) in enumerate([("kept", ""), ("a", "g"), ("b", "g"), ("new", "")])
+    )
+    task = skill_task([kept, member, edited])
+    edited = branched("b", *random_cases(9, 20, 2, 3), group="g")
+    for steps, skills in (([1, 2, 3], task.skills), ([3, 4], [added, kept, member, edited])):
+        saved = trace_jax.Trajectory(steps, lambda step: {"params": TABLE * step})
+        given = dataclasses.replace(task, skills=skills)
+        trace_analysis.analyse(BIGRAMS, given, saved, tmp_path, signals=["skills"])
+    firsts = {"kept": 1, "a": 1, "b": 3, "g": 3, "new": 3}
+    for name, first in firsts.items():
+        assert list(curve(tmp_path, metric="margin", label=name)) == list(range(first, 5))
+    run = trace_analysis.open_run(tmp_path)
+    assert {one.name: one.overall.first.step for one in run.findings.skills} == firsts
+    margins = by_hand(lambda ids: TABLE[ids], *random_cases(0, 20, 2, 3))[2]
+    np.testing.assert_allclose(run.examples("kept").step_1, margins, atol=1e-4)
+    assert run.array("skills", "example_margin/new").shape == (2, 20)
+    assert any("new was scored at only 2 of the 4 steps" in x for x in run.findings.cautions)
