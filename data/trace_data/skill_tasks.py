@@ -10,12 +10,13 @@ from trace_data.corpus import SPLITS
 from trace_data.errors import require
 from trace_data.formats.skills import record_splits
 from trace_data.skill import Skill
-from trace_data.split import Split, joined_rows, real_positions
+from trace_data.split import Split, joined_rows, mapped, real_positions
 from trace_data.task import Task, predicts_next_token
 from trace_data.token_ids import NOT_ITS_SPLITS
 from trace_data.tokenizer import Tokenizer, load_tokenizer
 
 NO_CORPUS = "With no corpus"  # opens a note, by which a report knows such a task
+_TYPES = "token_type_ids"
 
 
 def skills_named(task: Task, name: str) -> list[Skill]:
@@ -23,12 +24,28 @@ def skills_named(task: Task, name: str) -> list[Skill]:
     return [skill for skill in task.skills if name in (skill.name, skill.group)]
 
 
+def _alike(splits: Sequence[Split]) -> list[Split]:
+    """Beside pairs of texts, all of a single text has the first token type."""
+    if any(isinstance(x.inputs, dict) and _TYPES in x.inputs for x in splits):
+        splits = [
+            dataclasses.replace(x, inputs={_TYPES: 0 * x.inputs["input_ids"]} | x.inputs)
+            for x in splits
+        ]
+    forms = {(repr(mapped(np.ndim, x.inputs)), x.weights.ndim, x.mask is None) for x in splits}
+    require(
+        len(forms) == 1,
+        "The skills differ in the names or axes of their inputs or weights, so their answers make "
+        "no one split. Give them one form, or give them to a Task that has splits of its own.",
+    )
+    return list(splits)
+
+
 def answers_of(skills: Sequence[Skill]) -> tuple[Split, np.ndarray]:
     """The right answers of them all, and for each row its example, counting through the skills."""
     splits, owners = zip(*(skill.right_answers() for skill in skills), strict=True)
     firsts = np.cumsum([0, *map(len, skills)])
     differ = len({real_positions(split).shape[1:] for split in splits}) > 1
-    joined = joined_rows([(split, np.arange(len(split))) for split in splits], trim=differ)
+    joined = joined_rows([(split, np.arange(len(split))) for split in _alike(splits)], trim=differ)
     return joined, np.concatenate([first + own for first, own in zip(firsts, owners, strict=False)])
 
 

@@ -116,8 +116,8 @@ def skill_sources(data: DataConfig) -> list[tuple[str, Path, dict[str, str]]]:
             raise unknown("skill", whose, names)
         by_skill[whose][role] = column
     meant = meant_for([path for _, path, _ in sources], by_skill[""])
-    for name, (_, path, columns) in zip(names, sources, strict=True):
-        is_meant = path in meant or not meant  # columns that no file has are for all to refuse
+    for name, (_, file, columns) in zip(names, sources, strict=True):
+        is_meant = file in meant or not meant  # columns that no file has are for all to refuse
         columns |= (by_skill[""] if is_meant else {}) | by_skill[name]
     return sources
 

@@ -7,6 +7,7 @@ from trace_data.encoder_skills import encoder_skill
 from trace_data.errors import DataError
 from trace_data.formats.skill_examples import SECOND_TEXT
 from trace_data.skill import Example
+from trace_data.skill_tasks import answers_of
 from trace_data.tokenizer import load_tokenizer
 
 CLASSES = ("no", "yes")
@@ -80,6 +81,15 @@ def test_a_classifier_reads_what_transformers_would_give_it(made, tmp_path):
         assert {name: x[row].tolist() for name, x in skill.split.inputs.items()} == dict(expected)
     assert (skill.split.targets.tolist(), skill.chance) == ([0, 1, 0, 1, 0], 0.5)
     assert skill.notes == ["4 of 5 texts are cut at their end, to 12 tokens."]
+
+
+def test_single_texts_and_pairs_of_texts_pool_with_their_token_types(made):
+    single, pair = (
+        made("labels", (SECOND_TEXT.join(x), CLASSES, 0), objective="classes", classes=CLASSES)
+        for x in (["dog"], ["dog", "cat"])
+    )
+    types = answers_of([single, pair])[0].inputs["token_type_ids"]
+    assert types.tolist() == [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1]]
 
 
 def test_a_kind_that_the_model_cannot_score_is_refused(made):

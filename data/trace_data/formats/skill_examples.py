@@ -200,8 +200,8 @@ def _pair(fields: Fields) -> Draft:
         return Draft(prompt, _spaced(prompt, options), _read_as(f"{form} OPTION"))
     if fields.column("chosen") != "chosen" and not prompt:
         return Draft("", options, "Each option is scored whole.")
-    shared = options[0][: shared_length(*map(str.rstrip, options))]
-    prompt = prompt or shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
+    opening = options[0][: shared_length(*map(str.rstrip, options))]
+    prompt = prompt or opening[: max(opening.rfind(" "), opening.rfind("\n"), 0)]
     form = "The words that both options open with are the prompt."
     return Draft(prompt, [option[len(prompt) :] for option in options], form, is_whole=True)
 
@@ -278,7 +278,7 @@ def _rights(
     answer: str, spellings: Sequence[Sequence[str]], marks: Sequence[str]
 ) -> dict[str, int]:
     """The option that `answer` means, under each reading by which it means one."""
-    answer, count, rights = answer.strip(), len(spellings[0]), {}
+    answer, count, rights = answer.strip(), len(spellings[0]), dict[str, int]()
     for same in (str.strip, lambda text: text.strip().casefold()):
         for texts in spellings:
             if same(answer) in (alike := list(map(same, texts))):
