@@ -41,7 +41,8 @@ def main(words: list[str]) -> int:
         return lambda _, seconds: print(f"{title:24}{seconds:8.1f} s")
 
     def trained(experiments: Any, seconds: float) -> None:
-        stage(f"train, {experiments[0].folder.progress().step:,} steps")(None, seconds)
+        if progress := experiments[0].folder.progress():
+            stage(f"train, {progress.step:,} steps")(None, seconds)
 
     def of_signal(part: str) -> Callable[[Meter, float], None]:
         return lambda meter, seconds: signals[meter.signal.name].update({part: seconds})
