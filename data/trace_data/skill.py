@@ -134,18 +134,45 @@ class Skill:
         return float(np.mean(shares)) if self.kind in CHOSEN else None
 
     def predictions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The example and the option of each, in the order of `targets[weights > 0]`."""
+        """The example and the option of each, in the order of `targets[weights > 0]`.
+
+        Example:
+            >>> from trace_data import Skill, Split
+            >>> skill = Skill("counting", Split([[1, 2, 2]], [[2, 3, 4]], branches=[[0, 1, 2]]))
+            >>> [x.tolist() for x in skill.predictions()]
+            [[0, 0, 0], [-1, 0, 1]]
+        """
         scored = self.split.weights > 0
         return self.owners[np.nonzero(scored)[0]], self.options[scored]
 
     def sample(self, count: int) -> "Skill":
-        """A fixed random `count` of its examples, in their order; all of them for 0."""
+        """A fixed random `count` of its examples, in their order; all of them for 0.
+
+        Args:
+            count: the most examples to keep.
+
+        Example:
+            >>> from trace_data import Skill, Split
+            >>> skill = Skill("counting", Split([[1], [2], [3]], [[2], [3], [4]]))
+            >>> len(skill.sample(2)), len(skill.sample(0))
+            (2, 3)
+        """
         if not 0 < count < len(self):
             return self
         return self.part(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
 
     def part(self, chosen: np.ndarray) -> "Skill":
-        """Its examples of these numbers, which are in rising order."""
+        """Its examples of these numbers, which are in rising order.
+
+        Args:
+            chosen: places in `examples`.
+
+        Example:
+            >>> from trace_data import Skill, Split
+            >>> skill = Skill("counting", Split([[1], [2], [3]], [[2], [3], [4]]))
+            >>> skill.part([0, 2]).split.targets.tolist()
+            [[2], [4]]
+        """
         rows = np.flatnonzero(np.isin(self.owners, chosen))
         return dataclasses.replace(
             self,
@@ -156,7 +183,15 @@ class Skill:
         )
 
     def right_answers(self) -> tuple[Split, np.ndarray]:
-        """The examples with only their right options, and the example that each row is part of."""
+        """The examples with only their right options, and the example that each row is part of.
+
+        Example:
+            >>> from trace_data import Skill, Split
+            >>> skill = Skill("counting", Split([[1, 2, 2]], [[2, 3, 4]], branches=[[0, 1, 2]]))
+            >>> answers, owners = skill.right_answers()
+            >>> answers.targets[answers.weights > 0].tolist()
+            [2, 3]
+        """
         split = self.split
         if self.kind not in ("pairs", "choices"):
             return split, self.owners

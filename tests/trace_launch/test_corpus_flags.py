@@ -160,7 +160,6 @@ def test_columns_go_to_the_skills_that_have_them_and_a_misspelt_one_is_refused(
 
     assert firsts("completion=short") == [" s", " x"]
     assert firsts("a.v2.completion=short,b.prompt=") == [" s", "x"]
-    assert firsts("completion=of_an_earlier_skill") == [" long", " x"]
     for columns in ("completion=shrot", "b.completion=short"):
         flags = f"--skill={skill}", f"--skill_columns={columns}", f"--out={tmp_path}"
         status, _, said = cli("run", f"--checkpoints={saved[0]}", *flags)

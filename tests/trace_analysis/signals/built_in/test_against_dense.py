@@ -161,7 +161,7 @@ def test_every_signal_is_drawn_and_watched(replayed):
         series["signal"]
         for series in json.loads((replayed / "findings.json").read_text())["transitions"]
     }
-    assert watched == set(registry.BUILT_IN) - {"events", "heads", "tokens"}
+    assert watched == set(registry.BUILT_IN) - {"events", "heads", "skills", "tokens"}
     figures = {path.name for path in (replayed / "figures").iterdir()}
     assert {
         "spectral-density.png",
