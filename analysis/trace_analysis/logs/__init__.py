@@ -1,0 +1,1 @@
+"""What other trainers and evaluators logged, read as series over steps."""
