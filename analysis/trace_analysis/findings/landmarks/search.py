@@ -21,7 +21,9 @@ from trace_analysis.findings.landmarks.trend import (
 )
 from trace_jax.errors import require
 
-Kind = Literal["transition", "peak", "trough", "onset", "spike"]
+Kind = Literal["transition", "peak", "trough", "onset", "spike", "setback"]
+Cause = Literal["epoch", "schedule", "resume", "batch", "constant_answer"]
+Better = Literal["lower", "higher"]
 Move = tuple[int, int]
 
 MIN_FLANK = 3  # points, with the one that it shares with the move
@@ -49,6 +51,7 @@ class Landmark(NamedTuple):
     score: float  # in standard errors
     p_value: float
     legs: tuple[Leg, ...]  # one, or the way to a turning point and the way back
+    cause: Cause | None = None  # which only a report can know, from the rest of a run
 
 
 class ChangePoint(NamedTuple):
@@ -72,8 +75,11 @@ class Shape(NamedTuple):
 def landmarks(
     steps: Sequence[int] | np.ndarray,
     values: Sequence[float] | np.ndarray,
+    errors: Sequence[float] | np.ndarray | None = None,
     *,
     level: float = FALSE_ALARMS,
+    better: Better | None = None,
+    logarithmic: bool | None = None,
 ) -> list[Landmark]:
     """Find where a series does something that its noise would not.
 
@@ -92,6 +98,9 @@ def landmarks(
     Args:
         steps: Strictly rising steps, evenly spaced or not.
         values: One for each step. Those that are not finite are left out.
+        errors: The standard error of each value, where known.
+        better: "lower" or "higher", which says what a setback is.
+        logarithmic: Whether to search the logarithm. By default the values decide.
         level: The largest p-value to report. P-values allow for the search over places and widths,
             so this is about the most that a series of pure noise is likely to get any landmark.
 
