@@ -116,7 +116,7 @@ def _model(run: StoredRun) -> Iterator[str]:
         )
     else:
         yield f"It has {parameters}."
-    steps = {int(step) for series in run.metrics.values() for step in series.steps}
+    steps = {int(step) for series in run.measured.values() for step in series.steps}
     if run.manifest.trained_here and run.progress:
         yield f"It was trained for {run.progress.step:,} steps."
     if len(steps) == 1:

@@ -11,6 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from trace_analysis.findings.description import Wording, wording_of
 from trace_analysis.findings.records import Baseline, Subject, point_at
+from trace_analysis.logs import declaration
+from trace_analysis.logs.log import SIGNAL as LOG
+from trace_analysis.logs.meanings import Direction, meaning_of
 from trace_analysis.signals import catalogue
 from trace_analysis.signals.display import (
     CONSTANT_ANSWER,
@@ -18,6 +21,7 @@ from trace_analysis.signals.display import (
     Plot,
     Role,
     Watch,
+    is_gain,
     is_performance,
     named,
 )
@@ -43,11 +47,14 @@ class Glossary:
         self.run, self.wording = run, wording_of(run)
         # Built-in ones come first, so that a user's cannot take their titles or their files' names.
         self._signals = sorted(run.index.signals.values(), key=lambda signal: not signal.built_in)
+        logged = declaration.logged_metrics(run.kept_logs, beside_checkpoints=bool(self._signals))
+        if run.logs:
+            self._signals.append(declaration.declaration_of(run.kept_logs, logged))
         self._declared = {signal.name: _metrics_of(signal) for signal in self._signals}
         self._series: dict[str, dict[str, list[Key]]] = {name: {} for name in self._declared}
         for key in run.metrics:
             self._series[key.signal].setdefault(key.metric, []).append(key)
-        self._described: dict[tuple[str, str], Metric] = {}
+        self._described = {(LOG, name): metric for name, metric in logged.items()}
 
     def metric(self, key: Key) -> Metric:
         """As its signal declares it, with a title. It has no role if it is not declared."""
@@ -55,6 +62,19 @@ class Glossary:
             declared = [*self._declared.get(key.signal, ()), Metric("*")]
             self._described[key[:2]] = next(filter(None, (named(x, key.metric) for x in declared)))
         return self._described[key[:2]]
+
+    def better(self, key: Key) -> Direction | None:
+        metric = self.metric(key)
+        if is_gain(metric, -1):
+            return "lower"
+        return "higher" if is_gain(metric, 1) else None
+
+    def is_logarithmic(self, key: Key) -> bool | None:
+        """Whether it moves by ratios, as a perplexity does. None leaves it to the values."""
+        if self.metric(key).role in ("accuracy", "score", "event", "attention"):
+            return False
+        is_known = meaning_of(key.metric).logarithmic or key in self.run.logged
+        return meaning_of(key.metric).logarithmic if is_known else None
 
     def subject(self, key: Key) -> Subject:
         metric = self.metric(key)
@@ -82,8 +102,13 @@ class Glossary:
         return [key for key in self.run.metrics if self.metric(key).role in roles]
 
     def main(self, role: Role) -> Key | None:
-        """The first watched series with the role and no label; on validation data if one is."""
+        """The first watched series with the role and no label; on validation data if one is.
+
+        A log's series never heads a report of checkpoints.
+        """
+        among = self.run.measured or self.run.logged
         keys = [key for key in self.watched if self.metric(key).role == role and not key.label]
+        keys = [key for key in keys if key in among]
         return min(keys, key=_by_split, default=None)
 
     @functools.cached_property
@@ -210,7 +235,9 @@ class Glossary:
 
     def _default_titles(self, signal: str) -> dict[str, str]:
         """By metric, for a signal that does not say what to draw or watch. Baselines have none."""
-        titles = {}
+        titles: dict[str, str] = {}
+        if signal == LOG and self.run.logs:  # it says what to draw and watch, even if nothing
+            return titles
         for name in self._series[signal]:
             metric = self.metric(Key(signal, name))
             if not metric.role:
@@ -239,6 +266,9 @@ class Glossary:
 
     def undrawn(self, signal: str) -> list[str]:
         """Of a signal with no plots of its own and too many metrics for a figure each."""
+        if signal == LOG and self.run.logs:
+            drawn = {name for own, plot in self.plots if own == LOG for name in plot.metrics}
+            return [x for x in declaration.reported(self.run.kept_logs) if x not in drawn]
         if self.run.index.signals[signal].plots:
             return []
         return list(self._default_titles(signal))[_MAX_DEFAULT_METRICS:]

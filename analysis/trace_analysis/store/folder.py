@@ -66,6 +66,10 @@ class RunFolder:
     def metrics_csv(self) -> Path:
         return self.path / "metrics.csv"
 
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs.npz"
+
     def runs_inside(self) -> list["RunFolder"]:
         return [RunFolder(path.parent) for path in sorted(self.path.glob(f"*/{_MANIFEST}"))]
 

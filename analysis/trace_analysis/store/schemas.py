@@ -61,6 +61,7 @@ class Manifest:
     trained_by: dict[str, dict[str, Any]] = field(default_factory=dict)
     signals: list[str] = field(default_factory=list)  # the built-in ones that a replay measures
     signal_settings: dict[str, Any] = field(default_factory=dict)
+    only_logs: bool = False  # `trace-jax logs` made it, so it has no task, model or checkpoints
     # Only a fork has these.
     parent: str | None = None
     fork_step: int | None = None
@@ -87,6 +88,11 @@ class Manifest:
         versions["devices"] = devices.described()
         data = task.name, list(task.notes), config, task_digest(task)
         return cls(FORMAT_VERSION, *data, versions, parameters, **rest)
+
+    @classmethod
+    def of_logs(cls) -> "Manifest":
+        versions = {"trace-jax": importlib.metadata.version("trace-jax")}
+        return cls(FORMAT_VERSION, "logs", [], {}, "", versions, 0, only_logs=True)
 
     @property
     def trained_here(self) -> bool:

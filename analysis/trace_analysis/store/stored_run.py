@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trace_analysis.store import corrections
+from trace_analysis.logs.log import SIGNAL as LOG
+from trace_analysis.logs.log import Log
+from trace_analysis.store import corrections, logs
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Array, Key, Measured, Metrics, Record, Row, collect
@@ -33,6 +35,26 @@ class StoredRun:
         self.index = journal.index
         self._results = {name: journal.results(name) for name in self.index.latest}
         self.keys = {name: declared.key for name, declared in self.index.signals.items()}
+        # A user's own signal may have the name that logged series go by.
+        self.kept_logs = logs.KeptLogs() if LOG in self.keys else logs.load(folder.logs)
+
+    @property
+    def logs(self) -> list[Log]:
+        return self.kept_logs.logs
+
+    @functools.cached_property
+    def logged(self) -> Metrics:
+        """Those of `metrics` that are from the logs. Their steps are not checkpoints."""
+        return self.kept_logs.metrics()
+
+    @functools.cached_property
+    def measured(self) -> Metrics:
+        """The rest of `metrics`, which signals measured."""
+        return collect(self.rows(self.keys))
+
+    @functools.cached_property
+    def metrics(self) -> Metrics:
+        return self.measured | self.logged
 
     @property
     def unit(self) -> str:
@@ -89,10 +111,14 @@ class StoredRun:
         return sorted([*stored, *self._earlier_scores.values()], key=lambda record: record.step)
 
     def rows(self, keys: Mapping[str, str] | None = None) -> Iterator[Measured]:
+        """Of the signals under those keys; by default under their current ones, and of the logs."""
         for signal, key in (self.keys if keys is None else keys).items():
             for record in self.records(signal, key):
                 for row in self._rows_of(signal, record):
                     yield Measured(record.step, signal, row)
+        for key, series in self.logged.items() if keys is None else ():
+            for step, value, error in zip(*(x.tolist() for x in series[:3]), strict=True):
+                yield Measured(step, LOG, Row(*key[1:], value, error, series.notes.get(step, "")))
 
     @functools.cached_property
     def _start(self) -> str:
@@ -117,17 +143,13 @@ class StoredRun:
 
     def parts(self, key: Key, step: int) -> np.ndarray | None:
         """Of one value of `metrics`, if its signal gave them."""
-        record = self._record(key.signal, step)
+        record = None if key in self.logged else self._record(key.signal, step)
         return record.parts(key) if record else None
 
     def array(self, signal: str, metric: str, step: int) -> Array | None:
         if (record := self._record(signal, step)) is None:
             return None
         return next((record.array(x) for x in record.array_labels() if x["metric"] == metric), None)
-
-    @functools.cached_property
-    def metrics(self) -> Metrics:
-        return collect(self.rows())
 
     def superseded(self) -> Iterator[tuple[str, Record]]:
         """The records of other settings, models or weights, each with its signal's name."""

@@ -1,0 +1,100 @@
+"""Logs as a signal: what their metrics are, and which of them are drawn and searched."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from trace_analysis.logs.log import SIGNAL
+from trace_analysis.logs.meanings import Kind, meaning_of
+from trace_analysis.signals.display import Metric, Plot, Role, Watch
+from trace_analysis.store.logs import KeptLogs
+from trace_analysis.store.schemas import Declaration
+
+# In the order in which a report shows them.
+_ROLES: dict[Kind, Role] = {
+    "loss": "loss",
+    "accuracy": "accuracy",
+    "reward": "score",
+    "gradient_norm": "internal",
+    "perplexity": "error",
+    "score": "score",
+    "error": "error",
+}
+_WATCHED: tuple[Kind, ...] = (*_ROLES, "unknown")
+_DRAWN: tuple[Kind, ...] = (*_WATCHED, "rate", "setting")
+_SPLIT_WORDS = {"train": "training ", "val": "validation ", "test": "test ", "": ""}
+MOST_PLOTS = 12
+
+
+def _plain_title(name: str) -> str:
+    meaning = meaning_of(name)
+    if not meaning.is_plain:
+        return name
+    if meaning.kind in ("gradient_norm", "rate"):
+        return "learning rate" if meaning.kind == "rate" else "gradient norm"
+    return _SPLIT_WORDS[meaning.split] + meaning.kind
+
+
+def _titles(names: Sequence[str]) -> dict[str, str]:
+    """In words where those say all that the name does, and fit no other name."""
+    titles = {name: _plain_title(name) for name in names}
+    uses = collections.Counter(titles.values())
+    return {name: title if uses[title] == 1 else name for name, title in titles.items()}
+
+
+def logged_metrics(kept: KeptLogs, *, beside_checkpoints: bool) -> dict[str, Metric]:
+    """By name. They are never matched as patterns, since a logged name may hold a `*`."""
+    names = dict.fromkeys(name for log in kept.logs for name in log.series)
+    return {
+        name: Metric(
+            name.replace("*", ""),
+            role=_ROLES.get(meaning_of(name).kind, ""),
+            title=f"logged {title}" if beside_checkpoints else title,
+            by="run",
+        )
+        for name, title in _titles(list(names)).items()
+    }
+
+
+def reported(kept: KeptLogs) -> list[str]:
+    """The metrics that are worth a figure, those that say most first."""
+    if kept.chosen:
+        return kept.chosen
+    curves = (name for log in kept.logs for name, x in log.series.items() if len(x.steps) > 1)
+    names = [name for name in dict.fromkeys(curves) if meaning_of(name).kind in _DRAWN]
+    return sorted(
+        names, key=lambda x: (not meaning_of(x).is_plain, _DRAWN.index(meaning_of(x).kind))
+    )
+
+
+def heading(name: str, metric: Metric) -> str:
+    """A name as logged keeps its case."""
+    return name if metric.title == name else metric.title[0].upper() + metric.title[1:]
+
+
+def declaration_of(kept: KeptLogs, metrics: dict[str, Metric]) -> Declaration:
+    names = reported(kept)
+    titles = {name: heading(name, metrics[name]) for name in names}
+    plots = [
+        Plot(titles[name], [name], y_label=titles[name], log_y=_suits_a_log_axis(name))
+        for name in (kept.chosen or names[:MOST_PLOTS])
+    ]
+    watches = [
+        Watch(titles[name], name, meaning_of(name).split)
+        for name in names
+        if meaning_of(name).kind in _WATCHED
+    ]
+    return Declaration(
+        SIGNAL,
+        key="",
+        built_in=False,
+        settings={},
+        version=None,
+        model=None,
+        plots=[dataclasses.asdict(plot) for plot in plots],
+        watch=[dataclasses.asdict(watch) for watch in watches],
+    )
+
+
+def _suits_a_log_axis(name: str) -> bool:
+    return meaning_of(name).logarithmic is not False
