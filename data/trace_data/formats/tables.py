@@ -17,7 +17,7 @@ from trace_data.files import MAX_BYTES, Document, suffix_of
 from trace_data.formats.records import WRITTEN_NAMES, sentence_of
 
 SEPARATORS = "\t,;|"
-_HEADER_WITHIN = 10  # lines, which leaves room for a title
+HEADER_WITHIN = 10  # lines, which leaves room for a title
 _OPENING = 100  # rows
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 
@@ -73,7 +73,7 @@ def text_header(document: Document, text_column: str) -> Header | None:
     """A table without one gives its column by place, and has a header of such places at line 0."""
     if not text_column.isdecimal():
         return find_header(document, _names([text_column]) if text_column else WRITTEN_NAMES)
-    lines = document.opening_lines[:_HEADER_WITHIN]
+    lines = document.opening_lines[:HEADER_WITHIN]
     for separator in SEPARATORS:
         width = max(len(cells_of(line, separator)) for line in lines)
         if width > 1 and 1 <= int(text_column) <= width:
@@ -83,7 +83,7 @@ def text_header(document: Document, text_column: str) -> Header | None:
 
 def find_header(document: Document, wanted: Collection[str]) -> Header | None:
     """The line that has one of these names as a cell, under any usual separator."""
-    lines = document.opening_lines[:_HEADER_WITHIN]
+    lines = document.opening_lines[:HEADER_WITHIN]
     for (above, line), separator in itertools.product(enumerate(lines), SEPARATORS):
         cells = cells_of(line, separator)
         names = _names(cells)
@@ -95,7 +95,8 @@ def find_header(document: Document, wanted: Collection[str]) -> Header | None:
 
 
 def cells_of(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
+    with _cells_of_any_length():
+        return next(csv.reader([line], delimiter=separator), [])
 
 
 def _names(cells: Sequence[str]) -> list[str]:
@@ -109,8 +110,10 @@ def _is_title(above: Sequence[str], separator: str, width: int) -> bool:
     return is_apart or max(filled, default=0) < width
 
 
-def read_rows(document: Document, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Those after the header: each one's first line, and its cells as they are written.
+def read_rows(
+    document: Document, header: Header, before: int | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """Those between the header and line `before`: each one's first line, and its cells as written.
 
     Each row is parsed twice. Without the spaces around its quotes it is read strictly, so that a
     broken quote is refused. As it stands, it gives the cells' own spaces and line endings.
@@ -119,12 +122,12 @@ def read_rows(document: Document, header: Header) -> Iterator[tuple[int, list[st
     own: list[str] = []  # the lines of the row that is being read
 
     def trimmed() -> Iterator[str]:
-        for written in _lines_below(document, header):
+        for written in _lines_below(document, header, before):
             own.append(written)
             yield _trimmed(written)
 
     # Many tab-separated files quote nothing, and there a sentence may start with a quotation mark.
-    is_quoted = header.separator != "\t" or _is_well_quoted(document, header)
+    is_quoted = header.separator != "\t" or _is_well_quoted(document, header, before)
     dialect: dict[str, Any] = {
         "delimiter": header.separator,
         "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
@@ -149,8 +152,9 @@ def read_rows(document: Document, header: Header) -> Iterator[tuple[int, list[st
             yield line, [_written_cell(*pair, header.is_padded) for pair in pairs]
 
 
-def _lines_below(document: Document, header: Header) -> Iterator[str]:
-    return (line for _, line in itertools.islice(document.lines(keep_ends=True), header.line, None))
+def _lines_below(document: Document, header: Header, before: int | None = None) -> Iterator[str]:
+    lines = (line for _, line in document.lines(keep_ends=True))
+    return itertools.islice(lines, header.line, before and before - 1)
 
 
 def _trimmed(line: str) -> str:
@@ -167,10 +171,10 @@ def _written_cell(trimmed: str, exact: str, is_padded: bool) -> str:
     return exact.strip() if is_padded else exact
 
 
-def _is_well_quoted(document: Document, header: Header) -> bool:
+def _is_well_quoted(document: Document, header: Header, before: int | None) -> bool:
     """A cell with a tab and a line break may be rows that stray quotation marks have joined."""
     width, may_be_joined, all_fit = len(header.names), False, True
-    lines = map(_trimmed, _lines_below(document, header))
+    lines = map(_trimmed, _lines_below(document, header, before))
     try:
         with _cells_of_any_length():
             for row in filter(None, csv.reader(lines, delimiter="\t", strict=True)):
@@ -178,7 +182,7 @@ def _is_well_quoted(document: Document, header: Header) -> bool:
                 all_fit &= len(row) == width
     except csv.Error:
         return False
-    tabs = (line.count("\t") for line in _lines_below(document, header) if line.strip())
+    tabs = (line.count("\t") for line in _lines_below(document, header, before) if line.strip())
     return not may_be_joined or (all_fit and any(count + 1 != width for count in tabs))
 
 
