@@ -1,5 +1,6 @@
 from .analysing import Monitor, analyse
 from .findings.landmarks.search import change_points, landmarks
+from .findings.timing import timing
 from .run import Run, compare, open_run
 from .signals.display import Metric, Plot, Watch
 from .signals.signal import Cost, Reading, Signal
@@ -23,5 +24,6 @@ __all__ = [
     "landmarks",
     "load_metrics",
     "open_run",
+    "timing",
     "write_tensorboard",
 ]

@@ -1,16 +1,74 @@
-"""How far a series goes to and fro between checkpoints, which more examples do not lessen."""
+"""How far a series goes to and fro between checkpoints, which more examples do not lessen.
+
+A swing is how far a value lies outside the range of its two neighbours. A curve that never turns
+has none, however steep it is, so swings measure noise without a model of the trend.
+"""
+
+import functools
 
 import numpy as np
 
 _LEAST_POINTS = 5  # with fewer, one true turn would pass for the usual swing
+_POINTS_FOR_AN_EVENT = 6  # one swing in so many may be a spike or a true turn, and is left out
+_SEVERAL = 3
+_SIMULATED_SERIES, _SIMULATED_POINTS = 20_000, 40
+_USUAL_BEND = 0.6745 * np.sqrt(6)  # the median size of white noise's second differences
+CLEARLY = 1.96  # standard errors, for a test at 5%
+
+
+def _swings(values: np.ndarray) -> np.ndarray:
+    """[..., N] to [..., N - 2]."""
+    before, middle, after = values[..., :-2], values[..., 1:-1], values[..., 2:]
+    return np.abs(middle - middle.clip(np.minimum(before, after), np.maximum(before, after)))
 
 
 def usual_swing(values: np.ndarray) -> float:
-    """The upper quartile of how far a value lies outside the range of its two neighbours.
-
-    It is 0 for a curve that seldom turns, however steep, and about the deviation of white noise.
-    """
+    """The upper quartile of the swings, which is about the deviation of white noise."""
     if len(values) < _LEAST_POINTS:
         return 0.0
-    middles = np.median([values[:-2], values[1:-1], values[2:]], axis=0)
-    return float(np.quantile(np.abs(values[1:-1] - middles), 0.75, method="lower"))
+    return float(np.quantile(_swings(values), 0.75, method="lower"))
+
+
+def _roughness(values: np.ndarray) -> np.ndarray:
+    swings = np.sort(_swings(values))
+    kept = swings.shape[-1] - swings.shape[-1] // _POINTS_FOR_AN_EVENT
+    return np.sqrt(np.mean(swings[..., :kept] ** 2, axis=-1))
+
+
+@functools.cache
+def _of_white_noise(count: int) -> tuple[float, float]:
+    """Its mean roughness at a deviation of 1, and the factor that allows for `count` being small.
+
+    With that factor, its last value differs `CLEARLY` from its first in 5% of series.
+    """
+    noise = np.random.default_rng(0).standard_normal((_SIMULATED_SERIES, count))
+    roughness = _roughness(noise)
+    scores = np.abs(noise[:, -1] - noise[:, 0]) / np.sqrt(2) / roughness.clip(1e-12)
+    return float(roughness.mean()), float(np.quantile(scores, 0.95) * roughness.mean() / CLEARLY)
+
+
+def jitter(values: np.ndarray, explained: float = 0.0) -> float:
+    """The deviation of the noise in finite `values`, beyond the `explained` one of their examples.
+
+    It is raised for being estimated from few points, so that it can be used as if it were known.
+    """
+    if len(values) < 3:
+        return 0.0
+    usual, caution = _of_white_noise(int(np.clip(len(values), _LEAST_POINTS, _SIMULATED_POINTS)))
+    if explained and len(values) <= _LEAST_POINTS:
+        # Such caution would hide nearly any change that is not steady. The errors must serve.
+        caution = 1.0
+    return caution * max(0.0, float(_roughness(values)) / usual - explained)
+
+
+def unevenness(values: np.ndarray) -> float:
+    """The deviation of noise that is too small to turn a steep curve, and so makes no swing."""
+    if len(values) < _LEAST_POINTS:
+        return 0.0
+    return float(np.quantile(np.abs(np.diff(values, 2)), 0.5, method="lower") / _USUAL_BEND)
+
+
+def resolution(values: np.ndarray) -> float:
+    """The smallest of several swings. Counts and rounded values mostly stand still, and swing so."""
+    swings = _swings(values)
+    return float(swings[swings > 0].min()) if np.count_nonzero(swings) >= _SEVERAL else 0.0
