@@ -24,6 +24,7 @@ import numpy as np
 from jax.extend import linear_util
 
 from trace_jax import devices, trees
+from trace_jax.computation_record import MOST_LISTED, Computation
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.layers import mix
 from trace_jax.tracing import sites
@@ -32,24 +33,6 @@ from trace_jax.trees import Tree
 
 _LIBRARIES = ("trace-jax", "jax", "flax", "optax")
 _PROJECTIONS = 4
-_TOLERANCE = 1e-4  # of a part's root mean square: above rounding, and below any real change
-_MOST_LISTED = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Computation:
-    """`toolchain` stands for the libraries that traced it. `samples` may be left for later."""
-
-    hashes: dict[str, str]
-    operations: dict[str, int] = dataclasses.field(default_factory=dict)
-    constants: list[str] = dataclasses.field(default_factory=list)
-    toolchain: str = ""
-    samples: dict[str, list[float | None]] = dataclasses.field(default_factory=dict)
-
-
-def declared(identity: str) -> Computation:
-    """For a function that names itself, and is taken at its word."""
-    return Computation({"identity": identity})
 
 
 def _digest(*parts: Any) -> str:
@@ -75,7 +58,7 @@ class _Hasher:
         digest = trees.digest(array)
         self.constants.add(
             str(array.reshape(-1).tolist() if array.ndim else array)
-            if array.size <= _MOST_LISTED
+            if array.size <= MOST_LISTED
             else f"an array {list(array.shape)} ({digest[:8]})"
         )
         return digest
@@ -179,42 +162,3 @@ class Program:
             for name, numbers in compiled(self.data).items()
         }
         return dataclasses.replace(self.traced, samples=samples)
-
-
-def _samples_agree(old: Computation, new: Computation, part: str) -> bool:
-    before, after = (np.array(c.samples.get(part, [None]), float) for c in (old, new))
-    return bool(np.all(np.abs(before - after) <= _TOLERANCE * before[0]))
-
-
-def changed_parts(old: Computation, new: Computation) -> list[str]:
-    """Of the parts that both have. Equal samples excuse other operations only after an upgrade.
-
-    A sample may not reach what an edit changed, such as a rare class or a late step of a schedule.
-    """
-    shared = [part for part in old.hashes if part in new.hashes]
-    excusable = old.toolchain != new.toolchain
-    if not shared:
-        return ["identity"]
-    return [
-        part
-        for part in shared
-        if old.hashes[part] != new.hashes[part]
-        and not (excusable and _samples_agree(old, new, part))
-    ]
-
-
-def describe_change(old: Computation, new: Computation, parts: Sequence[str]) -> str:
-    """Such as `its update differs (constant -0.1 is gone; constant -0.2 is new)`."""
-    if "identity" in parts:
-        before, after = (c.hashes.get("identity", "not given") for c in (old, new))
-        return f"its identity was {before!r} and is {after!r}"
-    details = []
-    for kind, first, second in (
-        ("operation", old.operations.keys(), new.operations.keys()),
-        ("constant", set(old.constants), set(new.constants)),
-    ):
-        for verdict, names in (("gone", first - second), ("new", second - first)):
-            if names and old.toolchain == new.toolchain:
-                details.append(f"{kind}s {verdict}: {', '.join(sorted(names)[:_MOST_LISTED])}")
-    difference = f"it differs in its {', '.join(parts)}"
-    return f"{difference} ({'; '.join(details)})" if details else difference

@@ -9,6 +9,7 @@ from trace_jax.errors import TraceError, require, unknown
 
 T = TypeVar("T")
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # Adam's, where nothing says otherwise
+JOINED = "+"  # between the names of a model's parts that are taken together
 
 
 def setting(

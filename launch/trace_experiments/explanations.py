@@ -19,7 +19,8 @@ from trace_experiments.experiment import Experiment
 from trace_experiments.forks import check_finished, run_forks
 from trace_experiments.spec import Explaining, Forking
 from trace_jax.errors import require
-from trace_jax.models.parts import JOINED, Part, overlap, parts_of
+from trace_jax.models.parts import Part, overlap, parts_of
+from trace_jax.settings import JOINED
 
 _MOST_CANDIDATES = 4
 

@@ -16,7 +16,7 @@ import numpy as np
 from trace_analysis.replay.provenance import PROBE_EXAMPLES, contradicts_stored_loss
 from trace_analysis.signals.registry import BUILT_IN, is_ours
 from trace_analysis.signals.study import Study, bounded_batch
-from trace_analysis.store.folder import Changed, has_checkpoints, own_checkpoints
+from trace_analysis.store.folder import Changed
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.schemas import (
     FROM_PYTHON,
@@ -25,9 +25,11 @@ from trace_analysis.store.schemas import (
     Manifest,
     names_code,
 )
+from trace_analysis.store.weights import has_checkpoints, own_checkpoints
 from trace_experiments.spec import Schedule
 from trace_jax import Batch, trees
-from trace_jax.computation import Computation, Program, changed_parts, declared, describe_change
+from trace_jax.computation import Program
+from trace_jax.computation_record import Computation, changed_parts, declared, describe_change
 from trace_jax.models.model import Variables, is_built_in, starts_saved, training_loss
 from trace_jax.training.optimiser import Updater
 from trace_jax.training.recipe import OptimiserConfig

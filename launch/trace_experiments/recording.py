@@ -12,11 +12,12 @@ import numpy as np
 from trace_analysis.findings.stages import Stage
 from trace_analysis.replay.lineage import Follower
 from trace_analysis.replay.run import LiveLog, LiveSignals
-from trace_analysis.store.folder import Changed, RunFolder, read_state, state_steps, state_tree
+from trace_analysis.store.folder import Changed, RunFolder
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.results import Measured, collect
 from trace_analysis.store.schemas import Declaration, Progress
 from trace_analysis.store.stored_run import StoredRun
+from trace_analysis.store.weights import read_state, state_steps, state_tree
 from trace_experiments.experiment import Cadence, Experiment
 from trace_experiments.releases import in_optax_names
 from trace_jax import trees

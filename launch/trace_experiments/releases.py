@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trace_analysis.findings.plasticity import STOPPED_STATISTICS
-from trace_analysis.store.folder import Changed, RunFolder, read_state, state_steps, state_tree
+from trace_analysis.store.folder import Changed, RunFolder
+from trace_analysis.store.weights import read_state, state_steps, state_tree
 from trace_experiments.experiment import Experiment
 from trace_jax import trees
 from trace_jax.batches import sampling

@@ -15,10 +15,10 @@ from trace_analysis.replay.meter import Meters
 from trace_analysis.replay.run import LiveSignals
 from trace_analysis.selection import Selection
 from trace_analysis.shards import ALONE, Shard
-from trace_analysis.store.folder import has_checkpoints, own_checkpoints, state_steps
 from trace_analysis.store.journal import Journal
 from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
+from trace_analysis.store.weights import has_checkpoints, own_checkpoints, state_steps
 from trace_data.progress import progress_bar
 from trace_experiments.experiment import Experiment, Host, initial_variables
 from trace_experiments.manifest import check_training, claim, model_program, remember_checkpoints

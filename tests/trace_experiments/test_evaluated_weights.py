@@ -11,7 +11,7 @@ from optax.contrib import schedule_free_eval_params as averaged
 
 import trace_jax
 from helpers import curve, dense_model, dense_task, digests, true_loss, two_layers
-from trace_analysis.store import folder
+from trace_analysis.store import weights
 from trace_analysis.store.folder import RunFolder
 from trace_experiments import batches, freeze, train
 from trace_jax import TraceError, trees
@@ -90,9 +90,9 @@ def test_a_fork_is_timed_on_the_average_and_its_frozen_part_stays_there(tmp_path
     assert unfrozen == pytest.approx({step: curve(tmp_path)[step] for step in unfrozen}, rel=1e-5)
 
     fork = RunFolder(tmp_path).fork("head", 5)
-    last = folder.state_steps(fork)[-1]
-    state = folder.state_tree(
-        folder.read_state(RunFolder(tmp_path), 5) | folder.read_state(fork, last)
+    last = weights.state_steps(fork)[-1]
+    state = weights.state_tree(
+        weights.read_state(RunFolder(tmp_path), 5) | weights.read_state(fork, last)
     )
     y, z = state["variables"]["params"], state["optimiser_state"]["z"]
     at_fork = trace_jax.open_checkpoints(tmp_path / "checkpoints").load(5)["params"]

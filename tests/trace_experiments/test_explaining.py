@@ -9,7 +9,8 @@ import circuits
 import trace_jax
 from helpers import dense_model, dense_task, small_model, small_task, task_of
 from trace_analysis import open_run
-from trace_analysis.store.folder import RunFolder, read_state, state_steps
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.weights import read_state, state_steps
 from trace_experiments import explain, freeze, train
 from trace_jax import TraceError, trees
 from trace_jax.models.parts import entries_of, part_named

@@ -9,7 +9,8 @@ from flax import linen as nn
 import trace_jax
 from helpers import X, digests, linen, nnx_network, task_of
 from trace_analysis import open_run
-from trace_analysis.store.folder import RunFolder, read_state, state_steps
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.weights import read_state, state_steps
 from trace_experiments import freeze, train
 from trace_jax import TraceError, trees
 from trace_jax.batches import sampling

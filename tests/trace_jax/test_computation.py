@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from trace_jax.computation import Program, changed_parts
+from trace_jax.computation import Program
+from trace_jax.computation_record import changed_parts
 
 LIKE, X = {"w": np.zeros((3, 3), np.float32)}, np.eye(3, dtype=np.float32)
 

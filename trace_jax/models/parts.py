@@ -22,13 +22,13 @@ import numpy as np
 
 from trace_jax import trees
 from trace_jax.errors import require, unknown
+from trace_jax.settings import JOINED
 from trace_jax.trees import Tree
 
 KINDS = ("component", "layer")  # those that every model has
 DECLARABLE = (*KINDS, "block", "head", "key_value")
 Groups = Mapping[str, Mapping[str, Sequence[str]]]  # kind, then group, to patterns of leaves
 Shape = tuple[int, ...]
-JOINED = "+"  # between the names of parts that are taken together
 _AXIS = r"(?:\d+|\d*:\d*)"
 _COMPONENT_HINTS = {
     "norm": r"norm|(^|[/.])ln",

@@ -20,7 +20,7 @@ from trace_analysis.findings.summary import crossing, summarise
 from trace_analysis.store.results import Key, Metrics, Series
 from trace_analysis.store.schemas import FROM_PYTHON, LOCATIONS, names_code
 from trace_analysis.store.stored_run import StoredRun
-from trace_jax.computation import Computation, changed_parts
+from trace_jax.computation_record import Computation, changed_parts
 from trace_jax.errors import require
 
 # A name for a choice describes a group better than the numbers that follow from it.

@@ -31,8 +31,7 @@ from trace_analysis.findings.records import (
     TokenTypes,
 )
 from trace_analysis.findings.swings import usual_swing
-from trace_analysis.signals.display import Role
-from trace_analysis.signals.signal import evenly_spread
+from trace_analysis.signals.display import Role, evenly_spread
 from trace_analysis.store.results import Key
 from trace_data import DataError, Skill, Task
 from trace_data.skill import SHARED

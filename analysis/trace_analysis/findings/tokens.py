@@ -30,7 +30,7 @@ from trace_analysis.findings.records import (
     TokenGroups,
     TokenTypes,
 )
-from trace_analysis.signals.signal import evenly_spread
+from trace_analysis.signals.display import evenly_spread
 from trace_analysis.store.results import Array, Key
 from trace_data import Task
 from trace_data.descriptions import in_context

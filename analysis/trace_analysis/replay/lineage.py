@@ -15,9 +15,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from trace_analysis.replay.checkpoints import Checkpoints
-from trace_analysis.store.folder import RunFolder, own_checkpoints
+from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Index, Journal
 from trace_analysis.store.schemas import LIVE
+from trace_analysis.store.weights import own_checkpoints
 from trace_jax.checkpoints.discover import step_called
 from trace_jax.checkpoints.trainer import BASE_STAMP, History
 from trace_jax.checkpoints.trajectory import SavedTrajectory

@@ -37,7 +37,8 @@ from trace_analysis.store.schemas import (
     variant_key,
 )
 from trace_jax import Batch, TraceError, Trajectory
-from trace_jax.computation import Program, changed_parts, declared, library_versions
+from trace_jax.computation import Program, library_versions
+from trace_jax.computation_record import changed_parts, declared
 from trace_jax.models.huggingface import PretrainedModel, measured_alike
 from trace_jax.models.model import Variables
 from trace_jax.models.parts import KINDS, Groups, owners_of

@@ -9,8 +9,9 @@ import numpy as np
 
 from trace_analysis.replay.checkpoints import Compared, Past
 from trace_analysis.replay.meter import Meter, adam_at, snapshot_for
+from trace_analysis.signals.display import evenly_spread
 from trace_analysis.signals.registry import is_ours
-from trace_analysis.signals.signal import Signal, evenly_spread
+from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Unavailable
 from trace_analysis.store import corrections
 from trace_analysis.store.journal import Journal

@@ -31,6 +31,7 @@ SHADINGS = {
     "trough": (COLOURS[0], "---"),
     "onset": (COLOURS[2], "..."),
     "spike": (COLOURS[3], "xxx"),
+    "setback": (COLOURS[1], "++"),
 }
 
 

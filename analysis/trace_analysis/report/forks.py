@@ -25,7 +25,7 @@ from trace_analysis.report.document import (
     Timeline,
 )
 from trace_analysis.report.words import Cell, listed
-from trace_jax.models.parts import JOINED
+from trace_jax.settings import JOINED
 
 WINDOWS = "Plasticity windows"
 Descriptions = Mapping[str, str]  # by a fork's short name, which is an effect's `layer`

@@ -35,7 +35,7 @@ from trace_analysis.report.document import (
     Timeline,
 )
 from trace_analysis.report.words import number, plural
-from trace_analysis.signals.signal import evenly_spread
+from trace_analysis.signals.display import evenly_spread
 from trace_analysis.store.export import Outputs
 
 Entries = dict[str, Any]  # of a legend

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
+import numpy as np
+
 from trace_jax.errors import require, unknown
 
 PerformanceRole = Literal["loss", "accuracy", "error", "score", "event"]
@@ -160,6 +162,10 @@ class Metric:
             self.of.count("*") <= self.name.count("*") <= 1,
             f"The metric {self.name!r} may have one * in its name, and only then one in `of`.",
         )
+
+
+def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
+    return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, count)})
 
 
 def is_performance(metric: Metric) -> bool:

@@ -99,10 +99,6 @@ def _require_list(value: Any, kind: type, subject: str, items: str) -> None:
     )
 
 
-def evenly_spread(steps: Sequence[int], count: int) -> list[int]:
-    return sorted({steps[round(i)] for i in np.linspace(0, len(steps) - 1, count)})
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cost:
     """What a signal takes of time and memory, and how it can make do with less.

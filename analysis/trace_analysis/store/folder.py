@@ -1,10 +1,10 @@
-"""The run folder: where each thing lies, its locks, and the checkpoints and states saved in it."""
+"""The run folder: where each thing lies, and its locks."""
 
 import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,7 @@ from trace_data.storage import (
     task_differences,
     task_digest,
 )
-from trace_jax import Trajectory, trees
-from trace_jax.checkpoints import read
-from trace_jax.checkpoints.discover import numbered_folders
-from trace_jax.checkpoints.trajectory import Wanted, open_paths
 from trace_jax.errors import TraceError, local_path, require
-from trace_jax.models.model import Variables
 
 _MANIFEST = "run.json"
 _FORK_TEST = "explain-"
@@ -285,37 +280,3 @@ def distinct_names(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
         return {folder: folder.path.name for folder in folders}
     parent = os.path.commonpath([folder.path.parent for folder in folders])
     return {folder: folder.path.relative_to(parent).as_posix() for folder in folders}
-
-
-def own_checkpoints(folder: RunFolder, like: Variables, as_saved: bool = False) -> Trajectory:
-    """Any beyond the step that training has reached are of an attempt that was cut short.
-
-    `as_saved` says that `like` has the very names and types that were saved.
-    """
-    paths = numbered_folders(folder.checkpoints)
-    if progress := folder.progress():
-        paths = {step: folder.checkpoints / str(step) for step in progress.checkpoints} | {
-            step: path for step, path in paths.items() if step <= progress.step
-        }
-    own = open_paths(folder.checkpoints, paths, Wanted(like))
-    if not as_saved:
-        return own
-    return dataclasses.replace(own, digest=lambda step: read.recorded_digest(paths[step]))
-
-
-def has_checkpoints(folder: RunFolder) -> bool:
-    return bool(numbered_folders(folder.checkpoints))
-
-
-def state_steps(folder: RunFolder) -> list[int]:
-    return list(numbered_folders(folder.states))
-
-
-def state_tree(leaves: Mapping[str, Any]) -> Any:
-    """What is saved of a state: its leaves, nested by their names."""
-    return trees.nested({tuple(name.split("/")): leaf for name, leaf in leaves.items()})
-
-
-def read_state(folder: RunFolder, step: int) -> dict[str, Any]:
-    """Leaves by name: `step`, and those under `variables` and `optimiser_state`."""
-    return format1.state(trees.named_leaves(read.read_tree(folder.states / str(step))))

@@ -19,7 +19,7 @@ from trace_analysis.store.files import Writer, scan
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.results import SignalResults
 from trace_analysis.store.schemas import LIVE, Declaration, ModelRecord
-from trace_jax.computation import Computation
+from trace_jax.computation_record import Computation
 
 
 @dataclasses.dataclass

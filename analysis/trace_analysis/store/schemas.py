@@ -14,8 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from trace_data import Task
 from trace_data.storage import task_digest
-from trace_jax import devices
-from trace_jax.computation import Computation, changed_parts
+from trace_jax.computation_record import Computation, changed_parts
 from trace_jax.errors import TraceError
 from trace_jax.settings import identifying
 
@@ -83,6 +82,8 @@ class Manifest:
 
     @classmethod
     def new(cls, task: Task, parameters: int, config: dict[str, Any], **rest: Any) -> "Manifest":
+        from trace_jax import devices  # which imports JAX, as reading a folder does not
+
         versions = {"python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions["devices"] = devices.described()

@@ -15,8 +15,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from trace_analysis.signals.built_in import INTERNAL
-from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Cost, Reading, Signal, evenly_spread
+from trace_analysis.signals.display import Metric, Plot, Watch, evenly_spread
+from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import Study, Unavailable, folds_of
 from trace_data import Task
 from trace_data.task import target_labels

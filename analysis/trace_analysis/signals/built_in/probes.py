@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.signals.built_in import INTERNAL, undefined_if
-from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Cost, Reading, Signal, evenly_spread
+from trace_analysis.signals.display import Metric, Plot, Watch, evenly_spread
+from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import (
     Points,
     Sample,

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from trace_analysis.signals.built_in import FORWARD, INTERNAL
-from trace_analysis.signals.display import Metric, Plot, Watch
-from trace_analysis.signals.signal import Reading, Signal, evenly_spread
+from trace_analysis.signals.display import Metric, Plot, Watch, evenly_spread
+from trace_analysis.signals.signal import Reading, Signal
 from trace_analysis.signals.study import (
     Points,
     PointSettings,
