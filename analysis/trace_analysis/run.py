@@ -12,9 +12,8 @@ from trace_analysis.analysing import warn_in_python
 from trace_analysis.findings.fates import example_table
 from trace_analysis.findings.records import Findings
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import page, paper, write_comparison
+from trace_analysis.report import document_of, page, paper, write_comparison
 from trace_analysis.report.document import Document
-from trace_analysis.report.single import document_of
 from trace_analysis.store import export
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun

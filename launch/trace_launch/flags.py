@@ -107,6 +107,21 @@ COMMANDS = {
             *_of(DataConfig, *OF_SKILLS),
         ],
     ),
+    "logs": Command(
+        "Report on the logs of any training or evaluation, with no model. Folders are searched.",
+        "PATH...",
+        [
+            Flag("out", "", "The folder to write."),
+            Flag(
+                "metrics",
+                [],
+                "Those to draw and search, with commas, such as 'loss,*/acc'. May be repeated. By "
+                "default all that can show learning are searched, and up to 12 are drawn.",
+            ),
+            Flag("step_column", "", "The column or key that holds the step, if it is not found."),
+        ],
+        "from_logs",
+    ),
     "report": Command(
         "Write a run's report, or compare several runs. A sweep's folder stands for its runs.",
         "DIR...",

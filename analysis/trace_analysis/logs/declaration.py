@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from trace_analysis.logs.log import SIGNAL
 from trace_analysis.logs.meanings import Kind, meaning_of
@@ -10,7 +10,21 @@ from trace_analysis.signals.display import Metric, Plot, Role, Watch
 from trace_analysis.store.logs import KeptLogs
 from trace_analysis.store.schemas import Declaration
 
-# In the order in which a report shows them.
+# Of each kind's figure, in the order in which a report shows them.
+_HEADINGS: dict[Kind, str] = {
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "reward": "Reward",
+    "gradient_norm": "Gradient norm",
+    "perplexity": "Perplexity",
+    "score": "Score",
+    "error": "Error",
+    "unknown": "Other metrics",
+    "rate": "Learning rate",
+    "setting": "Setting",
+    "epoch": "Epoch",
+    "clock": "Clock or counter",
+}
 _ROLES: dict[Kind, Role] = {
     "loss": "loss",
     "accuracy": "accuracy",
@@ -23,7 +37,7 @@ _ROLES: dict[Kind, Role] = {
 _WATCHED: tuple[Kind, ...] = (*_ROLES, "unknown")
 _DRAWN: tuple[Kind, ...] = (*_WATCHED, "rate", "setting")
 _SPLIT_WORDS = {"train": "training ", "val": "validation ", "test": "test ", "": ""}
-MOST_PLOTS = 12
+MOST_DRAWN = 12  # metrics, unless the user chooses them
 
 
 def _plain_title(name: str) -> str:
@@ -67,23 +81,33 @@ def reported(kept: KeptLogs) -> list[str]:
     )
 
 
-def heading(name: str, metric: Metric) -> str:
+def _heading(name: str, metric: Metric) -> str:
     """A name as logged keeps its case."""
     return name if metric.title == name else metric.title[0].upper() + metric.title[1:]
 
 
+def plots_of(kept: KeptLogs, names: Sequence[str]) -> Iterator[Plot]:
+    """One for each kind of metric. One run's training and validation values share a panel."""
+    for kind in _HEADINGS:
+        if own := [name for name in names if meaning_of(name).kind == kind]:
+            is_together = len(kept.logs) == 1 and all(meaning_of(x).is_plain for x in own)
+            yield Plot(
+                _HEADINGS[kind],
+                own,
+                y_label=_HEADINGS[kind] if kind != "unknown" else "Value",
+                panels=() if is_together else ("metric",),
+                log_y=meaning_of(own[0]).logarithmic is not False,
+            )
+
+
 def declaration_of(kept: KeptLogs, metrics: dict[str, Metric]) -> Declaration:
     names = reported(kept)
-    titles = {name: heading(name, metrics[name]) for name in names}
-    plots = [
-        Plot(titles[name], [name], y_label=titles[name], log_y=_suits_a_log_axis(name))
-        for name in (kept.chosen or names[:MOST_PLOTS])
-    ]
     watches = [
-        Watch(titles[name], name, meaning_of(name).split)
+        Watch(_heading(name, metrics[name]), name, meaning_of(name).split)
         for name in names
         if meaning_of(name).kind in _WATCHED
     ]
+    plots = plots_of(kept, kept.chosen or names[:MOST_DRAWN])
     return Declaration(
         SIGNAL,
         key="",
@@ -94,7 +118,3 @@ def declaration_of(kept: KeptLogs, metrics: dict[str, Metric]) -> Declaration:
         plots=[dataclasses.asdict(plot) for plot in plots],
         watch=[dataclasses.asdict(watch) for watch in watches],
     )
-
-
-def _suits_a_log_axis(name: str) -> bool:
-    return meaning_of(name).logarithmic is not False

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from trace_analysis.heartbeat import beating, doing, showing
-from trace_analysis.replay import lineage, provenance, rounds
+from trace_analysis.replay import lineage, provenance, rounds, trainer_log
 from trace_analysis.replay.checkpoints import AnchorLost, Checkpoints, Past, Read
 from trace_analysis.replay.clock import Clock, in_words
 from trace_analysis.replay.compile import DoesNotFit
@@ -76,6 +76,7 @@ def measure(
                 lineage.check_own(checkpoints, study.like)
             else:
                 lineage.take_up(checkpoints, continues, warn)
+                trainer_log.join(checkpoints)
             journal.note_model(provenance.identify_model(journal, study, trajectory))
         accepted()
         if caveats is not None:

@@ -1,6 +1,7 @@
 """Charts of a run's series: a signal's `Plot`, and those that set several signals side by side."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -29,12 +30,13 @@ from trace_analysis.report.document import (
     Table,
     Timeline,
 )
-from trace_analysis.report.words import Cell, measured
+from trace_analysis.report.words import Cell, measured, short_names
 from trace_analysis.signals.display import Plot
 from trace_analysis.store.results import Key, Metrics, Series
 
 _MOST_COLOURED = 2 * len(COLOURS)  # the second time round they are dotted
 _FEW_LAYERS = 8  # more than these are easier to read as a grid
+_FAR, _HEADROOM = 300, 30  # times the usual values
 Panels = Mapping[str, Sequence[Key]]  # by title
 
 
@@ -68,6 +70,19 @@ def _strip(
 def _shading(change: Change) -> Shading:
     way = "transition up" if change.size > 0 else "transition down"
     return Shading(change.before, change.after, way if change.kind == "transition" else change.kind)
+
+
+def with_landmarks(picture: Picture, watched: Sequence[Watched]) -> Picture:
+    """Shaded in each panel whose lines are all of one run."""
+    assert isinstance(picture.chart, Chart)
+    found, panels = {series.key: series.landmarks for series in watched}, []
+    for panel in picture.chart.panels:
+        keys = [line.key for line in panel.values if line.key]
+        if len({key.label for key in keys}) == 1:
+            shadings = [_shading(change) for key in keys for change in found.get(key, ())]
+            panel = panel._replace(shadings=shadings)
+        panels.append(panel)
+    return picture._replace(chart=picture.chart._replace(panels=panels))
 
 
 def crossing_panel(crossing: Crossing, metrics: Metrics, time: Timeline, title: str = "") -> Panel:
@@ -109,6 +124,10 @@ class Plotter:
         )
         return [Picture(plot.title, chart, _caption(plot, chart))]
 
+    @functools.cached_property
+    def _runs(self) -> dict[str, str]:
+        return short_names([log.run for log in self.glossary.run.logs])
+
     def _series(self, key: Key) -> Series:
         series, worded = self.metrics[key], self.glossary.wording.of
         return series._replace(notes={step: worded(note) for step, note in series.notes.items()})
@@ -116,6 +135,8 @@ class Plotter:
     def _name(self, key: Key, columns: Sequence[str]) -> str:
         title, split = self.glossary.metric(key).title, self.glossary.wording.split(key.split)
         words = key._replace(metric=title, split=split)
+        if key in self.glossary.run.logged:  # its title already names its split
+            words = words._replace(split="", label=self._runs.get(key.label, ""))
         return ", ".join(filter(None, (getattr(words, column) for column in columns)))
 
     def _panels(self, plot: Plot, keys: Sequence[Key]) -> Panels:
@@ -154,16 +175,22 @@ class Plotter:
             ]
             lines = [*behind, *values.values(), *self._references(values, references)]
             y_label = plot.y_label or title[:1].upper() + title[1:]
-            drawn.append(
-                Panel(title if plot.y_label else "", y_label, lines, self.time, plot.log_y)
-            )
+            panel = Panel(title if plot.y_label else "", y_label, lines, self.time, plot.log_y)
+            drawn.append(panel._replace(top=_top(lines)) if self._may_diverge(keys[0]) else panel)
         if len(panels) > _FEW_LAYERS and tuple(plot.panels) == ("layer",):
             return Chart(drawn, grid_rows="panels")
         is_grid = are_many_layers or len(every) > _MOST_COLOURED or any(map(is_head, names))
         return Chart(drawn, grid_rows="lines" if is_grid else "")
 
+    def _may_diverge(self, key: Key) -> bool:
+        glossary = self.glossary
+        is_unbounded = glossary.better(key) == "lower" or glossary.is_logarithmic(key)
+        return key in glossary.run.logged and bool(is_unbounded)
+
     def _colours(self, panels: Panels, names: Mapping[Key, str]) -> dict[str, Look]:
         """Where there are too few for every line, each panel in turn colours its highest."""
+        if 1 < len(self._runs) <= _MOST_COLOURED:  # a run has one colour in every figure
+            return {name: Look(index) for index, name in enumerate([*self._runs.values(), ""])}
         ranked = [
             sorted(keys, key=lambda key: -np.nanmax(self.metrics[key].values, initial=-np.inf))
             for keys in panels.values()
@@ -219,6 +246,15 @@ class Plotter:
             yield Paragraph(plot.caption, "aside")
 
 
+def _top(lines: Sequence[Line]) -> float | None:
+    """Well above where the lines begin and where they mostly lie, if some value is far higher."""
+    every = [line.series.values[np.isfinite(line.series.values)] for line in lines]
+    every = [values for values in every if len(values)]
+    usual = max((max(values[0], np.quantile(values, 0.1)) for values in every), default=0)
+    is_far = usual > 0 and max(values.max() for values in every) > _FAR * usual
+    return float(_HEADROOM * usual) if is_far else None
+
+
 def _varying(groups: Sequence[Sequence[Key]], among: Sequence[str]) -> list[str]:
     """The columns that tell the keys of some group apart."""
     return [c for c in among if any(len({getattr(key, c) for key in keys}) > 1 for keys in groups)]
@@ -230,6 +266,8 @@ def _caption(plot: Plot, chart: Chart) -> str:
     if Look() in looks.values():
         count = f"the {_MOST_COLOURED} highest of {len(looks)}"
         said.append(f"As lines, {count} are coloured, and the rest grey.")
+    if any(panel.top for panel in chart.panels):
+        said.append("Values that are far above the rest run off the top.")
     texts = {text for line in values for text in line.series.notes.values()}
     if notes := {note for text in texts for note in text.split("; ")}:
         said.append(f"Marked values: {'; '.join(sorted(notes))}.")

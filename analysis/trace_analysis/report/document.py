@@ -14,6 +14,8 @@ import numpy as np
 
 from trace_analysis.findings.explanations import Patterns
 from trace_analysis.findings.records import Passage
+from trace_analysis.logs.log import SIGNAL as LOG
+from trace_analysis.report.thinning import thinned
 from trace_analysis.report.words import Cell, in_full
 from trace_analysis.store.results import Key, Series
 from trace_jax.errors import unknown
@@ -33,6 +35,11 @@ SHADINGS = {
     "spike": (COLOURS[3], "xxx"),
     "setback": (COLOURS[1], "++"),
 }
+_BUCKETS_IN_A_CHART, _BUCKETS_IN_A_LINE = 40_000, (200, 2_000)
+_THINNED = (
+    "A long series is drawn by the least and the greatest value of each short stretch, so no "
+    "spike is lost. metrics.csv has every value."
+)
 
 
 class Timeline(NamedTuple):
@@ -43,6 +50,7 @@ class Timeline(NamedTuple):
     steps: np.ndarray
     stages: Mapping[str, int | None] = {}
     gaps: tuple[int, ...] = ()  # the damaged checkpoints
+    is_linear: bool = False  # however many decades it spans
 
     def when(self, step: float) -> str:
         return in_full(step / self.steps_per_unit)
@@ -84,7 +92,9 @@ class Timeline(NamedTuple):
 
     @property
     def spans_decades(self) -> bool:
-        return bool(len(self._positive) and self._positive.max() >= 40 * self._positive[:3].max())
+        if self.is_linear or not len(self._positive):
+            return False
+        return bool(self._positive.max() >= 40 * self._positive[:3].max())
 
     @property
     def knee(self) -> float:
@@ -126,6 +136,7 @@ class Panel(NamedTuple):
     log_y: bool = False  # where the values span enough
     shadings: Sequence[Shading] = ()
     crossing: float | None = None  # a step
+    top: float | None = None  # of the axis, where a run that diverged would flatten the rest
 
     @property
     def values(self) -> list[Line]:
@@ -286,8 +297,17 @@ class Document:
     patterns: Patterns | None = None
 
     def __post_init__(self) -> None:
+        self.lead = self.lead and _light(self.lead)
         taken = {self.lead.name} if self.lead else set()
         self.blocks = list(_settled(self.blocks, taken))
+
+    def opening_lines(self) -> Iterator[str]:
+        """The first screen as plain text."""
+        yield from (f"Caution. {text}" for text in self.cautions)
+        for heading, claims in self.opening.items():
+            if claims:
+                yield heading
+                yield from (f"  {claim.text}" for claim in claims)
 
     def walk(self) -> list[Block]:
         """Every block, with what folds hold in their place."""
@@ -329,9 +349,29 @@ def _settled(blocks: Iterable[Block], taken: set[str]) -> Iterator[Block]:
             case Picture() | Table(saved=True):
                 name = _free_name(block.name or block.title, taken)
                 taken.add(name)
-                yield block._replace(name=name)
+                yield (_light(block) if isinstance(block, Picture) else block)._replace(name=name)
             case _:
                 yield block
+
+
+def _light(picture: Picture) -> Picture:
+    """With its long logged series thinned, for the page and for the figure's files alike."""
+    chart = picture.chart
+    if isinstance(chart, Delays) or not chart.lines:
+        return picture
+    buckets = int(np.clip(_BUCKETS_IN_A_CHART // len(chart.lines), *_BUCKETS_IN_A_LINE))
+
+    def is_long(line: Line) -> bool:
+        return bool(line.key and line.key.signal == LOG and len(line.series.steps) > 2 * buckets)
+
+    def light(line: Line) -> Line:
+        return line._replace(series=thinned(line.series, buckets)) if is_long(line) else line
+
+    if not any(map(is_long, chart.lines)):
+        return picture
+    panels = [panel._replace(lines=list(map(light, panel.lines))) for panel in chart.panels]
+    caption = f"{picture.caption} {_THINNED}".strip()
+    return picture._replace(chart=chart._replace(panels=panels), caption=caption)
 
 
 def _free_name(title: str, taken: set[str]) -> str:

@@ -91,7 +91,7 @@ def _lines(chart: Chart) -> Figure:
     for axes, panel in zip(grid, chart.panels, strict=True):
         entries |= _draw_panel(axes, panel)
         _time_axis(axes, panel.time)
-        axes.set(ylabel=_wrapped(panel.y_label, 28), title=_short(panel.title))
+        axes.set(ylabel=_wrapped(panel.y_label, 28), title=_wrapped(panel.title, 36))
     return _with_legend(figure, entries)
 
 
@@ -130,13 +130,7 @@ def _strips(chart: Chart) -> Figure:
 def _strip(axes: Axes, panel: Panel) -> Entries:
     (line,) = panel.values
     entries = _draw_value(axes, line, panel, color=_ink(), linewidth=_thin(0.8))
-    entries |= _draw_references(axes, panel)
-    for before, after, kind, _ in panel.shadings:
-        colour, hatch = SHADINGS[kind]
-        look: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "edgecolor": "white"}
-        look |= {"alpha": 0.25 if kind == "phase" else 0.5, "linewidth": 0}
-        axes.axvspan(*panel.time.in_units(before, after), **look)
-        entries[kind] = Patch(**look)
+    entries |= _draw_references(axes, panel) | _draw_shadings(axes, panel)
     _time_axis(axes, panel.time, name_stages=False)
     axes.set_ylabel(_wrapped(panel.y_label, 26), rotation=0, ha="right", va="center")
     axes.set_yticks([])
@@ -398,9 +392,24 @@ def _draw_panel(axes: Axes, panel: Panel) -> Entries:
         _draw_faint(axes, faint, panel)
     for line in panel.values:
         entries |= (_marks if line.look == Look() else _draw_value)(axes, line, panel)
-    entries |= _draw_references(axes, panel)
+    entries |= _draw_references(axes, panel) | _draw_shadings(axes, panel)
+    values = np.concatenate([line.series.values for line in panel.lines])
+    if panel.top:
+        values = np.minimum(values, panel.top)
+        axes.set_ylim(values[np.isfinite(values)].min(), panel.top)
     if panel.log_y:
-        _log_scale(axes, np.concatenate([line.series.values for line in panel.lines]))
+        _log_scale(axes, values)
+    return entries
+
+
+def _draw_shadings(axes: Axes, panel: Panel) -> Entries:
+    entries: Entries = {}
+    for before, after, kind, _ in panel.shadings:
+        colour, hatch = SHADINGS[kind]
+        look: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "edgecolor": "white"}
+        look |= {"alpha": 0.25 if kind == "phase" else 0.5, "linewidth": 0}
+        axes.axvspan(*panel.time.in_units(before, after), **look)
+        entries[kind] = Patch(**look)
     return entries
 
 
@@ -456,7 +465,7 @@ def _marks(axes: Axes, line: Line, panel: Panel) -> Entries:
         cross |= {"color": _ink(), "linestyle": "none"}
         axes.plot(x[flagged], series.values[flagged], **cross)
         entries["flagged"] = Line2D([], [], **cross)
-    if (undefined := x[np.isnan(series.values)]).size:
+    if (undefined := x[~np.isfinite(series.values)]).size:
         tick: dict[str, Any] = {"marker": "|", "color": GREY, "linestyle": "none"}
         bottom = np.full(len(undefined), 0.02)
         axes.plot(undefined, bottom, transform=axes.get_xaxis_transform(), **tick)

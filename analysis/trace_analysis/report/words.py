@@ -2,8 +2,11 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+_SHORT = 36  # characters
 
 
 def listed(items: Sequence[str]) -> str:
@@ -14,6 +17,22 @@ def some_of(items: Sequence[str], most: int) -> str:
     if len(items) <= most:
         return listed(items)
     return listed([*items[:most], f"{len(items) - most} more"])
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """For a legend. Long names lose the words that they all have, and then their ends."""
+    if max(map(len, names), default=0) <= _SHORT:
+        return {name: name for name in names}
+    words = {name: re.findall(r"[^\W_]+(?:[.-]\d+)*[\W_]*|[\W_]+", name) for name in names}
+    shared = set.intersection(*map(set, words.values()))
+    short = {}
+    for name, own in words.items():
+        text = re.sub("…+", "…", "".join("…" if word in shared else word for word in own))
+        text = name if len(name) <= _SHORT or text == "…" else text
+        short[name] = text if len(text) <= _SHORT else text[: _SHORT - 1] + "…"
+    if len(set(short.values())) < len(short):
+        return {name: f"{place}: {text}" for place, (name, text) in enumerate(short.items(), 1)}
+    return short
 
 
 def plural(noun: str, count: int) -> str:

@@ -63,7 +63,12 @@ class RunFolder:
 
     @property
     def logs(self) -> Path:
+        """Of a folder that holds logs alone."""
         return self.path / "logs.npz"
+
+    def trainer_log(self, step: int, weights: str) -> Path:
+        """The one that was read from the checkpoint with that digest."""
+        return self.results / f"log-{step}-{weights[:16]}.npz"
 
     def runs_inside(self) -> list["RunFolder"]:
         return [RunFolder(path.parent) for path in sorted(self.path.glob(f"*/{_MANIFEST}"))]
@@ -75,6 +80,11 @@ class RunFolder:
         require(
             self.exists or not others,
             f"{self.path} is not a run folder and is not empty. Give a new or empty folder.",
+        )
+        require(
+            not (self.exists and self.manifest().only_logs),
+            f"{self.path} holds logs alone, with no model or checkpoints to measure or fork. "
+            "Nothing was changed. For those, use `trace-jax run` with a new --out folder.",
         )
 
     def manifest(self) -> Manifest:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -36,7 +37,13 @@ class StoredRun:
         self._results = {name: journal.results(name) for name in self.index.latest}
         self.keys = {name: declared.key for name, declared in self.index.signals.items()}
         # A user's own signal may have the name that logged series go by.
-        self.kept_logs = logs.KeptLogs() if LOG in self.keys else logs.load(folder.logs)
+        self.kept_logs = logs.KeptLogs() if LOG in self.keys else logs.load(self._log_file())
+
+    def _log_file(self) -> Path:
+        """Of a Trainer's, the latest that is of the training that the folder shows."""
+        steps, weights = reversed(self.index.steps), self.index.weights
+        files = (self.folder.trainer_log(step, weights[step]) for step in steps)
+        return next(filter(Path.exists, files), self.folder.logs)
 
     @property
     def logs(self) -> list[Log]:

@@ -213,6 +213,7 @@ class _Packer:
             "title": panel.title,
             "yLabel": panel.y_label,
             "logY": panel.log_y,
+            "top": panel.top,
             "lines": [self._line(line, panel, most) for line in panel.lines],
             "columns": self._shared(np.unique(np.concatenate(columns))),
             "shadings": [

@@ -132,7 +132,10 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
 
   function plot(width) {
     const drawn = shownLines().map((line) => ({ line, points: pointsOf(line, panel.gaps) }));
-    const [values, ys] = [shownValues(), drawn.flatMap(({ points }) => points.map(({ y }) => y))];
+    const [values, every] = [shownValues(), drawn.flatMap(({ points }) => points.map(({ y }) => y))];
+    // The axis stops at the panel's top, unless the reader has zoomed in on what lies above it.
+    const isCut = panel.top !== null && extent(every)[0] < panel.top;
+    const ys = isCut ? every.map((y) => y && Math.min(y, panel.top)) : every;
     scale = scaleFor(ys, panel.logY);
     const focused = values.length > 1 && values.find((line) => line.name === state.focused);
     const isCrowd = ({ line }) => values.length > MOST_BANDS && line.colour === GREY && line !== focused && line.role !== "reference";
@@ -148,7 +151,7 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
       yaxis3: { overlaying: "y", range: [0, 1], visible: false },
     };
     // Plotly's own range would follow a band that nears 0 down for many decades.
-    if (scale !== LINEAR) layout.yaxis.range = padded(extent(ys).map(scale.place), 0.06);
+    if (scale !== LINEAR || isCut) layout.yaxis.range = padded(extent(ys).map(scale.place), 0.06);
     if (isCrossing) {
       // A crossing is defined by each whole series' extremes, so a zoom must leave its axes alone.
       const [left, right] = panel.lines.map(({ y, colour }) => ({ ...layout.yaxis, range: padded(extent(y), 0.12), tickfont: { color: colour } }));
