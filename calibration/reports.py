@@ -33,7 +33,8 @@ def report(rng: series.Rng, real: int) -> tuple[int, int, int]:
         found = changes(Series(steps, values, np.nan * values, {}), lambda step: None)
         key = Key("", str(index), label="label" * (index >= PLAIN))
         watched.append(Watched("", key, _POINTS, found))
-    before, after = ([bool(s.landmarks) for s in every] for every in (watched, controlled(watched)))
+    kept = controlled(watched, {watched[0].key: "the loss"})
+    before, after = ([bool(s.landmarks) for s in every] for every in (watched, kept))
     return sum(before[real:]), sum(after[real:]), sum(after[:real])
 
 

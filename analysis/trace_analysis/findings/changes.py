@@ -4,23 +4,32 @@ A landmark must stand out from the noise of training, from that of the examples,
 series that are searched, so that at most 5% of a report's discoveries are false.
 """
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import scipy.special
 
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS, Landmark, landmarks
+from trace_analysis.findings.landmarks.search import (
+    FALSE_ALARMS,
+    MIN_POINTS,
+    Better,
+    Landmark,
+    landmarks,
+)
 from trace_analysis.findings.records import Change, Point, Watched
+from trace_analysis.findings.swings import usual_swing
+from trace_analysis.logs.log import SIGNAL as LOG
+from trace_analysis.signals.display import is_performance
 from trace_analysis.store.results import Key, Series
-from trace_analysis.store.stored_run import StoredRun
 
 # Given a step, how much each of some disjoint groups of examples pulls the value there, if known.
 Parts = Callable[[int], np.ndarray | None]
-ENOUGH_POINTS = 60  # from here on, a turn that fails its test is not described either
-_TURN_SHARE, _TURN_STEPS = 0.25, 6  # of the range, and in typical steps of the series
+_LATE, _LATE_SHARE = 4, 0.02  # times any recent move, and of the range
+_SMALL_LOSS = 0.01
 _RESTATED, _RESTATED_IN_REST = 0.98, 0.9  # shares of a series' variance
 _ONE_WAY = 0.9  # of its range
 # Series with a label can number hundreds. They share this much of the allowance between them, so
@@ -30,13 +39,25 @@ _LABELLED_SHARE = 0.25
 LEVEL = FALSE_ALARMS / 2
 
 
-def watch(glossary: Glossary) -> tuple[Watched, ...]:
-    run, searched = glossary.run, []
+def watch(glossary: Glossary, folders: Mapping[str, str]) -> tuple[Watched, ...]:
+    """`folders` are by skill, and empty for one that is in none."""
+    searched = []
     for key, title in glossary.watched.items():
-        series = _finite(run.metrics[key])
-        found = changes(series, functools.partial(run.parts, key))
+        series, parts = trusted(glossary, key), functools.partial(glossary.run.parts, key)
+        found = changes(series, parts, glossary.better(key), glossary.is_logarithmic(key))
         searched.append(Watched(title, key, len(series.steps), found))
-    return tuple(_described(run, watched, glossary.loss) for watched in controlled(searched))
+    families = {key: family_of(glossary, key, folders) for key in glossary.watched}
+    return tuple(_described(glossary, one) for one in controlled(searched, families))
+
+
+def family_of(glossary: Glossary, key: Key, folders: Mapping[str, str]) -> Hashable | None:
+    """Names the few series that share an error rate with a loss or a skill; None for any other."""
+    metric = glossary.metric(key)
+    if key.signal == LOG and is_performance(metric):
+        return key.label, key.split, metric.role == "loss"
+    if metric.by == "skill" and is_performance(metric):
+        return ("in", folder) if (folder := folders.get(key.label)) else key.label
+    return key if key == glossary.loss else None
 
 
 def _point(series: Series, step: int) -> Point:
@@ -105,9 +126,15 @@ def _is_flank_of(turn: Change, spike: Change) -> bool:
     return is_pair and is_within and spike.size / turn.size >= 0.5
 
 
-def changes(series: Series, parts: Parts) -> tuple[Change, ...]:
+def changes(
+    series: Series, parts: Parts, better: Better | None = None, logarithmic: bool | None = None
+) -> tuple[Change, ...]:
     """The landmarks that stand out from the noise of training and from that of the examples."""
-    found = (_change(series, parts, mark) for mark in landmarks(series.steps, series.values))
+    # Paired errors are far smaller than those of the values, and `_change` tests against them.
+    is_paired = len(series.steps) and parts(int(series.steps[0])) is not None
+    errors = None if is_paired or not np.isfinite(series.errors).any() else series.errors
+    marks = landmarks(series.steps, series.values, errors, better=better, logarithmic=logarithmic)
+    found = (_change(series, parts, mark) for mark in marks)
     passed = [change for change in found if change.p_value <= FALSE_ALARMS]
     return tuple(one for one in passed if not any(_is_flank_of(one, other) for other in passed))
 
@@ -133,14 +160,26 @@ def _weights(watched: Sequence[Watched]) -> np.ndarray:
     return weights / weights.sum()
 
 
-def controlled(watched: Sequence[Watched]) -> list[Watched]:
-    """With the landmarks that do not survive moved to `candidates`."""
-    tested = [series for series in watched if series.points >= MIN_POINTS]
-    if not tested:
-        return list(watched)
-    smallest = [min((found.p_value for found in s.landmarks), default=1.0) for s in tested]
-    limits = thresholds(np.array(smallest), _weights(tested))
-    limit = {series.key: limit for series, limit in zip(tested, limits, strict=True)}
+def _limits(watched: Sequence[Watched]) -> dict[Key, float]:
+    smallest = [min((found.p_value for found in s.landmarks), default=1.0) for s in watched]
+    limits = thresholds(np.array(smallest), _weights(watched)) if watched else ()
+    return {series.key: limit for series, limit in zip(watched, limits, strict=True)}
+
+
+def controlled(
+    watched: Sequence[Watched], families: Mapping[Key, Hashable | None]
+) -> list[Watched]:
+    """With the landmarks that do not survive moved to `candidates`.
+
+    A series with a family is judged within it, so measuring more cannot hide its landmarks.
+    """
+    tested = [series for series in watched if series.landmarks or series.points >= MIN_POINTS]
+    members = collections.defaultdict(list)
+    for series in (series for series in tested if families.get(series.key)):
+        members[families[series.key]].append(series)
+    limit = _limits(tested)
+    for family in members.values():
+        limit |= _limits(family)
     return [
         dataclasses.replace(
             series,
@@ -151,16 +190,20 @@ def controlled(watched: Sequence[Watched]) -> list[Watched]:
     ]
 
 
-def untested_turn(series: Series, parts: Parts) -> tuple[Point, ...]:
-    """The first, the extreme and the last of finite values, if the extreme is far from both."""
-    steps, values = series.steps.tolist(), series.values
-    least = max(_TURN_SHARE * np.ptp(values), _TURN_STEPS * np.median(np.abs(np.diff(values))))
-    top = max(values.argmax(), values.argmin(), key=lambda i: min(abs(values[[0, -1]] - values[i])))
-    legs = (steps[0], steps[top]), (steps[top], steps[-1])
-    is_far = min(abs(values[[0, -1]] - values[top])) > least
-    if not is_far or max(chance_by_sampling(series, parts, *leg) for leg in legs) > FALSE_ALARMS:
+def late_move(series: Series, parts: Parts) -> tuple[Point, ...]:
+    """The last two of finite values, if the last alone has moved. It may prove to be a spike."""
+    if len(series.steps) < MIN_POINTS - 1:
         return ()
-    return tuple(_point(series, step) for step in (steps[0], steps[top], steps[-1]))
+    recent = slice(-2 - int(np.clip(len(series.steps) // 3, 3, 20)), None)
+    moves, gaps = np.abs(np.diff(series.values[recent])), np.diff(series.steps[recent])
+    # Over a longer gap, a steady move goes further.
+    usual = (moves * np.maximum(1, gaps[-1] / gaps))[:-1].max()
+    least = max(_LATE * usual, 2 * _LATE * usual_swing(series.values))
+    steps = series.steps[-2:].tolist()
+    is_far = moves[-1] > max(least, _LATE_SHARE * np.ptp(series.values))
+    if not is_far or chance_by_sampling(series, parts, *steps) > FALSE_ALARMS / 5:
+        return ()
+    return tuple(_point(series, step) for step in steps)
 
 
 def _parabola(loss: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, float]:
@@ -200,19 +243,37 @@ def share_of_loss(series: Series, loss: Series, found: Sequence[Change]) -> floa
     return share
 
 
-def _finite(series: Series) -> Series:
-    return series.where(np.isfinite(series.values))
+def hidden_nans(loss: Series) -> np.ndarray:
+    """[K], where a logged loss ends in zeros that stand for NaN, as in Hugging Face's Trainer.
+
+    A loss that is rounded to 0 was small just before.
+    """
+    is_zero = loss.values == 0
+    latest = np.maximum.accumulate(np.where(is_zero, -1, np.arange(len(is_zero))))
+    follows_large = (latest < 0) | ~(np.abs(loss.values[latest]) < _SMALL_LOSS)
+    return is_zero & follows_large & (latest == latest[-1])
 
 
-def _described(run: StoredRun, watched: Watched, loss: Key | None) -> Watched:
-    series = _finite(run.metrics[watched.key])
-    turn: tuple[Point, ...] = ()
-    moves = [np.diff([point.value for point in one.course]) for one in watched.landmarks]
-    has_turn = len({move > 0 for legs in moves for move in legs}) == 2
-    if 3 <= watched.points < ENOUGH_POINTS and not has_turn and not watched.key.label:
-        turn = untested_turn(series, functools.partial(run.parts, watched.key))
-    share = None
-    if loss is not None and watched.key != loss:
-        found = [*watched.landmarks, *watched.candidates]
-        share = share_of_loss(series, _finite(run.metrics[loss]), found)
-    return dataclasses.replace(watched, untested_turn=turn, restates_loss=share)
+def undefined(glossary: Glossary, key: Key) -> np.ndarray:
+    """[K], where a series has no value."""
+    series = glossary.run.metrics[key]
+    may_hide = (key.signal, key.split, glossary.metric(key).role) == (LOG, "train", "loss")
+    return ~np.isfinite(series.values) | (hidden_nans(series) if may_hide else False)
+
+
+def trusted(glossary: Glossary, key: Key) -> Series:
+    """A series without its undefined values."""
+    return glossary.run.metrics[key].where(~undefined(glossary, key))
+
+
+def _described(glossary: Glossary, watched: Watched) -> Watched:
+    key, loss, share = watched.key, glossary.loss, None
+    series = trusted(glossary, key)
+    # A log's series are not measures of the checkpoints, so none is an echo of their loss.
+    if loss is not None and key != loss and (key.signal == LOG) == (loss.signal == LOG):
+        share = share_of_loss(series, trusted(glossary, loss), watched.every)
+    late: tuple[Point, ...] = ()
+    is_told = any(found.course[-1].step == series.steps[-1] for found in watched.landmarks)
+    if not is_told:
+        late = late_move(series, functools.partial(glossary.run.parts, key))
+    return dataclasses.replace(watched, late=late, restates_loss=share)

@@ -58,13 +58,18 @@ def _rise_to(stage: Stage, glossary: Glossary) -> Iterator[Moment]:
 
 
 def _transitions(watched: Sequence[Watched], glossary: Glossary) -> Iterator[Moment]:
-    """Of performance, but not on training data: the loss first, and series with a label last."""
+    """Of performance, with no dull cause and not on training data: the loss first, labels last."""
     series = [
-        w for w in watched if is_performance(glossary.metric(w.key)) and w.key.split != "train"
+        w
+        for w in watched
+        if is_performance(glossary.metric(w.key))
+        and w.key.split != "train"
+        and w.key in glossary.run.measured
     ]
     for one in sorted(series, key=lambda w: (bool(w.key.label), w.key != glossary.loss)):
         for change in sorted(one.changes, key=lambda change: -abs(change.size)):
-            yield Moment(one.title, one.key, change.before, change.after)
+            if change.cause is None:
+                yield Moment(one.title, one.key, change.before, change.after)
 
 
 def explanations(

@@ -1,12 +1,14 @@
 """Phases: the landmarks that fall together in time, each with what it must be judged against."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings.changes import chance_by_sampling, enclosing
+from trace_analysis.findings.causes import training_of
+from trace_analysis.findings.changes import chance_by_sampling, enclosing, trusted
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import (
@@ -18,10 +20,11 @@ from trace_analysis.findings.records import (
     Watched,
     point_at,
 )
+from trace_analysis.signals.display import is_gain
 from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
-_AS_FAR, _OFTEN = 0.8, 6  # a share of a turn's size; and moves, which make three round trips
+_NEW = 0.25  # of a gain. With less of it beyond the best so far, it is a recovery
 _MOST_GROUPS = 5  # beyond these, only a span that must lead starts one
 _MOST_SHARED = 0.25  # of either span, between a leader that need not lead and an earlier one
 _LONGEST = 3  # a span that is more times as long as a group's does not single that group out
@@ -30,7 +33,7 @@ _LONGEST = 3  # a span that is more times as long as a group's does not single t
 def phases_of(
     glossary: Glossary, moments: Sequence[Moment], watched: Sequence[Watched]
 ) -> tuple[tuple[Phase, ...], tuple[Evidence, ...]]:
-    """The phases in order of time, and the landmarks that belong to none."""
+    """Each training's phases in order of time, and the landmarks in none, as any dull one is."""
     every = [_of_stage(glossary, moment) for moment in moments if moment.stage]
     every += [found for series in watched for found in _of_landmarks(glossary, series)]
     every.sort(key=lambda found: _rank(found, moments))
@@ -39,19 +42,30 @@ def phases_of(
             found.before,
             found.after,
             must_lead=any(found.is_of(moment) for moment in moments),
-            may_lead=not (found.restates_loss or found.recurs),
+            may_lead=not found.restates_loss and not _is_aside(glossary.run, found),
             stands_alone=not (found.is_internal and found.key.label),
             lasts_until=found.course[1].step if found.kind == "onset" else None,
         )
         for found in every
     ]
-    groups, phases = gathered(spans), []
-    for group in groups:
-        before, after = every[group[0]].before, every[group[0]].after
-        scores = tuple(_scores_between(glossary, before, after))
-        phases.append(Phase(before, after, tuple(every[index] for index in group), scores))
-    placed = {index for group in groups for index in group}
+    trainings = collections.defaultdict(list)
+    for index, found in enumerate(every):
+        if found.occasion is None:
+            trainings[training_of(found.key)].append(index)
+    phases, placed = [], set[int]()
+    for training, own in trainings.items():
+        for group in gathered([spans[index] for index in own]):
+            placed.update(own[index] for index in group)
+            lead, *_ = evidence = tuple(every[own[index]] for index in group)
+            scores = () if training else _scores_between(glossary, lead.before, lead.after)
+            phases.append(Phase(lead.before, lead.after, evidence, tuple(scores)))
     return tuple(phases), tuple(found for i, found in enumerate(every) if i not in placed)
+
+
+def _is_aside(run: StoredRun, found: Evidence) -> bool:
+    """A log has spikes by the dozen. Beside checkpoints, only its gains and losses lead phases."""
+    is_minor = found.kind == "spike" or (bool(run.measured) and found.subject != "outputs")
+    return found.key in run.logged and is_minor
 
 
 def _only_returns(run: StoredRun, key: Key, first: Point, start: Point, end: Point) -> bool:
@@ -66,9 +80,14 @@ def _only_returns(run: StoredRun, key: Key, first: Point, start: Point, end: Poi
     )
 
 
-def _recurs(series: Series, size: float) -> bool:
-    """Noise that flips between two levels and later stops can pass the test of a turn."""
-    return bool(np.sum(np.abs(np.diff(series.values)) >= _AS_FAR * abs(size)) >= _OFTEN)
+def _recovers(glossary: Glossary, key: Key, start: Point, end: Point) -> bool:
+    """Whether a gain ends about where the series had already been, or short of that."""
+    series, way = trusted(glossary, key), np.sign(end.value - start.value)
+    earlier = np.sort(way * series.values[series.steps < start.step])
+    if len(earlier) < 3 or not is_gain(glossary.metric(key), way):
+        return False
+    best = earlier[-max(3, len(earlier) // 10)]  # so that no lucky value sets it
+    return bool(way * end.value - best < _NEW * abs(end.value - start.value))
 
 
 def _first(series: Series) -> Point:
@@ -94,7 +113,8 @@ def _of_landmarks(glossary: Glossary, watched: Watched) -> Iterator[Evidence]:
             baselines=tuple(glossary.baselines(key, end.step)),
             only_returns=not rest and _only_returns(run, key, first, start, end),
             restates_loss=bool(watched.restates_loss),
-            recurs=bool(rest) and _recurs(run.metrics[key], end.value - start.value),
+            recovers=not rest and _recovers(glossary, key, start, end),
+            occasion=change.occasion,
         )
 
 

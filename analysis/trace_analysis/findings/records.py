@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trace_analysis.findings.landmarks.search import Kind
+from trace_analysis.findings.landmarks.search import Cause, Kind
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.results import Key, Series
 from trace_data import Skill
+
+LEVEL_CHANGES = ("transition", "setback")  # the kinds of landmark that go from one level to another
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,15 @@ def point_at(series: Series, step: int) -> Point | None:
 
 
 @dataclasses.dataclass(frozen=True)
+class Occasion:
+    """Something dull that can make a landmark."""
+
+    cause: Cause
+    step: int
+    what: str  # as in "the warm-up ends"
+
+
+@dataclasses.dataclass(frozen=True)
 class Change:
     """A landmark, which lies between the steps `before` and `after`."""
 
@@ -35,6 +46,11 @@ class Change:
     p_value: float  # within its own series
     course: tuple[Point, ...]  # where it sets out, where it turns if it does, and where it ends
     flagged: bool  # one of those values has a note
+    occasion: Occasion | None = None
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.occasion.cause if self.occasion else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +63,52 @@ class Watched:
     landmarks: tuple[Change, ...] = ()
     # These pass as the only series tested, but not among all that the report watches.
     candidates: tuple[Change, ...] = ()
-    # The first, the extreme and the last value, where the points are too few to test that turn.
-    untested_turn: tuple[Point, ...] = ()
+    late: tuple[Point, ...] = ()  # the last two values, if the last alone has moved
     restates_loss: float | None = None  # if it does, the share of its variance that the loss gives
 
     @property
     def changes(self) -> tuple[Change, ...]:
-        return tuple(found for found in self.landmarks if found.kind == "transition")
+        return tuple(found for found in self.landmarks if found.kind in LEVEL_CHANGES)
+
+    @property
+    def every(self) -> tuple[Change, ...]:
+        return *self.landmarks, *self.candidates
+
+
+# The gravest first. "late" is a move of the last point alone, which may prove to be a spike.
+TroubleKind = Literal[
+    "went_back",
+    "nan",
+    "divergence",
+    "setback",
+    "overfitting",
+    "forgetting",
+    "burst",
+    "spike",
+    "late",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trouble:
+    """Something that went wrong in one series, between the steps `before` and `after`."""
+
+    kind: TroubleKind
+    title: str  # of the series
+    key: Key
+    before: int
+    after: int
+    start: Point | None  # the value that it set out from, if it had one
+    worst: Point  # the top of a spike or a jump, the end of a decline, or the first undefined value
+    last: Point | None = None  # the series' last value, if it had not recovered by then
+    recovered: int | None = None  # the step by which it had
+    count: int = 1  # of spikes, or of undefined values
+    error: float | None = None  # over the examples, of the change from `start` to `last`
+    occasion: Occasion | None = None
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.occasion.cause if self.occasion else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +181,8 @@ class Evidence:
     baselines: tuple[Baseline, ...]  # such as chance, where the course ends or turns
     only_returns: bool = False  # it moves back towards its first value, and not clearly past it
     restates_loss: bool = False
-    recurs: bool = False  # a turn, in a series that often moves as far in one step
+    recovers: bool = False  # a gain that only makes up for what had been lost
+    occasion: Occasion | None = None
 
     @property
     def move(self) -> float:
@@ -137,7 +193,7 @@ class Evidence:
         return self.subject in ("inside", "needs")
 
     def is_of(self, moment: Moment) -> bool:
-        is_same_kind = self.title == moment.stage if moment.stage else self.kind == "transition"
+        is_same_kind = self.title == moment.stage if moment.stage else self.kind in LEVEL_CHANGES
         ours, theirs = ((x.key, x.before, x.after) for x in (self, moment))
         return is_same_kind and ours == theirs
 
@@ -494,6 +550,7 @@ class Findings:
     unplaced: tuple[Evidence, ...] = ()  # landmarks that belong to no phase
     skills: tuple[SkillFinding, ...] = ()  # each group's mean comes before its members
     token_types: TokenTypes | None = None  # of the validation split
+    troubles: tuple[Trouble, ...] = ()  # the gravest first
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
@@ -501,12 +558,15 @@ class Findings:
         parts = _only(
             self, "plasticity", "explanations", "token_groups", "token_types", "fork_tests"
         )
-        return _as_json(times | parts | _only(self, "damaged", "skipped", "warnings", "cautions"))
+        faults = _only(self, "damaged", "skipped", "warnings", "cautions")
+        return _as_json(_only(self, "troubles") | times | parts | faults)
 
 
 def _as_json(value: Any) -> Any:
     if isinstance(value, Key):
         return value.path
+    if isinstance(value, float) and not np.isfinite(value):
+        return None
     if isinstance(value, tuple | list):
         return list(map(_as_json, value))
     if isinstance(value, dict):
@@ -518,9 +578,20 @@ def _stored_fields(record: Any) -> dict[str, Any]:
     """Most records are stored as they are."""
     match record:
         case Change(course=(start, end, *_)):
-            return vars(record) | {"from": start.value, "to": end.value}
+            return vars(record) | {"from": start.value, "to": end.value, "cause": record.cause}
+        case Evidence(occasion=occasion):
+            return vars(record) | {"cause": occasion and occasion.cause}
+        case Trouble():
+            return {
+                **_only(record, "kind", "title"),
+                **record.key._asdict(),
+                "steps": (record.before, record.after),
+                "values": (record.start and record.start.value, record.worst.value),
+                "cause": record.cause,
+                **_but(record, "key"),
+            }
         case Watched():
-            names = "points", "changes", "landmarks", "candidates", "untested_turn", "restates_loss"
+            names = "points", "changes", "landmarks", "candidates", "late", "restates_loss"
             return {"title": record.title, **record.key._asdict(), **_only(record, *names)}
         case Crossing():
             return _only(record, "step", "crossings", "normalisation")

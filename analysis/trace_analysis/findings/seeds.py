@@ -13,14 +13,14 @@ import numpy as np
 import scipy.special
 
 from trace_analysis.findings.glossary import Glossary, head_with, is_head
-from trace_analysis.findings.records import Change, Findings, Watched
+from trace_analysis.findings.records import LEVEL_CHANGES, Change, Findings, Watched
 from trace_analysis.store.results import Key, Series
 
 # How many times as large, and as late since the first step, as another that it is like.
 _SIZE_FACTOR, _TIME_FACTOR = 3, 2
 # For a landmark whose first leg goes down, and up.
 _VERBS = {
-    "transition": ("falls", "rises"),
+    **dict.fromkeys(LEVEL_CHANGES, ("falls", "rises")),
     "onset": ("starts to fall", "starts to rise"),
     "spike": ("spikes down", "spikes"),
     **dict.fromkeys(("peak", "trough"), ("has a trough", "peaks")),

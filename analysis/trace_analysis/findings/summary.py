@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trace_analysis.findings.causes import with_causes
 from trace_analysis.findings.changes import watch
 from trace_analysis.findings.explanations import explanations, moments_of
 from trace_analysis.findings.glossary import Glossary
@@ -21,6 +22,7 @@ from trace_analysis.findings.records import (
 from trace_analysis.findings.skills import skill_findings
 from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
 from trace_analysis.findings.tokens import token_losses
+from trace_analysis.findings.troubles import troubles_of
 from trace_analysis.store.results import Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
 
@@ -29,11 +31,13 @@ _NORMALISATION = "each series scaled to run from 0 at its minimum to 1 at its ma
 
 def summarise(run: StoredRun) -> Findings:
     glossary = Glossary(run)
-    stages, watched, tokens = stages_of(run), watch(glossary), token_losses(glossary)
+    stages, tokens = stages_of(run), token_losses(glossary)
+    skills, on_skills = skill_findings(glossary)
+    folders = {skill.name: skill.group for skill in skills}
+    watched = with_causes(glossary, watch(glossary, folders))
     moments = moments_of(glossary, stages, watched)
     phases, unplaced = phases_of(glossary, moments, watched)
-    skills, on_skills = skill_findings(glossary)
-    explained = explanations(glossary, moments, tokens, {x.name: x.group for x in skills})
+    explained = explanations(glossary, moments, tokens, folders)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,
@@ -51,6 +55,7 @@ def summarise(run: StoredRun) -> Findings:
         unplaced=unplaced,
         skills=skills,
         token_types=tokens.types() if tokens else None,
+        troubles=troubles_of(glossary, watched, skills),
     )
 
 
@@ -131,7 +136,6 @@ def _cautions(glossary: Glossary, stages: Sequence[Stage]) -> Iterator[str]:
             "predict."
         )
     yield from _leaks(glossary)
-    yield from _undefined_loss(glossary)
     yield from glossary.unmatched()
     for stage in stages:
         if stage.key(run.metrics) is None:
@@ -162,14 +166,3 @@ def _leaks(glossary: Glossary) -> Iterator[str]:
             if np.isnan(loss.errors[is_below]).all():
                 text += " But it has no standard error, so a small gap may be chance."
             yield text
-
-
-def _undefined_loss(glossary: Glossary) -> Iterator[str]:
-    if glossary.loss is None:
-        return
-    loss, title = glossary.run.metrics[glossary.loss], glossary.scores[glossary.loss]
-    if len(broken := loss.steps[~np.isfinite(loss.values)]):
-        yield (
-            f"{title} is not finite at {len(broken):,} of the {len(loss.steps):,} "
-            f"steps measured, first at step {broken[0]:,}."
-        )

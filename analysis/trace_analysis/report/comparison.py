@@ -14,7 +14,7 @@ from trace_analysis.findings.phases import Span, gathered
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Evidence, Plasticity
 from trace_analysis.findings.seeds import Event, Interval, seed_error, turn_name
-from trace_analysis.report import charts, forks, mechanisms, sentences, skills
+from trace_analysis.report import charts, forks, mechanisms, sentences, skills, troubles
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -140,7 +140,14 @@ def _opening(entries: Sequence[Entry], are_declared: bool) -> dict[str, list[Cla
     )
     sizes = "; ".join(f"{entry.name} ({len(entry.runs)})" for entry in entries)
     note = "The task and the model are those of each group's first run."
+    wrong = [
+        Claim(f"{seed}: {claim.text}")
+        for _, pooled, time, seeds in entries
+        for seed, glossary, findings in zip(seeds, pooled.glossaries, pooled.findings, strict=True)
+        for claim in troubles.went_wrong(glossary, findings.troubles, time)[:1]
+    ]
     return {
+        "Went wrong": wrong,
         "Task": _said_once({name: Claim(x.task, note=x.notes) for name, x in abouts.items()}),
         "Model": _said_once({name: Claim(x.model) for name, x in abouts.items()}),
         "Groups": [Claim(f"{how} are averaged: {sizes}.", note=note)],
@@ -179,7 +186,7 @@ class _Turn(NamedTuple):
             before,
             after,
             must_lead=one.kind == "stage",
-            may_lead=not (self.restates_loss or all(found.recurs for found in self.seeds)),
+            may_lead=not (self.restates_loss or all(found.occasion for found in self.seeds)),
             stands_alone=not (one.is_internal and one.key.label),
             lasts_until=float(np.mean(ends)) if ends else None,
         )
@@ -283,8 +290,8 @@ def _claim(turn: _Turn, entry: Entry) -> Claim:
         note += f" The {'heads are' if len(heads) > 1 else 'head is'} {listed(heads)}."
     if returns := sum(found.only_returns for found in seeds):
         text += f" In {returns} of them that is a move back, and not clearly past the first value."
-    if recurs := sum(found.recurs for found in seeds):
-        text += f" In {recurs} of them it often moves as far in one step, so this may be its noise."
+    if causes := [found.occasion.what for found in seeds if found.occasion]:
+        text += f" In {len(causes)} of them that is where {causes[0]}."
     return Claim(text + _in_other_seeds(event, entry) if event else text, [link], note)
 
 

@@ -6,11 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from trace_analysis.findings.changes import ENOUGH_POINTS
 from trace_analysis.findings.description import About
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import MIN_POINTS
-from trace_analysis.findings.records import Course, Evidence, Findings, Watched
+from trace_analysis.findings.records import Course, Evidence, Findings, Occasion, Watched
 from trace_analysis.findings.stages import PATIENCE
 from trace_analysis.report import charts
 from trace_analysis.report.document import Claim, Link, Timeline
@@ -48,6 +47,12 @@ def from_to(start: float, end: float) -> str:
     return "from {} to {}".format(*numbers([start, end]))
 
 
+def because(occasion: Occasion, time: Timeline) -> str:
+    if occasion.cause == "constant_answer":
+        return f"At {time.at(occasion.step)} {occasion.what}, so this is not learning."
+    return f"That is where {occasion.what} ({time.at(occasion.step)})."
+
+
 def to_compare(baselines: Sequence[tuple[str, float]]) -> str:
     return f"To compare: {'; '.join(f'{name}, {number(value)}' for name, value in baselines)}."
 
@@ -71,10 +76,12 @@ class Narrator:
             text = f"{found.title} {_what_it_did(found, time)}."
         if found.only_returns:
             text += f" That is a move back towards {start}, and not clearly past it."
-        if found.course and found.course[-1].step in self.glossary.constant_steps(found.key):
+        elif found.recovers:
+            text += " That only makes up for what had been lost."
+        if found.occasion:
+            text += f" {because(found.occasion, time)}"
+        elif found.course and found.course[-1].step in self.glossary.constant_steps(found.key):
             text += " The model then gives only one answer, so this is not learning."
-        if found.recurs:
-            text += " It often moves as far in one step, so this may be its noise."
         link = Link("figure", found.key, time.in_units(found.before, found.after))
         baselines = [(baseline.name, baseline.value) for baseline in found.baselines]
         note = to_compare([(start, found.first.value), *baselines])
@@ -156,15 +163,12 @@ def outcome(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[
 
 
 def unconfirmed(watched: Sequence[Watched], time: Timeline) -> Iterator[Claim]:
-    for series in (series for series in watched if series.untested_turn):
-        first, top, _ = series.untested_turn
-        start, extreme, end = numbers([point.value for point in series.untested_turn])
+    for series in (series for series in watched if series.late):
+        before, last = series.late
         yield Claim(
-            f"{series.title} had a {'peak' if top.value > first.value else 'trough'} of {extreme} "
-            f"at {time.at(top.step)}, between {start} at the start and {end} at the end.",
-            [Link("figure", series.key, time.in_units(top.step, top.step))],
-            f"This only describes the values: {series.points} points are too few to show by a test "
-            "that it is not noise.",
+            f"{series.title} went {from_to(before.value, last.value)} at its last point, "
+            f"{time.at(last.step)}. It is too late to tell that from a spike.",
+            [Link("figure", series.key, time.in_units(before.step, last.step))],
         )
     searched = [series for series in watched if series.points >= MIN_POINTS]
     if doubtful := [s for s in searched if s.candidates and not s.landmarks]:
@@ -176,7 +180,7 @@ def unconfirmed(watched: Sequence[Watched], time: Timeline) -> Iterator[Claim]:
 
 def without_news(watched: Sequence[Watched]) -> Iterator[Claim]:
     searched = [series for series in watched if series.points >= MIN_POINTS]
-    if steady := [s for s in searched if not (s.landmarks or s.candidates or s.untested_turn)]:
+    if steady := [s for s in searched if not (s.landmarks or s.candidates or s.late)]:
         yield Claim(f"No landmark stands out from drift and noise in: {_names(steady)}.")
     if few := [series for series in watched if series.points < MIN_POINTS]:
         yield Claim(f"Too few values (under {MIN_POINTS}) to look for landmarks in: {_names(few)}.")
@@ -196,15 +200,17 @@ def _names(watched: Sequence[Watched]) -> str:
     return listed([*(series.title for series in watched if not series.key.label), *labelled])
 
 
-def limits(watched: Sequence[Watched]) -> Iterator[str]:
-    most = max((series.points for series in watched), default=0)
-    if 1 < most < MIN_POINTS:
-        yield f"With {most} points in time, no landmark can be tested: that takes {MIN_POINTS}."
-    elif MIN_POINTS <= most < ENOUGH_POINTS:
-        yield (
-            f"With {most} points in time, only a stark landmark can be told from noise. Save or "
-            f"measure {ENOUGH_POINTS} or more to find the others."
-        )
+def no_phase(findings: Findings, points: int) -> str:
+    """What to say in place of phases. `points` is the most that any measured series has."""
+    if points == 1:
+        return "One checkpoint has no phases. The figures below give its values."
+    why = "A gradual change has no landmark, however large it is."
+    if points < MIN_POINTS:
+        why = f"That takes {MIN_POINTS} points in time, and there are {points}."
+    if any(found.occasion is None for found in findings.unplaced):
+        return "No landmark leads a phase."
+    but = ", but for those with a dull cause" if findings.unplaced else ""
+    return f"No change is shown to be sudden{but}. {why}"
 
 
 def none_inside(evidence: Sequence[Evidence], inside: Sequence[Watched]) -> Claim:
@@ -214,6 +220,4 @@ def none_inside(evidence: Sequence[Evidence], inside: Sequence[Watched]) -> Clai
     most = max((series.points for series in inside), default=0)
     if most < MIN_POINTS:
         return Claim(f"Not searched: no measure of the inside has {MIN_POINTS} points.")
-    few = f"With {most} points in time, only a stark one could be told from noise."
-    text = "No measure of the model's inside has a confirmed landmark here."
-    return Claim(text, note=few if most < ENOUGH_POINTS else "")
+    return Claim("No measure of the model's inside has a confirmed landmark here.")

@@ -12,7 +12,16 @@ from trace_analysis.findings.glossary import Glossary, is_users
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
-from trace_analysis.report import charts, forks, mechanisms, sentences, skills, token_types
+from trace_analysis.logs.log import SIGNAL as LOG
+from trace_analysis.report import (
+    charts,
+    forks,
+    mechanisms,
+    sentences,
+    skills,
+    token_types,
+    troubles,
+)
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -51,12 +60,13 @@ _TIMELINE_CAPTION = (
 
 def document_of(run: StoredRun, findings: Findings) -> Document:
     glossary, facts, gaps = Glossary(run), about(run), tuple(findings.damaged)
-    steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.metrics.values())])
+    steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.measured.values())])
     time = Timeline(run.unit, run.steps_per_unit, np.unique(steps), findings.stages, gaps)
     described = interventions(run) if findings.plasticity else {}
     course = charts.phases(glossary, findings, time)
     lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
-    blocks = list(skills.section(glossary, findings.skills, time))
+    blocks = list(troubles.overflow(glossary, findings, time))
+    blocks += skills.section(glossary, findings.skills, time)
     blocks += _story(findings, Narrator(glossary, facts, time), described)
     if findings.skills:
         if findings.phases:  # the lead's place is taken
@@ -73,7 +83,8 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     if not glossary.wording.of_answers:  # or they would only repeat the skills' own
         outcome += token_types.claims(findings.token_types, glossary.wording.data)
     task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
-    opening = skills.opening(glossary, findings.skills, time)
+    opening = troubles.opening(glossary, findings, time)
+    opening |= skills.opening(glossary, findings.skills, time)
     opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}
     return Document(
         run.folder.path.name,
@@ -103,19 +114,15 @@ def _story(
     """The phases, and folded below them what is in none."""
     time, watched = narrator.time, findings.transitions
     yield Heading("Sudden changes" if findings.skills else "Findings", in_notebook=True)
-    if not narrator.glossary.run.metrics:
+    if not (measured := narrator.glossary.run.measured):
         text = "No series has been measured yet. Run `trace-jax replay` on this folder."
         yield Bullets([Claim(text)])
         return
     if findings.phases:
         yield Paragraph(_WHAT_PHASES_ARE, "aside")
-    elif len(time.steps) == 1:
-        yield Paragraph("One checkpoint has no phases. The figures below give its values.")
-    elif findings.skills and not findings.unplaced:
-        yield Paragraph("No change is shown to be sudden. One that is gradual has no landmark.")
-    elif not findings.unplaced:
-        yield Paragraph("No phase is found: no series has a confirmed landmark.")
-    yield from (Paragraph(text, "aside") for text in sentences.limits(watched))
+    else:
+        points = max(len(series.steps) for series in measured.values())
+        yield Paragraph(sentences.no_phase(findings, points))
     told: list[Claim] = []
     for phase in findings.phases:
         of_forks = list(forks.claims(findings, described, time, phase))
@@ -190,7 +197,8 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
 
 def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     metric = glossary.metric(found.key)
-    if any(point.step in glossary.constant_steps(found.key) for point in found.course):
+    is_guessed = any(point.step in glossary.constant_steps(found.key) for point in found.course[1:])
+    if is_guessed or found.recovers:
         return False
     if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
         return is_performance(metric)
@@ -207,7 +215,7 @@ def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) 
     kin = [e for e in phase.evidence if (_family(e), e.kind) == (_family(lead), lead.kind)]
     labels = [e.key.label for e in kin if e.key.label and (e.move > 0) == (lead.move > 0)]
     named = some_of(list(dict.fromkeys(labels)), 3) if labels else ""
-    if _is_gain(lead, glossary):
+    if _is_gain(lead, glossary) and lead.key.signal != LOG:
         if (by := glossary.metric(lead.key).by) == "skill":
             return f"The model gets better at {named}"
         if named:
@@ -215,7 +223,7 @@ def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) 
         if words := glossary.gain_in_words(lead.key):
             return words
     turn = turn_name(_family(lead), lead.kind, lead.move > 0)
-    if lead.only_returns:
+    if lead.only_returns or lead.recovers:
         turn += " back"
     return f"{turn} for {named}" if named else turn
 
@@ -249,14 +257,16 @@ def _landmarks(glossary: Glossary, findings: Findings, time: Timeline) -> Iterat
 def _landmark_table(watched: Sequence[Watched], time: Timeline) -> Table:
     rows = []
     for series in watched:
-        for change in sorted([*series.landmarks, *series.candidates], key=lambda c: c.before):
+        for change in sorted(series.every, key=lambda c: c.before):
             text, flagged = (f"{change.kind} †", "yes") if change.flagged else (change.kind, "no")
             kind = Cell(text, {"": change.kind, "flagged": flagged})
             span = time.cell(change.before), time.cell(change.after)
             p_value = Cell(sentences.p_text(change.p_value).lstrip("p ="), {"": change.p_value})
             confirmed = "yes" if change in series.landmarks else "no"
-            rows.append([series.title, kind, *span, change.size, p_value, confirmed])
-    header = ["series", "kind", f"after {time.unit}", f"by {time.unit}", "change", "p", "confirmed"]
+            cause = change.cause or ""
+            rows.append([series.title, kind, *span, change.size, p_value, confirmed, cause])
+    ends = f"after {time.unit}", f"by {time.unit}"
+    header = ["series", "kind", *ends, "change", "p", "confirmed", "cause"]
     return Table("Landmarks", header, rows, folded=True)
 
 
@@ -282,7 +292,7 @@ def _signals(glossary: Glossary, time: Timeline) -> Iterator[Block]:
             blocks = plotter.blocks(signal, plot)
             yield from blocks
             # A built-in plot may be of metrics that do not apply to this task.
-            if not blocks and is_users(run.index.signals[signal]):
+            if not blocks and signal != LOG and is_users(run.index.signals[signal]):
                 known = sorted({key.metric for key in run.metrics if key.signal == signal})
                 yield Paragraph(
                     f"{plot.title} draws {list(plot.metrics)}, but the signal's metrics that can "

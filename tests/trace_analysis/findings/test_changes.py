@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -8,10 +10,13 @@ from trace_analysis import Reading, Signal, analyse
 from trace_analysis.findings.changes import (
     chance_by_sampling,
     changes,
+    controlled,
+    late_move,
     share_of_loss,
     thresholds,
-    untested_turn,
 )
+from trace_analysis.findings.records import Watched
+from trace_analysis.store.results import Key
 from trace_jax import Trajectory
 from trace_jax.estimators.sampling import ratio
 
@@ -66,12 +71,22 @@ def test_only_a_function_of_the_loss_restates_it():
     assert share_of_loss(own_jump, loss, changes(own_jump, unknown)) is None
 
 
-def test_a_turn_is_described_only_if_it_is_far_from_both_ends():
-    peak = series([0, 9, 12, 10, 9, 8.2, 7.6, 7.1, 6.7, 6.5, 6.3, 6.2, 6.1, 6])
-    assert [point.step for point in untested_turn(peak, unknown)] == [0, 2, 13]
-    assert untested_turn(peak._replace(errors=np.full(14, 4.0)), unknown) == ()
-    assert untested_turn(series(np.sqrt(np.arange(14))), unknown) == ()
-    assert untested_turn(series(np.random.default_rng(0).random(14)), unknown) == ()
+def test_a_move_of_the_last_point_alone_is_too_late_to_tell():
+    values = 3 - np.log1p(np.arange(20)) / 4 + np.random.default_rng(0).normal(0, 0.01, 20)
+    jumped = series(values + (np.arange(20) == 19))
+    assert [point.step for point in late_move(jumped, unknown)] == [18, 19]
+    assert late_move(jumped._replace(errors=np.full(20, 1.0)), unknown) == ()
+    assert late_move(series(values), unknown) == ()
+    steps = np.array([0, 1, 2, 3, 4, 5, 100])
+    assert late_move(series(1.0 * steps, steps), unknown) == ()
+
+
+def test_measuring_more_hides_no_landmark_of_a_series_with_a_family():
+    (jump,) = changes(series([0] * 8 + [1] * 8), unknown)
+    loss = Watched("", Key("a", "loss"), 16, (dataclasses.replace(jump, p_value=0.02),))
+    others = [Watched("", Key("b", str(index)), 16) for index in range(23)]
+    assert controlled([loss, *others], {loss.key: "the loss"})[0].landmarks
+    assert controlled([loss, *others], {})[0].candidates
 
 
 def test_labels_and_splits_are_searched_and_parts_reach_the_test(tmp_path, undrawn):
