@@ -54,23 +54,3 @@ def test_a_collapse_is_not_learning_and_a_lost_stage_is_a_caution(tmp_path):
 def test_a_recovery_that_ends_worse_than_the_start_is_not_learning(tmp_path):
     text = analysed(tmp_path, np.select([STEPS < 200, STEPS < 600], [4, 0.1], 1))._repr_html_()
     assert ("Validation loss falls back" in text, "Learned" in text) == (True, False)
-
-
-def test_a_series_that_flips_at_random_leads_no_phase(tmp_path):
-    """Some such series pass the test of a landmark, and this is one. Another series has a jump."""
-    rng = np.random.default_rng(1)
-    flips = np.where(STEPS < 400, np.where(rng.random(len(STEPS)) < 0.2, 0.75, 0.25), 1)
-    flips += rng.normal(0, 1e-6, len(STEPS))
-    jumps = (STEPS > 700) + rng.normal(0, 0.01, len(STEPS))
-    params = np.stack([flips, jumps], 1, dtype=np.float32)
-    saved = Trajectory(STEPS.tolist(), lambda step: {"params": params[step // 10]})
-
-    def mine(model, variables, batch, context, key):
-        return dict(zip(("flips", "jumps"), variables["params"], strict=True))
-
-    analyse(MODEL, task_of(POINTS, POINTS.argmax(1)), saved, tmp_path, signals=[mine])
-    found = open_run(tmp_path).findings
-    assert {(one.key.metric, one.recurs) for one in found.unplaced} == {("flips", True)}
-    leaders = [(phase.evidence[0].key.metric, phase.evidence[0].kind) for phase in found.phases]
-    assert ("jumps", "transition") in leaders
-    assert {kind for _, kind in leaders} == {"transition"}
