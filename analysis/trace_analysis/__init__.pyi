@@ -1,6 +1,7 @@
 from .analysing import Monitor, analyse
 from .findings.landmarks.search import change_points, landmarks
 from .findings.timing import timing
+from .logs.reading import read_logs
 from .run import Run, compare, open_run
 from .signals.display import Metric, Plot, Watch
 from .signals.signal import Cost, Reading, Signal
@@ -24,6 +25,7 @@ __all__ = [
     "landmarks",
     "load_metrics",
     "open_run",
+    "read_logs",
     "timing",
     "write_tensorboard",
 ]

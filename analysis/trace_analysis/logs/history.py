@@ -8,14 +8,12 @@ import numpy as np
 
 from trace_analysis.logs.log import Log
 from trace_analysis.logs.steps import Steps, is_epoch, is_measure
-from trace_analysis.logs.table import Column, Table, is_clock, listed, plain
+from trace_analysis.logs.table import Column, Table, is_clock, listed
 from trace_analysis.store.results import Series
 
 _ERROR_SUFFIXES = ("_stderr", "/stderr", "_sem", "_se")
 # Row numbers, progress bars, and the placeholder that Lightning logs.
-_NO_METRIC = re.compile(
-    r"|unnamed:_\d+|index|(total|max)_steps|percentage|remaining_time|eta|hp_metric"
-)
+_NO_METRIC = re.compile(r"Unnamed: \d+|index|(total|max)_steps|percentage|remaining_time|hp_metric")
 # What the Trainer logs when it ends. Its `train_loss` is the mean over the whole run.
 _CLOSING = ("train_loss", "total_flos", "train_samples_per_second", "train_steps_per_second")
 
@@ -82,7 +80,7 @@ def _points(table: Table, steps: Steps) -> tuple[dict[str, Points], list[str]]:
     points, borrowed, stepless = {}, [], []
     for name, column in table.numbers.items():
         is_wanted = is_measure(name) or is_epoch(name) or is_clock(name)
-        if name in others or not is_wanted or _NO_METRIC.fullmatch(plain(name) or name):
+        if name in others or not is_wanted or _NO_METRIC.fullmatch(name):
             continue
         at = steps.column.at(column.rows)
         if np.isnan(at).all():

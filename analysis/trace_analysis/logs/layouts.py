@@ -21,6 +21,8 @@ _OF_CHART = " - "
 
 def logs_of(table: Table, step: str | None) -> Iterator[Log]:
     """A run's name is empty where the table gives none."""
+    if not len(measured_rows(table)):
+        return
     for charted, whole in _charted(table).items():
         whole, runs = _with_named_metrics(whole, step)
         for run, own in _by_run(whole, runs).items():

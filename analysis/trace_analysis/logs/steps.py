@@ -1,5 +1,6 @@
 """Which column of a log counts its steps, and the step of each record."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from trace_data.errors import DataError, require
 REMEDY = "Name the column of steps with --step_column, or `step=` in Python."
 _WANDB_STEPS = ("_step", "Step")  # which count calls of `wandb.log`, unless those were given a step
 _EPOCH = re.compile(r"epochs?")
-_COUNT = r"(steps?|iters?|iterations?|updates?|itr|it)"
+_COUNT = r"(steps?|iters?|iterations?|updates?|itr)"
 _BY_PREFERENCE = (
     re.compile(rf"(\w+_)?global_?{_COUNT}"),
     re.compile(
@@ -20,8 +21,14 @@ _BY_PREFERENCE = (
         r"(_(num|number|id|idx|count))?"
     ),
     re.compile(r"_step"),
-    re.compile(r"(checkpoint|ckpt)(_step)?|batch(es)?(_idx)?"),
+    re.compile(r"(checkpoint|ckpt)(_step)?|revision|batch(es)?(_idx)?"),
     _EPOCH,
+)
+# After any other, as in `loss/step` or `accuracy/epoch`, the last word says how often it is logged.
+_OWNERS = re.compile(
+    r"((train(ing|er)?|eval(uation)?|val(id(ation)?)?|test|progress|state|info|misc|meta|metrics"
+    r"|stats|logs?|data|optim(izer)?|global|time)[/.])*[^/.]*",
+    re.IGNORECASE,
 )
 _LARGEST = 2**53
 
@@ -32,8 +39,11 @@ class Steps(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+@functools.lru_cache(maxsize=2**12)
 def _rank(name: str) -> int | None:
     """The lower, the surer it is that a column of this name counts updates."""
+    if not _OWNERS.fullmatch(name) and not plain(name).startswith("global"):
+        return None
     word = "_step" if name in _WANDB_STEPS else plain(name)
     return next((rank for rank, form in enumerate(_BY_PREFERENCE) if form.fullmatch(word)), None)
 
@@ -43,7 +53,7 @@ def is_counter(name: str) -> bool:
 
 
 def is_epoch(name: str) -> bool:
-    return bool(_EPOCH.fullmatch(plain(name)))
+    return _rank(name) == _BY_PREFERENCE.index(_EPOCH)
 
 
 def is_measure(name: str) -> bool:
@@ -120,10 +130,10 @@ def steps_of(table: Table, given: str | None) -> Steps:
         )
     notes = []
     if given is None and name not in _WANDB_STEPS:
-        for other in set(_WANDB_STEPS) & set(table.numbers):
+        for other in sorted(set(_WANDB_STEPS) & set(table.numbers)):
             notes.append(f"Steps are read from {name}, since {other} may count calls of wandb.log.")
-    elif given is None and name == "_step":
-        notes.append("Steps are wandb's, which may count calls of wandb.log and not updates.")
+    elif given is None:
+        notes.append(f"Steps are read from {name}, which in wandb may count calls of wandb.log.")
     epochs = [x for other, x in table.numbers.items() if is_epoch(other)]
     if epochs and (offsets := _offsets_of_epochs(column, epochs[0])).any():
         column = Column(column.rows, column.values + offsets)
@@ -149,8 +159,8 @@ def _from_epochs(table: Table, epochs: Column, names: list[str]) -> Steps:
     values = epochs.values
     distinct = np.unique(values)
     if (distinct % 1).any():
-        gap = np.diff(distinct).min(initial=0.1)
-        scale = 10 ** min(int(np.ceil(-np.log10(gap) - 1e-6)), 9)
+        gap = np.diff(distinct).min(initial=1)
+        scale = 10 ** min(1 + int(np.ceil(-np.log10(gap) - 1e-6)), 9)
         note = f"Steps are counted by the epoch: {scale:,} of them stand for one epoch."
         return Steps(Column(epochs.rows, np.floor(values * scale + 0.5)), [], (note,))
     measures = [column for name, column in table.numbers.items() if is_measure(name)]

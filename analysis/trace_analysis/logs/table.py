@@ -17,6 +17,7 @@ from trace_data.errors import DataError
 _MISSING = {"", "-", "--", "—", "n/a", "na", "#n/a", "<na>", "none", "null"}
 _WITH_COMMA = re.compile(r"[-+]?[\d.,]*\d,\d[\d.]*([eE][-+]?\d+)?%?")
 _PRINTED_TENSOR = re.compile(r"(?:tensor|array|np\.float\d+)\(([^,()]+)(?:,[^()]*)?\)", re.I)
+_NAMED_STEP = re.compile(r"(?:global_step|step|checkpoint)[-_]?(\d+)")
 _DURATION = re.compile(r"(?:(\d+) days?,? )?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 _CLOCKS = {
     "_runtime", "_timestamp", "timestamp", "datetime", "date", "created_at", "elapsed",
@@ -66,7 +67,7 @@ def table_of(source: Path, records: Iterable[tuple[int, Mapping[str, Any]]], uni
     texts: dict[str, tuple[Any, Any]] = collections.defaultdict(lambda: (array.array("q"), []))
     for row, record in records:
         for name, cell in _flattened(record):
-            if (value := _parsed(name, cell)) is not None:
+            if (value := parsed(name, cell)) is not None:
                 rows, values = (texts if isinstance(value, str) else numbers)[name]
                 rows.append(row)
                 values.append(value)
@@ -86,10 +87,10 @@ def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, cell
 
 
-def _parsed(name: str, cell: Any) -> float | str | None:
+def parsed(name: str, cell: Any) -> float | str | None:
     """None for a cell that is empty, or that holds what no curve is made of, such as a list."""
     if isinstance(cell, list) and len(cell) == 1:
-        return _parsed(name, cell[0])
+        return parsed(name, cell[0])
     if isinstance(cell, float):
         return cell
     if isinstance(cell, bool) or not isinstance(cell, int | str) or cell == "":
@@ -102,15 +103,15 @@ def _parsed(name: str, cell: Any) -> float | str | None:
             pass
     if text.lower() in _MISSING:
         return None
-    if printed := _PRINTED_TENSOR.fullmatch(text):
-        return _parsed(name, printed[1])
+    if wrapped := _PRINTED_TENSOR.fullmatch(text) or _NAMED_STEP.fullmatch(text):
+        return parsed(name, wrapped[1])
     if duration := _DURATION.fullmatch(text):
         days, hours, minutes, seconds = map(float, duration.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    if text.endswith("%") and isinstance(percent := _parsed(name, text.rstrip("%")), float):
+    if text.endswith("%") and isinstance(percent := parsed(name, text.rstrip("%")), float):
         return percent / 100
     if text[0] == "−":
-        return _parsed(name, text.replace("−", "-"))
+        return parsed(name, text.replace("−", "-"))
     return _seconds(text) if is_clock(name) else sys.intern(text)
 
 
@@ -124,13 +125,19 @@ def _seconds(text: str) -> float | None:
 def _of_one_kind(table: Table, unit: str) -> Table:
     """Numbers among names are names. Text among numbers is a fault."""
     numbers, texts = dict(table.numbers), dict(table.texts)
+    notes = []
     for name, column in table.texts.items():
-        for row, text in zip(*column, strict=True):
-            if _WITH_COMMA.fullmatch(text):
-                raise DataError(
-                    f"{table.source}, {unit} {row}: the comma in {text!r}, under {name!r}, could "
-                    "mark decimals or thousands. Save the log with decimal points and no commas."
-                )
+        commas = column.where([bool(_WITH_COMMA.fullmatch(text)) for text in column.values])
+        # One such text in every row is a setting, such as a list of layers.
+        is_varied = name in numbers or len(set(commas.values)) > 1
+        if 2 * len(commas.rows) > len(column.rows) and is_varied:
+            raise DataError(
+                f"{table.source}, {unit} {commas.rows[0]}: the comma in {commas.values[0]!r}, "
+                f"under {name!r}, could mark decimals or thousands. Save the log with decimal "
+                "points and no commas."
+            )
+        if len(set(column.values)) > len(column.rows) / 2 > 1 and column.values[0][0].isdigit():
+            notes.append(f"{name} is left out: {column.values[0][:40]!r} is no plain number.")
         if name not in numbers:
             continue
         own = numbers.pop(name)
@@ -142,7 +149,7 @@ def _of_one_kind(table: Table, unit: str) -> Table:
         rows = np.concatenate([column.rows, own.rows])
         both = Column(rows, np.concatenate([column.values, as_text(own).values]))
         texts[name] = both.where(np.argsort(rows))
-    return dataclasses.replace(table, numbers=numbers, texts=texts)
+    return dataclasses.replace(table, numbers=numbers, texts=texts, notes=tuple(notes))
 
 
 def as_text(column: Column) -> Column:

@@ -2,14 +2,49 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from trace_analysis.logs.steps import REMEDY, is_counter
-from trace_analysis.logs.table import Table, listed, table_of
+from trace_analysis.logs.table import Table, listed, plain, table_of
 from trace_data.errors import DataError, require
-from trace_data.files import Document
+from trace_data.files import Document, read_document, suffix_of
 from trace_data.formats import tables
+
+_NUMBER = r'"?\d'
+_OPENING = 2**16  # characters, from which a file in a folder is told to be a log
+
+
+def is_json(document: Document) -> bool:
+    return bool(re.match(r"\s*(\{|\[\s*[]{])", document.opening(_OPENING)))
+
+
+def is_json_lines(document: Document) -> bool:
+    """Whatever its suffix: several trainers write such lines to a `.json` or a `log.txt`."""
+    first, second, *_ = *filter(None, map(str.strip, document.opening_lines)), "", ""
+    is_named_so = suffix_of(document.path) in (".jsonl", ".ndjson")
+    return first[:1] == "{" and (is_named_so or (first[-1] == "}" and second[:1] == "{"))
+
+
+def looks_like_log(path: Path, step: str | None) -> bool:
+    """By its opening alone. What is empty or no text does not."""
+    try:
+        document = read_document(path, any_size=True)
+        opening = document.opening(_OPENING)
+        if not is_json(document):
+            return suffix_of(path) in (".csv", ".tsv") and header_of(document, step) is not None
+        is_of_records = is_json_lines(document) or opening.lstrip()[0] == "["
+    except DataError:
+        return False
+    if not is_of_records and re.search(
+        r'"log_history"|"results"\s*:\s*\{\s*"[^"]*"\s*:\s*\{', opening
+    ):
+        return True
+    start = _NUMBER if is_of_records else rf"\[\s*{_NUMBER}"
+    keys = set(re.findall(rf'"([^"]{{1,80}})"\s*:\s*{start}', opening))
+    return any(plain(key) == plain(step) if step else is_counter(key) for key in keys)
 
 
 def header_of(document: Document, step: str | None) -> tables.Header | None:
@@ -80,7 +115,7 @@ def read_json_lines(document: Document) -> Table:
 
 def _noting(table: Table, cut: int | None) -> Table:
     note = f"The last line of {table.source.name}, line {cut}, is cut short and left out."
-    return dataclasses.replace(table, notes=(note,)) if cut else table
+    return dataclasses.replace(table, notes=(*table.notes, note)) if cut else table
 
 
 def read_records(document: Document, records: Any) -> Table:
@@ -96,5 +131,4 @@ def read_records(document: Document, records: Any) -> Table:
         isinstance(records, list) and all(isinstance(record, dict) for record in records),
         f"{document.path} is no log. Give a list of records, each with its step.",
     )
-    require(records, f"{document.path}: nothing has been logged yet. Give a later log.")
     return table_of(document.path, enumerate(records, 1), "record")

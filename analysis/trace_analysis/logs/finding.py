@@ -1,0 +1,112 @@
+"""The files in a folder that may be logs, and which of them make one run."""
+
+import collections
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from trace_data.errors import DataError
+from trace_data.files import read_document, suffix_of
+
+STATE = "trainer_state.json"
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_SAVED_AGAIN = re.compile(r"(best|last|final)[-_]?(checkpoint|model)?|checkpoint-(best|last|final)")
+_KERAS_SPLITS = {"train", "validation"}
+_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv"}
+# What trainers and evaluators save beside their logs. Some of it is large.
+_NO_LOG = re.compile(
+    r"(.*config|tokenizer|vocab|special_tokens_map|added_tokens|.*\.index|.*args|wandb-\w+"
+    r"|(all|train|eval|test|predict)_results)\.json|samples_.*\.jsonl"
+)
+
+
+@dataclasses.dataclass
+class Contents:
+    texts: list[Path] = dataclasses.field(default_factory=list)
+    events: dict[Path, list[Path]] = dataclasses.field(default_factory=dict)  # by run
+    copies: list[Path] = dataclasses.field(default_factory=list)  # of a log among the `texts`
+
+
+def is_events(path: Path) -> bool:
+    return "tfevents" in path.name
+
+
+def trainer_state(folder: Path) -> Path | None:
+    """The log of a Trainer's output folder or checkpoint. Each holds all that came before it."""
+    states = [folder / STATE] if (folder / STATE).is_file() else []
+    states += [
+        x for x in folder.glob(f"checkpoint-*/{STATE}") if _CHECKPOINT.fullmatch(x.parent.name)
+    ]
+    return max(states, key=lambda state: _step_of(state, folder), default=None)
+
+
+def _step_of(state: Path, folder: Path) -> float:
+    """A state that gives none counts as the newest, so that it is read and its damage is named."""
+    if state.parent != folder:
+        return int(state.parent.name.removeprefix("checkpoint-"))
+    found = re.search(r'"global_step"\s*:\s*(\d+)', read_document(state).opening())
+    return int(found[1]) if found else math.inf
+
+
+def run_folder(state: Path) -> Path:
+    """That of the training which saved this state."""
+    is_checkpoint = _CHECKPOINT.fullmatch(state.parent.name) or _SAVED_AGAIN.fullmatch(
+        state.parent.name
+    )
+    return state.parent.parent if is_checkpoint else state.parent
+
+
+def contents_of(root: Path) -> Contents:
+    contents, trainings = Contents(), set()
+    events = collections.defaultdict(list)
+    for folder, files in _walk(root):
+        is_saved = run_folder(folder / STATE) in trainings
+        if not is_saved and (state := trainer_state(folder)):
+            trainings.add(folder)
+            contents.texts.append(state)
+        in_training = not trainings.isdisjoint([folder, *folder.parents])
+        for file in files:
+            if is_events(file) and (in_training or folder / "metrics.csv" in files):
+                contents.copies.append(folder)
+            elif is_events(file):
+                events[folder].append(file)
+            elif file.name == "trainer_log.jsonl" and folder in trainings:
+                contents.copies.append(file)
+            elif file.name != STATE and _may_be_log(file):
+                contents.texts.append(file)
+    for folder, files in events.items():
+        is_split = folder != root and folder.name in _KERAS_SPLITS
+        contents.events.setdefault(folder.parent if is_split else folder, []).extend(files)
+    return contents
+
+
+def _may_be_log(file: Path) -> bool:
+    is_named_so = suffix_of(file) == ".log" or (suffix_of(file) == ".txt" and "log" in file.name)
+    return (suffix_of(file) in _SUFFIXES or is_named_so) and not _NO_LOG.fullmatch(file.name)
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder before those inside it, with its files. Links are followed, but once."""
+
+    def refuse(error: OSError) -> None:
+        raise DataError(f"{error.filename}: {error.strerror}. Give the logs' own paths.")
+
+    seen = set()
+    for place, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+        folder = Path(place)
+        # A report that was written inside the folder of its logs holds their values again.
+        if folder.resolve() in seen or (folder != root and "findings.json" in names):
+            folders.clear()
+            continue
+        seen.add(folder.resolve())
+        folders[:] = sorted((x for x in folders if not x.startswith(".")), key=_naturally)
+        files = [folder / x for x in sorted(names, key=_naturally) if not x.startswith(".")]
+        yield folder, [file for file in files if file.is_file() or not file.exists()]
+
+
+def _naturally(name: str) -> str:
+    """So that version_2 comes before version_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
