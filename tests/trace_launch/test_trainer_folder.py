@@ -9,8 +9,9 @@ import safetensors.numpy
 import transformers
 
 import trace_jax
-from helpers import curve
+from helpers import curve, findings
 from torch_models import tiny
+from trace_analysis import open_run
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 IDS = np.random.default_rng(0).integers(61, size=(40, 9))
@@ -84,6 +85,38 @@ def norms(saved, **steps_by_training):
 
 def shown(out):
     return curve(out, metric="norm")
+
+
+def log_in(checkpoint):
+    state = json.loads((checkpoint / "trainer_state.json").read_text())
+    return {entry["step"]: entry["loss"] for entry in state["log_history"]}
+
+
+def test_the_log_that_joins_is_of_the_training_that_is_shown(saved, place, run, cli):
+    first, resumed = (log_in(saved / name / "checkpoint-7") for name in ("first", "resumed"))
+    assert first != resumed
+    given = place("here", "first", [2, 5])
+    out = run(given)
+    shutil.copy(saved / "second/checkpoint-7/trainer_state.json", out.parent / "here")
+    assert cli("replay", out)[0] == 0
+    assert curve(out, signal="log", metric="loss") == log_in(saved / "first/checkpoint-5")
+    assert open_run(out)._document.time.steps.tolist() == [2, 5]
+    for words, log in (
+        (["replay", out, place("later", "first", [7])], first),
+        (["replay", out, place("other", "resumed", [7])], resumed),
+        (["restore", out], first),
+    ):
+        assert cli(*words)[0] == 0
+        assert curve(out, signal="log", metric="loss") == log
+
+
+def test_a_log_that_cannot_be_read_is_a_caution(saved, place, run, tmp_path):
+    given = place("here", "first", [2, 5])
+    (tmp_path / "here/checkpoint-5/trainer_state.json").write_text('{"log_history": [{"lo')
+    out = run(given)
+    assert shown(out) == norms(saved, first=[2, 5])
+    assert "The Trainer's log at step 5 is left out" in findings(out)["cautions"][0]
+    assert curve(out, signal="log", metric="loss") == log_in(saved / "first/checkpoint-2")
 
 
 def test_a_rotated_folder_that_is_moved_is_one_history_and_is_remembered(saved, place, run, cli):

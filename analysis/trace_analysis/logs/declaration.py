@@ -59,10 +59,13 @@ def _titles(names: Sequence[str]) -> dict[str, str]:
 def logged_metrics(kept: KeptLogs, *, beside_checkpoints: bool) -> dict[str, Metric]:
     """By name. They are never matched as patterns, since a logged name may hold a `*`."""
     names = dict.fromkeys(name for log in kept.logs for name in log.series)
+    roles = dict(_ROLES)
+    if any(meaning_of(name).kind == "reward" for name in names):
+        del roles["loss"]  # that of reinforcement learning often rises as the model learns
     return {
         name: Metric(
             name.replace("*", ""),
-            role=_ROLES.get(meaning_of(name).kind, ""),
+            role=roles.get(meaning_of(name).kind, ""),
             title=f"logged {title}" if beside_checkpoints else title,
             by="run",
         )
@@ -81,9 +84,9 @@ def reported(kept: KeptLogs) -> list[str]:
     )
 
 
-def _heading(name: str, metric: Metric) -> str:
+def _heading(name: str, title: str) -> str:
     """A name as logged keeps its case."""
-    return name if metric.title == name else metric.title[0].upper() + metric.title[1:]
+    return name if title == name and not meaning_of(name).is_plain else title[0].upper() + title[1:]
 
 
 def plots_of(kept: KeptLogs, names: Sequence[str]) -> Iterator[Plot]:
@@ -92,10 +95,10 @@ def plots_of(kept: KeptLogs, names: Sequence[str]) -> Iterator[Plot]:
         if own := [name for name in names if meaning_of(name).kind == kind]:
             is_together = len(kept.logs) == 1 and all(meaning_of(x).is_plain for x in own)
             yield Plot(
-                _HEADINGS[kind],
+                _HEADINGS[kind] if own[1:] else _heading(own[0], _plain_title(own[0])),
                 own,
                 y_label=_HEADINGS[kind] if kind != "unknown" else "Value",
-                panels=() if is_together else ("metric",),
+                panels=("metric",) if own[1:] and not is_together else (),
                 log_y=meaning_of(own[0]).logarithmic is not False,
             )
 
@@ -103,7 +106,7 @@ def plots_of(kept: KeptLogs, names: Sequence[str]) -> Iterator[Plot]:
 def declaration_of(kept: KeptLogs, metrics: dict[str, Metric]) -> Declaration:
     names = reported(kept)
     watches = [
-        Watch(_heading(name, metrics[name]), name, meaning_of(name).split)
+        Watch(_heading(name, metrics[name].title), name, meaning_of(name).split)
         for name in names
         if meaning_of(name).kind in _WATCHED
     ]

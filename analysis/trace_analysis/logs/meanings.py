@@ -52,54 +52,82 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 _SPLITS = {"train": "train", "training": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("eval", "evaluation", "val", "valid", "validation", "dev"), "val")
-# The first that fits counts.
 _KINDS: dict[Kind, re.Pattern[str]] = {
     "clock": _words(
-        r"(run|wall)?time(stamp)?s?|timing|timers?|elapsed|duration|eta|ms|dt|secs?|seconds?|speed|"
-        r"throughput|t?flop?s|mfu|tps|mem|memory|percentage|progress|seen|consumed|"
-        r"(num|total|global|current|max|n) (input )?(steps?|tokens|samples|examples|updates)$|"
-        r"^(steps?|iters?|iterations?|tokens|samples|examples|episodes?|batch( idx)?)$"
+        r"(run|wall)?time(stamp)?s?|wall|timing|timers?|elapsed|duration|eta|ms|dt|secs?|seconds?|"
+        r"^s$|per s|speed|throughput|t?flop?s|mfu|[ftuw]ps|mem|memory|system|percentage|progress|"
+        r"(num|total|global|current|consumed|n) (input )?(steps?|tokens|samples|examples|updates)|"
+        r"(tokens|samples) seen|^(steps?|iters?|iterations?|tokens|samples|episodes?|batch idx)$"
+    ),
+    "setting": _words(
+        r"(loss|grad) scaler?|batch size|bsz|momentum|weight decay|^wd$|^temperature$|"
+        r"grad(ient)? acc(um|umulation)?"
     ),
     "rate": _words(r"lr\d*|learning rate"),
     "epoch": _words(r"^(current )?epochs?$"),
-    "setting": _words(r"(loss|grad) scaler?|batch size|momentum|weight decay|^wd$|^temperature$"),
-    # Statistics of a measure and terms of an objective, which need not fall as a model learns.
-    "unknown": _words(
-        r"std|stdev|stddev|stderr|sem|var|variance|diff|difference|delta|gap|ratio|count|frac|"
-        r"weight|coef|coeff|threshold|penalty|chosen|rejected|best|ref|"
-        r"(z|aux|auxiliary|router|balance|balancing|kl|reg|l1|l2|commit|commitment|entropy) loss|"
-        r"loss (z|aux|kl|reg|entropy)|policy|pg|ppo|actor|critic|value loss|loss value|vf|"
-        r"adv|adversarial|gan|generator|discriminator|(d|g|gen|disc) loss|loss (d|g|gen|disc)"
-    ),
-    "gradient_norm": _words(r"(total |global )?(grad(ient)?s? (l2 |2 0 )?norm|gnorm|gradnorm)"),
+    "gradient_norm": _words(r"grad(ient)?s? (l2 |2 0 )?norm|gnorm|gradnorm"),
     "perplexity": _words(r"ppl|perplexity"),
-    "error": _words(r"bpb|bpc|bits per (byte|char|character)|wer|cer|mse|rmse|mae|err|error|fid"),
-    "loss": _words(r"loss(es)?|nll|xent|^ce$"),
+    "error": _words(r"bpb|bpc|bits per (byte|char|character)|wer|cer|r?mse|mae|error|fid"),
+    "loss": _words(r"loss(es)?|nll|xent|cross entropy( loss)?|^ce$"),
     "accuracy": _words(r"acc\d*|accuracy|accuracies|exact match|em|len norm"),
-    "reward": _words(r"rewards?|rew"),
     "score": _words(
         r"f1|bleu\d*|sacrebleu|rouge\w*|meteor|chrf|precision|recall|auc|auroc|mcc|matthews|"
-        r"pearsonr?|spearmanr?|m?iou|mrr|ndcg|psnr|ssim|pass (at )?\d+|mc[12]$"
+        r"pearsonr?|spearmanr?|m?iou|mrr|ndcg|psnr|ssim|pass (at )?\d+|^mc[12]$|success rate|"
+        r"rewards margins"
     ),
+    "reward": _words(r"rewards?|rew"),
 }
-_PLAIN = ("loss", "acc", "accuracy", "ppl", "perplexity", "grad norm", "lr", "learning rate")
+# These make it another quantity than the measure that it names, such as that one's spread.
+_DERIVED = _words(
+    r"std|stdev|stddev|stderr|err|se|sem|var|variance|diff|difference|delta|gap|change|drop|"
+    r"increase|decrease|ratio|count|num|frac|fraction|weight|coef|coeff|threshold|penalty|mask|"
+    r"nan|spikes?|neg|negative|chosen|rejected|ref|non score|discriminator"
+)
+# Terms of an objective, and objectives whose target moves. They need not fall as a model learns.
+_NO_MEASURE_OF_FIT = _words(
+    r"z|aux|auxiliary|router|balance|balancing|lb|kl|kld|reg|l2|commit|commitment|vq|"
+    r"(?<!cross )entropy|ent|policy|pg|ppo|actor|critic|value|vf|q|qf\d*|td|alpha|"
+    r"adv|adversarial|gan|generator|discriminator|disc|gen|d|g|forget"
+)
+_PLAIN = re.compile(
+    r"(epoch |batch )?(loss|acc|accuracy|ppl|perplexity|reward|grad norm|lr|learning rate)"
+    r"( step| epoch)?"
+)
 
 
-def _split_up(name: str) -> list[str]:
-    apart = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return re.findall(r"[^\W_]+", apart.replace("cross entropy", "xent"))
+def _text(name: str) -> str:
+    """Its words in lower case, less those for a split."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return " ".join(word for word in words if word not in _SPLITS)
+
+
+def _kind_in(text: str) -> Kind:
+    """What is named last counts: `time_qa_loss` is a loss, and `loss_time` a time."""
+    ends = {kind: x.end() for kind, words in _KINDS.items() for x in words.finditer(text)}
+    return max(ends, key=ends.__getitem__, default="unknown")
+
+
+def _telling_part(name: str) -> str:
+    """Of a path, the last part; or from a folder that is just a kind, as in `rewards/format`.
+
+    Other folders are tasks and data sets, whose names may hold any word.
+    """
+    parts = [text for text in map(_text, name.split("/")) if text] or [""]
+    if _kind_in(parts[-1]) == "unknown":
+        for place, part in enumerate(parts):
+            if any(words.fullmatch(part) for words in _KINDS.values()):
+                return " ".join(parts[place:])
+    return parts[-1]
 
 
 @functools.cache
 def meaning_of(name: str) -> Meaning:
-    """The last part of a path decides if it can, so that `time_qa/acc` is an accuracy."""
-    words = _split_up(name)
-    split = next((_SPLITS[word] for word in words if word in _SPLITS), "")
-    for part in (_split_up(name.rpartition("/")[2]), words):
-        text = " ".join(word for word in part if word not in _SPLITS)
-        text = re.sub(r"cross entropy", "xent", text)
-        if kind := next((kind for kind, found in _KINDS.items() if found.search(text)), None):
-            is_plain = " ".join(word for word in words if word not in _SPLITS) in _PLAIN
-            is_of_batches = kind == "loss" and is_plain and not split
-            return Meaning(kind, "train" if is_of_batches else split, is_plain)
-    return Meaning("unknown", split)
+    text, part = _text(name), _telling_part(name)
+    splits = [_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS]
+    found = Meaning(_kind_in(part), splits[-1] if splits else "", bool(_PLAIN.fullmatch(text)))
+    is_derived = (found.better or found.kind == "gradient_norm") and _DERIVED.search(part)
+    if is_derived or (found.kind == "loss" and _NO_MEASURE_OF_FIT.search(text)):
+        return Meaning("unknown", found.split)
+    if found.kind == "loss" and found.is_plain and not found.split:  # a trainer's, on its batches
+        return dataclasses.replace(found, split="train")
+    return found

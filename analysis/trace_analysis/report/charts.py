@@ -146,10 +146,12 @@ class Plotter:
         return panels
 
     def _line_names(self, panels: Panels) -> dict[Key, str]:
-        """By what tells a panel's lines apart. A head is named even where it is the only one."""
+        """By what tells a panel's lines apart. A head or a run is named even if it is alone."""
         columns = _varying(list(panels.values()), ("metric", *PLACE))
+        logged = self.glossary.run.logged
         return {
-            key: self._name(key, columns) or (key.label if is_head(key) else "")
+            key: self._name(key, columns)
+            or (self._name(key, ["label"]) if is_head(key) or key in logged else "")
             for keys in panels.values()
             for key in keys
         }
@@ -190,7 +192,7 @@ class Plotter:
     def _colours(self, panels: Panels, names: Mapping[Key, str]) -> dict[str, Look]:
         """Where there are too few for every line, each panel in turn colours its highest."""
         if 1 < len(self._runs) <= _MOST_COLOURED:  # a run has one colour in every figure
-            return {name: Look(index) for index, name in enumerate([*self._runs.values(), ""])}
+            return {name: Look(index) for index, name in enumerate(self._runs.values())}
         ranked = [
             sorted(keys, key=lambda key: -np.nanmax(self.metrics[key].values, initial=-np.inf))
             for keys in panels.values()

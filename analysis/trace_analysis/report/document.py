@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -279,6 +279,7 @@ class Fold(NamedTuple):
 
 
 Block = Heading | Paragraph | Bullets | Picture | Table | Passages | Card | Fold
+_Saved = TypeVar("_Saved", Picture, Table)
 
 
 @dataclasses.dataclass
@@ -297,8 +298,8 @@ class Document:
     patterns: Patterns | None = None
 
     def __post_init__(self) -> None:
-        self.lead = self.lead and _light(self.lead)
-        taken = {self.lead.name} if self.lead else set()
+        taken: set[str] = set()
+        self.lead = self.lead and _named(_light(self.lead), taken)
         self.blocks = list(_settled(self.blocks, taken))
 
     def opening_lines(self) -> Iterator[str]:
@@ -346,12 +347,17 @@ def _settled(blocks: Iterable[Block], taken: set[str]) -> Iterator[Block]:
             case Fold():
                 if inner := list(_settled(block.blocks, taken)):
                     yield block._replace(blocks=inner)
-            case Picture() | Table(saved=True):
-                name = _free_name(block.name or block.title, taken)
-                taken.add(name)
-                yield (_light(block) if isinstance(block, Picture) else block)._replace(name=name)
+            case Picture():
+                yield _named(_light(block), taken)
+            case Table(saved=True):
+                yield _named(block, taken)
             case _:
                 yield block
+
+
+def _named(block: _Saved, taken: set[str]) -> _Saved:
+    taken.add(name := _free_name(block.name or block.title, taken))
+    return block._replace(name=name)
 
 
 def _light(picture: Picture) -> Picture:

@@ -40,7 +40,10 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     glossary, time = Glossary(run), _timeline(run)
     names = _by_news(run, findings)
     drawn = run.kept_logs.chosen or names[: declaration.MOST_DRAWN]
-    lead, *figures = [*_figures(glossary, findings, drawn, time)] or [None]
+    figures = list(_figures(glossary, findings, drawn, time))
+    # Beside the opening there is room for one panel, and no long legend.
+    has_lead = figures and len(figures[0].chart.panels) == len(run.logs) == 1
+    lead = figures.pop(0) if has_lead else None
     blocks: list[Block] = [*_sudden_changes(glossary, findings, time)]
     blocks += [Heading("How it ended"), *_endings(glossary, drawn), _every_series(glossary, names)]
     blocks += [Heading("Figures"), *figures] if figures else []
@@ -52,7 +55,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         blocks,
         cautions=findings.cautions,
         opening={"Log": [_described(run.logs, time)], "Outcome": [*_outcome(glossary, drawn)]},
-        lead=lead and lead._replace(name="lead"),
+        lead=lead,
     )
 
 
