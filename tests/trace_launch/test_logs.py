@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -131,8 +129,3 @@ def test_long_names_of_runs_are_cut_to_what_tells_them_apart():
     short = short_names([f"{stem}lr1e-4_seed0", f"{stem}lr1e-5_seed0"])
     assert list(short.values()) == ["…lr1e-4_…", "…lr1e-5_…"]
     assert len(set(short_names(["x" * 50 + "1", "x" * 50 + "2"]).values())) == 2
-
-
-def test_it_does_not_import_jax():
-    script = "import sys, trace_launch.cli, trace_launch.from_logs; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

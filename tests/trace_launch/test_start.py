@@ -12,7 +12,7 @@ from trace_analysis.signals import catalogue
 from trace_launch import signal_help
 
 
-def test_help_inspect_and_generate_do_not_import_jax(tmp_path):
+def test_help_inspect_generate_and_logs_do_not_import_jax(tmp_path):
     lines = [
         ["--help"],
         ["run", "--help"],
@@ -20,7 +20,7 @@ def test_help_inspect_and_generate_do_not_import_jax(tmp_path):
         ["inspect", f"{tmp_path}/corpus.jsonl"],
     ]
     script = (
-        "import json, sys; from trace_launch.cli import execute; "
+        "import json, sys, trace_launch.from_logs; from trace_launch.cli import execute; "
         "assert not any(map(execute, json.loads(sys.argv[1]))); sys.exit('jax' in sys.modules)"
     )
     ended = subprocess.run([sys.executable, "-c", script, json.dumps(lines)], capture_output=True)

@@ -63,7 +63,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
         r"(loss|grad) scaler?|batch size|bsz|momentum|weight decay|^wd$|^temperature$|"
         r"grad(ient)? acc(um|umulation)?"
     ),
-    "rate": _words(r"lr\d*|learning rate"),
+    "rate": _words(r"lr\d*( adam| adam w| sgd)?|learning rate"),
     "epoch": _words(r"^(current )?epochs?$"),
     "gradient_norm": _words(r"grad(ient)?s? (l2 |2 0 )?norm|gnorm|gradnorm"),
     "perplexity": _words(r"ppl|perplexity"),

@@ -145,11 +145,12 @@ def array_names(run: StoredRun) -> dict[Key, Sequence[str]]:
 def data_array(run: StoredRun, signal: str, metric: str) -> Any:
     """A metric over steps as an `xarray.DataArray`, whether it was stored as rows or as arrays."""
     xarray = optional_module("xarray", "pandas")
-    if signal not in run.keys:
+    signals = dict.fromkeys([*run.keys, *(key.signal for key in run.logged)])
+    if signal not in signals:
         require(
             signal not in run.index.skipped, f"Skipped {signal}: {run.index.skipped.get(signal)}."
         )
-        raise unknown("signal", signal, run.keys)
+        raise unknown("signal", signal, signals)
     arrays: dict[Key, dict[int, Array]] = {}
     for record in run.records(signal):
         for labels in record.array_labels():
