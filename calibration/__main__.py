@@ -1,15 +1,17 @@
 """Make the tables of docs/calibration.md again. Runs that WORK already holds are reused.
 
-python -m calibration WORK [landmarks] [real] [reports] [errors] [mechanisms] [peers]
+python -m calibration WORK [PART]...
+
+The parts are landmarks, timing, order, real, reports, errors, mechanisms and peers.
 """
 
 import sys
 from pathlib import Path
 
-from calibration import errors, landmarks, mechanisms, page, peers, real, reports
+from calibration import errors, landmarks, mechanisms, order, page, peers, real, reports, timing
 
-PARTS = {"landmarks": landmarks, "real": real, "reports": reports, "errors": errors}
-PARTS |= {"mechanisms": mechanisms, "peers": peers}
+PARTS = {"landmarks": landmarks, "timing": timing, "order": order, "real": real}
+PARTS |= {"reports": reports, "errors": errors, "mechanisms": mechanisms, "peers": peers}
 PAGE = Path(__file__).parent.parent / "docs" / "calibration.md"
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trace_analysis.findings.landmarks.search import Cause, Kind
+from trace_analysis.findings.timing import Timing
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.results import Key, Series
 from trace_data import Skill
@@ -73,6 +74,28 @@ class Watched:
     @property
     def every(self) -> tuple[Change, ...]:
         return *self.landmarks, *self.candidates
+
+
+@dataclasses.dataclass(frozen=True)
+class Timed:
+    """When a watched series changed, from its start to its end."""
+
+    title: str
+    key: Key
+    timing: Timing
+    cause: Cause | None  # of most of the change
+    turns: bool  # it has a landmark that goes the other way
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Two skills. The first was half done sooner, by the best estimate."""
+
+    first: str
+    second: str
+    confidence: float
+    first_key: Key
+    second_key: Key
 
 
 # The gravest first. "late" is a move of the last point alone, which may prove to be a spike.
@@ -391,6 +414,7 @@ class Move:
     p_value: float
     wobble: float  # a change this small is like the series' own, from checkpoint to checkpoint
     verdict: Outcome
+    timing: Timing
 
     @property
     def change(self) -> float:
@@ -429,7 +453,6 @@ class SkillFinding:
     examples: int
     overall: Move  # in its accuracy, or in its loss if it has none
     margin: Move | None
-    most_between: tuple[int, int] | None  # the steps, for a gain or a loss
     turn: tuple[Move, ...]  # a gain and then a loss, or the reverse, if it clearly has both
     guessing: Guessing | None
     undefined_at: tuple[int, ...]  # steps
@@ -551,6 +574,8 @@ class Findings:
     skills: tuple[SkillFinding, ...] = ()  # each group's mean comes before its members
     token_types: TokenTypes | None = None  # of the validation split
     troubles: tuple[Trouble, ...] = ()  # the gravest first
+    timings: tuple[Timed, ...] = ()
+    orders: tuple[Order, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
@@ -559,7 +584,7 @@ class Findings:
             self, "plasticity", "explanations", "token_groups", "token_types", "fork_tests"
         )
         faults = _only(self, "damaged", "skipped", "warnings", "cautions")
-        return _as_json(_only(self, "troubles") | times | parts | faults)
+        return _as_json(_only(self, "troubles", "timings", "orders") | times | parts | faults)
 
 
 def _as_json(value: Any) -> Any:
@@ -593,6 +618,11 @@ def _stored_fields(record: Any) -> dict[str, Any]:
         case Watched():
             names = "points", "changes", "landmarks", "candidates", "late", "restates_loss"
             return {"title": record.title, **record.key._asdict(), **_only(record, *names)}
+        case Timing():
+            return {"change": record.change} | _but(record, "_course")
+        case Timed():
+            named = {"title": record.title, **record.key._asdict()}
+            return named | _stored_fields(record.timing) | _only(record, "cause", "turns")
         case Crossing():
             return _only(record, "step", "crossings", "normalisation")
         case Shift():

@@ -1,4 +1,4 @@
-"""How each skill went: whether it changed beyond the error of its examples, and roughly when.
+"""How each skill went: whether it changed beyond the error of its examples, and when.
 
 Every checkpoint scores the same examples, so a change is tested on each example's own change.
 Shapes: K steps, N examples.
@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
-import scipy.optimize
 import scipy.special
 
 from trace_analysis.findings import token_types
@@ -30,7 +29,7 @@ from trace_analysis.findings.records import (
     SkillFinding,
     TokenTypes,
 )
-from trace_analysis.findings.swings import usual_swing
+from trace_analysis.findings.timing import ROUNDING, Sample, paired, pulls_of, timing_of
 from trace_analysis.signals.display import Role, evenly_spread
 from trace_analysis.store.results import Key
 from trace_data import DataError, Skill, Task
@@ -38,11 +37,8 @@ from trace_data.skill import SHARED
 from trace_data.task import token_inputs
 from trace_jax import TraceError
 
-_MOST = 2 / 3  # of a change
 _LEAST_LEG = 0.25  # of the range. With many examples, every wobble of a curve is beyond its error
 _CLEARLY = 2  # standard errors
-_WOBBLE = 5  # usual swings
-_ROUNDING = 1e-4  # of a value. It can move every example the same way
 
 
 class _Stored:
@@ -130,9 +126,6 @@ class _Measure:
         series = stored.glossary.run.metrics[self.key]
         self.steps, self.values, self._errors, _ = series.where(np.isin(series.steps, steps))
         self.finite = np.flatnonzero(np.isfinite(self.values))
-        finite = self.values[self.finite]
-        rounding = _ROUNDING * float(abs(finite[0])) if len(finite) else 0.0
-        self._wobble = max(_WOBBLE * usual_swing(finite), rounding)
         self.samples = [
             _Sample(
                 _hits(skill, scores) if kind == "accuracy" else scores,
@@ -183,10 +176,27 @@ class _Measure:
         change = sum(member.values[last] - member.values[first] for member in real)
         return p_value > level or change * (self.values[last] - self.values[first]) <= 0
 
+    def between(self, first: int, last: int) -> Sample:
+        kept = self.finite[(first <= self.finite) & (self.finite <= last)]
+        pulls = [pulls_of(scores[kept].astype(float), weights) for scores, weights in self.samples]
+        return paired(self.steps[kept], self.values[kept], np.hstack(pulls) / len(pulls))
+
+    @functools.cached_property
+    def _jitter(self) -> float:
+        return self.between(0, len(self.steps)).jitter if len(self.finite) > 1 else 0.0
+
+    def _wobble(self, first: int, error: float | None, level: float) -> float:
+        """The least change that neither rounding nor jitter between checkpoints would make."""
+        noise = (error or 0) + np.sqrt(2) * self._jitter if self._jitter else 0
+        return float(
+            max(-scipy.special.ndtri(level / 2) * noise, ROUNDING * abs(self.values[first]))
+        )
+
     def move(self, first: int, last: int, level: float) -> Move:
         ends = [Point(int(self.steps[at]), float(self.values[at])) for at in (first, last)]
         (error, p_value), change = _paired(self.samples, first, last), ends[1].value - ends[0].value
-        is_clear = bool(p_value <= level and abs(change) > self._wobble)
+        wobble = self._wobble(first, error, level)
+        is_clear = bool(p_value <= level and abs(change) > wobble)
         verdict: Outcome = "gain" if self._sign * change > 0 else "loss"
         if self._is_of_one_answer(first, last) or (
             is_clear and self._needs_one_answer(first, last, level)
@@ -194,7 +204,8 @@ class _Measure:
             verdict = "constant_answer"
         elif not is_clear:
             verdict = "unclear"
-        return Move(self.key, ends[0], ends[1], error, p_value, self._wobble, verdict)
+        timing = timing_of(self.between(first, last), False, verdict in ("gain", "loss"))
+        return Move(self.key, ends[0], ends[1], error, p_value, wobble, verdict, timing)
 
     def overall(self, level: float) -> Move:
         return self.move(self.finite[0], self.finite[-1], level)
@@ -211,15 +222,6 @@ class _Measure:
                 return legs
         return ()
 
-    def most_between(self, move: Move) -> tuple[int, int]:
-        """The shortest span that holds most of it, on the nearest curve that never turns back."""
-        shares = ((self.values[self.finite] - move.first.value) / move.change).clip(0, 1)
-        made = scipy.optimize.isotonic_regression(shares).x
-        spans = (made[width:] - made[:-width] for width in range(1, len(made)))
-        gains = next(gains for gains in spans if gains.max() >= _MOST)
-        start, steps = int(gains.argmax()), self.steps[self.finite]
-        return int(steps[start]), int(steps[start + len(made) - len(gains)])
-
 
 def _finding(
     stored: _Stored, name: str, skills: Sequence[Skill], level: float
@@ -235,7 +237,8 @@ def _finding(
     if chosen and len((margins := _Measure(stored, "margin", name, chosen, steps)).finite):
         margin = margins.overall(level)
         if overall.verdict == "constant_answer":  # a bias towards one answer moves margins too
-            margin = dataclasses.replace(margin, verdict=overall.verdict)
+            untimed = timing_of(margins.between(0, len(steps)), False, changed=False)
+            margin = dataclasses.replace(margin, verdict=overall.verdict, timing=untimed)
     found = SkillFinding(
         name=name,
         group="",
@@ -244,7 +247,6 @@ def _finding(
         examples=sum(map(len, skills)),
         overall=overall,
         margin=margin,
-        most_between=measure.most_between(overall) if overall.verdict in ("gain", "loss") else None,
         turn=measure.turn(level),
         guessing=measure.guessing() if chosen else None,
         undefined_at=tuple(np.delete(measure.steps, measure.finite).tolist()),

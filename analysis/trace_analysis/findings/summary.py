@@ -21,6 +21,7 @@ from trace_analysis.findings.records import (
 )
 from trace_analysis.findings.skills import skill_findings
 from trace_analysis.findings.stages import PATIENCE, Stage, stages_of
+from trace_analysis.findings.timings import orders_of, timings_of
 from trace_analysis.findings.tokens import token_losses
 from trace_analysis.findings.troubles import troubles_of
 from trace_analysis.store.results import Metrics, Series
@@ -38,6 +39,7 @@ def summarise(run: StoredRun) -> Findings:
     moments = moments_of(glossary, stages, watched)
     phases, unplaced = phases_of(glossary, moments, watched)
     explained = explanations(glossary, moments, tokens, folders)
+    timings = timings_of(glossary, watched, skills)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,
@@ -56,6 +58,8 @@ def summarise(run: StoredRun) -> Findings:
         skills=skills,
         token_types=tokens.types() if tokens else None,
         troubles=troubles_of(glossary, watched, skills),
+        timings=timings,
+        orders=orders_of(glossary, timings, skills),
     )
 
 

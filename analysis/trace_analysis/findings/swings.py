@@ -69,6 +69,6 @@ def unevenness(values: np.ndarray) -> float:
 
 
 def resolution(values: np.ndarray) -> float:
-    """The smallest of several swings. Counts and rounded values mostly stand still, and swing so."""
+    """The smallest swing, if there are several: the unit of counts, or of rounded values."""
     swings = _swings(values)
     return float(swings[swings > 0].min()) if np.count_nonzero(swings) >= _SEVERAL else 0.0

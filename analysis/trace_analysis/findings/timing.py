@@ -269,7 +269,7 @@ def _jitters(sample: Sample) -> dict[int, float]:
 
 
 def _level(values: np.ndarray, jitters: dict[int, float], least: float) -> _Level:
-    """At the start: that of the widest pool which agrees with every narrower one (Lepski's rule)."""
+    """At the start: that of the widest pool which agrees with all narrower ones (Lepski's rule)."""
     levels: list[_Level] = []
     for width in (width for width in jitters if width >= min(least, max(jitters))):
         level = _Level(float(np.median(values[:width])), jitters[width])

@@ -26,7 +26,7 @@ GREY = "#777777"
 # By the kind of a `Shading`, its colour and the hatching that tells it apart in print.
 SHADINGS = {
     "phase": (COLOURS[4], ""),
-    "most of the change": (COLOURS[5], ""),
+    "half-way": (COLOURS[5], ""),
     "transition up": (COLOURS[4], ""),
     "transition down": (COLOURS[5], "///"),
     "peak": (COLOURS[1], "|||"),

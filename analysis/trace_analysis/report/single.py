@@ -19,6 +19,7 @@ from trace_analysis.report import (
     mechanisms,
     sentences,
     skills,
+    timings,
     token_types,
     troubles,
 )
@@ -72,6 +73,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         if findings.phases:  # the lead's place is taken
             blocks.append(lead)
         lead = skills.lead(glossary, findings.skills, time)
+    blocks += timings.section(findings, time)
     blocks += _landmarks(glossary, findings, time)
     if study := findings.plasticity:
         blocks += [Heading("Forks"), *forks.study_blocks({"": study}, described, time)]
@@ -84,7 +86,9 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         outcome += token_types.claims(findings.token_types, glossary.wording.data)
     task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
     opening = troubles.opening(glossary, findings, time)
-    opening |= skills.opening(glossary, findings.skills, time)
+    opening |= skills.opening(glossary, findings, time)
+    leading = [] if findings.skills and glossary.wording.of_answers else list(glossary.scores)
+    opening |= {"When": timings.opening(glossary, findings, time, leading)}
     opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}
     return Document(
         run.folder.path.name,

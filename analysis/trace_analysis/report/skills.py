@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.records import ExampleScores, Fate, Move, SkillFinding
-from trace_analysis.report import charts, token_types
+from trace_analysis.findings.records import ExampleScores, Fate, Findings, Move, SkillFinding, Timed
+from trace_analysis.report import charts, timings, token_types
 from trace_analysis.report.document import (
     Block,
     Chart,
@@ -39,10 +39,13 @@ _HEADINGS = {
     "constant_answer": "One answer",
     "unclear": "No clear change",
 }
-_COLUMNS = ("skill", "measure", "first", "last", "change", "verdict", "most of it", "by chance")
+_COLUMNS = ("skill", "measure", "first", "last", "change", "verdict", "half-way", "by chance")
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
 _MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED, _QUOTED_LETTERS = 8, 4, 3, 2, 160
-_LEAD_CAPTION = "Each strip has its own scale. A band is one standard error over the examples."
+_LEAD_CAPTION = (
+    "Each strip has its own scale. A band is one standard error over the examples, and shading is "
+    "the 95% interval of the time at which half of a change was done."
+)
 _FATES = {  # by whether it has options
     True: "An example with options is known where its right option is the likeliest, unless the "
     "model gives only one answer. Learned is known at the end and not at the start. Forgotten is "
@@ -120,8 +123,6 @@ def _what_it_did(found: SkillFinding, time: Timeline) -> str:
     text = f"{_verb(move)} from {first} to {last} ({by})"
     if move.verdict == "unclear":
         return f"{text}, {_why_unclear(move)}"
-    if found.most_between and found.most_between != (move.first.step, move.last.step):
-        text += f", most of it between {time.span(*found.most_between)}"
     return text
 
 
@@ -175,11 +176,17 @@ def _title(glossary: Glossary, found: SkillFinding) -> str:
     return f"{found.name}: {mean}{glossary.metric(found.overall.key).title}"
 
 
-def _claim(glossary: Glossary, found: SkillFinding, time: Timeline) -> Claim:
-    said = f"{_title(glossary, found)} {_what_it_did(found, time)}."
-    span = found.most_between and time.in_units(*found.most_between)
-    links = [Link("figure", found.overall.key, span)]
-    return Claim(" ".join([said, *_against_guessing(found, time)]), links, _on_margin(found))
+def _when(found: SkillFinding, timed: Timed | None, time: Timeline) -> Iterator[str]:
+    for leg in found.turn:
+        yield f"Half of the {leg.verdict} was done by about {timings.half_way(leg.timing, time)}."
+    if timed and timed.timing.changed and not found.turn:
+        yield timings.when(timed, time)
+
+
+def _claim(glossary: Glossary, found: SkillFinding, timed: Timed | None, time: Timeline) -> Claim:
+    said = [f"{_title(glossary, found)} {_what_it_did(found, time)}.", *_when(found, timed, time)]
+    link = timings.link(timed, time) if timed else Link("figure", found.overall.key)
+    return Claim(" ".join([*said, *_against_guessing(found, time)]), [link], _on_margin(found))
 
 
 def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
@@ -192,15 +199,14 @@ def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
     return sorted((one for one in own if one.name in sizes), key=lambda one: -sizes[one.name])
 
 
-def opening(
-    glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline
-) -> dict[str, list[Claim]]:
+def opening(glossary: Glossary, findings: Findings, time: Timeline) -> dict[str, list[Claim]]:
     """By how they went. The tokens that stand out in a skill follow its sentence."""
     told: dict[str, list[Claim]] = {heading: [] for heading in (*_HEADINGS.values(), "Skills")}
+    skills, timed = findings.skills, {one.key: one for one in findings.timings}
     for found in _leaders(skills):
         members, has_moved = _members(found, skills), found.overall.first != found.overall.last
         claims = told[_HEADINGS[_course(found)] if has_moved else "Skills"]
-        claims.append(_claim(glossary, found, time))
+        claims.append(_claim(glossary, found, timed.get(found.overall.key), time))
         for one in _with_habits(members or [found])[:_MOST_NAMED]:
             claims += token_types.claims(one.tokens, one.name)
         for course in _HEADINGS if has_moved else ():
@@ -220,8 +226,8 @@ def _strip(glossary: Glossary, found: SkillFinding, time: Timeline) -> Panel:
     lines = [Line(title, metrics[key], key=key)]
     for other in glossary.companions(key, "baseline"):
         lines.append(Line(glossary.metric(other).title, metrics[other], Look(), "reference"))
-    spans = [found.most_between] if found.most_between and not found.turn else []
-    shadings = [Shading(*span, "most of the change") for span in spans]
+    ends = [(move.timing.low, move.timing.high) for move in found.turn or [found.overall]]
+    shadings = [Shading(low or 0, high, "half-way") for low, high in ends if high is not None]
     return Panel("", title, lines, time, shadings=shadings)
 
 
@@ -253,7 +259,7 @@ def _how_it_went(glossary: Glossary, found: SkillFinding, time: Timeline) -> lis
         *(charts.cell(series, at) for at in ends),
         measured(move.change, np.nan if move.error is None else move.error),
         _HEADINGS[_course(found)].lower(),
-        time.range_cell(*found.most_between or (None, None)),
+        time.range_cell(move.timing.low, move.timing.high),
         found.guessing.chance if found.guessing else "",
     ]
 

@@ -12,7 +12,7 @@ import itertools
 import math
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -137,6 +137,12 @@ class Record(NamedTuple):
         entry = read_at(self.log, self.offset)
         stored = {tuple(entry["rows"][i][:4]): parts for i, parts in entry.get("parts", ())}
         return np.array(stored[key[1:]]) if key[1:] in stored else None
+
+    def parts_of(self, signal: str, keys: Container[Key]) -> dict[Key, np.ndarray]:
+        """As `parts`, for many series in one reading."""
+        entry = read_at(self.log, self.offset)
+        stored = ((Key(signal, *entry["rows"][i][:4]), x) for i, x in entry.get("parts", ()))
+        return {key: np.array(parts, np.float32) for key, parts in stored if key in keys}
 
     def array_labels(self) -> list[dict[str, Any]]:
         """Of each array, without reading it."""

@@ -45,7 +45,8 @@ def opening(run):
 
 def test_each_skill_stands_under_how_it_went(run):
     told = {k: re.findall(r"<p>(\w+): accuracy", v) for k, v in opening(run).items()}
-    assert list(told.items())[:5] == [
+    assert list(told.items())[:6] == [
+        ("Went wrong", []),
         ("Gained", ["taught", "waking"]),
         ("Gained, then lost", ["passing"]),
         ("Lost", ["fading", "collapsing"]),
@@ -54,7 +55,8 @@ def test_each_skill_stands_under_how_it_went(run):
     ]
     first, last = (MARGINS["taught"][[0, -1]] > 0).mean(1)
     assert f"rose from {first:.1%} to {last:.1%}" in opening(run)["Gained"]
-    assert "most of it between steps 30 and 40. Chance is 50.0%." in opening(run)["Gained"]
+    assert "by about step 35 (95% interval: 30 to 40)" in opening(run)["Gained"]
+    assert "Chance is 50.0%." in opening(run)["Gained"]
     assert "at step 30, and then fell" in opening(run)["Gained, then lost"]
     assert "one answer can score 66.5%" in opening(run)["One answer"]
     assert not re.search("No phase|[Vv]alidation|[Cc]orpus loss", text_of(run.report))

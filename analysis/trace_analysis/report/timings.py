@@ -1,0 +1,170 @@
+"""When things changed: sentences for the first screen, and a table of every series."""
+
+from collections.abc import Iterator, Sequence
+
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.records import Findings, Order, Timed
+from trace_analysis.findings.timing import Timing, share_within
+from trace_analysis.report.document import Block, Claim, Heading, Link, Paragraph, Table, Timeline
+from trace_analysis.report.words import numbers, some_of
+from trace_analysis.store.results import Key
+
+_SURE = 0.95
+_MOST_TOLD, _MOST_NAMED, _MOST_UNFOLDED = 6, 3, 12
+_PACES = {True: "abrupt", False: "gradual", None: "too few points to tell"}
+_CAUSES = {
+    "epoch": "Most of it came at the starts of epochs, on data seen before.",
+    "schedule": "Most of it came where the learning rate changed.",
+    "resume": "Most of it came where training was resumed.",
+    "batch": "Most of it came on batches that are hard in other runs too.",
+    "constant_answer": "It comes from giving only one answer, and is not learning.",
+}
+_METHOD = (
+    "A series changed if its last level differs from its first by more than the error of its "
+    "examples and its own jitter, at the 5% level. Each series is tested alone. The 95% interval "
+    "of the half-way point always ends on measured points. A change is abrupt if a landmark makes "
+    "much of it in a short time, and gradual if the points are close enough to show that none does."
+)
+
+
+def half_way(timing: Timing, time: Timeline) -> str:
+    """Of one that changed, as "step 252 (95% interval: 200 to 300)"."""
+    half, low, high = (step or 0 for step in (timing.half, timing.low, timing.high))
+    return f"{time.at(round(half))} (95% interval: {time.when(low)} to {time.when(high)})"
+
+
+def when(timed: Timed, time: Timeline) -> str:
+    """The sentences that follow one on how far a series changed."""
+    timing = timed.timing
+    if timing.tenth is None or timing.nine_tenths is None:
+        return ""
+    whole = "the net change" if timed.turns else "that"
+    scale = ", on a logarithmic scale," if timing.logarithmic else ""
+    pace = f"It was {_PACES[timing.abrupt]}."
+    if timing.abrupt is None:
+        pace = "There are too few points to tell whether it was abrupt."
+    said = [
+        f"Half of {whole}{scale} was done by about {half_way(timing, time)}, and it went from a "
+        f"tenth to nine tenths between {time.span(timing.tenth, timing.nine_tenths)}.",
+        "It also turned on the way." if timed.turns else pace,
+    ]
+    return " ".join([*said, _CAUSES[timed.cause]] if timed.cause else said)
+
+
+def link(timed: Timed, time: Timeline) -> Link:
+    low, high = timed.timing.low, timed.timing.high
+    span = None if low is None or high is None else time.in_units(low, high)
+    return Link("figure", timed.key, span)
+
+
+def claim(timed: Timed, time: Timeline) -> Claim:
+    timing = timed.timing
+    first, last = numbers([timing.first, timing.last])
+    if timing.changed:
+        verb = "rose" if timing.change > 0 else "fell"
+        text = f"{timed.title} {verb} from {first} to {last}. {when(timed, time)}"
+    elif first == last:
+        text = f"{timed.title} ended where it began, at {last}."
+    else:
+        text = (
+            f"{timed.title} went from {first} to {last}, which its points cannot tell from noise."
+        )
+    if timed.turns and not timing.changed:
+        text += " It turned on the way."
+    return Claim(text, [link(timed, time)])
+
+
+def _confidence(order: Order) -> str:
+    return "over 99%" if order.confidence > 0.99 else f"{order.confidence:.0%}"
+
+
+def _order(order: Order, timed: dict[Key, Timed], glossary: Glossary) -> Claim:
+    def half(name: str, key: Key) -> str:
+        is_gain = (timed[key].timing.change > 0) == (glossary.better(key) == "higher")
+        return f"{name} was half {'learned' if is_gain else 'lost'}"
+
+    first, second = half(order.first, order.first_key), half(order.second, order.second_key)
+    text = f"{first} before {second} (confidence {_confidence(order)})."
+    if order.confidence < _SURE:
+        text = (
+            f"The order of {order.first} and {order.second} is not settled: the confidence that "
+            f"{order.first} came first is {_confidence(order)}."
+        )
+    run = order.first_key.label if order.first_key in glossary.run.logged else ""
+    return Claim(f"{run}: {text}" if run else text)
+
+
+def _orders(glossary: Glossary, findings: Findings) -> Iterator[Claim]:
+    """Each skill against the next in time. A folder's own, and a long list, are left to a table."""
+    members = {one.overall.key for one in findings.skills if one.group}
+    of_next = {order.first_key: order for order in reversed(findings.orders)}
+    told = [order for order in reversed(of_next.values()) if order.first_key not in members]
+    timed = {one.key: one for one in findings.timings}
+    if len(told) <= _MOST_TOLD:
+        yield from (_order(order, timed, glossary) for order in told)
+
+
+def _more_points(named: dict[str, Timed], time: Timeline, of_log: bool) -> Iterator[Claim]:
+    """The gap that holds most of these changes together."""
+    gaps: dict[tuple[int, int], dict[str, float]] = {}
+    for name, timed in named.items():
+        if (gap := timed.timing.refine) and not timed.cause:
+            gaps.setdefault(gap, {})[name] = share_within(timed.timing, gap)
+    if gaps:
+        gap, shares = max(gaps.items(), key=lambda item: sum(item[1].values()))
+        parts = [f"{share:.0%} of the change in {name}" for name, share in shares.items()]
+        yield Claim(
+            f"More {'points' if of_log else 'checkpoints'} would tell most between "
+            f"{time.span(*gap)}. That one gap holds {some_of(parts, _MOST_NAMED)}."
+        )
+
+
+def opening(
+    glossary: Glossary, findings: Findings, time: Timeline, leading: Sequence[Key]
+) -> list[Claim]:
+    """The `leading` series, the order of the skills, and where more checkpoints would help."""
+    timed = {one.key: one for one in findings.timings}
+    own = [timed[key] for key in leading if key in timed]
+    skills = [one for one in findings.skills if not one.group and one.overall.key in timed]
+    named = {one.name: timed[one.overall.key] for one in skills}
+    return [
+        *(claim(one, time) for one in own),
+        *_orders(glossary, findings),
+        *_more_points(named or {x.title: x for x in own}, time, glossary.run.manifest.only_logs),
+    ]
+
+
+def _row(timed: Timed, time: Timeline) -> list[object]:
+    timing = timed.timing
+    return [
+        f"{timed.title} (logarithm)" if timing.logarithmic else timed.title,
+        timing.first,
+        timing.last,
+        time.cell(round(timing.half or 0)),
+        time.range_cell(timing.low, timing.high),
+        time.range_cell(timing.tenth, timing.nine_tenths),
+        _PACES[timing.abrupt],
+        (timed.cause or "").replace("_", " "),
+    ]
+
+
+def section(findings: Findings, time: Timeline) -> Iterator[Block]:
+    if not findings.timings:
+        return
+    changed = [one for one in findings.timings if one.timing.changed]
+    changed.sort(key=lambda one: one.timing.half or 0)
+    yield Heading("When each series changed")
+    yield Paragraph(f"{len(changed):,} of {len(findings.timings):,} changed. {_METHOD}", "aside")
+    header = ["series", "first", "last", f"half-way {time.unit}", "95% interval"]
+    header += ["a tenth to nine tenths", "pace", "cause"]
+    rows = [_row(one, time) for one in changed]
+    if not any(one.cause for one in changed):
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    yield Table("Timings", header, rows, folded=len(rows) > _MOST_UNFOLDED)
+    runs = {order.first_key.label for order in findings.orders if not findings.skills}
+    columns = slice(0 if len(runs) > 1 else 1, None)
+    orders = [
+        [x.first_key.label, x.first, x.second, x.confidence][columns] for x in findings.orders
+    ]
+    header = ["run", "earlier", "later", "confidence"][columns]
+    yield Table("The order of the skills", header, orders, folded=True)
