@@ -1,17 +1,19 @@
 """The report of logs alone: what went wrong, when things changed, how each run ended, figures."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from trace_analysis.findings.changes import undefined
 from trace_analysis.findings.description import about
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.records import Findings
+from trace_analysis.findings.records import Evidence, Findings
 from trace_analysis.logs import declaration
 from trace_analysis.logs.log import SIGNAL, Log
 from trace_analysis.logs.meanings import meaning_of
-from trace_analysis.report import charts, sentences
+from trace_analysis.report import charts, sentences, single, troubles
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -26,10 +28,11 @@ from trace_analysis.report.document import (
     Timeline,
 )
 from trace_analysis.report.words import number, plural, some_of
-from trace_analysis.store.results import Key
+from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_NAMED, _MOST_TOLD, _MOST_FOLDED, _MOST_COLUMNS = 6, 8, 100, 4
+_TROUBLES = {"nan": "NaN", "burst": "burst of spikes", "late": "worse at the last step"}
 _WHAT_LANDMARKS_ARE = (
     "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. A "
     "change that is gradual has none."
@@ -44,19 +47,17 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     # Beside the opening there is room for one panel, and no long legend.
     has_lead = figures and len(figures[0].chart.panels) == len(run.logs) == 1
     lead = figures.pop(0) if has_lead else None
-    blocks: list[Block] = [*_sudden_changes(glossary, findings, time)]
-    blocks += [Heading("How it ended"), *_endings(glossary, drawn), _every_series(glossary, names)]
-    blocks += [Heading("Figures"), *figures] if figures else []
+    blocks = list(troubles.overflow(glossary, findings, time))
+    if run.logs[1:]:
+        blocks.append(_endings(glossary, findings, drawn))
+    if figures:
+        blocks += [Heading("Figures"), *figures]
     blocks += _left_out(run, drawn)
-    blocks += _sources(run)
-    return Document(
-        run.folder.path.name,
-        time,
-        blocks,
-        cautions=findings.cautions,
-        opening={"Log": [_described(run.logs, time)], "Outcome": [*_outcome(glossary, drawn)]},
-        lead=lead,
-    )
+    blocks += _sudden_changes(glossary, findings, time)
+    blocks += [Heading("Data"), _every_series(glossary, names), _sources(run)]
+    opening = troubles.opening(glossary, findings, time)
+    opening |= {"Outcome": list(_outcome(glossary, drawn)), "Log": [_described(run.logs, time)]}
+    return Document(run.folder.path.name, time, blocks, findings.cautions, opening, lead)
 
 
 def _timeline(run: StoredRun) -> Timeline:
@@ -66,13 +67,20 @@ def _timeline(run: StoredRun) -> Timeline:
 
 
 def _by_news(run: StoredRun, findings: Findings) -> list[str]:
-    """The metrics to report. Of a wide table's, those with the surest landmarks come first."""
-    surest: dict[str, float] = {}
-    for series in findings.transitions:
-        p_values = (found.p_value for found in series.landmarks)
-        surest[series.key.metric] = min([surest.get(series.key.metric, 1.0), *p_values])
+    """The metrics to report: the usual ones, and then by turns those with each kind of finding."""
     names = declaration.reported(run.kept_logs)
-    return sorted(names, key=lambda x: -1 if meaning_of(x).is_plain else surest.get(x, 1.0))
+    troubled = [one.key.metric for one in findings.troubles]
+    marked = [found.key.metric for found in _evidence(findings)]
+    kinds = (dict.fromkeys(own) for own in (troubled, marked))
+    by_turns = [name for turn in itertools.zip_longest(*kinds) for name in turn if name]
+    usual = [name for name in names if meaning_of(name).is_plain]
+    return list(dict.fromkeys([*usual, *by_turns, *names]))
+
+
+def _evidence(findings: Findings) -> list[Evidence]:
+    """The confirmed landmarks: those of the usual metrics first, and then the surest."""
+    found = [*(one for phase in findings.phases for one in phase.evidence), *findings.unplaced]
+    return sorted(found, key=lambda one: (not meaning_of(one.key.metric).is_plain, one.p_value))
 
 
 def _described(logs: Sequence[Log], time: Timeline) -> Claim:
@@ -104,38 +112,45 @@ def _outcome(glossary: Glossary, drawn: Sequence[str]) -> Iterator[Claim]:
 
 
 def _sudden_changes(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Block]:
-    narrator = sentences.Narrator(glossary, about(glossary.run), time)
-    found = [*(one for phase in findings.phases for one in phase.evidence), *findings.unplaced]
-    found.sort(key=lambda one: (not meaning_of(one.key.metric).is_plain, one.p_value))
-    told, rest = sorted(found[:_MOST_TOLD], key=lambda one: one.after), found[_MOST_TOLD:]
+    narrator, found = sentences.Narrator(glossary, about(glossary.run), time), _evidence(findings)
+    told = sorted(found[:_MOST_TOLD], key=lambda one: (one.key.label, one.after))
+    rest = found[_MOST_TOLD:]
     yield Heading("Sudden changes", in_notebook=True)
     yield Paragraph(_WHAT_LANDMARKS_ARE, "aside")
     yield Bullets([*map(narrator.claim, told)] or [Claim("No series has a confirmed landmark.")])
-    folded = Bullets([*map(narrator.claim, rest[:_MOST_FOLDED])])
-    yield Fold(f"More landmarks ({len(folded.claims):,} of {len(rest):,})", [folded])
+    claims = [*map(narrator.claim, rest[:_MOST_FOLDED])]
+    yield Fold(f"More landmarks ({len(claims):,} of {len(rest):,})", [Bullets(claims)])
+    unconfirmed = Bullets(list(sentences.unconfirmed(findings.transitions, time)))
+    yield Fold("Seen, but not confirmed", [unconfirmed])
+    yield single.landmark_table(findings.transitions, time)
 
 
-def _endings(glossary: Glossary, drawn: Sequence[str]) -> Iterator[Table]:
-    logs = glossary.run.logs
-    keys = {key.metric: key for key in _keys_of(glossary, drawn)}
-    names = list(keys)[:_MOST_COLUMNS]
-    rows = [
-        [
-            log.run,
-            max(int(series.steps[-1]) for series in log.series.values()),
-            *(charts.cell(log.series[name]) if name in log.series else "" for name in names),
-        ]
-        for log in logs
-    ]
-    header = ["run", "last step", *(f"last {glossary.metric(keys[x]).title}" for x in names)]
-    if logs[1:]:
-        yield Table("How each run ended", header, rows)
+def _defined(glossary: Glossary, key: Key) -> Series:
+    """A Trainer logs a loss that is NaN as 0, which would pass for the best."""
+    series = glossary.run.logged[key]
+    is_hidden = undefined(glossary, key) & np.isfinite(series.values)
+    return series._replace(values=np.where(is_hidden, np.nan, series.values))
+
+
+def _endings(glossary: Glossary, findings: Findings, drawn: Sequence[str]) -> Table:
+    """Of several runs, with the last values of the first few metrics."""
+    keys = {(key.metric, key.label): key for key in _keys_of(glossary, drawn)}
+    titles = {key.metric: glossary.metric(key).title for key in keys.values()}
+    names, rows = list(titles)[:_MOST_COLUMNS], []
+    for log in glossary.run.logs:
+        own = (keys.get((name, log.run)) for name in names)
+        last = [charts.cell(_defined(glossary, key)) if key else "" for key in own]
+        kinds = dict.fromkeys(x.kind for x in findings.troubles if x.key.label == log.run)
+        end = max(int(series.steps[-1]) for series in log.series.values())
+        rows.append([log.run, end, *last, ", ".join(_TROUBLES.get(x, x) for x in kinds)])
+    header = ["run", "last step", *(f"last {titles[name]}" for name in names), "went wrong"]
+    return Table("How each run ended", header, rows)
 
 
 def _every_series(glossary: Glossary, names: Sequence[str]) -> Table:
     rows, logs = [], glossary.run.logs
     for key in _keys_of(glossary, names):
-        series, better = glossary.run.logged[key], glossary.better(key)
+        series, better = _defined(glossary, key), glossary.better(key)
         finite = series.where(np.isfinite(series.values))
         best: list[Any] = ["", ""]
         if better and len(finite.steps):
@@ -144,7 +159,7 @@ def _every_series(glossary: Glossary, names: Sequence[str]) -> Table:
         ends = charts.cell(series, 0), charts.cell(series)
         rows.append([key.label or logs[0].run, key.metric, better or "not known", *ends, *best])
     header = ["run", "metric", "better", "first", "last", "best", "best at step"]
-    return Table("Every metric", header, rows, folded=bool(logs[1:]) or len(rows) > _MOST_TOLD)
+    return Table("Every metric", header, rows, folded=len(rows) > _MOST_TOLD)
 
 
 def _figures(
@@ -167,10 +182,10 @@ def _left_out(run: StoredRun, drawn: Sequence[str]) -> Iterator[Block]:
         )
 
 
-def _sources(run: StoredRun) -> Iterator[Block]:
+def _sources(run: StoredRun) -> Table:
     rows = [
         [log.run, log.source, ", ".join(f"{step:,}" for step in log.resumes), " ".join(log.notes)]
         for log in run.logs
     ]
-    yield Heading("Data")
-    yield Table("What was read", ["run", "from", "resumed at step", "notes"], rows, saved=False)
+    header = ["run", "from", "resumed at step", "notes"]
+    return Table("What was read", header, rows, folded=len(rows) > _MOST_NAMED, saved=False)

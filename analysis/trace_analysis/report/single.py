@@ -251,14 +251,14 @@ def _landmarks(glossary: Glossary, findings: Findings, time: Timeline) -> Iterat
             caption += f" Of {len(labelled)} series by label, {len(marked)} are drawn."
         picture = Picture("Which signal turned when", chart, caption, "timeline")
         yield Fold("Every watched series on one time axis", [picture])
-    yield _landmark_table(watched, time)
+    yield landmark_table(watched, time)
     if findings.crossing:
         yield Fold(
             "The crossing that TRACE looks for", [_crossing(metrics, findings.crossing, time)]
         )
 
 
-def _landmark_table(watched: Sequence[Watched], time: Timeline) -> Table:
+def landmark_table(watched: Sequence[Watched], time: Timeline) -> Table:
     rows = []
     for series in watched:
         for change in sorted(series.every, key=lambda c: c.before):
