@@ -11,6 +11,16 @@ import scipy.special
 
 from helpers import task_of
 from trace_analysis import Reading, Signal, Watch, analyse, compare
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.summary import summarise
+from trace_analysis.logs.log import Log
+from trace_analysis.report import troubles
+from trace_analysis.report.document import Timeline
+from trace_analysis.store import logs
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.results import Series
+from trace_analysis.store.schemas import Manifest
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax import Trajectory, from_function
 
 STEPS = np.arange(0, 810, 10)
@@ -63,3 +73,27 @@ def table(folder, start):
         rows = list(csv.DictReader(file))
     assert rows, f"{path} is empty"
     return rows
+
+
+def loss_curve(points, seed=0):
+    """Of a healthy run."""
+    noise = np.random.default_rng(seed).normal(0, 0.01, points)
+    return 2 + np.exp(-3 * np.linspace(0, 1, points)) + noise
+
+
+def logged(folder, *runs, resumes=(), error=np.nan):
+    """The findings of logs with these curves from step 1, and by heading what leads the report."""
+
+    def series(values):
+        return Series(np.arange(len(values)) + 1, values, np.full(len(values), error), {})
+
+    kept = [
+        Log(f"run {index}", "", {name: series(x) for name, x in curves.items()}, resumes)
+        for index, curves in enumerate(runs)
+    ]
+    made = RunFolder.at(folder / "logged")
+    made.create(Manifest.of_logs())
+    logs.save(made.logs, logs.KeptLogs(kept))
+    found = summarise(run := StoredRun(made))
+    said = troubles.opening(Glossary(run), found, Timeline("step", 1, STEPS))
+    return found, {heading: [claim.text for claim in claims] for heading, claims in said.items()}

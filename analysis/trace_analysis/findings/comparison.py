@@ -245,7 +245,7 @@ def _cautions(group: Group, curves: Mapping[Key, object], mean: Metrics) -> Iter
 
 
 def pool(group: Group) -> Pooled:
-    findings, seeds = [summarise(run) for run in group.runs], [run.metrics for run in group.runs]
+    findings, seeds = [summarise(run) for run in group.runs], [run.measured for run in group.runs]
     glossaries = [Glossary(run) for run in group.runs]
     steps = np.unique(np.concatenate([series.steps for seed in seeds for series in seed.values()]))
     start, end = int(steps[0]), int(steps[-1])

@@ -14,6 +14,7 @@ import scipy.special
 
 from trace_analysis.findings.glossary import Glossary, head_with, is_head
 from trace_analysis.findings.records import LEVEL_CHANGES, Change, Findings, Watched
+from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.store.results import Key, Series
 
 # How many times as large, and as late since the first step, as another that it is like.
@@ -105,11 +106,11 @@ def _matched(found: Sequence[Sighting], start: int, by_role: bool) -> list[list[
 def events_of(
     findings: Sequence[Findings], glossaries: Sequence[Glossary], start: int
 ) -> Iterator[Event]:
-    """What some seed never measured is left out, or it would count as one where none came."""
+    """Logs are left out. So is what some seed never measured, or it would seem to lack it."""
     measured = set.intersection(*({s.title for s in one.transitions} for one in findings))
     kinds: dict[tuple[str, bool], list[Sighting]] = {}
     for seed, one in enumerate(findings):
-        for series in (s for s in one.transitions if s.title in measured):
+        for series in (s for s in one.transitions if s.title in measured and s.key.signal != LOG):
             by_role = len(findings) > 1 and is_head(series.key)
             title = _title_by_role(series, one, glossaries[seed]) if by_role else series.title
             for change in series.landmarks:

@@ -44,10 +44,10 @@ _STARK, _DIVERGED = 0.1, 0.25
 # Near 0 any move is a large share. It must also pass this, or this share of the series' range.
 _LEAST, _LEAST_SHARE = 0.05, 0.02
 _SWINGS = 5  # usual swings, which a decline must exceed
-_LEVEL = FALSE_ALARMS / 10  # a decline is measured from the best of many values
+_LEVEL = FALSE_ALARMS / 25  # a decline is measured from the best of many values
 _NEAR = 0.1  # of the run. Spikes that are nearer each other are one burst
 _SMOOTHED = 25  # a running median has this share of the points: one in so many
-_WENT_BACK = 1 / 3  # of a part's distance from the start
+_WENT_BACK = 0.25  # of a part's distance from the start
 _OVERFLOWS = 0.1  # of the steps. Mixed precision skips a few whose gradients overflow
 
 
@@ -89,6 +89,9 @@ class _Curve:
     @functools.cached_property
     def _floor(self) -> float:
         return min(_LEAST, _LEAST_SHARE * float(np.ptp(self.series.values)))
+
+    def parts(self, step: int) -> np.ndarray | None:
+        return self.glossary.run.parts(self.watched.key, step)
 
     def matters(self, start: float, end: float, share: float) -> bool:
         share = _GRADIENT_SPIKE if self.is_gradient else share
@@ -144,11 +147,11 @@ def _jumps(curve: _Curve) -> Iterator[Change]:
 
 def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
     """Whether the decline from there to the end is more than the noise of the series."""
-    series, key = curve.series, curve.watched.key
-    start, last = curve.point(best), curve.point(-1)
+    series, start, last = curve.series, curve.point(best), curve.point(-1)
     if np.isfinite(series.errors[[best, -1]]).all():
-        parts = functools.partial(curve.glossary.run.parts, key)
-        return chance_by_sampling(series, parts, start.step, last.step) <= level
+        # Errors that cannot be paired may be of other examples at each step.
+        apart = series._replace(errors=np.sqrt(2) * series.errors)
+        return chance_by_sampling(apart, curve.parts, start.step, last.step) <= level
     found = timing(series.steps[best:], series.values[best:])
     if curve.worse * found.change > 0 and found.p_value <= level:
         return True
@@ -160,7 +163,7 @@ def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
 
 def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | None:
     """If it ends clearly worse than its best. It is a "setback" if it began with a jump."""
-    series, key = curve.series, curve.watched.key
+    series = curve.series
     if len(series.steps) < 3:
         return None
     best, swing = int(curve.badness[:-1].argmin()), usual_swing(series.values)
@@ -184,8 +187,7 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
         found = curve.trouble("forgetting", curve.point(start), curve.point(-1))
     else:
         return None
-    parts = functools.partial(curve.glossary.run.parts, key)
-    error, _ = error_of_change(series, parts, found.before, curve.point(-1).step)
+    error, _ = error_of_change(series, curve.parts, found.before, curve.point(-1).step)
     return dataclasses.replace(found, last=curve.point(-1), error=error or None)
 
 

@@ -98,7 +98,8 @@ class Narrator:
     def _start(self, found: Evidence) -> str:
         if self.about.starts_untrained and found.first.step == 0:
             return "the untrained model"
-        which = "checkpoint" if found.first.step == self.time.steps[0] else "value"
+        is_measured = found.key in self.glossary.run.measured
+        which = "checkpoint" if is_measured and found.first.step == self.time.steps[0] else "value"
         return f"the first {which} ({self.time.at(found.first.step)})"
 
 

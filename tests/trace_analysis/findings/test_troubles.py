@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pytest
+
+from helpers import dense_model, dense_task, findings, weights
+from made_up import logged, loss_curve, text_of
+from trace_analysis import analyse
+from trace_analysis.findings.troubles import falls_back
+from trace_jax import Trajectory
+
+STEPS = np.arange(1, 201)
+LOSS = loss_curve(200)
+
+
+def kinds(found):
+    return [(one.kind, one.key.metric) for one in found.troubles]
+
+
+@pytest.mark.parametrize("points", [5, 12, 200])
+def test_healthy_runs_have_no_troubles(tmp_path, points):
+    def run(seed):
+        norms = np.random.default_rng(seed).lognormal(0, 0.3, points)
+        norms[2] = np.inf  # a step that mixed precision skipped
+        losses = {"loss": loss_curve(points, seed), "eval_loss": loss_curve(points, seed + 10)}
+        return losses | {"grad_norm": norms}
+
+    assert logged(tmp_path, *map(run, range(4)))[0].troubles == ()
+
+
+def test_spikes_close_together_are_one_burst_and_one_sentence(tmp_path):
+    spikes = np.isin(STEPS, [60, 72, 85, 170])
+    norms = np.random.default_rng(0).lognormal(0, 0.1, 200) + 30 * spikes
+    found, said = logged(tmp_path, {"loss": LOSS + 3 * spikes, "grad_norm": norms})
+    own = [(x.kind, x.count, x.before) for x in found.troubles if x.key.metric == "loss"]
+    assert own == [("burst", 3, 59), ("spike", 1, 169)]
+    (text,) = said["Went wrong"]
+    assert "spiked 4 times, at steps 59 to 86 and 170" in text
+    assert "Also spiking: Gradient norm" in text
+
+
+def test_only_the_run_that_diverges_is_named_with_its_steps(tmp_path):
+    blown = loss_curve(200, 1) + 4 * (STEPS > 120)
+    found, said = logged(tmp_path, {"loss": LOSS}, {"loss": blown})
+    (entry,) = found.as_json()["troubles"]
+    assert (entry["kind"], entry["label"], entry["steps"]) == ("divergence", "run 1", [120, 121])
+    assert entry["values"] == blown[119:121].tolist()
+    assert said["Went wrong"][0].startswith("Run run 1: Training loss diverged")
+
+
+def test_a_setback_says_when_it_was_made_up_for(tmp_path):
+    found, _ = logged(tmp_path, {"loss": LOSS + 0.6 * ((STEPS > 80) & (STEPS <= 140))})
+    assert [(x.kind, x.before, x.recovered) for x in found.troubles] == [("setback", 80, 141)]
+    assert [x.recovers for phase in found.phases for x in phase.evidence if x.move < 0] == [True]
+
+
+@pytest.mark.parametrize(("broken", "words"), [(np.nan, "not finite"), (0.0, "exactly 0")])
+def test_nan_is_found_even_as_zeros_and_is_no_gain(tmp_path, broken, words):
+    found, said = logged(tmp_path, {"loss": np.where(STEPS > 150, broken, LOSS)})
+    assert (kinds(found), found.phases) == ([("nan", "loss")], ())
+    assert f"{words} at 50 of the 200 steps measured, first at step 151" in said["Went wrong"][0]
+    json.dumps(found.as_json(), allow_nan=False)
+
+
+def test_a_loss_that_is_rounded_to_zero_is_not_nan(tmp_path):
+    assert logged(tmp_path, {"loss": np.round(np.exp(-STEPS / 10), 4)})[0].troubles == ()
+
+
+@pytest.mark.parametrize("points", [6, 40])
+def test_a_held_out_loss_that_turns_up_overfits_and_one_that_only_rises_forgets(tmp_path, points):
+    time = np.linspace(0, 1, points)
+    curves = {"eval_loss": 1 + (time - 0.4) ** 2, "eval_other_loss": 7.18 + 0.55 * time}
+    found, _ = logged(tmp_path, {"loss": loss_curve(points)} | curves)
+    assert kinds(found) == [("overfitting", "eval_loss"), ("forgetting", "eval_other_loss")]
+    assert found.troubles[0].before == pytest.approx(1 + 0.4 * (points - 1), abs=1)
+
+
+def test_a_held_out_loss_that_rises_with_the_training_loss_does_not_overfit(tmp_path):
+    rise = 0.03 * (STEPS - 100).clip(0)
+    found, said = logged(tmp_path, {"loss": LOSS + rise, "eval_loss": loss_curve(200, 1) + rise})
+    assert {kind for kind, _ in kinds(found)} == {"divergence"}
+    assert len(said["Went wrong"]) == 1
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0.005, ["forgetting"]), (0.05, [])])
+def test_a_decline_must_pass_its_stated_error(tmp_path, error, expected):
+    found, _ = logged(tmp_path, {"eval_accuracy": np.linspace(0.7, 0.6, 8)}, error=error)
+    assert [one.kind for one in found.troubles] == expected
+
+
+def test_a_jump_at_the_last_point_is_too_late_to_tell(tmp_path):
+    found, said = logged(tmp_path, {"loss": LOSS + 3 * (STEPS == 200)})
+    assert kinds(found) == [("late", "loss")]
+    assert "too late to tell from a spike" in said["Went wrong"][0]
+
+
+def test_neither_decay_nor_wander_takes_weights_back():
+    assert falls_back(np.array([0, 1, 1.6, 1.94, 0.23, 0.5, 0.7, 0.2, 0.4])) == [4, 7]
+    assert falls_back(np.array([0, 5, 8, 9, 6, 4.5, 4, 3.9])) == []
+    walks = np.random.default_rng(0).normal(size=(200, 12, 64)).cumsum(1)
+    assert not any(map(falls_back, np.linalg.norm(walks, axis=2)))
+
+
+def test_weights_that_go_back_are_the_first_finding(tmp_path, undrawn):
+    start = weights(0)["params"]
+
+    def load(step):
+        return {"params": start | {"head": start["head"] + 0.001 * (step % 60)}}
+
+    saved = Trajectory(range(0, 101, 10), load)
+    analyse(dense_model(), dense_task(), saved, tmp_path, signals=["performance", "weights"])
+    first = findings(tmp_path)["troubles"][0]
+    assert (first["kind"], first["label"], first["steps"]) == ("went_back", "head", [50, 60])
+    text = text_of(tmp_path / "report.html")
+    assert text.index("Weights went back between steps 50 and 60") < text.index("Task")
+    assert "it looks like one" in text
