@@ -28,7 +28,6 @@ _LARGE, _PAUSE = 0.02, 0.05  # of the highest rate, and of the run
 _HELD = 3  # points in a row
 _RARER_ANSWER = 0.2  # a test's rarer answer is right more often than this
 _NEW_EPOCH, _WARMED_UP = "an epoch starts", "the warm-up ends"
-_RESTART = "the learning rate starts to rise again"
 
 
 def training_of(key: Key) -> str:
@@ -71,16 +70,17 @@ def kinks(rates: Series) -> list[Occasion]:
     turns = np.diff(np.sign(moves[gaps])) != 0
     pauses = steps[gaps[1:]] - steps[gaps[:-1] + 1] > _PAUSE * (steps[-1] - steps[0])
     steepens = speeds[gaps[1:]] > _SUDDEN * speeds[gaps[:-1]]
-    warmed_up = 0  # the last point of the latest rise
+    tops = [0, *(np.flatnonzero(is_jump & (moves > 0)) + 1)]  # a decay from these is no new kink
     for leg in np.split(gaps, np.flatnonzero(turns | pauses | steepens) + 1):
-        if abs(change := moves[leg].sum()) <= large:
-            continue
-        if change < 0 and leg[0] > warmed_up + len(steps) * _PAUSE:
+        change = moves[leg].sum()
+        if change < -large and not any(0 <= leg[0] - top <= _PAUSE * len(steps) for top in tops):
             found.append((steps[leg[0] + 1], "the learning rate starts to decay"))
-        if change > 0 and values[: leg[0] + 1].max() > values[leg[0]] + large:
-            found.append((steps[leg[0] + 1], _RESTART))
-        if change > 0 and (warmed_up := leg[-1] + 1) < len(moves):
-            found.append((steps[warmed_up], _WARMED_UP))
+        if change > large:
+            tops.append(leg[-1] + 1)
+            if values[: leg[0] + 1].max() > values[leg[0]] + large:
+                found.append((steps[leg[0] + 1], "the learning rate starts to rise again"))
+            if tops[-1] < len(moves):
+                found.append((steps[tops[-1]], _WARMED_UP))
     return [Occasion("schedule", int(step), what) for step, what in sorted(found)]
 
 

@@ -272,8 +272,5 @@ def _described(glossary: Glossary, watched: Watched) -> Watched:
     # A log's series are not measures of the checkpoints, so none is an echo of their loss.
     if loss is not None and key != loss and (key.signal == LOG) == (loss.signal == LOG):
         share = share_of_loss(series, trusted(glossary, loss), watched.every)
-    late: tuple[Point, ...] = ()
-    is_told = any(found.course[-1].step == series.steps[-1] for found in watched.landmarks)
-    if not is_told:
-        late = late_move(series, functools.partial(glossary.run.parts, key))
+    late = late_move(series, functools.partial(glossary.run.parts, key))
     return dataclasses.replace(watched, late=late, restates_loss=share)

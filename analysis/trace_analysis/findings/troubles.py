@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import scipy.ndimage
@@ -51,7 +51,7 @@ _WENT_BACK = 0.25  # of a part's distance from the start
 _OVERFLOWS = 0.1  # of the steps. Mixed precision skips a few whose gradients overflow
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Curve:
     """A watched series in which one way is worse."""
 
@@ -105,6 +105,11 @@ class _Curve:
         return Trouble(kind, title, key, start.step, worst.step, start, worst)
 
 
+class _Training(NamedTuple):
+    losses: Sequence[_Curve] = ()  # on the training data
+    has_failed: bool = False  # one of those got worse for good
+
+
 def _is_gradient_norm(key: Key) -> bool:
     return key.signal == LOG and meaning_of(key.metric).kind == "gradient_norm"
 
@@ -133,16 +138,21 @@ def _not_finite(curve: _Curve) -> Iterator[Trouble]:
     )
 
 
-def _jumps(curve: _Curve) -> Iterator[Change]:
+def _jumps(curve: _Curve) -> list[Change]:
     """Its landmarks for the worse. A held-out loss may peak on the way to generalising."""
     spike = _LOSS_SPIKE if curve.is_loss else _SCORE_SPIKE
     shares = {"spike": spike, "setback": _LASTING, "transition": _LASTING}
     if curve.is_on_training_data:
-        shares |= dict.fromkeys(("peak", "trough"), spike)
-    for change in curve.watched.landmarks:
+        shares |= {"peak": spike, "trough": spike}
+    found: list[Change] = []
+    # A turn may be only another name for a jump, so turns come last.
+    for change in sorted(curve.watched.landmarks, key=lambda x: x.kind in ("peak", "trough")):
         start, top, *_ = change.course
-        if change.kind in shares and curve.matters(start.value, top.value, shares[change.kind]):
-            yield change
+        is_told = any(x.course[0].step < top.step and start.step < x.course[1].step for x in found)
+        is_new = change.kind in shares and not is_told and (start, top) != curve.watched.late
+        if is_new and curve.matters(start.value, top.value, shares[change.kind]):
+            found.append(change)
+    return found
 
 
 def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
@@ -169,7 +179,8 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
     best, swing = int(curve.badness[:-1].argmin()), usual_swing(series.values)
     bottom, bad = curve.badness[best], curve.worse * series.values
     end = bad[-2:].min()
-    if end <= bottom or not curve.matters(curve.worse * bottom, series.values[-1], _LASTING):
+    settled = series.values[-2 if curve.watched.late else -1]
+    if end <= bottom or not curve.matters(curve.worse * bottom, settled, _LASTING):
         return None
     # A series that never gained has declined from its start.
     if not curve.matters(curve.worse * bottom, series.values[0], _LASTING):
@@ -191,12 +202,11 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
     return dataclasses.replace(found, last=curve.point(-1), error=error or None)
 
 
-def _named(curve: _Curve, decline: Trouble, training: Sequence[_Curve]) -> Trouble:
-    """By what the `training` losses that are in good health did meanwhile."""
+def _named(curve: _Curve, decline: Trouble, training: _Training) -> Trouble:
     kind, ends = decline.kind, [decline.before, curve.point(-1).step]
-    fell = any(np.diff(np.interp(ends, x.series.steps, x.badness)) < 0 for x in training)
+    fell = any(np.diff(np.interp(ends, x.series.steps, x.badness)) < 0 for x in training.losses)
     has_gained = decline.before > curve.point(0).step
-    if curve.is_on_training_data or curve.is_gradient:
+    if curve.is_on_training_data or curve.is_gradient or training.has_failed:
         kind = "setback"
     elif fell and decline.cause not in ("resume", "schedule"):
         kind = "overfitting" if curve.is_loss and has_gained else "forgetting"
@@ -248,11 +258,11 @@ def _size(trouble: Trouble) -> float:
     return abs(trouble.worst.value - trouble.start.value) / (abs(trouble.start.value) or 1)
 
 
-def _of_curve(curve: _Curve, level: float, training: Sequence[_Curve]) -> list[Trouble]:
+def _of_curve(curve: _Curve, level: float, training: _Training) -> list[Trouble]:
     found, steps = list(_not_finite(curve)), curve.series.steps
     if len(steps) < 2:
         return found
-    jumps, late = list(_jumps(curve)), curve.watched.late
+    jumps, late = _jumps(curve), curve.watched.late
     if decline := _decline(curve, jumps, level):
         found.append(_named(curve, decline, training))
         # Spikes on the way are a part of a divergence, but not of a slow decline.
@@ -268,22 +278,16 @@ def _of_curve(curve: _Curve, level: float, training: Sequence[_Curve]) -> list[T
     return [one for one in found if not (one.start and one.start.step in guessed)]
 
 
-def _of_training(curves: Sequence[_Curve], levels: Mapping[Key, float]) -> Iterator[Trouble]:
-    losses = [curve for curve in curves if curve.is_loss and curve.is_on_training_data]
-    healthy, broken = [], []
-    for curve in losses:
-        found = _of_curve(curve, levels[curve.watched.key], ())
-        yield from found
-        if lasting := [one for one in found if one.kind != "late" and one.recovered is None]:
-            broken += lasting
-        elif len(curve.series.steps):
-            healthy.append(curve)
-    for curve in (curve for curve in curves if not (curve.is_loss and curve.is_on_training_data)):
-        for one in _of_curve(curve, levels[curve.watched.key], () if broken else healthy):
-            if one.kind == "forgetting" and broken:  # training itself has failed
-                yield dataclasses.replace(one, kind="setback")
-            else:
-                yield one
+def _of_training(curves: Sequence[_Curve], levels: Mapping[Key, float]) -> list[Trouble]:
+    """The training loss comes first, since it says what a decline in any other series means."""
+    losses = [x for x in curves if x.is_loss and x.is_on_training_data]
+    found = [one for x in losses for one in _of_curve(x, levels[x.watched.key], _Training())]
+    training = _Training(
+        losses=[x for x in losses if len(x.series.steps)],
+        has_failed=any(one.kind != "late" and one.recovered is None for one in found),
+    )
+    others = (x for x in curves if x not in losses)
+    return found + [one for x in others for one in _of_curve(x, levels[x.watched.key], training)]
 
 
 def _of_skills(skills: Sequence[SkillFinding], watched: Sequence[Watched]) -> Iterator[Trouble]:

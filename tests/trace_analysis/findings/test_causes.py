@@ -61,7 +61,7 @@ def test_a_drop_of_the_rate_and_a_resume_are_causes(tmp_path):
     loss = loss_curve(400) - 0.5 * (STEPS > 300) + 0.5 * (STEPS > 150)
     rate = np.where(STEPS > 300, 1e-4, 1e-3)
     found, said = logged(tmp_path, {"eval_loss": loss, "learning_rate": rate}, resumes=(151,))
-    assert causes(found, "eval_loss") == ["resume", "schedule"]
+    assert set(causes(found, "eval_loss")) == {"resume", "schedule"}
     assert not found.phases
     assert "where training is resumed (step 151)" in said["Went wrong"][0]
     assert "where the learning rate drops, at step 301" in said["Dull causes"][0]

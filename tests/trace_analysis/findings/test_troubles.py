@@ -105,7 +105,7 @@ def test_weights_that_go_back_are_the_first_finding(tmp_path, undrawn):
     start = weights(0)["params"]
 
     def load(step):
-        return {"params": start | {"head": start["head"] + 0.001 * (step % 60)}}
+        return {"params": start | {"head": start["head"] + 0.001 * (step - 55 * (step > 50))}}
 
     saved = Trajectory(range(0, 101, 10), load)
     analyse(dense_model(), dense_task(), saved, tmp_path, signals=["performance", "weights"])
