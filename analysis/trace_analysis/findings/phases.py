@@ -24,7 +24,6 @@ from trace_analysis.signals.display import is_gain
 from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
-_NEW = 0.25  # of a gain. With less of it beyond the best so far, it is a recovery
 _MOST_GROUPS = 5  # beyond these, only a span that must lead starts one
 _MOST_SHARED = 0.25  # of either span, between a leader that need not lead and an earlier one
 _LONGEST = 3  # a span that is more times as long as a group's does not single that group out
@@ -81,13 +80,18 @@ def _only_returns(run: StoredRun, key: Key, first: Point, start: Point, end: Poi
 
 
 def _recovers(glossary: Glossary, key: Key, start: Point, end: Point) -> bool:
-    """Whether a gain ends about where the series had already been, or short of that."""
+    """Whether less of a gain is new than is won back, and than had been gained before."""
     series, way = trusted(glossary, key), np.sign(end.value - start.value)
     earlier = np.sort(way * series.values[series.steps < start.step])
     if len(earlier) < 3 or not is_gain(glossary.metric(key), way):
         return False
     best = earlier[-max(3, len(earlier) // 10)]  # so that no lucky value sets it
-    return bool(way * end.value - best < _NEW * abs(end.value - start.value))
+    new, regained, old = (
+        way * end.value - best,
+        best - way * start.value,
+        best - way * series.values[0],
+    )
+    return bool(new < min(regained, old))
 
 
 def _first(series: Series) -> Point:
