@@ -6,6 +6,7 @@ Colours and sizes come from `rcParams`, so a user's hold.
 import contextlib
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -91,7 +92,7 @@ def _lines(chart: Chart) -> Figure:
     for axes, panel in zip(grid, chart.panels, strict=True):
         entries |= _draw_panel(axes, panel)
         _time_axis(axes, panel.time)
-        axes.set(ylabel=_wrapped(panel.y_label, 28), title=_wrapped(panel.title, 36))
+        axes.set(ylabel=_wrapped(panel.y_label, 28), title=_title(panel.title))
     return _with_legend(figure, entries)
 
 
@@ -282,6 +283,13 @@ def _wrapped(text: str, width: int) -> str:
     return textwrap.fill(_short(text, 3 * width), width)
 
 
+def _title(text: str) -> str:
+    """Of a panel. A long name, such as `eval/piqa_acc`, is broken between its words."""
+    if len(text := _short(text, 90)) <= 32:
+        return text
+    return "\n".join(line.strip() for line in re.findall(r".{1,30}(?:[/_ -]|$)|.{1,30}", text))
+
+
 def _ink() -> Any:
     return mpl.rcParams["text.color"]
 
@@ -377,7 +385,8 @@ def _time_scale(axes: Axes, time: Timeline) -> None:
     elif len(time.steps) == 1:
         axes.set_xticks(time.steps / time.steps_per_unit)
     else:
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
+        is_crowded = last >= 1e5 and axes.bbox.width < 4 * axes.figure.dpi
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(3 if is_crowded else 5))
     if last > 0:
         axes.set_xlim(min(0, time.steps.min()), last * 1.03)
     _plain_ticks(axes.xaxis)
@@ -409,6 +418,8 @@ def _draw_shadings(axes: Axes, panel: Panel) -> Entries:
         look: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "edgecolor": "white"}
         look |= {"alpha": 0.25 if kind == "phase" else 0.5, "linewidth": 0}
         axes.axvspan(*panel.time.in_units(before, after), **look)
+        if after - before < panel.time.steps.max(initial=0) / 300:  # too thin to be seen
+            axes.axvline(after / panel.time.steps_per_unit, color=colour, alpha=0.5, zorder=0.9)
         entries[kind] = Patch(**look)
     return entries
 

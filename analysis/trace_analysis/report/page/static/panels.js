@@ -116,7 +116,9 @@ function markTraces(drawn, scale) {
 function shadingShapes(panel, labelled) {
   const [first, last] = axis.shown;
   return panel.shadings.filter(([from, to]) => to > first && from < last).map(([from, to, kind, text]) => across(Math.max(from, first), Math.min(to, last), {
-    fillcolor: report.shadings[kind] + (kind === "phase" ? "38" : "66"), layer: "below", line: { width: 1, color: "#ffffff" },
+    fillcolor: report.shadings[kind] + (kind === "phase" ? "38" : "66"), layer: "below",
+    // White sets phases apart, but would hide a landmark that is a few steps of a long log.
+    line: { width: 1, color: kind === "phase" ? "#ffffff" : report.shadings[kind] },
     label: { text: labelled ? text : "", textposition: "top center", font: { size: 13, weight: 700 } },
   }));
 }
