@@ -13,7 +13,7 @@ from trace_analysis.findings.records import Evidence, Findings
 from trace_analysis.logs import declaration
 from trace_analysis.logs.log import SIGNAL, Log
 from trace_analysis.logs.meanings import meaning_of
-from trace_analysis.report import charts, sentences, single, troubles
+from trace_analysis.report import charts, sentences, single, timings, troubles
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -21,7 +21,6 @@ from trace_analysis.report.document import (
     Document,
     Fold,
     Heading,
-    Link,
     Paragraph,
     Picture,
     Table,
@@ -31,7 +30,7 @@ from trace_analysis.report.words import number, plural, some_of
 from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
 
-_MOST_NAMED, _MOST_TOLD, _MOST_FOLDED, _MOST_COLUMNS = 6, 8, 100, 4
+_MOST_NAMED, _MOST_TOLD, _MOST_FOLDED, _MOST_LEADING = 6, 8, 100, 4
 _TROUBLES = {"nan": "NaN", "burst": "burst of spikes", "late": "worse at the last step"}
 _WHAT_LANDMARKS_ARE = (
     "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. A "
@@ -53,10 +52,14 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     if figures:
         blocks += [Heading("Figures"), *figures]
     blocks += _left_out(run, drawn)
+    blocks += timings.section(findings, time)
     blocks += _sudden_changes(glossary, findings, time)
     blocks += [Heading("Data"), _every_series(glossary, names), _sources(run)]
     opening = troubles.opening(glossary, findings, time)
-    opening |= {"Outcome": list(_outcome(glossary, drawn)), "Log": [_described(run.logs, time)]}
+    leading = _leading(glossary, drawn)
+    timed = leading if len(leading) <= _MOST_LEADING else []
+    opening["When"] = timings.opening(glossary, findings, time, timed)
+    opening |= {"Outcome": list(_outcome(glossary, leading)), "Log": [_described(run.logs, time)]}
     return Document(run.folder.path.name, time, blocks, findings.cautions, opening, lead)
 
 
@@ -71,7 +74,9 @@ def _by_news(run: StoredRun, findings: Findings) -> list[str]:
     names = declaration.reported(run.kept_logs)
     troubled = [one.key.metric for one in findings.troubles]
     marked = [found.key.metric for found in _evidence(findings)]
-    kinds = (dict.fromkeys(own) for own in (troubled, marked))
+    changed = [one for one in findings.timings if one.timing.changed]
+    moved = [one.key.metric for one in sorted(changed, key=lambda one: one.timing.p_value)]
+    kinds = (dict.fromkeys(own) for own in (troubled, marked, moved))
     by_turns = [name for turn in itertools.zip_longest(*kinds) for name in turn if name]
     usual = [name for name in names if meaning_of(name).is_plain]
     return list(dict.fromkeys([*usual, *by_turns, *names]))
@@ -102,13 +107,25 @@ def _keys_of(glossary: Glossary, names: Sequence[str]) -> list[Key]:
     return sorted(keys, key=lambda key: place[key.metric])
 
 
-def _outcome(glossary: Glossary, drawn: Sequence[str]) -> Iterator[Claim]:
-    """Of one run. Several have a table."""
-    keys = [key for key in _keys_of(glossary, drawn) if glossary.better(key) and not key.label]
-    for key in keys[:_MOST_COLUMNS]:
-        series = glossary.run.logged[key]
-        went = f"went from {number(series.values[0])} to" if len(series.steps) > 1 else "is"
-        yield Claim(f"{glossary.watched[key]} {went} {charts.cell(series)}.", [Link("figure", key)])
+def _leading(glossary: Glossary, drawn: Sequence[str]) -> list[Key]:
+    """Of one run its first few measures of performance, and of several each one's first."""
+    keys = _keys_of(glossary, drawn)
+    keys = [key for key in keys if glossary.better(key)] or keys
+    if glossary.run.logs[1:]:
+        return [key for key in keys if key.metric == keys[0].metric]
+    return keys[:_MOST_LEADING]
+
+
+def _outcome(glossary: Glossary, leading: Sequence[Key]) -> Iterator[Claim]:
+    """How far apart several runs ended."""
+    ends = [(float(_defined(glossary, key).values[-1]), key) for key in leading if key.label]
+    if len(ends := sorted(end for end in ends if np.isfinite(end[0]))) > 1:
+        least, greatest = (
+            f"{number(value)} ({key.label}, at step {glossary.run.logged[key].steps[-1]:,})"
+            for value, key in (ends[0], ends[-1])
+        )
+        title = glossary.metric(leading[0]).title
+        yield Claim(f"The last {title} ranges from {least} to {greatest}.")
 
 
 def _sudden_changes(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Block]:
@@ -136,7 +153,7 @@ def _endings(glossary: Glossary, findings: Findings, drawn: Sequence[str]) -> Ta
     """Of several runs, with the last values of the first few metrics."""
     keys = {(key.metric, key.label): key for key in _keys_of(glossary, drawn)}
     titles = {key.metric: glossary.metric(key).title for key in keys.values()}
-    names, rows = list(titles)[:_MOST_COLUMNS], []
+    names, rows = list(titles)[:_MOST_LEADING], []
     for log in glossary.run.logs:
         own = (keys.get((name, log.run)) for name in names)
         last = [charts.cell(_defined(glossary, key)) if key else "" for key in own]
