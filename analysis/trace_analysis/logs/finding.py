@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trace_data.errors import DataError
-from trace_data.files import read_document, suffix_of
+from trace_data.files import read_bytes, read_document, suffix_of
 
 STATE = "trainer_state.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
@@ -97,14 +97,19 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
     seen = set()
     for place, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         folder = Path(place)
-        # A report that was written inside the folder of its logs holds their values again.
-        if folder.resolve() in seen or (folder != root and "findings.json" in names):
+        if folder.resolve() in seen or (folder != root and _is_report(folder)):
             folders.clear()
             continue
         seen.add(folder.resolve())
         folders[:] = sorted((x for x in folders if not x.startswith(".")), key=_naturally)
         files = [folder / x for x in sorted(names, key=_naturally) if not x.startswith(".")]
         yield folder, [file for file in files if file.is_file() or not file.exists()]
+
+
+def _is_report(folder: Path) -> bool:
+    """One that was written inside the folder of its logs holds their values again."""
+    marks = (folder / "run.json", folder / "findings.json")
+    return any(x.is_file() and b'"format_version"' in read_bytes(x) for x in marks)
 
 
 def _naturally(name: str) -> str:

@@ -163,7 +163,7 @@ def _by_run(files: Sequence[Results], steps: Mapping[Path, int]) -> dict[str, li
             stage = file.revision if _MARKED.search(file.revision) else ""
             places = (file.model, stage, folder, _stem(file.path))[:depth]
             parts = dict.fromkeys(_without_step(text, steps[file.path]) for text in places)
-            runs["/".join(filter(None, parts))].append(file)
+            runs[" ".join(filter(None, parts))].append(file)
         groupings.append(runs)
     return next((runs for runs in groupings if not _collide(runs, steps)), groupings[0])
 

@@ -130,10 +130,9 @@ class _Reader:
             self.results.append(harness.results_of(document.path, content))
             self.seen.add(document.path)
             return True
+        records, step = content, self.step
         if isinstance(content, dict) and "log_history" in content:
             records, step = content["log_history"], "step"
-        else:
-            records, step = content, self.step
         logs = logs_of(texts.read_records(document, records), step) if records else []
         return self._keep(document.path, logs)
 
@@ -187,7 +186,13 @@ def _named(logs: list[Log], scored: list[Log]) -> list[Log]:
         for names in shared:
             del names[0]
     pairs = zip([*logs, *scored], choices, strict=True)
-    return [dataclasses.replace(log, run=names[0]) for log, names in pairs]
+    return [dataclasses.replace(log, run=names[0], source=_origin(log)) for log, names in pairs]
+
+
+def _origin(log: Log) -> str:
+    """A Trainer's log moves on with each checkpoint, so it is known by its output folder."""
+    source = Path(log.source)
+    return str(finding.run_folder(source) if source.name == finding.STATE else source)
 
 
 def _names(log: Log, own: list[str]) -> list[str]:

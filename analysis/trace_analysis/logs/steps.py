@@ -156,17 +156,17 @@ def _offsets_of_epochs(steps: Column, epochs: Column) -> np.ndarray:
 
 def _from_epochs(table: Table, epochs: Column, names: list[str]) -> Steps:
     """Unless steps are whole epochs, the epoch stays a series of its own."""
-    values = epochs.values
-    distinct = np.unique(values)
-    if (distinct % 1).any():
-        gap = np.diff(distinct).min(initial=1)
-        scale = 10 ** min(1 + int(np.ceil(-np.log10(gap) - 1e-6)), 9)
-        note = f"Steps are counted by the epoch: {scale:,} of them stand for one epoch."
-        return Steps(Column(epochs.rows, np.floor(values * scale + 0.5)), [], (note,))
     measures = [column for name, column in table.numbers.items() if is_measure(name)]
     densest = max(measures, key=lambda column: len(column.rows), default=epochs)
-    if 2 * (np.diff(epochs.at(densest.rows)) == 0).sum() < len(densest.rows) - 1:
+    if 4 * (np.diff(epochs.at(densest.rows)) == 0).sum() >= len(densest.rows):
+        counts = np.searchsorted(densest.rows, epochs.rows, side="right").astype(float)
+        if epochs.values[0] > epochs.values[-1]:
+            counts = len(densest.rows) + 1 - counts
+        note = "The log has no steps, and several records to an epoch. Steps count its records."
+        return Steps(Column(epochs.rows, counts), [], (note,))
+    if not (epochs.values % 1).any():
         return Steps(epochs, names, ("Steps are epochs.",))
-    counts = np.searchsorted(densest.rows, epochs.rows, side="right").astype(float)
-    note = "The log has no steps, and several records to an epoch. Steps count its records."
-    return Steps(Column(epochs.rows, counts), [], (note,))
+    gap = np.diff(np.unique(epochs.values)).min(initial=1)
+    scale = 10 ** min(1 + int(np.ceil(-np.log10(gap) - 1e-6)), 9)  # ten or more to the least gap
+    note = f"Steps are counted by the epoch: {scale:,} of them stand for one epoch."
+    return Steps(Column(epochs.rows, np.round(epochs.values * scale)), [], (note,))

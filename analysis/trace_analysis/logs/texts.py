@@ -18,7 +18,8 @@ _OPENING = 2**16  # characters, from which a file in a folder is told to be a lo
 
 
 def is_json(document: Document) -> bool:
-    return bool(re.match(r"\s*(\{|\[\s*[]{])", document.opening(_OPENING)))
+    is_named_so = suffix_of(document.path) in (".json", ".jsonl", ".ndjson")
+    return is_named_so or bool(re.match(r"\s*(\{|\[\s*[]{])", document.opening(_OPENING)))
 
 
 def is_json_lines(document: Document) -> bool:

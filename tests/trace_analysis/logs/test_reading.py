@@ -157,6 +157,25 @@ def test_a_long_table_gives_runs_splits_and_errors(column, labels, runs, tmp_pat
     assert (frame.stderr == frame.step / 8).all() and len(frame) == 8
 
 
+def test_a_number_that_was_swept_tells_runs_apart_and_one_changed_at_a_resume_does_not(tmp_path):
+    def table(second):
+        rows = [f"0.1,{x},{x}\n" for x in range(1, 6)] + [f"0.01,{x},{-x}\n" for x in second]
+        return write(tmp_path / "x.csv", "lr,step,loss\n" + "".join(rows))
+
+    assert by_run(table(range(1, 4))) == {
+        "lr 0.1": {"loss": {x: x for x in range(1, 6)}},
+        "lr 0.01": {"loss": {1: -1, 2: -2, 3: -3}},
+    }
+    assert [log.resumes for log in read([table(range(2, 6))])] == [(2,)]
+    rows = [f"{x // 4},{x},{x % 2}\n" for x in range(16)]
+    assert list(by_run(write(tmp_path / "y.csv", "step,loss,right\n" + "".join(rows)))) == ["y"]
+
+
+def test_a_column_of_splits_parts_a_metric_and_one_of_stages_does_not(one):
+    rows = "step,event,phase,loss\n1,train,warm,4\n2,train,warm,3\n3,train,cool,2\n3,test,cool,9\n"
+    assert curves(one(rows)) == {"train/loss": {1: 4, 2: 3, 3: 2}, "test/loss": {3: 9}}
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_resumes_leave_what_a_trainer_that_restores_its_history_would_hold(seed, one):
     random, logged, history, resumes, step = np.random.default_rng(seed), [], [], [], 0
@@ -220,6 +239,8 @@ def test_elapsed_time_that_goes_back_is_a_resume_and_the_time_of_each_step_is_no
         ("epoch,loss\n0,4\n1,3\n2,2\n3,1\n", [0, 1, 2, 3]),
         ("epoch,loss\n0.25,4\n0.5,3\n0.75,2\n1.0,1\n", [25, 50, 75, 100]),
         ("epoch,loss\n0,4\n0,3\n1,2\n1,1\n", [1, 2, 3, 4]),
+        ("epoch,loss\n1,1\n1,2\n0,3\n0,4\n", [1, 2, 3, 4]),
+        ("epoch,loss\n0.01,4\n0.01,3\n0.02,2\n0.03,1\n", [1, 2, 3, 4]),
         ("epoch,step,loss\n0,0,4\n0,50,3\n1,0,2\n1,50,1\n", [0, 50, 100, 150]),
         ("epoch,step,loss\n1,1,4\n1,2,3\n2,1,2\n2,2,1\n", [1, 2, 3, 4]),
     ],
@@ -256,6 +277,7 @@ def test_a_trainers_folder_is_one_run_that_goes_as_far_as_its_furthest_state(tmp
     save_state(out, 50)
     (log,) = read([tmp_path])
     assert (log.run, max(curves(log)["loss"]), len(log.notes)) == ("tuned", 100, 1)
+    assert log.source == str(out)
     assert "tuned/trainer_log.jsonl, tuned/runs/today" in log.notes[0]
     assert max(by_run(out / "checkpoint-20")["tuned"]["loss"]) == 20
     summary = {"step": 120, "train_loss": 7, "train_runtime": 9, "total_flos": 1e9}
@@ -343,7 +365,7 @@ def test_harness_results_join_by_task_and_part_by_model_shots_and_folder(tmp_pat
     for seed, step in np.ndindex(2, 2):
         results(tmp_path / f"seeds/seed{seed}/step{step}.json", seed)
     found = {run: own["arc/acc"] for run, own in by_run(tmp_path / "seeds").items()}
-    assert found == {"seed0": {0: 0, 1: 0}, "seed1": {0: 1, 1: 1}}
+    assert found == {"m-7b seed0": {0: 0, 1: 0}, "m-7b seed1": {0: 1, 1: 1}}
 
 
 @pytest.mark.parametrize(
@@ -365,6 +387,8 @@ def test_a_mixed_folder_gives_its_logs_distinct_names_and_names_what_it_passed_o
     # Read to its end, this would be refused.
     write(tmp_path / "c/data.jsonl", lines([{"steps": "think"}] * 20_000) + "\0")
     write(tmp_path / "c/vocabulary.json", '{"step": 7, "loss": 8}')
+    write(tmp_path / "report/run.json", '{"format_version": 2}')
+    write(tmp_path / "report/metrics.csv", SAME_LOG["sparse.csv"])
     (tmp_path / "c/loop").symlink_to(tmp_path)
     logs = read([tmp_path, tmp_path / "c/x.csv"])
     assert [x.run for x in logs] == ["a/version_0", "b/version_0", "version_1", "x.csv", "x.jsonl"]
