@@ -119,7 +119,10 @@ def _steps(files: Sequence[Results]) -> dict[Path, int]:
     """A number that is marked as a step, or else one that differs from file to file."""
     marked = {file.path: _MARKED.findall(" ".join(_places(file)[::-1])) for file in files}
     if not any(marked.values()):
-        return _steps_that_differ(files, _BARE)
+        steps = _steps_that_differ(files, _BARE)
+        # Llama-2 and Llama-3 are two models, not two steps of one.
+        are_versions = max(steps.values(), default=0) < 10 and len({x.model for x in files}) > 1
+        return {} if are_versions else steps
     alike = {path: _number(numbers[-1]) for path, numbers in marked.items() if numbers}
     return _steps_that_differ(files, _MARKED) or alike
 

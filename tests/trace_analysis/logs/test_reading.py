@@ -369,11 +369,12 @@ def test_harness_results_join_by_task_and_part_by_model_shots_and_folder(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("names", "message"), [(["e_1_50", "e_2_100"], "could be 1 or 50"), ("ab", "no step is named")]
+    ("names", "message"),
+    [(["e_1_50", "e_2_100"], "could be 1 or 50"), (["llama-2", "llama-3"], "no step is named")],
 )
 def test_harness_results_whose_step_is_unclear_are_refused(names, message, tmp_path):
     for name in names:
-        results(tmp_path / f"{name}.json", 1)
+        results(tmp_path / f"{name}.json", 1, f"pretrained={name}")
     with pytest.raises(DataError, match=f"{message}.*results_step1000"):
         read([tmp_path])
 
