@@ -175,18 +175,26 @@ def constant_steps(glossary: Glossary, key: Key) -> list[int]:
     return glossary.constant_steps(key)
 
 
+def _beats_guessing(glossary: Glossary, key: Key, step: int, constant: set[int]) -> bool:
+    """By the accuracy of the series' skill, which is its measure that has a chance level."""
+    chances = (x for x in glossary.with_role("baseline") if x.signal == key.signal)
+    key = next((key._replace(metric=glossary.metric(x).of) for x in chances), key)
+    if key not in glossary.run.metrics:
+        return False
+    steps, values, errors, _ = glossary.run.metrics[key]
+    guesses = [x.value for x in glossary.baselines(key, step)]
+    guesses += values[np.isin(steps, list(constant))].tolist()
+    least = (values - 2 * np.nan_to_num(errors))[steps == step]
+    return bool((least > max(guesses, default=np.inf)).any())
+
+
 def _one_answer(glossary: Glossary, key: Key, change: Change, steps: set[int]) -> Occasion | None:
     """A rise from one answer to well above guessing is learning."""
-    series, (start, end, *_) = glossary.run.metrics[key], change.course
-    is_dull = end.step in steps
-    if start.step in steps and not is_dull:
-        guesses = series.values[np.isin(series.steps, list(steps))].tolist()
-        chances = [baseline.value for baseline in glossary.baselines(key, end.step)]
-        error = np.nan_to_num(series.errors[np.searchsorted(series.steps, end.step)])
-        is_accuracy = chances or glossary.metric(key).role == "accuracy"
-        is_dull = bool(is_accuracy and end.value - 2 * error <= max(guesses + chances))
-    step = end.step if end.step in steps else start.step
-    return Occasion("constant_answer", step, "the model gives only one answer") if is_dull else None
+    start, end = (point.step for point in change.course[:2])
+    if end in steps or (start in steps and not _beats_guessing(glossary, key, end, steps)):
+        step = end if end in steps else start
+        return Occasion("constant_answer", step, "the model gives only one answer")
+    return None
 
 
 def shared_spikes(

@@ -7,7 +7,8 @@ series that are searched, so that at most 5% of a report's discoveries are false
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import scipy.special
@@ -21,7 +22,8 @@ from trace_analysis.findings.landmarks.search import (
     landmarks,
 )
 from trace_analysis.findings.records import Change, Point, Watched
-from trace_analysis.findings.swings import usual_swing
+from trace_analysis.findings.swings import CLEARLY, usual_swing
+from trace_analysis.findings.timing import Sample, filled, paired
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.signals.display import is_performance
 from trace_analysis.store.results import Key, Series
@@ -42,12 +44,33 @@ LEVEL = FALSE_ALARMS / 2
 def watch(glossary: Glossary, folders: Mapping[str, str]) -> tuple[Watched, ...]:
     """`folders` are by skill, and empty for one that is in none."""
     searched = []
-    for key, title in glossary.watched.items():
+    for key, sample in samples_of(glossary):
         series, parts = trusted(glossary, key), functools.partial(glossary.run.parts, key)
-        found = changes(series, parts, glossary.better(key), glossary.is_logarithmic(key))
-        searched.append(Watched(title, key, len(series.steps), found))
+        scale = glossary.is_logarithmic(key)
+        found = changes(series, parts, sample.errors, glossary.better(key), scale)
+        searched.append(Watched(glossary.watched[key], key, len(series.steps), found))
     families = {key: family_of(glossary, key, folders) for key in glossary.watched}
     return tuple(_described(glossary, one) for one in controlled(searched, families))
+
+
+def samples_of(glossary: Glossary) -> Iterator[tuple[Key, Sample]]:
+    """Each watched series in turn, with its errors paired where its signal gives parts."""
+    for signal, own in itertools.groupby(glossary.watched, lambda key: key.signal):
+        keys = dict.fromkeys(own)
+        parts = {x.step: x.parts_of(signal, keys) for x in glossary.run.records(signal)}
+        yield from ((key, _sample(trusted(glossary, key), key, parts)) for key in keys)
+
+
+def _sample(series: Series, key: Key, parts: Mapping[int, Mapping[Key, np.ndarray]]) -> Sample:
+    each = [parts.get(step, {}).get(key) for step in series.steps.tolist()] if parts else [None]
+    known = [x for x in each if x is not None and np.isfinite(x).all()]
+    if len(known) < len(each) or len({len(x) for x in known}) != 1 or len(known[0]) < 2:
+        return Sample(series.steps, series.values, filled(series.errors))
+    pulls, count = np.array(known, float), len(known[0])
+    # A few groups give an uncertain error, which Student's t allows for.
+    caution = scipy.special.stdtrit(count - 1, 1 - FALSE_ALARMS / 2) / CLEARLY
+    pulls = (pulls - pulls.mean(1, keepdims=True)) * np.sqrt(count / (count - 1)) * caution
+    return paired(series.steps, series.values, pulls)
 
 
 def family_of(glossary: Glossary, key: Key, folders: Mapping[str, str]) -> Hashable | None:
@@ -127,12 +150,16 @@ def _is_flank_of(turn: Change, spike: Change) -> bool:
 
 
 def changes(
-    series: Series, parts: Parts, better: Better | None = None, logarithmic: bool | None = None
+    series: Series,
+    parts: Parts,
+    errors: np.ndarray | None = None,
+    better: Better | None = None,
+    logarithmic: bool | None = None,
 ) -> tuple[Change, ...]:
-    """The landmarks that stand out from the noise of training and from that of the examples."""
-    # Paired errors are far smaller than those of the values, and `_change` tests against them.
-    is_paired = len(series.steps) and parts(int(series.steps[0])) is not None
-    errors = None if is_paired or not np.isfinite(series.errors).any() else series.errors
+    """The landmarks that stand out from the noise of training and from that of the examples.
+
+    `errors` are those of the values, less what pairing cancels.
+    """
     marks = landmarks(series.steps, series.values, errors, better=better, logarithmic=logarithmic)
     found = (_change(series, parts, mark) for mark in marks)
     passed = [change for change in found if change.p_value <= FALSE_ALARMS]

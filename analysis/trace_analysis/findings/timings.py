@@ -5,40 +5,19 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-import scipy.special
-
-from trace_analysis.findings.changes import trusted
+from trace_analysis.findings.changes import samples_of
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.landmarks.search import FALSE_ALARMS, Cause
+from trace_analysis.findings.landmarks.search import Cause
 from trace_analysis.findings.records import Order, SkillFinding, Timed, Watched
-from trace_analysis.findings.swings import CLEARLY
 from trace_analysis.findings.timing import (
-    Sample,
     Timing,
-    filled,
-    paired,
     share_within,
     timing_of,
     with_abruptness,
 )
-from trace_analysis.store.results import Key, Series
 
 _MOST_PAIRED = 12  # of more skills, only neighbours in time are compared
 _MOST = 0.5  # of a change
-_Parts = dict[int, dict[Key, np.ndarray]]  # by step
-
-
-def _sample(series: Series, key: Key, parts: _Parts) -> Sample:
-    each = [parts.get(step, {}).get(key) for step in series.steps.tolist()] if parts else [None]
-    known = [x for x in each if x is not None and np.isfinite(x).all()]
-    if len(known) < len(each) or len({len(x) for x in known}) > 1 or len(known[0]) < 2:
-        return Sample(series.steps, series.values, filled(series.errors))
-    pulls, count = np.array(known, float), len(known[0])
-    # A few groups give an uncertain error, which Student's t allows for.
-    caution = scipy.special.stdtrit(count - 1, 1 - FALSE_ALARMS / 2) / CLEARLY
-    pulls = (pulls - pulls.mean(1, keepdims=True)) * np.sqrt(count / (count - 1)) * caution
-    return paired(series.steps, series.values, pulls)
 
 
 def _timed(watched: Watched, found: Timing) -> Timed:
@@ -62,19 +41,13 @@ def timings_of(
     """A skill's own measures are timed by each example's scores, and keep their verdicts."""
     moves = {x.key: x for skill in skills for x in (skill.overall, skill.margin) if x}
     found = []
-    for signal, own in itertools.groupby(watched, lambda series: series.key.signal):
-        searched = {series.key: series for series in own}
-        parts = {x.step: x.parts_of(signal, searched) for x in glossary.run.records(signal)}
-        for key, one in searched.items():
-            if key in moves:
-                timed = _timed(one, moves[key].timing)
-                is_flip = moves[key].verdict == "constant_answer"
-                found.append(
-                    dataclasses.replace(timed, cause="constant_answer") if is_flip else timed
-                )
-            elif len((series := trusted(glossary, key)).steps) > 1:
-                sample = _sample(series, key, parts)
-                found.append(_timed(one, timing_of(sample, glossary.is_logarithmic(key))))
+    for one, (key, sample) in zip(watched, samples_of(glossary), strict=True):
+        if key in moves:
+            timed = _timed(one, moves[key].timing)
+            is_flip = moves[key].verdict == "constant_answer"
+            found.append(dataclasses.replace(timed, cause="constant_answer") if is_flip else timed)
+        elif len(sample.steps) > 1:
+            found.append(_timed(one, timing_of(sample, glossary.is_logarithmic(key))))
     return tuple(found)
 
 

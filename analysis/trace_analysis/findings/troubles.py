@@ -44,7 +44,7 @@ _STARK, _DIVERGED = 0.1, 0.25
 # Near 0 any move is a large share. It must also pass this, or this share of the series' range.
 _LEAST, _LEAST_SHARE = 0.05, 0.02
 _SWINGS = 5  # usual swings, which a decline must exceed
-_LEVEL = FALSE_ALARMS / 25  # a decline is measured from the best of many values
+_LEVEL, _SEARCH = FALSE_ALARMS / 25, 5  # of a decline from the best value; the price of choosing it
 _NEAR = 0.1  # of the run. Spikes that are nearer each other are one burst
 _SMOOTHED = 25  # a running median has this share of the points: one in so many
 _WENT_BACK = 0.25  # of a part's distance from the start
@@ -158,6 +158,7 @@ def _jumps(curve: _Curve) -> list[Change]:
 def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
     """Whether the decline from there to the end is more than the noise of the series."""
     series, start, last = curve.series, curve.point(best), curve.point(-1)
+    level *= 1 if best else _SEARCH
     if np.isfinite(series.errors[[best, -1]]).all():
         # Errors that cannot be paired may be of other examples at each step.
         apart = series._replace(errors=np.sqrt(2) * series.errors)
@@ -330,7 +331,8 @@ def _gone_back(glossary: Glossary) -> Iterator[Trouble]:
         for at in falls_back(values) if len(steps) > 2 else ():
             start, end = (Point(int(steps[i]), float(values[i])) for i in (at - 1, at))
             resume = next((one for one in resumes if start.step < one.step <= end.step), None)
-            where = f"the {by} “{key.label}”", key, start.step, end.step
+            name = "the output layer (“head”)" if key.label == "head" else f"the {by} “{key.label}”"
+            where = name, key, start.step, end.step
             yield Trouble("went_back", *where, start, end, occasion=resume)
 
 
@@ -354,6 +356,11 @@ def troubles_of(
 
     def gravity(one: Trouble) -> tuple[object, ...]:
         is_loss = glossary.metric(one.key).role == "loss"
-        return get_args(TroubleKind).index(one.kind), not is_loss, -_size(one)
+        return (
+            get_args(TroubleKind).index(one.kind),
+            not is_loss,
+            one.key != glossary.loss,
+            -_size(one),
+        )
 
     return tuple(sorted(found, key=gravity))
