@@ -171,6 +171,8 @@ def _worsened(title: str, one: Trouble, time: Timeline) -> str:
 def _dull(findings: Findings, time: Timeline) -> Iterator[Claim]:
     """For each run and cause, the first series that shows it. Troubles give their own causes."""
     told = {(one.key, one.cause) for one in findings.troubles}
+    guessed = {x.name for x in findings.skills if x.guessing}  # their own sentences say so
+    told |= {(x.key, "constant_answer") for x in findings.transitions if x.key.label in guessed}
     groups = collections.defaultdict[object, list[tuple[Watched, list[Change]]]](list)
     for series in findings.transitions:
         by_kind = collections.defaultdict(list)
