@@ -64,6 +64,25 @@ DRIFTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Power law": lambda time: (1 + 100 * time) ** -0.5,
 }
 
+# Accuracies of the share of the run that has passed. None has a landmark.
+GRADUAL: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "Flat": lambda time: 0.3 + 0 * time,
+    "Ramp": lambda time: 0.05 + 0.85 * time,
+    "Exponential decay": lambda time: 0.95 - 0.9 * np.exp(-8 * time),
+    "Power law": lambda time: 0.95 - 0.9 * (1 + 100 * time) ** -0.5,
+}
+SPARSE_GRIDS: dict[str, Callable[[int], np.ndarray]] = {
+    "even": GRIDS["even"],
+    "logarithmic": lambda count: np.geomspace(100, 1e5, count).round().astype(int),
+}
+
+
+def measured(rng: Rng, truth: np.ndarray, examples: int = 200) -> tuple[np.ndarray, np.ndarray]:
+    """An accuracy and its standard errors: half the time, on the same examples at every step."""
+    hardness = rng.random((examples, rng.choice([1, len(truth)])))
+    accuracy = np.mean(hardness < truth, axis=0)
+    return accuracy, np.sqrt(accuracy * (1 - accuracy) / examples)
+
 
 class Planted(NamedTuple):
     kind: str

@@ -23,6 +23,10 @@ _UNIT_STAIRS, _UNIT_BLIPS, _STILL_SHARE = 5, 3, 0.2
 _KEPT_ENDS = 3  # points at each end of a constant stretch, which make a landmark's flank
 _NOISY_MOVES = 12  # a broken line can follow fewer exactly, and they show no noise
 
+_FLIPS, _FLIP_SLACK, _FLIP_SHARE = 3, 0.25, 0.1
+_LANDMARK_BENDS, _ROUGHER = 3, 1.6
+
+_FEW_BENDS = 14  # so few cannot tell a change in the noise from a landmark
 _ROBUST_DOF = 4  # the size is fitted as that of a Student's t, which a few jumps hardly move
 _DRIFT = 2.5  # the prior deviation of the size's logarithm from one corner to the next
 # Neighbouring bends share their points. So each gives only this much information on that logarithm,
@@ -53,7 +57,8 @@ MEMORIES = (
     RANDOM_WALK,
     *(Memory(rho) for rho in (0.25, 0.5, 0.7, 0.85, 0.95, 0.985)),
     *(Memory(1.0, undo=undo, prior=0.3) for undo in (0.3, 0.55, 0.75, 0.88, 0.96)),
-    *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55)),
+    *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55, 0.8)),
+    Memory(0.85, carry=0.8, prior=0.1),
 )
 
 
@@ -101,15 +106,54 @@ def is_informative(values: np.ndarray) -> np.ndarray:
 def dithered(values: np.ndarray) -> np.ndarray:
     """Counts and rounded values stand still between moves of one unit, which pass for events.
 
-    If a series looks like that, noise of half a unit is added, from a fixed seed.
+    So do a few noisy points after a constant. Noise of their size, or of half a unit, is added to
+    such a series, from a fixed seed.
     """
     moves = np.diff(values)
+    if np.mean(moves == 0) < _STILL_SHARE:
+        return values
+    size = max(_unit(moves) / 2, _zigzag(moves))
+    return values + size * np.random.default_rng(0).standard_normal(len(values))
+
+
+def _unit(moves: np.ndarray) -> float:
+    """Of a series that moves by whole units, or 0."""
     unit = np.abs(moves[moves != 0]).min()
     smallest = moves[(moves != 0) & (np.abs(moves) < 1.5 * unit)]
     enough = _UNIT_STAIRS if np.ptp(np.sign(smallest)) == 0 else _UNIT_BLIPS
-    if len(smallest) < enough or np.mean(moves == 0) < _STILL_SHARE:
-        return values
-    return values + unit / 2 * np.random.default_rng(0).standard_normal(len(values))
+    return float(unit) if len(smallest) >= enough else 0.0
+
+
+def _zigzag(moves: np.ndarray) -> float:
+    """Its size, in a series whose few moves go up and down in a row; or 0."""
+    turns = np.flatnonzero(moves[1:] * moves[:-1] < 0)
+    stretches = np.cumsum(moves == 0)[turns]
+    if np.count_nonzero(moves) >= _NOISY_MOVES or np.all(np.diff(stretches)):
+        return 0.0
+    return float(np.median(np.minimum(np.abs(moves[turns]), np.abs(moves[turns + 1]))))
+
+
+def flips(values: np.ndarray) -> bool:
+    """Whether a series only goes back and forth between two levels. Its last flip is no event.
+
+    Unlike one with a few spikes, it spends a fair share of that time at each level.
+    """
+    is_high = values > values.min() + np.ptp(values) / 2
+    crossings = np.flatnonzero(np.diff(is_high))
+    if len(crossings) < _FLIPS or min(is_high.sum(), (~is_high).sum()) < _FLIPS:
+        return False
+    low, high = np.median(values[~is_high]), np.median(values[is_high])
+    is_tight = np.abs(values - np.where(is_high, high, low)).max() < _FLIP_SLACK * (high - low)
+    share = is_high[crossings[0] : crossings[-1] + 2].mean()
+    return bool(is_tight and _FLIP_SHARE <= share <= 1 - _FLIP_SHARE)
+
+
+def is_rougher_than(errors: np.ndarray, axis: np.ndarray, values: np.ndarray) -> bool:
+    """Whether a series jitters well beyond its errors. A landmark bends it too, in a few places."""
+    ratios = np.sort(np.abs(_signed_bends(axis, values)) / errors[1:-1])
+    middle = (len(ratios) - _LANDMARK_BENDS) // 2
+    usual = np.sqrt(1.5) * scipy.special.ndtri(0.5 + (middle + 1) / (len(ratios) + 1) / 2)
+    return bool(middle > 0 and ratios[middle] > _ROUGHER * usual)
 
 
 def tents(axis: np.ndarray, corners: np.ndarray) -> np.ndarray:
@@ -126,6 +170,10 @@ class Size(NamedTuple):
 
 def size_of(steps: np.ndarray, axis: np.ndarray, values: np.ndarray) -> Size:
     """The mean of several shapes, from a constant upward, weighed by how well each fits."""
+    # A series has longer to wander across a hole in its grid.
+    holes = np.sqrt(np.maximum(1, np.diff(axis, prepend=axis[0])))
+    if len(values) - 2 < _FEW_BENDS:
+        return Size(holes, np.zeros_like(holes))
     bends = _bends(axis, values)
     bends = np.maximum(bends, max(FLOOR, np.quantile(bends, 0.7) / _DEEPEST_CALM))
     choices = [2**k for k in range(6) if not k or 2**k * _POINTS_FOR_A_PIECE <= len(bends)]
@@ -141,19 +189,22 @@ def size_of(steps: np.ndarray, axis: np.ndarray, values: np.ndarray) -> Size:
     smooth = Size(np.exp(mean), np.minimum(weights @ (doubts + (logs - mean) ** 2), _MOST_DOUBT))
     # Noise also comes in bursts, too short for a piece of their own.
     bursts = _BURST_SHARE * scipy.ndimage.median_filter(bends, _BURST_POINTS, mode="mirror")
-    relative = np.pad(np.maximum(smooth.relative, bursts), 1, mode="edge")
-    # A series has longer to wander across a hole in its grid.
-    relative *= np.sqrt(np.maximum(1, np.diff(axis, prepend=axis[0])))
+    relative = np.pad(np.maximum(smooth.relative, bursts), 1, mode="edge") * holes
     return Size(relative / np.median(relative), np.pad(smooth.doubt, 1, mode="edge"))
 
 
+def _signed_bends(axis: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """[N - 2]: how far each point lies above the line through its neighbours."""
+    share = (axis[1:-1] - axis[:-2]) / (axis[2:] - axis[:-2])
+    return values[1:-1] - (1 - share) * values[:-2] - share * values[2:]
+
+
 def _bends(axis: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """[N - 2]: each point's distance to the line through its neighbours, which is nearly all noise.
+    """[N - 2]: the sizes of the bends, which are nearly all noise.
 
     Where a clean curve turns, bends follow each other closely. Their own bends are taken there.
     """
-    share = (axis[1:-1] - axis[:-2]) / (axis[2:] - axis[:-2])
-    signed = values[1:-1] - (1 - share) * values[:-2] - share * values[2:]
+    signed = _signed_bends(axis, values)
     bends = np.abs(signed)
     for growth in _GROWTH_OF_NOISE:
         signed = np.pad(np.diff(signed, 2), 1, mode="edge") / growth

@@ -1,36 +1,34 @@
-"""The landmarks of one series: the shapes in its trend that count as such, and the test of each.
+"""The landmarks of one series, in its own steps and units.
 
-A `Landmark` is in the series' own steps and units. In a `Shape`, positions are indices of points.
-A move is a stretch between two knots, and its flanks are the stretches on either side of it.
+The search goes from the brief to the slow. Jolts are found among the raw points, and spikes are
+taken out. The shapes of what is left come from its trend, for which a long series is averaged.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trace_analysis.findings.landmarks.noise import dithered, is_informative
-from trace_analysis.findings.landmarks.trend import (
-    SIDE_TESTS,
-    Trend,
-    chance_by_heavy_tails,
-    chance_if_smooth,
-    fit_trend,
-    places_tried,
-)
+from trace_analysis.findings.landmarks import noise
+from trace_analysis.findings.landmarks.jolts import jolts, without_spikes
+from trace_analysis.findings.landmarks.shapes import Kind, Move, Shape, overlaps, shapes_of
+from trace_analysis.findings.landmarks.trend import fit_trend, fit_within
 from trace_jax.errors import require
 
-Kind = Literal["transition", "peak", "trough", "onset", "spike", "setback"]
 Cause = Literal["epoch", "schedule", "resume", "batch", "constant_answer"]
 Better = Literal["lower", "higher"]
-Move = tuple[int, int]
 
-MIN_FLANK = 3  # points, with the one that it shares with the move
-_SPIKE_RISE, _SPIKE_SPAN, _MIN_REST = 2, 8, 4  # in checkpoints
-_INDISTINCT = 10.0  # a shift that costs less than this in chi-squared cannot be ruled out
 FALSE_ALARMS = 0.05
-MIN_POINTS = 2 * MIN_FLANK
+MIN_POINTS, MIN_POINTS_WITH_ERRORS = 6, 4
+_SPARSE = 64  # points; more show their own noise as well as stated errors do
+_MOST_BLOCKS, _NARROW = 2000, 4  # in blocks
+_CLOSE_UP = 100  # points on either side
+_WIDE_RANGE = 5.0  # the ratio of the largest value to the smallest
+# Noise grows with this power of the level, or more. That of a proportion grows with the root.
+_PROPORTIONAL = 0.65
+_PAST_BLOCKS, _ONE_WAY = 12, 0.75
+_VISIBLE = 3.0  # in deviations of the points within a block
 
 
 class Leg(NamedTuple):
@@ -61,15 +59,6 @@ class ChangePoint(NamedTuple):
     after: int
     size: float  # the value at `after` less that at `before`
     score: float  # in standard errors
-
-
-class Shape(NamedTuple):
-    kind: Kind
-    before: int
-    after: int
-    moves: tuple[Move, ...]  # one, or the way to a turning point and the way back
-    score: float
-    p_value: float
 
 
 def landmarks(
@@ -126,26 +115,21 @@ def landmarks(
         >>> found.kind, found.before, found.after
         ('transition', 600, 610)
     """
-    grid = np.asarray(steps)
-    y: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
-    require(
-        grid.ndim == 1 and grid.shape == y.shape and grid.dtype.kind in "iuf",
-        f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
-    )
-    require(
-        np.isfinite(grid).all() and np.all(grid[1:] > grid[:-1]),
-        "Give rising steps: sort the series, and keep one value for each step.",
-    )
+    grid, y, stated = _checked(steps, values, errors)
     require(0 < level <= 0.2, f"level is {level}; give one above 0 and at most 0.2.")
-    grid, y = grid[np.isfinite(y)], y[np.isfinite(y)]
-    if len(y) < MIN_POINTS or np.ptp(y / (np.abs(y).max() or 1)) <= 1e-12:
+    require(better in ("lower", "higher", None), f'better is {better!r}; give "lower" or "higher".')
+    fewest = MIN_POINTS if stated is None else MIN_POINTS_WITH_ERRORS
+    if len(y) < fewest or np.ptp(y / (unit := np.abs(y).max() or 1)) <= 1e-12:
         return []
-    kept = is_informative(y)
-    grid, y = grid[kept], y[kept]
-    scaled = dithered(y / np.abs(y).max())
-    trend = fit_trend(grid.astype(float) - float(grid[0]), scaled)
-    line = trend.line * np.ptp(scaled) * np.abs(y).max()
-    return [_in_steps(shape, grid.tolist(), y, line) for shape in _shapes_of(trend, level)]
+    kept = noise.is_informative(y)
+    grid, y, stated = grid[kept], y[kept] / unit, None if stated is None else stated[kept] / unit
+    if noise.flips(y):
+        return []
+    curve = _Curve(grid.astype(float) - float(grid[0]), seen := noise.dithered(y), stated)
+    if seen.min() > 0 and (_suits_logarithm(seen) if logarithmic is None else logarithmic):
+        curve = _Curve(curve.steps, np.log(seen), None if stated is None else stated / seen, True)
+    shapes = _shapes(curve, level, better)
+    return [_in_steps(shape, grid.tolist(), y * unit, curve.is_logarithm, unit) for shape in shapes]
 
 
 def change_points(
@@ -176,257 +160,194 @@ def change_points(
     return [
         ChangePoint(found.before, found.after, found.size, found.score)
         for found in landmarks(steps, values)
-        if found.kind == "transition"
+        if found.kind in ("transition", "setback")
     ]
 
 
-def _in_steps(shape: Shape, steps: list[int], values: np.ndarray, line: np.ndarray) -> Landmark:
+def _checked(
+    steps: Sequence[int] | np.ndarray,
+    values: Sequence[float] | np.ndarray,
+    errors: Sequence[float] | np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Where the values are finite. Errors are all positive, or there are none."""
+    grid = np.asarray(steps)
+    y: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    stated = np.zeros_like(y) if errors is None else np.ma.filled(np.ma.asarray(errors, float), 0)
+    require(
+        grid.ndim == 1 and grid.shape == y.shape and grid.dtype.kind in "iuf",
+        f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
+    )
+    require(
+        np.isfinite(grid).all() and np.all(grid[1:] > grid[:-1]),
+        "Give rising steps: sort the series, and keep one value for each step.",
+    )
+    require(
+        stated.shape == y.shape and not np.any(stated < 0),
+        f"Give one standard error for each of the {len(y)} values, and none below 0.",
+    )
+    grid, y, stated = (column[np.isfinite(y)] for column in (grid, y, stated))
+    known = np.flatnonzero(np.isfinite(stated) & (stated > 0))
+    # An accuracy of 0 or 1 states an error of 0, which is as little known as a missing one.
+    return grid, y, np.interp(np.arange(len(y)), known, stated[known]) if len(known) else None
+
+
+def _suits_logarithm(values: np.ndarray) -> bool:
+    """Whether positive values have a wide range, and noise about in proportion to their level."""
+    if values.max() < _WIDE_RANGE * values.min() or len(values) < MIN_POINTS:
+        return False
+    order = np.argsort(values[1:-1])
+    thirds = np.array_split(np.stack([values[1:-1], np.abs(np.diff(values, 2))])[:, order], 3, 1)
+    (low, quiet), (high, rough) = (np.median(thirds[end], axis=1) for end in (0, -1))
+    return bool(rough > quiet * (high / low) ** _PROPORTIONAL)
+
+
+class _Curve(NamedTuple):
+    """A series on the scale on which it is searched."""
+
+    steps: np.ndarray  # from 0
+    values: np.ndarray
+    errors: np.ndarray | None = None
+    is_logarithm: bool = False
+
+
+def _shapes(curve: _Curve, level: float, better: Better | None) -> list[Shape]:
+    """In order."""
+    sudden = jolts(curve.steps, curve.values, level)
+    spikes = [shape for shape in sudden if shape.kind == "spike"]
+    calm = curve._replace(values=without_spikes(curve.steps, curve.values, spikes))
+    slow = _slow_shapes(calm, level)
+    found = _joined(slow, [shape for shape in sudden if shape.kind != "spike"])
+    found = [shape for shape in (*found, *spikes) if _exceeds_errors(shape, curve)]
+    found = _with_setbacks(sorted(found, key=lambda s: (s.before, s.after)), calm.values, better)
+    return [shape for shape in found if not _is_made_by_jump(shape, found, len(calm.values) - 1)]
+
+
+def _joined(first: Sequence[Shape], second: Sequence[Shape]) -> list[Shape]:
+    """Where both have found one event, it is placed by the first and has the smaller p-value."""
+    found = list(first)
+    for shape in second:
+        same = [at for at, other in enumerate(found) if _is_one_event(shape, other)]
+        if not same:
+            found.append(shape)
+        elif found[same[0]].kind == "onset" and shape.kind == "transition":
+            found[same[0]] = shape
+        elif shape.p_value < found[same[0]].p_value:
+            found[same[0]] = found[same[0]]._replace(score=shape.score, p_value=shape.p_value)
+    return found
+
+
+def _is_one_event(one: Shape, other: Shape) -> bool:
+    legs = zip(one.moves, other.moves, one.sizes, other.sizes, strict=False)
+    return len(one.moves) == len(other.moves) and all(
+        overlaps(move, [twin]) and size * twins > 0 for move, twin, size, twins in legs
+    )
+
+
+def _slow_shapes(curve: _Curve, level: float) -> list[Shape]:
+    steps, values, errors, is_logarithm = curve
+    if np.ptp(values) <= 1e-12:
+        return []
+    if len(values) > _MOST_BLOCKS:
+        return _shapes_in_blocks(curve, level)
+    trends = [fit_trend(steps, values)] if len(values) >= MIN_POINTS else []
+    if errors is not None and len(values) <= _SPARSE:
+        trends += filter(None, [fit_within(steps, values, errors)])
+    found: list[Shape] = []
+    for trend in trends:
+        shapes = shapes_of(dataclasses.replace(trend, is_logarithm=is_logarithm), level)
+        found = _joined(found, shapes)
+    return found
+
+
+def _shapes_in_blocks(curve: _Curve, level: float) -> list[Shape]:
+    """Those of the means of blocks, each in turn placed among the points."""
+    count = len(curve.values)
+    width = -(-count // _MOST_BLOCKS)
+    steps, values = (_blocks(column, width).mean(1) for column in curve[:2])
+
+    def points(first: int, last: int) -> Move:
+        return first * width, min(count, (last + 1) * width) - 1
+
+    found, scatter = [], np.median(_blocks(curve.values, width).std(1, ddof=1))
+    for shape in _slow_shapes(_Curve(steps - steps[0], values, None, curve.is_logarithm), level):
+        if len(shape.moves) == 2 and np.abs(shape.sizes).min() < _VISIBLE * scatter:
+            continue  # enough points confirm any ripple, though it is lost in their band
+        before, after = points(shape.before, shape.after)
+        moves = tuple((a * width + width // 2, b * width + width // 2) for a, b in shape.moves)
+        placed = shape._replace(before=before, after=after, moves=moves)
+        is_narrow = shape.kind == "transition" and shape.after - shape.before <= _NARROW
+        found.append(_close_up(placed, curve, level) if is_narrow else placed)
+    return found
+
+
+def _blocks(values: np.ndarray, width: int) -> np.ndarray:
+    return values[: len(values) // width * width].reshape(-1, width)
+
+
+def _close_up(shape: Shape, curve: _Curve, level: float) -> Shape:
+    """A transition that takes a few blocks may take a single step, if the points can show it."""
+    start, stop = max(0, shape.before - _CLOSE_UP), shape.after + _CLOSE_UP
+    steps, values = curve.steps[start:stop] - curve.steps[start], curve.values[start:stop]
+    for near in _slow_shapes(_Curve(steps, values, None, curve.is_logarithm), level):
+        moves = tuple((start + first, start + last) for first, last in near.moves)
+        before, after = start + near.before, start + near.after
+        placed = shape._replace(before=before, after=after, moves=moves)
+        is_same = near.kind == shape.kind and _is_one_event(placed, shape)
+        if is_same and after - before < shape.after - shape.before:
+            return placed
+    return shape
+
+
+def _exceeds_errors(shape: Shape, curve: _Curve) -> bool:
+    """However smooth a series is, a move within two of its stated errors may be the examples'."""
+    errors = curve.errors
+    return errors is None or all(
+        abs(size) > 2 * errors[list(move)].max()
+        for move, size in zip(shape.moves, shape.sizes, strict=True)
+    )
+
+
+def _way_of(past: np.ndarray, move: float) -> int:
+    """1 or -1 if a series has kept to one way before a `move`, as a random walk seldom does; or 0.
+
+    A few points keep to one way by chance, so they must have gone far, against the move.
+    """
+    blocks = np.array_split(past, min(_PAST_BLOCKS, len(past)))
+    moves = np.diff([np.median(block) for block in blocks], prepend=past[0])
+    progress = abs(moves.sum())
+    is_far = len(moves) > 2 and progress >= 2 * abs(move) / len(moves) ** 2
+    return int(np.sign(moves.sum())) if is_far and progress >= _ONE_WAY * np.abs(moves).sum() else 0
+
+
+def _with_setbacks(shapes: list[Shape], values: np.ndarray, better: Better | None) -> list[Shape]:
+    """Transitions for the worse are renamed. The first progress shows which way that is."""
+    way, found = {"lower": -1, "higher": 1, None: 0}[better], []
+    for shape in shapes:
+        if shape.kind == "transition":
+            way = way or _way_of(values[: shape.moves[0][0] + 1], shape.sizes[0])
+        is_worse = shape.kind == "transition" and way * shape.sizes[0] < 0
+        found.append(shape._replace(kind="setback") if is_worse else shape)
+    return found
+
+
+def _is_made_by_jump(turn: Shape, shapes: Sequence[Shape], last: int) -> bool:
+    """A loss that falls and then jumps has a trough before the jump, and may have a peak after."""
+    jumps = [one for one in shapes if one.kind == "setback" or one.moves == ((last - 1, last),)]
+    return len(turn.moves) == 2 and any(
+        overlaps(move, jump.moves) and jump.sizes[0] / size > 0.5
+        for move, size in zip(turn.moves, turn.sizes, strict=True)
+        for jump in jumps
+    )
+
+
+def _in_steps(
+    shape: Shape, steps: list[int], values: np.ndarray, is_logarithm: bool, unit: float
+) -> Landmark:
     legs = []
-    for first, last in shape.moves:
-        seen, fitted = values[last] - values[first], line[last] - line[first]
+    for (first, last), size in zip(shape.moves, shape.sizes, strict=True):
+        seen = values[last] - values[first]
+        fitted = values[first] * np.expm1(size) if is_logarithm else size * unit
         # Two noisy values can hide a change that many points show.
         legs.append(Leg(steps[first], steps[last], float(seen if seen / fitted > 0.5 else fitted)))
     ends = steps[shape.before], steps[shape.after]
     return Landmark(shape.kind, *ends, legs[0].size, shape.score, shape.p_value, tuple(legs))
-
-
-def _shapes_of(trend: Trend, alpha: float) -> list[Shape]:
-    """Those with a p-value of at most `alpha`, in order."""
-    spiked = _spikes(trend, alpha)
-    # What has a transition's shape and fails its test is not tried again as an onset.
-    steps = _transitions(trend, spiked, alpha)
-    stepped = [shape for shape in steps if shape.p_value <= alpha]
-    turned = list(_turns(trend, spiked, alpha))
-    # Where a series lies flat for long and then moves off, the start of the move is the landmark.
-    flat = [t for t in turned if t.after - t.before > (t.moves[1][1] - t.moves[0][0]) / 2]
-    sharp = [turn for turn in turned if turn not in flat]
-    begun = _onsets(trend, _moves([*spiked, *steps, *sharp]) + [t.moves[0] for t in flat], alpha)
-    flat = [turn for turn in flat if not _overlaps(turn.moves[1], _moves([*stepped, *begun]))]
-    found = [*spiked, *stepped, *begun, *sharp, *flat]
-    return sorted(found, key=lambda shape: (shape.before, shape.after))
-
-
-def _change(trend: Trend, move: Move) -> float:
-    return float(trend.line[move[1]] - trend.line[move[0]])
-
-
-def _speed(trend: Trend, move: Move) -> float:
-    return _change(trend, move) / float(trend.axis[move[1]] - trend.axis[move[0]])
-
-
-def _flanks(trend: Trend, move: Move) -> tuple[Move, Move] | None:
-    """To the nearest knots that are far enough away, if the series has room on both sides."""
-    (first, last), knots = move, trend.knots
-    if first < MIN_FLANK - 1 or last > knots[-1] - MIN_FLANK + 1:
-        return None
-    reach = max(MIN_FLANK - 1, (last - first) // 2)
-    start = knots[knots <= first - reach].max(initial=0)
-    stop = knots[knots >= last + reach].min(initial=knots[-1])
-    return (int(start), first), (last, int(stop))
-
-
-def _is_in_the_values(trend: Trend, move: Move) -> bool:
-    """Where the noise is large the line pays it little heed, and may move as the values do not."""
-    change, seen = _change(trend, move), trend.values[move[1]] - trend.values[move[0]]
-    noise = trend.sigma[trend.likeliest] * trend.size.relative[list(move)].max()
-    return bool(seen * np.sign(change) >= abs(change) / 2 - 4 * noise)
-
-
-def _searched(trend: Trend, contrast: np.ndarray, move: Move, alpha: float, end: int = 0) -> float:
-    """The chance that noise makes so large a change anywhere. `contrast` is a change of value.
-
-    `end` is where the landmark ends, if that is after the move.
-    """
-    normal = places_tried(len(trend.axis), move[1] - move[0]) * trend.chance(contrast, *move)
-    if normal > alpha or not _is_in_the_values(trend, move):
-        return 1.0
-    return normal + chance_by_heavy_tails(trend, contrast, move[0], end or move[1])
-
-
-def _score(trend: Trend, contrast: np.ndarray) -> float:
-    return float(trend.posterior @ trend.scores(contrast))
-
-
-def _overlaps(move: Move, others: Sequence[Move]) -> bool:
-    return any(move[0] < last and first < move[1] for first, last in others)
-
-
-def _moves(shapes: Sequence[Shape]) -> list[Move]:
-    return [move for shape in shapes for move in shape.moves]
-
-
-def _spike(trend: Trend, foot: int, top: int, end: int, alpha: float) -> Shape | None:
-    """It is judged against the drift on either side, since that may outrun its way back."""
-    if (flanks := _flanks(trend, (foot, end))) is None:
-        return None
-    moves, p_value, scores = ((foot, top), (top, end)), 0.0, []
-    sign = np.sign(_speed(trend, moves[0]) - _speed(trend, moves[1]))
-    excesses = [
-        way * sign * (trend.rise(*move) - np.ptp(trend.axis[list(move)]) * trend.slope(*flank))
-        for move, way in zip(moves, (1, -1), strict=True)
-        for flank in flanks
-    ]
-    sizes = np.array(excesses) @ trend.heights[trend.likeliest]
-    if sizes.min() < max(trend.least, sizes.max() / 2):
-        return None
-    for contrast in excesses[:2]:
-        p_value = max(p_value, _searched(trend, contrast, (foot, top), alpha, end))
-        scores.append(_score(trend, contrast))
-    back = SIDE_TESTS * max(trend.chance(contrast, top, end) for contrast in excesses[2:])
-    return Shape("spike", foot, end, moves, min(scores), max(p_value, back))
-
-
-def _spikes(trend: Trend, alpha: float) -> list[Shape]:
-    knots, found = trend.knots.tolist(), []
-    for index, foot in enumerate(knots):
-        near = [knot for knot in knots[index + 1 :] if knot <= foot + _SPIKE_SPAN]
-        for top, end in itertools.combinations(near, 2):
-            shape = _spike(trend, foot, top, end, alpha) if top <= foot + _SPIKE_RISE else None
-            if shape and shape.p_value <= alpha:
-                found.append(shape)
-    kept: list[Shape] = []
-    for shape in sorted(found, key=lambda s: (-abs(_change(trend, s.moves[0])), s.after)):
-        if not _overlaps((shape.before, shape.after), _moves(kept)):
-            kept.append(shape)
-    return kept
-
-
-def _stands_out(trend: Trend, move: Move) -> bool:
-    """Whether it is twice as fast as what surrounds it, and neither undoes a move nor is undone."""
-    (first, last), line, end = move, trend.line, len(trend.line) - 1
-    change, reach = _change(trend, move), max(MIN_FLANK - 1, last - first)
-    around = (max(0, first - reach), first), (last, min(end, last + reach))
-    speeds = [np.ptp(line[a : b + 1]) / (trend.axis[b] - trend.axis[a]) for a, b in around]
-    if not change or max(speeds) > abs(_speed(trend, move)) / 2:
-        return False
-    earlier = (line[max(0, first - 3 * reach) : first] - line[first]) / change
-    later = (line[last] - line[last : last + 3 * reach + 1]) / change
-    return bool(abs(change) >= trend.least and max(earlier.max(), later.max()) < 2 / 3)
-
-
-def _slack(trend: Trend, move: Move, start: int, stop: int) -> int:
-    """By how many points a move could be shifted and still fit."""
-    width, index = move[1] - move[0], np.arange(start, stop + 1)
-    shifts = np.unique(np.geomspace(1, max(1, stop - start), 24).astype(int))
-    ramps = np.clip((index - move[0] - np.append(0, shifts)[:, None]) / width, 0, 1)
-    costs = np.sum(trend.whiten(_change(trend, move) * (ramps[1:] - ramps[0]), start) ** 2, 1)
-    # A shift of less than half its width leaves the middle of the move inside it.
-    return max(0, int(shifts[costs < _INDISTINCT].max(initial=0)) - width // 2)
-
-
-def _transition(trend: Trend, move: Move, flanks: Sequence[Move], alpha: float) -> Shape | None:
-    sign, length = np.sign(_change(trend, move)), np.ptp(trend.axis[list(move)])
-    excesses = [sign * (trend.rise(*move) - length * trend.slope(*flank)) for flank in flanks]
-    pooled = np.average(excesses, axis=0, weights=[last - first for first, last in flanks])
-    sides = SIDE_TESTS * max(trend.chance(excess, *move) for excess in excesses)
-    if sides > alpha:
-        return None
-    p_value = max(sides, _searched(trend, pooled, move, alpha))
-    start, stop = flanks[0][0], flanks[1][1]
-    p_value = max(p_value, chance_if_smooth(trend, start, *move, stop))
-    slack = _slack(trend, move, start, stop)
-    before, after = max(start, move[0] - slack), min(stop, move[1] + slack)
-    return Shape("transition", before, after, (move,), _score(trend, pooled), p_value)
-
-
-def _transitions(trend: Trend, taken: Sequence[Shape], alpha: float) -> list[Shape]:
-    def steepness(move: Move) -> float:
-        """Greatest for the core of an S, and for each stair rather than the staircase."""
-        return abs(_change(trend, move)) / np.sqrt(np.ptp(trend.axis[list(move)]))
-
-    tried, found = _moves(taken), []
-    moves = itertools.combinations(trend.knots[1:-1].tolist(), 2)
-    for move in sorted(moves, key=steepness, reverse=True):
-        if (
-            not _overlaps(move, tried)
-            and (flanks := _flanks(trend, move))
-            and _stands_out(trend, move)
-        ):
-            tried.append(move)
-            if shape := _transition(trend, move, flanks, alpha):
-                found.append(shape)
-    return found
-
-
-def _best_leg(trend: Trend, top: int, feet: Sequence[int], sign: int) -> tuple[Move, np.ndarray]:
-    """Of the ways between a turning point and each of `feet`, the clearest, and its contrast."""
-    legs = {(min(top, foot), max(top, foot)): sign * trend.rise(foot, top) for foot in feet}
-    return min(legs.items(), key=lambda leg: trend.chance(leg[1], *leg[0]))
-
-
-def _near(trend: Trend, at: int, move: Move, tolerance: float) -> Move:
-    """The points of `move` just beyond those around `at` that are within `tolerance` of it."""
-    far = np.flatnonzero(np.abs(trend.line - trend.line[at]) > tolerance)
-    return int(far[far < at].max(initial=move[0])), int(far[far > at].min(initial=move[1]))
-
-
-def _turn(trend: Trend, top: int, feet: Sequence[list[int]], sign: int, alpha: float) -> Shape:
-    legs = [_best_leg(trend, top, side, sign) for side in feet]
-    moves = tuple(move for move, _ in legs)
-    p_value = max(_searched(trend, contrast, move, alpha) for move, contrast in legs)
-    error = max(trend.errors(contrast)[trend.likeliest] for _, contrast in legs)
-    return Shape(
-        "peak" if sign > 0 else "trough",
-        *_near(trend, top, (moves[0][0], moves[1][1]), 2 * error),
-        moves,
-        min(_score(trend, contrast) for _, contrast in legs),
-        p_value,
-    )
-
-
-def _with_tail(trend: Trend, spike: Shape) -> range:
-    """The points that a spike holds up or down, until the line is level with its foot or turns."""
-    excess = np.sign(_change(trend, spike.moves[0])) * (trend.line - trend.line[spike.before])
-    end = spike.after
-    while end < len(excess) - 1 and excess[end] > max(0, excess[end + 1]):
-        end += 1
-    return range(spike.before + 1, end)
-
-
-def _turns(trend: Trend, spiked: Sequence[Shape], alpha: float) -> Iterator[Shape]:
-    """Peaks and troughs. Each is the extreme between the nearest knots that go beyond it."""
-    held = [_with_tail(trend, spike) for spike in spiked]
-    knots = [k for k in trend.knots.tolist() if not any(k in points for points in held)]
-    for sign, (index, top) in itertools.product((1, -1), enumerate(knots)):
-        depths = sign * (trend.line[top] - trend.line)
-        # Of two knots at one height, the earlier stands for both.
-        left, right = np.array(knots[:index][::-1], int), np.array(knots[index + 1 :], int)
-        left = left[np.minimum.accumulate(depths[left]) > 0]
-        right = right[np.minimum.accumulate(depths[right]) >= 0]
-        feet = [side[depths[side] >= trend.least].tolist() for side in (left, right)]
-        if all(feet) and (shape := _turn(trend, top, feet, sign, alpha)).p_value <= alpha:
-            yield shape
-
-
-def _onset(trend: Trend, move: Move, alpha: float) -> Shape | None:
-    (first, last), change = move, _change(trend, move)
-    reach = max(_MIN_REST, (last - first) // 4)
-    if first < reach or abs(change) < trend.least:
-        return None
-    rest = int(trend.knots[trend.knots <= first - reach].max()), first
-    stirring = np.ptp(trend.line[rest[0] : first + 1]) / np.ptp(trend.axis[list(rest)])
-    later = (trend.line[last] - trend.line[last : 2 * last - first + 2]) / change
-    if stirring > abs(_speed(trend, move)) / 4 or later.max() > 0.5:
-        return None
-    length = np.ptp(trend.axis[list(move)])
-    excess = np.sign(change) * (trend.rise(*move) - length * trend.slope(*rest))
-    if (p_value := _searched(trend, excess, move, alpha)) > alpha:
-        return None
-    p_value = max(p_value, chance_if_smooth(trend, rest[0], *move, last))
-    # The line is flat before the knot, so only the move can say how far off the knot may be.
-    error = trend.errors(excess)[trend.likeliest]
-    _, after = _near(trend, first, move, 2 * error)
-    before = max(rest[0], 2 * first - after)
-    return Shape("onset", before, after, (move,), _score(trend, excess), p_value)
-
-
-def _onsets(trend: Trend, taken: Sequence[Move], alpha: float) -> list[Shape]:
-    """Moves out of a rest that are no part of the `taken` landmarks. The clearest goes first."""
-    moves = itertools.combinations(trend.knots[1:].tolist(), 2)
-    found: list[Shape] = []
-    for move in sorted(moves, key=lambda m: -abs(_change(trend, m)) / np.sqrt(m[1] - m[0])):
-        beside = move[0] - 1, move[1] + 2 * (move[1] - move[0])
-        shape = None if _overlaps(beside, [*taken, *_moves(found)]) else _onset(trend, move, alpha)
-        if shape and shape.p_value <= alpha:
-            found.append(shape)
-    return found

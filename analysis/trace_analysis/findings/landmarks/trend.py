@@ -5,8 +5,8 @@ heights at its knots, such as a rise between two of them. Its p-value is Student
 of the noise, averaged with the weights that the residuals give to the memories. A series is thus
 taken for a random walk unless it shows that it is not.
 
-A move has two further rivals: a smooth curve (`chance_if_smooth`), and a freak, which is an
-innovation far out in a tail (`chance_by_heavy_tails`).
+A short series shows little of its noise. Where its standard errors are stated, a second trend takes
+the noise to be those errors, or the jitter if that is larger.
 
 Shapes: N points, M kinds of memory, K knots, T templates.
 """
@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.ndimage
-import scipy.optimize
 import scipy.sparse
 import scipy.special
 
@@ -29,26 +28,13 @@ _NEEDLESS = 0.003  # a knot goes if the turn at it has a p-value above this
 _POLISHES = 2
 _LEAST_OF_RANGE, _LEAST_OF_BULK = 0.002, 0.01
 
+_STATED_DOF = 6  # stated errors count as so many points' evidence on the size of the noise
+_STATED_KNOTS = 7  # a series that needs more to stay within its errors has noise beyond them
+
 _MAX_KNOTS = 48
 _LEVEL = 0.04  # of the test that a template must pass
 _LOOKAHEAD, _KNOT_COST = 4, 3.0  # templates, and the log-likelihood that a knot must then bring
 _FALLS = (0, 1, 4)  # how long a template takes to fall, against its rise; 0 is a ramp, which stays
-# A landmark's main test pays for the search. Each side condition counts as only this many tries.
-SIDE_TESTS = 4
-
-_SEARCHED = 0.4  # the share of all places at which a smooth curve is steep enough to mislead
-_DECAYS_FOR_A_DECADE = 6
-_POWERS, _GROWTH_RATES = np.array([1.25, 1.5, 2, 2.5, 3]), np.array([1, 2, 3.5, 5])
-
-_DOFS = np.array([1.5, 2.2, 3, 4, 6, 10, 20, 30])[:, None]
-_PRIORS = np.array([0.1, 0.5, 3, 0.5, 0.05, 0.05, 0.05, 500])
-_SUDDEN = 4  # checkpoints; a shorter piece of the trend may be a freak that the line followed
-# Times the cube root of the number of points, in deviations. Even t with 3 degrees of freedom has
-# a freak this large in only 1% of series, so a larger move is an event and says nothing of tails.
-_EVENT = 4.2
-_HELP = 3.5  # in deviations: what the other innovations of a wide move may add to a freak
-_ORDINARY = 1.3  # in deviations: the part of a step that needs no freak
-_MOST_FREAKS, _SEVERAL_ALLOWANCE, _NONE_ALLOWANCE = 6, 100, 1.2
 
 
 def axis_of(steps: np.ndarray) -> np.ndarray:
@@ -59,6 +45,12 @@ def axis_of(steps: np.ndarray) -> np.ndarray:
     for end, inner in ((0, 1), (-1, -2)):
         usual[end] = min(usual[end], 2 * usual[inner])
     return np.concatenate([[0], np.cumsum(strides / usual)])
+
+
+def least_move(values: np.ndarray) -> float:
+    """The smallest that matters. A few far values, such as a first loss, do not set it."""
+    bulk = np.ptp(np.quantile(values, [0.1, 0.9]))
+    return float(max(_LEAST_OF_RANGE * np.ptp(values), _LEAST_OF_BULK * bulk))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +64,9 @@ class Trend:
     root: np.ndarray  # [M, K, K], a square root of their covariance, for innovations of size 1
     sigma: np.ndarray  # [M], the size of an innovation where `size.relative` is 1
     posterior: np.ndarray  # [M]
+    unit: float = 1.0  # the range of the values before they were scaled
+    is_stated: bool = False  # the noise is the stated errors, and M is 1
+    is_logarithm: bool = False
 
     @functools.cached_property
     def likeliest(self) -> int:
@@ -84,8 +79,7 @@ class Trend:
 
     @functools.cached_property
     def least(self) -> float:
-        """The smallest move that matters. A few far values, such as a first loss, do not set it."""
-        return max(_LEAST_OF_RANGE, _LEAST_OF_BULK * np.ptp(np.quantile(self.values, [0.1, 0.9])))
+        return least_move(self.values)
 
     def whiten(self, columns: np.ndarray, start: int = 0) -> np.ndarray:
         """Under the likeliest memory. The last axis holds points from `start` on."""
@@ -103,13 +97,21 @@ class Trend:
         """[M]."""
         return np.maximum(self.sigma * np.linalg.norm(contrast @ self.root, axis=-1), 1e-300)
 
+    def leverages(self, contrast: np.ndarray) -> np.ndarray:
+        """[M]: the most that one innovation of size 1 adds to a contrast."""
+        corners = np.einsum("mij,mj->mi", self.root, contrast @ self.root)
+        lines = corners @ noise.tents(self.axis, self.axis[self.knots])
+        pairs = zip(lines, noise.MEMORIES, strict=True)
+        return np.array([np.abs(noise.whiten(*pair, self.size.relative)).max() for pair in pairs])
+
     def scores(self, contrast: np.ndarray) -> np.ndarray:
         """[M], in standard errors."""
         return self.heights @ contrast / self.errors(contrast)
 
     def doubt(self, first: int, last: int) -> float:
         """The variance of the logarithm of the noise's size between two points."""
-        return 0.5 / (len(self.axis) - len(self.knots)) + self.size.doubt[first : last + 1].mean()
+        dof = len(self.axis) - len(self.knots) + self.is_stated * _STATED_DOF
+        return 0.5 / dof + self.size.doubt[first : last + 1].mean()
 
     def chance(self, contrast: np.ndarray, first: int, last: int) -> float:
         """Twice the chance that normal noise makes a contrast about these points so positive."""
@@ -132,11 +134,15 @@ def _through(
     return Trend(steps, axis, values, size, knots, heights, root, sigma, posterior)
 
 
+def _turns(axis: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """[K - 2, K]: the contrasts for the change of slope at each inner knot."""
+    return np.diff(np.diff(np.eye(len(knots)), axis=0) / np.diff(axis[knots])[:, None], axis=0)
+
+
 def _without_needless_knot(trend: Trend) -> np.ndarray:
     """A template brings two or three knots, and the line need not turn at them all."""
     knots, chances = trend.knots, [0.0]
-    for left, knot, right in zip(knots, knots[1:], knots[2:], strict=False):
-        turn = trend.slope(knot, right) - trend.slope(left, knot)
+    for knot, turn in zip(knots[1:-1], _turns(trend.axis, knots), strict=True):
         sign = np.sign(trend.heights[trend.likeliest] @ turn)
         chances.append(trend.chance(sign * turn, knot, knot))
     return np.delete(knots, np.argmax(chances)) if max(chances) > _NEEDLESS else knots
@@ -162,7 +168,8 @@ def _better_placed(trend: Trend) -> np.ndarray:
 
 
 def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
-    axis, values = axis_of(steps), (values - values.mean()) / np.ptp(values)
+    axis, unit = axis_of(steps), float(np.ptp(values))
+    values = (values - values.mean()) / unit
     size = size_of(steps, axis, values)
     through = functools.partial(_through, steps=steps, axis=axis, values=values, size=size)
     trend = through(_find_knots(axis, values, size.relative))
@@ -176,7 +183,33 @@ def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
             if simpler.sigma.min() > FLOOR and noise.is_too_smooth(rest):
                 break
             trend = simpler
-    return trend
+    return dataclasses.replace(trend, unit=unit)
+
+
+def fit_within(steps: np.ndarray, values: np.ndarray, errors: np.ndarray) -> Trend | None:
+    """The line with the fewest knots that the `errors` allow, unless that takes many.
+
+    Every point starts as a knot, and the least needed goes for as long as one is not needed.
+    """
+    axis, unit, knots = axis_of(steps), float(np.ptp(values)), np.arange(len(values))
+    values, errors = (values - values.mean()) / unit, np.maximum(errors / unit, FLOOR)
+    if noise.is_rougher_than(errors, axis, values):
+        return None
+    while True:
+        design = (noise.tents(axis, axis[knots]) / errors).T
+        root = np.linalg.inv(np.linalg.qr(design, "r"))
+        heights = root @ root.T @ design.T @ (values / errors)
+        turns = _turns(axis, knots)
+        needs = np.abs(turns @ heights) / np.linalg.norm(turns @ root, axis=1)
+        if needs.min(initial=np.inf) > -scipy.special.ndtri(_NEEDLESS / 2):
+            break
+        knots = np.delete(knots, 1 + needs.argmin())
+    if len(knots) > min(_STATED_KNOTS, len(axis) // 3 + 3):
+        return None
+    misfit = np.sum((design @ heights - values / errors) ** 2)
+    sigma = np.sqrt([max(1, misfit / max(1, len(axis) - len(knots)))])
+    fit = knots, heights[None], root[None], sigma, np.ones(1)
+    return Trend(steps, axis, values, Size(errors, 0 * errors), *fit, unit, is_stated=True)
 
 
 def places_tried(count: int, width: float) -> float:
@@ -338,126 +371,3 @@ def _find_knots(axis: np.ndarray, values: np.ndarray, size: np.ndarray) -> np.nd
         if is_good or regression.likelihood() > bar:
             kept, bar, on_trial = knots, regression.likelihood(), 0
     return np.array(kept)
-
-
-def _families(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rising curves [C, N] that slow down, and that speed up. Both have the straight line."""
-    time = (steps - steps[0]) / (steps[-1] - steps[0])
-    decades = np.log10(4 / time[1])
-    rates = np.logspace(-0.5, decades, int(_DECAYS_FOR_A_DECADE * (decades + 1)))
-    slowing = -np.expm1(-rates[:, None] * time)
-    speeding = [time ** _POWERS[:, None], np.expm1(_GROWTH_RATES[:, None] * time)]
-    return np.vstack([time, slowing]), np.vstack([time, -time, *speeding])
-
-
-def _misfit(columns: np.ndarray, target: np.ndarray) -> float:
-    unit = columns / np.linalg.norm(columns, axis=1, keepdims=True).clip(1e-300)
-    compressed = np.asarray(np.linalg.qr(np.vstack([unit, target]).T, "r"))
-    _, misfit = scipy.optimize.nnls(compressed[:, :-1], compressed[:, -1], maxiter=10_000)
-    return float(misfit**2)
-
-
-def chance_if_smooth(trend: Trend, start: int, first: int, last: int, stop: int) -> float:
-    """That a ramp from `first` to `last` adds as much to a smooth curve from `start` to `stop`.
-
-    Such a curve only slows down, or only speeds up. On a logarithmic grid an exponential decay
-    looks like an S and a straight ramp like an onset, so the curves are functions of the step
-    itself. Every decay, logarithm and power law below 1 is a positive mixture of exponential
-    decays, which makes them one non-negative regression.
-    """
-    window = slice(start, stop + 1)
-    sign = np.sign(trend.line[last] - trend.line[first])
-    ramp = np.interp(trend.axis[window], trend.axis[[first, last]], [0, 1])
-    level = np.ones_like(ramp)
-    target = trend.whiten(sign * trend.values[window], start)
-    fits = []
-    for curves in _families(trend.steps[window].astype(float)):
-        columns = trend.whiten(np.vstack([level, -level, curves, ramp]), start)
-        fits.append((_misfit(columns[:-1], target), _misfit(columns, target)))
-    without, with_ramp = np.min(fits, axis=0)
-    chance = 2 * scipy.special.stdtr(
-        0.5 / trend.doubt(first, last), -np.sqrt(max(0, without - with_ramp))
-    )
-    # On an even grid no smooth curve has the landmark's shape, so its own test paid for the search.
-    strides = np.diff(trend.steps[window])
-    is_even = np.median(strides[-3:]) / 2 <= np.median(strides[:3]) <= 2 * np.median(strides[-3:])
-    return float(
-        chance
-        * (SIDE_TESTS if is_even else _SEARCHED * places_tried(len(trend.axis), last - first))
-    )
-
-
-def _allowance(count: int) -> float:
-    """For heavy tails that `count` points fail to show."""
-    return 1.5 + 4000 / max(count, 60)
-
-
-class _Tails(NamedTuple):
-    """Student's distributions that the innovations may have, as columns, and how likely each is."""
-
-    dofs: np.ndarray
-    scales: np.ndarray
-    posterior: np.ndarray
-
-    def beyond(self, sizes: np.ndarray, times: np.ndarray | int = 1) -> np.ndarray:
-        """The chance that `times` given innovations all exceed each of `sizes`."""
-        return self.posterior @ (2 * scipy.special.stdtr(self.dofs, -sizes / self.scales)) ** times
-
-
-def _other_innovations(trend: Trend, first: int, last: int) -> np.ndarray:
-    """Sizes, less the largest between two points. Sudden moves count, or tails would look short."""
-    innovations, lengths = trend.whiten(trend.values - trend.line), np.diff(trend.knots)
-    sudden = 1 + np.flatnonzero(np.repeat(lengths <= _SUDDEN, lengths))
-    sudden = sudden[(sudden <= first) | (sudden > last)]
-    drift = scipy.ndimage.median_filter(np.diff(trend.line), 2 * _SUDDEN + 1, mode="nearest")
-    moves = (np.diff(trend.values) - drift)[sudden - 1] / trend.size.relative[sudden]
-    innovations[sudden] = moves / trend.sigma[trend.likeliest]
-    largest = first + 1 + np.abs(innovations[first + 1 : last + 1]).argmax()
-    # Under the floor lie rounding and the line's misfit to a clean curve, which have no tails.
-    sizes = np.abs(np.delete(innovations, [0, largest])).clip(FLOOR / trend.sigma[trend.likeliest])
-    return sizes[sizes <= max(_EVENT * len(innovations) ** (1 / 3), np.median(sizes))]
-
-
-def _tails_of(innovations: np.ndarray, doubt: float) -> _Tails:
-    """`doubt` is the variance of the logarithm of their unit, which widens the tails further."""
-    squares, variances = np.maximum(innovations**2, 1e-4), np.ones_like(_DOFS)
-    for _ in range(8):
-        weights = 1 / (_DOFS + squares / variances)
-        variances = np.sum(weights * squares, 1, keepdims=True) / weights.sum(1, keepdims=True)
-    densities = -(_DOFS + 1) / 2 * np.log1p(squares / (_DOFS * variances))
-    densities -= scipy.special.betaln(_DOFS / 2, 0.5) + np.log(_DOFS * variances) / 2
-    posterior = scipy.special.softmax(densities.sum(1) + np.log(_PRIORS))
-    return _Tails(1 / np.hypot(1 / _DOFS, 2 * doubt), np.sqrt(variances), posterior)
-
-
-def chance_by_heavy_tails(trend: Trend, contrast: np.ndarray, first: int, last: int) -> float:
-    """That freaks, anywhere in the series, make a change of value this large between two points.
-
-    In a random walk, one freak looks exactly like a jump. Only the other innovations can tell them
-    apart, by showing whether the tails are heavy, and a short series shows little. The priors and
-    allowances were set by simulation, at 60 points, so that Student's t with 3 degrees of freedom
-    gives under 10% of false alarms while jumps of 8 deviations in normal noise are still found.
-
-    Any of three things rules freaks out: the tails are too light for one of this size, the move
-    has too many large steps, or it stands when its steps are cut to an ordinary size.
-    """
-    count, width, doubt = len(trend.axis), last - first, trend.doubt(first, last)
-    unit = trend.sigma * trend.size.relative[first + 1 : last + 1].max()  # for each memory
-    change, error = np.abs(trend.heights @ contrast) / unit, trend.errors(contrast) / unit
-    tails = _tails_of(_other_innovations(trend, first, last), doubt)
-    # Where many points bear on a contrast, its error is small and one of them moves it little.
-    leverage = np.minimum(1, error**2)
-    helped = _HELP * np.sqrt(np.minimum(error**2 - leverage, width - 1))
-    one = _allowance(count) * count * tails.beyond(np.maximum(change - helped, 0) / leverage)
-
-    steps = np.sign(trend.line[last] - trend.line[first]) * np.diff(trend.values[first : last + 1])
-    runners_up = np.sort(steps)[::-1][1:_MOST_FREAKS].clip(0) / unit[trend.likeliest]
-    others = np.arange(1, len(runners_up) + 1)
-    ways = count * scipy.special.comb(width - 1, others)
-    several = np.min(ways * tails.beyond(runners_up, others + 1), initial=np.inf)
-
-    # The step before the move counts too, since a move may be the way back from a freak.
-    steps = np.abs(np.diff(trend.values[max(0, first - 1) : last + 1])) / unit[:, None]
-    cut = change - leverage * np.maximum(steps - _ORDINARY, 0).sum(1)
-    none = _NONE_ALLOWANCE * count * 2 * scipy.special.stdtr(0.5 / doubt, -cut / error)
-    return float(min(_SEVERAL_ALLOWANCE * several, trend.posterior @ np.minimum(one, none)))

@@ -1,0 +1,189 @@
+"""Jolts: moves that the points just before them did not foretell, and what became of each.
+
+A jolt is judged against the noise before it, because what follows a blow-up is rough itself. If it
+is undone it is a spike, and if it lasts, a transition. In the last gap it is too late to tell, and
+it is an onset.
+
+Shapes: N points.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.ndimage import median_filter, uniform_filter1d
+
+from trace_analysis.findings.landmarks.noise import FLOOR
+from trace_analysis.findings.landmarks.rivals import largest_freak, tails_of
+from trace_analysis.findings.landmarks.shapes import Shape
+from trace_analysis.findings.landmarks.trend import least_move
+
+_FEWEST = 6  # points
+_FORECASTS = (1, 3, 7, 15)  # points whose median foretells the next: 1 suits a random walk
+_PAST = (24, 200)  # the fewest and the most points that give the size of the noise
+_MEDIAN_SIZE = 0.6745  # of normal noise
+_DOUBT = 0.8  # the variance of the logarithm of that size, times those points
+_CANDIDATE, _SWEEP, _ORDINARY = 5.0, 4.0, 2.0  # in deviations
+_SUDDENNESS = 4  # how many times as fast as the move before it a jolt is
+_LONGEST_RISE, _PAUSE, _BRIEF = 5, 3, 8  # in checkpoints
+_FURTHER, _LEFT = 0.25, 0.15  # shares of a jolt's height: that extend it, and that it may leave
+_ENOUGH_FALLS = 100
+_LASTING = 4.0  # in deviations of the moves that follow
+
+
+def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> list[Shape]:
+    """Those with a p-value of at most `alpha`, in order."""
+    if len(values) < _FEWEST:
+        return []
+    surprises = min((_surprises(values, points) for points in _FORECASTS), key=_roughness)
+    floor, least = FLOOR * np.ptp(values), least_move(values)
+    # A stretch that is exactly constant tells nothing of the noise, nor does a sweeping move.
+    is_noise = np.abs(surprises) > 1e-9 * floor
+    rough = surprises / _past(np.abs(surprises), is_noise, median_filter).clip(floor) * _MEDIAN_SIZE
+    is_noise &= ~_is_sweeping(rough)
+    is_ordinary = is_noise & (np.abs(rough) < _CANDIDATE)
+    sizes = np.sqrt(_past(surprises**2, is_ordinary, uniform_filter1d).clip(floor**2))
+    scores, doubt = surprises / sizes, _DOUBT / max(3, _window(is_ordinary.sum()))
+    found, calm, free = [], values, 1
+    for at in np.flatnonzero((np.abs(scores) > _CANDIDATE) & (np.abs(surprises) > least)).tolist():
+        way = np.sign(scores[at])
+        if at <= free or not _is_sudden(steps, rising := way * calm, at, sizes[at]):
+            continue
+        top = _top(rising, at - 1)
+        end = _end(steps, rising, at - 1, top, sizes[at])
+        # The later points of a rise add what they gain beyond an ordinary move.
+        later = np.diff(rising[at : top + 1]) / sizes[at]
+        score = float(way * scores[at] + np.sum(later - _ORDINARY))
+        own = np.s_[at : (end or top) + 1]
+        others = way * np.delete(scores, own)[np.delete(is_noise, own)]
+        if (p_value := _chance(score, others, doubt, is_spike=bool(end))) > alpha:
+            continue
+        free, is_noise[own] = end or top + 1, False  # a jump may overshoot, and fall back
+        if top - at < _LONGEST_RISE and (end or _lasts(way * values, at - 1, top)):
+            found.append(_shape(values, at - 1, top, end, score, p_value))
+            calm = without_spikes(steps, calm, found[-1:]) if end else calm
+    return found
+
+
+def without_spikes(steps: np.ndarray, values: np.ndarray, spikes: Sequence[Shape]) -> np.ndarray:
+    """[N], with a straight line under each."""
+    kept = np.ones(len(values), bool)
+    for spike in spikes:
+        kept[spike.before + 1 : spike.after] = False
+    return np.interp(steps, steps[kept], values[kept])
+
+
+def _shape(
+    values: np.ndarray, foot: int, top: int, end: int | None, score: float, p_value: float
+) -> Shape:
+    moves = ((foot, top), (top, end)) if end else ((foot, top),)
+    sizes = tuple(float(values[last] - values[first]) for first, last in moves)
+    if end:
+        return Shape("spike", foot, end, moves, sizes, score, p_value)
+    if top == len(values) - 1:
+        return Shape("onset", foot, foot + 1, moves, sizes, score, p_value)
+    return Shape("transition", foot, top, moves, sizes, score, p_value)
+
+
+def _surprises(values: np.ndarray, points: int) -> np.ndarray:
+    """[N]: each value less the median of the `points` before it, and less the drift around it."""
+    recent = median_filter(values, points, origin=points // 2, mode="nearest")
+    gaps = values[1:] - recent[:-1]
+    reach = min(3 + 2 * points, len(gaps) - 1)
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(gaps, reach, "reflect"), 2 * reach + 1)
+    return np.append(0, gaps - np.median(np.delete(around, reach, axis=1), axis=1))
+
+
+def _roughness(surprises: np.ndarray) -> float:
+    """A mean that a few jolts hardly move."""
+    return float(np.mean(np.sqrt(np.abs(surprises))))
+
+
+def _is_sweeping(scores: np.ndarray) -> np.ndarray:
+    """[N]: in a run of large surprises that go one way, as freaks of noise do not."""
+    ways = np.sign(scores) * (np.abs(scores) > _SWEEP)
+    is_pair = ways[1:] * ways[:-1] > 0
+    return np.append(is_pair, False) | np.append(False, is_pair)
+
+
+def _window(count: int) -> int:
+    return int(min(count, np.clip(count // 2, *_PAST)))
+
+
+def _past(sizes: np.ndarray, counts: np.ndarray, running: Callable[..., np.ndarray]) -> np.ndarray:
+    """[N]: a `running` average of the `sizes` before each point, where `counts` is true.
+
+    The first points share the first full window. Fewer than 3 give 0.
+    """
+    places = np.flatnonzero(counts)
+    if (window := _window(len(places))) < 3:
+        return np.zeros_like(sizes)
+    averages = running(sizes[places], window, origin=(window - 1) // 2)
+    return averages[np.maximum(np.searchsorted(places, np.arange(len(sizes))), window) - 1]
+
+
+def _is_sudden(steps: np.ndarray, values: np.ndarray, at: int, size: float) -> bool:
+    """Whether the rise to `at` is more than a curve that speeds up, or a longer stride, gives."""
+    foot, stride = at - 1, steps[at] - steps[at - 1]
+    starts = np.arange(max(0, foot - _BRIEF), foot)
+    speeds = (values[foot] - values[starts] - size) / (steps[foot] - steps[starts])
+    expected = speeds.max() * max(stride, steps[foot] - steps[foot - 1])
+    return bool(values[at] - values[foot] > max(_CANDIDATE / 2 * size, _SUDDENNESS * expected))
+
+
+def _top(values: np.ndarray, foot: int) -> int:
+    """Where a rise stops going much further."""
+    top = foot + 1
+    while len(ahead := values[top + 1 : top + 1 + _PAUSE]):
+        # After a fall, what rises again is another jolt.
+        height = values[top] - values[foot]
+        held = np.minimum.accumulate(ahead) > values[top] - height / 2
+        further = np.flatnonzero(held & (ahead > values[top] + _FURTHER * height))
+        if not len(further):
+            break
+        top += 1 + int(further[0])
+    return top
+
+
+def _end(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float) -> int | None:
+    """Where a rise is undone, if that is sooner than a random walk would undo it."""
+    height, start = values[top] - values[foot], max(0, foot - _BRIEF)
+    patience = int(max(_BRIEF, min((height / size / 3) ** 2, len(values) / 4)))
+    after = np.arange(top + 1, min(len(values), top + 1 + patience))
+    # The drift before the rise is trusted for a few points.
+    drift = np.median(np.diff(values[start : foot + 1]) / np.diff(steps[start : foot + 1]))
+    drift *= abs(drift) * (steps[foot] - steps[foot - 1]) > size
+    left = (
+        values[after] - values[foot] - drift * (steps[after.clip(max=top + _BRIEF)] - steps[foot])
+    )
+    back = np.flatnonzero(left <= max(_LEFT * height, min(2 * size, height / 3)))
+    if len(back):  # its tail goes on for as long as it falls, and stands above the noise
+        tail = left[back[0] :]
+        is_over = np.append((tail[:-1] <= 2 * size) | (np.diff(tail) >= 0), True)
+        return int(after[back[0] + is_over.argmax()])
+    is_cut_short = 0 < len(values) - 1 - top <= _PAUSE and left[-1] < height / 2
+    return len(values) - 1 if is_cut_short else None
+
+
+def _lasts(values: np.ndarray, foot: int, top: int) -> bool:
+    """Whether a rise also stands out from the moves beside it, as one in a rough patch does not."""
+    sides = values[max(0, foot - 2 * _BRIEF) : foot + 1], values[top : top + 2 * _BRIEF]
+    size = max(np.median(np.abs(np.diff(side))) for side in sides if len(side) > 1) / _MEDIAN_SIZE
+    return bool(values[top] - values[foot] > _LASTING * size)
+
+
+def _chance(score: float, others: np.ndarray, doubt: float, is_spike: bool) -> float:
+    """That the noise has a rise of `score` anywhere, given the `others`, with rises positive.
+
+    Noise goes both ways and spikes one, so for a spike the falls show how heavy the tails are, if
+    there are enough. Noise may be skewed too, so a rise must also stand out from an exponential
+    tail through the other rises.
+    """
+    count = len(others) + 1
+    others = others[np.abs(others) < largest_freak(count)]
+    if len(others) < 3:
+        others = np.array([-1.0, 1.0])
+    falls = others[others < 0]
+    tails = tails_of(falls if is_spike and len(falls) >= _ENOUGH_FALLS else others, doubt)
+    high, highest = np.quantile(others, [0.9, 0.99])
+    skewed = 0.1 ** (2 + (score - highest) / max(highest - high, 1e-9)) if score > highest else 1.0
+    return count * max(float(tails.freak(np.array([score]))[0]), skewed)
