@@ -13,13 +13,13 @@ import numpy as np
 from scipy.ndimage import median_filter, uniform_filter1d
 
 from trace_analysis.findings.landmarks.noise import FLOOR
-from trace_analysis.findings.landmarks.rivals import largest_freak, tails_of
+from trace_analysis.findings.landmarks.rivals import chance_at_worst, largest_freak, tails_of
 from trace_analysis.findings.landmarks.shapes import Shape
 from trace_analysis.findings.landmarks.trend import least_move
 
 _FEWEST = 6  # points
 _FORECASTS = (1, 3, 7, 15)  # points whose median foretells the next: 1 suits a random walk
-_PAST = (24, 200)  # the fewest and the most points that give the size of the noise
+_WINDOWS = np.array([24, 50, 100, 200])  # the points that give the size of the noise
 _MEDIAN_SIZE = 0.6745  # of normal noise
 _DOUBT = 0.8  # the variance of the logarithm of that size, times those points
 _CANDIDATE, _SWEEP, _ORDINARY = 5.0, 4.0, 2.0  # in deviations
@@ -27,6 +27,7 @@ _SUDDENNESS = 4  # how many times as fast as the move before it a jolt is
 _LONGEST_RISE, _PAUSE, _BRIEF = 5, 3, 8  # in checkpoints
 _FURTHER, _LEFT = 0.25, 0.15  # shares of a jolt's height: that extend it, and that it may leave
 _ENOUGH_FALLS = 100
+_SECOND_TRY = 3  # a freak that fails here may still pass in the trend, so it must pass by more
 _LASTING = 4.0  # in deviations of the moves that follow
 
 
@@ -42,11 +43,12 @@ def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> list[Shape]:
     is_noise &= ~_is_sweeping(rough)
     is_ordinary = is_noise & (np.abs(rough) < _CANDIDATE)
     sizes = np.sqrt(_past(surprises**2, is_ordinary, uniform_filter1d).clip(floor**2))
-    scores, doubt = surprises / sizes, _DOUBT / max(3, _window(is_ordinary.sum()))
+    scores, doubts = surprises / sizes, _DOUBT / _windows(is_ordinary).clip(3)
     found, calm, free = [], values, 1
     for at in np.flatnonzero((np.abs(scores) > _CANDIDATE) & (np.abs(surprises) > least)).tolist():
         way = np.sign(scores[at])
-        if at <= free or not _is_sudden(steps, rising := way * calm, at, sizes[at]):
+        is_way_back = at - 1 > free and way * scores[at - 1] < -_SWEEP
+        if at <= free or is_way_back or not _is_sudden(steps, rising := way * calm, at, sizes[at]):
             continue
         top = _top(rising, at - 1)
         end = _end(steps, rising, at - 1, top, sizes[at])
@@ -55,7 +57,7 @@ def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> list[Shape]:
         score = float(way * scores[at] + np.sum(later - _ORDINARY))
         own = np.s_[at : (end or top) + 1]
         others = way * np.delete(scores, own)[np.delete(is_noise, own)]
-        if (p_value := _chance(score, others, doubt, is_spike=bool(end))) > alpha:
+        if (p_value := _chance(score, others, doubts[at], is_spike=bool(end))) > alpha:
             continue
         free, is_noise[own] = end or top + 1, False  # a jump may overshoot, and fall back
         if top - at < _LONGEST_RISE and (end or _lasts(way * values, at - 1, top)):
@@ -105,8 +107,11 @@ def _is_sweeping(scores: np.ndarray) -> np.ndarray:
     return np.append(is_pair, False) | np.append(False, is_pair)
 
 
-def _window(count: int) -> int:
-    return int(min(count, np.clip(count // 2, *_PAST)))
+def _windows(counts: np.ndarray) -> np.ndarray:
+    """[N]: the longest of the windows that the earlier points where `counts` is true can fill."""
+    earlier = np.cumsum(counts) - counts
+    filled = _WINDOWS[np.searchsorted(_WINDOWS[1:], earlier, "right")]
+    return np.minimum(filled, counts.sum())
 
 
 def _past(sizes: np.ndarray, counts: np.ndarray, running: Callable[..., np.ndarray]) -> np.ndarray:
@@ -114,11 +119,11 @@ def _past(sizes: np.ndarray, counts: np.ndarray, running: Callable[..., np.ndarr
 
     The first points share the first full window. Fewer than 3 give 0.
     """
-    places = np.flatnonzero(counts)
-    if (window := _window(len(places))) < 3:
-        return np.zeros_like(sizes)
-    averages = running(sizes[places], window, origin=(window - 1) // 2)
-    return averages[np.maximum(np.searchsorted(places, np.arange(len(sizes))), window) - 1]
+    windows, earlier, past = _windows(counts), np.cumsum(counts) - counts, np.zeros_like(sizes)
+    for window in np.unique(windows[windows >= 3]).tolist():
+        averages = running(sizes[counts], window, origin=(window - 1) // 2)
+        past[windows == window] = averages[np.maximum(earlier[windows == window], window) - 1]
+    return past
 
 
 def _is_sudden(steps: np.ndarray, values: np.ndarray, at: int, size: float) -> bool:
@@ -149,9 +154,9 @@ def _end(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float
     height, start = values[top] - values[foot], max(0, foot - _BRIEF)
     patience = int(max(_BRIEF, min((height / size / 3) ** 2, len(values) / 4)))
     after = np.arange(top + 1, min(len(values), top + 1 + patience))
-    # The drift before the rise is trusted for a few points.
+    # A series that was rising anyway need only come back to its course, for a few points.
     drift = np.median(np.diff(values[start : foot + 1]) / np.diff(steps[start : foot + 1]))
-    drift *= abs(drift) * (steps[foot] - steps[foot - 1]) > size
+    drift *= drift * (steps[foot] - steps[foot - 1]) > size
     left = (
         values[after] - values[foot] - drift * (steps[after.clip(max=top + _BRIEF)] - steps[foot])
     )
@@ -186,4 +191,6 @@ def _chance(score: float, others: np.ndarray, doubt: float, is_spike: bool) -> f
     tails = tails_of(falls if is_spike and len(falls) >= _ENOUGH_FALLS else others, doubt)
     high, highest = np.quantile(others, [0.9, 0.99])
     skewed = 0.1 ** (2 + (score - highest) / max(highest - high, 1e-9)) if score > highest else 1.0
-    return count * max(float(tails.freak(np.array([score]))[0]), skewed)
+    fitted = max(_SECOND_TRY * float(tails.freak(np.array([score]))[0]), skewed)
+    # The rest of a burst can make the tails look heavier than any noise has them.
+    return count * min(fitted, chance_at_worst(score, doubt))

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.ndimage
-import scipy.signal
 import scipy.special
 
 # As a share of the series' range. Without it, rounding would count as evidence in a clean curve.
@@ -33,7 +33,8 @@ _DRIFT = 2.5  # the prior deviation of the size's logarithm from one corner to t
 # and counts for only this share of an observation when shapes are compared.
 _INFORMATION, _OVERLAP = 0.7, 0.55
 _PIECE_COST, _POINTS_FOR_A_PIECE = 1.3, 25  # the cost is in units of log N
-_EARLY_SHAPES = ((0, 0.12, 1), (0, 0.3, 1))  # training is often roughest at its start
+# Training is often roughest at its start, or quietest, at chance. So a corner there costs nothing.
+_EARLY_SHAPES = ((0, 0.04, 0.1, 1), (0, 0.12, 1), (0, 0.3, 1))
 _MOST_DOUBT = 0.035  # more would let one wild stretch silence every test in the series
 _DEEPEST_CALM = 30  # no stretch counts as quieter than the series by more than this factor
 _BURST_POINTS, _BURST_SHARE = 15, 0.7
@@ -57,8 +58,8 @@ MEMORIES = (
     RANDOM_WALK,
     *(Memory(rho) for rho in (0.25, 0.5, 0.7, 0.85, 0.95, 0.985)),
     *(Memory(1.0, undo=undo, prior=0.3) for undo in (0.3, 0.55, 0.75, 0.88, 0.96)),
-    *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55, 0.8)),
-    Memory(0.85, carry=0.8, prior=0.1),
+    *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55)),
+    *(Memory(rho, carry=0.8, prior=0.005) for rho in (0.85, 1.0)),  # under a moving average
 )
 
 
@@ -74,7 +75,14 @@ LOG_WEIGHTS = np.log([memory.prior * _first_weight(memory) for memory in MEMORIE
 def whiten(columns: np.ndarray, memory: Memory, size: np.ndarray) -> np.ndarray:
     """Along the last axis of `columns` [..., N], where the noise has `size` [N]."""
     rho, undo, carry, _ = memory
-    white = scipy.signal.lfilter([1, -rho - carry, rho * carry], [1, -undo], columns) / size
+    white = columns.astype(float)
+    white[..., 1:] -= (rho + carry) * columns[..., :-1]
+    if carry:
+        white[..., 2:] += rho * carry * columns[..., :-2]
+    if undo:  # a recursive filter, without scipy.signal, which takes seconds to import
+        band = np.broadcast_to([[1], [-undo]], (2, len(size)))
+        white = scipy.linalg.lapack.dtbtrs(band, white.T, uplo="L")[0].T
+    white /= size
     white[..., 0] *= _first_weight(memory)
     return white
 
@@ -244,4 +252,5 @@ def _log_size(bends: np.ndarray, joints: Sequence[float]) -> tuple[float, Size]:
     centred = basis - basis.mean(1, keepdims=True)
     covariance = np.linalg.inv(_INFORMATION * basis @ basis.T + stiffness)
     doubt = np.sum(centred * (covariance @ centred), axis=0)
-    return float(cost + _PIECE_COST * pieces * np.log(count)), Size(np.exp(corners @ basis), doubt)
+    paid = pieces - (joints in _EARLY_SHAPES)
+    return float(cost + _PIECE_COST * paid * np.log(count)), Size(np.exp(corners @ basis), doubt)

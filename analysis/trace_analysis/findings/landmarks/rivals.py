@@ -25,6 +25,7 @@ _POWERS, _GROWTH_RATES = np.array([1.25, 1.5, 2, 2.5, 3]), np.array([1, 2, 3.5, 
 _DOFS = np.array([1.5, 2.2, 3, 4, 6, 10, 20, 30])[:, None]
 _PRIORS = np.array([0.1, 0.5, 3, 0.5, 0.05, 0.05, 0.05, 500])
 _FEARED, _WORST = 2, 4  # the place of 3 among them, and the allowance that it needs itself
+_BULK = 0.8  # the scale of such tails, against the deviation of their bulk
 _SUDDEN = 4  # checkpoints; a shorter piece of the trend may be a freak that the line followed
 _HELP = 3.5  # in deviations: what the other innovations of a wide move may add to a freak
 _ORDINARY = 1.3  # in deviations: the part of a step that needs no freak
@@ -114,6 +115,12 @@ def _other_innovations(trend: Trend, first: int, last: int) -> np.ndarray:
     # Under the floor lie rounding and the line's misfit to a clean curve, which have no tails.
     sizes = np.abs(np.delete(innovations, [0, largest])).clip(FLOOR / trend.sigma[trend.likeliest])
     return sizes[sizes <= max(largest_freak(len(innovations)), np.median(sizes))]
+
+
+def chance_at_worst(size: float, doubt: float) -> float:
+    """That one innovation has `size` deviations, if the tails have 3 degrees of freedom."""
+    dof = 1 / np.hypot(1 / 3, 2 * doubt)
+    return float(_WORST * 2 * scipy.special.stdtr(dof, -size / _BULK))
 
 
 def largest_freak(count: int) -> float:

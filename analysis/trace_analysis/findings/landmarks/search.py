@@ -24,10 +24,11 @@ MIN_POINTS, MIN_POINTS_WITH_ERRORS = 6, 4
 _SPARSE = 64  # points; more show their own noise as well as stated errors do
 _MOST_BLOCKS, _NARROW = 2000, 4  # in blocks
 _CLOSE_UP = 100  # points on either side
-_WIDE_RANGE = 5.0  # the ratio of the largest value to the smallest
+# Ratios of the largest value to the smallest. Values up to 1 may be a share, which is seen as it is.
+_WIDE_RANGE, _WIDE_FOR_A_SHARE = 5, 300
 # Noise grows with this power of the level, or more. That of a proportion grows with the root.
 _PROPORTIONAL = 0.65
-_PAST_BLOCKS, _ONE_WAY = 12, 0.75
+_PAST_BLOCKS, _ONE_WAY, _FEW_MOVES = 12, 0.75, 2.3
 _VISIBLE = 3.0  # in deviations of the points within a block
 
 
@@ -193,7 +194,8 @@ def _checked(
 
 def _suits_logarithm(values: np.ndarray) -> bool:
     """Whether positive values have a wide range, and noise about in proportion to their level."""
-    if values.max() < _WIDE_RANGE * values.min() or len(values) < MIN_POINTS:
+    wide = _WIDE_RANGE if values.max() > 1 else _WIDE_FOR_A_SHARE
+    if values.max() < wide * values.min() or len(values) < MIN_POINTS:
         return False
     order = np.argsort(values[1:-1])
     thirds = np.array_split(np.stack([values[1:-1], np.abs(np.diff(values, 2))])[:, order], 3, 1)
@@ -310,21 +312,20 @@ def _exceeds_errors(shape: Shape, curve: _Curve) -> bool:
 def _way_of(past: np.ndarray, move: float) -> int:
     """1 or -1 if a series has kept to one way before a `move`, as a random walk seldom does; or 0.
 
-    A few points keep to one way by chance, so they must have gone far, against the move.
+    The fewer its points, the more easily they do so by chance, and the further they must have gone.
     """
-    blocks = np.array_split(past, min(_PAST_BLOCKS, len(past)))
-    moves = np.diff([np.median(block) for block in blocks], prepend=past[0])
-    progress = abs(moves.sum())
-    is_far = len(moves) > 2 and progress >= 2 * abs(move) / len(moves) ** 2
-    return int(np.sign(moves.sum())) if is_far and progress >= _ONE_WAY * np.abs(moves).sum() else 0
+    blocks = np.array_split(past[1:], min(_PAST_BLOCKS, len(past) - 1))
+    moves = np.diff([past[0], *map(np.median, blocks)])
+    least = max(_ONE_WAY * np.abs(moves).sum(), abs(move) * (_FEW_MOVES / len(moves)) ** 3)
+    return int(np.sign(moves.sum())) if abs(moves.sum()) >= least else 0
 
 
 def _with_setbacks(shapes: list[Shape], values: np.ndarray, better: Better | None) -> list[Shape]:
-    """Transitions for the worse are renamed. The first progress shows which way that is."""
+    """Transitions for the worse are renamed. Unless told, the latest clear progress says which."""
     way, found = {"lower": -1, "higher": 1, None: 0}[better], []
     for shape in shapes:
-        if shape.kind == "transition":
-            way = way or _way_of(values[: shape.moves[0][0] + 1], shape.sizes[0])
+        if shape.kind == "transition" and better is None:
+            way = _way_of(values[: shape.moves[0][0] + 1], shape.sizes[0]) or way
         is_worse = shape.kind == "transition" and way * shape.sizes[0] < 0
         found.append(shape._replace(kind="setback") if is_worse else shape)
     return found

@@ -136,7 +136,8 @@ def _transition(trend: Trend, move: Move, alpha: float) -> Shape | None:
     start, stop = flanks[0][0], flanks[1][1]
     # On a logarithmic grid the points of a flank span few steps, too few to show a curve's start.
     earlier = np.searchsorted(trend.steps, 2 * trend.steps[move[0]] - trend.steps[move[1]])
-    p_value = max(p_value, chance_if_smooth(trend, min(start, int(earlier)), *move, stop))
+    if p_value <= alpha:
+        p_value = max(p_value, chance_if_smooth(trend, min(start, int(earlier)), *move, stop))
     slack = _slack(trend, move, start, stop)
     before, after = max(start, move[0] - slack), min(stop, move[1] + slack)
     return Shape(
@@ -149,14 +150,12 @@ def _transitions(trend: Trend, alpha: float) -> list[Shape]:
         """Greatest for the core of an S, and for each stair rather than the staircase."""
         return abs(_change(trend, move)) / np.sqrt(np.ptp(trend.axis[list(move)]))
 
-    tried: list[Move] = []
-    found = []
+    found: list[Shape] = []
     moves = itertools.combinations(trend.knots[1:-1].tolist(), 2)
     for move in sorted(moves, key=steepness, reverse=True):
-        if not overlaps(move, tried) and _stands_out(trend, move):
-            tried.append(move)
-            if shape := _transition(trend, move, alpha):
-                found.append(shape)
+        passed = _moves([shape for shape in found if shape.p_value <= alpha])
+        if not overlaps(move, passed) and _stands_out(trend, move):
+            found += filter(None, [_transition(trend, move, alpha)])
     return found
 
 
