@@ -45,7 +45,7 @@ _STARK, _DIVERGED = 0.1, 0.25
 _LEAST, _LEAST_SHARE = 0.05, 0.02
 _SWINGS = 5  # usual swings, which a decline must exceed
 _LEVEL, _SEARCH = FALSE_ALARMS / 25, 5  # of a decline from the best value; the price of choosing it
-_NEAR = 0.1  # of the run. Spikes that are nearer each other are one burst
+_NEAR, _NEAR_POINTS = 0.1, 200  # of the run, and at most. Spikes so near are one burst
 _SMOOTHED = 25  # a running median has this share of the points: one in so many
 _WENT_BACK = 0.25  # of a part's distance from the start
 _OVERFLOWS = 0.1  # of the steps. Mixed precision skips a few whose gradients overflow
@@ -172,6 +172,19 @@ def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
     return curve.is_loss and is_far and curve.matters(start.value, last.value, share)
 
 
+def _jump_behind(jumps: Sequence[Change], left: int, size: float, swing: float) -> Change | None:
+    """The one that began a decline of that size, from the best level at the step `left`."""
+    for jump in sorted(jumps, key=lambda jump: jump.before):
+        start, top, *_ = jump.course
+        is_first = start.step <= left < top.step
+        if jump.kind == "spike":
+            if is_first and size > max(_SWINGS * swing, abs(jump.size) / 4):
+                return jump
+        elif is_first or (left < top.step and abs(jump.size) >= size / 2):
+            return jump
+    return None
+
+
 def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | None:
     """If it ends clearly worse than its best. It is a "setback" if it began with a jump."""
     series = curve.series
@@ -189,8 +202,7 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
     near = max(_STARK * min(end - bottom, abs(bottom)), swing)
     was_near = np.flatnonzero(np.minimum(curve.badness, bad)[:-1] <= bottom + near)
     left = int(series.steps[was_near[-1]])
-    jump = next((x for x in jumps if x.course[0].step <= left < x.course[1].step), None)
-    if jump and (jump.kind != "spike" or end - bottom > _SWINGS * swing):
+    if jump := _jump_behind(jumps, left, end - bottom, swing):
         found = curve.trouble("setback", *jump.course[:2])
         found = dataclasses.replace(found, occasion=jump.occasion)
     elif bad[-1] - bottom > _SWINGS * swing and _is_beyond_noise(curve, best, level):
@@ -273,7 +285,8 @@ def _of_curve(curve: _Curve, level: float, training: _Training) -> list[Trouble]
             jumps = [x for x in jumps if x.kind == "spike" or x.after <= decline.before]
     elif late and curve.matters(late[0].value, late[1].value, _LOSS_SPIKE):
         found.append(curve.trouble("late", *late))
-    found += in_bursts([_passing(curve, jump) for jump in jumps], _NEAR * (steps[-1] - steps[0]))
+    near = min(_NEAR * len(steps), _NEAR_POINTS) * (steps[-1] - steps[0]) / len(steps)
+    found += in_bursts([_passing(curve, jump) for jump in jumps], near)
     # What one answer scored was never a skill, so it cannot be lost.
     guessed = constant_steps(curve.glossary, curve.watched.key)
     return [one for one in found if not (one.start and one.start.step in guessed)]
@@ -354,13 +367,11 @@ def troubles_of(
         found = [one for one in found if one.key.signal == LOG or one.kind != "forgetting"]
     found += [*_of_skills(skills, watched), *_gone_back(glossary)]
 
+    members = {name for skill in skills for name in skill.members}
+
     def gravity(one: Trouble) -> tuple[object, ...]:
         is_loss = glossary.metric(one.key).role == "loss"
-        return (
-            get_args(TroubleKind).index(one.kind),
-            not is_loss,
-            one.key != glossary.loss,
-            -_size(one),
-        )
+        is_minor = not is_loss, one.key != glossary.loss, one.key.label in members
+        return get_args(TroubleKind).index(one.kind), is_minor, -_size(one)
 
     return tuple(sorted(found, key=gravity))

@@ -129,8 +129,9 @@ def _spikes(title: str, troubles: Sequence[Trouble], time: Timeline) -> str:
         else f"{time.when(x.before)} to {time.when(x.after)}"
         for x in sorted(troubles, key=lambda one: one.before)
     ]
+    times = "twice" if count == 2 else f"{count:,} times"
     where = f"{time.unit}s {some_of(places, _MOST_NAMED)}"
-    return f"{title} spiked {count:,} times, at {where}. The largest went {top}."
+    return f"{title} spiked {times}, at {where}. The largest went {top}."
 
 
 def _not_finite(glossary: Glossary, one: Trouble, time: Timeline) -> str:
