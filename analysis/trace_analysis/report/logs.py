@@ -75,7 +75,8 @@ def _by_news(run: StoredRun, findings: Findings) -> list[str]:
     troubled = [one.key.metric for one in findings.troubles]
     marked = [found.key.metric for found in _evidence(findings)]
     changed = [one for one in findings.timings if one.timing.changed]
-    moved = [one.key.metric for one in sorted(changed, key=lambda one: one.timing.p_value)]
+    changed.sort(key=lambda one: (not meaning_of(one.key.metric).better, one.timing.p_value))
+    moved = [one.key.metric for one in changed]
     kinds = (dict.fromkeys(own) for own in (troubled, marked, moved))
     by_turns = [name for turn in itertools.zip_longest(*kinds) for name in turn if name]
     usual = [name for name in names if meaning_of(name).is_plain]
