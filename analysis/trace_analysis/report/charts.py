@@ -36,7 +36,8 @@ from trace_analysis.store.results import Key, Metrics, Series
 
 _MOST_COLOURED = 2 * len(COLOURS)  # the second time round they are dotted
 _FEW_LAYERS = 8  # more than these are easier to read as a grid
-_FAR, _HEADROOM = 300, 30  # times the usual values
+_HEADROOM, _HEADROOM_BY_RATIOS = 5, 1000  # times the usual values, at which an axis may be cut
+_FAR = 10  # times that again, which some value must pass for it to be
 Panels = Mapping[str, Sequence[Key]]  # by title
 
 
@@ -178,16 +179,25 @@ class Plotter:
             lines = [*behind, *values.values(), *self._references(values, references)]
             y_label = plot.y_label or title[:1].upper() + title[1:]
             panel = Panel(title if plot.y_label else "", y_label, lines, self.time, plot.log_y)
-            drawn.append(panel._replace(top=_top(lines)) if self._may_diverge(keys[0]) else panel)
+            drawn.append(panel._replace(top=self._top(keys)))
         if len(panels) > _FEW_LAYERS and tuple(plot.panels) == ("layer",):
             return Chart(drawn, grid_rows="panels")
-        is_grid = are_many_layers or len(every) > _MOST_COLOURED or any(map(is_head, names))
+        # Runs are logged at different steps, which would leave a grid full of holes.
+        are_many = len(every) > _MOST_COLOURED and not self.glossary.run.manifest.only_logs
+        is_grid = are_many_layers or are_many or any(map(is_head, names))
         return Chart(drawn, grid_rows="lines" if is_grid else "")
 
-    def _may_diverge(self, key: Key) -> bool:
-        glossary = self.glossary
-        is_unbounded = glossary.better(key) == "lower" or glossary.is_logarithmic(key)
-        return key in glossary.run.logged and bool(is_unbounded)
+    def _top(self, keys: Sequence[Key]) -> float | None:
+        """Of the axis of logged series, if some value is far above their start and their floor."""
+        by_ratios = self.glossary.is_logarithmic(keys[0])
+        may_diverge = by_ratios or self.glossary.better(keys[0]) == "lower"
+        if not (may_diverge and keys[0] in self.glossary.run.logged):
+            return None
+        every = (self.metrics[key].values for key in keys)
+        finite = [own for values in every if len(own := values[np.isfinite(values)])]
+        usual = max((max(values[0], np.quantile(values, 0.1)) for values in finite), default=0)
+        top = float(usual) * (_HEADROOM_BY_RATIOS if by_ratios else _HEADROOM)
+        return top if top > 0 and max(values.max() for values in finite) > _FAR * top else None
 
     def _colours(self, panels: Panels, names: Mapping[Key, str]) -> dict[str, Look]:
         """Where there are too few for every line, each panel in turn colours its highest."""
@@ -246,15 +256,6 @@ class Plotter:
             yield Table(title, [", ".join(naming), *titles], rows, is_folded)
         if plot.caption:
             yield Paragraph(plot.caption, "aside")
-
-
-def _top(lines: Sequence[Line]) -> float | None:
-    """Well above where the lines begin and where they mostly lie, if some value is far higher."""
-    every = [line.series.values[np.isfinite(line.series.values)] for line in lines]
-    every = [values for values in every if len(values)]
-    usual = max((max(values[0], np.quantile(values, 0.1)) for values in every), default=0)
-    is_far = usual > 0 and max(values.max() for values in every) > _FAR * usual
-    return float(_HEADROOM * usual) if is_far else None
 
 
 def _varying(groups: Sequence[Sequence[Key]], among: Sequence[str]) -> list[str]:

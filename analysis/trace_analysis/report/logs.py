@@ -11,7 +11,7 @@ from trace_analysis.findings.description import about
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import Evidence, Findings
 from trace_analysis.logs import declaration
-from trace_analysis.logs.log import SIGNAL, Log
+from trace_analysis.logs.log import SIGNAL
 from trace_analysis.logs.meanings import meaning_of
 from trace_analysis.report import charts, sentences, single, timings, troubles
 from trace_analysis.report.document import (
@@ -40,8 +40,7 @@ _WHAT_LANDMARKS_ARE = (
 
 def document_of(run: StoredRun, findings: Findings) -> Document:
     glossary, time = Glossary(run), _timeline(run)
-    names = _by_news(run, findings)
-    drawn = run.kept_logs.chosen or names[: declaration.MOST_DRAWN]
+    drawn = run.kept_logs.chosen or _by_news(run, findings)[: declaration.MOST_DRAWN]
     figures = list(_figures(glossary, findings, drawn, time))
     # Beside the opening there is room for one panel, and no long legend.
     has_lead = figures and len(figures[0].chart.panels) == len(run.logs) == 1
@@ -54,12 +53,12 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     blocks += _left_out(run, drawn)
     blocks += timings.section(findings, time)
     blocks += _sudden_changes(glossary, findings, time)
-    blocks += [Heading("Data"), _every_series(glossary, names), _sources(run)]
+    blocks += [Heading("Data"), _every_series(glossary), _sources(run)]
     opening = troubles.opening(glossary, findings, time)
     leading = _leading(glossary, drawn)
     timed = leading if len(leading) <= _MOST_LEADING else []
     opening["When"] = timings.opening(glossary, findings, time, timed)
-    opening |= {"Outcome": list(_outcome(glossary, leading)), "Log": [_described(run.logs, time)]}
+    opening |= {"Outcome": list(_outcome(glossary, leading)), "Log": [_described(glossary, time)]}
     return Document(run.folder.path.name, time, blocks, findings.cautions, opening, lead)
 
 
@@ -89,16 +88,17 @@ def _evidence(findings: Findings) -> list[Evidence]:
     return sorted(found, key=lambda one: (not meaning_of(one.key.metric).is_plain, one.p_value))
 
 
-def _described(logs: Sequence[Log], time: Timeline) -> Claim:
+def _described(glossary: Glossary, time: Timeline) -> Claim:
+    logs = glossary.run.logs
     count = len({name for log in logs for name in log.series})
     runs = f"{len(logs):,} runs" if logs[1:] else f"The run {logs[0].run}"
     steps = " to ".join(map(time.when, sorted({time.steps[0], time.steps[-1]})))
     notes = list(dict.fromkeys(note for log in logs for note in log.notes))
-    return Claim(
-        f"{runs}, with {count:,} {plural('metric', count)} at "
-        f"{plural('step', len(time.steps))} {steps}.",
-        note=" ".join(notes[:_MOST_NAMED]),
-    )
+    text = f"{runs}, with {count:,} {plural('metric', count)} at "
+    text += f"{plural('step', len(time.steps))} {steps}."
+    if not glossary.watched:
+        text += " None that can show learning has two values, so there is nothing to time."
+    return Claim(text, note=" ".join(notes[:_MOST_NAMED]))
 
 
 def _keys_of(glossary: Glossary, names: Sequence[str]) -> list[Key]:
@@ -165,9 +165,11 @@ def _endings(glossary: Glossary, findings: Findings, drawn: Sequence[str]) -> Ta
     return Table("How each run ended", header, rows)
 
 
-def _every_series(glossary: Glossary, names: Sequence[str]) -> Table:
-    rows, logs = [], glossary.run.logs
-    for key in _keys_of(glossary, names):
+def _every_series(glossary: Glossary) -> Table:
+    """Also those that were logged only once, which no figure shows."""
+    rows, logs, shown = [], glossary.run.logs, set(glossary.watched)
+    shown |= {key for key in glossary.run.logged if glossary.better(key)}
+    for key in (key for key in glossary.run.logged if key in shown):
         series, better = _defined(glossary, key), glossary.better(key)
         finite = series.where(np.isfinite(series.values))
         best: list[Any] = ["", ""]

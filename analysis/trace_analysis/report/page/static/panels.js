@@ -228,7 +228,7 @@ function gridKind(panel, rows, state, pick, { upward = false } = {}) {
     const times = panel.columns.slice(...shownOf(panel.columns)).filter((time) => Number.isFinite(place(time)));
     const values = rows.map((line) => times.map((time) => {
       const at = firstFrom(line.x, time);
-      return line.x[at] === time ? line.y[at] : null;
+      return line.x[at] === time ? line.y[at] && Math.min(line.y[at], panel.top ?? Infinity) : null;
     }));
     const flagged = rows.flatMap((line, row) => flaggedOf(line).map((at) => [data(line.x[at]), row]));
     const mark = { line: { color: "#ffffff", width: 2, dash: "dash" } };
