@@ -101,7 +101,7 @@ def test_runs_share_a_chart_on_which_one_that_diverged_flattens_no_other(logs, t
     assert "<b>sound" not in (out / "report.html").read_text()
     figure = trace_analysis.open_run(out).figure("training-loss")
     low, high = figure.axes[0].get_ylim()
-    assert (figure.axes[0].get_yscale(), low < sound.min(), 10 < high < 1e3) == ("log", True, True)
+    assert (figure.axes[0].get_yscale(), low < sound.min(), 10 < high < 100) == ("log", True, True)
     assert [x.get_text().strip() for x in figure.legends[0].get_texts()][:2] == list(names)
 
 

@@ -29,6 +29,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.words import number, plural, some_of
 from trace_analysis.store.results import Key, Series
 from trace_analysis.store.stored_run import StoredRun
+from trace_jax.errors import require
 
 _MOST_NAMED, _MOST_TOLD, _MOST_FOLDED, _MOST_LEADING = 6, 8, 100, 4
 _TROUBLES = {"nan": "NaN", "burst": "burst of spikes", "late": "worse at the last step"}
@@ -39,6 +40,7 @@ _WHAT_LANDMARKS_ARE = (
 
 
 def document_of(run: StoredRun, findings: Findings) -> Document:
+    require(run.logs, f"{run.folder.logs} is missing. Repeat `trace-jax logs`.")
     glossary, time = Glossary(run), _timeline(run)
     drawn = run.kept_logs.chosen or _by_news(run, findings)[: declaration.MOST_DRAWN]
     figures = list(_figures(glossary, findings, drawn, time))

@@ -220,6 +220,16 @@ def reader_of(browser, folder, time, blocks):
     return Reader(browser, folder / "report.html")
 
 
+def test_an_axis_stops_at_its_top_and_the_tooltip_gives_the_true_value(browser, tmp_path):
+    time = Timeline("step", 1, np.arange(4))
+    line = Line("run", Series(time.steps, np.array([4, 1, 1e30, np.inf]), np.zeros(4), {}))
+    panel = Panel("", "Loss", [line], time, log_y=True, top=100.0)
+    reader = reader_of(browser, tmp_path, time, [Picture("Loss", Chart([panel]))])
+    view = reader.view("#figure-loss")
+    assert reader.drawn(view, "plot.layout.yaxis.range") == pytest.approx([0, 2], abs=0.2)
+    assert "run: 1e+30" in reader.point_at(view, 2)
+
+
 def test_a_delay_gives_its_interval_and_verdict(browser, tmp_path):
     effects = [
         Effect("x", 20, "B", 50, 30, 70, "delayed", 3, 0, 0),
