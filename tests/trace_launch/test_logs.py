@@ -98,6 +98,7 @@ def test_runs_share_a_chart_on_which_one_that_diverged_flattens_no_other(logs, t
     out = logs(*runs)
     ended = [list(row.values())[:3] for row in table(out, "how-each-run-ended")]
     assert ended == [["'=<b>sound", "50", str(sound[-1])], ["broken", "48", "inf"]]
+    assert {row["label"] for row in read_rows(out)} == {"'=<b>sound", "broken"}
     assert "<b>sound" not in (out / "report.html").read_text()
     figure = trace_analysis.open_run(out).figure("training-loss")
     low, high = figure.axes[0].get_ylim()

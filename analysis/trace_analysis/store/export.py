@@ -1,6 +1,7 @@
 """A run's measurements in other forms: CSV, pandas, xarray, TensorBoard, and a report's files."""
 
 import csv
+import functools
 import importlib
 import itertools
 import math
@@ -29,26 +30,28 @@ def spreadsheet_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+def _write_rows(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     with atomic_write(path) as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(spreadsheet_text, header))
-        writer.writerows(map(spreadsheet_text, row) for row in rows)
+        csv.writer(file, lineterminator="\n").writerows(rows)
+
+
+def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    _write_rows(path, (map(spreadsheet_text, row) for row in itertools.chain([header], rows)))
 
 
 def write_csv(run: StoredRun) -> None:
     """The caller has held the folder's `exporting` lock since it read the run."""
-    rows = (
-        (
-            step,
-            *row.key(signal),
-            row.value,
-            row.stderr if math.isfinite(row.stderr) else "",
-            row.note,
-        )
-        for step, signal, row in run.rows()
-    )
-    write_table(run.folder.metrics_csv, COLUMNS, rows)
+
+    @functools.cache  # a long log has a million rows and a handful of names
+    def texts(*cells: str) -> tuple[str, ...]:
+        return tuple(map(spreadsheet_text, cells))
+
+    def cells(step: int, signal: str, row: Row) -> tuple[Any, ...]:
+        error = row.stderr if math.isfinite(row.stderr) else ""
+        return step, *texts(signal, *row[:4]), row.value, error, *texts(row.note)
+
+    rows = itertools.starmap(cells, run.rows())
+    _write_rows(run.folder.metrics_csv, itertools.chain([COLUMNS], rows))
 
 
 def refresh_csv(folder: RunFolder) -> StoredRun:
