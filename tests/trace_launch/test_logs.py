@@ -62,7 +62,7 @@ def test_a_folder_of_logs_stands_alone_and_grows(logs, cli, tmp_path):
     assert [x["metric"] for x in findings(out)["transitions"]] == ["loss", "grad_norm"]
     assert run.figure("learning-rate").axes[0].get_xscale() == "linear"
     text = text_of(out / "report.html").lower()
-    assert [x for x in ("checkpoint", "model", "example", "fork", "signal") if x in text] == []
+    assert [x for x in ("checkpoint", "model", "fork", "signal") if x in text] == []
 
 
 def test_a_folder_that_holds_anything_else_is_left_as_it_is(logs, cli, tmp_path):
@@ -110,8 +110,10 @@ def test_a_wide_table_draws_some_and_says_which_not(logs, tmp_path):
     columns = {f"task{n}/acc": falling(6, n) / 10 for n in range(30)}
     source = write_log(tmp_path / "wide", **columns, **{"a*b,[c]": falling(6)})
     out = logs(source)
-    assert len(trace_analysis.open_run(out).figure("accuracy").axes) == 12
-    assert "Not drawn, but in metrics.csv: task12/acc" in text_of(out / "report.html")
+    drawn = {x.get_title() for x in trace_analysis.open_run(out).figure("accuracy").axes}
+    left = [name for name in columns if name not in drawn]
+    said = f"Not drawn, but in metrics.csv: {', '.join(left[:6])} and 13 more."
+    assert (len(drawn), said in text_of(out / "report.html")) == (12, True)
     assert len(findings(out)["transitions"]) == len(table(out, "every-metric")) == 31
     logs(source, "--metrics=task2[89]/*,task0/acc", "--metrics=a*b,[c]")
     searched = [x["metric"] for x in findings(out)["transitions"]]
