@@ -168,7 +168,8 @@ def _profile(arch: Decoder) -> Profile:
     objective, classes = NEXT_TOKEN, tuple[str, ...]()
     if isinstance(arch, Encoder):
         objective, classes = CLASSES if arch.classes else MASKED, arch.classes
-    sizes = f"{arch.layers} layers of width {arch.width:,} and {arch.heads} heads"
+    layers = "1 layer" if arch.layers == 1 else f"{arch.layers} layers"
+    sizes = f"{layers} of width {arch.width:,} and {arch.heads} heads"
     description = f"{introduction(arch.family, objective, classes)}, with {sizes}."
     return Profile(objective, arch.context, description, classes)
 

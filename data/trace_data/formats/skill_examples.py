@@ -177,7 +177,7 @@ def _completion(fields: Fields) -> Draft:
     _filled([answer.strip()], "answer")
     if form.endswith("Answer:"):
         return Draft(prompt, _spaced(prompt, [answer]), _read_as(f"{form} ANSWER"))
-    return Draft(prompt, [answer], _read_as(form) + " The answer follows with nothing between.")
+    return Draft(prompt, [answer], f"{_read_as(form)} The answer follows it with no space added.")
 
 
 def _read_as(form: str) -> str:
