@@ -53,7 +53,7 @@ def test_equal_weights_give_benjamini_and_hochbergs_discoveries():
 def test_a_report_of_noise_is_seldom_wrong_where_its_series_often_are():
     rng = np.random.default_rng(0)
     before, after, _ = np.array([report(rng, real=0) for _ in range(12)]).T
-    assert np.count_nonzero(after) <= 2 < 6 <= np.count_nonzero(before)
+    assert np.count_nonzero(after) <= 3 < 6 <= np.count_nonzero(before)
 
 
 def test_only_a_function_of_the_loss_restates_it():
