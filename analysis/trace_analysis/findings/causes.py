@@ -132,7 +132,7 @@ def _coincidence(steps: np.ndarray, change: Change, occasions: Sequence[Occasion
     width = min(last - first, len(steps) - 1)
     chance = float(np.mean(counts[width:] > counts[: len(steps) - width]))
     held = np.flatnonzero((points > max(0, first)) & (points <= min(last, len(steps) - 1)))
-    near = (occasions[index] for index in held)
+    near = (occasions[index] for index in held.tolist())
     return _Coincidence(min(near, key=lambda x: abs(x.step - change.before), default=None), chance)
 
 

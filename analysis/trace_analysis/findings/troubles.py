@@ -87,6 +87,10 @@ class _Curve:
         return scipy.ndimage.median_filter(self.worse * self.series.values, width, mode="mirror")
 
     @functools.cached_property
+    def swing(self) -> float:
+        return usual_swing(self.series.values)
+
+    @functools.cached_property
     def _floor(self) -> float:
         return min(_LEAST, _LEAST_SHARE * float(np.ptp(self.series.values)))
 
@@ -168,19 +172,20 @@ def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
         return True
     # Too few points to test: a loss that is far worse at each of the last two.
     end, share = series.values[-2:].min(), _DIVERGED if curve.is_on_training_data else _STARK
-    is_far = end - start.value > 2 * _SWINGS * usual_swing(series.values)
+    is_far = end - start.value > 2 * _SWINGS * curve.swing
     return curve.is_loss and is_far and curve.matters(start.value, last.value, share)
 
 
-def _jump_behind(jumps: Sequence[Change], left: int, size: float, swing: float) -> Change | None:
+def _jump_behind(curve: _Curve, jumps: Sequence[Change], left: int, size: float) -> Change | None:
     """The one that began a decline of that size, from the best level at the step `left`."""
+    end = float(curve.series.values[-1])
     for jump in sorted(jumps, key=lambda jump: jump.before):
-        start, top, *_ = jump.course
-        is_first = start.step <= left < top.step
-        if jump.kind == "spike":
-            if is_first and size > max(_SWINGS * swing, abs(jump.size) / 4):
-                return jump
-        elif is_first or (left < top.step and abs(jump.size) >= size / 2):
+        start, top, *back = jump.course
+        is_part = left < top.step and (start.step <= left or abs(jump.size) >= size / 2)
+        # Much of a spike must remain, or it did pass.
+        least = max(_SWINGS * curve.swing, abs(jump.size) / 4) if back else 0
+        remains = curve.worse * (end - start.value) > least
+        if is_part and remains and curve.matters(start.value, end, _LASTING):
             return jump
     return None
 
@@ -190,7 +195,7 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
     series = curve.series
     if len(series.steps) < 3:
         return None
-    best, swing = int(curve.badness[:-1].argmin()), usual_swing(series.values)
+    best, swing = int(curve.badness[:-1].argmin()), curve.swing
     bottom, bad = curve.badness[best], curve.worse * series.values
     end = bad[-2:].min()
     settled = series.values[-2 if curve.watched.late else -1]
@@ -202,7 +207,7 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
     near = max(_STARK * min(end - bottom, abs(bottom)), swing)
     was_near = np.flatnonzero(np.minimum(curve.badness, bad)[:-1] <= bottom + near)
     left = int(series.steps[was_near[-1]])
-    if jump := _jump_behind(jumps, left, end - bottom, swing):
+    if jump := _jump_behind(curve, jumps, left, end - bottom):
         found = curve.trouble("setback", *jump.course[:2])
         found = dataclasses.replace(found, occasion=jump.occasion)
     elif bad[-1] - bottom > _SWINGS * swing and _is_beyond_noise(curve, best, level):
@@ -260,8 +265,8 @@ def in_bursts(passing: Sequence[Trouble], near: float) -> Iterator[Trouble]:
             yield first
             continue
         worst, end = max(first, *more, key=_size), more[-1].recovered or more[-1].after
-        span = {"before": first.before, "after": end, "recovered": end}
-        yield dataclasses.replace(worst, kind="burst", count=1 + len(more), **span)
+        burst = dataclasses.replace(worst, kind="burst", count=1 + len(more))
+        yield dataclasses.replace(burst, before=first.before, after=end, recovered=end)
 
 
 def _size(trouble: Trouble) -> float:
@@ -282,7 +287,7 @@ def _of_curve(curve: _Curve, level: float, training: _Training) -> list[Trouble]
         if decline.kind == "setback" or found[-1].kind == "divergence":
             jumps = [jump for jump in jumps if jump.course[1].step <= decline.before]
         else:
-            jumps = [x for x in jumps if x.kind == "spike" or x.after <= decline.before]
+            jumps = [x for x in jumps if x.kind in ("spike", "peak") or x.after <= decline.before]
     elif late and curve.matters(late[0].value, late[1].value, _LOSS_SPIKE):
         found.append(curve.trouble("late", *late))
     near = min(_NEAR * len(steps), _NEAR_POINTS) * (steps[-1] - steps[0]) / len(steps)
