@@ -13,7 +13,7 @@ import numpy as np
 import scipy.special
 
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.landmarks.search import FALSE_ALARMS, Cause
+from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Change, Occasion, Watched
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.logs.log import Log
@@ -27,6 +27,7 @@ _SUDDEN = 5  # times as fast as the rate moved just before
 _LARGE, _PAUSE = 0.02, 0.05  # of the highest rate, and of the run
 _HELD = 3  # points in a row
 _RARER_ANSWER = 0.2  # a test's rarer answer is right more often than this
+_SUREST = ("resume", "schedule", "epoch")  # the first counts, where several fall together
 _NEW_EPOCH, _WARMED_UP = "an epoch starts", "the warm-up ends"
 
 
@@ -120,6 +121,7 @@ def _window(steps: np.ndarray, change: Change) -> tuple[int, int]:
     first, last = np.searchsorted(steps, [change.before, change.after]).tolist()
     lag = round(_LAG * len(steps))
     if change.kind in ("peak", "trough", "onset"):
+        lag = max(0, lag - (last - first) // 4)  # a wide span allows for that already
         return first - lag, last + lag
     start = min(first, int(np.searchsorted(steps, change.course[0].step)))
     return start - min(lag, _SHARP_LAG), (first + last + 1) // 2 + min(lag, 1)
@@ -248,10 +250,10 @@ def _caused(
     key, changes = series.key, series.every
     values = glossary.run.metrics[key]
     steps, constant = values.steps[np.isfinite(values.values)], set(constant_steps(glossary, key))
-    causes: tuple[Cause, ...] = "resume", "schedule", "epoch"
-    by_cause = [coinciding(steps, changes, [x for x in occasions if x.cause == c]) for c in causes]
+    kinds = dict.fromkeys(x.what for x in sorted(occasions, key=lambda x: _SUREST.index(x.cause)))
+    by_kind = [coinciding(steps, changes, [x for x in occasions if x.what == k]) for k in kinds]
     found = []
-    for change, *timely in zip(changes, *by_cause, strict=True):
+    for change, *timely in zip(changes, *by_kind, strict=True):
         if _may_be_learning(glossary, key, change):
             # Neither data that was seen before nor a rate that stops rising makes a sudden gain.
             timely = [x for x in timely if x and x.what not in (_NEW_EPOCH, _WARMED_UP)]

@@ -84,7 +84,7 @@ class _Curve:
     def badness(self) -> np.ndarray:
         """[K]: the running median, signed so that higher is worse."""
         width = len(self.series.steps) // _SMOOTHED | 1
-        return scipy.ndimage.median_filter(self.worse * self.series.values, width, mode="mirror")
+        return scipy.ndimage.median_filter(self.worse * self.series.values, width, mode="nearest")
 
     @functools.cached_property
     def swing(self) -> float:

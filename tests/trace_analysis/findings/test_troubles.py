@@ -48,6 +48,11 @@ def test_only_the_run_that_diverges_is_named_with_its_steps(tmp_path):
     assert said["Went wrong"][0].startswith("Run run 1: Training loss diverged")
 
 
+def test_a_run_that_was_stopped_soon_after_it_blew_up_diverged(tmp_path):
+    found, _ = logged(tmp_path, {"loss": LOSS + 4 * (STEPS > 197)})
+    assert [(x.kind, x.before, x.recovered) for x in found.troubles] == [("divergence", 197, None)]
+
+
 def test_a_setback_says_when_it_was_made_up_for(tmp_path):
     found, _ = logged(tmp_path, {"loss": LOSS + 0.6 * ((STEPS > 80) & (STEPS <= 140))})
     assert [(x.kind, x.before, x.recovered) for x in found.troubles] == [("setback", 80, 141)]
