@@ -2,8 +2,16 @@ import numpy as np
 import pytest
 
 from helpers import series
-from made_up import logged, loss_curve
+from made_up import logged, loss_curve, made_up, rise
+from trace_analysis import Metric
 from trace_analysis.findings.causes import epoch_starts, flips, kinks, shared_spikes
+from trace_analysis.findings.explanations import moments_of
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.summary import summarise
+from trace_analysis.logs.log import Log
+from trace_analysis.store import logs
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import StoredRun
 
 STEPS = np.arange(1, 401)
 COSINE = (1 + np.cos(np.pi * (STEPS - 40).clip(0) / 360)) / 2
@@ -91,3 +99,13 @@ def test_a_flip_to_the_complement_is_neither_learning_nor_forgetting(tmp_path):
         assert "This is not learning" in said["Dull causes"][0]
     for learned in (no + [0.7] * 12, [0.0] * 5 + [1.0] * 5):
         assert flips(series(learned)) == []
+
+
+@pytest.mark.parametrize(("resume", "moments"), [(401, 0), (101, 1)])
+def test_a_logs_resume_explains_a_jump_at_checkpoints(tmp_path, undrawn, resume, moments):
+    metrics = [Metric("right", role="score")]
+    folder = RunFolder.at(made_up(tmp_path, 0, {"right": rise(405)}, metrics=metrics))
+    log = Log("run", "", {"runtime": series(STEPS, STEPS)}, (resume,))
+    logs.save(folder.logs, logs.KeptLogs([log]))
+    found = summarise(run := StoredRun(folder))
+    assert len(moments_of(Glossary(run), (), found.transitions)) == len(found.phases) == moments
