@@ -40,8 +40,8 @@ def main(counts: list[int]) -> None:
     print(f"{'steps':>9}{'seconds':>9}{'CPU':>7}{'memory':>10}{'page':>9}")
     for count in counts:
         with tempfile.TemporaryDirectory() as folder:
-            write_log(log := Path(folder, "trainer_state.json"), count)
-            command = [sys.executable, "-m", "trace_launch", "logs", log, f"--out={folder}/out"]
+            write_log(Path(folder, "trainer_state.json"), count)
+            command = [sys.executable, "-m", "trace_launch", "logs", folder, f"--out={folder}/out"]
             start = time.perf_counter()
             _, status, used = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
             if status:

@@ -36,8 +36,9 @@ def save(path: Path, kept: KeptLogs) -> None:
     every = [series for log in kept.logs for series in log.series.values()]
     columns = {name: np.concatenate([getattr(x, name) for x in every]) for name in _COLUMNS}
     contents = {"chosen": kept.chosen, "logs": [_entry(log) for log in kept.logs]}
+    columns["contents"] = np.frombuffer(json.dumps(contents).encode(), np.uint8)
     with atomic_write(path, "wb") as file:
-        np.savez(file, contents=np.frombuffer(json.dumps(contents).encode(), np.uint8), **columns)
+        np.savez(file, allow_pickle=False, **columns)
 
 
 def _entry(log: Log) -> dict[str, Any]:

@@ -123,7 +123,11 @@ class StoredRun:
             for record in self.records(signal, key):
                 for row in self._rows_of(signal, record):
                     yield Measured(record.step, signal, row)
-        for key, series in self.logged.items() if keys is None else ():
+        if keys is None:
+            yield from self._logged_rows()
+
+    def _logged_rows(self) -> Iterator[Measured]:
+        for key, series in self.logged.items():
             for step, value, error in zip(*(x.tolist() for x in series[:3]), strict=True):
                 yield Measured(step, LOG, Row(*key[1:], value, error, series.notes.get(step, "")))
 
