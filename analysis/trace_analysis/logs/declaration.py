@@ -85,8 +85,9 @@ def reported(kept: KeptLogs) -> list[str]:
 
 
 def _heading(name: str, title: str) -> str:
-    """A name as logged keeps its case."""
-    return name if title == name and not meaning_of(name).is_plain else title[0].upper() + title[1:]
+    """A name as logged keeps its case, unless it is a plain word such as `reward`."""
+    is_in_words = title != name or (meaning_of(name).is_plain and name.isalpha())
+    return title[0].upper() + title[1:] if is_in_words else name
 
 
 def plots_of(kept: KeptLogs, names: Sequence[str]) -> Iterator[Plot]:
