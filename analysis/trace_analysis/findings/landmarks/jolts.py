@@ -7,17 +7,17 @@ it is an onset.
 Shapes: N points.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import median_filter, uniform_filter1d
 
-from trace_analysis.findings.landmarks.noise import FLOOR
+from trace_analysis.findings.landmarks.noise import FLOOR, MIN_POINTS
 from trace_analysis.findings.landmarks.rivals import chance_at_worst, largest_freak, tails_of
 from trace_analysis.findings.landmarks.shapes import Shape
 from trace_analysis.findings.landmarks.trend import least_move
 
-_FEWEST = 6  # points
 _FORECASTS = (1, 3, 7, 15)  # points whose median foretells the next: 1 suits a random walk
 _WINDOWS = np.array([24, 50, 100, 200])  # the points that give the size of the noise
 _MEDIAN_SIZE = 0.6745  # of normal noise
@@ -26,52 +26,65 @@ _CANDIDATE, _SWEEP, _ORDINARY = 5.0, 4.0, 2.0  # in deviations
 _SUDDENNESS = 4  # how many times as fast as the move before it a jolt is
 _LONGEST_RISE, _PAUSE, _BRIEF = 5, 3, 8  # in checkpoints
 _FURTHER, _LEFT = 0.25, 0.15  # shares of a jolt's height: that extend it, and that it may leave
-_ENOUGH_FALLS = 100
+_NEARBY, _ENOUGH_FALLS = 3000, 100  # points on either side that show the tails
 _SECOND_TRY = 3  # a freak that fails here may still pass in the trend, so it must pass by more
 _LASTING = 4.0  # in deviations of the moves that follow
 
 
-def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> list[Shape]:
-    """Those with a p-value of at most `alpha`, in order."""
-    if len(values) < _FEWEST:
-        return []
+class _Scores(NamedTuple):
+    """How surprising each point is. All are [N]."""
+
+    scores: np.ndarray  # in deviations of the noise before it
+    sizes: np.ndarray  # those deviations
+    doubts: np.ndarray  # the variances of their logarithms
+    is_noise: np.ndarray
+
+
+def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> tuple[list[Shape], np.ndarray]:
+    """Those with a p-value of at most `alpha`; and the values with a line under each spike."""
+    if len(values) < MIN_POINTS:
+        return [], values
+    scores, sizes, doubts, is_noise = _scored(values)
+    is_large = np.abs(scores) > np.maximum(_CANDIDATE, least_move(values) / sizes)
+    both_ways = {1: values.copy(), -1: -values}  # in which every jolt is a rise
+    found, free = [], 1
+    for at in np.flatnonzero(is_large).tolist():
+        way, foot = int(np.sign(scores[at])), at - 1
+        rising, is_way_back = both_ways[way], foot > free and way * scores[foot] < -_SWEEP
+        if at <= free or is_way_back or not _is_sudden(steps, rising, at, sizes[at]):
+            continue
+        top = _top(rising, foot)
+        end = _end(steps, rising, foot, top, sizes[at])
+        # The later points of a rise add what they gain beyond an ordinary move.
+        later = np.diff(rising[at : top + 1]) / sizes[at]
+        score = float(way * scores[at] + np.sum(later - _ORDINARY))
+        near = np.r_[max(0, at - _NEARBY) : at, (end or top) + 1 : min(len(values), at + _NEARBY)]
+        others = way * scores[near[is_noise[near]]]
+        tries = len(values) if len(values) > _NEARBY else len(others) + 1
+        if (p_value := tries * _chance(score, others, doubts[at], bool(end))) > alpha:
+            continue
+        is_noise[at : (end or top) + 1] = False
+        free = end or top + 1  # a jump may overshoot, and fall back
+        if top - foot > _LONGEST_RISE or not (end or _lasts(values, foot, top)):
+            continue
+        if end:
+            top = at + int(rising[at:end].argmax())
+            for copy in both_ways.values():
+                copy[at:end] = np.interp(steps[at:end], steps[[foot, end]], copy[[foot, end]])
+        found.append(_shape(values, foot, top, end, score, p_value))
+    return found, both_ways[1]
+
+
+def _scored(values: np.ndarray) -> _Scores:
     surprises = min((_surprises(values, points) for points in _FORECASTS), key=_roughness)
-    floor, least = FLOOR * np.ptp(values), least_move(values)
+    floor = FLOOR * np.ptp(values)
     # A stretch that is exactly constant tells nothing of the noise, nor does a sweeping move.
     is_noise = np.abs(surprises) > 1e-9 * floor
     rough = surprises / _past(np.abs(surprises), is_noise, median_filter).clip(floor) * _MEDIAN_SIZE
     is_noise &= ~_is_sweeping(rough)
     is_ordinary = is_noise & (np.abs(rough) < _CANDIDATE)
     sizes = np.sqrt(_past(surprises**2, is_ordinary, uniform_filter1d).clip(floor**2))
-    scores, doubts = surprises / sizes, _DOUBT / _windows(is_ordinary).clip(3)
-    found, calm, free = [], values, 1
-    for at in np.flatnonzero((np.abs(scores) > _CANDIDATE) & (np.abs(surprises) > least)).tolist():
-        way = np.sign(scores[at])
-        is_way_back = at - 1 > free and way * scores[at - 1] < -_SWEEP
-        if at <= free or is_way_back or not _is_sudden(steps, rising := way * calm, at, sizes[at]):
-            continue
-        top = _top(rising, at - 1)
-        end = _end(steps, rising, at - 1, top, sizes[at])
-        # The later points of a rise add what they gain beyond an ordinary move.
-        later = np.diff(rising[at : top + 1]) / sizes[at]
-        score = float(way * scores[at] + np.sum(later - _ORDINARY))
-        own = np.s_[at : (end or top) + 1]
-        others = way * np.delete(scores, own)[np.delete(is_noise, own)]
-        if (p_value := _chance(score, others, doubts[at], is_spike=bool(end))) > alpha:
-            continue
-        free, is_noise[own] = end or top + 1, False  # a jump may overshoot, and fall back
-        if top - at < _LONGEST_RISE and (end or _lasts(way * values, at - 1, top)):
-            found.append(_shape(values, at - 1, top, end, score, p_value))
-            calm = without_spikes(steps, calm, found[-1:]) if end else calm
-    return found
-
-
-def without_spikes(steps: np.ndarray, values: np.ndarray, spikes: Sequence[Shape]) -> np.ndarray:
-    """[N], with a straight line under each."""
-    kept = np.ones(len(values), bool)
-    for spike in spikes:
-        kept[spike.before + 1 : spike.after] = False
-    return np.interp(steps, steps[kept], values[kept])
+    return _Scores(surprises / sizes, sizes, _DOUBT / _windows(is_ordinary).clip(3), is_noise)
 
 
 def _shape(
@@ -157,14 +170,12 @@ def _end(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float
     # A series that was rising anyway need only come back to its course, for a few points.
     drift = np.median(np.diff(values[start : foot + 1]) / np.diff(steps[start : foot + 1]))
     drift *= drift * (steps[foot] - steps[foot - 1]) > size
-    left = (
-        values[after] - values[foot] - drift * (steps[after.clip(max=top + _BRIEF)] - steps[foot])
-    )
+    course = values[foot] + drift * (steps[after.clip(max=top + _BRIEF)] - steps[foot])
+    left = values[after] - course
     back = np.flatnonzero(left <= max(_LEFT * height, min(2 * size, height / 3)))
-    if len(back):  # its tail goes on for as long as it falls, and stands above the noise
-        tail = left[back[0] :]
-        is_over = np.append((tail[:-1] <= 2 * size) | (np.diff(tail) >= 0), True)
-        return int(after[back[0] + is_over.argmax()])
+    if len(back):  # its tail goes on until it is about as low as it gets
+        tail = left[back[0] : 3 * back[0] + 1]
+        return int(after[back[0] + np.argmax(tail <= max(0, tail.min()) + size)])
     is_cut_short = 0 < len(values) - 1 - top <= _PAUSE and left[-1] < height / 2
     return len(values) - 1 if is_cut_short else None
 
@@ -173,18 +184,17 @@ def _lasts(values: np.ndarray, foot: int, top: int) -> bool:
     """Whether a rise also stands out from the moves beside it, as one in a rough patch does not."""
     sides = values[max(0, foot - 2 * _BRIEF) : foot + 1], values[top : top + 2 * _BRIEF]
     size = max(np.median(np.abs(np.diff(side))) for side in sides if len(side) > 1) / _MEDIAN_SIZE
-    return bool(values[top] - values[foot] > _LASTING * size)
+    return bool(abs(values[top] - values[foot]) > _LASTING * size)
 
 
 def _chance(score: float, others: np.ndarray, doubt: float, is_spike: bool) -> float:
-    """That the noise has a rise of `score` anywhere, given the `others`, with rises positive.
+    """That one point of noise has `score`, given the `others`, with rises positive.
 
     Noise goes both ways and spikes one, so for a spike the falls show how heavy the tails are, if
     there are enough. Noise may be skewed too, so a rise must also stand out from an exponential
     tail through the other rises.
     """
-    count = len(others) + 1
-    others = others[np.abs(others) < largest_freak(count)]
+    others = others[np.abs(others) < largest_freak(len(others) + 1)]
     if len(others) < 3:
         others = np.array([-1.0, 1.0])
     falls = others[others < 0]
@@ -193,4 +203,4 @@ def _chance(score: float, others: np.ndarray, doubt: float, is_spike: bool) -> f
     skewed = 0.1 ** (2 + (score - highest) / max(highest - high, 1e-9)) if score > highest else 1.0
     fitted = max(_SECOND_TRY * float(tails.freak(np.array([score]))[0]), skewed)
     # The rest of a burst can make the tails look heavier than any noise has them.
-    return count * min(fitted, chance_at_worst(score, doubt))
+    return min(fitted, chance_at_worst(score, doubt))

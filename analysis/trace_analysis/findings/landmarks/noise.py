@@ -17,6 +17,7 @@ import scipy.special
 
 # As a share of the series' range. Without it, rounding would count as evidence in a clean curve.
 FLOOR = 3e-4
+MIN_POINTS = 6  # fewer cannot show their own noise
 _SMOOTHEST = 0.4  # the mean product of the signs of neighbouring innovations
 # So many equal moves show a unit: fewer, all one way or both ways, may be a clean curve's steps.
 _UNIT_STAIRS, _UNIT_BLIPS, _STILL_SHARE = 5, 3, 0.2
@@ -59,7 +60,8 @@ MEMORIES = (
     *(Memory(rho) for rho in (0.25, 0.5, 0.7, 0.85, 0.95, 0.985)),
     *(Memory(1.0, undo=undo, prior=0.3) for undo in (0.3, 0.55, 0.75, 0.88, 0.96)),
     *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55)),
-    *(Memory(rho, carry=0.8, prior=0.005) for rho in (0.85, 1.0)),  # under a moving average
+    Memory(0.85, carry=0.8, prior=0.005),  # this and the next, under a moving average
+    Memory(1.0, carry=0.85, prior=0.03),
 )
 
 
