@@ -43,6 +43,11 @@ def _changing(factor: float) -> Callable[[Rng, int], np.ndarray]:
     return draw
 
 
+def _flipping(rng: Rng, count: int) -> np.ndarray:
+    levels = rng.integers(2, size=count)
+    return np.where(np.arange(count) < count // 2, levels, levels[count // 2]).astype(float)
+
+
 # Noise that real runs have, beyond the family that the targets were set for.
 OTHER_NOISE: dict[str, Callable[[Rng, int], np.ndarray]] = {
     "A walk seen through errors 3 times its step": lambda rng, count: (
@@ -55,6 +60,12 @@ OTHER_NOISE: dict[str, Callable[[Rng, int], np.ndarray]] = {
     "An accuracy near 98% on 200 examples": lambda rng, count: rng.binomial(200, 0.98, count) / 200,
     "ρ = 0.8, smoothed by a moving average of 0.9": lambda rng, count: correlated(
         correlated(rng.standard_normal(count), 0.8), 0.9
+    ),
+    "A walk, smoothed by the same": lambda rng, count: correlated(walk(rng, count), 0.9),
+    "Log-normal": lambda rng, count: rng.lognormal(size=count),
+    "Flips between two levels, which stop halfway": _flipping,
+    "A constant, and then 5 noisy points": lambda rng, count: np.append(
+        np.zeros(count - 5), rng.standard_normal(5)
     ),
 }
 # Of the share of the run that has passed. Each has a range of about 1.
@@ -101,7 +112,11 @@ PLANTED = {
     "S-curve of 20 over 13 points": _s_curve(3),
     "Peak of 20, 9 points wide": Planted("peak", lambda since: 20 * np.exp(-(since**2) / 32)),
     "Trough of 20, 9 points wide": Planted("trough", lambda since: -20 * np.exp(-(since**2) / 32)),
+    "Spike of 20 that halves every 3 points": Planted(
+        "spike", lambda since: 20 * (since > 0) * 0.5 ** (abs(since - 0.5) / 3)
+    ),
     "Spike of 10": Planted("spike", lambda since: 10.0 * (since == 0.5)),
     "Onset of 2.5 a point, 10 from the end": Planted("onset", lambda x: 2.5 * x.clip(0), 10),
     "Onset of 8 a point, 2 from the end": Planted("onset", lambda x: 8 * (x + 0.5).clip(0), 2),
+    "Step of 12 in the last gap": Planted("onset", lambda since: 12.0 * (since > 0), 1),
 }

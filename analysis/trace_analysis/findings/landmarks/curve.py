@@ -27,7 +27,8 @@ def curve_of(
     """The values are finite and not all the same. Only positive ones have a logarithm."""
     unit, steps = np.abs(values).max(), steps.astype(float) - float(steps[0])
     scaled, errors = noise.dithered(values / unit), None if errors is None else errors / unit
-    if scaled.min() > 0 and (_suits_logarithm(values) if logarithmic is None else logarithmic):
+    is_positive = min(values.min(), scaled.min()) > 0
+    if is_positive and (_suits_logarithm(values) if logarithmic is None else logarithmic):
         return Curve(steps, np.log(scaled), None if errors is None else errors / scaled, True)
     return Curve(steps, scaled, errors)
 

@@ -24,7 +24,7 @@ _MEDIAN_SIZE = 0.6745  # of normal noise
 _DOUBT = 0.8  # the variance of the logarithm of that size, times those points
 _CANDIDATE, _SWEEP, _ORDINARY = 5.0, 4.0, 2.0  # in deviations
 _SUDDENNESS = 4  # how many times as fast as the move before it a jolt is
-_LONGEST_RISE, _PAUSE, _BRIEF = 5, 3, 8  # in checkpoints
+_LONGEST_RISE, _PAUSE, _BRIEF, _LAG = 5, 3, 8, 16  # in checkpoints
 _FURTHER, _LEFT = 0.25, 0.15  # shares of a jolt's height: that extend it, and that it may leave
 _NEARBY, _ENOUGH_FALLS = 3000, 100  # points on either side that show the tails
 _SECOND_TRY = 3  # a freak that fails here may still pass in the trend, so it must pass by more
@@ -50,10 +50,17 @@ def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> tuple[list[Sha
     found, free = [], 1
     for at in np.flatnonzero(is_large).tolist():
         way, foot = int(np.sign(scores[at])), at - 1
-        rising, is_way_back = both_ways[way], foot > free and way * scores[foot] < -_SWEEP
-        if at <= free or is_way_back or not _is_sudden(steps, rising, at, sizes[at]):
+        rising = both_ways[way]
+        if at <= free or not _is_sudden(steps, rising, at, sizes[at]):
             continue
-        top = _top(rising, foot)
+        dip = rising[max(0, foot - _PAUSE) : foot].min() - rising[foot]
+        if min(dip / sizes[at], -way * scores[foot]) > _SWEEP:  # the way back from a freak
+            continue
+        if (top := _top(rising, foot)) - foot > _LONGEST_RISE:  # which is for the trend to judge
+            free = top
+            continue
+        if not _outruns_past(steps, rising, foot, top, sizes[at]):
+            continue
         end = _end(steps, rising, foot, top, sizes[at])
         # The later points of a rise add what they gain beyond an ordinary move.
         later = np.diff(rising[at : top + 1]) / sizes[at]
@@ -65,12 +72,14 @@ def jolts(steps: np.ndarray, values: np.ndarray, alpha: float) -> tuple[list[Sha
             continue
         is_noise[at : (end or top) + 1] = False
         free = end or top + 1  # a jump may overshoot, and fall back
-        if top - foot > _LONGEST_RISE or not (end or _lasts(values, foot, top)):
+        if not (end or _lasts(values, foot, top)):
             continue
         if end:
             top = at + int(rising[at:end].argmax())
             for copy in both_ways.values():
                 copy[at:end] = np.interp(steps[at:end], steps[[foot, end]], copy[[foot, end]])
+        elif at == len(values) - 1:  # which may yet turn out to be a spike
+            both_ways[1][at] = values[foot]
         found.append(_shape(values, foot, top, end, score, p_value))
     return found, both_ways[1]
 
@@ -148,6 +157,17 @@ def _is_sudden(steps: np.ndarray, values: np.ndarray, at: int, size: float) -> b
     return bool(values[at] - values[foot] > max(_CANDIDATE / 2 * size, _SUDDENNESS * expected))
 
 
+def _outruns_past(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float) -> bool:
+    """Whether the series is known to have been slower before a rise.
+
+    On a logarithmic grid the earlier points span so few steps that a ramp looks like a rest.
+    """
+    starts, stops = np.arange(max(0, foot - _BRIEF), foot), np.arange(foot + 1, top + 1)
+    at_most = (values[foot] - values[starts] + 2 * size) / (steps[foot] - steps[starts])
+    at_least = (values[stops] - values[foot] - 2 * size) / (steps[stops] - steps[foot])
+    return bool(at_least.max() > 2 * at_most.min())
+
+
 def _top(values: np.ndarray, foot: int) -> int:
     """Where a rise stops going much further."""
     top = foot + 1
@@ -165,7 +185,8 @@ def _top(values: np.ndarray, foot: int) -> int:
 def _end(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float) -> int | None:
     """Where a rise is undone, if that is sooner than a random walk would undo it."""
     height, start = values[top] - values[foot], max(0, foot - _BRIEF)
-    patience = int(max(_BRIEF, min((height / size / 3) ** 2, len(values) / 4)))
+    wander = min(size, _wander(values[max(0, foot - _WINDOWS[-1]) : foot + 1]))
+    patience = int(max(_BRIEF, min((height / wander / 3) ** 2, len(values) / 4)))
     after = np.arange(top + 1, min(len(values), top + 1 + patience))
     # A series that was rising anyway need only come back to its course, for a few points.
     drift = np.median(np.diff(values[start : foot + 1]) / np.diff(steps[start : foot + 1]))
@@ -178,6 +199,13 @@ def _end(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float
         return int(after[back[0] + np.argmax(tail <= max(0, tail.min()) + size)])
     is_cut_short = 0 < len(values) - 1 - top <= _PAUSE and left[-1] < height / 2
     return len(values) - 1 if is_cut_short else None
+
+
+def _wander(past: np.ndarray) -> float:
+    """The step of a random walk that would stray as far over many points, if `past` can show it."""
+    if len(past) < 6 * _LAG:
+        return np.inf
+    return float(np.std(past[_LAG:] - past[:-_LAG]) / np.sqrt(_LAG)) or np.inf
 
 
 def _lasts(values: np.ndarray, foot: int, top: int) -> bool:

@@ -182,12 +182,12 @@ def size_of(steps: np.ndarray, axis: np.ndarray, values: np.ndarray) -> Size:
     """The mean of several shapes, from a constant upward, weighed by how well each fits."""
     # A series has longer to wander across a hole in its grid.
     holes = np.sqrt(np.maximum(1, np.diff(axis, prepend=axis[0])))
-    if len(values) - 2 < _FEW_BENDS:
-        return Size(holes, np.zeros_like(holes))
     bends = _bends(axis, values)
     bends = np.maximum(bends, max(FLOOR, np.quantile(bends, 0.7) / _DEEPEST_CALM))
     choices = [2**k for k in range(6) if not k or 2**k * _POINTS_FOR_A_PIECE <= len(bends)]
     shapes = [*_EARLY_SHAPES, *(np.linspace(0, 1, pieces + 1).tolist() for pieces in [0, *choices])]
+    if is_few := len(bends) < _FEW_BENDS:
+        shapes = [[0.0]]
     fitted = [
         (cost, np.log(fit.relative) + effect, fit.doubt)
         for effect in _spacing_effects(steps, axis)
@@ -198,7 +198,8 @@ def size_of(steps: np.ndarray, axis: np.ndarray, values: np.ndarray) -> Size:
     mean = weights @ logs
     smooth = Size(np.exp(mean), np.minimum(weights @ (doubts + (logs - mean) ** 2), _MOST_DOUBT))
     # Noise also comes in bursts, too short for a piece of their own.
-    bursts = _BURST_SHARE * scipy.ndimage.median_filter(bends, _BURST_POINTS, mode="mirror")
+    share = 0 if is_few else _BURST_SHARE
+    bursts = share * scipy.ndimage.median_filter(bends, _BURST_POINTS, mode="mirror")
     relative = np.pad(np.maximum(smooth.relative, bursts), 1, mode="edge") * holes
     return Size(relative / np.median(relative), np.pad(smooth.doubt, 1, mode="edge"))
 

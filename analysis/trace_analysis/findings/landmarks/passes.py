@@ -143,22 +143,26 @@ def _with_setbacks(shapes: list[Shape], values: np.ndarray, better: Better | Non
     return found
 
 
-def _is_side_effect(turn: Shape, shapes: Sequence[Shape], last: int) -> bool:
+def _is_side_effect(shape: Shape, others: Sequence[Shape], last: int) -> bool:
     """A loss that falls and then jumps has a trough before the jump, and may have a peak after.
 
-    So may one with a spike, of which a little is left when it is taken out.
+    A spike has the same effect, and the little that is left of it may pass for a move of its own.
     """
-    if turn.kind not in ("peak", "trough"):
+    if shape.kind == "spike":
         return False
-    jumps = [one for one in shapes if one.kind == "setback" or one.moves == ((last - 1, last),)]
-    spikes = [one for one in shapes if one.kind == "spike"]
-    return any(
-        any(overlaps(move, jump.moves) and jump.sizes[0] / size > 0.5 for jump in jumps)
-        or any(_is_beside(move, spike) and abs(size) < abs(spike.sizes[0]) for spike in spikes)
-        for move, size in zip(turn.moves, turn.sizes, strict=True)
+    legs = list(zip(shape.moves, shape.sizes, strict=True))
+    if any(_is_part_of(one, *leg) for one in others if one.kind == "spike" for leg in legs):
+        return True
+    jumps = [one for one in others if one.kind == "setback" or one.moves == ((last - 1, last),)]
+    return len(legs) == 2 and any(
+        overlaps(move, jump.moves) and jump.sizes[0] / size > 0.5
+        for move, size in legs
+        for jump in jumps
     )
 
 
-def _is_beside(move: Move, spike: Shape) -> bool:
+def _is_part_of(spike: Shape, move: Move, size: float) -> bool:
     width = spike.after - spike.before
-    return spike.before - width <= move[0] and move[1] <= spike.after + width
+    is_near = spike.before - width <= move[0] and move[1] <= spike.after + width
+    most = 1.5 if overlaps(move, spike.moves) else 0.25
+    return is_near and abs(size) < most * abs(spike.sizes[0])

@@ -29,7 +29,7 @@ _POLISHES = 2
 _LEAST_OF_RANGE, _LEAST_OF_BULK = 0.002, 0.01
 
 _STATED_DOF = 6  # stated errors count as so many points' evidence on the size of the noise
-_STATED_KNOTS = 7  # a series that needs more to stay within its errors has noise beyond them
+_STATED_KNOTS = 7
 
 _MAX_KNOTS = 48
 _LEVEL = 0.04  # of the test that a template must pass
@@ -187,12 +187,13 @@ def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
 
 
 def fit_within(steps: np.ndarray, values: np.ndarray, errors: np.ndarray) -> Trend | None:
-    """The line with the fewest knots that the `errors` allow, unless that takes many.
+    """The line with the fewest knots that the `errors` allow.
 
+    There is none if it takes many, or zigzags: the series then has noise beyond its errors.
     Every point starts as a knot, and the least needed goes for as long as one is not needed.
     """
     axis, unit, knots = axis_of(steps), float(np.ptp(values)), np.arange(len(values))
-    values, errors = (values - values.mean()) / unit, np.maximum(errors / unit, FLOOR)
+    values, errors = (values - values.mean()) / unit, np.clip(errors / unit, FLOOR, 1 / FLOOR)
     if noise.is_rougher_than(errors, axis, values):
         return None
     while True:
@@ -204,7 +205,9 @@ def fit_within(steps: np.ndarray, values: np.ndarray, errors: np.ndarray) -> Tre
         if needs.min(initial=np.inf) > -scipy.special.ndtri(_NEEDLESS / 2):
             break
         knots = np.delete(knots, 1 + needs.argmin())
-    if len(knots) > min(_STATED_KNOTS, len(axis) // 3 + 3):
+    moves = np.diff(heights)
+    ways = np.sign(moves[np.abs(moves) > 3 * errors[knots[1:]]])
+    if len(knots) > min(_STATED_KNOTS, len(axis) // 3 + 3) or np.count_nonzero(np.diff(ways)) > 1:
         return None
     misfit = np.sum((design @ heights - values / errors) ** 2)
     sigma = np.sqrt([max(1, misfit / max(1, len(axis) - len(knots)))])
