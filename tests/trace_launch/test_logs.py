@@ -62,7 +62,7 @@ def test_a_folder_of_logs_stands_alone_and_grows(logs, cli, tmp_path):
     assert [x["metric"] for x in findings(out)["transitions"]] == ["loss", "grad_norm"]
     assert run.figure("learning-rate").axes[0].get_xscale() == "linear"
     text = text_of(out / "report.html").lower()
-    assert [x for x in ("checkpoint", "model", "fork", "signal") if x in text] == []
+    assert [x for x in ("checkpoint", "example", "model", "fork", "signal") if x in text] == []
 
 
 def test_a_folder_that_holds_anything_else_is_left_as_it_is(logs, cli, tmp_path):

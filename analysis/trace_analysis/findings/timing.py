@@ -101,6 +101,7 @@ class Timing:
     error: float  # of the change, on the scale that was tested
     p_value: float
     logarithmic: bool = False
+    pooled: bool = False  # a level may be the median of several points
     half: float | None = None
     low: int | None = None
     high: int | None = None
@@ -209,7 +210,7 @@ def _checked(steps: Any, values: Any, errors: Any, scores: Any) -> Sample:
         "Give rising steps: sort the series, and keep one value for each step.",
     )
     kept = np.isfinite(y)
-    require(kept.any(), "No value is finite, so there is nothing to time.")
+    require(bool(kept.any()), "No value is finite, so there is nothing to time.")
     if scores is None:
         stated = np.full(y.shape, np.nan) if errors is None else np.asarray(errors, float)
         require(
@@ -256,27 +257,36 @@ def _pools(values: np.ndarray, width: int) -> np.ndarray:
 def _jitters(sample: Sample) -> dict[int, float]:
     """By the number of points in a pool, the noise of its median.
 
-    Noise with a memory shrinks slowly as points are pooled, so it is measured at each width. Its
-    slow part shows only in wide pools, but is in every point.
+    Noise with a memory shrinks slowly as points are pooled, so it is measured at each width.
     """
     count, single, least = len(sample.values), sample.jitter, resolution(sample.values) / 2
     if sample.errors.any():
         return {1: single}
     most = int(np.log2(count / _LEAST_POOLS)) if count >= _DENSE else 0
-    widths = [2**power for power in range(most + 1)]
-    own = [max(least, single / np.sqrt(w), jitter(_pools(sample.values, w))) for w in widths]
-    return {width: max(own[index:]) for index, width in enumerate(widths)}
+    # A few pools give a very cautious figure, but noise cannot be wider than the series itself.
+    spread = float(np.ptp(np.quantile(sample.values, [0.25, 0.75])))
+    return {
+        width: max(
+            least, single / np.sqrt(width), min(spread, jitter(_pools(sample.values, width)))
+        )
+        for width in (2**power for power in range(most + 1))
+    }
+
+
+def _with_wander(jitters: dict[int, float], width: int) -> float:
+    """Slow noise shows only in wide pools, but is in narrow ones too."""
+    return max(size for wider, size in jitters.items() if wider >= width)
 
 
 def _level(values: np.ndarray, jitters: dict[int, float], least: float) -> _Level:
     """At the start: that of the widest pool which agrees with all narrower ones (Lepski's rule)."""
-    levels: list[_Level] = []
+    levels: dict[int, float] = {}
     for width in (width for width in jitters if width >= min(least, max(jitters))):
-        level = _Level(float(np.median(values[:width])), jitters[width])
-        if any(abs(level.value - other.value) > _AGREES * other.jitter for other in levels):
+        level = float(np.median(values[:width]))
+        if any(abs(level - other) > _AGREES * jitters[w] for w, other in levels.items()):
             break
-        levels.append(level)
-    return levels[-1]
+        levels[width] = level
+    return _Level(levels[max(levels)], _with_wander(jitters, max(levels)))
 
 
 def timing_of(
@@ -300,12 +310,13 @@ def timing_of(
         p_value = float(2 * scipy.special.ndtr(-abs(change) / error)) if error else 0.0
     ends = [float(np.exp(end.value)) if logarithmic else end.value for end in (first, last)]
     changed = p_value <= FALSE_ALARMS if changed is None else changed
-    found = Timing(changed, ends[0], ends[1], error, p_value, logarithmic)
+    found = Timing(changed, ends[0], ends[1], error, p_value, logarithmic, len(jitters) > 1)
     return _located(found, _course(sample, jitters, first, last)) if changed else found
 
 
 def _course(sample: Sample, jitters: dict[int, float], first: _Level, last: _Level) -> _Course:
     change = last.value - first.value
+    jitters = {width: _with_wander(jitters, width) for width in jitters}
     width = next((w for w in jitters if jitters[w] <= _FINE_NOISE * abs(change)), max(jitters))
     values, starts, stops = sample.values, sample.steps, sample.steps
     errors, gap_errors = sample.errors_of(1, -0.5, -0.5), sample.gap_errors

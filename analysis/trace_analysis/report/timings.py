@@ -20,8 +20,8 @@ _CAUSES = {
     "constant_answer": "It comes from giving only one answer, and is not learning.",
 }
 _METHOD = (
-    "A series changed if its last level differs from its first by more than the error of its "
-    "examples and its own jitter, at the 5% level. Each series is tested alone. The 95% interval "
+    "A series changed if its last level differs from its first by more than its known error "
+    "and its own jitter, at the 5% level. Each series is tested alone. The 95% interval "
     "of the half-way point always ends on measured points. A change is abrupt if a landmark makes "
     "much of it in a short time, and gradual if the points are close enough to show that none does."
 )
@@ -60,6 +60,7 @@ def link(timed: Timed, time: Timeline) -> Link:
 def claim(timed: Timed, time: Timeline) -> Claim:
     timing = timed.timing
     first, last = numbers([timing.first, timing.last])
+    last = f"about {last}" if timing.pooled and first != last else last
     if timing.changed:
         verb = "rose" if timing.change > 0 else "fell"
         text = f"{timed.title} {verb} from {first} to {last}. {when(timed, time)}"
@@ -99,6 +100,8 @@ def _orders(glossary: Glossary, findings: Findings) -> Iterator[Claim]:
     members = {one.overall.key for one in findings.skills if one.group}
     of_next = {order.first_key: order for order in reversed(findings.orders)}
     told = [order for order in reversed(of_next.values()) if order.first_key not in members]
+    if not findings.skills:  # nobody asked about the order of a log's scores
+        told = [order for order in told if order.confidence >= _SURE]
     timed = {one.key: one for one in findings.timings}
     if len(told) <= _MOST_TOLD:
         yield from (_order(order, timed, glossary) for order in told)
@@ -108,7 +111,11 @@ def _more_points(named: dict[str, Timed], time: Timeline, of_log: bool) -> Itera
     """The gap that holds most of these changes together."""
     gaps: dict[tuple[int, int], dict[str, float]] = {}
     for name, timed in named.items():
-        if (gap := timed.timing.refine) and not timed.cause:
+        if (
+            (gap := timed.timing.refine)
+            and not timed.cause
+            and not (of_log and timed.timing.pooled)
+        ):
             gaps.setdefault(gap, {})[name] = share_within(timed.timing, gap)
     if gaps:
         gap, shares = max(gaps.items(), key=lambda item: sum(item[1].values()))

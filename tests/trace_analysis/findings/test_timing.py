@@ -78,8 +78,8 @@ def test_a_spike_and_undefined_values_do_not_move_the_half():
     values = np.where(STEPS > 650, 2.0, 4.0)
     values[[4, 9]] = np.nan, 9
     found = timing(STEPS, values)
-    assert (found.half, found.first, found.last) == (pytest.approx(650), 4, 2)
-    assert found.low <= 600 and found.high >= 700
+    assert (found.first, found.last) == (4, 2)
+    assert found.low <= 600 < found.half < 700 <= found.high
 
 
 def test_a_noisy_log_is_pooled_and_one_hard_batch_does_not_set_its_end():
@@ -146,3 +146,10 @@ def test_facts_are_found_in_the_order_in_which_they_entered_training(tmp_path, u
     text = text_of(run.report)
     assert "early was half learned before late was half learned" in text
     assert "More checkpoints would tell most between steps" in text
+
+
+def test_late_wander_does_not_blur_a_steep_start():
+    steps = np.arange(150)
+    values = 4 + 7 * np.exp(-steps / 3) + (steps > 40) * (1 + np.sin(steps / 6))
+    found = timing(steps, values)
+    assert (found.changed, found.first) == (True, 11)

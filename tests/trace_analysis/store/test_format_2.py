@@ -168,7 +168,10 @@ def test_a_users_signals_and_monitor_go_on(released, here):
             monitor.measure(step, USERS["weights"](step))
     assert list(curve(run, signal="weight_norm")) == list(curve(run)) == [0, 5, 10, 15, 20, 25]
     assert_nothing_lost(old, run)
-    assert_same_arrays(old, run, "unit_means", "mean")
+    # The monitor measured step 20 again, on a processor that may round otherwise.
+    before, after = (trace_analysis.open_run(x).array("unit_means", "mean") for x in (old, run))
+    np.testing.assert_array_equal(after[:4], before[:4])
+    np.testing.assert_allclose(after[4], before[4], rtol=1e-5)
 
 
 def test_a_sweep_takes_another_seed(cli, released, here):
