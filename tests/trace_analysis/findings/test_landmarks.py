@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calibration import series
-from calibration.landmarks import ar1, false_alarms, power_and_coverage, seeded
+from calibration.landmarks import ar1, called_abrupt, false_alarms, power_and_coverage, seeded
 from trace_analysis import change_points, landmarks
 from trace_jax import TraceError
 
@@ -199,3 +199,123 @@ def test_power_and_coverage(name, rho):
     power, coverage = power_and_coverage(planted, ar1("Normal", rho), np.arange(80), 40, seeded())
     assert power >= (0.85 if planted.kind == "transition" else 0.7)
     assert coverage >= 0.85
+
+
+def loss(count, seed=0, noise=0.02):
+    steps = np.arange(count)
+    return steps, 3 + 8 / (1 + steps) ** 0.7 + np.random.default_rng(seed).normal(0, noise, count)
+
+
+def placed(*args, **options):
+    return [(found.kind, found.before, found.after) for found in landmarks(*args, **options)]
+
+
+def test_a_few_points_show_a_stark_rise():
+    assert placed(range(6), [0, 0, 0.02, 0.97, 1, 1]) == [("transition", 2, 3)]
+    values = [0, 0.02, 0.97, 1]
+    assert placed(range(4), values) == []
+    assert placed(range(4), values, [0, 0.01, 0.012, np.nan]) == [("transition", 1, 2)]
+
+
+def test_errors_show_a_peak_that_a_walk_could_make_and_veto_a_step_within_them():
+    values = [0.3, 0.36, 0.39, 0.45, 0.47, 0.45, 0.4, 0.38, 0.33, 0.31]
+    assert placed(range(10), values) == []
+    ((kind, before, after),) = placed(range(10), values, [0.015] * 10)
+    assert kind == "peak" and before < 4 < after
+    step = [0.5] * 5 + [0.505] * 5
+    assert placed(range(10), step) and not placed(range(10), step, [0.03] * 10)
+
+
+def test_small_errors_hide_no_jitter():
+    noises = np.random.default_rng(0).normal(0.5, 0.03, (60, 12))
+    assert sum(bool(landmarks(range(12), noise, [0.01] * 12)) for noise in noises) <= 5
+
+
+@pytest.mark.parametrize("grid", series.SPARSE_GRIDS.values(), ids=series.SPARSE_GRIDS)
+def test_a_sparse_accuracy_is_abrupt_only_if_it_rises_in_an_s(grid):
+    assert called_abrupt("S-curve over one gap", grid(12), 20, True) >= 0.75
+    for name in series.GRADUAL:
+        assert called_abrupt(name, grid(12), 20, True) <= 0.1
+
+
+def test_bad_errors_and_directions_are_refused():
+    for errors in ([0.1] * 5, [-0.1] * 6):
+        with pytest.raises(TraceError, match="one standard error for each"):
+            landmarks(range(6), range(6), errors)
+    with pytest.raises(TraceError, match="better is 'up'"):
+        landmarks(range(6), range(6), better="up")
+
+
+@pytest.mark.parametrize("way", [1, -1], ids=["a loss", "a score"])
+def test_a_blow_up_with_a_rough_aftermath_is_one_setback(way):
+    steps, values = loss(120)
+    values += (steps > 60) * np.random.default_rng(1).normal(4, 0.15, 120)
+    assert placed(steps, way * values) == [("setback", 60, 61)]
+    assert spans(steps, way * values) == [(60, 61)]
+
+
+def test_a_move_out_of_a_rest_is_a_setback_only_if_that_way_is_said_to_be_worse():
+    steps = np.arange(40)
+    values = (steps > 20) + np.random.default_rng(0).normal(0, 0.02, 40)
+    found = [
+        landmarks(steps, values, better=better)[0].kind for better in (None, "higher", "lower")
+    ]
+    assert found == ["transition", "transition", "setback"]
+
+
+def test_a_rise_in_the_warm_up_makes_no_setbacks_of_later_drops():
+    steps = np.arange(300)
+    values = np.interp(steps, [0, 4, 7, 99, 100, 299], [2.5, 2.9, 1, 0.8, 0.5, 0.45])
+    found = kinds(steps, values + np.random.default_rng(0).normal(0, 0.01, 300))
+    assert found.count("transition") == 2 and "setback" not in found
+
+
+def test_two_spikes_close_together_are_two_spikes():
+    steps, values = loss(60)
+    values[41:46] += [4, 3, 2.5, 1.8, 0.8]
+    values[48:50] += [2, 2.4]
+    assert placed(steps, values) == [("spike", 40, 46), ("spike", 47, 50)]
+
+
+def test_the_first_spike_of_a_long_burst_is_judged_by_the_calm_before_it():
+    steps, values = loss(150)
+    values[35] += 3
+    values[40:120] += np.random.default_rng(1).exponential(1, 80)
+    assert ("spike", 34, 36) in placed(steps, values)
+
+
+def test_a_step_in_the_last_gap_is_an_onset_and_makes_no_trough():
+    steps, values = loss(30)
+    assert placed(steps, values + (steps == 29)) == [("onset", 28, 29)]
+
+
+def test_a_heavy_upper_tail_is_searched_on_its_logarithm_and_sized_in_its_own_units():
+    steps, norms = np.arange(3000), np.random.default_rng(0).lognormal(0, 0.8, 3000)
+    norms[[1000, 2000]] = 5000, 1e-5
+    assert placed(steps, norms, logarithmic=False) == [("spike", 999, 1001)]
+    found, dip = landmarks(steps, norms)
+    assert [(one.kind, one.legs[0].stop) for one in (found, dip)] == [
+        ("spike", 1000),
+        ("spike", 2000),
+    ]
+    assert found.size == pytest.approx(5000, abs=10)
+
+
+def test_a_long_log_has_its_stair_and_its_slowly_fading_spike_placed_by_the_step():
+    steps, values = loss(20_000, noise=0.03)
+    values += 2 * (steps >= 7000) * np.exp(-abs(steps - 7000) / 300) - 0.13 * (steps > 15_003)
+    spike, stair = landmarks(steps, values)
+    assert (spike.kind, spike.before, stair.kind) == ("spike", 6999, "transition")
+    assert 15_000 <= stair.before <= 15_003 < stair.after <= 15_007
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ρ = 0.8, smoothed by a moving average of 0.9",
+        "Flips between two levels, which stop halfway",
+        "A constant, and then 5 noisy points",
+    ],
+)
+def test_smoothing_flips_and_a_few_noisy_points_are_noise(name):
+    assert false_alarms(series.OTHER_NOISE[name], np.arange(40), 60, seeded()) <= 0.12

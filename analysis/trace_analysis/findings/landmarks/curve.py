@@ -10,7 +10,8 @@ from trace_analysis.findings.landmarks import noise
 # Ratios of the largest value to the smallest. Values up to 1 may be a share, and need a wider one.
 _WIDE, _WIDE_FOR_A_SHARE = 5, 300
 _TOWERING = 50  # the ratio of the largest value to the median
-_PROPORTIONAL = 0.65  # the power of the level that noise grows with; a share's grows with the root
+# Powers of the level that noise may grow with. That of a share grows with the root.
+_AT_ALL, _PROPORTIONAL = 0.15, 0.65
 _SKEWED, _POINTS_FOR_SKEW = 1.5, 40  # how much further noise reaches up than down
 
 
@@ -38,11 +39,11 @@ def _suits_logarithm(values: np.ndarray) -> bool:
     ratio = values.max() / values.min()
     if ratio < _WIDE or len(values) < 5:
         return False
-    if _is_skewed(values):
+    if _is_skewed(values) and _grows_with_level(values, _AT_ALL):
         return True
     may_be_share = values.max() <= 1 and ratio < _WIDE_FOR_A_SHARE
     towers = values.max() > _TOWERING * np.median(values)
-    return not may_be_share and (towers or _grows_with_level(values))
+    return not may_be_share and (towers or _grows_with_level(values, _PROPORTIONAL))
 
 
 def _is_skewed(values: np.ndarray) -> bool:
@@ -51,9 +52,9 @@ def _is_skewed(values: np.ndarray) -> bool:
     return bool(len(values) >= _POINTS_FOR_SKEW and up > _SKEWED * -down > 0)
 
 
-def _grows_with_level(values: np.ndarray) -> bool:
-    """Whether the highest third of the points is rougher than the lowest, about in proportion."""
+def _grows_with_level(values: np.ndarray, power: float) -> bool:
+    """Whether the highest third of the points is rougher than the lowest, by that `power`."""
     order = np.argsort(values[1:-1])
     thirds = np.array_split(np.stack([values[1:-1], np.abs(np.diff(values, 2))])[:, order], 3, 1)
     (low, quiet), (high, rough) = (np.median(thirds[end], axis=1) for end in (0, -1))
-    return bool(rough > quiet * (high / low) ** _PROPORTIONAL)
+    return bool(rough > quiet * (high / low) ** power)

@@ -140,7 +140,7 @@ def _zigzag(moves: np.ndarray) -> float:
     stretches = np.cumsum(moves == 0)[turns]
     if np.count_nonzero(moves) >= _NOISY_MOVES or np.all(np.diff(stretches)):
         return 0.0
-    return float(np.median(np.minimum(np.abs(moves[turns]), np.abs(moves[turns + 1]))))
+    return float(np.median(np.abs(moves[np.union1d(turns, turns + 1)])))
 
 
 def flips(values: np.ndarray) -> bool:

@@ -22,7 +22,8 @@ _SPARSE = 64  # points; more show their own noise as well as stated errors do
 _MOST_BLOCKS, _NARROW = 2000, 4  # in blocks
 _CLOSE_UP = 100  # points on either side
 _VISIBLE = 3.0  # in deviations of the points within a block
-_PAST_BLOCKS, _ONE_WAY, _FEW_MOVES = 12, 0.75, 2.3
+_PAST_BLOCKS, _FEW_MOVES = 12, 2.3
+_ONE_WAY, _WARM_UP = 0.75, 0.05  # shares of the way travelled, and of the points
 
 
 def shapes_in(curve: Curve, level: float, better: Better | None) -> list[Shape]:
@@ -121,14 +122,17 @@ def _exceeds_errors(shape: Shape, curve: Curve) -> bool:
     )
 
 
-def _way_of(past: np.ndarray, move: float) -> int:
+def _way_of(values: np.ndarray, foot: int, move: float) -> int:
     """1 or -1 if a series has kept to one way before a `move`, as a random walk seldom does; or 0.
 
     The fewer its points, the more easily they do so by chance, and the further they must have gone.
+    So must a warm-up, which may go the wrong way.
     """
+    past = values[: foot + 1]
     blocks = np.array_split(past[1:], min(_PAST_BLOCKS, len(past) - 1))
     moves = np.diff([past[0], *map(np.median, blocks)])
-    least = max(_ONE_WAY * np.abs(moves).sum(), abs(move) * (_FEW_MOVES / len(moves)) ** 3)
+    share = 1 if foot < _WARM_UP * len(values) else (_FEW_MOVES / len(moves)) ** 3
+    least = max(_ONE_WAY * np.abs(moves).sum(), share * abs(move))
     return int(np.sign(moves.sum())) if abs(moves.sum()) >= least else 0
 
 
@@ -137,7 +141,7 @@ def _with_setbacks(shapes: list[Shape], values: np.ndarray, better: Better | Non
     way, found = {"lower": -1, "higher": 1, None: 0}[better], []
     for shape in shapes:
         if shape.kind == "transition" and better is None:
-            way = _way_of(values[: shape.moves[0][0] + 1], shape.sizes[0]) or way
+            way = _way_of(values, shape.moves[0][0], shape.sizes[0]) or way
         is_worse = shape.kind == "transition" and way * shape.sizes[0] < 0
         found.append(shape._replace(kind="setback") if is_worse else shape)
     return found

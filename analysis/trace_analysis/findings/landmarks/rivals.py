@@ -19,7 +19,7 @@ from trace_analysis.findings.landmarks.trend import Trend, places_tried
 SIDE_TESTS = 4
 
 _SEARCHED = 0.4  # the share of all places at which a smooth curve is steep enough to mislead
-_DECAYS_FOR_A_DECADE = 6
+_DECAYS_FOR_A_DECADE = 12
 _POWERS, _GROWTH_RATES = np.array([1.25, 1.5, 2, 2.5, 3]), np.array([1, 2, 3.5, 5])
 
 _DOFS = np.array([1.5, 2.2, 3, 4, 6, 10, 20, 30])[:, None]
@@ -96,11 +96,12 @@ class Tails(NamedTuple):
     def freak(self, sizes: np.ndarray) -> np.ndarray:
         """That one innovation exceeds each of `sizes`, allowing for tails that few points hide.
 
-        The allowance stops at the tails that it is made for, those with 3 degrees of freedom.
+        In a very short series that stops near the chance under the tails that it is made for, those
+        with 3 degrees of freedom.
         """
         each = 2 * scipy.special.stdtr(self.dofs, -sizes / self.scales)
         allowed = (1.5 + 4000 / max(self.count, 60)) * self.posterior @ each
-        return np.minimum(allowed, _WORST * each[_FEARED])
+        return np.minimum(allowed, (_WORST + self.count / 5) * each[_FEARED])
 
 
 def _other_innovations(trend: Trend, first: int, last: int) -> np.ndarray:

@@ -151,11 +151,14 @@ def _transitions(trend: Trend, alpha: float) -> list[Shape]:
         return abs(_change(trend, move)) / np.sqrt(np.ptp(trend.axis[list(move)]))
 
     found: list[Shape] = []
+    settled: list[Move] = []
     moves = itertools.combinations(trend.knots[1:-1].tolist(), 2)
     for move in sorted(moves, key=steepness, reverse=True):
-        passed = _moves([shape for shape in found if shape.p_value <= alpha])
-        if not overlaps(move, passed) and _stands_out(trend, move):
-            found += filter(None, [_transition(trend, move, alpha)])
+        if not overlaps(move, settled) and _stands_out(trend, move):
+            found += filter(None, [shape := _transition(trend, move, alpha)])
+            # A wide move may fail only because a freak lies at its end, so others get their turn.
+            if move[1] - move[0] <= _SPIKE_RISE or (shape and shape.p_value <= alpha):
+                settled.append(move)
     return found
 
 
