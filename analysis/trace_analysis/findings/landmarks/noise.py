@@ -158,12 +158,23 @@ def flips(values: np.ndarray) -> bool:
     return bool(is_tight and _FLIP_SHARE <= share <= 1 - _FLIP_SHARE)
 
 
-def is_rougher_than(errors: np.ndarray, axis: np.ndarray, values: np.ndarray) -> bool:
-    """Whether a series jitters well beyond its errors. A landmark bends it too, in a few places."""
-    ratios = np.sort(np.abs(_signed_bends(axis, values)) / errors[1:-1])
-    middle = (len(ratios) - _LANDMARK_BENDS) // 2
-    usual = np.sqrt(1.5) * scipy.special.ndtri(0.5 + (middle + 1) / (len(ratios) + 1) / 2)
-    return bool(middle > 0 and ratios[middle] > _ROUGHER * usual)
+def jitter_against(errors: np.ndarray, axis: np.ndarray, values: np.ndarray) -> float:
+    """How many times its errors a series jitters by, or 1 if it is not clearly more than that.
+
+    A sharp landmark bends it in a few places, so the larger bends are not heeded. A smooth one
+    bends it steadily, and the changes of the bends are then far smaller than noise makes them.
+    """
+    bends = _signed_bends(axis, values) / errors[1:-1] / np.sqrt(1.5)
+    plain, steady = _lower_size(bends), _lower_size(np.diff(bends) / np.sqrt(10 / 3))
+    jitter = steady if 0 < steady < plain / 2 else plain
+    return jitter if jitter > _ROUGHER else 1.0
+
+
+def _lower_size(noise: np.ndarray) -> float:
+    """The deviation of normal `noise`, from a lower quantile; 0 if there is too little of it."""
+    middle = (len(noise) - _LANDMARK_BENDS) // 2
+    usual = scipy.special.ndtri(0.5 + (middle + 1) / (len(noise) + 1) / 2)
+    return float(np.sort(np.abs(noise))[middle] / usual) if middle > 0 else 0.0
 
 
 def tents(axis: np.ndarray, corners: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ _POLISHES = 2
 _LEAST_OF_RANGE, _LEAST_OF_BULK = 0.002, 0.01
 
 _STATED_DOF = 6  # stated errors count as so many points' evidence on the size of the noise
+_MOST_JITTER = 3  # times the errors; more is the noise of training, which may wander
 _STATED_KNOTS = 7
 
 _MAX_KNOTS = 48
@@ -189,25 +190,28 @@ def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
 def fit_within(steps: np.ndarray, values: np.ndarray, errors: np.ndarray) -> Trend | None:
     """The line with the fewest knots that the `errors` allow.
 
-    There is none if it takes many, or zigzags: the series then has noise beyond its errors.
-    Every point starts as a knot, and the least needed goes for as long as one is not needed.
+    There is none if the series jitters far beyond them, or if the line zigzags.
+    
+    Every point starts as a knot, and the least needed goes for as long as one is not needed,
+    or there are too many. What the line then misses counts as noise.
     """
     axis, unit, knots = axis_of(steps), float(np.ptp(values)), np.arange(len(values))
     values, errors = (values - values.mean()) / unit, np.clip(errors / unit, FLOOR, 1 / FLOOR)
-    if noise.is_rougher_than(errors, axis, values):
+    if (jitter := noise.jitter_against(errors, axis, values)) > _MOST_JITTER:
         return None
+    errors, most = errors * jitter, min(_STATED_KNOTS, len(axis) // 3 + 3)
     while True:
         design = (noise.tents(axis, axis[knots]) / errors).T
         root = np.linalg.inv(np.linalg.qr(design, "r"))
         heights = root @ root.T @ design.T @ (values / errors)
         turns = _turns(axis, knots)
         needs = np.abs(turns @ heights) / np.linalg.norm(turns @ root, axis=1)
-        if needs.min(initial=np.inf) > -scipy.special.ndtri(_NEEDLESS / 2):
+        if len(knots) <= most and needs.min(initial=np.inf) > -scipy.special.ndtri(_NEEDLESS / 2):
             break
         knots = np.delete(knots, 1 + needs.argmin())
     moves = np.diff(heights)
     ways = np.sign(moves[np.abs(moves) > 3 * errors[knots[1:]]])
-    if len(knots) > min(_STATED_KNOTS, len(axis) // 3 + 3) or np.count_nonzero(np.diff(ways)) > 1:
+    if np.count_nonzero(np.diff(ways)) > 1:
         return None
     misfit = np.sum((design @ heights - values / errors) ** 2)
     sigma = np.sqrt([max(1, misfit / max(1, len(axis) - len(knots)))])
