@@ -319,3 +319,9 @@ def test_a_long_log_has_its_stair_and_its_slowly_fading_spike_placed_by_the_step
 )
 def test_smoothing_flips_and_a_few_noisy_points_are_noise(name):
     assert false_alarms(series.OTHER_NOISE[name], np.arange(40), 60, seeded()) <= 0.12
+
+
+def test_a_clean_s_does_not_pass_for_smoothed_noise():
+    curve, rng = 100 * np.tanh(np.linspace(-4, 4, 25)), np.random.default_rng(0)
+    found = [kinds(range(25), curve + noise) for noise in rng.normal(size=(20, 25))]
+    assert found.count(["transition"]) >= 16

@@ -21,6 +21,7 @@ MIN_POINTS = 6  # fewer cannot show their own noise
 _SMOOTHEST = 0.4  # the mean product of the signs of neighbouring innovations
 # So many equal moves show a unit: fewer, all one way or both ways, may be a clean curve's steps.
 _UNIT_STAIRS, _UNIT_BLIPS, _STILL_SHARE = 5, 3, 0.2
+_PARTS, _SWING = 30, 0.02  # a swing moves the mean of one such part by this share of the range
 _KEPT_ENDS = 3  # points at each end of a constant stretch, which make a landmark's flank
 _NOISY_MOVES = 12  # a broken line can follow fewer exactly, and they show no noise
 
@@ -60,8 +61,7 @@ MEMORIES = (
     *(Memory(rho) for rho in (0.25, 0.5, 0.7, 0.85, 0.95, 0.985)),
     *(Memory(1.0, undo=undo, prior=0.3) for undo in (0.3, 0.55, 0.75, 0.88, 0.96)),
     *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55)),
-    Memory(0.85, carry=0.8, prior=0.005),  # this and the next, under a moving average
-    Memory(1.0, carry=0.85, prior=0.03),
+    Memory(0.9, carry=0.8, prior=0.1),  # under a moving average; it comes last
 )
 
 
@@ -71,7 +71,15 @@ def _first_weight(memory: Memory) -> float:
 
 
 # For each memory: the log of its prior and of its whitening's determinant.
-LOG_WEIGHTS = np.log([memory.prior * _first_weight(memory) for memory in MEMORIES])
+_LOG_WEIGHTS = np.log([memory.prior * _first_weight(memory) for memory in MEMORIES])
+
+
+def log_weights(values: np.ndarray) -> np.ndarray:
+    """[M]. Smoothed noise can mimic any clean S or U, so it counts only in a series that swings."""
+    moves = np.diff([part.mean() for part in np.array_split(values, min(len(values), _PARTS))])
+    ways = np.sign(moves[np.abs(moves) > _SWING * np.ptp(values)])
+    swings = np.count_nonzero(np.diff(ways)) > 1
+    return _LOG_WEIGHTS if swings else np.append(_LOG_WEIGHTS[:-1], -np.inf)
 
 
 def whiten(columns: np.ndarray, memory: Memory, size: np.ndarray) -> np.ndarray:

@@ -130,7 +130,7 @@ def _through(
     )
     root, dof = np.linalg.inv(triangles[:, :-1, :-1]), len(axis) - len(knots)
     sigma = np.maximum(np.abs(triangles[:, -1, -1]) / np.sqrt(dof), FLOOR)
-    evidence = noise.LOG_WEIGHTS + np.linalg.slogdet(root)[1] - dof * np.log(sigma)
+    evidence = noise.log_weights(values) + np.linalg.slogdet(root)[1] - dof * np.log(sigma)
     heights, posterior = (root @ triangles[:, :-1, -1:])[..., 0], scipy.special.softmax(evidence)
     return Trend(steps, axis, values, size, knots, heights, root, sigma, posterior)
 
@@ -191,7 +191,7 @@ def fit_within(steps: np.ndarray, values: np.ndarray, errors: np.ndarray) -> Tre
     """The line with the fewest knots that the `errors` allow.
 
     There is none if the series jitters far beyond them, or if the line zigzags.
-    
+
     Every point starts as a knot, and the least needed goes for as long as one is not needed,
     or there are too many. What the line then misses counts as noise.
     """
@@ -301,7 +301,8 @@ class _Regression:
     def __init__(self, values: np.ndarray, size: np.ndarray) -> None:
         self._size, self.residual = size, noise.whiten_all(values, size)  # [M, N]
         self._basis = np.empty((len(noise.MEMORIES), _MAX_KNOTS, len(values)))
-        self._log_weights, self._used = noise.LOG_WEIGHTS.copy(), 0
+        self._priors, self._used = noise.log_weights(values), 0
+        self._log_weights = self._priors.copy()
 
     def _new_part(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of `columns` [C, N], what the basis lacks: directions [M, C, N] and lengths [M, C]."""
@@ -322,7 +323,7 @@ class _Regression:
         """Its logarithm, under the memory that fits best."""
         count = self.residual.shape[1]
         variances = np.maximum(np.mean(self.residual**2, axis=1), FLOOR**2)
-        return float(np.max(noise.LOG_WEIGHTS - count / 2 * np.log(variances)))
+        return float(np.max(self._priors - count / 2 * np.log(variances)))
 
     def has_trend_left(self) -> bool:
         dof = self.residual.shape[1] - self._used
