@@ -325,3 +325,8 @@ def test_a_clean_s_does_not_pass_for_smoothed_noise():
     curve, rng = 100 * np.tanh(np.linspace(-4, 4, 25)), np.random.default_rng(0)
     found = [kinds(range(25), curve + noise) for noise in rng.normal(size=(20, 25))]
     assert found.count(["transition"]) >= 16
+
+
+def test_a_few_slow_flips_that_stop_are_no_transitions():
+    flipping = np.repeat([0.63, 0.37, 0.63, 0.37, 0.63, 0.37], [9, 8, 12, 7, 10, 34])
+    assert kinds(np.arange(80), flipping) == []

@@ -87,7 +87,7 @@ class Tails(NamedTuple):
     dofs: np.ndarray
     scales: np.ndarray
     posterior: np.ndarray
-    count: int  # of the innovations that they were fitted to
+    points: int  # the innovations that they were fitted to
 
     def beyond(self, sizes: np.ndarray, times: np.ndarray | int = 1) -> np.ndarray:
         """The chance that `times` given innovations all exceed each of `sizes`."""
@@ -100,8 +100,8 @@ class Tails(NamedTuple):
         with 3 degrees of freedom.
         """
         each = 2 * scipy.special.stdtr(self.dofs, -sizes / self.scales)
-        allowed = (1.5 + 4000 / max(self.count, 60)) * self.posterior @ each
-        return np.minimum(allowed, (_WORST + self.count / 5) * each[_FEARED])
+        allowed = (1.5 + 4000 / max(self.points, 60)) * self.posterior @ each
+        return np.minimum(allowed, (_WORST + self.points / 5) * each[_FEARED])
 
 
 def _other_innovations(trend: Trend, first: int, last: int) -> np.ndarray:
