@@ -299,5 +299,6 @@ def _described(glossary: Glossary, watched: Watched) -> Watched:
     # A log's series are not measures of the checkpoints, so none is an echo of their loss.
     if loss is not None and key != loss and (key.signal == LOG) == (loss.signal == LOG):
         share = share_of_loss(series, trusted(glossary, loss), watched.every)
-    late = late_move(series, functools.partial(glossary.run.parts, key))
+    in_last_gap = (x.course for x in watched.landmarks if x.course[0].step == series.steps[-2])
+    late = next(in_last_gap, ()) or late_move(series, functools.partial(glossary.run.parts, key))
     return dataclasses.replace(watched, late=late, restates_loss=share)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from trace_analysis.findings.changes import trusted
 from trace_analysis.findings.description import About
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import MIN_POINTS
@@ -78,6 +79,11 @@ class Narrator:
             text += f" That is a move back towards {start}, and not clearly past it."
         elif found.recovers:
             text += " That only makes up for what had been lost."
+        if (
+            found.kind == "onset"
+            and found.course[0].step == trusted(self.glossary, found.key).steps[-2]
+        ):
+            text += " Only the last point has moved, so it is too late to tell that from a spike."
         if found.occasion:
             text += f" {because(found.occasion, time)}"
         elif found.course and found.course[-1].step in self.glossary.constant_steps(found.key):
