@@ -2,6 +2,7 @@
 
 import array
 import collections
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,36 +16,52 @@ from trace_data.files import open_bytes
 
 STEP = "step of the event"  # a column's name that no tag is likely to have
 _FRAME = 16  # bytes around each record: its length and two checksums
-# Keras logs each validation metric by epoch, and once more under this name by update.
-_SECOND_COPY = "_vs_iterations"
+# Keras and Megatron log a metric once more under such a name, with another count as its step.
+_SECOND_COPY = re.compile(r".*[ _]vs[ _](iterations|samples|tokens)")
 
 
 def read_events(run: Path, files: Sequence[Path]) -> Table:
-    """The files of one run. Those in a folder below it have that folder's name before each tag."""
+    """The files of one run. Those in a folder below it have that folder's name in each tag."""
     steps, starts, notes = array.array("d"), [], []
     columns: dict[str, tuple[Any, Any]] = collections.defaultdict(
         lambda: (array.array("q"), array.array("d"))
     )
     for file in sorted(files, key=lambda file: (_opened_at(file), file.name)):
-        prefix = "" if run in (file, file.parent) else f"{file.parent.name}/"
+        folder = "/".join(file.relative_to(run).parts[:-1])
         first_row, known, own = len(steps), set(columns), set()
         for step, tag, value in _scalars(file, notes):
-            rows, values = columns[prefix + tag]
+            rows, values = columns[name := _name(folder, tag)]
             rows.append(len(steps))
             values.append(value)
             steps.append(step)
-            own.add(prefix + tag)
+            own.add(name)
         # A process that only evaluates, or that logs something else, resumes nothing.
         if own & known and len(set(steps[first_row:])) > 1:
             starts.append(first_row)
     numbers = {
         name: Column(*map(np.asarray, column))
         for name, column in columns.items()
-        if not name.endswith(_SECOND_COPY)
+        if not _SECOND_COPY.fullmatch(name)
     }
     if numbers:
         numbers[STEP] = Column(np.arange(len(steps)), np.asarray(steps))
     return Table(run, numbers, notes=tuple(notes), starts=tuple(starts))
+
+
+def _name(folder: str, tag: str) -> str:
+    if not folder:
+        return tag
+    return f"{tag}/{folder[len(tag) + 1 :]}" if _is_named_for(folder, tag) else f"{folder}/{tag}"
+
+
+def _is_named_for(folder: str, tag: str) -> bool:
+    return folder.replace("/", "_").startswith(tag.replace("/", "_") + "_")
+
+
+def is_one_line(file: Path, run: Path) -> bool:
+    """Whether `add_scalars` wrote it, which gives each line of a chart a folder: TAG_LINE."""
+    folder = file.parent.relative_to(run).as_posix()
+    return all(_is_named_for(folder, tag) for _, tag, _ in _scalars(file, []))
 
 
 def _tensorboard(module: str) -> Any:

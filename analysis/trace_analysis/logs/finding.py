@@ -5,16 +5,18 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from trace_analysis.logs.events import is_one_line
 from trace_data.errors import DataError
-from trace_data.files import read_bytes, read_document, suffix_of
+from trace_data.files import open_bytes, read_bytes, read_document, suffix_of
 
 STATE = "trainer_state.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SAVED_AGAIN = re.compile(r"(best|last|final)[-_]?(checkpoint|model)?|checkpoint-(best|last|final)")
-_KERAS_SPLITS = {"train", "validation"}
+_SPLITS = {"train", "validation", "valid", "val", "eval", "test"}
+_OPENING = 2**16  # bytes of a Trainer's state, by whose losses its training is known
 _SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv"}
 # What trainers and evaluators save beside their logs. Some of it is large.
 _NO_LOG = re.compile(
@@ -34,13 +36,19 @@ def is_events(path: Path) -> bool:
     return "tfevents" in path.name
 
 
-def trainer_state(folder: Path) -> Path | None:
-    """The log of a Trainer's output folder or checkpoint. Each holds all that came before it."""
+def trainer_states(folder: Path) -> list[Path]:
+    """The furthest of each training that saved to this folder. It holds all that came before it."""
     states = [folder / STATE] if (folder / STATE).is_file() else []
     states += [
         x for x in folder.glob(f"checkpoint-*/{STATE}") if _CHECKPOINT.fullmatch(x.parent.name)
     ]
-    return max(states, key=lambda state: _step_of(state, folder), default=None)
+    furthest: dict[Path, list[bytes]] = {}
+    for state in sorted(states, key=lambda state: _step_of(state, folder), reverse=True):
+        with open_bytes(state) as file:
+            losses = re.findall(rb'"loss": *([^\s,}]+)[\s,}]', file.read(_OPENING))
+        if not any(own[: len(losses)] == losses[: len(own)] for own in furthest.values()):
+            furthest[state] = losses
+    return list(furthest)
 
 
 def _step_of(state: Path, folder: Path) -> float:
@@ -64,9 +72,9 @@ def contents_of(root: Path) -> Contents:
     events = collections.defaultdict(list)
     for folder, files in _walk(root):
         is_saved = run_folder(folder / STATE) in trainings
-        if not is_saved and (state := trainer_state(folder)):
+        if not is_saved and (states := trainer_states(folder)):
             trainings.add(folder)
-            contents.texts.append(state)
+            contents.texts += states
         in_training = not trainings.isdisjoint([folder, *folder.parents])
         for file in files:
             if is_events(file) and (in_training or folder / "metrics.csv" in files):
@@ -78,9 +86,17 @@ def contents_of(root: Path) -> Contents:
             elif file.name != STATE and _may_be_log(file):
                 contents.texts.append(file)
     for folder, files in events.items():
-        is_split = folder != root and folder.name in _KERAS_SPLITS
-        contents.events.setdefault(folder.parent if is_split else folder, []).extend(files)
+        contents.events.setdefault(_run_of(folder, root, events), []).extend(files)
     return contents
+
+
+def _run_of(folder: Path, root: Path, events: Mapping[Path, list[Path]]) -> Path:
+    """A folder of events is a run, unless it holds one split of a run, or one line of a chart."""
+    run = next((parent for parent in folder.parents if parent in events), None)
+    if run and all(is_one_line(file, run) for file in events[folder]):
+        return run
+    is_split = folder != root and folder.name in _SPLITS and folder.with_name("train") in events
+    return folder.parent if is_split else folder
 
 
 def _may_be_log(file: Path) -> bool:

@@ -1,14 +1,15 @@
 """One run's columns as series: in order of step, and without what a resume abandoned."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from trace_analysis.logs.log import Log
+from trace_analysis.logs.meanings import meaning_of
 from trace_analysis.logs.steps import Steps, is_epoch, is_measure
-from trace_analysis.logs.table import Column, Table, is_clock, listed
+from trace_analysis.logs.table import Column, Table, distinct, is_clock, listed
 from trace_analysis.store.results import Series
 
 _ERROR_SUFFIXES = ("_stderr", "/stderr", "_sem", "_se")
@@ -44,6 +45,9 @@ def log_of(run: str, table: Table, steps: Steps) -> Log:
     if (moves < 0).sum() > (moves > 0).sum():
         points = {name: own.backwards() for name, own in points.items()}
         clocks = [clock.backwards() for clock in clocks]
+    if (row := _second_look(points, points[lead].rows[-1])) is not None:
+        points = {name: own.where(own.rows != row) for name, own in points.items()}
+        notes.append("An evaluation after training repeats an earlier one, and is left out.")
     resumes: set[int] = set()
     returns = points[lead].where(np.empty(0, int))
     if _is_chronological(points[lead].steps):
@@ -64,7 +68,7 @@ def log_of(run: str, table: Table, steps: Steps) -> Log:
         notes.append(note)
     if replaced:
         notes.append(f"Where {listed(replaced)} has several values at a step, the last stands.")
-    all_notes = (*table.notes, *steps.notes, *notes)
+    all_notes = (*table.notes, *steps.notes, *notes, *_ended_early(series))
     return Log(run, str(table.source), series, tuple(sorted(resumes)), all_notes)
 
 
@@ -130,17 +134,43 @@ def _without_encore(points: Points, end_row: int, end_step: int) -> Points:
     )
 
 
+def _second_look(points: Mapping[str, Points], end_row: int) -> int | None:
+    """The row in which a saved model is scored again, as by Lightning's `validate` after `fit`.
+
+    It follows the training's own last evaluation, and its step is not that of the model.
+    """
+    for name, own in points.items():
+        is_second = (own.rows > end_row).sum() == 2 and own.steps[-1] <= own.steps[-2] + 1
+        if is_second and meaning_of(name).kind == "loss" and own.values[-1] in own.values[:-2]:
+            return int(own.rows[-1])
+    return None
+
+
+def _ended_early(series: Mapping[str, Series]) -> Iterator[str]:
+    """Notes on a training loss that stops while the learning rate goes on."""
+    rates = (own for name, own in series.items() if meaning_of(name).kind == "rate")
+    end = max((own.steps[-1] for own in rates), default=0)
+    for name, own in series.items():
+        is_loss = meaning_of(name) == meaning_of("loss") and len(own.steps) > 1
+        if is_loss and end - own.steps[-1] > 2 * np.diff(own.steps).max():
+            yield (
+                f"{name} has no value after step {own.steps[-1]:,}, though training went on to "
+                f"step {end:,}. Some writers save NaN as null or as an empty cell."
+            )
+
+
 def _lead(points: Mapping[str, Points]) -> str:
     """The metric that shows how training went on: the loss, if it is among the most often logged.
 
     Others may go back with no resume, as an evaluation does that is logged late or done again.
     """
-    counts = {name: len(np.unique(own.steps)) for name, own in points.items()}
+    counts = {name: len(distinct(own.steps)) for name, own in points.items()}
     most = max((count for name, count in counts.items() if is_measure(name)), default=0)
 
-    def merit(name: str) -> tuple[bool, bool, int, int]:
+    def merit(name: str) -> tuple[bool, bool, bool, int, int]:
         is_dense = is_measure(name) and 2 * counts[name] > most
-        return is_dense, "loss" in name.lower(), counts[name], -len(points[name].rows)
+        is_training = meaning_of(name).split not in ("val", "test")
+        return is_dense, "loss" in name.lower(), is_training, counts[name], -len(points[name].rows)
 
     return max(points, key=merit)
 
@@ -148,7 +178,7 @@ def _lead(points: Mapping[str, Points]) -> str:
 def _is_chronological(steps: np.ndarray) -> bool:
     """A table may be sorted by something else, or have rows that were added later."""
     falls = (np.diff(steps) < 0).sum()
-    if len(np.unique(steps)) < len(steps):
+    if len(distinct(steps)) < len(steps):
         return bool(falls <= max(2, len(steps) / 4))
     return bool(falls <= len(steps) / 20 and steps[-1] == steps.max())
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from trace_analysis.logs.history import log_of
 from trace_analysis.logs.log import Log
+from trace_analysis.logs.meanings import meaning_of
 from trace_analysis.logs.steps import counted, is_measure, measured_rows, step_names, steps_of
-from trace_analysis.logs.table import Column, Table, as_text, listed, parsed
+from trace_analysis.logs.table import Column, Table, as_text, distinct, listed, parsed
 
 _RUNS = {"run", "run_name", "run_id", "model", "model_name", "experiment", "name", "seed"}
 _METRICS = ("metric", "metric_name", "tag", "key", "variable", "name")
@@ -92,8 +93,7 @@ def _scoped(table: Table, step: str | None) -> Table:
     scopes = {
         name: own
         for name, own in table.texts.items()
-        if name.lower() in _SCOPES
-        or (name.lower() not in _RUNS and any(map(_SPLIT.fullmatch, set(own.values))))
+        if name.lower() in _SCOPES or (name.lower() not in _RUNS and _are_splits(set(own.values)))
     }
     numbers, measures = dict(table.numbers), _measures(table, step)
     pairs = itertools.product(scopes.values(), measures.values())
@@ -105,12 +105,18 @@ def _scoped(table: Table, step: str | None) -> Table:
     return dataclasses.replace(table, numbers=numbers, texts=texts)
 
 
+def _are_splits(labels: set[str]) -> bool:
+    """As `val` is, and as `train_step` and `eval_end` are together."""
+    splits = {meaning_of(label).split for label in labels}
+    return any(map(_SPLIT.fullmatch, labels)) or ("train" in splits and len(splits - {""}) > 1)
+
+
 def _labels_of_runs(table: Table, step: str | None) -> dict[str, Column]:
     """The columns that tell runs apart: by their names, or by telling repeated steps apart."""
     measures = _measures(table, step)
     rows = max((own.rows for own in measures.values()), key=len, default=np.empty(0, int))
     steps = np.nan_to_num(counted(table, step_names(table, step)).at(rows))
-    enough = _REPEATS * len(np.unique(steps))
+    enough = _REPEATS * len(distinct(steps))
     labels = {
         name: own
         for name, own in table.texts.items()

@@ -68,14 +68,14 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
     "gradient_norm": _words(r"grad(ient)?s? (l2 |2 0 )?norm|gnorm|gradnorm"),
     "perplexity": _words(r"ppl|perplexity"),
     "error": _words(r"bpb|bpc|bits per (byte|char|character)|wer|cer|r?mse|mae|error|fid"),
-    "loss": _words(r"loss(es)?|nll|xent|cross entropy( loss)?|^ce$"),
+    "loss": _words(r"loss(es)?|nll|xent|cross ?entropy( loss)?|^ce$"),
     "accuracy": _words(r"acc\d*|accuracy|accuracies|exact match|em|len norm"),
     "score": _words(
         r"f1|bleu\d*|sacrebleu|rouge\w*|meteor|chrf|precision|recall|auc|auroc|mcc|matthews|"
         r"pearsonr?|spearmanr?|m?iou|mrr|ndcg|psnr|ssim|pass (at )?\d+|^mc[12]$|success rate|"
-        r"rewards margins"
+        r"rewards margins|m ap\d*"
     ),
-    "reward": _words(r"rewards?|rew"),
+    "reward": _words(r"rewards?|rew|episod(e|ic) return"),
 }
 # These make it another quantity than the measure that it names, such as that one's spread.
 _DERIVED = _words(

@@ -207,5 +207,7 @@ def _names(log: Log, own: list[str]) -> list[str]:
         parts.pop()
     parts += own
     endings = ["/".join(parts[-count:]) for count in range(1, min(len(parts), len(own) + 3) + 1)]
+    if source.name == finding.STATE:
+        source = source.parent
     with_file = ["/".join([*source.parts[-count:], *own]) for count in range(1, len(source.parts))]
     return endings + with_file

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trace_analysis.logs.table import Column, Table, is_clock, listed, plain
+from trace_analysis.logs.table import Column, Table, distinct, is_clock, listed, plain
 from trace_data.errors import DataError, require
 
 REMEDY = "Name the column of steps with --step_column, or `step=` in Python."
@@ -62,7 +62,7 @@ def is_measure(name: str) -> bool:
 
 def measured_rows(table: Table) -> np.ndarray:
     rows = [column.rows for name, column in table.numbers.items() if is_measure(name)]
-    return np.unique(np.concatenate([np.empty(0, int), *rows]))
+    return distinct(np.concatenate([np.empty(0, int), *rows]))
 
 
 def step_names(table: Table, given: str | None) -> list[str]:
@@ -89,7 +89,7 @@ def step_names(table: Table, given: str | None) -> list[str]:
 
     def merit(names: tuple[str, ...]) -> tuple[bool, bool]:
         known = candidates[names][np.isfinite(candidates[names])]
-        return len(np.unique(known)) > 1, 2 * len(known) >= len(rows)
+        return len(distinct(known)) > 1, 2 * len(known) >= len(rows)
 
     best = max(candidates, key=merit)  # of equals, the first
     names = [name for name in best if np.ptp(table.numbers[name].values) != 0] or list(best)
@@ -166,7 +166,7 @@ def _from_epochs(table: Table, epochs: Column, names: list[str]) -> Steps:
         return Steps(Column(epochs.rows, counts), [], (note,))
     if not (epochs.values % 1).any():
         return Steps(epochs, names, ("Steps are epochs.",))
-    gap = np.diff(np.unique(epochs.values)).min(initial=1)
+    gap = np.diff(distinct(epochs.values)).min(initial=1)
     scale = 10 ** min(1 + int(np.ceil(-np.log10(gap) - 1e-6)), 9)  # ten or more to the least gap
     note = f"Steps are counted by the epoch: {scale:,} of them stand for one epoch."
     return Steps(Column(epochs.rows, np.round(epochs.values * scale)), [], (note,))

@@ -156,6 +156,11 @@ def as_text(column: Column) -> Column:
     return Column(column.rows, np.array([f"{value:.15g}" for value in column.values], object))
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """In order. Without the counts NumPy hashes them, which is far slower for a long log."""
+    return np.unique(values, return_counts=True)[0]
+
+
 def listed(names: Iterable[Any], most: int = 6) -> str:
     names = [str(name)[:60] for name in names]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

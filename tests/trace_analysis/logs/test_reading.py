@@ -408,3 +408,67 @@ def test_a_path_with_no_log_is_refused(tmp_path):
 def test_reading_imports_no_heavy_library():
     code = "import sys, trace_analysis.logs.reading; print({'jax', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_two_trainings_that_saved_to_one_folder_are_two_runs(tmp_path):
+    for loss, steps in ((9, (80, 90)), (2, (10, 20))):
+        for step in steps:
+            history = [{"loss": loss, "step": x} for x in range(10, step + 1, 10)]
+            state = write(tmp_path / f"checkpoint-{step}/trainer_state.json", "")
+            TrainerState(global_step=step, log_history=history).save_to_json(state)
+    write(tmp_path / "checkpoint-5/trainer_state.json", "")
+    assert by_run(tmp_path) == {
+        "checkpoint-90": {"loss": dict.fromkeys(range(10, 91, 10), 9)},
+        "checkpoint-20": {"loss": {10: 2, 20: 2}},
+    }
+
+
+@pytest.mark.parametrize("step", [0, 30])
+def test_lightnings_validation_of_the_best_checkpoint_is_no_point_of_the_curve(one, step):
+    fit = "step,train_loss,val_loss,val_acc\n"
+    fit += "9,3,,\n9,,2,0.5\n19,2,,\n19,,1,0.75\n29,1,,\n29,,4,0.25\n"
+    log = one(fit + f"{step},,1,0.75\n")
+    assert curves(log) == curves(one(fit)) and "after training" in log.notes[0]
+    assert curves(one(fit + f"{step},,7,0.75\n"))["val_loss"][step] == 7
+
+
+def test_a_label_that_holds_the_words_for_the_splits_keeps_their_losses_apart(one):
+    records = [{"step": x, "event": "train_step", "loss": 1} for x in range(20)]
+    log = one(lines([*records, {"step": 19, "event": "eval_end", "loss": 2}]), "a.jsonl")
+    assert curves(log) == {"train_step/loss": dict.fromkeys(range(20), 1), "eval_end/loss": {19: 2}}
+
+
+def test_a_loss_that_turns_to_null_while_training_goes_on_is_named(one):
+    records = [{"step": x, "loss": 1 if x < 30 else None, "lr": 0.1} for x in range(90)]
+    assert "loss has no value after step 29" in one(lines(records), "a.jsonl").notes[0]
+    assert not one(lines(records[:31]), "a.jsonl").notes
+
+
+def test_megatrons_copies_by_samples_are_not_taken_for_steps(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for step in (1, 2):
+            writer.add_scalar("lm loss", step, step)
+            writer.add_scalar("lm loss vs samples", step, 512 * step)
+    assert curves(*read([tmp_path])) == {"lm_loss": {1: 1, 2: 2}}
+
+
+def test_the_folders_of_splits_and_of_add_scalars_are_one_run(tmp_path):
+    with SummaryWriter(str(tmp_path / "torch")) as writer:
+        writer.add_scalars("fit/Loss", {"train": 1, "val": 2}, 5)
+    board(tmp_path / "torch2", [])
+    for folder in (
+        "flax/train",
+        "flax/eval",
+        "test",
+        "loss_b",
+        "torch2/fit_Loss_train",
+        "torch2/fit_Loss_val",
+    ):
+        board(tmp_path / folder, [1], tag="fit/Loss" if "torch" in folder else "loss")
+    assert {run: sorted(own) for run, own in by_run(tmp_path).items()} == {
+        "flax": ["eval/loss", "train/loss"],
+        "test": ["loss"],
+        "loss_b": ["loss"],
+        "torch": ["fit/Loss/train", "fit/Loss/val"],
+        "torch2": ["fit/Loss/train", "fit/Loss/val"],
+    }

@@ -220,6 +220,15 @@ def reader_of(browser, folder, time, blocks):
     return Reader(browser, folder / "report.html")
 
 
+def test_a_small_constant_is_not_drawn_at_zero(browser, tmp_path):
+    time = Timeline("step", 1, np.arange(4))
+    line = Line("run", Series(time.steps, np.full(4, 0.001), np.zeros(4), {}))
+    chart = Chart([Panel("", "Rate", [line], time)])
+    reader = reader_of(browser, tmp_path, time, [Picture("Rate", chart)])
+    low, high = reader.drawn(reader.view("#figure-rate"), "plot.layout.yaxis.range")
+    assert 0 < low < 0.001 < high < 0.002
+
+
 def test_an_axis_stops_at_its_top_and_the_tooltip_gives_the_true_value(browser, tmp_path):
     time = Timeline("step", 1, np.arange(4))
     line = Line("run", Series(time.steps, np.array([4, 1, 1e30, np.inf]), np.zeros(4), {}))

@@ -152,8 +152,10 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
       yaxis: numberAxis(scale, Math.max(4, height / 30)),
       yaxis3: { overlaying: "y", range: [0, 1], visible: false },
     };
-    // Plotly's own range would follow a band that nears 0 down for many decades.
-    if (scale !== LINEAR || isCut) layout.yaxis.range = padded(extent(ys).map(scale.place), 0.06);
+    // Plotly's own range would follow a band that nears 0 down for many decades, and would show a
+    // constant 0.001 as 0, between -1 and 1.
+    const [least, most] = extent(ys);
+    if (scale !== LINEAR || isCut || least === most) layout.yaxis.range = padded([least, most].map(scale.place), 0.06);
     if (isCrossing) {
       // A crossing is defined by each whole series' extremes, so a zoom must leave its axes alone.
       const [left, right] = panel.lines.map(({ y, colour }) => ({ ...layout.yaxis, range: padded(extent(y), 0.12), tickfont: { color: colour } }));
