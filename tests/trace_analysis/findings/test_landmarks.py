@@ -329,4 +329,4 @@ def test_a_clean_s_does_not_pass_for_smoothed_noise():
 
 def test_a_few_slow_flips_that_stop_are_no_transitions():
     flipping = np.repeat([0.63, 0.37, 0.63, 0.37, 0.63, 0.37], [9, 8, 12, 7, 10, 34])
-    assert kinds(np.arange(80), flipping) == []
+    assert kinds(np.arange(80), flipping + np.random.default_rng(0).normal(0, 0.002, 80)) == []
