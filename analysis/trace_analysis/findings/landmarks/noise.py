@@ -58,10 +58,12 @@ INDEPENDENT, RANDOM_WALK = Memory(0.0), Memory(1.0, prior=3.0)
 MEMORIES = (
     INDEPENDENT,
     RANDOM_WALK,
-    *(Memory(rho) for rho in (0.25, 0.5, 0.7, 0.85, 0.95, 0.985)),
+    *(Memory(rho) for rho in (0.25, 0.5, 0.7, 0.82, 0.89, 0.93, 0.96, 0.985)),
     *(Memory(1.0, undo=undo, prior=0.3) for undo in (0.3, 0.55, 0.75, 0.88, 0.96)),
     *(Memory(1.0, carry=carry, prior=0.1) for carry in (0.3, 0.55)),
-    Memory(0.9, carry=0.8, prior=0.1),  # under a moving average; it comes last
+    # These two are under a moving average, and come last.
+    Memory(0.9, carry=0.8, prior=0.1),
+    Memory(1.0, carry=0.85, prior=0.003),
 )
 
 
@@ -79,7 +81,7 @@ def log_weights(values: np.ndarray) -> np.ndarray:
     moves = np.diff([part.mean() for part in np.array_split(values, min(len(values), _PARTS))])
     ways = np.sign(moves[np.abs(moves) > _SWING * np.ptp(values)])
     swings = np.count_nonzero(np.diff(ways)) > 1
-    return _LOG_WEIGHTS if swings else np.append(_LOG_WEIGHTS[:-1], -np.inf)
+    return _LOG_WEIGHTS if swings else np.append(_LOG_WEIGHTS[:-2], [-np.inf] * 2)
 
 
 def whiten(columns: np.ndarray, memory: Memory, size: np.ndarray) -> np.ndarray:
