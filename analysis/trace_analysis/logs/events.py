@@ -22,7 +22,8 @@ _SECOND_COPY = re.compile(r".*[ _]vs[ _](iterations|samples|tokens)")
 
 def read_events(run: Path, files: Sequence[Path]) -> Table:
     """The files of one run. Those in a folder below it have that folder's name in each tag."""
-    steps, starts, notes = array.array("d"), [], []
+    steps, starts = array.array("d"), []
+    notes: list[str] = []
     columns: dict[str, tuple[Any, Any]] = collections.defaultdict(
         lambda: (array.array("q"), array.array("d"))
     )
