@@ -29,6 +29,7 @@ _HELD = 3  # points in a row
 _RARER_ANSWER = 0.2  # a test's rarer answer is right more often than this
 _SUREST = ("resume", "schedule", "epoch")  # the first counts, where several fall together
 _NEW_EPOCH, _WARMED_UP = "an epoch starts", "the warm-up ends"
+_JUMPS_UP, _RISES = "the learning rate jumps up", "the learning rate starts to rise again"
 
 
 def training_of(key: Key) -> str:
@@ -64,7 +65,7 @@ def kinks(rates: Series) -> list[Occasion]:
     is_large = (np.abs(moves) > large) | ((values[1:] > 0) & (values[:-1] > 3 * values[1:]))
     is_jump = is_large & (speeds > _SUDDEN * np.maximum(around[:-2], around[2:]))
     found = [
-        (steps[gap + 1], f"the learning rate {'jumps up' if moves[gap] > 0 else 'drops'}")
+        (steps[gap + 1], _JUMPS_UP if moves[gap] > 0 else "the learning rate drops")
         for gap in np.flatnonzero(is_jump)
     ]
     gaps = np.flatnonzero((moves != 0) & ~is_jump)
@@ -79,7 +80,7 @@ def kinks(rates: Series) -> list[Occasion]:
         if change > large:
             tops.append(leg[-1] + 1)
             if values[: leg[0] + 1].max() > values[leg[0]] + large:
-                found.append((steps[leg[0] + 1], "the learning rate starts to rise again"))
+                found.append((steps[leg[0] + 1], _RISES))
             if tops[-1] < len(moves):
                 found.append((steps[tops[-1]], _WARMED_UP))
     return [Occasion("schedule", int(step), what) for step, what in sorted(found)]
@@ -102,7 +103,7 @@ def _of_settings(run: StoredRun) -> Iterator[Occasion]:
     if config.get("schedule") == "cosine_restarts":
         cycle = config["decay_steps"]
         for step in range(warm_up + cycle + 1, run.progress.step, cycle):
-            yield Occasion("schedule", step, "the learning rate jumps up")
+            yield Occasion("schedule", step, _JUMPS_UP)
 
 
 def occasions_of(run: StoredRun) -> dict[str, list[Occasion]]:
@@ -234,11 +235,14 @@ def _batches(run: StoredRun, watched: Sequence[Watched]) -> dict[tuple[Key, int]
     return found
 
 
-def _may_be_learning(glossary: Glossary, key: Key, change: Change) -> bool:
-    """A lasting move that is not for the worse, in anything but a log of the training batches."""
-    is_of_batches = key.signal == LOG and (key.split == "train" or not glossary.better(key))
-    is_worse = glossary.better(key) == ("lower" if change.size > 0 else "higher")
-    return change.kind in ("transition", "onset") and not (is_worse or is_of_batches)
+def _cannot_explain(glossary: Glossary, key: Key, change: Change) -> tuple[str, ...]:
+    """A gain as the rate rises is learning. Seen data makes one only on the training batches."""
+    better, is_logged = glossary.better(key), key.signal == LOG
+    is_worse = better == ("lower" if change.size > 0 else "higher")
+    if change.kind not in ("transition", "onset") or is_worse or (is_logged and not better):
+        return ()
+    rises = _WARMED_UP, _JUMPS_UP, _RISES
+    return rises if is_logged and key.split == "train" else (*rises, _NEW_EPOCH)
 
 
 def _caused(
@@ -254,9 +258,7 @@ def _caused(
     by_kind = [coinciding(steps, changes, [x for x in occasions if x.what == k]) for k in kinds]
     found = []
     for change, *timely in zip(changes, *by_kind, strict=True):
-        if _may_be_learning(glossary, key, change):
-            # Neither data that was seen before nor a rate that stops rising makes a sudden gain.
-            timely = [x for x in timely if x and x.what not in (_NEW_EPOCH, _WARMED_UP)]
+        timely = [x for x in timely if x and x.what not in _cannot_explain(glossary, key, change)]
         batch = batches.get((key, change.course[1].step)) if change.kind == "spike" else None
         known = _one_answer(glossary, key, change, constant), *timely, batch
         found.append(dataclasses.replace(change, occasion=next(filter(None, known), None)))

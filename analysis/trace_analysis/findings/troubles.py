@@ -46,6 +46,8 @@ _LEAST, _LEAST_SHARE = 0.05, 0.02
 _SWINGS = 5  # usual swings, which a decline must exceed
 _LEVEL, _SEARCH = FALSE_ALARMS / 25, 5  # of a decline from the best value; the price of choosing it
 _NEAR, _NEAR_POINTS = 0.1, 200  # of the run, and at most. Spikes so near are one burst
+_REMAINS = 0.25  # of a spike or a peak: with less left, it has passed
+_WIDEST = 4  # a spike has at most this share of the points: one in so many
 _SMOOTHED = 25  # a running median has this share of the points: one in so many
 _WENT_BACK = 0.25  # of a part's distance from the start
 _OVERFLOWS = 0.1  # of the steps. Mixed precision skips a few whose gradients overflow
@@ -182,8 +184,9 @@ def _jump_behind(curve: _Curve, jumps: Sequence[Change], left: int, size: float)
     for jump in sorted(jumps, key=lambda jump: jump.before):
         start, top, *back = jump.course
         is_part = left < top.step and (start.step <= left or abs(jump.size) >= size / 2)
-        # Much of a spike must remain, or it did pass.
-        least = max(_SWINGS * curve.swing, abs(jump.size) / 4) if back else 0
+        # Much of a spike must remain, or it did pass, unless the series ends on its way down.
+        share = _REMAINS if jump.after < curve.point(-1).step else 0
+        least = max(_SWINGS * curve.swing, share * abs(jump.size)) if back else 0
         remains = curve.worse * (end - start.value) > least
         if is_part and remains and curve.matters(start.value, end, _LASTING):
             return jump
@@ -210,25 +213,43 @@ def _decline(curve: _Curve, jumps: Sequence[Change], level: float) -> Trouble | 
     if jump := _jump_behind(curve, jumps, left, end - bottom):
         found = curve.trouble("setback", *jump.course[:2])
         found = dataclasses.replace(found, occasion=jump.occasion)
+    elif curve.is_gradient:  # it grows slowly in many healthy runs
+        return None
     elif bad[-1] - bottom > _SWINGS * swing and _is_beyond_noise(curve, best, level):
-        # After a long wait near its best, it is the end of the wait that tells most.
-        start = was_near[-1] if curve.is_on_training_data and best else best
-        found = curve.trouble("forgetting", curve.point(start), curve.point(-1))
+        start, stop = best, len(bad) - 1
+        if curve.is_on_training_data:
+            # Long waits near its best and near its end are no part of the move.
+            start = was_near[-1] if best else best
+            arrived = 1 + np.flatnonzero(curve.badness < end - near).max(initial=start)
+            stop = arrived if stop - arrived > arrived - start else stop
+        found = curve.trouble("forgetting", curve.point(start), curve.point(stop))
     else:
         return None
     error, _ = error_of_change(series, curve.parts, found.before, curve.point(-1).step)
     return dataclasses.replace(found, last=curve.point(-1), error=error or None)
 
 
+def _is_validated_over_epochs(curve: _Curve) -> bool:
+    key = curve.watched.key
+    occasions = occasions_of(curve.glossary.run)[training_of(key)]
+    is_plain = key.signal == LOG and meaning_of(key.metric).is_plain
+    return is_plain and any(one.cause == "epoch" for one in occasions)
+
+
+def _start(decline: Trouble) -> float:
+    return decline.start.value if decline.start else 0
+
+
 def _named(curve: _Curve, decline: Trouble, training: _Training) -> Trouble:
     kind, ends = decline.kind, [decline.before, curve.point(-1).step]
     fell = any(np.diff(np.interp(ends, x.series.steps, x.badness)) < 0 for x in training.losses)
-    has_gained = decline.before > curve.point(0).step
+    # The first evaluation may come after the best, as at the end of the first of several epochs.
+    has_gained = decline.before > curve.point(0).step or _is_validated_over_epochs(curve)
     if curve.is_on_training_data or curve.is_gradient or training.has_failed:
         kind = "setback"
     elif fell and decline.cause not in ("resume", "schedule"):
         kind = "overfitting" if curve.is_loss and has_gained else "forgetting"
-    start, end = decline.start.value if decline.start else 0, curve.series.values[-3:].min()
+    start, end = _start(decline), curve.series.values[-3:].min()
     if kind == "setback" and curve.is_loss and curve.matters(start, end, _DIVERGED):
         kind = "divergence"
     return dataclasses.replace(decline, kind=kind)
@@ -242,11 +263,39 @@ def _passing(curve: _Curve, change: Change) -> Trouble:
         found = dataclasses.replace(found, after=change.after, recovered=change.after)
     else:
         near = curve.worse * (start.value + _STARK * (top.value - start.value))
-        back = steps[(steps > top.step) & (curve.badness <= near)]
+        left = _REMAINS * abs(top.value - start.value)
+        # A running median hides a brief peak and the calm after it, but its own end tells.
+        ends = [x.step for x in change.course[2:] if abs(x.value - start.value) <= left]
+        back = steps[(steps > top.step) & ((curve.badness <= near) | np.isin(steps, ends))]
         found = curve.trouble("setback", start, top)
         found = dataclasses.replace(found, recovered=int(back[0]) if len(back) else None)
     last = curve.point(-1) if found.recovered is None else None
     return dataclasses.replace(found, last=last, occasion=change.occasion)
+
+
+def _repeats(curve: _Curve, told: Sequence[Trouble], until: float) -> Iterator[Trouble]:
+    """Later spikes, which the search takes for noise once the first have made the series rough.
+
+    Each is half as high as the highest confirmed one, and twice as high as all before the first.
+    """
+    if not (spikes := [one for one in told if one.kind == "spike"]):
+        return
+    steps, bad = curve.series.steps, curve.worse * curve.series.values
+    width = len(bad) // _WIDEST | 1  # the padding keeps a steep start from passing for a spike
+    heights = bad - scipy.ndimage.grey_opening(np.pad(bad, width, "edge"), width)[width:-width]
+    first = min(one.before for one in spikes)
+    highest = heights[np.isin(steps, [one.worst.step for one in spikes])].max()
+    least = max(highest / 2, 2 * heights[steps <= first].max())
+    # It lasts until it is half-way down from that height, so a ragged top counts once.
+    for (span,) in scipy.ndimage.find_objects(scipy.ndimage.label(heights > least / 2)[0]):
+        at = span.start + int(heights[span].argmax())
+        if heights[at] <= least or span.stop == len(steps):
+            continue
+        start, top, back = curve.point(span.start - 1), curve.point(at), int(steps[span.stop])
+        is_told = any(x.before < top.step <= (x.recovered or np.inf) for x in told)
+        if back <= until and not is_told:
+            found = curve.trouble("spike", start, top)
+            yield dataclasses.replace(found, after=back, recovered=back)
 
 
 def in_bursts(passing: Sequence[Trouble], near: float) -> Iterator[Trouble]:
@@ -280,18 +329,26 @@ def _of_curve(curve: _Curve, level: float, training: _Training) -> list[Trouble]
     found, steps = list(_not_finite(curve)), curve.series.steps
     if len(steps) < 2:
         return found
-    jumps, late = _jumps(curve), curve.watched.late
+    jumps, late, until = _jumps(curve), curve.watched.late, np.inf
     if decline := _decline(curve, jumps, level):
         found.append(_named(curve, decline, training))
         # Spikes on the way are a part of a divergence, but not of a slow decline.
+        # A lasting jump that is larger than the first is an event of its own.
         if decline.kind == "setback" or found[-1].kind == "divergence":
-            jumps = [jump for jump in jumps if jump.course[1].step <= decline.before]
+            until, first = decline.before, abs(decline.worst.value - _start(decline))
+            larger = [x for x in jumps if x.kind == "setback" and x.before >= decline.after]
+            larger = [x for x in larger if abs(x.size) > first]
+            jumps = [jump for jump in jumps if jump.course[1].step <= until] + larger
         else:
             jumps = [x for x in jumps if x.kind in ("spike", "peak") or x.after <= decline.before]
     elif late and curve.matters(late[0].value, late[1].value, _LOSS_SPIKE):
         found.append(curve.trouble("late", *late))
     near = min(_NEAR * len(steps), _NEAR_POINTS) * (steps[-1] - steps[0]) / len(steps)
-    found += in_bursts([_passing(curve, jump) for jump in jumps], near)
+    passing = [_passing(curve, jump) for jump in jumps]
+    found += in_bursts([*passing, *_repeats(curve, passing, until)], near)
+    # How the series ends is told by the last lasting trouble alone.
+    final = max((one.before for one in found if one.recovered is None), default=0)
+    found = [x if x.before >= final else dataclasses.replace(x, last=None) for x in found]
     # What one answer scored was never a skill, so it cannot be lost.
     guessed = constant_steps(curve.glossary, curve.watched.key)
     return [one for one in found if not (one.start and one.start.step in guessed)]
@@ -376,7 +433,9 @@ def troubles_of(
 
     def gravity(one: Trouble) -> tuple[object, ...]:
         is_loss = glossary.metric(one.key).role == "loss"
-        is_minor = not is_loss, one.key != glossary.loss, one.key.label in members
+        # A logged training loss has the most points, so it tells the step best.
+        is_dense = (one.key.signal, one.key.split) == (LOG, "train")
+        is_minor = not is_loss, not is_dense, one.key != glossary.loss, one.key.label in members
         return get_args(TroubleKind).index(one.kind), is_minor, -_size(one)
 
     return tuple(sorted(found, key=gravity))

@@ -12,6 +12,7 @@ from trace_analysis.report.sentences import because, from_to
 from trace_analysis.report.words import change, number, numbers, plural, some_of
 
 _MOST_TOLD, _MOST_NAMED = 8, 4
+_MOSTLY_BACK = 0.25  # the share of a jump that is left
 _BRIEF = ("burst", "spike")
 _NOT_LEARNING = {
     "epoch": "The model meets data that it has seen, so this does not show that it learned more.",
@@ -49,22 +50,27 @@ def went_wrong(glossary: Glossary, troubles: Sequence[Trouble], time: Timeline) 
     """One for each event, however many series show it."""
     groups: list[list[Trouble]] = []
     for one in troubles:
-        if home := next((group for group in groups if _is_part_of(one, group[0])), None):
+        if home := next((group for group in groups if _is_part_of(one, group)), None):
             home.append(one)
         else:
             groups.append([one])
     return [_claim(glossary, group, time) for group in groups]
 
 
-def _is_part_of(one: Trouble, lead: Trouble) -> bool:
+def _is_part_of(one: Trouble, group: Sequence[Trouble]) -> bool:
+    lead = group[0]
     if training_of(one.key) != training_of(lead.key):
         return False
     if one.kind in _BRIEF and lead.kind in _BRIEF:
-        return one.key != lead.key or one.cause == lead.cause
+        if one.key == lead.key:
+            return one.cause == lead.cause
+        return any(x.before < one.after and one.before < x.after for x in group)
     if lead.kind == "went_back":
         return one.kind != "nan" and lead.before <= one.before < lead.after
     if one.kind == "forgetting" or lead.kind in ("overfitting", "forgetting"):
         return one.kind == lead.kind or (lead.kind, one.kind) == ("overfitting", "forgetting")
+    if one.kind == "overfitting" and lead.recovered is not None:
+        return False
     end = lead.recovered or float("inf")
     return one.key != lead.key and one.before <= end and lead.before <= one.after
 
@@ -165,7 +171,9 @@ def _worsened(title: str, one: Trouble, time: Timeline) -> str:
     if one.recovered is not None:
         return f"{text}, and took until {time.at(one.recovered)} to recover."
     if one.last and one.last != one.worst:
-        return f"{text}, and did not recover: it ends at {numbers([start, one.last.value])[1]}."
+        is_mostly_back = abs(one.last.value - start) < _MOSTLY_BACK * abs(one.worst.value - start)
+        fate = "recovered most of the way" if is_mostly_back else "did not recover"
+        return f"{text}, and {fate}: it ends at {numbers([start, one.last.value])[1]}."
     return f"{text}."
 
 

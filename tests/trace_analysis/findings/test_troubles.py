@@ -119,3 +119,87 @@ def test_weights_that_go_back_are_the_first_finding(tmp_path, undrawn):
     text = text_of(tmp_path / "report.html")
     assert text.index("Weights went back between steps 50 and 60") < text.index("Task")
     assert "it looks like one" in text
+
+
+@pytest.mark.parametrize(
+    ("rise", "expected"),
+    [(1 + STEPS / 25, []), (1 + 9 * (STEPS > 100), [("setback", "grad_norm")])],
+)
+def test_a_gradient_norm_may_grow_but_not_jump(tmp_path, rise, expected):
+    norms = rise * np.random.default_rng(0).lognormal(0, 0.05, 200)
+    assert kinds(logged(tmp_path, {"loss": LOSS, "grad_norm": norms})[0]) == expected
+
+
+def test_spikes_of_two_series_at_different_steps_are_told_apart(tmp_path):
+    curves = {
+        "loss": LOSS + 3 * (STEPS == 60),
+        "eval_loss": loss_curve(200, 1) + 3 * (STEPS == 150),
+    }
+    first, second = logged(tmp_path, curves)[1]["Went wrong"]
+    assert "at step 60" in first
+    assert "at step 150" in second
+
+
+def test_a_passing_nan_does_not_hide_overfitting(tmp_path):
+    held_out = 1 + (STEPS / 200 - 0.3) ** 2
+    curves = {"loss": np.where(STEPS == 120, np.nan, LOSS), "eval_loss": held_out}
+    assert logged(tmp_path, curves)[1]["Went wrong"][1].startswith("Overfitting")
+
+
+def test_the_training_loss_tells_a_divergence(tmp_path):
+    blown = 4 * (STEPS > 120)
+    _, said = logged(tmp_path, {"loss": LOSS + blown, "eval_loss": loss_curve(200, 1) + 2 * blown})
+    (text,) = said["Went wrong"]
+    assert text.startswith("Training loss diverged")
+
+
+@pytest.mark.parametrize(("epochs", "expected"), [(1, "forgetting"), (4, "overfitting")])
+def test_a_validation_loss_that_only_rises_over_several_epochs_overfits(tmp_path, epochs, expected):
+    curves = {"loss": LOSS, "eval_loss": 1 + STEPS / 400, "epoch": epochs * STEPS / 200}
+    assert kinds(logged(tmp_path, curves)[0]) == [(expected, "eval_loss")]
+
+
+def test_a_slow_divergence_ends_where_the_loss_stops_rising(tmp_path):
+    rising = 2 + STEPS.clip(max=30) / 5 + np.random.default_rng(0).normal(0, 0.2, 200)
+    (found,) = logged(tmp_path, {"loss": rising})[0].troubles
+    assert found.kind == "divergence"
+    assert 25 <= found.after <= 35
+
+
+def test_a_setback_that_is_nearly_made_up_for_says_so(tmp_path):
+    level = 2.5 + np.random.default_rng(0).normal(0, 0.01, 200)
+    loss = level + 2 * ((STEPS > 60) & (STEPS <= 130)) + 0.15 * (STEPS > 60)
+    (text,) = logged(tmp_path, {"loss": loss})[1]["Went wrong"]
+    assert "recovered most of the way: it ends at 2.6" in text
+
+
+def test_a_setback_does_not_claim_the_end_of_what_came_after(tmp_path):
+    loss = np.where(STEPS > 180, np.nan, LOSS + 0.6 * (STEPS > 100) + 4 * (STEPS > 150))
+    said = logged(tmp_path, {"loss": loss})[1]["Went wrong"]
+    assert len(said) == 3
+    assert not any("ends at" in text for text in said)
+
+
+def test_brief_peaks_are_a_part_of_a_burst(tmp_path):
+    tops = np.arange(60, 190, 12)
+    loss = LOSS + 20 * 0.5**STEPS + (STEPS > 60) * np.random.default_rng(0).exponential(0.15, 200)
+    for top in tops:
+        loss = loss + 3 * (1 - np.abs(STEPS - top) / (1 if top == 60 else 4)).clip(0)
+    found, _ = logged(tmp_path, {"loss": loss})
+    assert sum(x.count for x in found.troubles if x.kind in ("spike", "burst")) == len(tops)
+
+
+def test_later_spikes_count_though_the_run_has_become_rough(tmp_path):
+    rough = (STEPS > 50) * (STEPS < 180) * np.random.default_rng(0).uniform(0, 0.7, 200)
+    spikes = 4 * (STEPS == 45) + 2.3 * np.isin(STEPS, [110, 111, 135, 160, 161])
+    found, _ = logged(tmp_path, {"loss": LOSS + 20 * 0.5**STEPS + rough + spikes})
+    assert sum(x.count for x in found.troubles if x.kind in ("spike", "burst")) == 4
+
+
+@pytest.mark.parametrize("rate", [np.minimum(STEPS / 40, (200 - STEPS) / 160), 1 + (STEPS >= 40)])
+def test_a_warm_up_does_not_explain_learning(tmp_path, rate):
+    noise = np.random.default_rng(0).normal(0, 0.01, 200)
+    loss = 1 + 1 / (1 + np.exp((STEPS - 42) / 1.5)) + noise
+    found, said = logged(tmp_path, {"loss": loss, "learning_rate": rate / 1000})
+    assert found.phases
+    assert said["Dull causes"] == []
