@@ -161,6 +161,12 @@ def _jumps(curve: _Curve) -> list[Change]:
     return found
 
 
+def _wander(curve: _Curve, best: int) -> float:
+    """The furthest that it went against its course: worse before its best, or better after."""
+    legs = curve.badness[: best + 1], -curve.badness[best:]
+    return max(float((leg - np.minimum.accumulate(leg)).max()) for leg in legs)
+
+
 def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
     """Whether the decline from there to the end is more than the noise of the series."""
     series, start, last = curve.series, curve.point(best), curve.point(-1)
@@ -169,6 +175,9 @@ def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
         # Errors that cannot be paired may be of other examples at each step.
         apart = series._replace(errors=np.sqrt(2) * series.errors)
         return chance_by_sampling(apart, curve.parts, start.step, last.step) <= level
+    # A rolling mean, as of rewards, is smooth from point to point and yet wanders far.
+    if not curve.is_loss and curve.badness[-1] - curve.badness[best] < 2 * _wander(curve, best):
+        return False
     found = timing(series.steps[best:], series.values[best:])
     if curve.worse * found.change > 0 and found.p_value <= level:
         return True
@@ -436,6 +445,7 @@ def troubles_of(
         # A logged training loss has the most points, so it tells the step best.
         is_dense = (one.key.signal, one.key.split) == (LOG, "train")
         is_minor = not is_loss, not is_dense, one.key != glossary.loss, one.key.label in members
-        return get_args(TroubleKind).index(one.kind), is_minor, -_size(one)
+        is_symptom = _is_gradient_norm(one.key) and one.kind != "nan"
+        return is_symptom, get_args(TroubleKind).index(one.kind), is_minor, -_size(one)
 
     return tuple(sorted(found, key=gravity))

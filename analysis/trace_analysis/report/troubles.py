@@ -71,8 +71,8 @@ def _is_part_of(one: Trouble, group: Sequence[Trouble]) -> bool:
         return one.kind == lead.kind or (lead.kind, one.kind) == ("overfitting", "forgetting")
     if one.kind == "overfitting" and lead.recovered is not None:
         return False
-    end = lead.recovered or float("inf")
-    return one.key != lead.key and one.before <= end and lead.before <= one.after
+    own = (x for x in group if x.key == lead.key != one.key)
+    return any(one.before <= (x.recovered or float("inf")) and x.before <= one.after for x in own)
 
 
 def _title(one: Trouble | Watched) -> str:

@@ -193,7 +193,25 @@ def test_later_spikes_count_though_the_run_has_become_rough(tmp_path):
     rough = (STEPS > 50) * (STEPS < 180) * np.random.default_rng(0).uniform(0, 0.7, 200)
     spikes = 4 * (STEPS == 45) + 2.3 * np.isin(STEPS, [110, 111, 135, 160, 161])
     found, _ = logged(tmp_path, {"loss": LOSS + 20 * 0.5**STEPS + rough + spikes})
-    assert sum(x.count for x in found.troubles if x.kind in ("spike", "burst")) == 4
+    assert sorted(x.before for x in found.troubles) == [44, 109, 134, 159]
+
+
+@pytest.mark.parametrize(("loss", "least", "most"), [(0, 0, 1), (200, 7, 8)])
+def test_a_rolling_mean_of_rewards_may_wander(tmp_path, loss, least, most):
+    def run(seed):
+        episodes = np.random.default_rng(seed).normal(0, 80, 219)
+        course = 200 - 400 * np.exp(-STEPS / 20) - loss * (STEPS / 100 - 1).clip(0)
+        return {"rollout/ep_rew_mean": course + np.convolve(episodes, np.ones(20) / 20, "valid")}
+
+    assert least <= len(logged(tmp_path, *map(run, range(8)))[0].troubles) <= most
+
+
+def test_the_gradient_norm_does_not_lead_the_loss(tmp_path):
+    is_high = (STEPS > 100) & (STEPS < 160)
+    norms = np.random.default_rng(0).lognormal(0, 0.1, 200) + 30 * is_high
+    _, said = logged(tmp_path, {"loss": LOSS + 3 * np.isin(STEPS, [50, 101]), "grad_norm": norms})
+    (text,) = said["Went wrong"]
+    assert text.startswith("Training loss spiked twice")
 
 
 @pytest.mark.parametrize("rate", [np.minimum(STEPS / 40, (200 - STEPS) / 160), 1 + (STEPS >= 40)])
