@@ -148,7 +148,7 @@ def _not_finite(glossary: Glossary, one: Trouble, time: Timeline) -> str:
     )
     text += f", after {number(one.start.value)}." if one.start else "."
     if one.worst.value == 0:
-        text += " That is how Hugging Face's Trainer logs a loss that is NaN."
+        text += " That may stand for NaN, which Hugging Face's Trainer logs as 0."
     if one.recovered is None:
         return f"{text} It does not recover."
     return f"{text} It is finite from {time.at(one.recovered)} on."
