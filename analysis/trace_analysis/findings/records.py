@@ -96,6 +96,7 @@ class Order:
     confidence: float
     first_key: Key
     second_key: Key
+    gains: tuple[bool, bool]  # whether it was a gain that each was half way through, or a loss
 
 
 # The gravest first. "late" is a move of the last point alone, which may prove to be a spike.
@@ -461,6 +462,12 @@ class SkillFinding:
     # findings.json leaves these out, and a group has neither.
     passages: tuple[Passage, ...] = dataclasses.field(default=(), repr=False)
     scores: ExampleScores | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def main_move(self) -> Move:
+        """If it turned, the leg that went the way of the whole, or else the first."""
+        legs = [leg for leg in self.turn if leg.verdict == self.overall.verdict]
+        return (legs or self.turn or [self.overall])[0]
 
 
 @dataclasses.dataclass(frozen=True)

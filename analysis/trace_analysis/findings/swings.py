@@ -11,6 +11,7 @@ import numpy as np
 _LEAST_POINTS = 5  # with fewer, one true turn would pass for the usual swing
 _POINTS_FOR_AN_EVENT = 6  # one swing in so many may be a spike or a true turn, and is left out
 _SEVERAL = 3
+_LARGE_JITTER = 0.1  # of the largest value
 _SIMULATED_SERIES, _SIMULATED_POINTS = 20_000, 40
 _USUAL_BEND = 0.6745 * np.sqrt(6)  # the median size of white noise's second differences
 CLEARLY = 1.96  # standard errors, for a test at 5%
@@ -35,6 +36,14 @@ def _roughness(values: np.ndarray) -> np.ndarray:
     return np.sqrt(np.mean(swings[..., :kept] ** 2, axis=-1))
 
 
+def _without_one_event(values: np.ndarray) -> float:
+    """The roughness without the largest swing, as of a true turn, or its point, as of a spike."""
+    swings = _swings(values)
+    worst = int(swings.argmax())
+    rests = np.delete(swings, worst), _swings(np.delete(values, worst + 1))
+    return float(np.sqrt(min(np.mean(rest**2) for rest in rests)))
+
+
 @functools.cache
 def _of_white_noise(count: int) -> tuple[float, float]:
     """Its mean roughness at a deviation of 1, and the factor that allows for `count` being small.
@@ -51,6 +60,8 @@ def jitter(values: np.ndarray, explained: float = 0.0) -> float:
     """The deviation of the noise in finite `values`, beyond the `explained` one of their examples.
 
     It is raised for being estimated from few points, so that it can be used as if it were known.
+    One turn or spike in a series that is otherwise as smooth as its errors may be jitter if it is
+    small, but is no evidence of large jitter.
     """
     if len(values) < 3:
         return 0.0
@@ -58,7 +69,10 @@ def jitter(values: np.ndarray, explained: float = 0.0) -> float:
     if explained and len(values) <= _LEAST_POINTS:
         # Such caution would hide nearly any change that is not steady. The errors must serve.
         caution = 1.0
-    return caution * max(0.0, float(_roughness(values)) / usual - explained)
+    found = caution * max(0.0, float(_roughness(values)) / usual - explained)
+    if len(values) >= _LEAST_POINTS and _without_one_event(values) / usual < explained:
+        return min(found, max(_LARGE_JITTER * float(np.abs(values).max()), _SEVERAL * explained))
+    return found
 
 
 def unevenness(values: np.ndarray) -> float:

@@ -202,8 +202,12 @@ def timing(
 def _checked(steps: Any, values: Any, errors: Any, scores: Any) -> Sample:
     grid, y = np.asarray(steps), np.ma.filled(np.ma.asarray(values, float), np.nan)
     require(
-        grid.ndim == 1 and grid.shape == y.shape and grid.dtype.kind in "iuf",
+        grid.ndim == 1 and grid.shape == y.shape,
         f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
+    )
+    require(
+        grid.dtype.kind in "iuf",
+        f"Steps must be numbers, but their type is {grid.dtype}. Convert them to int or float.",
     )
     require(
         np.isfinite(grid).all() and np.all(grid[1:] > grid[:-1]),
@@ -314,6 +318,13 @@ def timing_of(
     return _located(found, _course(sample, jitters, first, last)) if changed else found
 
 
+def _with_overshoots(done: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """A series that first goes the wrong way, or later too far, is the surer of its side there."""
+    under = np.minimum.accumulate(np.where(done <= 0, shares, 0)[::-1])[::-1]
+    over = np.maximum.accumulate(np.where(done >= 1, shares - 1, 0))
+    return done + under + over
+
+
 def _course(sample: Sample, jitters: dict[int, float], first: _Level, last: _Level) -> _Course:
     change = last.value - first.value
     jitters = {width: _with_wander(jitters, width) for width in jitters}
@@ -327,11 +338,13 @@ def _course(sample: Sample, jitters: dict[int, float], first: _Level, last: _Lev
         starts = np.concatenate([sample.steps[:1], sample.steps[1::width][: len(values) - 2]])
         starts = np.append(starts, sample.steps[-1])
         errors, gap_errors = np.zeros(len(values)), np.zeros(len(values) - 1)
-    done = scipy.optimize.isotonic_regression(((values - first.value) / change).clip(0, 1)).x
+    shares = (values - first.value) / change
+    done = scipy.optimize.isotonic_regression(shares.clip(0, 1)).x
     done[[0, -1]] = 0, 1
     noise = jitters[width] if errors.any() else max(jitters[width], unevenness(values))
     errors = errors + np.linalg.norm([noise, first.jitter / 2, last.jitter / 2])
-    past_half = scipy.special.ndtr((done - 0.5) * abs(change) / errors.clip(ROUNDING * abs(change)))
+    from_half = (_with_overshoots(done, shares) - 0.5) * abs(change)
+    past_half = scipy.special.ndtr(from_half / errors.clip(ROUNDING * abs(change)))
     past_half[[0, -1]] = 0, 1
     # Where errors differ, a point is no surer of its side than those further from the middle.
     from_start = np.maximum.accumulate(past_half)
@@ -379,7 +392,7 @@ def with_abruptness(found: Timing, moves: Sequence[Span]) -> Timing:
         return found
     steps, gains = course.steps, np.diff(course.done)
     soon = course.done_at(steps + _BRIEF * (steps[-1] - steps[0])) - course.done
-    is_fast = max(soon.max(), gains.max()) >= _MUCH
+    is_fast = soon.max() >= _MUCH
     if is_fast and any(share_within(found, move) >= _MUCH for move in moves):
         return dataclasses.replace(found, abrupt=True)
     may_hide_a_jump = (gains + CLEARLY * course.gap_errors).max() >= 0.5

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from trace_analysis.findings.changes import samples_of
 from trace_analysis.findings.glossary import Glossary
@@ -15,6 +16,7 @@ from trace_analysis.findings.timing import (
     timing_of,
     with_abruptness,
 )
+from trace_analysis.store.results import Key
 
 _MOST_PAIRED = 12  # of more skills, only neighbours in time are compared
 _MOST = 0.5  # of a change
@@ -51,17 +53,27 @@ def timings_of(
     return tuple(found)
 
 
+class _Peer(NamedTuple):
+    name: str
+    key: Key
+    timing: Timing
+    is_gain: bool
+
+
 def _peers(
     glossary: Glossary, timed: Sequence[Timed], skills: Sequence[SkillFinding]
-) -> Iterator[dict[str, Timed]]:
-    """By name, series that are skills of one model: its own, a folder's, or a log's accuracies."""
-    by_key = {one.key: one for one in timed}
-    families: dict[tuple[str, str], dict[str, Timed]] = collections.defaultdict(dict)
-    for skill in (x for x in skills if x.overall.key in by_key and not x.turn):
-        families["skills", skill.group][skill.name] = by_key[skill.overall.key]
-    for key in (key for key in by_key if key in glossary.run.logged and key.split != "train"):
-        if glossary.better(key) == "higher":
-            families["log", key.label][key.metric] = by_key[key]
+) -> Iterator[list[_Peer]]:
+    """Series that are skills of one model: its own, a folder's, or a log's accuracies."""
+    by_key = {one.key: one for one in timed if not one.cause}
+    families = collections.defaultdict[tuple[str, str], list[_Peer]](list)
+    for skill in (x for x in skills if x.overall.key in by_key):
+        move = skill.main_move
+        peer = _Peer(skill.name, move.key, move.timing, move.verdict == "gain")
+        families["skills", skill.group].append(peer)
+    for key, one in by_key.items():
+        if key in glossary.run.logged and key.split != "train" and glossary.better(key) == "higher":
+            peer = _Peer(key.metric, key, one.timing, one.timing.change > 0)
+            families["log", key.label].append(peer)
     return iter(families.values())
 
 
@@ -71,10 +83,9 @@ def orders_of(
     """Within each family of skills, in order of time."""
     orders = []
     for peers in _peers(glossary, timed, skills):
-        moved = [(name, x) for name, x in peers.items() if x.timing.changed and not x.cause]
-        moved.sort(key=lambda item: item[1].timing.half or 0)
-        for (i, (first, a)), (j, (second, b)) in itertools.combinations(enumerate(moved), 2):
+        moved = sorted((x for x in peers if x.timing.changed), key=lambda x: x.timing.half or 0)
+        for (i, a), (j, b) in itertools.combinations(enumerate(moved), 2):
             if j == i + 1 or len(moved) <= _MOST_PAIRED:
-                confidence = a.timing.confidence_before(b.timing)
-                orders.append(Order(first, second, confidence, a.key, b.key))
+                confidence, gains = a.timing.confidence_before(b.timing), (a.is_gain, b.is_gain)
+                orders.append(Order(a.name, b.name, confidence, a.key, b.key, gains))
     return tuple(orders)

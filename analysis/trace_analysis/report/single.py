@@ -210,6 +210,11 @@ def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     return is_lasting and is_gain(metric, found.move)
 
 
+def _skills_gained(phase: Phase, glossary: Glossary) -> list[str]:
+    own = (found for found in phase.evidence if glossary.metric(found.key).by == "skill")
+    return list(dict.fromkeys(found.key.label for found in own if _is_gain(found, glossary)))
+
+
 def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) -> str:
     lead = phase.evidence[0]
     if stages := [found.title for found in phase.evidence if found.kind == "stage"]:
@@ -220,8 +225,10 @@ def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) 
     labels = [e.key.label for e in kin if e.key.label and (e.move > 0) == (lead.move > 0)]
     named = some_of(list(dict.fromkeys(labels)), 3) if labels else ""
     if _is_gain(lead, glossary) and lead.key.signal != LOG:
-        if (by := glossary.metric(lead.key).by) == "skill":
-            return f"The model gets better at {named}"
+        by, of_skills = glossary.metric(lead.key).by, _skills_gained(phase, glossary)
+        # With no corpus, every other score only pools the skills' answers.
+        if of_skills and (by == "skill" or glossary.wording.of_answers):
+            return f"The model gets better at {some_of(of_skills, 3)}"
         if named:
             return f"The model gets better at targets labelled {named}" + (f" ({by})" if by else "")
         if words := glossary.gain_in_words(lead.key):

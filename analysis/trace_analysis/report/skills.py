@@ -178,7 +178,8 @@ def _title(glossary: Glossary, found: SkillFinding) -> str:
 
 def _when(found: SkillFinding, timed: Timed | None, time: Timeline) -> Iterator[str]:
     for leg in found.turn:
-        yield f"Half of the {leg.verdict} was done by about {timings.half_way(leg.timing, time)}."
+        way = "rise" if leg.change > 0 else "fall"
+        yield f"Half of the {way} was done by about {timings.half_way(leg.timing, time)}."
     if timed and timed.timing.changed and not found.turn:
         yield timings.when(timed, time)
 
@@ -259,7 +260,7 @@ def _how_it_went(glossary: Glossary, found: SkillFinding, time: Timeline) -> lis
         *(charts.cell(series, at) for at in ends),
         measured(move.change, np.nan if move.error is None else move.error),
         _HEADINGS[_course(found)].lower(),
-        time.range_cell(move.timing.low, move.timing.high),
+        time.range_cell(found.main_move.timing.low, found.main_move.timing.high),
         found.guessing.chance if found.guessing else "",
     ]
 

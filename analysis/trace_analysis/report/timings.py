@@ -1,5 +1,6 @@
 """When things changed: sentences for the first screen, and a table of every series."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from trace_analysis.findings.glossary import Glossary
@@ -9,7 +10,7 @@ from trace_analysis.report.document import Block, Claim, Heading, Link, Paragrap
 from trace_analysis.report.words import numbers, some_of
 from trace_analysis.store.results import Key
 
-_SURE = 0.95
+_SURE, _LIKELY = 0.95, 0.5
 _MOST_TOLD, _MOST_NAMED, _MOST_UNFOLDED = 6, 3, 12
 _PACES = {True: "abrupt", False: "gradual", None: "too few points to tell"}
 _CAUSES = {
@@ -79,32 +80,37 @@ def _confidence(order: Order) -> str:
     return "over 99%" if order.confidence > 0.99 else f"{order.confidence:.0%}"
 
 
-def _order(order: Order, timed: dict[Key, Timed], glossary: Glossary) -> Claim:
-    def half(name: str, key: Key) -> str:
-        is_gain = (timed[key].timing.change > 0) == (glossary.better(key) == "higher")
-        return f"{name} was half {'learned' if is_gain else 'lost'}"
-
-    first, second = half(order.first, order.first_key), half(order.second, order.second_key)
+def _order(order: Order, glossary: Glossary) -> Claim:
+    first, second = (
+        f"{name} was half {'learned' if is_gain else 'lost'}"
+        for name, is_gain in zip((order.first, order.second), order.gains, strict=True)
+    )
     text = f"{first} before {second} (confidence {_confidence(order)})."
     if order.confidence < _SURE:
-        text = (
-            f"The order of {order.first} and {order.second} is not settled: the confidence that "
-            f"{order.first} came first is {_confidence(order)}."
-        )
+        text = f"The order of {order.first} and {order.second} is not settled"
+        # A low confidence is no evidence for the other order: both are 0 within one gap.
+        if order.confidence > _LIKELY:
+            text += f": the confidence that {order.first} came first is {_confidence(order)}."
+        else:
+            text += ": they may have been half done between the same two checkpoints."
     run = order.first_key.label if order.first_key in glossary.run.logged else ""
     return Claim(f"{run}: {text}" if run else text)
 
 
 def _orders(glossary: Glossary, findings: Findings) -> Iterator[Claim]:
-    """Each skill against the next in time. A folder's own, and a long list, are left to a table."""
+    """Each skill against the next that surely came later, or if none did, against the very next.
+
+    A folder's own, and a long list, are left to a table.
+    """
     members = {one.overall.key for one in findings.skills if one.group}
-    of_next = {order.first_key: order for order in reversed(findings.orders)}
-    told = [order for order in reversed(of_next.values()) if order.first_key not in members]
+    later: dict[Key, list[Order]] = {}
+    for order in (order for order in findings.orders if order.first_key not in members):
+        later.setdefault(order.first_key, []).append(order)
+    told = [next((x for x in own if x.confidence >= _SURE), own[0]) for own in later.values()]
     if not findings.skills:  # nobody asked about the order of a log's scores
         told = [order for order in told if order.confidence >= _SURE]
-    timed = {one.key: one for one in findings.timings}
     if len(told) <= _MOST_TOLD:
-        yield from (_order(order, timed, glossary) for order in told)
+        yield from (_order(order, glossary) for order in told)
 
 
 def _more_points(named: dict[str, Timed], time: Timeline, of_log: bool) -> Iterator[Claim]:
@@ -113,7 +119,7 @@ def _more_points(named: dict[str, Timed], time: Timeline, of_log: bool) -> Itera
     for name, timed in named.items():
         if (
             (gap := timed.timing.refine)
-            and not timed.cause
+            and not (timed.cause or timed.turns)
             and not (of_log and timed.timing.pooled)
         ):
             gaps.setdefault(gap, {})[name] = share_within(timed.timing, gap)
@@ -133,7 +139,12 @@ def opening(
     timed = {one.key: one for one in findings.timings}
     own = [timed[key] for key in leading if key in timed]
     skills = [one for one in findings.skills if not one.group and one.overall.key in timed]
-    named = {one.name: timed[one.overall.key] for one in skills}
+    named = {
+        one.name: dataclasses.replace(
+            timed[one.overall.key], timing=one.main_move.timing, turns=False
+        )
+        for one in skills
+    }
     return [
         *(claim(one, time) for one in own),
         *_orders(glossary, findings),
@@ -150,7 +161,7 @@ def _row(timed: Timed, time: Timeline) -> list[object]:
         time.cell(round(timing.half or 0)),
         time.range_cell(timing.low, timing.high),
         time.range_cell(timing.tenth, timing.nine_tenths),
-        _PACES[timing.abrupt],
+        "turned; the net change is timed" if timed.turns else _PACES[timing.abrupt],
         (timed.cause or "").replace("_", " "),
     ]
 

@@ -8,8 +8,13 @@ import scipy.stats
 from calibration import order
 from calibration import timing as simulated
 from helpers import findings
-from made_up import text_of
+from made_up import logged, text_of
 from trace_analysis import timing
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.report import timings
+from trace_analysis.report.document import Timeline
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import StoredRun
 from trace_jax import TraceError
 
 STEPS = np.arange(0, 1200, 100)
@@ -74,6 +79,31 @@ def test_jitter_is_no_change_however_small_the_errors():
     assert np.mean([timing(STEPS, row, [1e-3] * 12).changed for row in noise]) <= 0.08
 
 
+@pytest.mark.parametrize(
+    "values",
+    [[4.5, 3, 6, 2.4, 2.3, 2.2], [4.5, 3, 2.6, 4, 2.4, 2.3, 2.2], [0, 0.1, 0.9, 0.6, 0.5, 0.5]],
+)
+def test_one_spike_or_turn_among_few_points_hides_no_large_change(values):
+    assert timing(STEPS[: len(values)], values, [0.03] * len(values)).changed
+
+
+def test_small_jitter_among_few_points_is_no_change():
+    noise = np.random.default_rng(0).normal(3, 0.1, size=(300, 6))
+    assert np.mean([timing(STEPS[:6], row, [1e-3] * 6).changed for row in noise]) <= 0.08
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_point_far_beyond_either_level_is_sure_of_its_side(way):
+    values = [1.7, 2.1, 3.1, 3.6, 3.6, 3.7, 3.7, 3.7, 0, 0, 0, 0][::way]
+    found = timing(STEPS, values, [0.45] * 12)
+    assert found.low == 700 if way == 1 else found.high == 400
+
+
+def test_a_smooth_rise_within_one_long_gap_is_not_abrupt():
+    steps = np.array([20, 70, 240, 830, 2900, 10_000])
+    assert timing(steps, 0.05 + 0.8 * (steps / 10_000) ** 3, [0.02] * 6).abrupt is None
+
+
 def test_a_spike_and_undefined_values_do_not_move_the_half():
     values = np.where(STEPS > 650, 2.0, 4.0)
     values[[4, 9]] = np.nan, 9
@@ -120,6 +150,7 @@ def test_an_order_is_claimed_only_across_a_checkpoint_and_seldom_wrongly():
     ("arguments", "keywords", "message"),
     [
         (([2, 1], [0, 1]), {}, "rising steps"),
+        ((np.array([1, 2], object), [0, 1]), {}, "type is object"),
         (([1, 2], [0]), {}, "a value for each"),
         (([1, 2], [np.nan] * 2), {}, "No value is finite"),
         (([1, 2], [0, 1], [1, -1]), {}, "error of 0 or more"),
@@ -153,3 +184,16 @@ def test_late_wander_does_not_blur_a_steep_start():
     values = 4 + 7 * np.exp(-steps / 3) + (steps > 40) * (1 + np.sin(steps / 6))
     found = timing(steps, values)
     assert (found.changed, found.first) == (True, 11)
+
+
+def test_a_curve_that_turned_has_no_pace_and_asks_for_no_points(tmp_path):
+    loss = np.interp(range(24), [0, 1, 11, 23], [8, 7, 2, 7]) + 0.01 * np.sin(np.arange(24) ** 2)
+    found, _ = logged(tmp_path, {"eval_loss": loss})
+    glossary, time = (
+        Glossary(StoredRun(RunFolder.at(tmp_path / "logged"))),
+        Timeline("step", 1, STEPS),
+    )
+    (timed,) = found.timings
+    assert timed.turns and timed.timing.changed
+    assert "turned; the net change is timed" in str(list(timings.section(found, time)))
+    assert "More points" not in str(timings.opening(glossary, found, time, [timed.key]))

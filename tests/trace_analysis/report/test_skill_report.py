@@ -217,3 +217,31 @@ def test_a_skills_change_is_explained_by_heads_on_that_skill_alone(tmp_path, und
     signals = ["skills", heads_on("first", 5), heads_on("second", 1)]
     (explained,) = of_margins(tmp_path, margins, signals=signals).findings.explanations
     assert [shift.end for shift in explained.heads[0].shifts] == [1]
+
+
+def test_skills_that_turn_are_ordered_by_the_way_they_went_in_the_end(tmp_path, undrawn):
+    margins = {
+        "late": around([0, -1, -2, -2, -2, -2, 2, 2]),
+        "early": around([0, -1, -2, 2, 2, 2, 2, 2], seed=1),
+        "twin": around([0, 0, 0, 0, 0, 0, 2, 2], seed=2),
+        "passing": around([0, 2, 2, 2, 1, 0, -2, -2], seed=3),
+    }
+    run = of_margins(tmp_path, margins)
+    orders = {(x["first"], x["second"]): x for x in findings(tmp_path)["orders"]}
+    assert orders["early", "late"]["confidence"] > 0.99
+    told = opening(run)
+    assert "early was half learned before passing was half lost" in told["When"]
+    assert "is not settled: they may have been half done between the same two" in told["When"]
+    assert "Half of the rise was done by about step 55 " in told["Lost, then gained"]
+
+
+def test_a_peak_among_six_checkpoints_is_no_jitter(tmp_path, undrawn):
+    run = of_margins(tmp_path, {"peak": around([-1.3, 0, 1.3, 0.3, -0.5, -1.3])})
+    assert "peak: accuracy rose from 8.0% to 90.0%" in opening(run)["Gained, then lost"]
+    assert "of the change in peak" in opening(run)["When"]
+
+
+def test_a_phase_is_named_for_its_skill_and_not_for_the_pooled_answers(tmp_path, undrawn):
+    margins = {"taught": around([0] * 5 + [2] * 5, 400), "flat": around([0.5] * 10, seed=1)}
+    run = of_margins(tmp_path, margins, signals=("skills", "performance"))
+    assert "The model gets better at taught" in text_of(run.report)
