@@ -330,3 +330,8 @@ def test_a_clean_s_does_not_pass_for_smoothed_noise():
 def test_a_few_slow_flips_that_stop_are_no_transitions():
     flipping = np.repeat([0.63, 0.37, 0.63, 0.37, 0.63, 0.37], [9, 8, 12, 7, 10, 34])
     assert kinds(np.arange(80), flipping + np.random.default_rng(0).normal(0, 0.002, 80)) == []
+
+
+def test_a_rise_that_stays_is_no_spike_though_the_drift_before_it_would_catch_up():
+    values = [0.08, 0.105, 0.08, 0.105, 0.125, 0.115, 0.175, 0.775, 0.86, 0.86, 0.815, 0.865]
+    assert kinds(series.SPARSE_GRIDS["logarithmic"](12), values) == ["transition"]

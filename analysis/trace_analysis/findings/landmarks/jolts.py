@@ -188,11 +188,11 @@ def _end(steps: np.ndarray, values: np.ndarray, foot: int, top: int, size: float
     wander = min(size, _wander(values[max(0, foot - _WINDOWS[-1]) : foot + 1]))
     patience = int(max(_BRIEF, min((height / wander / 3) ** 2, len(values) / 4)))
     after = np.arange(top + 1, min(len(values), top + 1 + patience))
-    # A series that was rising anyway need only come back to its course, for a few points.
+    # A series that was rising anyway need only come back to its course, but at least halfway.
     drift = np.median(np.diff(values[start : foot + 1]) / np.diff(steps[start : foot + 1]))
     drift *= drift * (steps[foot] - steps[foot - 1]) > size
-    course = values[foot] + drift * (steps[after.clip(max=top + _BRIEF)] - steps[foot])
-    left = values[after] - course
+    course = drift * (steps[after.clip(max=top + _BRIEF)] - steps[foot])
+    left = values[after] - values[foot] - np.minimum(course, height / 2)
     back = np.flatnonzero(left <= max(_LEFT * height, min(2 * size, height / 3)))
     if len(back):  # its tail goes on until it is about as low as it gets
         tail = left[back[0] : 3 * back[0] + 1]
