@@ -200,7 +200,8 @@ def timing(
 
 
 def _checked(steps: Any, values: Any, errors: Any, scores: Any) -> Sample:
-    grid, y = np.asarray(steps), np.ma.filled(np.ma.asarray(values, float), np.nan)
+    grid = np.asarray(steps)
+    y: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
     require(
         grid.ndim == 1 and grid.shape == y.shape,
         f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
