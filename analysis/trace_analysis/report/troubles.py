@@ -42,7 +42,7 @@ def overflow(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator
 def _every(glossary: Glossary, findings: Findings, time: Timeline) -> dict[str, list[Claim]]:
     return {
         "Went wrong": went_wrong(glossary, findings.troubles, time),
-        "Dull causes": list(_dull(findings, time)),
+        "Dull causes": list(_dull(glossary, findings, time)),
     }
 
 
@@ -177,13 +177,17 @@ def _worsened(title: str, one: Trouble, time: Timeline) -> str:
     return f"{text}."
 
 
-def _dull(findings: Findings, time: Timeline) -> Iterator[Claim]:
-    """For each run and cause, the first series that shows it. Troubles give their own causes."""
+def _dull(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Claim]:
+    """For each run and cause, the first series that shows it. Troubles give their own causes.
+
+    Nobody takes a measure of the inside for learning, so those are left to the table of landmarks.
+    """
+    outward = (x for x in findings.transitions if glossary.subject(x.key) in ("outputs", "own"))
     told = {(one.key, one.cause) for one in findings.troubles}
     guessed = {x.name for x in findings.skills if x.guessing}  # their own sentences say so
     told |= {(x.key, "constant_answer") for x in findings.transitions if x.key.label in guessed}
     groups = collections.defaultdict[object, list[tuple[Watched, list[Change]]]](list)
-    for series in findings.transitions:
+    for series in outward:
         by_kind = collections.defaultdict(list)
         for found in series.landmarks:
             if found.occasion and (series.key, found.cause) not in told:

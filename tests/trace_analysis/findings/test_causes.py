@@ -75,6 +75,13 @@ def test_a_drop_of_the_rate_and_a_resume_are_causes(tmp_path):
     assert "where the learning rate drops, at step 301" in said["Dull causes"][0]
 
 
+def test_a_dull_landmark_of_the_inside_does_not_lead_the_report(tmp_path):
+    norms = loss_curve(400) - 0.5 * (STEPS > 300)
+    rate = np.where(STEPS > 300, 1e-4, 1e-3)
+    found, said = logged(tmp_path, {"grad_norm": norms, "learning_rate": rate})
+    assert (causes(found, "grad_norm"), said["Dull causes"]) == (["schedule"], [])
+
+
 def test_only_spikes_that_other_runs_share_are_put_down_to_batches(tmp_path):
     def run(seed, *spikes):
         return {"loss": loss_curve(400, seed) + 2 * np.isin(STEPS, spikes)}
