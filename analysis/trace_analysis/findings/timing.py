@@ -27,6 +27,7 @@ _LAST_SHARE = 0.01  # of the points. So many always give the last level, lest on
 _AGREES = 3  # standard errors
 _FINE_NOISE = 0.1  # of the change. Points are pooled no further once their noise is this small
 _MUCH, _BRIEF = 0.4, 0.2  # an abrupt move makes this share of the change in this share of the run
+_WAITS = 4  # a longer move is abrupt only up to so many times the wait before it
 _RESTING = 0.15  # of the change
 _WORTH_REFINING = 0.25  # of the change, between two neighbouring points
 _DECADES = 100  # no accuracy or loss is above this, while a perplexity starts far above it
@@ -392,9 +393,12 @@ def with_abruptness(found: Timing, moves: Sequence[Span]) -> Timing:
     if (course := found._course) is None or found.half is None:
         return found
     steps, gains = course.steps, np.diff(course.done)
-    soon = course.done_at(steps + _BRIEF * (steps[-1] - steps[0])) - course.done
+    brief = _BRIEF * (steps[-1] - steps[0])
+    soon = course.done_at(steps + brief) - course.done
     is_fast = soon.max() >= _MUCH
-    if is_fast and any(share_within(found, move) >= _MUCH for move in moves):
+    # A long move after a short wait is the run's first descent, which a warm-up held back.
+    sudden = [(a, b) for a, b in moves if b - a <= max(brief, _WAITS * (a - steps[0]))]
+    if is_fast and any(share_within(found, move) >= _MUCH for move in sudden):
         return dataclasses.replace(found, abrupt=True)
     may_hide_a_jump = (gains + CLEARLY * course.gap_errors).max() >= 0.5
     # A decay has made a quarter of its change by half its half-way time. A fast curve that has not

@@ -16,7 +16,7 @@ _MOSTLY_BACK = 0.25  # the share of a jump that is left
 _BRIEF = ("burst", "spike")
 _NOT_LEARNING = {
     "epoch": "The model meets data that it has seen, so this does not show that it learned more.",
-    "schedule": "That is the schedule's doing, and no sign of a new skill.",
+    "schedule": "The schedule may explain that, so it is not taken for a new skill.",
     "resume": "Check that the data, the optimiser and the weights were all restored.",
     "batch": "The data causes this, and not the model.",
     "constant_answer": "This is not learning.",

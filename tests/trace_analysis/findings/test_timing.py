@@ -11,6 +11,7 @@ from helpers import findings
 from made_up import logged, text_of
 from trace_analysis import timing
 from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.timing import Sample, timing_of, with_abruptness
 from trace_analysis.report import timings
 from trace_analysis.report.document import Timeline
 from trace_analysis.store.folder import RunFolder
@@ -61,6 +62,13 @@ def test_a_decay_has_the_times_of_its_closed_form():
 def test_a_decay_within_one_gap_is_neither_abrupt_nor_gradual():
     found = timing(STEPS, 2.3 + 2.3 * np.exp(-STEPS / 50))
     assert (found.changed, found.abrupt, found.refine) == (True, None, (0, 100))
+
+
+def test_a_decay_that_a_warm_up_holds_back_is_not_abrupt():
+    steps = np.array([0, 1, 4, 13, 47, *range(150, 3001, 150)])
+    held = timing_of(Sample(steps, np.exp(-(steps - 47).clip(0) / 350), np.full(25, 0.002)))
+    assert with_abruptness(held, [(47, 900)]).abrupt is False
+    assert with_abruptness(held, [(47, 450)]).abrupt is True
 
 
 def test_paired_scores_find_a_change_that_stated_errors_cannot():
