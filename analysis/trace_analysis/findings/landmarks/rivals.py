@@ -150,7 +150,7 @@ def chance_by_heavy_tails(trend: Trend, contrast: np.ndarray, first: int, last: 
     In a random walk, one freak looks exactly like a jump. Only the other innovations can tell them
     apart, by showing whether the tails are heavy, and a short series shows little. The priors and
     allowances were set by simulation, at 60 points, so that Student's t with 3 degrees of freedom
-    gives under 10% of false alarms while jumps of 8 deviations in normal noise are still found.
+    gives about 10% of false alarms while jumps of 8 deviations in normal noise are still found.
 
     Any of three things rules freaks out: the tails are too light for one of this size, the move
     has too many large steps, or it stands when its steps are cut to an ordinary size.
