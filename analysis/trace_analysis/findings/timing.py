@@ -14,7 +14,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
-from trace_analysis.findings.landmarks.search import FALSE_ALARMS, landmarks
+from trace_analysis.findings.landmarks.search import FALSE_ALARMS, checked_series, landmarks
 from trace_analysis.findings.swings import CLEARLY, jitter, resolution, unevenness
 from trace_jax.errors import require
 
@@ -201,20 +201,7 @@ def timing(
 
 
 def _checked(steps: Any, values: Any, errors: Any, scores: Any) -> Sample:
-    grid = np.asarray(steps)
-    y: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
-    require(
-        grid.ndim == 1 and grid.shape == y.shape,
-        f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
-    )
-    require(
-        grid.dtype.kind in "iuf",
-        f"Steps must be numbers, but their type is {grid.dtype}. Convert them to int or float.",
-    )
-    require(
-        np.isfinite(grid).all() and np.all(grid[1:] > grid[:-1]),
-        "Give rising steps: sort the series, and keep one value for each step.",
-    )
+    grid, y = checked_series(steps, values)
     kept = np.isfinite(y)
     require(bool(kept.any()), "No value is finite, so there is nothing to time.")
     if scores is None:

@@ -32,7 +32,7 @@ from trace_analysis.findings.records import (
     Watched,
 )
 from trace_analysis.findings.swings import usual_swing
-from trace_analysis.findings.timing import timing
+from trace_analysis.findings.timing import Sample, timing_of
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.logs.meanings import meaning_of
 from trace_analysis.store.results import Key, Series
@@ -178,7 +178,8 @@ def _is_beyond_noise(curve: _Curve, best: int, level: float) -> bool:
     # A rolling mean, as of rewards, is smooth from point to point and yet wanders far.
     if not curve.is_loss and curve.badness[-1] - curve.badness[best] < 2 * _wander(curve, best):
         return False
-    found = timing(series.steps[best:], series.values[best:])
+    steps, values = series.steps[best:], series.values[best:]
+    found = timing_of(Sample(steps, values, np.zeros(len(values))))
     if curve.worse * found.change > 0 and found.p_value <= level:
         return True
     # Too few points to test: a loss that is far worse at each of the last two.

@@ -80,8 +80,6 @@ def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
     names = {runs[folder]: name for folder, name in distinct_names(list(runs)).items()}
     for run in names:
         remedy = "Run `trace-jax replay` on it first."
-        if run.manifest.only_logs:
-            remedy = "To compare logs, give them all to one `trace-jax logs`."
         require(run.measured, f"{run.folder.path} has no measurements. {remedy}")
     if isinstance(folders, Mapping):
         grouped = [

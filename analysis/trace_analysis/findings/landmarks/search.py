@@ -153,23 +153,35 @@ def change_points(
     ]
 
 
+def checked_series(
+    steps: Sequence[int] | np.ndarray, values: Sequence[float] | np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A user's steps and values as arrays. A masked value is NaN."""
+    grid = np.asarray(steps)
+    y: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    require(
+        grid.ndim == 1 and grid.shape == y.shape,
+        f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
+    )
+    require(
+        grid.dtype.kind in "iuf",
+        f"Steps must be numbers, but their type is {grid.dtype}. Convert them to int or float.",
+    )
+    require(
+        np.isfinite(grid).all() and np.all(grid[1:] > grid[:-1]),
+        "Give rising steps: sort the series, and keep one value for each step.",
+    )
+    return grid, y
+
+
 def _checked(
     steps: Sequence[int] | np.ndarray,
     values: Sequence[float] | np.ndarray,
     errors: Sequence[float] | np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Where the values are finite. Errors are all positive, or there are none."""
-    grid = np.asarray(steps)
-    y: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    grid, y = checked_series(steps, values)
     stated = np.zeros_like(y) if errors is None else np.ma.filled(np.ma.asarray(errors, float), 0)
-    require(
-        grid.ndim == 1 and grid.shape == y.shape and grid.dtype.kind in "iuf",
-        f"Give rising steps and a value for each; got shapes {grid.shape} and {y.shape}.",
-    )
-    require(
-        np.isfinite(grid).all() and np.all(grid[1:] > grid[:-1]),
-        "Give rising steps: sort the series, and keep one value for each step.",
-    )
     require(
         stated.shape == y.shape and not np.any(stated < 0),
         f"Give one standard error for each of the {len(y)} values, and none below 0.",
