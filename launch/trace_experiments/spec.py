@@ -234,29 +234,78 @@ class Forking(Freezing):
     """Of `fork`. Beside `frozen`, it has the `flag` of each other kind of `Intervention`."""
 
     rate: Sequence[float] = several(float, "Factors on the learning rate, one to a fork.")
+    without: Sequence[str] = several(
+        str,
+        "Examples to drop, all in one fork: places in the data from 0, ranges such as 10:19, a "
+        "file of places, COLUMN=VALUE, or batch:STEP for the batch that the run took then.",
+    )
+    weight: float = setting(0.0, "The factor on those examples' loss; 0 drops them.", least=0)
+    clamp: Sequence[str] = several(
+        str,
+        "Attention or outputs to hold fixed, one to a fork, such as L0H0:previous_token, "
+        "attention_0:uniform or feed_forward_1:zero. A + joins several.",
+    )
+    until: int = setting(0, "The time at which forks end; 0 is the run's end.", least=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Explaining(Workers):
     """Of `explain`. Times are in the run's unit."""
 
+    skill: Sequence[str] = several(
+        str, "The skills to explain, by name. Default: each that changed, or else a transition."
+    )
     near: int = setting(
         -1,
-        "A time in the transition or stage to test; -1 is the one with the strongest candidate.",
+        "A time in the transition or stage to explain; -1 is the one with the strongest head.",
         least=-1,
     )
+    between: Sequence[int] = several(
+        int, "Two checkpoints, such as 20,40, in place of those around the change."
+    )
+    graft: str = setting(
+        "", "A new folder, in which to save the model with the old weights of the parts put back."
+    )
+    undo: Sequence[str] = several(
+        str, "The parts to put back there. Default: the smallest group that undoes the change."
+    )
+    minutes: float = setting(
+        5.0, "The time for the forks that confirm which examples taught it; 0 is none.", least=0
+    )
+    until: int = setting(
+        0, "The time at which those forks end; 0 is the run's end, if minutes allow.", least=0
+    )
     at: int = setting(
-        -1, "The time to fork at; -1 is as long before the transition as it lasts.", least=-1
+        -1,
+        "The time to freeze heads at; -1 is as long before the transition as it lasts.",
+        least=-1,
     )
     candidates: int = setting(
         0,
         "Heads to freeze, with up to as many controls; 0 is those that stand out, from 1 to 4.",
         least=0,
     )
-    replicates: int = setting(5, "Forks of each head, on new orders of batches.", least=2)
+    replicates: int = setting(
+        5,
+        "Forks of each head, on new orders of batches. Forks without examples stop short of this "
+        "once their verdict is settled.",
+        least=2,
+    )
     max_delay: int = setting(
         0, "Give a fork up this long after its twin's transition; 0 is the run's length.", least=0
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not self.between or (len(self.between) == 2 and self.between[0] < self.between[1]),
+            "Give `between` two times, the earlier first, as in --between=20,40.",
+        )
+        require(
+            self.near < 0 or not (self.skill or self.between),
+            "`near` chooses a transition, so it cannot go with `skill` or `between`. Leave it out.",
+        )
+        require(self.graft or not self.undo, "Say where to save that model, with --graft=FOLDER.")
 
 
 @dataclasses.dataclass(frozen=True)
