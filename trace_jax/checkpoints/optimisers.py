@@ -129,6 +129,7 @@ class AdamState(NamedTuple):
     epsilon: float = math.nan
     epsilon_root: float = 0.0
     certain: bool = True  # that it is Adam's, with these constants
+    first_moment: Tree = None  # only where a training is to go on from it
 
 
 def adam_in(optimiser_state: Any, params: Tree) -> AdamState | None:
