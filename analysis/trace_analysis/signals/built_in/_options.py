@@ -1,11 +1,13 @@
 """The log-probability of every option of every skill's examples, from as few programs as will do.
 
 Rows of like length are pooled over the skills, so a folder of many compiles no slower than one. A
-term is one prediction's part in one option's score. Shapes: E examples of all skills, P terms.
+term is one prediction's part in one option's score. Shapes: E examples of all skills, P terms,
+K options.
 """
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +17,11 @@ import numpy as np
 
 from trace_analysis.signals.study import CHUNK_TOKENS, Study
 from trace_data import Skill
+from trace_data.skill import SHARED
 from trace_data.split import extents, joined_rows, real_positions
 from trace_jax import Batch, Model, trees
 from trace_jax.batches.layout import make_layout
-from trace_jax.batches.sampling import fixed_batches
+from trace_jax.batches.sampling import fold_batches
 from trace_jax.errors import require
 from trace_jax.estimators.numerics import at_least_float32
 from trace_jax.models.huggingface import PretrainedModel
@@ -34,6 +37,7 @@ from trace_jax.models.model import (
 # The longest rows of the first pool. Those of each further pool are up to 4 times as long.
 _FIRST_POOL, _FIRST_PACKED_POOL = 32, 512
 _SHORTEST_PACKED_ROW = 128  # short examples leave less of so long a row unused
+_TIED = 2e-6  # of an option's score
 Rows = dict[int, np.ndarray]  # by the skill's number
 
 
@@ -76,7 +80,9 @@ def _pooled_rows(model: Model, skills: Sequence[Skill]) -> list[Rows]:
     return list(pools.values())
 
 
-def _batched(model: Model, skills: Sequence[Skill], rows: Rows) -> tuple[Batch, np.ndarray]:
+def _batched(
+    model: Model, skills: Sequence[Skill], rows: Rows, apart: bool
+) -> tuple[Batch, np.ndarray]:
     """And the output that has each of the rows' scored predictions, in their order."""
     parts = [(skills[number].split, own) for number, own in rows.items()]
     split = joined_rows(parts, trim=_takes_any_length(model))
@@ -84,8 +90,14 @@ def _batched(model: Model, skills: Sequence[Skill], rows: Rows) -> tuple[Batch, 
     if layout.packed:
         length = max(layout.row_length, _SHORTEST_PACKED_ROW)
         layout = dataclasses.replace(layout, row_length=length)
-    batches, plan = fixed_batches(layout, np.arange(len(layout)), CHUNK_TOKENS)
-    cells, outputs = layout.output_cells(plan), np.full(split.weights.size, -1)
+    ends = np.cumsum([len(own) for own in rows.values()])[:-1] if apart else []
+    units = np.split(
+        np.arange(len(layout)), np.searchsorted(layout.units.origin // layout.width, ends)
+    )
+    dealt = np.ravel(list(itertools.zip_longest(*units, fillvalue=-1)))
+    folds, cells = fold_batches(layout, dealt, len(units), CHUNK_TOKENS)
+    batches = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), folds)
+    cells, outputs = cells.ravel(), np.full(split.weights.size, -1)
     outputs[cells[cells >= 0]] = np.flatnonzero(cells >= 0)
     return batches, outputs[split.weights.ravel() > 0]
 
@@ -126,12 +138,14 @@ def _terms_of(skill: Skill, outputs: np.ndarray, first_example: int) -> Terms:
     return Terms(outputs, first_example + examples, options, weights)
 
 
-def prepared(study: Study, skills: Sequence[Skill]) -> tuple[list[Pool], list[Terms]]:
-    """The pools, and each skill's terms."""
+def prepared(
+    study: Study, skills: Sequence[Skill], *, apart: bool = False
+) -> tuple[list[Pool], list[Terms]]:
+    """The pools, and each skill's terms. With `apart`, no batch holds rows of two skills."""
     pools, before = [], 0
     places = [np.zeros(skill.split.weights.shape, np.int32) for skill in skills]
     for rows in _pooled_rows(study.model, skills):
-        batches, outputs = _batched(study.model, skills, rows)
+        batches, outputs = _batched(study.model, skills, rows, apart)
         _check_ids(study, max((skills[number] for number in rows), key=_largest_target), batches)
         classes = _classes(skills[next(iter(rows))])
         outputs = before + outputs * max(1, classes)
@@ -157,7 +171,7 @@ def prediction_losses(model: Model, variables: Variables, batch: Batch) -> jax.A
     return model.criterion(model.apply(variables, batch.inputs, None)[0], batch.targets)
 
 
-def _losses_of(model: Model, variables: Variables, batch: Batch, classes: int) -> jax.Array:
+def losses_of(model: Model, variables: Variables, batch: Batch, classes: int) -> jax.Array:
     if not classes:
         return at_least_float32(prediction_losses(model, variables, batch))
     outputs, _ = model.apply(variables, batch.inputs, None)
@@ -170,6 +184,40 @@ def pooled_losses(model: Model, variables: Variables, pools: Sequence[Pool]) -> 
 
     def of_pools() -> Iterator[jax.Array]:
         for batches, classes in pools:
-            yield jax.lax.map(lambda b, k=classes: _losses_of(model, variables, b, k), batches)
+            yield jax.lax.map(lambda b, k=classes: losses_of(model, variables, b, k), batches)
 
     return jnp.concatenate([losses.ravel() for losses in of_pools()])
+
+
+class Scores(NamedTuple):
+    """[E] each."""
+
+    loss: jax.Array  # the right option's weighted sum
+    weight: jax.Array
+    margin: jax.Array
+    hit: jax.Array  # 1 if it is right. Options that tie for the lead share it
+    choice: jax.Array
+
+
+def scores_of(losses_P: jax.Array, terms: Terms, rights: np.ndarray, offered: np.ndarray) -> Scores:
+    """`rights` is [E], and `offered` [E, K] says whether an example has that option."""
+    _, examples, options, weights = terms
+    count, width = offered.shape
+
+    def summed(values: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array]:
+        """Of each option's own terms [E, K], and of all the right one's [E]."""
+        column = jnp.where(options == SHARED, width, options)
+        sums = jnp.zeros((count, width + 1), values.dtype).at[examples, column].add(values)
+        return sums[:, :-1], sums[jnp.arange(count), rights] + sums[:, -1]
+
+    (own_EK, loss), (_, weight) = summed(losses_P * weights), summed(weights)
+    scores_EK = jnp.where(offered, -own_EK, -jnp.inf)
+    is_right = jnp.arange(width) == rights[:, None]
+    right = scores_EK[jnp.arange(count), rights]
+    margin = right - jnp.where(is_right, -jnp.inf, scores_EK).max(1)
+    # Equal options may be summed in another order, and rounding must not choose between them.
+    # A tie keeps its gradient, as a model that starts from zeros has nothing but ties.
+    margin -= jax.lax.stop_gradient(jnp.where(jnp.abs(margin) < _TIED * jnp.abs(right), margin, 0))
+    leads = scores_EK >= scores_EK.max(1, keepdims=True) - _TIED * jnp.abs(right[:, None])
+    hit = jnp.sum(leads & is_right, 1) / leads.sum(1)  # NaN where the scores are
+    return Scores(loss, weight, margin, hit, scores_EK.argmax(1))

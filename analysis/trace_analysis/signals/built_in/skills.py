@@ -12,12 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.built_in._options import Pool, Terms, pooled_losses, prepared
+from trace_analysis.signals.built_in._options import (
+    Pool,
+    Scores,
+    Terms,
+    pooled_losses,
+    prepared,
+    scores_of,
+)
 from trace_analysis.signals.display import CONSTANT_ANSWER, Metric, Plot, Watch
 from trace_analysis.signals.signal import Cost, Reading, Signal
 from trace_analysis.signals.study import Study, Unavailable
 from trace_data import Skill, Task
-from trace_data.skill import CHOSEN, SHARED
+from trace_data.skill import CHOSEN
 from trace_data.storage import skills_digest
 from trace_jax import Model
 from trace_jax.estimators.sampling import Sampled, proportion, ratio
@@ -26,7 +33,6 @@ from trace_jax.settings import Settings, setting
 
 SIGNALS = ("skills",)
 _NEARLY_ALWAYS = 0.9
-_TIED = 2e-6  # of an option's score
 _OFFERS = 4  # options' texts are answers that recur if each is offered so many times on average
 
 
@@ -123,38 +129,6 @@ def _prepare(study: Study, settings: SkillSettings) -> tuple[list[Pool], _Contex
     )
 
 
-class _Scores(NamedTuple):
-    """[E] each."""
-
-    loss: jax.Array  # the right option's weighted sum
-    weight: jax.Array
-    margin: jax.Array
-    hit: jax.Array  # 1 if it is right. Options that tie for the lead share it
-    choice: jax.Array
-
-
-def _scores(losses_P: jax.Array, context: _Context) -> _Scores:
-    _, examples, options, weights = context.terms
-    count, width = context.offered.shape
-
-    def summed(values: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array]:
-        """Of each option's own terms [E, K], and of all the right one's [E]."""
-        column = jnp.where(options == SHARED, width, options)
-        sums = jnp.zeros((count, width + 1), values.dtype).at[examples, column].add(values)
-        return sums[:, :-1], sums[jnp.arange(count), context.rights] + sums[:, -1]
-
-    (own_EK, loss), (_, weight) = summed(losses_P * weights), summed(weights)
-    scores_EK = jnp.where(context.offered, -own_EK, -jnp.inf)
-    is_right = jnp.arange(width) == context.rights[:, None]
-    right = scores_EK[jnp.arange(count), context.rights]
-    margin = right - jnp.where(is_right, -jnp.inf, scores_EK).max(1)
-    # Equal options may be summed in another order, and rounding must not choose between them.
-    margin = jnp.where(jnp.abs(margin) < _TIED * jnp.abs(right), 0, margin)
-    leads = scores_EK >= scores_EK.max(1, keepdims=True) - _TIED * jnp.abs(right[:, None])
-    hit = jnp.sum(leads & is_right, 1) / leads.sum(1)  # NaN where the scores are
-    return _Scores(loss, weight, margin, hit, scores_EK.argmax(1))
-
-
 def _labelled(
     metric: str, found: Sampled, skills: Sequence[_Named], flags: dict[str, jax.Array]
 ) -> Reading:
@@ -183,7 +157,7 @@ def _labelled(
     )
 
 
-def _commonest(scores: _Scores, context: _Context) -> tuple[jax.Array, jax.Array]:
+def _commonest(scores: Scores, context: _Context) -> tuple[jax.Array, jax.Array]:
     """[S]: the share of examples that get the commonest answer, and whether it is the only one.
 
     It is if the examples that have another right answer nearly always get it too.
@@ -200,7 +174,7 @@ def _commonest(scores: _Scores, context: _Context) -> tuple[jax.Array, jax.Array
     return share, (share >= _NEARLY_ALWAYS) & (wrongly >= _NEARLY_ALWAYS)
 
 
-def _means(scores: _Scores, context: _Context) -> Iterator[Reading]:
+def _means(scores: Scores, context: _Context) -> Iterator[Reading]:
     skills, real = context.skills, context.grid >= 0
     loss, weight, margin, hit, _ = (jnp.where(real, x[context.grid], 0) for x in scores)
     yield _labelled("loss", ratio(loss, weight), skills, {})
@@ -223,7 +197,7 @@ def _means(scores: _Scores, context: _Context) -> Iterator[Reading]:
         yield Reading("commonest_answer", share, labels=names)
 
 
-def _arrays(losses_P: jax.Array, scores: _Scores, skills: Sequence[_Named]) -> Iterator[Reading]:
+def _arrays(losses_P: jax.Array, scores: Scores, skills: Sequence[_Named]) -> Iterator[Reading]:
     example, term, mean_losses = 0, 0, scores.loss / scores.weight
     for skill in skills:
         own = slice(example, example + len(skill.places))
@@ -241,7 +215,7 @@ def _measure(
     model: Model, variables: Variables, pools: list[Pool], context: _Context, key: jax.Array
 ) -> list[Reading]:
     losses_P = pooled_losses(model, variables, pools)[context.terms.outputs]
-    scores = _scores(losses_P, context)
+    scores = scores_of(losses_P, context.terms, context.rights, context.offered)
     return [*_means(scores, context), *_arrays(losses_P, scores, context.skills)]
 
 
