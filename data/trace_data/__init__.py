@@ -15,6 +15,8 @@ from trace_data.skill_tasks import skill_task
 from trace_data.split import Split
 from trace_data.subwords import subword_task
 from trace_data.task import Event, Task, nested_events
+from trace_data.training_data import TrainingData, training_data_of
+from trace_data.training_file import read_training_data
 
 __all__ = [
     "FRAMES",
@@ -25,6 +27,7 @@ __all__ = [
     "Skill",
     "Split",
     "Task",
+    "TrainingData",
     "alchemy_task",
     "generate_corpus",
     "generate_episodes",
@@ -33,6 +36,8 @@ __all__ = [
     "read_corpus",
     "read_episodes",
     "read_skills",
+    "read_training_data",
     "skill_task",
     "subword_task",
+    "training_data_of",
 ]

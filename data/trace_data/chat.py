@@ -96,11 +96,16 @@ class ChatTemplate:
     units: re.Pattern[str]  # finds a special token, or else one character
     notes: Sequence[str]
 
-    def render(self, conversation: Conversation) -> Rendered:
-        """As it is written, which is what TRL trains on; or mended, if the template refuses it."""
+    def render(self, conversation: Conversation, cued: bool = False) -> Rendered:
+        """As it is written, which is what TRL trains on; or mended, if the template refuses it.
+
+        If `cued`, it is a prompt: it ends by asking for the assistant's turn, and has no spans.
+        """
         errors = []
         for mended, notes in _versions(conversation):
             try:
+                if cued:
+                    return Rendered(self._text(mended, mended.messages, cued), (), notes)
                 return Rendered(*self._spanned(mended), notes)
             except Exception as error:  # noqa: BLE001  (a template is a program, and may raise any)
                 errors.append(error)

@@ -15,7 +15,7 @@ import numpy as np
 
 from trace_data.errors import DataError
 from trace_data.skill import Example, Skill
-from trace_data.split import GROUPS, Link, Split, arrays_of
+from trace_data.split import GROUPS, Link, Split, arrays_of, real_positions
 from trace_data.task import Event, Task
 from trace_data.token_ids import AS_WRITTEN, OPENED
 
@@ -79,6 +79,12 @@ def task_digest(task: Task) -> str:
     """A hash of all that can affect training, so not of the name, the notes or the extras."""
     header, arrays = _contents(task)
     return _hash(header | {"name": "", "notes": []}, arrays)
+
+
+def split_digest(split: Split) -> str:
+    """Of what a model reads and is scored on."""
+    real = real_positions(split)
+    return _hash("split", [*arrays_of(split.inputs), split.targets, split.weights, real])
 
 
 def links_digest(split: Split) -> str:

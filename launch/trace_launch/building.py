@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from trace_analysis.signals.registry import import_function
-from trace_data import Task, alchemy_task, language_task
+from trace_data import Task, alchemy_task
 from trace_data.task import at_last_position
 from trace_data.token_ids import induction_task
 from trace_jax import Model
@@ -17,8 +17,14 @@ from trace_jax.models.transformer import transformer
 from trace_jax.training.optimiser import clipped, learning_rate, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
 from trace_launch.config import Config
-from trace_launch.data import build_episodes, build_sentences, corpus_name, source_of
-from trace_launch.pretrained import is_pretrained, pretrained_model, reads_words, token_task
+from trace_launch.data import build_episodes, source_of
+from trace_launch.pretrained import (
+    is_pretrained,
+    pretrained_model,
+    reads_words,
+    token_task,
+    words_task,
+)
 
 _RATE_FLAGS = ("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_learning_rate")
 
@@ -45,14 +51,7 @@ def build_task(config: Config, streams: bool = True) -> Task:
             *build_episodes(data), encoding=data.encoding, support_order=data.support_order
         )
     if source_of(data) == "language":
-        return language_task(
-            build_sentences(data),
-            objective=data.objective,
-            max_words=data.max_words,
-            max_vocabulary=data.max_vocabulary,
-            seed=data.data_seed,
-            name=corpus_name(data) or "ABSynth",
-        )
+        return words_task(data)
     task = import_function(data.task)()
     require(
         isinstance(task, Task),

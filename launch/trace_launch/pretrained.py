@@ -1,30 +1,36 @@
 """From settings to a Hugging Face model, its tokenizer, and a corpus and skills on its tokens."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from trace_data import Skill, Task, read_skills, skill_task
+from trace_data import Skill, Task, TrainingData, read_skills, read_training_data, skill_task
 from trace_data.chat import FILE_PATTERNS
 from trace_data.corpus import SPLITS
 from trace_data.formats import files_with_splits
+from trace_data.formats.skills import holds_records
+from trace_data.formats.training_records import Corpus
+from trace_data.language import language_task
 from trace_data.skill_tasks import by_own_split, records_task
 from trace_data.split import MAX_SEQUENCE
 from trace_data.streaming import corpus_task
 from trace_data.token_ids import WINDOW, holds_ids, ids_task
 from trace_data.tokenizer import FILES, Tokenizer, load_tokenizer
+from trace_data.training_file import read_own_corpus
 from trace_experiments.spec import listed
 from trace_jax import Model, from_pretrained
 from trace_jax.checkpoints import huggingface
 from trace_jax.errors import TraceError, require
 from trace_jax.models.huggingface import reads
 from trace_jax.models.profile import NEXT_TOKEN, Profile
-from trace_launch.config import Config, RunConfig
+from trace_launch.config import Config, DataConfig, RunConfig
 from trace_launch.data import (
+    build_sentences,
     corpus_files,
     corpus_name,
     is_of_records,
     skill_sources,
+    source_of,
 )
 
 # Unless --window asks for more. Attention over a longer example takes gigabytes in a small model.
@@ -125,6 +131,62 @@ def build_skills(config: Config, tokenizer: Tokenizer) -> list[Skill]:
         for name, path, columns in skill_sources(config.data)
         for skill in read(path, name=name, columns=columns)
     ]
+
+
+def words_task(data: DataConfig) -> Task:
+    """Of a corpus that gets a vocabulary of its own."""
+    return language_task(
+        build_sentences(data),
+        objective=data.objective,
+        max_words=data.max_words,
+        max_vocabulary=data.max_vocabulary,
+        seed=data.data_seed,
+        name=corpus_name(data) or "ABSynth",
+    )
+
+
+def run_tokenizer(config: Config, task: Task) -> Tokenizer:
+    """What turns new text into the ids that the run's model reads."""
+    if reads_words(config) and task.tokenizer:
+        return task.tokenizer
+    if reads_words(config) and source_of(config.data) == "language":
+        return words_task(config.data).tokenizer  # type: ignore[return-value]  # no folder stores it
+    return chat_tokenizer(config)
+
+
+def training_data(
+    config: Config,
+    task: Task,
+    path: str | Path,
+    *,
+    scored: str | None = None,
+    window: int | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> TrainingData:
+    """The file of --data. The keywords say how another trainer read it; our own is known."""
+    data, tokenizer = config.data, run_tokenizer(config, task)
+    if config.run.checkpoints:
+        profile = _profile(config.run)
+        return read_training_data(
+            path,
+            tokenizer,
+            objective=profile.objective,
+            classes=profile.classes,
+            window=min(profile.context, window or _LONGEST_EXAMPLE),
+            scored=scored,
+            columns=columns,
+        )
+    require(
+        data.objective == NEXT_TOKEN,
+        f"The rows of --objective={data.objective} cannot be traced to a file's records. From "
+        "Python, give trace_data.training_data_of the training split.",
+    )
+    train, has_words = task.splits["train"], reads_words(config)
+    if not has_words and holds_records(path) and not (data.text_column or data.corpus_format):
+        return read_own_corpus(path, tokenizer, train, None, MAX_SEQUENCE)
+    corpus = Corpus(data.corpus_format, data.text_column, has_words)
+    width = data.max_words if has_words else data.window or WINDOW
+    return read_own_corpus(path, tokenizer, train, corpus, width)
 
 
 def _records_of(config: Config) -> Task:

@@ -169,7 +169,7 @@ def _sentences(path: Path, form: str, text_column: str, longest: int) -> Iterato
     if is_parquet(path, form):
         return (s for s in records.read_parquet(path, parse, any_size=longest > 0) if s.tokens)
     document = read_document(path, any_size=longest > 0)
-    match form or _format_of(document, text_column):
+    match form or format_of(document, text_column):
         case "jsonl":
             found = records.read_json_lines(document, parse)
         case "json":
@@ -241,7 +241,7 @@ def _as_characters(sentence: Sentence) -> Sentence:
     return Sentence(list(SPACE.join(words)), labels, sentence.split, text=sentence.text)
 
 
-def _format_of(document: Document, text_column: str) -> str:
+def format_of(document: Document, text_column: str) -> str:
     """By extension, or else by how the text opens. Two possible readings are refused."""
     suffix = suffix_of(document.path)
     start = document.opening(_FIRST_CHARACTERS + 1)

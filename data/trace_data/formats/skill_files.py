@@ -20,7 +20,7 @@ _SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".txt")
 # What a download of a data set holds beside its data.
 _ABOUT = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict)|state)\..*", re.IGNORECASE)
 _TEXTS = (".txt", ".text", ".md", "")
-_LIST_KEYS = ("data", "examples", "records", "questions")
+_LIST_KEYS = ("data", "examples", "records", "questions", "corpus")
 _OPENING = 20  # lines
 _STRETCH = 2**16  # characters
 _PUNCTUATION = re.compile(r"\s*([\[,])\s*")
@@ -52,8 +52,13 @@ def stem_of(path: Path) -> str:
     return Path(path.stem).stem if is_compressed else path.stem
 
 
-def read_records(path: Path, names: Collection[str], parse: Callable[[Any], T]) -> Iterator[T]:
-    """Each record, parsed as the file is read. A table's header is the line with one of `names`."""
+def read_records(
+    path: Path, names: Collection[str], parse: Callable[[Any], T], blanks: bool = False
+) -> Iterator[T]:
+    """Each record, parsed as the file is read. A table's header is the line with one of `names`.
+
+    With `blanks`, a row of empty cells and an empty line of plain text are records too.
+    """
     if is_parquet(path, ""):
         return records.read_parquet(path, parse, any_size=True)
     document, suffix = read_document(path, any_size=True), suffix_of(path)
@@ -69,12 +74,17 @@ def read_records(path: Path, names: Collection[str], parse: Callable[[Any], T]) 
     )
     has_tabs = len(opening) > 1 and all("\t" in line for line in opening)
     if suffix in _TABLES or has_tabs or (header and _fits(header, opening)):
-        return _table_records(document, header or _header_by_shape(opening, names), parse)
+        return _table_records(document, header or _header_by_shape(opening, names), parse, blanks)
     require(
         suffix in _TEXTS,
         f"{path}: a skill is a file of {', '.join(_SUFFIXES)}. Name plain text .txt.",
     )
-    return (parse(line) for _, line in document.lines() if line.strip())
+    return (parse(line) for line in text_lines(document) if blanks or line.strip())
+
+
+def text_lines(document: Document) -> Iterator[str]:
+    """Nothing follows the last line's ending."""
+    return (line.rstrip("\r\n") for _, line in document.lines(keep_ends=True) if line)
 
 
 def _json_records(document: Document, parse: Callable[[Any], T], is_list: bool) -> Iterator[T]:
@@ -155,13 +165,13 @@ def _header_by_shape(opening: list[str], names: Collection[str]) -> tables.Heade
 
 
 def _table_records(
-    document: Document, header: tables.Header, parse: Callable[[Any], T]
+    document: Document, header: tables.Header, parse: Callable[[Any], T], blanks: bool
 ) -> Iterator[T]:
     width = len(header.names)
     if twice := [name for name in header.names if name and header.names.count(name) > 1]:
         raise document.error(header.line, f"two columns are named {twice[0]!r}. Rename one.")
     for line, row in tables.read_rows(document, header):
-        if any(map(str.strip, row)):
+        if any(map(str.strip, row)) or (blanks and row):
             with document.blaming(line):
                 require(
                     not any(map(str.strip, row[width:])),

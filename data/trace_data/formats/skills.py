@@ -72,7 +72,7 @@ class Examples(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Reader:
+class Reader:
     """Parses records in turn, and keeps what they have told about their file."""
 
     columns: Mapping[str, str]
@@ -96,17 +96,22 @@ class _Reader:
         require(self.count, f"{path}, line 1: there are no records in the file.")
 
     def _parse(self, record: Any) -> Draft | None:
-        record = _flat(record)
-        fields = Fields(record, self._layout(tuple(record)))
+        fields = self.fields(flat_record(record))
         self.count += 1
         try:
-            if self.classes:
-                draft = labelled(fields, self.classes)
-            else:
-                draft = DRAFTERS[fields.layout.shape](fields)
+            return self.draft(fields)
         except LeftOut as why:
             self.omissions.add(str(why), self.count - 1)
             return None
+
+    def fields(self, record: Mapping[str, Any]) -> Fields:
+        return Fields(record, self._layout(tuple(record)))
+
+    def draft(self, fields: Fields) -> Draft:
+        if self.classes:
+            draft = labelled(fields, self.classes)
+        else:
+            draft = DRAFTERS[fields.layout.shape](fields)
         if draft.rights:
             self._narrow(draft.rights, draft.options)
         return draft
@@ -154,7 +159,7 @@ def _either(readings: set[str]) -> str:
     return " or ".join(READINGS[name] for name in sorted(readings))
 
 
-def _flat(record: Any) -> dict[str, Any]:
+def flat_record(record: Any) -> dict[str, Any]:
     """With names in lower case. ARC nests its question, and OpenAI a preference's input."""
     record = {"text": record} if isinstance(record, str) else record
     require(isinstance(record, dict), "a record must be an object with named fields, or a text.")
@@ -172,7 +177,7 @@ def read_examples(
     path: Path, columns: Mapping[str, str], classes: Sequence[str], most: int, seed: int
 ) -> Examples:
     """All of a file's, or `most` at random if that is not 0. With `classes`, for a classifier."""
-    reader, chance = _Reader(columns, tuple(classes)), random.Random(seed)
+    reader, chance = Reader(columns, tuple(classes)), random.Random(seed)
     found = ((place, draft) for place, draft in enumerate(reader.drafts(path)) if draft)
     drafts = dict(
         sorted(heapq.nsmallest(most, found, lambda _: chance.random()) if most else found)
@@ -221,7 +226,9 @@ def meant_for(paths: Collection[Path], columns: Mapping[str, str]) -> list[Path]
     named = column_names(columns)
 
     def has_any(path: Path) -> bool:
-        records = (read_records(file, KNOWN | named, _flat) for file in skill_files(path).values())
+        records = (
+            read_records(file, KNOWN | named, flat_record) for file in skill_files(path).values()
+        )
         return any(named.intersection(next(own, ())) for own in records)
 
     return [path for path in paths if not named or has_any(path)]
@@ -232,7 +239,7 @@ def check_skill_opening(path: str | Path, columns: Mapping[str, str] = {}) -> No
     files = skill_files(Path(path).expanduser()).values()
     meant = meant_for(files, columns) or files
     for file in files:
-        reader = _Reader(columns if file in meant else {})
+        reader = Reader(columns if file in meant else {})
         list(itertools.islice(reader.drafts(file), _CHECKED_RECORDS))
 
 
@@ -240,7 +247,7 @@ def record_splits(path: Path) -> list[str]:
     """Each record's `split`. There are none if the first has none, or all have the same."""
 
     def split_of(record: Any) -> str:
-        name = str(_flat(record).get("split") or "").strip().lower()
+        name = str(flat_record(record).get("split") or "").strip().lower()
         return sys.intern(SPLIT_NAMES.get(name, name))
 
     found = read_records(path.expanduser(), KNOWN, split_of)
@@ -257,7 +264,7 @@ def record_splits(path: Path) -> list[str]:
 def holds_records(path: str | Path) -> bool:
     """Whether a corpus is of conversations, completions, pairs or choices, with no plain text."""
     try:
-        found = list(next(read_records(Path(path).expanduser(), KNOWN, _flat), {}))
+        found = list(next(read_records(Path(path).expanduser(), KNOWN, flat_record), {}))
         return _CORPUS_COLUMNS.isdisjoint(found) and layout_of(found, {}, False).shape != "text"
     except DataError:  # `read_corpus` has its own words for what is wrong with it
         return False

@@ -144,7 +144,7 @@ def read_rows(
         except csv.Error as error:
             cause = f"the row cannot be read ({error}). Mend its quotes."
             raise document.error(line, cause) from None
-        if width == 1:  # nothing needs quotes there
+        if width == 1 and cells:  # nothing needs quotes there
             cells, exact = [header.separator.join(cells)], [header.separator.join(exact)]
         # Files that were joined end to end have their header again.
         if not header.line or _names(cells) != header.names:
