@@ -96,6 +96,17 @@ class Examples(Protocol):
     def exchangeable(self) -> tuple[int, int]: ...
 
 
+class Mixture(NamedTuple):
+    """A change to how much each of the N examples counts, which leaves every batch's plan as it is.
+
+    A weight of 0 does not keep NaN out of a gradient, nor an example out of batch statistics. So
+    one that is dropped is never read: another example is shown in its place.
+    """
+
+    factors: Any  # [N], by which its weights are multiplied
+    shown: Any  # [N], the example that is read in its place: itself, unless it is dropped
+
+
 class Table(NamedTuple):
     """Examples flattened to one entry for each cell. An input without positions stays whole."""
 
@@ -104,6 +115,7 @@ class Table(NamedTuple):
     weights: Any
     positions: Any
     branches: Any
+    mixture: Mixture | None = None
 
 
 class Units(NamedTuple):
@@ -157,6 +169,10 @@ class Layout:
     def __len__(self) -> int:
         return len(self.units.length)
 
+    @property
+    def examples(self) -> int:
+        return len(self.table.weights) // self.width
+
     @functools.cached_property
     def scored(self) -> np.ndarray:
         """How many cells of each unit have a weight."""
@@ -170,12 +186,24 @@ class Layout:
     def chunk_rows(self, tokens: int) -> int:
         return max(1, min(tokens // self.row_length, MAX_CHUNK_SCORES // self.row_length**2))
 
+    def weights_at(self, table: Table, cells: Any) -> Any:
+        """0 where the cell is -1."""
+        weights = table.weights[cells] * (cells >= 0)
+        return weights * table.mixture.factors[cells // self.width] if table.mixture else weights
+
+    def _read(self, table: Table, cells: Any) -> Any:
+        """The cells whose inputs and targets stand in a batch for these."""
+        if not table.mixture:
+            return cells
+        return table.mixture.shown[cells // self.width] * self.width + cells % self.width
+
     def gather(self, table: Table, plan: Plan) -> Batch:
         """The batch for one chunk of a plan. `table` is `self.table`, perhaps on a device."""
         real, cells = plan.cells >= 0, plan.cells.clip(0)
         # An unused row shows the first example. A row of nothing but padding could give NaN.
         spare = 0 if self.packed else np.arange(self.row_length)
         sources = cells.__array_namespace__().where(plan.sources >= 0, plan.sources, spare)
+        sources = self._read(table, sources)
 
         def shown(leaf: Any) -> Any:
             if len(leaf) != len(table.weights):
@@ -184,14 +212,15 @@ class Layout:
 
         inputs = jax.tree.map(shown, table.inputs)
         if not self.packed:
-            rest: Any = table.targets[cells], table.weights[cells] * real, real
+            targets = table.targets[self._read(table, cells)]
+            rest: Any = targets, self.weights_at(table, plan.cells), real
             return Batch(inputs, *(part if self.per_position else part[:, 0] for part in rest))
         readout = plan.readout.clip(0)
         scored = cells.reshape(-1)[readout]
         positions, branches = table.positions[cells], table.branches[cells]
         packed = Packed(inputs, positions, plan.segments, branches, readout)
-        weights = table.weights[scored] * (plan.readout >= 0)
-        return Batch(packed, table.targets[scored], weights, real.reshape(-1))
+        weights = self.weights_at(table, scored) * (plan.readout >= 0)
+        return Batch(packed, table.targets[self._read(table, scored)], weights, real.reshape(-1))
 
     def inputs_at(self, cells: np.ndarray) -> dict[str, np.ndarray]:
         """[cells, features] for each input by name; that of its example if it has no positions."""

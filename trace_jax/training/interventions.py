@@ -5,24 +5,34 @@ A new kind is a subclass of `Intervention` here, and a field of `spec.Forking` f
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from trace_jax.batches.layout import Layout, Mixture, Table
 from trace_jax.checkpoints.optimisers import AdamState, with_frozen_copies
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.parts import Part, entries_of, part_named
 from trace_jax.training.optimiser import LossAt, TrainState, Updater
 from trace_jax.training.statistics import moving_statistics
-from trace_jax.trees import Tree, free_part, is_free
+from trace_jax.trees import Tree, digest, free_part, is_free
 
 NOTHING = "none"  # the name of a fork that changes nothing
 Update = Callable[[Tree, Tree, Tree, jax.Array, LossAt], tuple[Tree, Tree]]  # as `Updater.update`
+
+
+class Training(NamedTuple):
+    """What an intervention is applied to. Only the shapes of the variables are read."""
+
+    model: Model
+    variables: Variables  # those of a state
+    fixed: Variables  # further collections that the model reads
+    layout: Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +65,8 @@ class Intervention:
         """All that the store and the report know of it. Raises if it cannot be applied."""
         return {"kind": self.kind, "name": self.name, "words": self.words, "covers": None}
 
-    def arrays(self, model: Model, variables: Variables) -> Tree:
-        """Of the same shapes for every instance of the class."""
+    def arrays(self, training: Training) -> Tree:
+        """Of the same shapes for every instance of the class. Raises if it does not fit."""
         return ()
 
     def adam(self, found: AdamState) -> AdamState:
@@ -69,12 +79,27 @@ class Intervention:
         return state
 
     @staticmethod
+    def examples(table: Table, arrays: Tree) -> Table:
+        """What batches are gathered from."""
+        return table
+
+    @staticmethod
+    def model(model: Model) -> Model:
+        """The one that is trained and measured. Its variables must include `collections`."""
+        return model
+
+    @staticmethod
+    def collections(arrays: Tree) -> Variables:
+        return {}
+
+    @staticmethod
     def optimiser(inner: Update, arrays: Tree) -> Update:
         """It must keep the state of `inner`, which it takes over from the run."""
         return inner
 
     @staticmethod
-    def after_step(before: Variables, after: Variables, arrays: Tree) -> Variables:
+    def after_step(before: TrainState, after: TrainState, weight: Any, arrays: Tree) -> TrainState:
+        """`weight` is that of the step's whole batch."""
         return after
 
 
@@ -109,8 +134,8 @@ class Freeze(Intervention):
         covers = sorted({piece.name for piece in self._slices(model, params)})
         return super().description(model, params, updater) | {"covers": covers}
 
-    def arrays(self, model: Model, variables: Variables) -> Variables:
-        params = variables["params"]
+    def arrays(self, training: Training) -> Variables:
+        model, variables, params = training.model, training.variables, training.variables["params"]
         # The optimiser sees a mask or a counter as an empty leaf, which only a scalar fits.
         moving = jax.tree.map(
             lambda frozen, leaf: np.logical_not(frozen) if is_free(leaf) else np.True_,
@@ -144,8 +169,8 @@ class Freeze(Intervention):
         return update
 
     @staticmethod
-    def after_step(before: Variables, after: Variables, arrays: Variables) -> Variables:
-        return _where(arrays, after, before)
+    def after_step(before: TrainState, after: TrainState, weight: Any, arrays: Tree) -> TrainState:
+        return after._replace(variables=_where(arrays, after.variables, before.variables))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +197,7 @@ class ScaleRate(Intervention):
         )
         return super().description(model, params, updater)
 
-    def arrays(self, model: Model, variables: Variables) -> Tree:
+    def arrays(self, training: Training) -> Tree:
         return np.float32(self.factor)
 
     def adam(self, found: AdamState) -> AdamState:
@@ -185,3 +210,64 @@ class ScaleRate(Intervention):
             return optax.tree_utils.tree_scale(arrays, change), state
 
         return update
+
+
+def _is_schedule(node: Any) -> bool:
+    """Whether it is where optax counts the steps of a schedule."""
+    return type(node).__name__.endswith("ScheduleState")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reweight(Intervention):
+    """The weights of some `rows` of the training examples are multiplied by a factor.
+
+    The batches are the twin's, and each one's loss is the mean over what is left of it.
+    """
+
+    name: str = NOTHING
+    rows: Sequence[int] = dataclasses.field(default=(), repr=False)
+    factor: float = 0.0
+    kind = "reweight"
+    flag = "without"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", tuple(sorted(set(map(int, self.rows)))))  # to be hashable
+        require(0 <= self.factor < math.inf, f"weight is {self.factor}; give one of 0 or more.")
+
+    @property
+    def words(self) -> str:
+        examples = "1 example" if len(self.rows) == 1 else f"{len(self.rows):,} examples"
+        change = f"weighted × {self.factor:.15g}" if self.factor else "left out"
+        return f"{examples} {change}" if self.rows else "every example kept"
+
+    def description(self, model: Model, params: Tree, updater: Updater) -> dict[str, Any]:
+        # By this, a stored fork of the same name is known to be of other examples.
+        covers = [f"rows {digest(np.array(self.rows, np.int64))} × {self.factor:.15g}"]
+        return super().description(model, params, updater) | {"covers": covers}
+
+    def arrays(self, training: Training) -> Mixture:
+        count = training.layout.examples
+        require(
+            all(0 <= row < count for row in self.rows),
+            f"{self.name} names an example that is not among the run's {count:,}. Count from 0.",
+        )
+        factors, shown = np.ones(count, np.float32), np.arange(count, dtype=np.int32)
+        factors[list(self.rows)] = self.factor
+        kept, dropped = shown[factors > 0], factors == 0
+        require(len(kept), f"{self.name} leaves no example to train on. Name fewer.")
+        # A random sample of those that are kept, so that batch statistics are not biased.
+        shown[dropped] = np.random.default_rng(0).choice(kept, dropped.sum())
+        return Mixture(factors, shown)
+
+    @staticmethod
+    def examples(table: Table, arrays: Mixture) -> Table:
+        return table._replace(mixture=arrays)
+
+    @staticmethod
+    def after_step(before: TrainState, after: TrainState, weight: Any, arrays: Tree) -> TrainState:
+        """An empty batch moves nothing but the schedule, which keeps pace with the twin's."""
+
+        def chosen(new: Any, old: Any) -> Any:
+            return new if _is_schedule(new) else jnp.where(weight > 0, new, old)
+
+        return jax.tree.map(chosen, after, before._replace(step=after.step), is_leaf=_is_schedule)

@@ -29,10 +29,10 @@ from trace_jax.batches.layout import (
     make_layout,
     plan_of,
 )
-from trace_jax.batches.sampling import Stream
+from trace_jax.batches.sampling import Stream, units_at
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables, is_packed, training_loss
-from trace_jax.training.interventions import Intervention
+from trace_jax.training.interventions import Intervention, Training
 from trace_jax.training.optimiser import TrainState, Updater
 from trace_jax.trees import Tree, free_part, with_free_part
 
@@ -83,7 +83,7 @@ class _Program(NamedTuple):
     advance: Callable[..., tuple[TrainState, jax.Array]]
     keep: Callable[[Tree], Tree]  # in a form that this host can read, even after the next dispatch
     home: Any  # the sharding of what each lane has of its own
-    arrays: Arrays
+    shared: tuple[Arrays, Variables]  # by all lanes: the examples and the fixed collections
 
 
 class _Stop(NamedTuple):
@@ -111,7 +111,8 @@ class Trainer:
     One lane spreads each batch over the devices of all hosts. Several lanes run as one `vmap`ped
     program and are themselves dealt out over the devices. Their interventions must be of one kind.
     A `repeatable` program gives the same bits each time, on a GPU too. A large batch is run in
-    pieces, unless it must be `whole`, as for batch statistics.
+    pieces, unless it must be `whole`, as for batch statistics. The model also reads the collections
+    in `fixed`, such as an adapter's base: they are in no state, and a device holds them once.
     """
 
     def __init__(
@@ -124,8 +125,10 @@ class Trainer:
         share_support: bool = False,
         repeatable: bool = False,
         whole: bool = False,
+        fixed: Variables | None = None,
     ) -> None:
         self.model, self.updater, self._hardware = model, updater, devices.current_hardware()
+        self.fixed = fixed or {}
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         if whole:
             self.layout = _InOnePiece(**vars(self.layout))
@@ -133,6 +136,19 @@ class Trainer:
         self.stream = Stream(self.layout, self.batch_size, self._hardware.dispatch_tokens)
         self._options = dict(self._hardware.repeatable) if repeatable else {}
         self._program: Callable[..., _Program] = functools.cache(self._compile)
+        self._shared: Callable[..., tuple[Arrays, Variables]] = functools.cache(self._place)
+
+    def rows_at(self, seed: int, step: int) -> list[int]:
+        """The examples in the batch that takes a training from `step` to `step + 1`."""
+        units = units_at(self.layout, self.batch_size, seed, step)
+        return np.unique(self.layout.units.origin[units[units >= 0]] // self.layout.width).tolist()
+
+    def arrays(self, intervention: Intervention, variables: Variables) -> Tree:
+        """The intervention's, for a state with such variables. Raises if it does not fit."""
+        return intervention.arrays(Training(self.model, variables, self.fixed, self.layout))
+
+    def _place(self, whole: Any) -> tuple[Arrays, Variables]:
+        return devices.put(arrays_of(self.layout), whole), jax.device_put(self.fixed, whole)
 
     def _step(
         self,
@@ -141,6 +157,7 @@ class Trainer:
         state: TrainState,
         seed: jax.Array,
         changes: Tree,
+        fixed: Variables,
         table: Table,
         plan: Plan,
     ) -> tuple[TrainState, jax.Array]:
@@ -150,7 +167,9 @@ class Trainer:
         batch's rows, if it has one.
         """
         step_key = jax.random.fold_in(jax.random.key(seed), state.step)
-        weight = jnp.maximum(jnp.sum(table.weights[plan.cells] * (plan.cells >= 0)), 1e-30)
+        model, table = kind.model(self.model), kind.examples(table, changes)
+        fixed = fixed | kind.collections(changes)
+        weight = jnp.sum(self.layout.weights_at(table, plan.cells))
 
         def chunk_loss(free: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
             part = trees.take(plan, chunk)
@@ -159,8 +178,11 @@ class Trainer:
                 part = part._replace(**jax.lax.with_sharding_constraint(spread, rows))
             batch, key = self.layout.gather(table, part), jax.random.fold_in(step_key, chunk)
             params = with_free_part(variables["params"], free)
-            total, updated = training_loss(self.model, {**variables, "params": params}, batch, key)
-            return total / weight, {**variables, **updated}
+            total, updated = training_loss(
+                model, {**fixed, **variables, "params": params}, batch, key
+            )
+            carried = {name: updated.get(name, old) for name, old in variables.items()}
+            return total / jnp.maximum(weight, 1e-30), carried
 
         def loss_at(free: Tree) -> jax.Array:
             chunks = jnp.arange(len(plan.cells))
@@ -186,8 +208,8 @@ class Trainer:
         update = kind.optimiser(self.updater.update, changes)
         change, optimiser_state = update(gradients, state.optimiser_state, params, loss, loss_at)
         moved = with_free_part(variables["params"], optax.apply_updates(params, change))
-        variables = kind.after_step(state.variables, {**variables, "params": moved}, changes)
-        return TrainState(state.step + 1, variables, optimiser_state), loss
+        after = TrainState(state.step + 1, {**variables, "params": moved}, optimiser_state)
+        return kind.after_step(state, after, weight, changes), loss
 
     def _compile(
         self, kind: type[Intervention], lanes: int, watched: tuple[bool, ...], is_large: bool
@@ -204,17 +226,18 @@ class Trainer:
         def advance(
             state: TrainState,
             own: tuple[jax.Array, jax.Array, Tree, Draw],
-            arrays: Arrays,
+            shared: tuple[Arrays, Variables],
             count: jax.Array,  # data, so that any number of steps runs the same compiled step
             capacity: Capacity,
         ) -> tuple[TrainState, jax.Array]:
             """One lane's dispatch."""
-            diverged_at, seed, changes, draws = own
+            (diverged_at, seed, changes, draws), (arrays, fixed) = own, shared
             plans = jax.vmap(functools.partial(plan_of, self.layout, capacity, arrays))(draws)
 
             def body(index: jax.Array, carry: Any) -> Any:
                 state, diverged_at = carry
-                moved, loss = step(state, seed, changes, arrays.table, trees.take(plans, index))
+                plan = trees.take(plans, index)
+                moved, loss = step(state, seed, changes, fixed, arrays.table, plan)
                 return moved, _first(diverged_at, jnp.isfinite(loss), state.step)
 
             state, diverged_at = jax.lax.fori_loop(0, count, body, (state, diverged_at))
@@ -235,7 +258,7 @@ class Trainer:
             tree = tree if jax.process_count() == 1 else gathered(tree)
             return jax.tree.map(np.array, tree) if is_large else tree
 
-        return _Program(compiled, keep, home, devices.put(arrays_of(self.layout), whole))
+        return _Program(compiled, keep, home, self._shared(whole))
 
     def _stops(self, lanes: Sequence[Lane], stops: Iterable[int]) -> Iterator[_Stop]:
         step, variables = int(lanes[0].state.step), lanes[0].state.variables
@@ -245,23 +268,23 @@ class Trainer:
         on_a_device = trees.size_in_bytes(start) * -(-len(lanes) // jax.device_count())
         is_large = _COPIES_HELD * on_a_device > devices.memory_budget()
         (kind,) = {type(lane.intervention) for lane in lanes}
-        advance, keep, home, arrays = self._program(kind, len(lanes), watched, is_large)
+        advance, keep, home, shared = self._program(kind, len(lanes), watched, is_large)
 
         def together(parts: Sequence[Tree]) -> Tree:
             return devices.put(parts[0] if len(lanes) == 1 else trees.stack(parts), home)
 
-        changes = [lane.intervention.arrays(self.model, variables) for lane in lanes]
+        changes = [self.arrays(lane.intervention, variables) for lane in lanes]
         seeds, starts = [lane.seed for lane in lanes], zip(lanes, changes, strict=True)
         state = together([kind.start(lane.state, own, self.updater) for lane, own in starts])
         diverged_at = together([np.int32(_SOUND)] * len(lanes))
-        fixed = together(list(zip(map(np.uint32, seeds), changes, strict=True)))
+        constant = together(list(zip(map(np.uint32, seeds), changes, strict=True)))
         # Padding rows have no weight in the loss, but they would enter batch statistics.
         exact = set(variables) != {"params"}
         for stop in stops:
             while step < stop:
                 draws, count, capacity = self.stream.next_dispatch(seeds, step, stop, exact)
-                own = diverged_at, *fixed, together(draws)
-                state, diverged_at = advance(state, own, arrays, count, capacity)
+                own = diverged_at, *constant, together(draws)
+                state, diverged_at = advance(state, own, shared, count, capacity)
                 step += count
             yield _Stop(step, *keep((state, diverged_at)))
 
