@@ -103,7 +103,7 @@ def head_names(sites: Sequence[Site], kind: str) -> tuple[str, ...]:
     return tuple(f"L{layer}H{head}" for layer, count in enumerate(counts) for head in range(count))
 
 
-def _block_names(sites: Sequence[Site]) -> list[str]:
+def block_names(sites: Sequence[Site]) -> list[str]:
     """For each site. A feed-forward block takes the number of the attention before it."""
     kinds, names = [site.kind for site in sites], []
     leading = "heads" if "heads" in kinds else "attention"
@@ -119,7 +119,7 @@ def _block_names(sites: Sequence[Site]) -> list[str]:
 
 
 def ablations_of(sites: Sequence[Site]) -> Ablations:
-    heads, names = head_names(sites, "heads"), _block_names(sites)
+    heads, names = head_names(sites, "heads"), block_names(sites)
     every, masks = np.array(["", *heads, *filter(None, names)])[:, None], []
     for site, name in zip(sites, names, strict=True):
         own = [name]

@@ -54,6 +54,14 @@ def mark_of(equation: Any, prefix: str) -> str:
     return name.removeprefix(prefix) if name.startswith(prefix) else ""
 
 
+def summed_sizes(equation: Any) -> list[int]:
+    """Of the axes that a matrix product sums over. Empty for any other equation."""
+    if equation.primitive.name != "dot_general":
+        return []
+    (axes, _), _ = equation.params["dimension_numbers"]
+    return [equation.invars[0].aval.shape[axis] for axis in axes]
+
+
 def tangent_like(var: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(var.aval.shape, var.aval.to_tangent_aval().dtype)
 

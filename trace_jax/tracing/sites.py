@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
 
 def site(value: jax.Array, kind: str) -> jax.Array:
-    """Mark a value inside your model for the `heads` signal. It costs nothing and changes nothing.
+    """Mark a value inside your model for the `heads` signal and for clamps. It changes nothing.
 
     Call it once in each layer for each kind, and go on with what it returns. Layers are numbered in
     the order in which they run, also inside a `scan`.
@@ -91,7 +91,7 @@ def sites_in(function: Callable[..., Any], *like: Any) -> list[Site]:
 
 
 def _scanned(
-    equation: Any, operands: Values, visit: Visit, given: Sequence[Any]
+    equation: Any, operands: Values, run: Callable[..., Any], given: Sequence[Any]
 ) -> tuple[Values, list[Any]]:
     """What is given for each turn's sites is stacked, and scanned with the rest."""
     turns = equations.turns_of(equation)
@@ -102,14 +102,14 @@ def _scanned(
     ]
 
     def body(arguments: Values, own: Sequence[Any]) -> tuple[Values, list[Any]]:
-        return _run(equations.body_of(equation), arguments, visit, iter(own))
+        return run(arguments, iter(own))
 
     results, readings = equations.with_body(equation, operands, body, stacks)
     return results, [trees.take(stack, turn) for turn in turns for stack in readings]
 
 
 def _run(
-    program: Any, arguments: Values, visit: Visit, given: Iterator[Any]
+    visit: Visit, rematerialise: bool, program: Any, arguments: Values, given: Iterator[Any]
 ) -> tuple[Values, list[Any]]:
     readings: list[Any] = []
 
@@ -120,10 +120,13 @@ def _run(
             return [value]
         if not (own := [next(given) for _ in _sites_of(equation)]):
             return equations.bind(equation, operands)
+        run = functools.partial(_run, visit, rematerialise, equations.body_of(equation))
         if equation.primitive.name == "scan":
-            results, inner = _scanned(equation, operands, visit, own)
-        else:  # nothing here is differentiated, so nothing need be rematerialised
-            results, inner = _run(equations.body_of(equation), operands, visit, iter(own))
+            results, inner = _scanned(equation, operands, run, own)
+        elif rematerialise:
+            results, inner = equations.with_body(equation, operands, lambda x: run(x, iter(own)))
+        else:
+            results, inner = run(operands, iter(own))
         readings.extend(inner)
         return results
 
@@ -131,11 +134,14 @@ def _run(
 
 
 def visiting(
-    function: Callable[[], Any], visit: Visit, given: Sequence[Any]
+    function: Callable[[], Any], visit: Visit, given: Sequence[Any], *, rematerialise: bool = False
 ) -> tuple[Any, list[Any]]:
-    """The function's result and each site's reading. `given` has an entry for each site."""
+    """The function's result and each site's reading. `given` has an entry for each site.
+
+    `rematerialise` keeps the function's own `jax.checkpoint`s, which a gradient needs to fit.
+    """
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    results, readings = _run(program, [], visit, iter(given))
+    results, readings = _run(visit, rematerialise, program, [], iter(given))
     return jax.tree.unflatten(jax.tree.structure(shapes), results), readings
 
 

@@ -4,6 +4,7 @@ A new kind is a subclass of `Intervention` here, and a field of `spec.Forking` f
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -14,13 +15,16 @@ import numpy as np
 import optax
 
 from trace_jax.batches.layout import Layout, Mixture, Table
+from trace_jax.batches.sampling import fixed_batches
 from trace_jax.checkpoints.optimisers import AdamState, with_frozen_copies
 from trace_jax.errors import require
 from trace_jax.models.model import Model, Variables
 from trace_jax.models.parts import Part, entries_of, part_named
+from trace_jax.tracing.sites import sites_in
+from trace_jax.training import clamps
 from trace_jax.training.optimiser import LossAt, TrainState, Updater
 from trace_jax.training.statistics import moving_statistics
-from trace_jax.trees import Tree, digest, free_part, is_free
+from trace_jax.trees import Tree, digest, free_part, is_free, take
 
 NOTHING = "none"  # the name of a fork that changes nothing
 Update = Callable[[Tree, Tree, Tree, jax.Array, LossAt], tuple[Tree, Tree]]  # as `Updater.update`
@@ -73,6 +77,10 @@ class Intervention:
         """What signals are told of Adam, from what the optimiser's own state says."""
         return found
 
+    def measuring(self, model: Model) -> Model:
+        """The one that signals measure, with the same variables."""
+        return model
+
     @staticmethod
     def start(state: TrainState, arrays: Tree, updater: Updater) -> TrainState:
         """On the host, whenever training starts or resumes."""
@@ -84,13 +92,9 @@ class Intervention:
         return table
 
     @staticmethod
-    def model(model: Model) -> Model:
-        """The one that is trained and measured. Its variables must include `collections`."""
+    def model(model: Model, arrays: Tree) -> Model:
+        """The one that is trained."""
         return model
-
-    @staticmethod
-    def collections(arrays: Tree) -> Variables:
-        return {}
 
     @staticmethod
     def optimiser(inner: Update, arrays: Tree) -> Update:
@@ -271,3 +275,40 @@ class Reweight(Intervention):
             return new if _is_schedule(new) else jnp.where(weight > 0, new, old)
 
         return jax.tree.map(chosen, after, before._replace(step=after.step), is_leaf=_is_schedule)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clamp(Intervention):
+    """Some heads' attention is held at a pattern, or their output or a block's at zero.
+
+    `text` is such as `L0H0:previous_token+feed_forward_1:zero`. The fork is also measured so.
+    """
+
+    text: str = NOTHING
+    kind = flag = "clamp"
+
+    @property
+    def _held(self) -> clamps.Held:
+        return [] if self.text == NOTHING else clamps.parsed(self.text)
+
+    @property
+    def name(self) -> str:
+        return "clamp-" + ("+".join(map("-".join, self._held)) or NOTHING)
+
+    @property
+    def words(self) -> str:
+        held = [f"{part} held at {pattern}" for part, pattern in self._held]
+        return " and ".join(held) or "nothing clamped"
+
+    def arrays(self, training: Training) -> list[np.ndarray]:
+        inputs = take(fixed_batches(training.layout, np.arange(1), None)[0], 0).inputs
+        variables = training.fixed | training.variables
+        sites = sites_in(lambda own: training.model.apply(own, inputs, None), variables)
+        return clamps.codes_for(self._held, sites)
+
+    def measuring(self, model: Model) -> Model:
+        return clamps.clamped(model, functools.partial(clamps.codes_for, self._held))
+
+    @staticmethod
+    def model(model: Model, arrays: Tree) -> Model:
+        return clamps.clamped(model, lambda sites: arrays)

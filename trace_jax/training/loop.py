@@ -8,7 +8,7 @@ their states are stacked, and `jax.vmap` runs the same step on each.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -125,10 +125,10 @@ class Trainer:
         share_support: bool = False,
         repeatable: bool = False,
         whole: bool = False,
-        fixed: Variables | None = None,
+        fixed: Mapping[str, Tree] | None = None,
     ) -> None:
         self.model, self.updater, self._hardware = model, updater, devices.current_hardware()
-        self.fixed = fixed or {}
+        self.fixed = dict(fixed or {})
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         if whole:
             self.layout = _InOnePiece(**vars(self.layout))
@@ -167,8 +167,7 @@ class Trainer:
         batch's rows, if it has one.
         """
         step_key = jax.random.fold_in(jax.random.key(seed), state.step)
-        model, table = kind.model(self.model), kind.examples(table, changes)
-        fixed = fixed | kind.collections(changes)
+        model, table = kind.model(self.model, changes), kind.examples(table, changes)
         weight = jnp.sum(self.layout.weights_at(table, plan.cells))
 
         def chunk_loss(free: Tree, variables: Variables, chunk: Any) -> tuple[jax.Array, Any]:
