@@ -107,9 +107,7 @@ def language_task(
 
     def encode(sentence: Sentence) -> _Encoded:
         words = [word_ids.get(token, UNKNOWN) for token in sentence.tokens]
-        if objective == "frame":
-            return _frame(words, sentence.labels.get("roles", ()), role_ids)
-        return _next_token(words)
+        return encoded_words(words, sentence.labels.get("roles", ()), role_ids)
 
     # Merging words into the unknown token makes text easier than the generator's floor says.
     with_floor = (
@@ -174,6 +172,13 @@ class _Encoded(NamedTuple):
     read: list[int]  # for each id, the word that it presents to the model, or -1
     written: list[int]  # for each id, the word that the model must produce, or -1
     first_scored: int
+
+
+def encoded_words(
+    words: list[int], roles: Sequence[str | None], role_ids: Mapping[Any, int]
+) -> _Encoded:
+    """For the frame objective if roles have ids, or else for the next word."""
+    return _frame(words, roles, role_ids) if role_ids else _next_token(words)
 
 
 def _next_token(words: list[int]) -> _Encoded:

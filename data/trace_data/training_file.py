@@ -16,6 +16,7 @@ from trace_data.errors import DataError, require
 from trace_data.formats.skill_examples import LeftOut, shared_length
 from trace_data.formats.skills import Omissions, flat_record
 from trace_data.formats.training_records import Corpus, Record, RecordReader
+from trace_data.language import encoded_words
 from trace_data.skill import Example
 from trace_data.skill_reading import OBJECTIVES
 from trace_data.skill_rows import Row, Scored
@@ -115,16 +116,22 @@ class TrainingFile(TrainingData):
             return [Row(ids[:-1], [max(x, 0) for x in labels], weights, [0] * len(labels))]
         if corpus and corpus.has_words:
             words = tokenizer.encode([record.text])[0].ids
-            pieces = (words[first : first + window] for first in range(0, len(words), window))
-            return [_row(tokenizer.start + piece + tokenizer.end) for piece in pieces]
-        ids, is_scored = _tokens(record, tokenizer)
+            pieces = (slice(first, first + window) for first in range(0, len(words), window))
+            return [_words_row(words[x], record.roles[x], corpus) for x in pieces]
+        if corpus and corpus.has_labels:  # a row then had to hold its last token too
+            opening, window = tokenizer.start or tokenizer.end, window - 1
+            ids = opening + tokenizer.encode([record.text])[0].ids + tokenizer.closing
+            is_scored = [True] * len(ids)
+        else:
+            ids, is_scored = _tokens(record, tokenizer)
         if corpus:
             return skill_rows.window_rows(Scored(ids, is_scored), window, tokenizer.start)
         return [skill_rows.row_of([Scored(ids[:window], is_scored[:window])])]
 
 
-def _row(ids: list[int]) -> Row:
-    return skill_rows.row_of([Scored(ids, [True] * len(ids))])
+def _words_row(words: list[int], roles: Sequence[str | None], corpus: Corpus) -> Row:
+    ids, *_, first = encoded_words(words, roles, corpus.role_ids)
+    return skill_rows.row_of([Scored(ids, [place >= first for place in range(len(ids))])])
 
 
 def _tokens(record: Record, tokenizer: Tokenizer) -> Scored:
@@ -283,7 +290,7 @@ def _read(reader: RecordReader, window: int) -> TrainingFile:
         survey.hasher.hexdigest()[:32],
         [*notes, *omitted],
         survey.count,
-        spaced(tokenizer.names()),
+        spaced([*tokenizer.names(), *(reader.corpus.role_ids if reader.corpus else ())]),
         reader,
         window,
         [name for name, is_short in survey.is_short.items() if is_short],

@@ -176,15 +176,12 @@ def training_data(
             scored=scored,
             columns=columns,
         )
-    require(
-        data.objective == NEXT_TOKEN,
-        f"The rows of --objective={data.objective} cannot be traced to a file's records. From "
-        "Python, give trace_data.training_data_of the training split.",
-    )
     train, has_words = task.splits["train"], reads_words(config)
     if not has_words and holds_records(path) and not (data.text_column or data.corpus_format):
         return read_own_corpus(path, tokenizer, train, None, MAX_SEQUENCE)
-    corpus = Corpus(data.corpus_format, data.text_column, has_words)
+    words = tokenizer.inner.get_vocab_size() if has_words else len(task.token_names)
+    role_ids = {role: index for index, role in enumerate(task.token_names[words:], words)}
+    corpus = Corpus(data.corpus_format, data.text_column, has_words, bool(task.labels), role_ids)
     width = data.max_words if has_words else data.window or WINDOW
     return read_own_corpus(path, tokenizer, train, corpus, width)
 

@@ -6,7 +6,7 @@ as a skill's right answer is.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from trace_data.chat import ChatTemplate, Span, load_chat_template
 from trace_data.corpus import Sentence
 from trace_data.errors import require
 from trace_data.files import read_document
-from trace_data.formats.messages import conversation, is_conversation
+from trace_data.formats.messages import Conversation, conversation, is_conversation
 from trace_data.formats.records import sentence_of
 from trace_data.formats.skill_columns import KNOWN, column_names
 from trace_data.formats.skill_examples import Fields, LeftOut
@@ -44,6 +44,8 @@ class Corpus(NamedTuple):
     format: str = ""
     text_column: str = ""
     has_words: bool = False  # and not a model's tokenizer
+    has_labels: bool = False  # of words, so that its sentences were not joined
+    role_ids: Mapping[str, int] = {}  # if it learned to write each sentence's frame
 
 
 class Record(NamedTuple):
@@ -54,6 +56,7 @@ class Record(NamedTuple):
     spans: Sequence[Span] | None = None  # or else the characters that have one, if not all do
     is_chat: bool = False  # the template has written its special tokens
     label: int = 0  # a classifier's
+    roles: Sequence[str | None] = ()  # of its words, for a frame
     ids: Sequence[int] = ()  # if the file gives them
     labels: Sequence[int] = ()  # of each of those
 
@@ -82,11 +85,11 @@ class RecordReader:
     def vocabulary(self) -> int:
         return 1 + max(self.tokenizer.inner.get_vocab().values())
 
-    def each(self, parse: Any) -> Iterator[Any]:
+    def each(self, parse: Callable[[Any], Any]) -> Iterator[Any]:
         """`parse` of each record as the file has it, whose refusal then names its line."""
         names = {*KNOWN, *column_names(self.columns), "input_ids"}
         if self.corpus and not formats.is_parquet(self.path, self.corpus.format):
-            form, text_column, _ = self.corpus
+            form, text_column = self.corpus.format, self.corpus.text_column
             document = read_document(self.path)
             form = form or formats.format_of(document, text_column)
             if form == "text":
@@ -111,8 +114,7 @@ class RecordReader:
                 flat = {name: flat[name] for name in (*known, *_FOR_TEMPLATES) if name in flat}
         fields = self.skills.fields(flat)
         read = [name for names in fields.layout.roles.values() for name in names]
-        roles = fields.layout.roles.keys() - {"system"} if "messages" in fields.layout.roles else {}
-        if roles == {"messages"}:
+        if fields.layout.shape == "conversations":
             record = self._chat(fields)
         elif fields.layout.roles.keys() == {"prompt", "completion"}:
             record = self._completion(fields)
@@ -128,7 +130,8 @@ class RecordReader:
         if sentence.split not in ("", "train"):
             raise LeftOut("are of another `split` than train")
         text = " ".join(sentence.tokens) if corpus.has_words else text_of(sentence)
-        return Record(text, [corpus.text_column.lower(), "text", "sentence"])
+        read = [corpus.text_column.lower(), "text", "sentence", "split", "end_logprob"]
+        return Record(text, read, roles=sentence.labels.get("roles", ()))
 
     def _tokenised(self, flat: Mapping[str, Any]) -> Record:
         masks = ["assistant_masks"]
@@ -169,7 +172,7 @@ class RecordReader:
             turns = fields.messages("system", "system") + turns
         return self._rendered(conversation([], turns, fields.record), self.scored == "answers")
 
-    def _rendered(self, chat: Any, answers_only: bool) -> Record:
+    def _rendered(self, chat: Conversation, answers_only: bool) -> Record:
         text, spans, notes = self.template.render(
             chat if answers_only else chat._replace(scored=())
         )
