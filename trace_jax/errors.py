@@ -21,6 +21,10 @@ class DamagedCheckpoint(TraceError):
     """One step cannot be read. The others may still be."""
 
 
+class CannotResume(TraceError):
+    """A training that can be measured, but not gone on with. The message says why."""
+
+
 class Diverged(TraceError):
     def __init__(self, step: int) -> None:
         super().__init__(

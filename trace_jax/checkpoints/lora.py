@@ -6,7 +6,7 @@ No base model is read here, and nothing is multiplied out. `lora_merging` does b
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -96,15 +96,47 @@ def _is_unread(name: str, spec: StateDict) -> bool:
     return not is_own and bool(re.fullmatch(spec.ignored, name))
 
 
+def saved_tensors(folder: Path) -> dict[str, np.ndarray]:
+    saved = read.read_adapter_file(folder)
+    return {_dotted(name): widened(x) if is_factor(name) else x for name, x in saved.items()}
+
+
+def is_factor(saved: str) -> bool:
+    return bool(re.fullmatch(_FACTOR, saved))
+
+
+def _is_copy(saved: str, options: Options) -> bool:
+    module = module_of(re.sub(WRAPPERS, "", saved))
+    return options.trains_a_copy(module) and ".original_module." not in saved
+
+
+def is_usually_trained(saved: str, options: Options) -> bool:
+    """An embedding or a head is also saved where it was only resized, or lies under an update."""
+    is_table = table_of(module_of(re.sub(WRAPPERS, "", saved)))
+    return not is_table or is_factor(saved) or saved.endswith(_ROWS) or _is_copy(saved, options)
+
+
+def owners(saved: Iterable[str], spec: StateDict) -> dict[str, str]:
+    """The model's tensor that each saved one changes, or the first of those, in peft's order."""
+    names, found = own_names(spec), {}
+    order = {name: place for place, name in enumerate((*spec.parameters, *spec.aliases))}
+    for name in saved:
+        plain = re.sub(r"\.(lora_.*|trainable_tokens_delta)", ".weight", re.sub(WRAPPERS, "", name))
+        inside = (own for x, own in names.items() if x.startswith(f"{module_of(plain)}."))
+        if (own := names.get(plain) or next(inside, None)) in order:
+            found[name] = own
+    return {name: found[name] for name in sorted(found, key=lambda x: (order[found[x]], x))}
+
+
 def read_adapter(folder: Path, spec: StateDict) -> Adapter:
     """Every tensor in its file is given a place, or refused."""
-    options, saved = read_options(folder), read.read_adapter_file(folder)
+    options, saved = read_options(folder), saved_tensors(folder)
     try:
         require(
             saved and all(x.size for x in saved.values()),
             "its tensors are empty, as when DeepSpeed or FSDP left them apart. Save it again.",
         )
-        return _placed({_dotted(name): x for name, x in saved.items()}, options, spec)
+        return placed(saved, options, spec)
     except TraceError as error:
         raise TraceError(f"The adapter in {folder}: {error}") from None
 
@@ -130,7 +162,8 @@ class _Places:
         return self._names[name]
 
 
-def _placed(saved: Mapping[str, np.ndarray], options: Options, spec: StateDict) -> Adapter:
+def placed(saved: Mapping[str, np.ndarray], options: Options, spec: StateDict) -> Adapter:
+    """It reads only shapes, so the tensors may be JAX's, in the middle of a training step."""
     places, updates, offsets, replaced, copies, rows = _Places(spec), {}, {}, {}, {}, {}
     # Each update of a module wraps the one before, which then has one more `base_layer`.
     factors: dict[str, dict[int, dict[str, np.ndarray]]] = collections.defaultdict(dict)
@@ -140,13 +173,13 @@ def _placed(saved: Mapping[str, np.ndarray], options: Options, spec: StateDict) 
             continue
         if match := re.fullmatch(_FACTOR, name):
             depth = match["depth"].count(".")
-            factors[match["module"]].setdefault(depth, {})[match["factor"]] = widened(array)
+            factors[match["module"]].setdefault(depth, {})[match["factor"]] = array
         elif name.endswith(_ROWS):
             table = places.of(f"{name.removesuffix(_ROWS)}.weight")
             tokens = options.tokens(name.removesuffix(_ROWS))
             _check_rows(tokens, array, places.shapes[table])
             rows[table] = tokens, array
-        elif options.trains_a_copy(module_of(plain)) and ".original_module." not in name:
+        elif _is_copy(name, options):
             copies[places.of(plain, array.shape)] = array
         else:
             replaced[places.of(plain, array.shape)] = array

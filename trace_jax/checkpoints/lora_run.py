@@ -18,7 +18,7 @@ from trace_jax.errors import DamagedCheckpoint, TraceError, require
 from trace_jax.models.model import StateDict, Variables
 
 _READING = threading.Lock()  # checkpoints are loaded ahead in threads, and all need the one base
-_AT_START = "ref"  # TRL's DPO, GRPO, KTO and RLOO keep the adapter that they were given so
+AT_START = "ref"  # TRL's DPO, GRPO, KTO and RLOO keep the adapter that they were given so
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,8 @@ class LoraRun:
 
     def load_start(self) -> Variables:
         """The base, with the adapter that the training went on from if that was kept."""
-        base, last = self.base(), self._last()
-        if start := read.adapters_in(last).get(_AT_START):
+        base, last = self.base(), self.last()
+        if start := read.adapters_in(last).get(AT_START):
             return merged(base, read_adapter(start, base.spec))
         return at_start(base, read_adapter(last, base.spec).replaced)
 
@@ -65,7 +65,7 @@ class LoraRun:
 
     @functools.cached_property
     def source(self) -> Path | Revision:
-        return huggingface.base_of(self._last(), self.given, self.warn)
+        return huggingface.base_of(self.last(), self.given, self.warn)
 
     @functools.cached_property
     def base_stamp(self) -> str:
@@ -73,7 +73,7 @@ class LoraRun:
         source = self.source
         return source.commit() if isinstance(source, Revision) else f"{source} {read.stamp(source)}"
 
-    def _last(self) -> Path:
+    def last(self) -> Path:
         """A trainer may be writing the newest, and deleting the oldest."""
         steps = sorted(self.checkpoints, reverse=True)
         whole = filter(read.is_whole_adapter, map(self.folder, steps))
@@ -85,7 +85,7 @@ class LoraRun:
 
     @functools.cached_property
     def _named(self) -> tuple[str, str]:
-        options = read_options(self._last())
+        options = read_options(self.last())
         return options.base_model_name_or_path, options.revision
 
     def _check_base_of(self, folder: Path) -> None:
@@ -103,7 +103,7 @@ class LoraRun:
 
     @functools.cached_property
     def _base(self) -> Base:
-        source, last, _ = self.source, self._last(), self.base_stamp
+        source, last, _ = self.source, self.last(), self.base_stamp
         try:
             return read_base(source, self.spec, functools.partial(is_spelled_as, last))
         except DamagedCheckpoint as error:  # without it no step can be measured, so none is skipped

@@ -129,7 +129,6 @@ class AdamState(NamedTuple):
     epsilon: float = math.nan
     epsilon_root: float = 0.0
     certain: bool = True  # that it is Adam's, with these constants
-    first_moment: Tree = None  # only where a training is to go on from it
 
 
 def adam_in(optimiser_state: Any, params: Tree) -> AdamState | None:
@@ -226,11 +225,13 @@ def _scalar(value: Any) -> float:
 # matrix's change between two checkpoints more than it does another's.
 
 # The names that transformers' Trainers and example scripts have spared from weight decay.
+SPARED = r"bias|norm|\.ln_"  # today's, for the families that are built in
 _SPARED = (
     r"bias$",
     r"bias|layer_norm\.weight",
     r"bias|layernorm|rmsnorm",
     r"bias|layernorm|rmsnorm|(^|[._])norm\.",
+    SPARED,
 )
 _NAME_THEM = "Make the optimiser from named_parameters(), which records names"
 _SIDE = 256  # of the sample of a matrix that is compared
@@ -261,7 +262,7 @@ def adam_in_torch(
         constants = {(*map(float, group["betas"]), float(group["eps"])) for group in groups}
     except (KeyError, TypeError):
         raise NotAdam("the optimiser does not record Adam's betas and eps as numbers") from None
-    states = _states_by_name(found[0], spec, witness)
+    states = states_by_name(found[0], spec, witness)
     counts = {int(state["step"]) for state in states.values()}
     if len(constants) > 1 or len(counts) > 1:
         raise NotAdam("the optimiser's groups of parameters differ in Adam's constants or counts")
@@ -287,7 +288,7 @@ def _optimisers(node: Any) -> Iterator[Mapping[str, Any]]:
             yield from _optimisers(child)
 
 
-def _states_by_name(
+def states_by_name(
     optimiser: Mapping[str, Any], spec: StateDict, witness: Callable[[], Witness] | None
 ) -> dict[str, Any]:
     """By their recorded names, by shapes that all differ, or else in one of the usual orders."""

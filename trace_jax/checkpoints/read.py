@@ -20,7 +20,7 @@ import safetensors.numpy
 from etils import epath
 
 from trace_jax import trees
-from trace_jax.checkpoints.torch import NeedsTorch, read_torch
+from trace_jax.checkpoints.torch import NeedsTorch, read_record, read_torch
 from trace_jax.errors import DamagedCheckpoint, first_line, require
 from trace_jax.trees import Tree
 
@@ -56,6 +56,7 @@ MODEL_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINER_STATE = "trainer_state.json"  # in each checkpoint of a Hugging Face Trainer
+TRAINER_ARGUMENTS, TRAINER_OPTIMISER = "training_args.bin", "optimizer.pt"
 _BESIDE_WEIGHTS = r"(optim|sched|rng_state|random_states|training_args|scaler|sampler).*"
 _SHARD = r".*-\d+-of-(\d+)\.(safetensors|bin)"
 _FLAX_NAME = r"\w*(checkpoint|ckpt)_?\d+"  # its own files have no extension
@@ -91,6 +92,14 @@ def read_optimiser(path: Path) -> Tree:
     if apart or is_model_folder(path):
         return [read_tree(file) for file in apart]
     return read_tree(path)
+
+
+def read_trainers(path: Path) -> dict[str, Any]:
+    """A Trainer's `training_args.bin` or `optimizer.pt`. Empty if there is no such file."""
+    if not path.exists():
+        return {}
+    with _reading(path):
+        return dict(read_record(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 `torch.load(weights_only=True)` refuses a whole file for one object that it does not know, such as
 a record of hyperparameters. So the file is surveyed first, and each class that it names is given
-a stand-in that does nothing.
+a stand-in that does nothing. A Trainer's own records are simple enough to read without PyTorch.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import importlib
 import io
 import pickle
 import re
+import struct
 import threading
 import zipfile
 from collections import OrderedDict
@@ -25,6 +26,15 @@ from trace_jax.trees import Tree
 
 _LOADING = threading.Lock()  # PyTorch has one list of the classes that it may load
 _LEGACY_RECORDS = 4  # before PyTorch 1.6, the contents followed three headers
+
+CLASS = "__class__"  # the key under which an object's fields name its class
+_STORAGES = {
+    "FloatStorage": np.float32,
+    "DoubleStorage": np.float64,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": jnp.bfloat16,
+    "LongStorage": np.int64,
+}
 
 
 class NeedsTorch(TraceError):
@@ -58,6 +68,12 @@ def read_torch(path: Path) -> Tree:
     return tree
 
 
+def read_record(path: Path) -> Tree:
+    """A Trainer's arguments or optimiser. A tensor stays on the disk until it is looked at."""
+    with zipfile.ZipFile(path) as archive:
+        return as_plain(_Record(archive, np.memmap(path, mode="r")).load())
+
+
 def as_plain(node: Any) -> Tree:
     """Arrays, numbers and text, in dicts whose keys are text and lists."""
     if isinstance(node, Mapping):
@@ -68,6 +84,9 @@ def as_plain(node: Any) -> Tree:
         return as_numpy(node)
     if isinstance(node, _Inert) and node.name.endswith("core.multiarray.scalar"):
         return _number(node)
+    if isinstance(node, _Kept):  # an object, or else a member of an enum
+        fields = node.state if isinstance(node.state, Mapping) else None
+        return as_plain({**fields, CLASS: node.name} if fields else (None, *node.arguments)[-1])
     if isinstance(node, np.number):
         return node.item()
     return node if isinstance(node, int | float | str | np.ndarray) else None
@@ -103,6 +122,45 @@ class _Container(_Inert):
 
     def append(self, _: Any) -> None:
         type(self).kind = list
+
+
+class _Kept(_Container):
+    """One that keeps the fields that the file gives it."""
+
+    state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Record(pickle.Unpickler):
+    """It calls nothing that the file names. A tensor of a rare type becomes None."""
+
+    def __init__(self, archive: zipfile.ZipFile, content: np.ndarray) -> None:
+        self._entries = {x.filename.partition("/")[2]: x for x in archive.infolist()}
+        self._content = content
+        super().__init__(io.BytesIO(archive.read(self._entries["data.pkl"])))
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = {"OrderedDict": OrderedDict, "_rebuild_tensor_v2": _tensor}
+        return known.get(name) or type("Inert", (_Kept,), {"name": f"{module}.{name}"})
+
+    def persistent_load(self, storage: Any) -> np.ndarray | None:
+        _, kind, key, _, count = storage
+        # Entries are not compressed. Each follows 30 bytes, its name and some padding.
+        header = self._entries[f"data/{key}"].header_offset
+        start = header + 30 + sum(struct.unpack_from("<HH", self._content.data, header + 26))
+        dtype = _STORAGES.get(kind.name.removeprefix("torch."))
+        return np.frombuffer(self._content, dtype, count, start) if dtype else None
+
+
+def _tensor(storage: np.ndarray | None, offset: int, shape: Any, strides: Any, *_: Any) -> Any:
+    if storage is None:
+        return None
+    size = storage.itemsize
+    return np.ndarray(
+        shape, storage.dtype, storage.view(np.uint8), offset * size, [x * size for x in strides]
+    )
 
 
 class _Survey(pickle.Unpickler):

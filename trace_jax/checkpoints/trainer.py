@@ -63,7 +63,7 @@ def history_of(checkpoint: Path) -> History | None:
     """None if no Trainer saved it, or if one is still writing it or has begun to delete it."""
     try:
         state = read.read_json(checkpoint / TRAINER_STATE)
-        arguments = b"".join(map(Path.read_bytes, checkpoint.glob("training_args.bin")))
+        arguments = b"".join(map(Path.read_bytes, checkpoint.glob(read.TRAINER_ARGUMENTS)))
     except (FileNotFoundError, NotADirectoryError, DamagedCheckpoint):
         return None
     entries = state.get("log_history") or ()

@@ -65,6 +65,8 @@ class SavedTrajectory(Trajectory):
     digest: Callable[[int], str | None] = lambda step: None
     paths: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # of those on the disk
     lora: LoraRun | None = None  # where the checkpoints are adapters
+    # What has been worked out from its checkpoints. A changed copy of it starts with nothing.
+    cache: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
 
 def paths_of(trajectory: Trajectory) -> Mapping[int, Path]:
@@ -183,7 +185,7 @@ def open_for(
     def load(step: int) -> Variables:
         return as_measured(read_live(checkpoints.load(step), model), like)
 
-    witness = _witnesses(steps, load)
+    witness = witnesses(steps, load)
     state = own_state and (lambda step: read_live(own_state(step), model, lambda: witness(step)))
     return dataclasses.replace(checkpoints, steps=steps, load=load, optimiser_state=state)
 
@@ -246,7 +248,7 @@ def open_paths(folder: Path, paths: Mapping[int, Path], wanted: Wanted) -> Saved
         wanted.check_config(paths[step] / read.CONFIG, paths[step])
         return wanted.variables(paths[step], paths[step])
 
-    witness = _witnesses(sorted(paths), load)
+    witness = witnesses(sorted(paths), load)
 
     def optimiser_state(step: int) -> Any:
         if wanted.state_dict is None:
@@ -282,7 +284,7 @@ def open_hub(source: str, wanted: Wanted, names: Sequence[str]) -> SavedTrajecto
     )
 
 
-def _witnesses(steps: list[int], load: Callable[[int], Variables]) -> Callable[[int], Witness]:
+def witnesses(steps: list[int], load: Callable[[int], Variables]) -> Callable[[int], Witness]:
     """For each step, its weights with those of the checkpoint before, or else the one after."""
     load = functools.lru_cache(maxsize=1)(load)  # a step's own weights then serve the next step
 

@@ -67,6 +67,11 @@ class PretrainedModel(PackedModel, PyTorchModel):
         return [fact] if longest > arch.context else []
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedClassifier(PyTorchModel):
+    architecture: Encoder
+
+
 def from_pretrained(
     source: str | Path,
     *,
@@ -200,7 +205,9 @@ def model_of(arch: Decoder, ignored: Sequence[str] = ()) -> PyTorchModel:
         "profile": _profile(arch),
     }
     if isinstance(arch, Encoder) and arch.classes:
-        return PyTorchModel(functools.partial(_classified, arch), **common)
+        return PretrainedClassifier(
+            functools.partial(_classified, arch), architecture=arch, **common
+        )
     scorer = functools.partial(_loss_sum, arch)
     return PretrainedModel(
         functools.partial(_apply, arch), scorer=scorer, architecture=arch, **common
