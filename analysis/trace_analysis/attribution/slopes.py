@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from trace_analysis.signals.built_in._options import losses_of
-from trace_analysis.signals.study import repeatable_jit
 from trace_data import Split
 from trace_data.split import extents, joined_rows, mapped, real_positions
 from trace_jax import Batch, Model, devices, trees
@@ -94,15 +93,19 @@ def _pools(split: Split) -> Iterator[np.ndarray]:
 
 
 class Slopes:
-    """Holds the compiled programs of one model and one way to assemble its variables."""
+    """Holds the compiled programs of one model."""
 
-    def __init__(self, model: Model, assemble: Assemble) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
-        self._compiled = repeatable_jit(full_precision(functools.partial(_slopes, model, assemble)))
+        self._compiled = jax.jit(
+            full_precision(functools.partial(_slopes, model)),
+            static_argnums=0,
+            compiler_options=dict(devices.current_hardware().repeatable),
+        )
 
     def __call__(self, trained: Trained, direction: Tree, split: Split) -> np.ndarray:
         """[R, T]: the derivative of each weighted loss along `direction`, and 0 for the rest."""
-        given = jax.device_put((trained.params, trained.fixed, direction))
+        given = trained.assemble, *jax.device_put((trained.params, trained.fixed, direction))
         slopes = np.zeros((len(split), split.weights[0].size))
         for rows in _pools(split):
             self._fill(slopes, given, split, rows)

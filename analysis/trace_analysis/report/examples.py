@@ -1,0 +1,97 @@
+"""Which data taught a skill: the verdict, the examples at both ends, totals and stability."""
+
+import itertools
+from collections.abc import Iterator
+
+from trace_analysis.findings.examples import Agreement, DataFinding
+from trace_analysis.report.document import Block, Bullets, Claim, Link, Paragraph, Passages, Table
+from trace_analysis.report.words import listed, number, plural, some_of
+
+_MOST_NAMED = 8
+_COLOURS = (
+    "Blue tokens improved the skill and orange ones harmed it. An example's tokens sum to its "
+    "score, and grey ones had no loss."
+)
+
+
+def sentence(finding: DataFinding) -> str:
+    """What the scores say. Only a fork can confirm it."""
+    examples = f"the {finding.ranked:,} examples of {finding.data}"
+    did = "teaching it" if finding.improved else "harming it"
+    if finding.culprits_mean is not None:
+        count = len(finding.culprits)
+        records = some_of(list(map(str, finding.culprits)), _MOST_NAMED)
+        return (
+            f"{count:,} of {examples} {'stands' if count == 1 else 'stand'} out as {did}: "
+            f"{plural('record', count)} {records}. The mean score is "
+            f"{number(finding.culprits_mean)}, against {number(finding.others_mean)} for the rest."
+        )
+    helped = "improved" if finding.improved else "harmed"
+    share = f"{finding.pushing:,} of {examples} {helped} it"
+    return {
+        "all": f"The data as a whole had a part in {did}: {share}, so no culprits are named.",
+        "none": f"None of {examples} stands out as {did}, nor do they as a whole, so no culprits "
+        "are named. Check that this is all that the run was trained on.",
+        "unclear": f"It is unclear which examples had a part in {did}: {share}, and no group stands "
+        "clearly apart, so no culprits are named.",
+    }[finding.verdict]
+
+
+def _method(finding: DataFinding) -> str:
+    steps = listed([f"{step:,}" for step in finding.steps])
+    optimiser = "with Adam's saved moments" if finding.has_moments else "without Adam's moments"
+    return (
+        "A score is how much training on an example improved the skill, to first order (TracIn), "
+        f"at {plural('step', len(finding.steps))} {steps} and {optimiser}. A score of 1 is as much "
+        "as training on one of the skill's own examples would have, or on one of its tokens if it "
+        "is scored by its loss. A negative score is harm."
+    )
+
+
+def _stability(finding: DataFinding) -> Iterator[Claim]:
+    end = "helpful" if finding.improved else "harmful"
+
+    def said(sides: str, found: Agreement) -> str:
+        text = f"{sides} share {found.shared} of their {found.top} most {end} examples"
+        if found.correlation is None:
+            return f"{text}."
+        return f"{text}, and their ranks correlate at {found.correlation:z.2f}."
+
+    if found := finding.across_halves:
+        note = (
+            f"Of {found.examples:,} examples that were scored again: the most {end}, and a random "
+            "sample, which alone gives the correlation."
+        )
+        yield Claim(said("Two halves of the skill's examples", found), note=note)
+    if found := finding.across_checkpoints:
+        yield Claim(said("Alternate checkpoints", found))
+
+
+def _totals(finding: DataFinding) -> Iterator[Table]:
+    for column, totals in itertools.groupby(finding.totals, lambda total: total.column):
+        header = [column, "examples", "summed score", "mean score", "culprits"]
+        rows = [[x.value, x.examples, x.score, x.score / x.examples, x.culprits] for x in totals]
+        yield Table(f"Scores for {finding.skill} by {column}", header, rows)
+
+
+def section(finding: DataFinding) -> Iterator[Block]:
+    table = Link("Every example's score, as CSV", file=finding.table)
+    yield Bullets([Claim(sentence(finding), [table], _method(finding)), *_stability(finding)])
+    if count := len(finding.undefined):
+        records = some_of(list(map(str, finding.undefined)), _MOST_NAMED)
+        yield Paragraph(
+            f"Not ranked, for a score that is not finite: {plural('record', count)} {records}.",
+            "warning",
+        )
+    ends = [("helpful", finding.helpful), ("harmful", finding.harmful)]
+    for end, passages in ends if finding.improved else ends[::-1]:
+        if passages:
+            title = f"The most {end} examples for {finding.skill}"
+            anchor = f"{end}-{finding.table.encode().hex()}"
+            yield Passages(title, _COLOURS, "Record", passages, True, anchor, "part in the score")
+    yield from _totals(finding)
+    notes = list(finding.notes)
+    if unread := finding.records - finding.ranked - len(finding.undefined):
+        notes.append(f"{unread:,} of its records had no loss in training, and have no score.")
+    if notes:
+        yield Paragraph(f"How {finding.data} was read. {' '.join(notes)}", "aside")
