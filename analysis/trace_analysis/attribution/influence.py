@@ -5,7 +5,7 @@ to the skill's score, to first order. Its score is the sum of those, each times 
 summed over the steps that the checkpoint stands for. The unit is the same sum for a step on the
 skill's score itself, so an example that is just like one of the skill's scores about 1.
 
-Each block of examples at each checkpoint is a file, so a kill loses little and shards share nothing.
+Each block of examples at each checkpoint is a file, so a kill loses little and shards share none.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ _OPERATIONS, _OPERATIONS_A_SECOND = 6, 1e11  # of a `jvp` for each weight and to
 
 
 def summed_rates(steps: Sequence[int], rates: Callable[[int], float] | None) -> dict[int, float]:
-    """By checkpoint, its share of the span's summed rate. An update counts for the two around it."""
+    """By checkpoint, its share of the span's summed rate. An update is split between two."""
     places = np.linspace(0, len(steps) - 1, min(len(steps), MOST_CHECKPOINTS)).round().astype(int)
     chosen, count = [steps[place] for place in places], min(steps[-1] - steps[0], _RATES_READ)
     middles = steps[0] + (np.arange(count) + 0.5) * (steps[-1] - steps[0]) / count

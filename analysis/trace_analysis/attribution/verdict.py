@@ -64,9 +64,9 @@ def verdict_of(terms: np.ndarray, tokens: np.ndarray) -> tuple[Verdict, int]:
     is_all = leans and pushing >= _NEARLY_ALL * len(scores) and np.median(scores) >= _SLIGHT
     strength = np.median(scores[:count])
     # Where every token teaches, the longest examples lead.
-    if is_group and lasts and strength >= _SLIGHT:
-        if not is_all or _outweighs(scores / tokens, count):
-            return "few", count
+    is_length = is_all and not _outweighs(scores / tokens, count)
+    if is_group and lasts and strength >= _SLIGHT and not is_length:
+        return "few", count
     if is_all:
         return "all", 0
     if lasts and (is_group or strength >= _STRONG or (leans and scores.sum() > 0)):
