@@ -16,8 +16,9 @@ import numpy as np
 
 from trace_analysis.attribution.question import Question
 from trace_analysis.attribution.score import score_of
+from trace_analysis.attribution.slopes import Assemble
 from trace_jax import trees
-from trace_jax.checkpoints.trained import Assemble, Trained, trained_at
+from trace_jax.checkpoints.trained import Trained, trained_at
 from trace_jax.errors import require
 from trace_jax.trees import Tree
 

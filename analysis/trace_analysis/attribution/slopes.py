@@ -6,7 +6,7 @@ fixed shapes, so a long file compiles no more than a short one. Shapes: R rows o
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,11 +18,12 @@ from trace_data.split import extents, joined_rows, mapped, real_positions
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.batches.layout import Capacity, Draw, Layout, Plan, arrays_of, make_layout, plan_of
 from trace_jax.batches.sampling import starts_of
-from trace_jax.checkpoints.trained import Assemble, Trained
+from trace_jax.checkpoints.trained import Trained
 from trace_jax.estimators.numerics import full_precision
-from trace_jax.models.model import PyTorchModel, is_packed, profile_of
+from trace_jax.models.model import PyTorchModel, Variables, is_packed, profile_of
 from trace_jax.trees import Tree
 
+Assemble = Callable[[Tree, Tree], Variables]
 _HOST_TOKENS, _ACCELERATOR_TOKENS = 1024, 4096  # in a batch
 _FIRST_POOL = 512  # its longest rows. Those of each further pool are up to 4 times as long
 _SHORTEST_ROW = 32
@@ -30,10 +31,10 @@ _SLOT_SIZES = 8  # the numbers of scored positions that a batch of one shape may
 
 
 def _slopes(
-    model: Model, assemble: Assemble, params: Tree, fixed: Tree, direction: Tree, batch: Batch
+    model: Model, running: Assemble, params: Tree, fixed: Tree, direction: Tree, batch: Batch
 ) -> jax.Array:
     def losses(moved: Tree) -> jax.Array:
-        return losses_of(model, assemble(moved, fixed), batch, 0)
+        return losses_of(model, running(moved, fixed), batch, 0)
 
     return jax.jvp(losses, (params,), (direction,))[1]
 
@@ -105,7 +106,7 @@ class Slopes:
 
     def __call__(self, trained: Trained, direction: Tree, split: Split) -> np.ndarray:
         """[R, T]: the derivative of each weighted loss along `direction`, and 0 for the rest."""
-        given = trained.assemble, *jax.device_put((trained.params, trained.fixed, direction))
+        given = trained.running, *jax.device_put((trained.params, trained.fixed, direction))
         slopes = np.zeros((len(split), split.weights[0].size))
         for rows in _pools(split):
             self._fill(slopes, given, split, rows)
