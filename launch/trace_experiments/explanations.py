@@ -16,8 +16,9 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_data.progress import say_beside_progress
 from trace_experiments import training
 from trace_experiments.experiment import Experiment
-from trace_experiments.forks import check_finished, run_forks
-from trace_experiments.spec import Explaining, Forking
+from trace_experiments.forkable import check_finished
+from trace_experiments.forks import run_forks
+from trace_experiments.spec import Explaining, Freezing
 from trace_jax.errors import require
 from trace_jax.models.parts import Part, overlap, parts_of
 from trace_jax.settings import JOINED
@@ -131,7 +132,7 @@ def run_test(experiment: Experiment, question: Explaining) -> Path | None:
         "candidates": list(dict.fromkeys([*candidates, *(earlier.candidates if earlier else ())])),
         "controls": list(dict.fromkeys([*controls, *(earlier.controls if earlier else ())])),
     }
-    spec = Forking(
+    spec = Freezing(
         at=[time],
         frozen=[*_with_joint(candidates), *_with_joint(controls)],
         replicates=question.replicates,
@@ -139,4 +140,5 @@ def run_test(experiment: Experiment, question: Explaining) -> Path | None:
         together=question.together,
         shard=question.shard,
     )
-    return run_forks(dataclasses.replace(experiment, folder=folder), spec, [stage], roles)
+    testing = dataclasses.replace(experiment, folder=folder)
+    return run_forks(testing, spec, stages=[stage], roles=roles)

@@ -15,123 +15,42 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from trace_analysis.findings.plasticity import STOPPED_STATISTICS, common_steps
-from trace_analysis.findings.stages import PATIENCE, Stage
+from trace_analysis.findings.plasticity import STOPPED_STATISTICS, basis_of
+from trace_analysis.findings.stages import Stage
 from trace_analysis.replay.run import LiveSignals
 from trace_analysis.report import write_report
 from trace_analysis.selection import as_stages
 from trace_analysis.store.export import refresh_csv
 from trace_analysis.store.folder import Changed, RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.results import Measured, Metrics, collect
+from trace_analysis.store.results import Measured, collect
 from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Design, Progress
 from trace_analysis.store.stored_run import StoredRun
 from trace_data.progress import say_beside_progress
+from trace_data.training_data import TrainingData
 from trace_experiments import training
-from trace_experiments.experiment import Cadence, Experiment
-from trace_experiments.manifest import check_training
+from trace_experiments.experiment import Experiment
+from trace_experiments.fork_changes import changes_asked, described
+from trace_experiments.fork_plans import Plan, plan_forks, signals_named
+from trace_experiments.forkable import Forkable
 from trace_experiments.recording import Job, StateStore
-from trace_experiments.releases import (
-    check_methods,
-    let_statistics_run,
-)
+from trace_experiments.releases import let_statistics_run
 from trace_experiments.spec import Freezing
 from trace_jax import devices, trees
 from trace_jax.computation import library_versions
-from trace_jax.errors import Diverged, require
+from trace_jax.errors import require
 from trace_jax.models.parts import layer_names
 from trace_jax.training.interventions import Intervention
-from trace_jax.training.loop import Lane
 from trace_jax.training.optimiser import TrainState
 from trace_jax.training.statistics import beside_params
 
-_DEFAULT_TIMES, _TOLERANCE_EPOCHS = 5, 10
 
-
-class Plan(NamedTuple):
-    """When to fork, what to time, and where to measure, in steps."""
-
-    completions: dict[Stage, int]  # in the run itself
-    steps: list[int]  # at which to fork
-    replicates: range
-    cadence: Cadence
-    wait: int | None  # how long a fork goes on after its twin's last stage
-    tolerance: float
-    keys: dict[str, str]  # of the stages' signals
-
-    @property
-    def stages(self) -> list[Stage]:
-        return list(self.completions)
-
-
-def _fork_steps(times: Sequence[int], completions: Sequence[int], unit: int, end: int) -> list[int]:
-    require(
-        max(times, default=0) * unit <= end,
-        f"The times to fork at (--at) must lie within the control, which ended at {end // unit}.",
-    )
-    if not times:
-        first = min(completions) if min(completions) < max(completions) else 0
-        spread = np.linspace(first, max(completions), _DEFAULT_TIMES, endpoint=False)
-        times = [int(step // unit) for step in spread]
-    return [time * unit for time in sorted(set(times))]
-
-
-def _completions(
-    experiment: Experiment, metrics: Metrics, stages: Sequence[Stage]
-) -> dict[Stage, int]:
-    """When the control completed each stage that it did."""
-    grid = common_steps(metrics, stages)
-    metrics = {key: series.where(np.isin(series.steps, grid)) for key, series in metrics.items()}
-    times = {stage: stage.completion(metrics, experiment.unit) for stage in stages}
-    completions = {stage: step for stage, step in times.items() if step is not None}
-    require(
-        completions,
-        "The control completed no stage, so no delay can be measured. Train it longer, or give "
-        "other stages.",
-    )
-    for stage in times.keys() - completions.keys():
-        experiment.host.warn(f"The control never completed {stage.name}, so it is left out.")
-    return completions
-
-
-def _plan(
-    experiment: Experiment, spec: Freezing, control: StoredRun, stages: Sequence[Stage]
-) -> Plan:
-    assert control.progress is not None
-    schedule, unit, end = experiment.schedule, experiment.unit, control.progress.step
-    completions = _completions(experiment, control.metrics, stages)
-    steps = _fork_steps(spec.at, list(completions.values()), unit, end)
-    # A fork is measured at exactly the control's steps, or its delays would come from the grids.
-    # Past the control's end it keeps that pace: the live one, or that of the checkpoints.
-    grid = frozenset(common_steps(control.metrics, list(completions)).tolist())
-    pace, interval = experiment.cadence.checkpoints, schedule.checkpoint_every * unit
-    if schedule.measure_every and all(s in grid for s in experiment.cadence.measured if s <= end):
-        pace, interval = experiment.cadence.measured, schedule.measure_every * unit
-    return Plan(
-        completions=completions,
-        steps=steps,
-        replicates=range(1) if spec.replicates == 1 else range(1, spec.replicates + 1),
-        cadence=Cadence(schedule.steps, grid.union(step for step in pace if step > end)),
-        wait=spec.max_delay * unit + (PATIENCE - 1) * interval if spec.max_delay else None,
-        tolerance=spec.tolerance * unit or (_TOLERANCE_EPOCHS * unit if unit > 1 else interval),
-        keys={stage.signal: control.keys[stage.signal] for stage in completions},
-    )
-
-
-def _seed_of(seed: int, replicate: int) -> int:
-    """Of a replicate's batches and dropout."""
-    if not replicate:
-        return seed
-    return int(np.random.SeedSequence([seed, replicate]).generate_state(1)[0] >> 1)
-
-
-def _twin_name(base: TrainState, replicate: int, width: int, kind: str) -> str:
+def _twin_name(base: TrainState, replicate: int, width: int, kind: str, data: str) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
     cores = devices.cores() if devices.current_hardware().is_host else None
     machine = jax.devices()[0].device_kind, jax.device_count(), cores
-    facts = trees.digest(base), width, machine, kind, library_versions()
+    facts = trees.digest(base), width, machine, kind, library_versions(), *filter(None, [data])
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{int(base.step)}-r{replicate}-{digest[:12]}"
 
@@ -158,11 +77,19 @@ class Piece(NamedTuple):
 class Forks:
     """The forks of one study. `descriptions` has that of each intervention that is asked for."""
 
-    experiment: Experiment
+    source: Forkable
     run: StoredRun
     plan: Plan
     descriptions: Mapping[Intervention, dict[str, Any]]
     together: int  # the most that train side by side
+    _live: dict[Intervention | None, LiveSignals] = dataclasses.field(default_factory=dict)
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.source.experiment
+
+    def _basis(self, step: int) -> dict[str, str]:
+        return basis_of(self.run, self.source.digest, step)
 
     def _inherited(self, step: int) -> list[Measured]:
         return [measured for measured in self.run.rows(self.plan.keys) if measured.step <= step]
@@ -175,11 +102,16 @@ class Forks:
         times = [stage.completion(metrics, self.experiment.unit) for stage in plan.stages]
         if plan.wait is None or None in times:
             return plan.cadence.last
-        return min(plan.cadence.last, max(step, *(time or 0 for time in times)) + plan.wait)
+        return min(
+            plan.cadence.last, max(plan.until, max([step, *filter(None, times)]) + plan.wait)
+        )
 
     def _first_unmeasured(self, fork: StoredRun, last: int) -> int:
         """How far the fork has all the measurements that the plan asks of it."""
-        have = [{r.step for r in fork.records(name, key)} for name, key in self.plan.keys.items()]
+        have = [
+            {record.step for record in fork.records(name, key) if record.only is None}
+            for name, key in self.plan.keys.items()
+        ]
         start = fork.manifest.fork_step or 0
         due = sorted(step for step in self.plan.cadence.measured if start < step <= last)
         return next((step for step in due if not all(step in steps for steps in have)), last + 1)
@@ -191,12 +123,12 @@ class Forks:
         return under_these_keys and self._first_unmeasured(fork, last) > reached
 
     def _has_ended(self, folder: RunFolder, last: int) -> bool:
-        progress = folder.progress()
-        ended = progress is not None and (progress.status == "diverged" or progress.reaches(last))
+        at, until = folder.progress(), self.plan.until
+        ended = at is not None and (at.status == "diverged" or at.reaches(last, until))
         return ended and self._is_measured(StoredRun(folder), last)
 
     def _is_done(self, fork: RunFolder, step: int) -> bool:
-        if not fork.exists:
+        if not (fork.exists and self._basis(step).items() <= fork.manifest().config.items()):
             return False
         if not (name := fork.manifest().twin):
             return self._has_ended(fork, self._horizon(self.run.folder, step))
@@ -244,15 +176,14 @@ class Forks:
                     by_twin.setdefault((piece.step, piece.replicate, one.kind), []).append(one)
         return [Piece(step, replicate, left) for (step, replicate, _), left in by_twin.items()]
 
-    @functools.cached_property
-    def _repeatable(self) -> bool:
-        if not (possible := training.can_repeat(self.experiment)):
-            self.experiment.host.warn(
-                "A model with max pooling cannot be trained repeatably on a GPU, so a fork and its "
-                "twin differ by rounding too. The intervals allow for that noise, and freezing "
-                "'none' shows it."
-            )
-        return possible
+    def _signals(self, change: Intervention) -> LiveSignals:
+        """A fork is measured under its clamp. All other forks share one program."""
+        study, signals = self.experiment.study, signals_named(self.experiment, [*self.plan.keys])
+        model = change.measuring(study.model)
+        if (which := None if model is study.model else change) not in self._live:
+            study = dataclasses.replace(study, model=model)
+            self._live[which] = LiveSignals(study, signals, self.source.repeatable)
+        return self._live[which]
 
     def _job(
         self,
@@ -264,18 +195,18 @@ class Forks:
         last: int,
     ) -> Job:
         """`twin` is empty for a twin itself."""
-        run, plan, step = self.run, self.plan, int(base.step)
+        source, run, plan, step = self.source, self.run, self.plan, int(base.step)
         # Also for constants, which a report cannot tell from running statistics.
-        stopped = STOPPED_STATISTICS if beside_params(self.experiment.shapes) else {}
+        noted = (STOPPED_STATISTICS if beside_params(base.variables) else {}) | self._basis(step)
         fork.create(
             dataclasses.replace(
                 run.manifest,
                 format_version=FORMAT_VERSION,
-                config=run.manifest.config | {"repeatable": self._repeatable} | stopped,
+                config=run.manifest.config | {"repeatable": source.repeatable} | noted,
                 versions=run.manifest.versions | {"devices": devices.described()},
                 parent="../.." if twin else "../../..",
                 fork_step=step,
-                intervention=_described(self.experiment, change),
+                intervention=self.descriptions[change] if twin else described(source, change),
                 stages=[list(stage) for stage in plan.stages],
                 replicate=replicate,
                 twin=twin,
@@ -287,7 +218,7 @@ class Forks:
         elif stored.progress and not self._is_measured(stored, last):
             # Its weights were not kept, so it must run again.
             fork.write_progress(Progress(step, "training"))
-        fork.amend(twin=twin, horizon=last, config=stored.manifest.config | stopped)
+        fork.amend(twin=twin, horizon=last, config=stored.manifest.config | noted)
 
         def declare(journal: Journal) -> dict[str, Declaration]:
             assert run.index.model is not None
@@ -300,26 +231,25 @@ class Forks:
         return Job(
             folder=fork,
             states=StateStore(fork, base, self.experiment.host.warn, is_fork=True),
-            seed=_seed_of(self.experiment.schedule.seed, replicate),
+            seed=source.seed_of(replicate),
             cadence=plan.cadence._replace(last=last),
             stages=plan.stages,
             stop_early=True,
+            live=self._signals(change),
             declare=declare,
             resume_by=min(self._first_unmeasured(stored, last), last),
             inherited=self._inherited(step),
             intervention=change,
+            not_before=plan.until,
+            measured=source.origin.measured,
         )
 
     def train(self, missing: Sequence[Piece]) -> None:
         """Other workers may want the same twin. Whoever comes second waits, and finds it done."""
-        experiment, study = self.experiment, self.experiment.study
-        trainer = training.trainer_for(experiment, self._repeatable)
-        timing = experiment.selection.for_stages(study.task, self.plan.stages)
-        live = LiveSignals(study, timing, self._repeatable)
-        original = training.job_for(experiment, live)
+        source, experiment = self.source, self.experiment
 
         def finish(jobs: Sequence[Job], label: str, width: int) -> None:
-            diverged = training.train_jobs(trainer, jobs, live, experiment, label, width)
+            diverged = training.train_jobs(source.trainer, jobs, experiment, label, width)
             for job, error in diverged.items():
                 experiment.host.warn(
                     f"{job.folder.path.name} diverged at step {error.step}, so it is censored."
@@ -330,15 +260,10 @@ class Forks:
         base = None
         for step, replicate, left in missing:
             if base is None or base.step != step:
-                # From the nearest kept state, trained on as the run was.
-                start = Lane(original.states.newest(step), original.seed)
-                (reached,) = next(trainer.train([start], [step]))
-                if reached.diverged_at is not None:
-                    raise Diverged(reached.diverged_at)
-                base = reached.state
+                base = source.origin.state_at(step)
             unchanged, last = left[0].twin(), self.plan.cadence.last
             width = min(self.together, len(self._by_kind[unchanged.kind]))
-            name = _twin_name(base, replicate, width, unchanged.kind)
+            name = _twin_name(base, replicate, width, unchanged.kind, source.digest)
             where = f"at {step // experiment.unit}"
             if replicate:
                 where += f", replicate {replicate}"
@@ -353,11 +278,6 @@ class Forks:
                         held.enter_context(fork.training(wait=True))
                     jobs = [self._job(f, base, x, replicate, name, last) for x, f in forks.items()]
                     finish(jobs, f"fork {', '.join(x.name for x in group)} {where}", width)
-
-
-def _described(experiment: Experiment, change: Intervention) -> dict[str, Any]:
-    model, params = experiment.study.model, experiment.shapes["params"]
-    return change.description(model, params, experiment.updater)
 
 
 def _check_earlier_forks(
@@ -394,63 +314,62 @@ def _set_aside_unstopped_forks(experiment: Experiment) -> None:
         )
 
 
-def _stages_to_time(experiment: Experiment, asked: Sequence[Stage]) -> Sequence[Stage]:
-    """A run that was extended may have completed more stages than its earlier forks timed."""
-    design, stages = experiment.folder.design(), asked or experiment.stages
-    earlier = [Stage(*fields) for fields in design.stages] if design else []
-    if experiment.folder.forks() and earlier and set(earlier) < set(stages) and not asked:
-        experiment.host.warn(
-            f"Only {', '.join(stage.name for stage in earlier)} will be timed, as in the earlier "
-            f"forks. To time the other stages too, move {experiment.folder.forks_path} away."
-        )
-        return earlier
-    return stages
-
-
 def _cost(plan: Plan, missing: Sequence[Piece], trained: int) -> str:
     """Were each twin to complete its stages when the run did."""
-    end, likely, most = max(plan.completions.values()), 0, 0
+    end, likely, most = max([plan.until, *plan.completions.values()]), 0, 0
     for step, _, forks in missing:
-        on_time, last = max(0, end - step), plan.cadence.last - step
+        last = plan.cadence.last - step
+        on_time = min(last, max(0, end - step))
         likely += (len(forks) + 1) * on_time
         longest = last if plan.wait is None else min(last, on_time + plan.wait)
         most += on_time + len(forks) * longest
+    count = sum(len(piece.interventions) for piece in missing)
+    text = f"Forks to train: {count:,}, and twins: {len(missing):,}. That is "
+    if likely == most:
+        return f"{text}{most:,} steps, {most / trained:.1f} times the run's own."
     return (
-        f"Forks to train: {sum(len(piece.interventions) for piece in missing):,}, and twins: "
-        f"{len(missing):,}. That is about {likely:,} steps if no stage is delayed, and {most:,} if "
-        f"every fork is given up: {likely / trained:.1f} to {most / trained:.1f} times the run's "
-        "own."
+        f"{text}about {likely:,} steps if no stage is delayed, and {most:,} if every fork is given "
+        f"up: {likely / trained:.1f} to {most / trained:.1f} times the run's own."
     )
 
 
-def _interventions(spec: Freezing) -> list[Intervention]:
-    kinds: list[Any] = Intervention.__subclasses__()
-    asked = [kind(value) for kind in kinds for value in getattr(spec, kind.flag, ())]
-    flags = " or ".join(f"--{kind.flag}" for kind in kinds)
-    require(asked, f"Say what the forks are to change, with {flags}.")
-    return asked
+def _design(forks: Forks, earlier: Design | None, roles: Mapping[str, Any]) -> Design:
+    """Forks that are only timed leave the final scores of earlier ones on show."""
+    plan, source = forks.plan, forks.source
+    scores, until = plan.scored, plan.until
+    if earlier and not until:
+        scores, until = earlier.scores, earlier.until
+    return Design(
+        stages=[list(stage) for stage in plan.stages],
+        tolerance=plan.tolerance,
+        keys=plan.timed,
+        forks=forks.names(),
+        horizons=forks.horizons(),
+        scores=scores,
+        until=until,
+        not_before=plan.until,
+        data=source.digest,
+        assumed=list(source.origin.assumed),
+        **roles,
+    )
 
 
 def with_every_layer(experiment: Experiment, spec: Freezing) -> Freezing:
     """The paper's study: where no part is named, each layer but the head is frozen in turn."""
+    require(
+        experiment.checkpoints is None,
+        "`freeze` needs a run that trace-jax trained. For a Trainer's, use `fork` with --frozen "
+        "and --data.",
+    )
     layers = layer_names(experiment.study.model.groups, experiment.shapes["params"])
     return dataclasses.replace(spec, frozen=spec.frozen or [x for x in layers if x != "head"])
-
-
-def check_finished(experiment: Experiment) -> None:
-    require(experiment.checkpoints is None, "A fork needs a run that trace-jax trained.")
-    check_training(experiment)
-    check_methods(experiment)
-    progress = experiment.folder.progress()
-    require(
-        progress and progress.reaches(experiment.schedule.steps),
-        f"{experiment.folder.path} has not finished training. Finish it first.",
-    )
 
 
 def run_forks(
     experiment: Experiment,
     spec: Freezing,
+    data: TrainingData | None = None,
+    *,
     stages: Sequence[Stage] = (),
     roles: Mapping[str, Any] | None = None,
 ) -> Path | None:
@@ -458,31 +377,23 @@ def run_forks(
 
     `explain` gives `stages` in place of the spec's, and `roles`, more fields of the `Design`.
     """
-    folder, study, selection = experiment.folder, experiment.study, experiment.selection
-    check_finished(experiment)
-    descriptions = {one: _described(experiment, one) for one in _interventions(spec)}
+    folder, source = experiment.folder, Forkable(experiment, data)
+    origin, descriptions = source.origin, changes_asked(source, spec)
     stages = stages or as_stages(spec.stages)
-    selection.check_stages(study, stages)
-    stages = _stages_to_time(experiment, stages)
-    require(stages, "This run has no stages. Give some, such as 'performance/token_accuracy>=0.9'.")
-    timing = dataclasses.replace(
-        selection, signals=selection.for_stages(study.task, stages), skipped={}
-    )
+    experiment.selection.check_stages(experiment.study, stages)
     with contextlib.ExitStack() as held:
         with folder.designing():
             held.enter_context(folder.forking(*spec.shard))
-            control = training.measure(experiment, timing)
-            plan = _plan(experiment, spec, control, stages)
+            control, plan = plan_forks(source, spec, stages)
             _check_earlier_forks(folder, plan.stages, descriptions.values())
-            _set_aside_unstopped_forks(experiment)
-            together = spec.together or devices.current_hardware().lanes
-            forks = Forks(experiment, control, plan, descriptions, together)
-            timed = [list(stage) for stage in plan.stages]
-            asked = forks.names(), forks.horizons()
-            folder.write_design(Design(timed, plan.tolerance, plan.keys, *asked, **roles or {}))
+            if source.is_ours:
+                _set_aside_unstopped_forks(experiment)
+            together = spec.together or (devices.current_hardware().lanes if source.is_ours else 1)
+            forks = Forks(source, control, plan, descriptions, together)
+            folder.write_design(_design(forks, folder.design(), roles or {}))
         if missing := forks.missing(spec.shard.stretch(forks.pieces())):
-            assert control.progress is not None
-            say_beside_progress(_cost(plan, missing, max(1, control.progress.step)))
+            for sentence in (*origin.assumed, _cost(plan, missing, max(1, origin.last))):
+                say_beside_progress(sentence)
             forks.train(missing)
     if unfinished := folder.unfinished_forks():
         experiment.host.say(

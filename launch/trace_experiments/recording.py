@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,12 +26,15 @@ from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.optimisers import AdamState
 from trace_jax.checkpoints.write import StepWriter
 from trace_jax.errors import DamagedCheckpoint
+from trace_jax.models.model import Variables
 from trace_jax.training.interventions import Intervention
 from trace_jax.training.loop import Reached
 from trace_jax.training.optimiser import TrainState
 
 # At most this much training is lost to a kill.
 STATE_SECONDS = 30
+# A fork that has ended keeps a state of up to this size, from which a longer wait goes on.
+KEPT_BYTES = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,10 @@ class StateStore:
     base: TrainState  # that training began from
     warn: Callable[[str], None]
     is_fork: bool = False
+
+    @property
+    def keeps_the_last(self) -> bool:
+        return not self.is_fork or trees.size_in_bytes(self.base) <= KEPT_BYTES
 
     def to_tree(self, state: TrainState) -> Any:
         base = trees.named_leaves(self.base)
@@ -89,6 +97,10 @@ def optimiser_state_at(experiment: Experiment, step: int) -> Any:
     return store.filled(step, own).optimiser_state
 
 
+def in_float32(variables: Variables) -> Variables:
+    return jax.tree.map(widened, variables)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     """A run or a fork to train. With `stop_early`, it ends when all of `stages` are complete."""
@@ -99,28 +111,32 @@ class Job:
     cadence: Cadence
     stages: Sequence[Stage]
     stop_early: bool
+    live: LiveSignals
     # Notes the model in the job's journal, and says under which keys the stages are measured.
     declare: Callable[[Journal], Mapping[str, Declaration]]
     resume_by: int  # it may go on from a saved state up to this step
     inherited: Sequence[Measured] = ()  # the parent's measurements up to the fork
     intervention: Intervention = dataclasses.field(default_factory=Intervention)
+    not_before: int = 0  # the first step at which it may stop early
+    # From a state's variables to those that are measured.
+    measured: Callable[[Variables], Variables] = in_float32
 
     @property
     def finished(self) -> bool:
         progress = self.folder.progress()
-        return progress is not None and progress.reaches(self.cadence.last)
+        return progress is not None and progress.reaches(self.cadence.last, self.not_before)
 
 
 class Recorder:
     """Saves happen in order on one background thread, at most one step behind training."""
 
-    def __init__(self, job: Job, live: LiveSignals, experiment: Experiment, start: int) -> None:
+    def __init__(self, job: Job, experiment: Experiment, start: int) -> None:
         self._job, self._experiment = job, experiment
         job.folder.amend()
         self._journal = Journal(job.folder)
         declarations = job.declare(self._journal)
         self._follower = Follower(self._journal, job.states.warn, checked=True)
-        self._live = LiveLog(self._journal, self._follower, live, declarations)
+        self._live = LiveLog(self._journal, self._follower, job.live, declarations)
         self._history = self._measured_before(start, declarations)
         progress = job.folder.progress()
         self._saved = (
@@ -150,10 +166,10 @@ class Recorder:
     def _stages_complete(self, reached: Reached) -> bool:
         job, step = self._job, reached.step
         is_known = step in self._journal.index.weights  # an earlier attempt got this far
-        if step not in job.cadence.measured or not (job.stages or is_known):
+        if step not in job.cadence.measured or not (job.live.meters or is_known):
             return False
-        variables = jax.tree.map(widened, reached.variables)
-        if not job.stages:
+        variables = job.measured(reached.variables)
+        if not job.live.meters:
             self._follower.arrive(step, trees.digest(variables))
             return False
 
@@ -164,12 +180,14 @@ class Recorder:
 
         self._history += self._of_stages(self._live.measure(step, variables, adam, reuse=True))
         metrics, unit = collect(self._history), self._experiment.unit
-        return all(stage.completion(metrics, unit) is not None for stage in job.stages)
+        times = [stage.completion(metrics, unit) for stage in job.stages]
+        return bool(times) and None not in times
 
     def record(self, reached: Reached, *, leaving: bool = False) -> bool:
         """Do what is due at this state, and return whether the job is finished."""
         step, cadence = reached.step, self._job.cadence
-        early = self._stages_complete(reached) and self._job.stop_early
+        may_stop = self._job.stop_early and step >= self._job.not_before
+        early = self._stages_complete(reached) and may_stop
         finished = early or step >= cadence.last
         overdue = time.monotonic() - self._state_time > STATE_SECONDS
         resumable = finished or leaving or overdue or step in cadence.kept_states
@@ -198,10 +216,13 @@ class Recorder:
         if checkpoint and self._checkpoints:
             self._checkpoints.save(step, reached.variables)
             self._saved.add(step)
-        if resumable:
+        is_dropped = progress.status != "training" and not job.states.keeps_the_last
+        if resumable and not is_dropped:
             self._states.save(step, job.states.to_tree(reached.state))
         job.folder.write_progress(dataclasses.replace(progress, checkpoints=sorted(self._saved)))
-        if resumable:
+        if is_dropped:
+            shutil.rmtree(job.folder.states)
+        elif resumable:
             passing = sorted(
                 {s for s in self._states.steps() if s < step} - job.cadence.kept_states
             )

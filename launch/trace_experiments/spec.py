@@ -231,7 +231,7 @@ class Freezing(Workers):
 
 @dataclasses.dataclass(frozen=True)
 class Forking(Freezing):
-    """Of `fork`. Beside `frozen`, it has the `flag` of each other kind of `Intervention`."""
+    """Of `fork`, whose forks go on to the run's end for their final scores."""
 
     rate: Sequence[float] = several(float, "Factors on the learning rate, one to a fork.")
     without: Sequence[str] = several(
@@ -246,6 +246,10 @@ class Forking(Freezing):
         "attention_0:uniform or feed_forward_1:zero. A + joins several.",
     )
     until: int = setting(0, "The time at which forks end; 0 is the run's end.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.without or not self.weight, "Name the examples for `weight`, with `without`.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -94,7 +94,6 @@ def _advance(
 def train_jobs(
     trainer: Trainer,
     jobs: Sequence[Job],
-    live: LiveSignals,
     experiment: Experiment,
     label: str,
     width: int = 0,
@@ -114,7 +113,7 @@ def train_jobs(
     with contextlib.ExitStack() as stack:
         recorders = {}
         for job in jobs if is_writer() else ():
-            recorders[job] = Recorder(job, live, experiment, starts[job])
+            recorders[job] = Recorder(job, experiment, starts[job])
             stack.callback(recorders[job].close)
         for step in sorted(set(starts.values())):
             level = {job: Reached(step, states.pop(job)) for job in jobs if starts[job] == step}
@@ -187,6 +186,7 @@ def job_for(experiment: Experiment, live: LiveSignals) -> Job:
         cadence=experiment.cadence,
         stages=experiment.stages,
         stop_early=schedule.stop_early,
+        live=live,
         declare=declare,
         resume_by=schedule.steps,
     )
@@ -230,7 +230,7 @@ def train(
             later = [s for s in first.selection.signals if s.name not in live.meters]
             meters.compile_ahead(later, len(first.cadence.checkpoints))
         width = among if repeatable or devices.current_hardware().is_host else 0
-        failed = train_jobs(trainer, list(jobs), live, first, "train", width)
+        failed = train_jobs(trainer, list(jobs), first, "train", width)
     return {jobs[job]: error for job, error in failed.items()}
 
 

@@ -95,6 +95,11 @@ def _is_finished(run: StoredRun, keys: Keys) -> bool:
     return ended and run.keys.items() >= keys.items()
 
 
+def basis_of(run: StoredRun, data: str, step: int) -> dict[str, str]:
+    """For a fork's config: what it rests on, that a run which was trained elsewhere may change."""
+    return {"fork_data": data, "fork_weights": run.index.weights.get(step, "")} if data else {}
+
+
 def _finished_forks(run: StoredRun) -> tuple[list[StoredRun], list[StoredRun]]:
     """Those that were measured under the study's keys, and the others."""
     design, unfinished = run.folder.design(), run.folder.unfinished_forks()
@@ -108,8 +113,21 @@ def _finished_forks(run: StoredRun) -> tuple[list[StoredRun], list[StoredRun]]:
         twin = run.folder.twin(fork.manifest.twin)
         return not fork.manifest.twin or (twin.exists and _is_finished(StoredRun(twin), keys))
 
-    fitting = [fork for fork in finished if _is_finished(fork, keys) and has_twin(fork)]
+    def fits(fork: StoredRun) -> bool:
+        basis = basis_of(run, design.data, fork.manifest.fork_step or 0)
+        return _is_finished(fork, keys) and basis.items() <= fork.manifest.config.items()
+
+    fitting = [fork for fork in finished if fits(fork) and has_twin(fork)]
     return fitting, [fork for fork in finished if fork not in fitting]
+
+
+def counted_forks(run: StoredRun) -> dict[tuple[str, int], Sequence[StoredRun]]:
+    """The finished replicates that count, by the intervention's name and its step."""
+    replicates: dict[tuple[str, int], list[StoredRun]] = {}
+    for fork in sorted(_finished_forks(run)[0], key=lambda fork: fork.manifest.replicate):
+        name, step = fork.manifest.intervention["name"], fork.manifest.fork_step or 0
+        replicates.setdefault((name, step), []).append(fork)
+    return {which: _counted(group) for which, group in sorted(replicates.items())}
 
 
 def _may_have_moving_statistics(fork: Manifest) -> bool:
@@ -147,7 +165,7 @@ def cautions_on_forks(run: StoredRun) -> Iterator[str]:
     if outdated := [fork.folder.path.name for fork in _finished_forks(run)[1]]:
         yield (
             f"The forks {', '.join(outdated)} were measured with other settings than the latest "
-            "ones, and are left out. Ask for them again."
+            "ones, or began from other data or weights, and are left out. Ask for them again."
         )
 
 
@@ -158,9 +176,9 @@ def interventions(run: StoredRun) -> dict[str, str]:
 
 
 def plasticity(run: StoredRun) -> Plasticity | None:
-    """From the finished forks of a run; None if it has none."""
-    (finished, _), design = _finished_forks(run), run.folder.design()
-    if design is None or not finished:
+    """From the finished forks of a run; None if it has none, or they time no stage."""
+    replicates, design = counted_forks(run), run.folder.design()
+    if design is None or not (replicates and design.stages):
         return None
     stages, control = [Stage(*fields) for fields in design.stages], collect(run.rows(design.keys))
     grid = common_steps(control, stages)
@@ -171,13 +189,9 @@ def plasticity(run: StoredRun) -> Plasticity | None:
         for name, step in on_time.items()
         if step is not None
     }
-    replicates: dict[tuple[str, int], list[StoredRun]] = {}
-    for fork in sorted(finished, key=lambda fork: fork.manifest.replicate):
-        name, step = fork.manifest.intervention["name"], fork.manifest.fork_step or 0
-        replicates.setdefault((name, step), []).append(fork)
     forks, effects = [], []
-    for (layer, step), group in sorted(replicates.items()):
-        timed = [_pairs(run, control, fork, design.keys, stages) for fork in _counted(group)]
+    for (layer, step), group in replicates.items():
+        timed = [_pairs(run, control, fork, design.keys, stages) for fork in group]
         found = [
             effect(layer, step, name, [pairs[name] for pairs in timed], design.tolerance, gap)
             for name, gap in gaps.items()

@@ -1,7 +1,7 @@
 """What was found in a run, as typed records. All times are in steps."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from trace_analysis.findings.timing import Timing
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.results import Key, Series
 from trace_data import Skill
+
+if TYPE_CHECKING:
+    from trace_analysis.findings.outcomes import ForkOutcome
 
 LEVEL_CHANGES = ("transition", "setback")  # the kinds of landmark that go from one level to another
 
@@ -583,6 +586,7 @@ class Findings:
     troubles: tuple[Trouble, ...] = ()  # the gravest first
     timings: tuple[Timed, ...] = ()
     orders: tuple[Order, ...] = ()
+    fork_outcomes: "tuple[ForkOutcome, ...]" = ()
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
@@ -590,6 +594,7 @@ class Findings:
         parts = _only(
             self, "plasticity", "explanations", "token_groups", "token_types", "fork_tests"
         )
+        parts |= _only(self, "fork_outcomes")
         faults = _only(self, "damaged", "skipped", "warnings", "cautions")
         return _as_json(_only(self, "troubles", "timings", "orders") | times | parts | faults)
 
@@ -641,7 +646,7 @@ def _stored_fields(record: Any) -> dict[str, Any]:
         case SkillFinding():
             rest = _but(record, "overall", "passages", "scores")
             return {"name": record.name} | _stored_fields(record.overall) | rest
-    return vars(record)
+    return _but(record, *(field.name for field in dataclasses.fields(record) if not field.repr))
 
 
 def _but(record: Any, *names: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Stage(NamedTuple):
     layer: str | None = None  # by default the last
     threshold: float = THRESHOLD
     falling: bool = False
+    label: str = ""  # such as a skill's name
 
     def reads(self, key: Key) -> bool:
         """Whether it could be timed on this series."""
@@ -30,7 +31,7 @@ class Stage(NamedTuple):
         return (
             key.signal == self.signal
             and named
-            and not key.label
+            and key.label == self.label
             and self.layer in (None, key.layer)
         )
 

@@ -8,6 +8,7 @@ from trace_analysis.findings.causes import with_causes
 from trace_analysis.findings.changes import watch
 from trace_analysis.findings.explanations import explanations, moments_of
 from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.outcomes import fork_outcomes
 from trace_analysis.findings.phases import phases_of
 from trace_analysis.findings.plasticity import cautions_on_forks, plasticity
 from trace_analysis.findings.records import (
@@ -60,6 +61,7 @@ def summarise(run: StoredRun) -> Findings:
         troubles=troubles_of(glossary, watched, skills),
         timings=timings,
         orders=orders_of(glossary, timings, skills),
+        fork_outcomes=fork_outcomes(run),
     )
 
 

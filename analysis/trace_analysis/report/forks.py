@@ -97,12 +97,12 @@ def _of_twin(found: Effect) -> Effect:
     )
 
 
-def _verdict(found: Effect) -> str:
+def verdict_of_delay(found: Effect) -> str:
     return found.verdict.replace("no_effect", "no delay") if found.tested else "untested"
 
 
 def _estimate(at: float, found: Effect, time: Timeline) -> Estimate:
-    unit, text = time.steps_per_unit, f"{size_of_delay(found, time)} ({_verdict(found)})"
+    unit, text = time.steps_per_unit, f"{size_of_delay(found, time)} ({verdict_of_delay(found)})"
     low, high = (None if end is None else end / unit for end in (found.low, found.high))
     return Estimate(at, found.delay / unit, low, high, bool(found.censored), text)
 
@@ -196,7 +196,9 @@ def study_blocks(
         for found in (found for found in study.effects if found.stage in stages):
             times = map(time.cell, (found.step, found.delay, found.low, found.high))
             counts = found.replicates, found.censored, found.twins_censored
-            delays.append([run, found.stage, forks[found.layer], *times, *counts, _verdict(found)])
+            delays.append(
+                [run, found.stage, forks[found.layer], *times, *counts, verdict_of_delay(found)]
+            )
 
     def table(title: str, columns: list[str], rows: Sequence[list], folded: bool) -> Table:
         header, first = ["run", "stage", "fork", *columns], 0 if len(studies) > 1 else 1

@@ -17,6 +17,7 @@ from trace_analysis.report import (
     charts,
     forks,
     mechanisms,
+    outcomes,
     sentences,
     skills,
     timings,
@@ -63,7 +64,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     glossary, facts, gaps = Glossary(run), about(run), tuple(findings.damaged)
     steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.measured.values())])
     time = Timeline(run.unit, run.steps_per_unit, np.unique(steps), findings.stages, gaps)
-    described = interventions(run) if findings.plasticity else {}
+    described = interventions(run)
     course = charts.phases(glossary, findings, time)
     lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
     blocks = list(troubles.overflow(glossary, findings, time))
@@ -75,8 +76,10 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         lead = skills.lead(glossary, findings.skills, time)
     blocks += timings.section(findings, time)
     blocks += _landmarks(glossary, findings, time)
+    if findings.plasticity or findings.fork_outcomes:
+        blocks += [Heading("Forks"), *outcomes.blocks(findings, described, time)]
     if study := findings.plasticity:
-        blocks += [Heading("Forks"), *forks.study_blocks({"": study}, described, time)]
+        blocks += forks.study_blocks({"": study}, described, time)
     blocks += mechanisms.section(glossary, findings, time)
     blocks += [*_signals(glossary, time), *_settings(glossary)]
     outcome = [*sentences.outcome(glossary, findings, time), *mechanisms.highest(glossary)]
@@ -89,6 +92,8 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     opening |= skills.opening(glossary, findings, time)
     leading = [] if findings.skills and glossary.wording.of_answers else list(glossary.scores)
     opening |= {"When": timings.opening(glossary, findings, time, leading)}
+    if of_forks := list(outcomes.claims(findings, described, time)):
+        opening |= {"Forks": of_forks[:MOST_SHOWN]}
     opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}
     return Document(
         run.folder.path.name,

@@ -149,7 +149,8 @@ class RunFolder:
         return load_skills(self._skills_file(digest)) if digest else []
 
     def _skills_file(self, digest: str) -> Path:
-        return self.path / "skills" / f"{digest}.npz"
+        """A fork has its run's."""
+        return self.path / (self.manifest().parent or "") / "skills" / f"{digest}.npz"
 
     def _keep_skills(self, skills: Sequence[Skill]) -> None:
         """Earlier ones stay, since results that are still shown may be of them."""
@@ -202,9 +203,8 @@ class RunFolder:
         def has_ended(fork: RunFolder) -> bool:
             if (at := fork.progress()) is None:
                 return False
-            return at.status == "diverged" or at.reaches(
-                design.horizons.get(fork.manifest().twin, 0)
-            )
+            horizon = max(design.horizons.get(fork.manifest().twin, 0), design.not_before)
+            return at.status == "diverged" or at.reaches(horizon, design.not_before)
 
         return [name for name in design.forks if not has_ended(RunFolder(self.forks_path / name))]
 

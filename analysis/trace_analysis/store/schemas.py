@@ -118,9 +118,10 @@ class Progress:
     stopped_early: bool = False
     checkpoints: list[int] = field(default_factory=list)
 
-    def reaches(self, last: int) -> bool:
+    def reaches(self, last: int, not_before: int = 0) -> bool:
         """Whether a training that is to end at `last` has nothing left to do."""
-        return self.status == "finished" and (self.stopped_early or self.step >= last)
+        may_stop = self.stopped_early and self.step >= not_before
+        return self.status == "finished" and (may_stop or self.step >= last)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +138,13 @@ class Design:
     span: list[int] = field(default_factory=list)
     candidates: list[str] = field(default_factory=list)
     controls: list[str] = field(default_factory=list)
+    # The key of the signal whose scores are compared at the step `until`, by its name.
+    scores: dict[str, str] = field(default_factory=dict)
+    until: int = 0
+    not_before: int = 0  # the step that those last asked for must reach, whatever their stages
+    # For a run that was trained elsewhere: the digest of its examples, and what had to be assumed.
+    data: str = ""
+    assumed: list[str] = field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,107 @@
+"""What training again without the blamed examples showed: a sentence, a figure and a table."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trace_analysis.findings.confirmation import MATERIAL, Confirmation, Forked, Removal
+from trace_analysis.findings.outcomes import Bounded
+from trace_analysis.report import outcomes
+from trace_analysis.report.document import Block, Chart, Paragraph, Picture, Table, Timeline
+from trace_analysis.report.forks import size_of_delay, verdict_of_delay
+from trace_analysis.report.words import Cell, plural
+
+_IN_STEPS = Timeline("step", 1, np.array([]))
+
+
+def _percent(share: float) -> str:
+    return f"{round(100 * share):,}%".replace("-", "−")
+
+
+def _share(share: Bounded) -> str:
+    if share.low is None or share.high is None:
+        return _percent(share.mean)
+    return f"{_percent(share.mean)} (95% interval {_percent(share.low)} to {_percent(share.high)})"
+
+
+def _shown(found: Confirmation, forked: Forked, time: Timeline) -> str:
+    ours, theirs = forked.without.share, forked.control.share
+    them = "them" if found.culprits > 1 else "it"
+    others = f"{found.culprits:,} {plural('other', found.culprits)}"
+    change = "the gain" if found.improved else "the loss"
+    by = f" by {time.at(forked.until)}" if forked.until < forked.last else ""
+    is_gone = ours.low is not None and ours.low > 1 - MATERIAL
+    if is_gone and theirs.high is not None and theirs.high < 0.5:
+        without, control = "does not appear", "does"
+        if not found.improved:
+            without, control = "is not lost", "is"
+        return f"Trained again without {them} it {without}{by}; without {others} it {control}."
+    return (
+        f"Trained again without {them}, {_share(ours)} of {change}{by} goes; without {others}, "
+        f"{_share(theirs)} does."
+    )
+
+
+def sentence(found: Confirmation, time: Timeline = _IN_STEPS) -> str:
+    if found.forked is None or found.verdict == "unconfirmed":
+        remedy = f" To confirm it: {found.remedy}" if found.remedy else ""
+        return f"This is unconfirmed. {found.reason}{remedy}"
+    shown = _shown(found, found.forked, time)
+    if found.verdict == "unresolved":
+        return f"{shown} That is unresolved. {found.reason} To settle it: {found.remedy}"
+    if found.verdict == "refuted":
+        return f"{shown} So the forks refute it: the change does not need these examples."
+    return shown
+
+
+def _row(name: str, removal: Removal, time: Timeline) -> list[object]:
+    share = Cell(_share(removal.share), outcomes.change_cell(removal.share).fields)
+    delay = removal.delay
+    ends = {"": delay.delay, "95% from": delay.low, "to": delay.high}
+    return [
+        name,
+        share,
+        removal.score,
+        outcomes.change_cell(removal.change),
+        outcomes.verdict_in_words(removal.verdict, removal.change),
+        Cell(size_of_delay(delay, time), {name: time.cell(end) for name, end in ends.items()}),
+        verdict_of_delay(delay),
+    ]
+
+
+def _method(found: Confirmation, forked: Forked, time: Timeline) -> Iterator[str]:
+    yield (
+        f"Each of {forked.replicates} {plural('replicate', forked.replicates)} trained three forks "
+        f"from {time.at(forked.start)} to {time.at(forked.until)} on one new order of batches: "
+        "without the examples named, without as many drawn at random, and a twin with them all."
+    )
+    yield (
+        f"They are confirmed if leaving them out takes away over {MATERIAL:.0%} of the twin's "
+        f"change, and that much more than the random ones do. It took {_share(forked.excess)} more."
+    )
+    if forked.sampled < forked.examples:
+        yield f"Scores are of {forked.sampled:,} of the skill's {forked.examples:,} examples."
+    if forked.until < forked.last:
+        yield f"The run went on to {time.at(forked.last)}, and by then others may teach it too."
+        if found.remedy and not found.reason:
+            yield f"To test that: {found.remedy}"
+
+
+def section(found: Confirmation, time: Timeline = _IN_STEPS) -> Iterator[Block]:
+    yield Paragraph(sentence(found, time))
+    if (forked := found.forked) is None:
+        return
+    count = f"{found.culprits:,}"
+    arms = {f"without the {count}": forked.without, f"without {count} at random": forked.control}
+    curves = {"twin": forked.twin_curve} | {name: arm.curve for name, arm in arms.items()}
+    time = time._replace(steps=forked.twin_curve.steps)
+    panel = outcomes.curves_panel("", forked.metric, forked.run_curve, curves, time)
+    caption = f"The twin {outcomes.how_faithful(forked.fidelity, forked.metric)}. {outcomes.CURVES}"
+    yield Picture(f"Training again without the examples: {found.skill}", Chart([panel]), caption)
+    score = f"{forked.metric} at {time.at(forked.until)}"
+    header = ["fork", "share of the change taken away", score, "against the twin", "verdict"]
+    header += ["delay of half the change", "verdict on the delay"]
+    rows = [["twin", "", forked.twin, "", "", "", ""], *(_row(*arm, time) for arm in arms.items())]
+    yield Table(f"Forks without the examples: {found.skill}", header, rows)
+    yield Paragraph(" ".join(_method(found, forked, time)), "aside")
+    yield from outcomes.assumptions(forked.assumed)
