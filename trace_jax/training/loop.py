@@ -37,6 +37,7 @@ from trace_jax.training.optimiser import TrainState, Updater
 from trace_jax.trees import Tree, free_part, with_free_part
 
 _SOUND = -1  # in place of the step at which a lane diverged
+_LEAN_CHUNK_TOKENS = 512  # on a CPU, enough to outweigh adding up the chunks' gradients
 _COPIES_HELD = 4  # of a state: being saved, being looked at, and a dispatch's input and output
 
 
@@ -79,6 +80,11 @@ class _InOnePiece(Layout):
         return len(self)
 
 
+class _InSmallPieces(Layout):
+    def chunk_rows(self, tokens: int) -> int:
+        return super().chunk_rows(min(tokens, _LEAN_CHUNK_TOKENS))
+
+
 class _Program(NamedTuple):
     advance: Callable[..., tuple[TrainState, jax.Array]]
     keep: Callable[[Tree], Tree]  # in a form that this host can read, even after the next dispatch
@@ -111,8 +117,11 @@ class Trainer:
     One lane spreads each batch over the devices of all hosts. Several lanes run as one `vmap`ped
     program and are themselves dealt out over the devices. Their interventions must be of one kind.
     A `repeatable` program gives the same bits each time, on a GPU too. A large batch is run in
-    pieces, unless it must be `whole`, as for batch statistics. The model also reads the collections
-    in `fixed`, such as an adapter's base: they are in no state, and a device holds them once.
+    pieces, unless it must be `whole`, as for batch statistics. `lean` makes the pieces small on a
+    CPU, so that little of a batch is padding; it rounds differently and draws other dropout.
+
+    The model also reads the collections in `fixed`, such as an adapter's base. They are in no
+    state, and a device holds them once.
     """
 
     def __init__(
@@ -125,6 +134,7 @@ class Trainer:
         share_support: bool = False,
         repeatable: bool = False,
         whole: bool = False,
+        lean: bool = False,
         fixed: Mapping[str, Tree] | None = None,
     ) -> None:
         self.model, self.updater, self._hardware = model, updater, devices.current_hardware()
@@ -132,6 +142,8 @@ class Trainer:
         self.layout = make_layout(examples, packed=is_packed(model), share=share_support)
         if whole:
             self.layout = _InOnePiece(**vars(self.layout))
+        elif lean and self._hardware.is_host:
+            self.layout = _InSmallPieces(**vars(self.layout))
         self.batch_size = min(batch_size, len(self.layout))
         self.stream = Stream(self.layout, self.batch_size, self._hardware.dispatch_tokens)
         self._options = dict(self._hardware.repeatable) if repeatable else {}
@@ -201,8 +213,10 @@ class Trainer:
             (loss, variables), gradients = differentiated(params, state.variables, 0)
         else:
             zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
+            # There is room for longer examples than most batches have, so late chunks are empty.
+            filled = jnp.max(jnp.arange(1, len(plan.cells) + 1) * (plan.cells >= 0).any((1, 2)))
             variables, (loss, gradients) = jax.lax.fori_loop(
-                0, len(plan.cells), add_chunk, (state.variables, zeros)
+                0, filled, add_chunk, (state.variables, zeros)
             )
         update = kind.optimiser(self.updater.update, changes)
         change, optimiser_state = update(gradients, state.optimiser_state, params, loss, loss_at)

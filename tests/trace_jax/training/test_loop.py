@@ -16,11 +16,10 @@ from trace_jax.training.recipe import OptimiserConfig
 RECIPE = OptimiserConfig("adamw", 1e-2, 4, weight_decay=0.1, clip_norm=0.5)
 
 
-def trainer_of(model, variables):
+def trainer_of(model, variables, **options):
     updater = Updater(named_optimiser(RECIPE), variables["params"])
-    return Trainer(model, small_task().splits["train"], updater, 16), updater.initial_state(
-        variables
-    )
+    trainer = Trainer(model, small_task().splits["train"], updater, 16, **options)
+    return trainer, updater.initial_state(variables)
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +40,12 @@ def assert_close(first, second, atol=2e-4):
             np.testing.assert_allclose(a, b, atol=atol, err_msg=name)
 
 
-@pytest.mark.parametrize("chunk_tokens", [2**15, 32], ids=["whole", "accumulated"])
-def test_steps_equal_plain_optax_on_padded_batches(monkeypatch, chunk_tokens):
-    monkeypatch.setattr(sampling, "TRAINING_CHUNK_TOKENS", chunk_tokens)
+@pytest.mark.parametrize("lean", [False, True], ids=["whole", "accumulated"])
+def test_steps_equal_plain_optax_on_padded_batches(monkeypatch, lean):
+    monkeypatch.setattr("trace_jax.training.loop._LEAN_CHUNK_TOKENS", 32)
     split, (model, variables) = small_task().splits["train"], small_model(small_task(), dropout=0.0)
-    trainer, start = trainer_of(model, variables)
+    trainer, start = trainer_of(model, variables, lean=lean)
+    assert (sampling.capacities(trainer.layout, 16)[0].chunks > 1) == lean
     adamw = optax.adamw(lambda step: 1e-2 * jax.numpy.minimum(1, (step + 1) / 4), weight_decay=0.1)
     optimiser = optax.chain(optax.clip_by_global_norm(0.5), adamw)
 
