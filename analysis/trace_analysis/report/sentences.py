@@ -9,7 +9,7 @@ import numpy as np
 from trace_analysis.findings.changes import trusted
 from trace_analysis.findings.description import About
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.landmarks.search import MIN_POINTS
+from trace_analysis.findings.landmarks.search import MIN_POINTS, MIN_POINTS_WITH_ERRORS
 from trace_analysis.findings.records import Course, Evidence, Findings, Occasion, Watched
 from trace_analysis.findings.stages import PATIENCE
 from trace_analysis.report import charts
@@ -26,6 +26,7 @@ HEADINGS = {
 }
 MOST_SHOWN = 4  # under one heading
 _MOST_NAMED = 6
+_NEEDED = f"A search takes {MIN_POINTS} points in time, or {MIN_POINTS_WITH_ERRORS} with errors"
 T = TypeVar("T")
 
 
@@ -177,7 +178,7 @@ def unconfirmed(watched: Sequence[Watched], time: Timeline) -> Iterator[Claim]:
             f"{time.at(last.step)}. It is too late to tell that from a spike.",
             [Link("figure", series.key, time.in_units(before.step, last.step))],
         )
-    searched = [series for series in watched if series.points >= MIN_POINTS]
+    searched = [series for series in watched if series.every or series.points >= MIN_POINTS]
     if doubtful := [s for s in searched if s.candidates and not s.landmarks]:
         yield Claim(
             f"Not confirmed: {_names(doubtful)} would have a landmark if tested alone, but not "
@@ -186,11 +187,11 @@ def unconfirmed(watched: Sequence[Watched], time: Timeline) -> Iterator[Claim]:
 
 
 def without_news(watched: Sequence[Watched]) -> Iterator[Claim]:
-    searched = [series for series in watched if series.points >= MIN_POINTS]
-    if steady := [s for s in searched if not (s.landmarks or s.candidates or s.late)]:
+    quiet = [series for series in watched if not (series.every or series.late)]
+    if steady := [series for series in quiet if series.points >= MIN_POINTS]:
         yield Claim(f"No landmark stands out from drift and noise in: {_names(steady)}.")
-    if few := [series for series in watched if series.points < MIN_POINTS]:
-        yield Claim(f"Too few values (under {MIN_POINTS}) to look for landmarks in: {_names(few)}.")
+    if few := [series for series in quiet if series.points < MIN_POINTS]:
+        yield Claim(f"No landmark, but under {MIN_POINTS} points, in: {_names(few)}. {_NEEDED}.")
     if echoes := [series for series in watched if series.restates_loss]:
         least = int(100 * min(series.restates_loss or 1 for series in echoes))
         yield Claim(
@@ -213,7 +214,7 @@ def no_phase(findings: Findings, points: int) -> str:
         return "One checkpoint has no phases. The figures below give its values."
     why = "A gradual change has no landmark, however large it is."
     if points < MIN_POINTS:
-        why = f"That takes {MIN_POINTS} points in time, and there are {points}."
+        why = f"{_NEEDED}, and there are {points}."
     if any(found.occasion is None for found in findings.unplaced):
         return "No landmark leads a phase."
     but = ", but for those with a dull cause" if findings.unplaced else ""
@@ -225,6 +226,8 @@ def none_inside(evidence: Sequence[Evidence], inside: Sequence[Watched]) -> Clai
     if any(found.subject == "inside" for found in evidence):
         return Claim("The landmarks here only restate the loss. They are folded below.")
     most = max((series.points for series in inside), default=0)
+    if most < MIN_POINTS_WITH_ERRORS:
+        return Claim(f"Not searched: no measure of the inside has {MIN_POINTS_WITH_ERRORS} points.")
     if most < MIN_POINTS:
-        return Claim(f"Not searched: no measure of the inside has {MIN_POINTS} points.")
+        return Claim(f"No landmark inside, where no measure has over {most} points. {_NEEDED}.")
     return Claim("No measure of the model's inside has a confirmed landmark here.")

@@ -11,6 +11,9 @@ import scipy.special
 from helpers import findings, task_of
 from trace_analysis import Plot, Reading, Signal, Watch, analyse, compare, open_run
 from trace_analysis.findings.phases import Span, gathered
+from trace_analysis.findings.records import Change, Watched
+from trace_analysis.report.sentences import without_news
+from trace_analysis.store.results import Key
 from trace_jax import Trajectory, from_function
 
 STEPS = np.arange(0, 800, 10)
@@ -117,3 +120,11 @@ def test_a_figure_takes_the_users_colours_size_and_font(tmp_path):
     assert (figure.get_figwidth(), figure.axes[0].xaxis.label.get_fontsize()) == (3.25, 20)
     assert strips.axes[0].lines[0].get_color() == "teal"
     assert min(text.get_fontsize() for text in strips.axes[0].texts) > 14
+
+
+def test_a_short_series_with_a_landmark_is_not_said_to_be_too_short_for_one():
+    jump = Change("transition", 1, 2, size=1.0, score=9.0, p_value=1e-6, course=(), flagged=False)
+    short = [Watched("Risen", Key("", "a"), 4, (jump,)), Watched("Flat", Key("", "b"), 5)]
+    (claim,) = without_news(short)
+    assert ("Flat" in claim.text, "Risen" in claim.text) == (True, False)
+    assert "6 points in time, or 4 with errors" in claim.text

@@ -11,7 +11,7 @@ from trace_analysis.findings.landmarks.passes import Better, shapes_in
 from trace_analysis.findings.landmarks.shapes import Kind, Shape
 from trace_jax.errors import require
 
-__all__ = ["MIN_POINTS", "Better", "Kind", "change_points", "landmarks"]
+__all__ = ["MIN_POINTS", "MIN_POINTS_WITH_ERRORS", "Better", "Kind", "change_points", "landmarks"]
 
 Cause = Literal["epoch", "schedule", "resume", "batch", "constant_answer"]
 
