@@ -12,6 +12,7 @@ _WIDE, _WIDE_FOR_A_SHARE = 5, 300
 _TOWERING = 50  # the ratio of the largest value to the median
 # Powers of the level that noise may grow with. That of a share grows with the root.
 _AT_ALL, _PROPORTIONAL = 0.15, 0.65
+_LEAST_APART = 3  # the ratio between two levels that can show such a power
 _SKEWED, _POINTS_FOR_SKEW = 1.5, 40  # how much further noise reaches up than down
 
 
@@ -53,8 +54,11 @@ def _is_skewed(values: np.ndarray) -> bool:
 
 
 def _grows_with_level(values: np.ndarray, power: float) -> bool:
-    """Whether the highest third of the points is rougher than the lowest, by that `power`."""
+    """Whether the highest third of the points is rougher than the lowest, by that `power`.
+
+    On a long plateau both lie at one level, and chance alone would make either the rougher.
+    """
     order = np.argsort(values[1:-1])
     thirds = np.array_split(np.stack([values[1:-1], np.abs(np.diff(values, 2))])[:, order], 3, 1)
     (low, quiet), (high, rough) = (np.median(thirds[end], axis=1) for end in (0, -1))
-    return bool(rough > quiet * (high / low) ** power)
+    return bool(rough > quiet * max(high / low, _LEAST_APART) ** power)

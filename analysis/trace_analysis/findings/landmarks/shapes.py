@@ -40,10 +40,11 @@ def shapes_of(trend: Trend, alpha: float) -> list[Shape]:
     steps = _transitions(trend, alpha)
     stepped = [shape for shape in steps if shape.p_value <= alpha]
     turned = list(_turns(trend, alpha))
+    # The way back from a turn may be long, and hold a rest and an onset of its own.
+    begun = _onsets(trend, _moves(steps) + [turn.moves[0] for turn in turned], alpha)
     # Where a series lies flat for long and then moves off, the start of the move is the landmark.
     flat = [t for t in turned if t.after - t.before > (t.moves[1][1] - t.moves[0][0]) / 2]
     sharp = [turn for turn in turned if turn not in flat]
-    begun = _onsets(trend, _moves([*steps, *sharp]) + [t.moves[0] for t in flat], alpha)
     flat = [turn for turn in flat if not overlaps(turn.moves[1], _moves([*stepped, *begun]))]
     return [*stepped, *begun, *sharp, *flat]
 

@@ -34,7 +34,8 @@ _STATED_KNOTS = 7
 
 _MAX_KNOTS = 48
 _LEVEL = 0.04  # of the test that a template must pass
-_LOOKAHEAD, _KNOT_COST = 4, 3.0  # templates, and the log-likelihood that a knot must then bring
+_LOOKAHEAD = 4  # templates in a row that may fail before the search ends
+_KNOT_COST = 3.0  # in log-likelihood, besides the search for its place
 _FALLS = (0, 1, 4)  # how long a template takes to fall, against its rise; 0 is a ramp, which stays
 
 
@@ -168,23 +169,41 @@ def _better_placed(trend: Trend) -> np.ndarray:
     return knots
 
 
-def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
-    axis, unit = axis_of(steps), float(np.ptp(values))
-    values = (values - values.mean()) / unit
-    size = size_of(steps, axis, values)
-    through = functools.partial(_through, steps=steps, axis=axis, values=values, size=size)
-    trend = through(_find_knots(axis, values, size.relative))
+def _polished(trend: Trend) -> Trend:
+    """With its knots at their best places, and without those that it does not need."""
+    series = trend.steps, trend.axis, trend.values, trend.size
     for _ in range(_POLISHES):
         if not np.array_equal(moved := _better_placed(trend), trend.knots):
-            other, memory = through(moved), trend.likeliest
+            other, memory = _through(moved, *series), trend.likeliest
             trend = other if other.sigma[memory] < trend.sigma[memory] else trend
         while len(fewer := _without_needless_knot(trend)) < len(trend.knots):
-            simpler = through(fewer)
-            rest = simpler.whiten(values - simpler.line)
+            simpler = _through(fewer, *series)
+            rest = simpler.whiten(simpler.values - simpler.line)
             if simpler.sigma.min() > FLOOR and noise.is_too_smooth(rest):
                 break
             trend = simpler
-    return dataclasses.replace(trend, unit=unit)
+    return trend
+
+
+def _worth(trend: Trend) -> float:
+    """Its log-likelihood under the best memory, less a cost for each knot.
+
+    Two knots pay for the search for one ramp.
+    """
+    count, knots = len(trend.axis), len(trend.knots)
+    variances = trend.sigma**2 * (count - knots) / count
+    likelihood = np.max(noise.log_weights(trend.values) - count / 2 * np.log(variances))
+    return float(likelihood - knots * (_KNOT_COST + np.log(places_tried(count, 1) / _LEVEL) / 2))
+
+
+def fit_trend(steps: np.ndarray, values: np.ndarray) -> Trend:
+    """Lines are compared once polished, so that none pays for the wrong turns of the search."""
+    axis, unit = axis_of(steps), float(np.ptp(values))
+    values = (values - values.mean()) / unit
+    size = size_of(steps, axis, values)
+    proposals = _proposals(axis, values, size.relative)
+    trends = (_polished(_through(knots, steps, axis, values, size)) for knots in proposals)
+    return dataclasses.replace(max(trends, key=_worth), unit=unit)
 
 
 def fit_within(steps: np.ndarray, values: np.ndarray, errors: np.ndarray) -> Trend | None:
@@ -260,7 +279,8 @@ def _templates(points: tuple[float, ...]) -> _Templates:
 class _Scan:
     """Every template at once, under independent noise and under a random walk.
 
-    Between them, those two find the best template for any memory.
+    The first favours wide templates and the second narrow ones, so the best under a memory between
+    them may be the best under neither. Templates therefore compete only with those of their sort.
     """
 
     def __init__(self, axis: np.ndarray, size: np.ndarray) -> None:
@@ -276,6 +296,9 @@ class _Scan:
             ]
         )
         self._unexplained = self._norms.copy()
+        # Ramps and tents, each by widths within a factor of 4.
+        sorts = 2 * (np.log2(t.top - t.foot) // 2) + (t.end == t.top)
+        self._sorts = [np.flatnonzero(sorts == sort) for sort in np.unique(sorts)]
 
     def _products(self, white: np.ndarray) -> np.ndarray:
         """[2, T]: of each whitened template with a whitened vector [M, N]."""
@@ -291,8 +314,7 @@ class _Scan:
     def best(self, residual: np.ndarray) -> set[int]:
         is_new = self._unexplained > 1e-7 * self._norms
         gains = is_new * self._products(residual) ** 2 / np.where(is_new, self._unexplained, 1)
-        is_ramp = self.templates.end == self.templates.top
-        return {int(at) for kind in (is_ramp, ~is_ramp) for at in (gains * kind).argmax(1)}
+        return {int(at) for sort in self._sorts for at in sort[gains[:, sort].argmax(1)]}
 
 
 class _Regression:
@@ -301,8 +323,7 @@ class _Regression:
     def __init__(self, values: np.ndarray, size: np.ndarray) -> None:
         self._size, self.residual = size, noise.whiten_all(values, size)  # [M, N]
         self._basis = np.empty((len(noise.MEMORIES), _MAX_KNOTS, len(values)))
-        self._priors, self._used = noise.log_weights(values), 0
-        self._log_weights = self._priors.copy()
+        self._log_weights, self._used = noise.log_weights(values).copy(), 0
 
     def _new_part(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of `columns` [C, N], what the basis lacks: directions [M, C, N] and lengths [M, C]."""
@@ -318,12 +339,6 @@ class _Regression:
         self._log_weights -= np.log(length)
         self._used += 1
         return direction
-
-    def likelihood(self) -> float:
-        """Its logarithm, under the memory that fits best."""
-        count = self.residual.shape[1]
-        variances = np.maximum(np.mean(self.residual**2, axis=1), FLOOR**2)
-        return float(np.max(self._priors - count / 2 * np.log(variances)))
 
     def has_trend_left(self) -> bool:
         dof = self.residual.shape[1] - self._used
@@ -351,31 +366,31 @@ def _options(scan: _Scan, regression: _Regression, knots: list[int]) -> list[tup
     return sorted(option for option in best if len(knots) < len({*knots, *option}) <= most)
 
 
-def _find_knots(axis: np.ndarray, values: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """[K], the indices of the knots. The first and last points are among them.
+def _proposals(axis: np.ndarray, values: np.ndarray, size: np.ndarray) -> list[np.ndarray]:
+    """The knots [K] of one or more lines. The first and last points are among those of each.
 
     Starting from one straight line, the search adds the knots of the ramp or tent that explains
     most, for as long as noise of any likely memory would seldom explain as much. It only proposes:
     a landmark has to pass a test of its own.
 
     Several shapes can pass together for noise with a long memory, so that none stands out until the
-    others are fitted. The search therefore goes a little way past its last good template, and keeps
-    what it finds there if the likelihood pays for all of it.
+    others are fitted. The search therefore goes a little way past its last good template. If it
+    finds more there, it proposes the line with them and the line without.
     """
     count, scan, regression = len(axis), _Scan(axis, size), _Regression(values, size)
-    knots = kept = [0, count - 1]
+    knots, failures = [0, count - 1], 0
+    lines = [knots]
     for column in noise.tents(axis, axis[knots]):
         scan.project_out(regression.add(column))
-    bar, on_trial = regression.likelihood(), 0
-    while on_trial < _LOOKAHEAD and (options := _options(scan, regression, knots)):
+    while failures < _LOOKAHEAD and (options := _options(scan, regression, knots)):
         shapes = [np.interp(axis, axis[[f, t, e]], [0, 1, e == t]) for f, t, e in options]
         tried = np.array([places_tried(count, top - foot) for foot, top, _ in options])
         chances = regression.chances(np.stack(shapes)) * tried
-        is_good = not on_trial and (chances.min() <= _LEVEL or regression.has_trend_left())
+        is_good = chances.min() <= _LEVEL or (not failures and regression.has_trend_left())
         for knot in sorted(set(options[chances.argmin()]).difference(knots)):
-            knots, bar = sorted([*knots, knot]), bar + _KNOT_COST
+            knots = sorted([*knots, knot])
             scan.project_out(regression.add(np.interp(axis, axis[knots], np.equal(knots, knot))))
-        bar, on_trial = bar + np.log(tried[chances.argmin()] / _LEVEL), on_trial + 1
-        if is_good or regression.likelihood() > bar:
-            kept, bar, on_trial = knots, regression.likelihood(), 0
-    return np.array(kept)
+        if is_good:
+            lines = [*(lines if failures else lines[:-1]), knots]
+        failures = 0 if is_good else failures + 1
+    return [np.array(line) for line in lines]
