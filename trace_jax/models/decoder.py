@@ -58,14 +58,22 @@ class Layer(NamedTuple):
 
 
 def read_from(x_ND: jax.Array, weights: Tree) -> jax.Array:
-    """Through a kernel [..., D], to [N, the product of its other axes]."""
+    """Through a kernel [..., D], to [N, the product of its other axes].
+
+    LoRA's factors may lie beside it, as `left` [..., rank] and `right` [rank, D].
+    """
     result = x_ND @ weights["kernel"].reshape(-1, x_ND.shape[1]).T
+    if "left" in weights:
+        result += x_ND @ weights["right"].T @ weights["left"].reshape(result.shape[1], -1).T
     return result + weights["bias"].reshape(-1) if "bias" in weights else result
 
 
 def written_back(inner: jax.Array, weights: Tree) -> jax.Array:
     """The other way through a kernel [..., D], to [N, D]."""
-    return inner @ weights["kernel"].reshape(inner.shape[1], -1) + weights.get("bias", 0)
+    result = inner @ weights["kernel"].reshape(inner.shape[1], -1)
+    if "left" in weights:
+        result += inner @ weights["left"].reshape(inner.shape[1], -1) @ weights["right"]
+    return result + weights.get("bias", 0)
 
 
 def _dense(kernel: Shape, bias: Shape, is_biased: bool) -> Shapes:

@@ -14,6 +14,7 @@ import numpy as np
 
 from trace_jax.batches.layout import Batch, Packed, one_to_a_row
 from trace_jax.checkpoints.discover import TRAINER_STATE
+from trace_jax.checkpoints.export import files_beside
 from trace_jax.checkpoints.huggingface import configs_in, located, required_config
 from trace_jax.checkpoints.trajectory import last_sound, open_checkpoints
 from trace_jax.errors import require
@@ -127,6 +128,8 @@ def from_pretrained(
         in_doubt = _is_padding_in_doubt(source, arch.padding)
         arch = dataclasses.replace(arch, padding_in_doubt=in_doubt)
         model = model_of(arch, tuple(ignore_options))
+    files = functools.partial(files_beside, config, source, revision, base)
+    model = dataclasses.replace(model, files_beside=files)
     if fresh:
         return model
 

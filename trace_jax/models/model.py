@@ -139,6 +139,10 @@ class PyTorchModel(Model):
     state_dict: StateDict
     starts_saved: bool = False  # `init` gives saved weights, whatever the key
     profile: Profile | None = None  # of one from `from_pretrained`
+    # Of such a one too: its config and its tokenizer, as files by name.
+    files_beside: Callable[[], Mapping[str, bytes]] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
 
 def profile_of(model: Model) -> Profile | None:

@@ -6,8 +6,8 @@ are stacked, `blocks@2` is the third.
 
 Layers and components each divide all the parameters into pieces, which are whole leaves or entries
 of their leading axes, such as `blocks/kernel@2`. Where a model does not declare them, they are
-guessed from the names. Blocks (one layer's attention or feed-forward network) and heads are only
-those that it declares, and their indices may be ranges, as in `qkv@:,0:16`.
+guessed from the names. Blocks (one layer's attention or feed-forward network) and heads are those
+that it declares, and their indices may be ranges, as in `qkv@:,0:16`. Only `blocks_of` guesses.
 """
 
 import fnmatch
@@ -107,6 +107,26 @@ def parts_of(groups: Groups, kind: str, params: Tree) -> dict[str, Part]:
     for piece, owner in owners_of(groups, kind, params).items():
         parts.setdefault(owner, []).append(slice_named(piece))
     return parts
+
+
+def blocks_of(groups: Groups, params: Tree) -> dict[str, Part]:
+    """Those that are declared, or else a guess, which finds none unless it finds attention.
+
+    Of a numbered layer that has attention, all but that and the norms is its feed-forward block.
+    """
+    if "block" in groups:
+        return _declared_parts(groups, "block", params)
+    layers, components = (owners_of(groups, kind, params) for kind in ("layer", "component"))
+    attending = {layers[piece] for piece in layers if components[piece] == "attention"}
+    depths = {x: re.split(r"\D", x)[-1] for x in attending if _is_numbered(x)}
+    if len(set(depths.values())) < len(depths):  # as with an encoder and a decoder
+        return {}
+    blocks: dict[str, Part] = {}
+    for piece, layer in layers.items():
+        if layer in depths and components[piece] != "norm":
+            kind = "attention" if components[piece] == "attention" else "feed_forward"
+            blocks.setdefault(f"{kind}_{depths[layer]}", []).append(slice_named(piece))
+    return blocks
 
 
 def part_named(groups: Groups, params: Tree, name: str) -> Part:

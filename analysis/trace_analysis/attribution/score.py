@@ -6,6 +6,7 @@ one batch at a time. Shapes: N examples, K options, P outputs of all the batches
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trace_analysis.signals.built_in._options import Pool, Terms, losses_of, prepared, scores_of
+from trace_analysis.signals.built_in._options import (
+    Pool,
+    Scores,
+    Terms,
+    joined_terms,
+    losses_of,
+    offered_in,
+    pooled_losses,
+    prepared,
+    scores_of,
+)
 from trace_analysis.signals.study import Study
 from trace_data import Skill
 from trace_data.skill import CHOSEN
@@ -23,6 +34,7 @@ from trace_jax.models.model import Variables
 from trace_jax.trees import Tree
 
 FOLDS = 8
+Leaves = dict[str, Any]  # of the variables, by their paths, such as `params/head`
 
 
 class _Chunk(NamedTuple):
@@ -42,24 +54,30 @@ def _chunks(pools: Sequence[Pool]) -> Iterator[_Chunk]:
             first += size
 
 
+def metric_of(skill: Skill) -> str:
+    return "margin" if skill.kind in CHOSEN else "loss"
+
+
 def _compiled(function: Callable[..., Any], model: Model, **options: Any) -> Callable[..., Any]:
     return jax.jit(
         full_precision(functools.partial(function, model)),
-        static_argnames="classes",
         compiler_options=dict(devices.current_hardware().repeatable),
         **options,
     )
 
 
 def _with_gradient(
-    model: Model, total: Tree, variables: Variables, batch: Batch, slopes: jax.Array, classes: int
-) -> Tree:
-    def weighted(params: Tree) -> jax.Array:
-        losses = losses_of(model, {**variables, "params": params}, batch, classes).ravel()
-        return jnp.sum(jnp.where(slopes != 0, losses, 0) * slopes)
+    model: Model, total: Leaves, variables: Variables, batch: Batch, slopes: jax.Array, classes: int
+) -> Leaves:
+    """`total` plus the batch's gradient in the leaves that it has."""
+    leaves = trees.named_leaves(variables)
 
-    params = variables["params"]
-    gradient = jax.grad(trees.of_free_part(weighted, params))(trees.free_part(params))
+    def weighted(own: Leaves) -> jax.Array:
+        losses = losses_of(model, trees.with_leaves(variables, leaves | own), batch, classes)
+        return jnp.sum(jnp.where(slopes != 0, losses.ravel(), 0) * slopes)
+
+    own = {name: leaves[name] for name in total}
+    gradient = jax.grad(trees.of_free_part(weighted, own))(trees.free_part(own))
     return jax.tree.map(jnp.add, total, gradient)
 
 
@@ -68,15 +86,15 @@ class Score:
 
     Attributes:
         metric: the `skills` signal's name for it: `margin`, or `loss`, of which it is minus.
-        folds: up to 8 disjoint random groups, of the examples' numbers.
+        folds: disjoint random groups, of the examples' numbers.
         weights: [N], with a mean of 1: how much each example counts. For a loss that goes with its
             scored tokens, so `values / weights` is minus each example's own loss of a token.
     """
 
-    def __init__(self, study: Study, skill: Skill) -> None:
-        count = min(FOLDS, len(skill))
+    def __init__(self, study: Study, skill: Skill, folds: int) -> None:
+        count = min(folds, len(skill))
         shuffled = np.random.default_rng(1).permutation(len(skill))
-        self.metric = "margin" if skill.kind in CHOSEN else "loss"
+        self.metric = metric_of(skill)
         self.folds = [np.sort(shuffled[fold::count]) for fold in range(count)]
         pools, terms = prepared(study, [skill.part(fold) for fold in self.folds], apart=True)
         chunks = list(_chunks(pools))
@@ -86,18 +104,16 @@ class Score:
             [chunks[i] for i in np.unique(np.searchsorted(ends, own.outputs, "right"))]
             for own in terms
         ]
-        joined = Terms(*map(np.concatenate, zip(*terms, strict=True)))
-        options = np.array([len(example.options) for example in skill.examples])
-        self._layout = (
-            joined._replace(examples=np.concatenate(self.folds)[joined.examples]),
-            skill.rights,
-            np.arange(options.max()) < options[:, None],
-        )
-        self._has_rivals = options.max() > 2  # so the best wrong option depends on the weights
+        joined, offered = joined_terms(terms), offered_in([skill])
+        joined = joined._replace(examples=np.concatenate(self.folds)[joined.examples])
+        self._layout = joined, skill.rights, offered
+        self._has_rivals = offered.shape[1] > 2  # so the best wrong option depends on the weights
         self._terms = jax.jit(functools.partial(_terms, self.metric))
         self._slopes = jax.jit(jax.grad(lambda *given: _terms(self.metric, *given)[0].mean()))
-        self._losses = _compiled(losses_of, study.model)
-        self._with_gradient = _compiled(_with_gradient, study.model, donate_argnums=0)
+        self._losses = _compiled(losses_of, study.model, static_argnames="classes")
+        self._with_gradient = _compiled(
+            _with_gradient, study.model, static_argnames="classes", donate_argnums=0
+        )
         self.weights = np.asarray(self._terms(np.zeros(self._size), *self._layout)[1], float)
 
     def _chunks_of(self, folds: Iterable[int] | None) -> list[_Chunk]:
@@ -121,10 +137,19 @@ class Score:
 
         It is shaped like `trees.free_part(params)`, which is like `params` if all are real floats.
         """
+        params = {"params": variables["params"]}
+        leaves = self.gradient_in(trees.named_leaves(params), variables, folds)
+        return trees.with_leaves(params, leaves)["params"]
+
+    def gradient_in(
+        self, names: Iterable[str], variables: Variables, folds: Iterable[int] | None = None
+    ) -> Leaves:
+        """As `gradient`, in only these leaves, which may be of any collection."""
         variables, chunks = jax.device_put(variables), self._chunks_of(folds)
         losses = self._all_losses(variables, chunks if self._has_rivals else ())
         slopes = np.asarray(self._slopes(losses, *self._layout))
-        free = jax.eval_shape(trees.free_part, variables["params"])
+        leaves = trees.named_leaves(variables)
+        free = jax.eval_shape(trees.free_part, {name: leaves[name] for name in names})
         total = jax.tree.map(jnp.zeros_like, free)
         for batch, classes, outputs in chunks:
             total = self._with_gradient(total, variables, batch, slopes[outputs], classes=classes)
@@ -135,11 +160,41 @@ def _terms(
     metric: str, losses_P: jax.Array, terms: Terms, rights: np.ndarray, offered: np.ndarray
 ) -> tuple[jax.Array, jax.Array]:
     """[N] each: the examples' values, and their weights."""
-    scores = scores_of(losses_P[terms.outputs], terms, rights, offered)
+    return _weighted(metric, scores_of(losses_P[terms.outputs], terms, rights, offered))
+
+
+def _weighted(metric: str, scores: Scores) -> tuple[Any, Any]:
     if metric == "margin":
-        return scores.margin, jnp.ones_like(scores.margin)
+        return scores.margin, np.ones(len(scores.margin))
     return -scores.loss / scores.weight.mean(), scores.weight / scores.weight.mean()
 
 
-def score_of(study: Study, skill: Skill) -> Score:
-    return Score(study, skill)
+def score_of(study: Study, skill: Skill, *, folds: int = FOLDS) -> Score:
+    """Fewer folds need less padding. Two are the even and the odd ones of the usual eight."""
+    return Score(study, skill, folds)
+
+
+def scorer_of(
+    study: Study, skills: Sequence[Skill]
+) -> Callable[[Variables], list[tuple[np.ndarray, np.ndarray]]]:
+    """Each skill's `Score.values` and `Score.weights`, from one program for all of them."""
+    pools, terms = prepared(study, skills)
+    joined, offered = joined_terms(terms), offered_in(skills)
+    rights = np.concatenate([skill.rights for skill in skills])
+    spans = list(itertools.pairwise(np.cumsum([0, *map(len, skills)])))
+
+    def measure(model: Model, variables: Variables, batches: Sequence[Batch]) -> Scores:
+        own = [Pool(x, pool.classes) for x, pool in zip(batches, pools, strict=True)]
+        losses_P = pooled_losses(model, variables, own)
+        return scores_of(losses_P[joined.outputs], joined, rights, offered)
+
+    compiled = _compiled(measure, study.model)
+
+    def by_skill(variables: Variables) -> list[tuple[np.ndarray, np.ndarray]]:
+        scores = jax.device_get(compiled(variables, [pool.batches for pool in pools]))
+        return [
+            _weighted(metric_of(skill), trees.take(scores, slice(*span)))
+            for skill, span in zip(skills, spans, strict=True)
+        ]
+
+    return by_skill

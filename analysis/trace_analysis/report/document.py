@@ -23,6 +23,7 @@ from trace_jax.errors import unknown
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 GREY = "#777777"
+SIGNED = ("#E68C28", "#F7F7F7", "#3B9AD1")  # from below 0 to above it
 # By the kind of a `Shading`, its colour and the hatching that tells it apart in print.
 SHADINGS = {
     "phase": (COLOURS[4], ""),
@@ -189,13 +190,33 @@ class DelayPanel(NamedTuple):
 
 
 class Delays(NamedTuple):
-    """What forks did: against the time of forking, or with a row for each."""
+    """What forks did: against the time of forking, or with a row for each.
+
+    With a `value_label` they are other estimates, and `guide` names the line at the `tolerance`.
+    """
 
     panels: Sequence[DelayPanel]
     unit: str
     at_label: str = ""
     rows: Sequence[str] = ()
     columns: int = 1
+    value_label: str = ""
+    guide: str = "tolerance"
+
+
+class GridPanel(NamedTuple):
+    title: str
+    values: Sequence[Sequence[float | None]]  # by row, then column
+    texts: Sequence[Sequence[str]]  # what the page says of each cell
+    reach: float  # the size of value that gets the full colour
+
+
+class Grid(NamedTuple):
+    """Cells that are blue above 0 and orange below, with the same axes in each panel."""
+
+    panels: Sequence[GridPanel]
+    rows: Sequence[str]
+    columns: Sequence[str]
 
 
 class Link(NamedTuple):
@@ -233,7 +254,7 @@ class Bullets(NamedTuple):
 
 class Picture(NamedTuple):
     title: str
-    chart: Chart | Delays
+    chart: Chart | Delays | Grid
     caption: str = ""
     name: str = ""  # of its files; by default the document makes one of the title
 
@@ -363,7 +384,7 @@ def _named(block: _Saved, taken: set[str]) -> _Saved:
 def _light(picture: Picture) -> Picture:
     """With its long logged series thinned, for the page and for the figure's files alike."""
     chart = picture.chart
-    if isinstance(chart, Delays) or not chart.lines:
+    if not isinstance(chart, Chart) or not chart.lines:
         return picture
     buckets = int(np.clip(_BUCKETS_IN_A_CHART // len(chart.lines), *_BUCKETS_IN_A_LINE))
 

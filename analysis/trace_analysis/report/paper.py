@@ -25,10 +25,12 @@ from trace_analysis.report.document import (
     COLOURS,
     GREY,
     SHADINGS,
+    SIGNED,
     Chart,
     DelayLine,
     Delays,
     Estimate,
+    Grid,
     Line,
     Look,
     Panel,
@@ -72,11 +74,13 @@ def save(picture: Picture, outputs: Outputs) -> None:
     outputs.figure(picture.name, "pdf", pdf.getvalue())
 
 
-def draw(chart: Chart | Delays) -> Figure:
+def draw(chart: Chart | Delays | Grid) -> Figure:
     """Under the caller's `rcParams`. Of more panels than a sheet can hold, some are drawn."""
     with _literal_text():
         if isinstance(chart, Delays):
             return _delays(chart)
+        if isinstance(chart, Grid):
+            return _grid(chart)
         count = len(chart.panels)
         picks = evenly_spread(range(count), min(count, _MOST_PANELS))
         kinds = {"lines": _lines, "strips": _strips, "heatmap": _heatmap, "crossing": _crossing}
@@ -200,8 +204,24 @@ def _heatmap_panel(axes: Axes, panel: Panel, scale: colors.Normalize) -> Any:
     return drawn
 
 
+def _grid(chart: Grid) -> Figure:
+    figure, grid = _panel_grid(len(chart.panels))
+    shades = colors.LinearSegmentedColormap.from_list("signed", SIGNED)
+    for axes, (title, values, _, reach) in zip(grid, chart.panels, strict=True):
+        image = np.array(values, float)
+        drawn = axes.imshow(image, shades, vmin=-reach, vmax=reach, aspect="auto")
+        for axis, names in ((axes.xaxis, chart.columns), (axes.yaxis, chart.rows)):
+            at = evenly_spread(range(len(names)), 14)
+            axis.set_ticks(at, [_short(names[i], 16) for i in at])
+        axes.tick_params("x", rotation=90)
+        axes.grid(False)
+        axes.set_title(_short(title))
+        figure.colorbar(drawn, ax=axes)
+    return figure
+
+
 def _delays(chart: Delays) -> Figure:
-    delay = f"Delay ({chart.unit}s)"
+    delay = chart.value_label or f"Delay ({chart.unit}s)"
     if chart.rows:
         figure = _new_figure(6.4, 1 + 0.3 * len(chart.rows))
         axes, (panel,) = figure.subplots(), chart.panels
@@ -223,7 +243,7 @@ def _delays(chart: Delays) -> Figure:
             axes.set(xlabel=at_label, ylabel=delay, title=_short(panel.title, 56))
     lines = [line for panel in chart.panels for line in panel.lines]
     entries = {line.name: Line2D([], [], **_line_style(line.look)) for line in lines}
-    entries["tolerance"] = Line2D([], [], **_guide("--"))
+    entries[chart.guide] = Line2D([], [], **_guide("--"))
     if any(found.censored for line in lines for found in line.estimates):
         marker = ">" if chart.rows else "^"
         entries["censored"] = Line2D([], [], color=GREY, marker=marker, mfc="none", ls="none")

@@ -25,10 +25,12 @@ from trace_analysis.report.document import (
     COLOURS,
     GREY,
     SHADINGS,
+    SIGNED,
     Bullets,
     Chart,
     Delays,
     Document,
+    Grid,
     Line,
     Look,
     Panel,
@@ -156,8 +158,8 @@ def _payload(document: Document) -> tuple[Json, dict[str, str]]:
     figures, cuts = {}, {}
     for picture in pictures:
         anchor, chart = picture.anchor, picture.chart
-        if isinstance(chart, Delays):
-            figures[anchor] = _delays(chart)
+        if not isinstance(chart, Chart):
+            figures[anchor] = _grid(chart) if isinstance(chart, Grid) else _delays(chart)
             continue
         own = lengths[anchor]
         most = max(own) if sum(own) <= share else max(_FEWEST_STEPS, int(share / len(own)))
@@ -282,7 +284,13 @@ def _delays(chart: Delays) -> Json:
             for name, look, own in panel.lines
         ]
         panels.append({"title": panel.title, "tolerance": panel.tolerance, "lines": lines})
-    return {"kind": "delays", "panels": panels, "atLabel": chart.at_label, "rows": list(chart.rows)}
+    labels = {"atLabel": chart.at_label, "valueLabel": chart.value_label}
+    return {"kind": "delays", "panels": panels, "rows": list(chart.rows), **labels}
+
+
+def _grid(chart: Grid) -> Json:
+    panels = [panel._asdict() | {"lines": []} for panel in chart.panels]
+    return chart._asdict() | {"kind": "cells", "panels": panels, "colours": SIGNED}
 
 
 def _patterns(patterns: Patterns, time: Timeline) -> Json:

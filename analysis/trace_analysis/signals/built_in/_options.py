@@ -161,6 +161,16 @@ def prepared(
     ]
 
 
+def joined_terms(terms: Sequence[Terms]) -> Terms:
+    return Terms(*map(np.concatenate, zip(*terms, strict=True)))
+
+
+def offered_in(skills: Sequence[Skill]) -> np.ndarray:
+    """[E, K]: whether each example has that option."""
+    counts = np.array([len(example.options) for skill in skills for example in skill.examples])
+    return np.arange(counts.max()) < counts[:, None]
+
+
 def prediction_losses(model: Model, variables: Variables, batch: Batch) -> jax.Array:
     """Shaped like the batch's weights. Where a weight is 0, the value means nothing."""
     if isinstance(model, PretrainedModel):
@@ -200,7 +210,7 @@ class Scores(NamedTuple):
 
 
 def scores_of(losses_P: jax.Array, terms: Terms, rights: np.ndarray, offered: np.ndarray) -> Scores:
-    """`rights` is [E], and `offered` [E, K] says whether an example has that option."""
+    """`rights` is [E], and `offered` is from `offered_in`."""
     _, examples, options, weights = terms
     count, width = offered.shape
 

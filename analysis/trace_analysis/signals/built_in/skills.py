@@ -16,6 +16,8 @@ from trace_analysis.signals.built_in._options import (
     Pool,
     Scores,
     Terms,
+    joined_terms,
+    offered_in,
     pooled_losses,
     prepared,
     scores_of,
@@ -98,8 +100,8 @@ def _grid(skills: Sequence[Skill]) -> np.ndarray:
 def _prepare(study: Study, settings: SkillSettings) -> tuple[list[Pool], _Context]:
     skills = [skill.sample(settings.examples) for skill in study.task.skills]
     pools, terms = prepared(study, skills)
-    counts = np.array([len(example.options) for skill in skills for example in skill.examples])
-    width = int(counts.max())
+    offered = offered_in(skills)
+    width = offered.shape[1]
     answers = [_answers(skill, width) if skill.kind in CHOSEN else None for skill in skills]
     named = [
         _Named(
@@ -120,9 +122,9 @@ def _prepare(study: Study, settings: SkillSettings) -> tuple[list[Pool], _Contex
     )
     return pools, _Context(
         named,
-        Terms(*map(np.concatenate, zip(*terms, strict=True))),
+        joined_terms(terms),
         np.concatenate([skill.rights for skill in skills]),
-        np.arange(width) < counts[:, None],
+        offered,
         numbers,
         int(numbers.max()) + 1,
         _grid(skills),

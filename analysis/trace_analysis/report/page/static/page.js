@@ -4,6 +4,7 @@ const MOST_IN_LEGEND = 24;
 
 const titleOf = ({ title, yLabel }) => [title, yLabel].filter(Boolean).join(" · ");
 const valuesOf = (panel) => panel.lines.filter((line) => line.role === "value");
+const isOverTime = ({ kind }) => !["delays", "cells"].includes(kind);
 const namesOf = (lines) => [...new Set(lines.map((line) => line.name))];
 
 function chooser(label, options, chosen, choose) {
@@ -71,6 +72,7 @@ class Figure {
   plainView(panel, index) {
     const { kind, panels } = this.data;
     if (kind === "delays") return new View(panel.title, delaysKind(this.data, panel, this.state));
+    if (kind === "cells") return new View(panel.title, cellsKind(this.data, panel));
     // A long column of strips repeats the time axis now and then.
     const strip = { isStrip: true, isFirst: !index, isLast: index === panels.length - 1 || index % 8 === 7, height: panels.length > 4 ? 48 : 76 };
     const how = kind === "strips" ? strip : { isCrossing: kind === "crossing" };
@@ -120,7 +122,7 @@ class Figure {
   }
 
   marksUsed(lines) {
-    if (this.data.kind === "delays") return [];
+    if (!isOverTime(this.data)) return [];
     const { panels } = this.data;
     const key = (...children) => element("span", { className: "key" }, ...children);
     const shadings = [...new Set(panels.flatMap((panel) => panel.shadings.map(([, , kind]) => kind)))]
@@ -192,7 +194,7 @@ function unpacked(id) {
 
 /** In the payload, a line or a panel names its times by their index in a shared list. */
 function resolveTimes() {
-  for (const { panels } of Object.values(report.figures).filter(({ kind }) => kind !== "delays")) {
+  for (const { panels } of Object.values(report.figures).filter(isOverTime)) {
     for (const panel of panels) {
       panel.columns = report.times[panel.columns];
       for (const line of panel.lines) line.x = report.times[line.x];

@@ -276,6 +276,27 @@ function headsKind(rows, state, pick) {
   return { height, margin: { l: 36, r: 58, t: 4, b: 24 }, plot, describe, pick: (x, y) => lineAt(x, y) && pick(lineAt(x, y).name) };
 }
 
+/** Signed values by row and column, each written in its cell where there is room. */
+function cellsKind({ rows, columns, colours }, { values, texts, reach }) {
+  const height = Math.max(60, Math.min(26 * rows.length, 480));
+
+  function plot(width) {
+    const hasRoom = width / columns.length > 30 && height / rows.length > 13;
+    const text = values.map((row) => row.map((value) => (hasRoom && value !== null ? value.toFixed(2).replace("-0.00", "0.00") : "")));
+    const colorscale = colours.map((colour, i) => [i / 2, colour]);
+    const look = { zmin: -reach, zmax: reach, colorscale, text, texttemplate: "%{text}", textfont: { size: 10, color: "#1c1c1c" } };
+    const xaxis = { ...namesAxis(columns, width, { upward: true }), tickangle: -90 };
+    return { traces: cellTraces(values, [], look), layout: { xaxis, yaxis: namesAxis(rows, height) } };
+  }
+
+  function describe(x, y) {
+    const text = texts[Math.round(y)]?.[Math.round(x)];
+    return text ? { rows: [text] } : {};
+  }
+
+  return { height, margin: { l: 54, r: 58, t: 4, b: 78 }, plot, describe };
+}
+
 /** Where a head attends. `choice` says on which example, and under `side` at which checkpoint. */
 function attentionKind(head, choice, side) {
   const { heads, examples } = report.patterns;
@@ -325,7 +346,7 @@ function delaysKind(figure, panel, state) {
     };
     const titled = (text) => ({ ...numberAxis(LINEAR, 6), exponentformat: "none", title: axisTitle(text) });
     const layout = {
-      [`${delays}axis`]: { ...titled(`delay in ${report.axis.unit}s`), autorangeoptions: { include: [0, 1.1 * panel.tolerance] } },
+      [`${delays}axis`]: { ...titled(figure.valueLabel || `delay in ${report.axis.unit}s`), autorangeoptions: { include: [0, 1.1 * panel.tolerance] } },
       [`${along}axis`]: inRows ? namesAxis(figure.rows, height, { upward: true, most: 30 }) : titled(figure.atLabel),
       shapes: [tolerance],
     };

@@ -1,0 +1,54 @@
+"""The search for a small group of parts whose old weights undo a change."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from trace_analysis.findings.parts import OVERSHOOT
+
+ENOUGH = 0.9  # of the change
+_EACH_UP_TO, _GROWTH = 8, 1.25
+
+
+def prefixes(parts: Sequence[str], through: int = 0) -> Iterator[list[str]]:
+    """Ever longer, up to all of them: each of the short ones, then fewer, and that of `through`."""
+    lengths = {min(through, len(parts)), len(parts)}
+    length = 1
+    while length < len(parts):
+        lengths.add(length)
+        length = length + 1 if length < _EACH_UP_TO else math.ceil(length * _GROWTH)
+    return (list(parts[:length]) for length in sorted(lengths) if length)
+
+
+def smallest_group(
+    undone: Callable[[Sequence[str]], float],
+    partition: Sequence[str],
+    heads: Mapping[str, Sequence[str]],
+    sizes: Mapping[str, int],
+) -> list[str]:
+    """Of those found that undo it without breaking the model, the one with fewest weights.
+
+    `undone` gives the share of the change that some parts' old weights take back. The `partition`
+    and each block's `heads` come largest share first. Parts are added in that order until they are
+    enough. Those that are then not needed are dropped, and blocks are narrowed to a few heads.
+    """
+
+    def undoes(group: Sequence[str]) -> bool:
+        return ENOUGH <= undone(group) <= OVERSHOOT
+
+    def rank(group: Sequence[str]) -> tuple[bool, int]:
+        return not undoes(group), sum(sizes[part] for part in group)
+
+    group = next((x for x in prefixes(partition) if undoes(x)), list(partition))
+    for part in group[::-1]:
+        if (rest := [other for other in group if other != part]) and undoes(rest):
+            group = rest
+    group = min(group, *([part] for part in partition), key=rank)
+    for block in group[::-1]:
+        own, place = heads.get(block, ()), group.index(block)
+        narrowed = (
+            [*group[:place], *some, *group[place + 1 :]]
+            for some in prefixes(own)
+            if 2 * sum(sizes[head] for head in some) <= sizes[block]
+        )
+        group = next((x for x in narrowed if rank(x) < rank(group)), group)
+    return min([group, *([head] for own in heads.values() for head in own)], key=rank)
