@@ -53,6 +53,14 @@ class Tokenizer:
         ids = [[token] for token in range(1 + max(self.inner.get_vocab().values()))]
         return self.inner.decode_batch(ids, skip_special_tokens=False)
 
+    def names_in_text(self) -> list[str]:
+        """Each as it reads after a word. Many decoders drop the space before a first token."""
+        names = self.names()
+        word = next((token for token, name in enumerate(names) if name.isalnum()), 0)
+        pairs = [[word, token] for token in range(len(names))]
+        texts = self.inner.decode_batch(pairs, skip_special_tokens=False)
+        return [text.removeprefix(names[word]) for text in texts]
+
 
 def word_tokenizer(
     special: Sequence[str], words: Sequence[str], start: list[int], end: int, unknown: int

@@ -197,7 +197,7 @@ class _Arrays(TrainingData):
     split: Split
 
     def _records(self) -> Iterable[Any]:
-        return self.split.weights.reshape(self.count, -1).any(1)
+        return np.count_nonzero(self.split.weights.reshape(self.count, -1), axis=1)
 
     def _block(self, records: Mapping[int, Any]) -> Block | None:
         places = np.array([place for place, has_loss in records.items() if has_loss])
@@ -235,10 +235,8 @@ def training_data_of(split: Split, task: Task) -> TrainingData:
         ['dogs bark']
     """
     notes = ["An example's index is its row in the training split, from 0."]
-    names = spaced(task.token_names)
+    names = task.token_names
+    # A vocabulary of words has no spaces of its own, and one of subwords has them on most.
+    if 10 * sum(name.startswith(" ") for name in names) <= len(names):
+        names = [f" {name}" for name in names]
     return _Arrays(task.name, split_digest(split), notes, len(split), names, split)
-
-
-def spaced(names: Sequence[str]) -> Sequence[str]:
-    """A vocabulary of words has no spaces of its own."""
-    return names if any(name.startswith(" ") for name in names) else [f" {x}" for x in names]

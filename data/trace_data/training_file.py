@@ -10,11 +10,11 @@ import numpy as np
 
 from trace_data import skill_rows
 from trace_data.chat import Rendered
-from trace_data.corpus import Sentence, encodable
+from trace_data.corpus import encodable
 from trace_data.encoder_skills import encoder_skill
 from trace_data.errors import DataError, require
 from trace_data.formats.skill_examples import LeftOut, shared_length
-from trace_data.formats.skills import Omissions, flat_record
+from trace_data.formats.skills import Omissions
 from trace_data.formats.training_records import Corpus, Record, RecordReader
 from trace_data.language import encoded_words
 from trace_data.skill import Example
@@ -22,7 +22,7 @@ from trace_data.skill_reading import OBJECTIVES
 from trace_data.skill_rows import Row, Scored
 from trace_data.split import IGNORED, MAX_SEQUENCE, Split
 from trace_data.tokenizer import Tokenizer, load_tokenizer
-from trace_data.training_data import Block, TrainingData, spaced
+from trace_data.training_data import Block, TrainingData
 
 _MOST_COLUMNS, _LONGEST_VALUE, _MOST_NOTES = 32, 100, 20
 
@@ -69,7 +69,7 @@ class TrainingFile(TrainingData):
         for place, given in records.items():
             try:
                 if self.kept is None or place in self.kept:
-                    read[place] = self.reader.record(given, _flat(given))
+                    read[place] = self.reader.record(given)
             except LeftOut:  # the notes have counted it
                 continue
         is_decoder = self.reader.objective == "next_token"
@@ -78,7 +78,7 @@ class TrainingFile(TrainingData):
         places, split, owners = made
         decode = self.reader.tokenizer.inner.decode
         texts = [read[i].text or decode(read[i].ids, skip_special_tokens=False) for i in places]
-        values = [_scalars(_flat(records[place])) for place in places]
+        values = [_scalars(self.reader.flat(records[place])) for place in places]
         columns = {name: [own.get(name, "") for own in values] for name in self.columns}
         return Block(np.array(places), split, owners, texts, columns)
 
@@ -149,10 +149,6 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _flat(given: Any) -> dict[str, Any]:
-    return {} if isinstance(given, Sentence | list | None) else flat_record(given)
-
-
 def _scalars(flat: Mapping[str, Any]) -> dict[str, str]:
     """As text. Those of an object, such as `meta`, are named as `meta.source`."""
     objects = {name: value for name, value in flat.items() if isinstance(value, dict)}
@@ -177,12 +173,16 @@ class _Survey:
     def add(self, given: Any) -> None:
         self.count += 1
         try:
-            record = self.reader.record(given, flat := _flat(given))
+            record = self.reader.record(given)
         except LeftOut as why:
             self.omissions.add(str(why), self.count - 1)
             self.hasher.update(b"left out")
             return
-        values = {name: x for name, x in _scalars(flat).items() if name not in record.read}
+        values = {
+            name: x
+            for name, x in _scalars(self.reader.flat(given)).items()
+            if name not in record.read
+        }
         self.hasher.update(ascii((given, record)).encode())
         if len(self.notes) < _MOST_NOTES:
             self.notes |= dict.fromkeys(record.notes)
@@ -276,10 +276,10 @@ def _read(reader: RecordReader, window: int) -> TrainingFile:
         survey.count > survey.omissions.counts.total(),
         " ".join([f"{path} has no record to train on.", *omitted]),
     )
-    tokenizer = reader.tokenizer
-    settings = (tokenizer.inner.to_str(), tokenizer.start, tokenizer.closing, tokenizer.end)
-    settings += (reader.objective, reader.classes, reader.answers, reader.corpus, window)
-    survey.hasher.update(ascii(settings).encode())
+    tokenizer, roles = reader.tokenizer, reader.corpus.role_ids if reader.corpus else {}
+    tokens = (tokenizer.inner.to_str(), tokenizer.start, tokenizer.closing, tokenizer.end)
+    settings = (reader.objective, reader.classes, reader.answers, reader.corpus, window)
+    survey.hasher.update(ascii((tokens, settings)).encode())
     notes = ["An example's index is its record's place in the file, from 0.", *survey.notes]
     if reader.objective == "masked":
         notes = [notes[0], "Each record is scored under one fixed draw of masks, not training's."]
@@ -290,7 +290,7 @@ def _read(reader: RecordReader, window: int) -> TrainingFile:
         survey.hasher.hexdigest()[:32],
         [*notes, *omitted],
         survey.count,
-        spaced([*tokenizer.names(), *(reader.corpus.role_ids if reader.corpus else ())]),
+        [*tokenizer.names_in_text(), *(f" {role}" for role in roles)],
         reader,
         window,
         [name for name, is_short in survey.is_short.items() if is_short],

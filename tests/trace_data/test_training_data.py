@@ -244,3 +244,14 @@ def test_arrays_of_any_shape_are_records_by_row():
     assert data.rows_in(split, [599, 4]).tolist() == [4, 599]
     other = Split(inputs, np.arange(600) % 2)
     assert training_data_of(other, Task({"train": other, "val": other})).digest != data.digest
+
+
+@pytest.mark.parametrize("kind", ["SentencePieceBPETokenizer", "BertWordPieceTokenizer"])
+def test_a_row_s_tokens_read_as_its_text_whatever_the_decoder(tmp_path, kind):
+    inner = getattr(tokenizers, kind)()
+    inner.train_from_iterator(["the dog barks at the dark"], min_frequency=2, show_progress=False)
+    inner.save(str(tmp_path / "tokenizer.json"))
+    data = data_of(tmp_path, [{"text": "the dog barks"}])
+    (targets,) = data.whole().split.targets
+    assert len(targets) > 3
+    assert "".join(data.token_texts(targets)) == " dog barks"

@@ -20,7 +20,7 @@ from trace_data.formats.records import sentence_of
 from trace_data.formats.skill_columns import KNOWN, column_names
 from trace_data.formats.skill_examples import Fields, LeftOut
 from trace_data.formats.skill_files import read_records, text_lines, unprinted
-from trace_data.formats.skills import Reader
+from trace_data.formats.skills import Reader, flat_record
 from trace_data.split import IGNORED
 from trace_data.subwords import text_of
 from trace_data.tokenizer import Tokenizer
@@ -100,10 +100,16 @@ class RecordReader:
             names = {text_column.lower()} if text_column else names
         return read_records(self.path, names, parse, blanks=True)
 
-    def record(self, given: Any, flat: Mapping[str, Any]) -> Record:
-        """Of a record as the file has it, and its `flat` columns. It may be `LeftOut`."""
+    def flat(self, given: Any) -> dict[str, Any]:
+        """Its columns. A corpus's sentence may be a bare list of words."""
+        has_none = given is None or (self.corpus and isinstance(given, Sentence | list))
+        return {} if has_none else flat_record(given)
+
+    def record(self, given: Any) -> Record:
+        """Of a record as the file has it. It may be `LeftOut`."""
         if self.corpus:
             return self._sentence(given, self.corpus)
+        flat = self.flat(given)
         filled = {name for name, value in flat.items() if value is not None}
         if not any(str(flat[name]).strip() for name in filled):
             raise LeftOut("are blank")
