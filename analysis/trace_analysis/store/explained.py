@@ -1,4 +1,4 @@
-"""What `explain` has stored: a folder under `explained/` for each change that it was asked about."""
+"""What `explain` has stored: a folder under `explained/` for each change that was asked about."""
 
 import dataclasses
 import hashlib

@@ -1,0 +1,94 @@
+"""What is there to explain: the change in a skill or a transition, and the checkpoints around it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trace_analysis.findings.changes import enclosing
+from trace_analysis.findings.explanations import moments_of, suspicion
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.records import Findings, Moment, SkillFinding
+from trace_analysis.findings.stages import stages_of
+from trace_analysis.findings.timing import Span, Timing
+from trace_analysis.store.explained import Subject, digest_of
+from trace_analysis.store.results import Key
+from trace_analysis.store.stored_run import StoredRun
+from trace_jax.errors import require
+
+
+def _span(timing: Timing) -> Span | None:
+    """From when a tenth of the change was done to when nine tenths were."""
+    if timing.tenth is None or timing.nine_tenths is None:
+        return None
+    return timing.tenth, timing.nine_tenths
+
+
+def span_of(skill: SkillFinding) -> Span | None:
+    """That of its accuracy, or else of its margin, which moves first. None if neither changed."""
+    return _span(skill.main_move.timing) or (skill.margin and _span(skill.margin.timing))
+
+
+def skill_subject(
+    run: StoredRun, skill: SkillFinding, span: Span, at_hand: Sequence[int]
+) -> Subject:
+    """An accuracy has no gradient, so it is the margin that is explained."""
+    key, examples = (skill.margin or skill.overall).key, digest_of(run.folder.skills(), skill.name)
+    return _subject(run, skill.name, key, span, at_hand, examples)
+
+
+def loss_subject(run: StoredRun, span: Span, at_hand: Sequence[int]) -> Subject:
+    glossary = Glossary(run)
+    require(glossary.loss, "The run has no validation loss. Replay it with --signals=performance.")
+    assert glossary.loss is not None
+    return _subject(run, "the validation loss", glossary.loss, span, at_hand, examples="")
+
+
+def _subject(
+    run: StoredRun, name: str, key: Key, span: Span, at_hand: Sequence[int], examples: str
+) -> Subject:
+    series = run.metrics[key]
+    steps, values, *_ = series.where(np.isin(series.steps, at_hand) & np.isfinite(series.values))
+    # Where the start or the end has been deleted, what is left of the span stands for it.
+    before, after = np.clip(span, steps[0], steps[-1]).tolist() if len(steps) else (0, 0)
+    require(
+        before < after,
+        f"The change in {name} lies between steps {span[0]:,} and {span[1]:,}, and no two "
+        "checkpoints are left of that time. Give two others with --between, or say where the "
+        "checkpoints are with --checkpoints.",
+    )
+    before, after = enclosing(steps, before, after) or span
+    inside = (before <= steps) & (steps <= after)
+    rose = values[inside][-1] > values[inside][0]
+    return Subject(
+        name=name,
+        series=list(key),
+        steps=steps[inside].tolist(),
+        improved=bool(rose == (Glossary(run).better(key) == "higher")),
+        weights=[run.index.weights[step] for step in steps[inside].tolist()],
+        model=run.index.model.id if run.index.model else "",
+        examples=examples,
+    )
+
+
+def chosen_moment(run: StoredRun, findings: Findings, near: int | None) -> Moment | None:
+    """The nearest to a step; or that with the likeliest head; or the largest move of the loss."""
+    glossary = Glossary(run)
+    moments = moments_of(glossary, stages_of(run), findings.transitions)
+    heads = {x.moment: max(map(suspicion, x.heads)) for x in findings.explanations if x.heads}
+
+    def nearness(moment: Moment) -> tuple[float, ...]:
+        before, after, step = moment.before, moment.after, near or 0
+        return -max(before - step, step - after, 0), -abs(before + after - 2 * step)
+
+    def interest(moment: Moment) -> tuple[float, ...]:
+        loss = run.metrics[glossary.loss or moment.key]
+        start, end = np.interp([moment.before, moment.after], loss.steps, loss.values)
+        # Before the first checkpoints nothing is in place, and every head rises.
+        return moment in heads, moment.before > 0, heads.get(moment, 0), abs(end - start)
+
+    return max(moments, key=interest if near is None else nearness, default=None)
+
+
+def span_of_loss(run: StoredRun, findings: Findings) -> Span | None:
+    loss = Glossary(run).loss
+    return next((_span(timed.timing) for timed in findings.timings if timed.key == loss), None)
