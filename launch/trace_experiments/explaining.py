@@ -1,0 +1,202 @@
+"""`explain`: which parts carry a change, which examples taught it, and the forks that test that."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from trace_analysis.attribution.influence import score_examples
+from trace_analysis.attribution.parts import measure_parts, save_graft
+from trace_analysis.attribution.question import Question, skill_of
+from trace_analysis.findings import subjects
+from trace_analysis.findings.answers import answer_of
+from trace_analysis.findings.examples import data_finding
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.records import Findings, Moment, SkillFinding
+from trace_analysis.findings.stages import Stage
+from trace_analysis.findings.summary import summarise
+from trace_analysis.findings.timing import Span
+from trace_analysis.report import answers, write_report
+from trace_analysis.store.explained import Subject, begin
+from trace_analysis.store.files import lock
+from trace_analysis.store.stored_run import StoredRun
+from trace_data import TrainingData
+from trace_data.progress import say_beside_progress
+from trace_experiments import training
+from trace_experiments.confirmation import confirm
+from trace_experiments.experiment import Experiment
+from trace_experiments.head_tests import test_heads
+from trace_experiments.manifest import check_training
+from trace_experiments.spec import Explaining
+from trace_jax.checkpoints.export import require_free
+from trace_jax.checkpoints.trainer_settings import settings_of
+from trace_jax.errors import local_path, require, unknown
+from trace_jax.training.optimiser import learning_rate
+
+
+def explain(
+    experiment: Experiment, spec: Explaining, data: TrainingData | None = None, command: str = ""
+) -> Path | None:
+    """Returns the report, once no worker has work left. `command` is the line that asked."""
+    _check(experiment, spec)
+    of_skills = bool(experiment.study.task.skills) and spec.near < 0
+    # Heads are frozen only where nothing else was asked, since that takes many forks.
+    freezes = not (of_skills or spec.between or spec.graft or data is not None)
+    freezes &= experiment.checkpoints is None
+    run = _measured(experiment, of_skills, with_heads=freezes)
+    findings, trajectory = summarise(run), training.trajectory_of(experiment)
+    at_hand, unit, moment = list(map(int, trajectory.steps)), run.steps_per_unit, None
+    between = (spec.between[0] * unit, spec.between[1] * unit) if spec.between else None
+    if of_skills:
+        chosen = list(_of_skills(run, findings, spec.skill, between, at_hand))
+    else:
+        near = spec.near * unit if spec.near >= 0 else None
+        moment = None if between else subjects.chosen_moment(run, findings, near)
+        chosen = [_of_moment(run, findings, moment, between, at_hand)]
+    require(
+        len(chosen) == 1 or not spec.graft,
+        f"A graft undoes the change in one skill, and {len(chosen)} changed. Name one with "
+        "--skill, and if need be its span with --between.",
+    )
+    questions = [
+        Question(
+            subject,
+            begin(experiment.folder, subject),
+            experiment.study,
+            trajectory,
+            skill_of(subject, experiment.study.task),
+            say_beside_progress,
+            command,
+        )
+        for subject in chosen
+    ]
+    if not all([_answer(experiment, question, spec, data) for question in questions]):  # noqa: C419
+        experiment.host.say("Examples are left to the other shards. The last writes the report.")
+        return None
+    if freezes and moment and not test_heads(experiment, spec, run, findings, moment):
+        return None
+    return write_report(experiment.folder)
+
+
+def _check(experiment: Experiment, spec: Explaining) -> None:
+    """Before any long work."""
+    check_training(experiment)
+    skills = experiment.study.task.skills
+    known = [name for skill in skills for name in (skill.name, skill.group) if name]
+    for name in spec.skill:
+        require(
+            known and (name in known or not Path(name).expanduser().exists()),
+            f"This run has no skill named {name}. Add its file with `trace-jax replay "
+            f"{experiment.folder.path} --skill=FILE`, and then give `explain` its name.",
+        )
+        if name not in known:
+            raise unknown("skill", name, dict.fromkeys(known))
+    if spec.graft:
+        require_free(local_path(spec.graft))
+
+
+def _measured(experiment: Experiment, of_skills: bool, with_heads: bool) -> StoredRun:
+    """With the signals that show the change, whichever others were chosen.
+
+    It also finds out whether the checkpoints are still the ones that the folder's curves are of.
+    """
+    task, selection = experiment.study.task, experiment.selection
+    names = ["skills"] * bool(task.skills)
+    if not of_skills:
+        names += ["performance", "events"] if task.events else ["performance"]
+    if with_heads and "head" in experiment.study.model.groups:
+        names.append("heads")
+    signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
+    with experiment.folder.designing():
+        experiment.folder.keep_task(task)
+        only = dataclasses.replace(selection, signals=signals, skipped={}, optional=())
+        return training.measure(experiment, only)
+
+
+def _of_skills(
+    run: StoredRun,
+    findings: Findings,
+    names: Sequence[str],
+    between: Span | None,
+    at_hand: Sequence[int],
+) -> Iterator[Subject]:
+    """By default each skill or folder of skills. One that did not change has nothing to explain."""
+    found = {skill.name: skill for skill in findings.skills}
+    members = {name for skill in findings.skills for name in skill.members}
+    for name in dict.fromkeys(names or [name for name in found if name not in members]):
+        require(name in found, f"The skill {name} has no finite score at any checkpoint.")
+        if span := between or subjects.span_of(found[name]):
+            yield subjects.skill_subject(run, found[name], span, at_hand)
+        else:
+            say_beside_progress(_unchanged(found[name]))
+
+
+def _unchanged(skill: SkillFinding) -> str:
+    why = "did not clearly change"
+    if skill.overall.verdict == "constant_answer":
+        why = "changed only in which one answer the model gives"
+    return (
+        f"{skill.name} {why}, so no part is said to carry it, and no example to have taught it. "
+        "--between asks about two checkpoints all the same."
+    )
+
+
+def _of_moment(
+    run: StoredRun,
+    findings: Findings,
+    moment: Moment | None,
+    between: Span | None,
+    at_hand: Sequence[int],
+) -> Subject:
+    span = (moment.before, moment.after) if moment else between
+    span = span or subjects.span_of_loss(run, findings)
+    require(
+        span,
+        f"In {run.folder.path} the validation loss did not clearly change, and there is no "
+        "transition or stage. Give a skill, or two checkpoints with --between.",
+    )
+    assert span is not None
+    name = Glossary(run).skill_of(moment.key) if moment else ""
+    if skill := next((skill for skill in findings.skills if skill.name == name), None):
+        return subjects.skill_subject(run, skill, span, at_hand)
+    return subjects.loss_subject(run, span, at_hand)
+
+
+def _rates(experiment: Experiment) -> Callable[[int], float] | None:
+    """The learning rate of each step, where it is known."""
+    if experiment.checkpoints is not None:
+        return settings.rate if (settings := settings_of(experiment.checkpoints)) else None
+    recipe = experiment.recipe
+    return (lambda step: float(learning_rate(recipe, step))) if recipe.is_named else None
+
+
+def _answer(
+    experiment: Experiment, question: Question, spec: Explaining, data: TrainingData | None
+) -> bool:
+    """Each answer is told as soon as it is known. False if other shards have yet to finish."""
+    explained, told = question.folder, set[str]()
+
+    def tell() -> None:
+        run = StoredRun(experiment.folder)
+        for text in answers.sentences(answer_of(run, explained), run):
+            if text not in told:
+                told.add(text)
+                experiment.host.say(text)
+
+    def find_parts() -> None:
+        with lock(explained.path, "parts", wait=True):
+            measure_parts(question)
+
+    if spec.shard.worker == 0:
+        find_parts()
+        if spec.graft:
+            undone = save_graft(question, local_path(spec.graft), spec.undo)
+            experiment.host.say(f"{spec.graft} has the old weights of {', '.join(undone)}.")
+    if data is not None:
+        experiment.host.say(answers.so_far(StoredRun(experiment.folder), explained))
+        if not score_examples(question, data, rates=_rates(experiment), shard=spec.shard):
+            return False
+        if (found := data_finding(explained)) and found.culprits:
+            confirm(experiment, question, data, found.culprits, spec)
+    find_parts()
+    tell()
+    return True
