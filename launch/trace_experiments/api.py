@@ -13,15 +13,16 @@ from trace_analysis.report import write_report
 from trace_analysis.signals.registry import SignalSpec
 from trace_analysis.store.folder import RunFolder
 from trace_data import Task
-from trace_experiments import forks, sweeps, training
+from trace_experiments import explaining, forks, sweeps, trained_on, training
 from trace_experiments.experiment import (
     NOT_IN_PYTHON,
     PYTHON_DEFAULTS,
+    Experiment,
     Host,
     for_forking,
+    for_saved,
     for_training,
 )
-from trace_experiments.explanations import run_test
 from trace_experiments.spec import (
     Explaining,
     Forking,
@@ -32,7 +33,7 @@ from trace_experiments.spec import (
     picked,
     takes,
 )
-from trace_jax import Batch, Model, TraceError, trees
+from trace_jax import Batch, Model, TraceError, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.layout import Capacity, arrays_of, make_layout, plan_of
 from trace_jax.errors import require, unknown, whole
@@ -94,18 +95,46 @@ def train(
     return open_run(out)
 
 
+def _reopened(
+    out: str | Path,
+    model: Model,
+    task: Task,
+    optimiser: Any,
+    signals: Sequence[SignalSpec],
+    settings: Mapping[str, Any] | None,
+    checkpoints: Trajectory | str | Path | None,
+    base: str | Path,
+) -> Experiment:
+    folder = RunFolder.at(out)
+    if folder.manifest().trained_here:
+        require(
+            checkpoints is None and not base,
+            f"{folder.path} holds its own checkpoints. Leave out `checkpoints` and `base`.",
+        )
+        return for_forking(folder, model, task, optimiser, signals, settings)
+    require(
+        optimiser is None,
+        f"{folder.path} was trained elsewhere, and its optimiser is read from a Trainer's "
+        "checkpoints. Leave out `optimiser`.",
+    )
+    return for_saved(folder, model, task, signals, settings, checkpoints, base)
+
+
 @takes(Forking)
 def fork(
     model: Model,
     task: Task,
     out: str | Path,
     *,
+    data: Any = None,
+    checkpoints: Trajectory | str | Path | None = None,
+    base: str | Path = "",
     optimiser: Any = None,
     signals: Sequence[SignalSpec] = (),
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Run:
-    """Train a finished run on from an earlier step with a change, and report what that delays.
+    """Train a run on from an earlier step with a change, and report what that delays or costs.
 
     Each fork is compared with a twin, which starts from the same state, takes the same batches and
     changes nothing. Every value that names a change gets forks of its own. The cost is printed
@@ -114,13 +143,17 @@ def fork(
     Args:
         model: the one that was trained. Another is refused.
         task: likewise.
-        out: the folder that `train` wrote.
-        optimiser: likewise, if `train` was given one.
+        out: the folder that `train` wrote, or that `analyse` wrote of a Trainer's checkpoints.
+        data: the examples that a Trainer was given, as for `explain`.
+        checkpoints: those that `analyse` was given. By default the folder that it last read.
+        base: likewise.
+        optimiser: the one that `train` was given, if any.
         signals: those of your own that the stages name.
         settings: of the stages' signals. By default the run's.
 
     Returns:
-        The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict.
+        The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict,
+        and `findings.fork_outcomes` the same for the final scores.
 
     Example:
         >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
@@ -138,8 +171,8 @@ def fork(
         'delayed'
     """
     spec = Forking.of_keywords(options)
-    experiment = for_forking(RunFolder.at(out), model, task, optimiser, signals, settings)
-    forks.run_forks(experiment, spec)
+    experiment = _reopened(out, model, task, optimiser, signals, settings, checkpoints, base)
+    forks.run_forks(experiment, spec, trained_on.from_python(experiment, data))
     return open_run(out)
 
 
@@ -197,45 +230,53 @@ def explain(
     task: Task,
     out: str | Path,
     *,
+    data: Any = None,
+    checkpoints: Trajectory | str | Path | None = None,
+    base: str | Path = "",
     optimiser: Any = None,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Run:
-    """Test by freezing which heads a transition in performance needed.
+    """Find which parts carry a skill and which examples taught it, and confirm that by forks.
 
-    It measures `heads`, ranks the heads by the change in their attention and ablation cost, and
-    forks before the transition. The first are frozen one at a time and all together, and so are up
-    to as many controls, which have no part in the finding. The model must mark its sites and
-    declare its heads among its `groups`.
+    With no skills, it explains a transition in the validation loss. If `train` made the run and
+    the model marks its sites and declares its heads, it then also tests those heads by freezing.
 
     Args:
-        model: the one that was trained. Another is refused.
+        model: the one that the run is of. Another is refused.
         task: likewise.
-        out: the folder that `train` wrote.
-        optimiser: likewise, if `train` was given one.
+        out: the folder that `train` or `analyse` wrote.
+        data: the examples that it was trained on, to ask which taught it: `"train"` for the
+            task's own, a `trace_data.Split`, a file, or what `read_training_data` returns.
+        checkpoints: those that `analyse` was given. By default the folder that it last read.
+        base: likewise.
+        optimiser: the one that `train` was given, if any.
         settings: of the signals. By default the run's.
 
     Returns:
-        The run. Each of `findings.fork_tests` has `candidates`, `controls` and `effects`.
+        The run. `findings.parts` and `findings.examples` rank the two, `findings.explained` has
+        the verdicts, and `findings.fork_tests` the frozen heads.
 
     Example:
-        >>> import jax, numpy as np, optax, trace_data, trace_experiments, trace_jax
-        >>> def two_heads(p, x):  # the first reads the input, and the second nothing
-        ...     outputs = jax.numpy.stack([x @ p["w"][0], 0 * x @ p["w"][1]], axis=1)[:, None]
-        ...     return trace_jax.site(outputs, "heads").sum((1, 2))
-        >>> heads = {"head": {"L0H0": ["w@0"], "L0H1": ["w@1"]}}
-        >>> init = lambda key: {"w": np.zeros((2, 2, 2))}
-        >>> model = trace_jax.from_function(two_heads, init, groups=heads)
-        >>> split = trace_data.Split(np.eye(2), np.arange(2))
-        >>> task, sgd = trace_data.Task({"train": split, "val": split}), optax.sgd(1.0)
-        >>> how = {"optimiser": sgd, "signals": [], "stages": ["performance/loss<=0.1"]}
-        >>> run = trace_experiments.train(model, task, "two", steps=40, **how)
-        >>> run = trace_experiments.explain(model, task, run, optimiser=sgd, replicates=2)
-        >>> [(e.layer, e.verdict) for e in run.findings.fork_tests[0].effects]
-        [('L0H0', 'delayed'), ('L0H1', 'no_effect')]
+        Only the first of two weights is trained.
+
+        >>> import numpy as np, trace_analysis, trace_data, trace_experiments, trace_jax
+        >>> model = trace_jax.from_function(lambda p, x: x @ (p["first"] + p["second"]))
+        >>> weights = lambda step: {"params": {"first": step * np.eye(2), "second": np.eye(2)}}
+        >>> saved = trace_jax.Trajectory(range(4), weights)
+        >>> split = trace_data.Split(np.tile(np.eye(2), (4, 1)), np.tile([0, 1], 4))
+        >>> task = trace_data.skill_task([trace_data.Skill("copying", split)])
+        >>> _ = trace_analysis.analyse(model, task, saved, "copied", signals=["skills"])
+        >>> run = trace_experiments.explain(model, task, "copied", checkpoints=saved)
+        >>> top = run.findings.parts[0]
+        >>> top.skill, top.part, round(top.share, 2), round(top.necessity, 2)
+        ('copying', 'first', 1.0, 1.0)
     """
+    if isinstance(options.get("skill"), str):
+        options["skill"] = [options["skill"]]
     spec = Explaining.of_keywords(options)
-    run_test(for_forking(RunFolder.at(out), model, task, optimiser, (), settings), spec)
+    experiment = _reopened(out, model, task, optimiser, (), settings, checkpoints, base)
+    explaining.explain(experiment, spec, trained_on.from_python(experiment, data))
     return open_run(out)
 
 

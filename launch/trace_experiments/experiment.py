@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,18 +20,20 @@ from trace_analysis.signals.signal import Signal
 from trace_analysis.signals.study import Study
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import read_index
-from trace_analysis.store.schemas import FROM_PYTHON
+from trace_analysis.store.schemas import FROM_PYTHON, OF_CHECKPOINTS
 from trace_data import Task
 from trace_experiments.manifest import model_program, optimiser_program, statistics_of
 from trace_experiments.spec import Schedule, picked
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.layout import make_layout
+from trace_jax.checkpoints.huggingface import is_hub
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.optimisers import AdamState, adam_in
-from trace_jax.checkpoints.trajectory import last_sound, shapes_of
+from trace_jax.checkpoints.trainer import with_base
+from trace_jax.checkpoints.trajectory import last_sound, open_for, shapes_of
 from trace_jax.computation import Program
-from trace_jax.errors import require, whole
+from trace_jax.errors import local_path, require, whole
 from trace_jax.models.model import Variables, is_built_in, is_packed, starts_saved
 from trace_jax.training.adam_probe import AdamProbe
 from trace_jax.training.optimiser import Updater, learning_rate, named_optimiser
@@ -342,3 +345,43 @@ def for_forking(
     require(manifest.trained_here, f"A fork needs a run that trace-jax trained, not {folder.path}.")
     schedule, stages = picked(Schedule, manifest.config), parse_stages(manifest.config["stages"])
     return _from_python(folder, model, task, schedule, stages, optimiser, signals, settings, {})
+
+
+def for_saved(
+    folder: RunFolder,
+    model: Model,
+    task: Task,
+    signals: Sequence[SignalSpec],
+    settings: Mapping[str, Any] | None,
+    checkpoints: Trajectory | str | Path | None,
+    base: str | Path,
+) -> Experiment:
+    """Of a folder that holds measurements of a user's checkpoints."""
+    check_types(model, task)
+    folder.check_free()
+    folder.check_task(task)
+    task = dataclasses.replace(task, skills=task.skills or folder.skills())
+    config, index = folder.manifest().config, read_index(folder)
+    source = (config.get("checkpoints") or index.source) if checkpoints is None else checkpoints
+    require(
+        isinstance(source, Trajectory)
+        or is_hub(source)
+        or (source and local_path(source).exists()),
+        f"Say where the checkpoints of {folder.path} are, with `checkpoints`.",
+    )
+    saved, base = open_for(model, source, warn_in_python), base or config.get("base", "")
+    trajectory = with_base(saved, model, base, warn_in_python, index.stamps)
+    inherited = remembered_settings(folder, scaled_settings(model, task))
+    selection = select(task, signals, settings, model, inherited).into(folder)
+    study, caveats = study_of(model, task, 0, selection.signals, trajectory)
+    return Experiment(
+        folder=folder,
+        study=study,
+        schedule=Schedule(),
+        selection=selection,
+        thresholds=parse_stages(config.get("stages", "")),
+        recipe=OptimiserConfig(),
+        checkpoints=trajectory,
+        caveats=caveats,
+        described={name: config[name] for name in OF_CHECKPOINTS if name in config},
+    )

@@ -24,7 +24,7 @@ from trace_data.progress import say_beside_progress
 from trace_experiments import training
 from trace_experiments.confirmation import confirm
 from trace_experiments.experiment import Experiment
-from trace_experiments.head_tests import test_heads
+from trace_experiments.head_tests import freeze_heads
 from trace_experiments.manifest import check_training
 from trace_experiments.spec import Explaining
 from trace_jax.checkpoints.export import require_free
@@ -41,7 +41,7 @@ def explain(
     of_skills = bool(experiment.study.task.skills) and spec.near < 0
     # Heads are frozen only where nothing else was asked, since that takes many forks.
     freezes = not (of_skills or spec.between or spec.graft or data is not None)
-    freezes &= experiment.checkpoints is None
+    freezes &= experiment.checkpoints is None and "head" in experiment.study.model.groups
     run = _measured(experiment, of_skills, with_heads=freezes)
     findings, trajectory = summarise(run), training.trajectory_of(experiment)
     at_hand, unit, moment = list(map(int, trajectory.steps)), run.steps_per_unit, None
@@ -69,17 +69,20 @@ def explain(
         )
         for subject in chosen
     ]
-    if not all([_answer(experiment, question, spec, data) for question in questions]):  # noqa: C419
+    finished = [_answer(experiment, question, spec, data) for question in questions]
+    if not all(finished):
         experiment.host.say("Examples are left to the other shards. The last writes the report.")
         return None
-    if freezes and moment and not test_heads(experiment, spec, run, findings, moment):
-        return None
+    heads = next((x for x in findings.explanations if x.moment == moment and x.heads), None)
+    if freezes and heads:
+        return freeze_heads(experiment, spec, run, heads)
     return write_report(experiment.folder)
 
 
 def _check(experiment: Experiment, spec: Explaining) -> None:
     """Before any long work."""
-    check_training(experiment)
+    if experiment.checkpoints is None:
+        check_training(experiment)
     skills = experiment.study.task.skills
     known = [name for skill in skills for name in (skill.name, skill.group) if name]
     for name in spec.skill:
@@ -103,7 +106,7 @@ def _measured(experiment: Experiment, of_skills: bool, with_heads: bool) -> Stor
     names = ["skills"] * bool(task.skills)
     if not of_skills:
         names += ["performance", "events"] if task.events else ["performance"]
-    if with_heads and "head" in experiment.study.model.groups:
+    if with_heads:
         names.append("heads")
     signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
     with experiment.folder.designing():
@@ -173,30 +176,30 @@ def _answer(
     experiment: Experiment, question: Question, spec: Explaining, data: TrainingData | None
 ) -> bool:
     """Each answer is told as soon as it is known. False if other shards have yet to finish."""
-    explained, told = question.folder, set[str]()
+    explained = question.folder
 
-    def tell() -> None:
+    def tell(*names: str) -> None:
         run = StoredRun(experiment.folder)
-        for text in answers.sentences(answer_of(run, explained), run):
-            if text not in told:
-                told.add(text)
-                experiment.host.say(text)
+        said = answers.sentences(answer_of(run, explained), run)
+        for name in filter(said.__contains__, names):
+            experiment.host.say(said[name])
 
     def find_parts() -> None:
         with lock(explained.path, "parts", wait=True):
-            measure_parts(question)
+            measure_parts(question, examples=spec.part_examples, heads=spec.part_heads)
 
     if spec.shard.worker == 0:
         find_parts()
+        tell("when", "parts")
         if spec.graft:
             undone = save_graft(question, local_path(spec.graft), spec.undo)
             experiment.host.say(f"{spec.graft} has the old weights of {', '.join(undone)}.")
     if data is not None:
-        experiment.host.say(answers.so_far(StoredRun(experiment.folder), explained))
         if not score_examples(question, data, rates=_rates(experiment), shard=spec.shard):
             return False
+        tell("data")
         if (found := data_finding(explained)) and found.culprits:
             confirm(experiment, question, data, found.culprits, spec)
-    find_parts()
-    tell()
+            tell("forks")
+    find_parts()  # for the report, if the first worker is yet to finish them
     return True

@@ -267,6 +267,14 @@ class Explaining(Workers):
     between: Sequence[int] = several(
         int, "Two checkpoints, such as 20,40, in place of those around the change."
     )
+    part_examples: int = setting(
+        0,
+        "The most examples on which parts are measured; with 0 the model's size decides.",
+        least=0,
+    )
+    part_heads: int = setting(
+        0, "The heads of largest share that are grafted too; likewise with 0.", least=0
+    )
     graft: str = setting(
         "", "A new folder, in which to save the model with the old weights of the parts put back."
     )
@@ -310,6 +318,28 @@ class Explaining(Workers):
             "`near` chooses a transition, so it cannot go with `skill` or `between`. Leave it out.",
         )
         require(self.graft or not self.undo, "Say where to save that model, with --graft=FOLDER.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFile(Spec):
+    """The examples that a run was trained on, for the commands `explain` and `fork`."""
+
+    data: str = setting(
+        "",
+        "The file that the run was trained on, or `train` for the training split that the folder "
+        "holds. `fork` remembers the last one given.",
+    )
+    data_columns: Sequence[str] = several(
+        str, "Its columns, where they have unusual names, such as prompt=Q,completion=A."
+    )
+    scored: str = setting(
+        "",
+        "The tokens that had a loss in training. By default the Trainer's arguments or log tell.",
+        choices=("", "all", "answers"),
+    )
+    max_length: int = setting(
+        0, "The tokens at which training cut an example; 0 is as the Trainer recorded.", least=0
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The commands. Each takes the parsed flags and its arguments, and returns the exit status."""
 
+import dataclasses
 import functools
 import os
 import shlex
@@ -12,20 +13,29 @@ from trace_analysis.heartbeat import doing
 from trace_analysis.replay import lineage
 from trace_analysis.report import write_comparison, write_report
 from trace_analysis.selection import time_limit
+from trace_analysis.store.explained import last_data, note_data
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
-from trace_data import Skill, Task
-from trace_experiments import forks, sweeps, training
+from trace_data import Skill, Task, TrainingData
+from trace_experiments import explaining, forks, sweeps, trained_on, training
 from trace_experiments.experiment import Experiment
-from trace_experiments.explanations import run_test
 from trace_experiments.manifest import remember_checkpoints
-from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers, listed, picked
+from trace_experiments.spec import (
+    DataFile,
+    Explaining,
+    Forking,
+    Freezing,
+    Sweeping,
+    Workers,
+    listed,
+    picked,
+)
 from trace_jax import trees
 from trace_jax.checkpoints.huggingface import is_hub
 from trace_jax.errors import local_path, require
 from trace_jax.settings import parse_like
-from trace_launch import building
+from trace_launch import building, pretrained
 from trace_launch.config import FIELDS, Config, make_config, preset
-from trace_launch.flags import Flags, out_of
+from trace_launch.flags import Flags, command_line, out_of
 from trace_launch.planning import TERMINAL, Request, plan
 from trace_launch.process import DAMAGED, FAILED, OK, REFUSED, say, warn
 
@@ -159,10 +169,27 @@ def _printed(report: Path | None) -> int:
     return OK
 
 
+def _training_data(experiment: Experiment, given: Flags) -> TrainingData | None:
+    file = picked(DataFile, given)
+    if not file.data:
+        require(file == DataFile(), "Say which file to read that way, with --data=FILE.")
+        return None
+    config = make_config({"steps": 1, **experiment.described}, {})
+    read = functools.partial(pretrained.training_data, config, experiment.study.task)
+    data = trained_on.read_file(experiment, file, read)
+    path = local_path(file.data)
+    where = str(path.resolve()) if path.is_file() else file.data
+    note_data(experiment.folder, dataclasses.asdict(file) | {"data": where})
+    return data
+
+
 def fork(flags: Flags, folder: str) -> int:
     spec = picked(Forking, flags)
     experiment = plan(_existing(folder), _request(flags, without=["stages"]))
-    return _printed(forks.run_forks(experiment, spec))
+    # Our own runs hold their examples, and need a file only to say which are meant.
+    remembers = "data" not in flags and experiment.checkpoints is not None
+    data = _training_data(experiment, last_data(experiment.folder) | flags if remembers else flags)
+    return _printed(forks.run_forks(experiment, spec, data))
 
 
 def freeze(flags: Flags, folder: str) -> int:
@@ -173,7 +200,9 @@ def freeze(flags: Flags, folder: str) -> int:
 
 def explain(flags: Flags, folder: str) -> int:
     spec = picked(Explaining, flags)
-    return _printed(run_test(plan(_existing(folder), _request(flags)), spec))
+    experiment = plan(_existing(folder), _request(flags, without=["skill"]))
+    data, command = _training_data(experiment, flags), command_line("explain", folder, flags)
+    return _printed(explaining.explain(experiment, spec, data, command))
 
 
 def _sweep_points(flags: Flags) -> list[list[sweeps.Point]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from absl import flags as absl_flags
 
 from trace_analysis.signals import catalogue
-from trace_experiments.spec import Explaining, Forking, Freezing, Sweeping, Workers
+from trace_experiments.spec import DataFile, Explaining, Forking, Freezing, Sweeping, Workers
 from trace_jax.errors import TraceError, local_path, require, unknown
 from trace_jax.settings import parse_like
 from trace_launch.config import FIELDS, OF_SKILLS, PRESETS, DataConfig
@@ -84,6 +85,7 @@ _CONFIG = flags_of(list(FIELDS.values()))
 _OF_CHECKPOINTS = ("checkpoints", "base", "revisions", "ignore_options", "subtree", "step_pattern")
 _REPLAYED = flags_of([FIELDS[name] for name in ("model", *_OF_CHECKPOINTS)])
 _TRAINED_BY = flags_of([FIELDS[name] for name in ("model", "optimiser")])
+_MOVED = flags_of([FIELDS[name] for name in ("checkpoints", "base")])
 _READING = _of(DataConfig, "corpus_format", "text_column", "tokens")
 _GENERATED = [flag for flag in _of(DataConfig) if flag.name not in OF_SKILLS]
 # Given again, these name one more file. Any other flag replaces its earlier value.
@@ -136,9 +138,9 @@ COMMANDS = {
         [Flag("training", 1, "Which, if there are several: 1 is the latest to be set aside.")],
     ),
     "fork": Command(
-        "Train a finished run on from an earlier step with a change, and time it against a twin.",
+        "Train a run on from an earlier step with a change, and compare it with a twin.",
         "DIR",
-        [*_of(Forking), *_TRAINED_BY, *_SIGNALS],
+        [*_of(Forking), *_of(DataFile), *_TRAINED_BY, *_MOVED, *_SIGNALS],
     ),
     "freeze": Command(
         "Fork a finished run with each layer frozen in turn, and report each one's window.",
@@ -146,9 +148,10 @@ COMMANDS = {
         [*_of(Freezing), *_TRAINED_BY, *_SIGNALS],
     ),
     "explain": Command(
-        "Fork before a transition, and test whether it needed the heads that changed with it.",
+        "Find which parts carry a skill, and with --data which examples taught it, and confirm "
+        "that by forks.",
         "DIR",
-        [*_of(Explaining), *_TRAINED_BY, _SET],
+        [*_of(Explaining), *_of(DataFile), *_TRAINED_BY, *_MOVED, _SET],
     ),
     "sweep": Command(
         "Run a grid of sizes, ablations, seeds or any settings, and compare the runs.",
@@ -220,6 +223,16 @@ def parse(name: str, words: Sequence[str]) -> tuple[Flags, list[str]]:
         read = flag.parse or functools.partial(parse_like, flag.like)
         given[flag.name] = read(f"--{flag.name}", value)
     return given, arguments
+
+
+def command_line(name: str, argument: str, flags: Flags) -> str:
+    """One that `parse` reads as these flags, less the shard."""
+    texts = {
+        flag: ",".join(map(str, value)) if isinstance(value, list) else value
+        for flag, value in flags.items()
+        if flag != "shard"
+    }
+    return shlex.join(["trace-jax", name, argument, *(f"--{f}={x}" for f, x in texts.items())])
 
 
 def out_of(flags: Flags) -> Path:

@@ -90,7 +90,7 @@ def trained(model, folder):
 
 def test_a_control_neither_feeds_a_head_nor_holds_a_role(tmp_path, undrawn, monkeypatch):
     asked, model = [], circuit(HEADS)
-    monkeypatch.setattr("trace_experiments.explanations.run_forks", lambda *x: asked.append(x[3]))
+    monkeypatch.setattr("trace_experiments.head_tests.run_forks", lambda *x: asked.append(x[3]))
     trained(model, tmp_path)
     explain(model, circuits.task(), tmp_path, optimiser=OPENING, candidates=3)
     candidates, controls = (set(asked[0][side]) for side in ("candidates", "controls"))

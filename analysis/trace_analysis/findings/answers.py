@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from trace_analysis.findings.confirmation import Confirmation, confirmation_of
 from trace_analysis.findings.examples import DataFinding, data_finding
 from trace_analysis.findings.parts import PartsFinding, parts_finding
+from trace_analysis.findings.records import CarryingPart, TeachingExample
 from trace_analysis.store.explained import Explained, Subject, explained_in
 from trace_analysis.store.stored_run import StoredRun
+
+T = TypeVar("T", CarryingPart, TeachingExample)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +38,16 @@ def answers_of(run: StoredRun) -> tuple[Answer, ...]:
     return tuple(answer for answer in every if answer.parts or answer.data)
 
 
-def _flat(answer: Answer, row: Any) -> dict[str, Any]:
-    return {"skill": answer.skill, **vars(row), "before": answer.before, "after": answer.after}
+def _listed(kind: type[T], answer: Answer, row: Any) -> T:
+    known = vars(row) | vars(answer)
+    return kind(**{field.name: known[field.name] for field in dataclasses.fields(kind)})
 
 
-def part_rows(answers: Sequence[Answer]) -> list[dict[str, Any]]:
-    """Largest share first."""
-    rows = [_flat(x, row) for x in answers if x.parts for row in x.parts.rows]
-    return sorted(rows, key=lambda row: (row["share"] is None, -(row["share"] or 0)))
+def carrying_parts(answers: Sequence[Answer]) -> tuple[CarryingPart, ...]:
+    rows = [_listed(CarryingPart, x, row) for x in answers if x.parts for row in x.parts.rows]
+    return tuple(sorted(rows, key=lambda row: (row.share is None, -(row.share or 0))))
 
 
-def example_rows(answers: Sequence[Answer]) -> list[dict[str, Any]]:
-    """Most helpful first."""
-    rows = [_flat(x, row) for x in answers if x.data for row in x.data.rows]
-    return sorted(rows, key=lambda row: -row["score"])
+def teaching_examples(answers: Sequence[Answer]) -> tuple[TeachingExample, ...]:
+    rows = [_listed(TeachingExample, x, row) for x in answers if x.data for row in x.data.rows]
+    return tuple(sorted(rows, key=lambda row: -row.score))

@@ -12,6 +12,7 @@ from trace_analysis.store.results import Key, Series
 from trace_data import Skill
 
 if TYPE_CHECKING:
+    from trace_analysis.findings.answers import Answer
     from trace_analysis.findings.outcomes import ForkOutcome
 
 LEVEL_CHANGES = ("transition", "setback")  # the kinds of landmark that go from one level to another
@@ -566,6 +567,36 @@ class ForkTest:
 
 
 @dataclasses.dataclass(frozen=True)
+class CarryingPart:
+    """What one part did for the change in a skill between two steps, as fractions of it."""
+
+    skill: str
+    part: str
+    share: float | None
+    necessity: float | None
+    sufficiency: float | None
+    share_error: float | None
+    necessity_error: float | None
+    sufficiency_error: float | None
+    kind: str
+    within: str  # the part that holds this one. Those that are within none sum to 1
+    before: int
+    after: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TeachingExample:
+    """How much training on one record improved a skill between two steps."""
+
+    skill: str
+    index: int  # its place in its file, from 0
+    score: float
+    culprit: bool  # it is among the few that stand out
+    before: int
+    after: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Findings:
     stages: dict[str, int | None]  # when each was complete, or None
     transitions: tuple[Watched, ...]
@@ -587,6 +618,9 @@ class Findings:
     timings: tuple[Timed, ...] = ()
     orders: tuple[Order, ...] = ()
     fork_outcomes: "tuple[ForkOutcome, ...]" = ()
+    explained: "tuple[Answer, ...]" = ()
+    parts: tuple[CarryingPart, ...] = ()  # of all that was explained, largest share first
+    examples: tuple[TeachingExample, ...] = ()  # the most helpful first
 
     def as_json(self) -> dict[str, Any]:
         """As `findings.json` holds them."""
@@ -594,7 +628,7 @@ class Findings:
         parts = _only(
             self, "plasticity", "explanations", "token_groups", "token_types", "fork_tests"
         )
-        parts |= _only(self, "fork_outcomes")
+        parts |= _only(self, "fork_outcomes", "explained", "parts", "examples")
         faults = _only(self, "damaged", "skipped", "warnings", "cautions")
         return _as_json(_only(self, "troubles", "timings", "orders") | times | parts | faults)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trace_analysis.findings.answers import answers_of, carrying_parts, teaching_examples
 from trace_analysis.findings.causes import with_causes
 from trace_analysis.findings.changes import watch
 from trace_analysis.findings.explanations import explanations, moments_of
@@ -41,6 +42,7 @@ def summarise(run: StoredRun) -> Findings:
     phases, unplaced = phases_of(glossary, moments, watched)
     explained = explanations(glossary, moments, tokens, folders)
     timings = timings_of(glossary, watched, skills)
+    answers = answers_of(run)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
         transitions=watched,
@@ -62,6 +64,9 @@ def summarise(run: StoredRun) -> Findings:
         timings=timings,
         orders=orders_of(glossary, timings, skills),
         fork_outcomes=fork_outcomes(run),
+        explained=answers,
+        parts=carrying_parts(answers),
+        examples=teaching_examples(answers),
     )
 
 

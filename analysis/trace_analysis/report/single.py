@@ -14,6 +14,7 @@ from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase,
 from trace_analysis.findings.seeds import turn_name
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report import (
+    answers,
     charts,
     forks,
     mechanisms,
@@ -68,6 +69,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     course = charts.phases(glossary, findings, time)
     lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
     blocks = list(troubles.overflow(glossary, findings, time))
+    blocks += answers.sections(findings.explained, time)
     blocks += skills.section(glossary, findings.skills, time)
     blocks += _story(findings, Narrator(glossary, facts, time), described)
     if findings.skills:
@@ -89,6 +91,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         outcome += token_types.claims(findings.token_types, glossary.wording.data)
     task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
     opening = troubles.opening(glossary, findings, time)
+    opening |= answers.opening(findings.explained, run, time)
     opening |= skills.opening(glossary, findings, time)
     leading = [] if findings.skills and glossary.wording.of_answers else list(glossary.scores)
     opening |= {"When": timings.opening(glossary, findings, time, leading)}

@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trace_analysis.store.files import read_json, write_json
 from trace_analysis.store.folder import RunFolder
@@ -14,7 +15,7 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_data import Skill
 from trace_data.storage import skills_digest
 
-_EXPLAINED, _SUBJECT = "explained", "subject.json"
+_EXPLAINED, _SUBJECT, _DATA = "explained", "subject.json", "data.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,15 @@ def begin(folder: RunFolder, subject: Subject) -> Explained:
     folder.amend()
     write_json(path / _SUBJECT, fields | {"asked": time.time_ns()})
     return Explained(path, subject)
+
+
+def note_data(folder: RunFolder, flags: Mapping[str, Any]) -> None:
+    """The file of training examples that a command was last given, and how to read it."""
+    write_json(folder.path / _EXPLAINED / _DATA, flags)
+
+
+def last_data(folder: RunFolder) -> dict[str, Any]:
+    return read_json(folder.path / _EXPLAINED / _DATA)
 
 
 def _holds(subject: Subject, run: StoredRun) -> bool:

@@ -11,12 +11,9 @@ from trace_analysis.findings.explanations import suspects, suspicion
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import Explanation, Moment
 from trace_analysis.findings.stages import Stage, parse_stages, stages_of
-from trace_analysis.findings.summary import summarise
 from trace_analysis.store.stored_run import StoredRun
 from trace_data.progress import say_beside_progress
-from trace_experiments import training
 from trace_experiments.experiment import Experiment
-from trace_experiments.forkable import check_finished
 from trace_experiments.forks import run_forks
 from trace_experiments.spec import Explaining, Freezing
 from trace_jax.errors import require
@@ -24,38 +21,6 @@ from trace_jax.models.parts import Part, overlap, parts_of
 from trace_jax.settings import JOINED
 
 _MOST_CANDIDATES = 4
-
-
-def _measured(experiment: Experiment) -> StoredRun:
-    """With the signals that find transitions and candidates, whichever others were chosen."""
-    task, selection = experiment.study.task, experiment.selection
-    names = ["performance", "heads", "events"] if task.events else ["performance", "heads"]
-    signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
-    run = training.measure(experiment, dataclasses.replace(selection, signals=signals, skipped={}))
-    require(
-        "heads" not in run.index.skipped,
-        f"No head can be tested: {run.index.skipped.get('heads')}. `freeze` tests layers.",
-    )
-    return run
-
-
-def _chosen(run: StoredRun, near: int) -> Explanation:
-    found = [one for one in summarise(run).explanations if one.heads]
-    require(
-        found,
-        f"{run.folder.path} has no confirmed transition or stage in its performance, with heads "
-        "measured on both sides. Train with more checkpoints or with --stages, or use `freeze`.",
-    )
-    if near < 0:
-        # Before the first checkpoints nothing is in place, and every head rises.
-        return max(found, key=lambda x: (x.moment.before > 0, max(map(suspicion, x.heads))))
-    step = near * run.steps_per_unit
-
-    def distance(one: Explanation) -> tuple[int, int]:
-        before, after = one.moment.before, one.moment.after
-        return max(before - step, step - after, 0), abs(before + after - 2 * step)
-
-    return min(found, key=distance)
 
 
 def _sides(
@@ -108,12 +73,10 @@ def _with_joint(parts: Sequence[str]) -> list[str]:
     return [*parts, JOINED.join(sorted(parts))] if len(parts) > 1 else list(parts)
 
 
-def run_test(experiment: Experiment, question: Explaining) -> Path | None:
+def freeze_heads(
+    experiment: Experiment, question: Explaining, run: StoredRun, found: Explanation
+) -> Path | None:
     """Returns the report, once no worker has a fork left."""
-    check_finished(experiment)
-    with experiment.folder.designing():
-        run = _measured(experiment)
-    found = _chosen(run, question.near)
     moment = found.moment
     heads = parts_of(experiment.study.model.groups, "head", experiment.shapes["params"])
     candidates, controls = _sides(found, question.candidates, heads)
