@@ -23,7 +23,7 @@ from trace_analysis.store.journal import read_index
 from trace_analysis.store.schemas import FROM_PYTHON, OF_CHECKPOINTS
 from trace_data import Task
 from trace_experiments.manifest import model_program, optimiser_program, statistics_of
-from trace_experiments.spec import Schedule, picked
+from trace_experiments.spec import Schedule, listed, picked
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.layout import make_layout
@@ -40,6 +40,7 @@ from trace_jax.training.optimiser import Updater, learning_rate, named_optimiser
 from trace_jax.training.recipe import OptimiserConfig
 
 _DEFAULT_CHECKPOINTS = 20
+_LAYOUT = ("subtree", "step_pattern", "revisions")
 # How `train` in Python differs from the commands' `Schedule`.
 NOT_IN_PYTHON = ("steps", "share_support", "time_unit")
 PYTHON_DEFAULTS: Mapping[str, Any] = {"checkpoint_every": None, "early_checkpoints": 0}
@@ -362,14 +363,16 @@ def for_saved(
     folder.check_task(task)
     task = dataclasses.replace(task, skills=task.skills or folder.skills())
     config, index = folder.manifest().config, read_index(folder)
-    source = (config.get("checkpoints") or index.source) if checkpoints is None else checkpoints
-    require(
-        isinstance(source, Trajectory)
-        or is_hub(source)
-        or (source and local_path(source).exists()),
-        f"Say where the checkpoints of {folder.path} are, with `checkpoints`.",
-    )
-    saved, base = open_for(model, source, warn_in_python), base or config.get("base", "")
+    source, layout = checkpoints, ("", "", list[str]())
+    if source is None:
+        source = config.get("checkpoints") or index.source
+        require(
+            is_hub(source) or (source and local_path(source).exists()),
+            f"Say where the checkpoints of {folder.path} are, with `checkpoints`.",
+        )
+        subtree, pattern, revisions = (config.get(name, "") for name in _LAYOUT)
+        base, layout = base or config.get("base", ""), (subtree, pattern, listed(revisions))
+    saved = open_for(model, source, warn_in_python, *layout)
     trajectory = with_base(saved, model, base, warn_in_python, index.stamps)
     inherited = remembered_settings(folder, scaled_settings(model, task))
     selection = select(task, signals, settings, model, inherited).into(folder)

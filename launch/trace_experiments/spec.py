@@ -269,7 +269,7 @@ class Explaining(Workers):
     )
     part_examples: int = setting(
         0,
-        "The most examples on which parts are measured; with 0 the model's size decides.",
+        "The most examples on which parts are measured; 0 goes by the model's size.",
         least=0,
     )
     part_heads: int = setting(

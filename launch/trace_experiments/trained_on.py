@@ -65,9 +65,7 @@ def read_file(experiment: Experiment, file: DataFile, read: Reader) -> TrainingD
         data, note = readings[best], f"The logged loss shows that {_TOKENS[best]} had a loss."
     else:
         data = reading(None)
-        note = (
-            "Neither the Trainer's arguments nor its log show which tokens had a loss (--scored)."
-        )
+        note = "The Trainer's arguments and log do not show which tokens had a loss (--scored)."
     return dataclasses.replace(data, notes=[*data.notes, note])
 
 

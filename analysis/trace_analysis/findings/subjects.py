@@ -1,4 +1,4 @@
-"""What is there to explain: the change in a skill or a transition, and the checkpoints around it."""
+"""What to explain: the change in a skill or a transition, and the checkpoints around it."""
 
 from collections.abc import Sequence
 

@@ -230,6 +230,7 @@ class Link(NamedTuple):
     span: tuple[float, float] | None = None  # to mark, in units of time
     to: str = ""
     line: str = ""
+    file: str = ""  # in place of all those: a path within the run folder
 
 
 class Claim(NamedTuple):
@@ -281,6 +282,7 @@ class Passages(NamedTuple):
     passages: Sequence[Passage]
     shows_gain: bool
     anchor: str
+    quantity: str = ""  # what the fall stands for, where it is not one of a loss
 
 
 class Card(NamedTuple):

@@ -31,6 +31,7 @@ from trace_analysis.report.document import (
     Delays,
     Document,
     Grid,
+    Heading,
     Line,
     Look,
     Panel,
@@ -134,6 +135,9 @@ def _targets(document: Document) -> dict[tuple[Key | None, str, str], _Target]:
     for block in document.walk():
         if isinstance(block, Picture | Passages):
             targets.setdefault((None, block.title, ""), _Target(block.anchor))
+    for place, block in enumerate(document.blocks, 1):
+        if isinstance(block, Heading):
+            targets.setdefault((None, block.text, ""), _Target(f"s{place}"))
     charts = [(x, x.chart) for x in document.pictures().values() if isinstance(x.chart, Chart)]
     # A signal's own figure has the baselines, so it is preferred to a strip.
     for picture, chart in sorted(charts, key=lambda pair: pair[1].kind == "strips"):
