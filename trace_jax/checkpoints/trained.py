@@ -58,7 +58,7 @@ def trained_at(model: Model, trajectory: Trajectory, step: int) -> Trained:
         states = optimiser and states_by_name(optimiser, trainable.spec, lambda: witness(step))
     except NotAdam as error:
         cause = str(error).partition(". Make")[0]
-        return dataclasses.replace(found, assumed=(f"Its optimizer.pt is not used: {cause}.",))
+        return dataclasses.replace(found, assumed=(f"optimizer.pt is not used, since {cause}.",))
     return _with_states(found, states, trainable) if states else found
 
 

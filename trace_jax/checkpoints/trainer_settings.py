@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -99,7 +100,7 @@ def settings_of(trajectory: Trajectory) -> TrainerSettings | None:
         seed=arguments["seed"],
         losses=_logged(log, "loss"),
         refusal=next(refusals, ""),
-        assumed=tuple(_assumed(given, is_interpolated=rates is not stated)),
+        assumed=tuple(_assumed(given, paths[last], is_interpolated=rates is not stated)),
     )
 
 
@@ -175,7 +176,7 @@ def _refusals(
         yield "Nothing in the checkpoints says what the learning rate was."
 
 
-def _assumed(arguments: Record, is_interpolated: bool) -> Iterator[str]:
+def _assumed(arguments: Record, checkpoint: Path, is_interpolated: bool) -> Iterator[str]:
     if not arguments:
         yield (
             "There is no training_args.bin, so the Trainer's defaults are assumed for whatever "
@@ -186,7 +187,13 @@ def _assumed(arguments: Record, is_interpolated: bool) -> Iterator[str]:
             "The rate is drawn in straight lines between those that were logged, since no schedule "
             "in the Trainer's arguments gives them."
         )
-    if half := next((name for name in ("bf16", "fp16") if arguments.get(name)), ""):
+    files = (checkpoint / name for name in (read.CONFIG, read.ADAPTER_CONFIG))
+    config = next(map(read.read_json, filter(Path.exists, files)), {})
+    if (kept := config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16"):
+        yield f"The training rounded its weights to {kept} at each step, and forks keep float32."
+    elif half := next((name for name in ("bf16", "fp16") if arguments.get(name)), ""):
         yield f"The training computed in {half}, and forks compute in float32."
+    if rate := config.get("lora_dropout"):
+        yield f"The training had a lora_dropout of {rate:g}, and forks have none."
     if arguments.get("neftune_noise_alpha"):
         yield "The training added NEFTune's noise to the embeddings, and forks do not."

@@ -5,7 +5,7 @@ and the twin with the checkpoints.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -23,7 +23,14 @@ from trace_jax.checkpoints.trainer_settings import TrainerSettings, settings_of
 from trace_jax.checkpoints.trajectory import Trajectory, load_sound, paths_of
 from trace_jax.errors import CannotResume, require
 from trace_jax.models.huggingface import PretrainedClassifier, PretrainedModel
-from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy, is_packed
+from trace_jax.models.model import (
+    Model,
+    PackedModel,
+    PyTorchModel,
+    Variables,
+    cross_entropy,
+    is_packed,
+)
 from trace_jax.models.parts import Groups, overlap, parts_of
 from trace_jax.training.interventions import ScaleRate
 from trace_jax.training.loop import Lane, Trainer
@@ -51,12 +58,26 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
     trainable = trainable_in(model, trajectory)
     assert trainable is not None
     starts = [step for step in trajectory.steps if step <= settings.last]
-    first = next(step for step in starts if step in paths_of(trajectory))
-    trained = trained_at(model, trajectory, first)
+    files = {step: path / read.TRAINER_OPTIMISER for step, path in paths_of(trajectory).items()}
+    lacking = [step for step in starts if step and not files[step].exists()]
+    typical = next((step for step in starts if step and step not in lacking), settings.last)
+    trained = trained_at(model, trajectory, typical)
     fixed, assemble = jax.device_put(trained.fixed), jax.jit(trained.assemble)
     batch_size, about_batches = _batch_size(settings, examples)
+    own = _trainable_model(model, trained, trainable, settings.label_smoothing)
+    assumed = [*settings.assumed, *about_batches, *trained.assumed]
+    assumed += trainable.assumed_at_start if 0 in starts else ()
+    assumed += _about_moments(settings, bool(lacking) or trained.momentum is None)
+
+    def state_at(step: int) -> TrainState:
+        require(step in starts, f"There is no checkpoint at step {step:,}. Choose from {starts}.")
+        there = trained_at(model, trajectory, step)
+        if unsaid := [sentence for sentence in there.assumed if sentence not in assumed]:
+            raise CannotResume(f"Checkpoint {step:,} is unlike the others. {unsaid[0]}")
+        return _resumed(origin, there, step, settings.optimiser.betas[1])
+
     origin = Origin(
-        model=_trainable_model(model, trained, trainable, settings.label_smoothing),
+        model=own,
         fixed={FIXED: fixed},
         examples=examples,
         updater=Updater(_optimiser(settings, _decay_mask(trained, trainable)), trained.params),
@@ -64,30 +85,20 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
         seed=settings.seed,
         last=settings.last,
         starts=starts,
-        state_at=lambda step: _state_at(origin, settings, starts, model, trajectory, step),
+        state_at=state_at,
         measured=lambda variables: assemble(variables["params"], fixed),
-        assumed=[
-            *settings.assumed,
-            *about_batches,
-            *(trainable.assumed_at_start if 0 in starts else ()),
-            *_assumed(settings, trajectory, trained),
-        ],
+        assumed=assumed,
+        unfreezable=_unfreezable(model.groups, own.groups),
     )
     return origin
 
 
-def _assumed(settings: TrainerSettings, trajectory: Trajectory, trained: Trained) -> Iterator[str]:
-    yield from trained.assumed
-    paths = paths_of(trajectory).values()
-    lacking = sum(not (path / read.TRAINER_OPTIMISER).exists() for path in paths)
-    if (lacking or trained.momentum is None) and _has_state(settings):
-        yield (
-            "A fork from a checkpoint without the optimiser's state starts with no momentum. "
-            f"Adam's second moment is then estimated from {_ESTIMATING_STEPS} batches."
-        )
-    adapter = getattr(trajectory, "lora", None)
-    if rate := adapter and read.read_json(adapter.last() / read.ADAPTER_CONFIG).get("lora_dropout"):
-        yield f"The training had a lora_dropout of {rate:g}, and forks have none."
+def _about_moments(settings: TrainerSettings, is_lacking: bool) -> list[str]:
+    lacks = "Where a checkpoint lacks the optimiser's state, a fork starts with no momentum"
+    if settings.optimiser.kind == "sgd":
+        return [f"{lacks}."] if is_lacking and settings.optimiser.momentum else []
+    estimate = f"and with Adam's second moment estimated from {_ESTIMATING_STEPS} batches"
+    return [f"{lacks}, {estimate}."] if is_lacking else []
 
 
 def _batch_size(settings: TrainerSettings, examples: Examples) -> tuple[int, list[str]]:
@@ -117,7 +128,7 @@ def _batch_size(settings: TrainerSettings, examples: Examples) -> tuple[int, lis
 
 
 def _trainable_model(
-    model: Model, trained: Trained, trainable: Trainable, smoothing: float
+    model: PyTorchModel, trained: Trained, trainable: Trainable, smoothing: float
 ) -> Model:
     """Its parameters are what was trained."""
     running = trained.running
@@ -142,18 +153,28 @@ def _smoothed(smoothing: float, logits: jax.Array, targets: jax.Array) -> jax.Ar
     return (1 - smoothing) * cross_entropy(logits, targets) + smoothing * uniform
 
 
-def _groups(model: Any, trainable: Trainable) -> Groups:
+def _groups(model: PyTorchModel, trainable: Trainable) -> Groups:
     """The parts in which something was trained. Heads share their tensors, so they are none."""
-    changes = {name: trainable.changes(name) for name in trainable.spec.parameters}
     groups: dict[str, dict[str, list[str]]] = {"layer": {}, "component": {}, "block": {}}
     for kind, members in groups.items():
         parts = parts_of(model.groups, kind, model.state_dict.like["params"])
-        for name, slices in changes.items():
-            if owner := next(
-                (x for x in model.groups[kind] if overlap(parts.get(x, ()), slices)), ""
-            ):
+        for name in trainable.spec.parameters:
+            slices = trainable.changes(name)
+            owners = (owner for owner, part in parts.items() if overlap(part, slices))
+            if owner := next(owners, ""):
                 members.setdefault(owner, []).append(name)
     return groups
+
+
+def _unfreezable(every: Groups, trained: Groups) -> dict[str, str]:
+    shared = "shares its trained tensors with the layer's other heads. Freeze their attention block"
+    untrained = "was not trained, so freezing it would change nothing. Choose a part that was"
+    known = {name for members in trained.values() for name in members}
+    return {
+        name: f"{name} {untrained if kind in trained else shared}."
+        for kind, members in every.items()
+        for name in members.keys() - known
+    }
 
 
 # The optimiser
@@ -182,20 +203,7 @@ def _optimiser(settings: TrainerSettings, decayed: Tree) -> optax.GradientTransf
     )
 
 
-def _has_state(settings: TrainerSettings) -> bool:
-    return settings.optimiser.kind != "sgd" or bool(settings.optimiser.momentum)
-
-
-def _state_at(
-    origin: Origin,
-    settings: TrainerSettings,
-    starts: list[int],
-    model: Model,
-    trajectory: Trajectory,
-    step: int,
-) -> TrainState:
-    require(step in starts, f"There is no checkpoint at step {step:,}. Choose from {starts}.")
-    trained = trained_at(model, trajectory, step)
+def _resumed(origin: Origin, trained: Trained, step: int, beta_2: float) -> TrainState:
     fresh = origin.updater.initial_state({"params": trained.params})
     momentum, adam = trained.momentum, trained.adam
 
@@ -207,7 +215,7 @@ def _state_at(
         if isinstance(part, optax.ScaleByAdamState) and adam:
             return part._replace(count=np.int32(adam.updates), mu=momentum, nu=adam.second_moment)
         if isinstance(part, optax.ScaleByAdamState) and step:
-            second = _estimated_second_moment(origin, fresh, settings.optimiser.betas[1], step)
+            second = _estimated_second_moment(origin, fresh, beta_2, step)
             return part._replace(count=np.int32(step), nu=second)
         return part
 
