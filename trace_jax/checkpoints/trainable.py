@@ -166,7 +166,7 @@ def _of_adapters(
         sharing = [name, *(twin for twin in twins if twins[twin] == name)]
         return [piece for one in sharing for piece in placing.slices(owners[one])]
 
-    functions = assemble, assemble
+    functions = assemble, functools.partial(assemble, merge=False)
     is_known = not first or AT_START in read.adapters_in(folder)
     assumed = () if is_known else (_UNSAVED_START.format(first),)
     return Trainable(spec, load, functions, changes, assumed_at_start=assumed)
