@@ -75,8 +75,8 @@ def base_in(
     written, tensors, others = found
     # Another task's head is passed over, as in transformers, but not further layers or biases.
     modules = {module_of(name) for name in own_names(written)}
-    layers = {_layer(module) for module in modules}
-    extra = [x for x in others if module_of(x) in modules or _layer(x) not in {"", *layers}]
+    layers = {layer_of(module) for module in modules}
+    extra = [x for x in others if module_of(x) in modules or layer_of(x) not in {"", *layers}]
     integers = {name: x for name, x in tensors.items() if x.dtype.kind in "iu"}
     require_tensors(written, integers, extra, whole=False)
     tables = [n for n in written.parameters if table_of(module_of(n)) and n.endswith(".weight")]
@@ -97,7 +97,7 @@ def _with_body(spec: StateDict) -> StateDict:
     return dataclasses.replace(spec, body=spec.body or firsts.most_common(1)[0][0])
 
 
-def _layer(name: str) -> str:
+def layer_of(name: str) -> str:
     """`model.layers.3` of `model.layers.3.mlp`, and nothing outside the numbered layers."""
     return match[1] if (match := re.match(r"(\D*\.\d+)(\.|$)", name)) else ""
 

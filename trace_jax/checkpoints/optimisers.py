@@ -393,6 +393,13 @@ def is_misplaced(scores: Iterable[np.ndarray]) -> bool:
     return gain > _DECISIVE
 
 
+def agreement(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Fisher's transform of how alike their last axes are, in units of its spread by chance."""
+    sizes = np.sum(first**2 + second**2, -1)
+    balance = 2 * np.sum(first * second, -1) / np.where(sizes > 0, sizes, 1)
+    return np.arctanh(balance.clip(-0.999, 0.999)) * max(first.shape[-1] - 3, 0) ** 0.5
+
+
 def _resemblance(changes: Sequence[np.ndarray], updates: Sequence[np.ndarray]) -> np.ndarray:
     """[change, update]: their product, over its spread if their rows or columns were shuffled."""
 

@@ -142,7 +142,8 @@ class _Record(pickle.Unpickler):
         super().__init__(io.BytesIO(archive.read(self._entries["data.pkl"])))
 
     def find_class(self, module: str, name: str) -> Any:
-        known = {"OrderedDict": OrderedDict, "_rebuild_tensor_v2": _tensor}
+        known: dict[str, Any] = {"OrderedDict": OrderedDict, "_rebuild_tensor_v2": _tensor}
+        known["encode"] = lambda text, *_: text.encode("latin1")  # as bytes are pickled
         return known.get(name) or type("Inert", (_Kept,), {"name": f"{module}.{name}"})
 
     def persistent_load(self, storage: Any) -> np.ndarray | None:

@@ -4,6 +4,7 @@ Where it moved every tensor, the parameters are the model's own. Otherwise they 
 under PyTorch's names: an adapter's tensors, or those of the model that were not frozen.
 """
 
+import collections
 import dataclasses
 import functools
 import re
@@ -15,10 +16,11 @@ import numpy as np
 
 from trace_jax import trees
 from trace_jax.checkpoints import lora, read
-from trace_jax.checkpoints.lora_merging import merged
+from trace_jax.checkpoints.lora_merging import layer_of, merged
 from trace_jax.checkpoints.lora_options import module_of, read_options, table_of
 from trace_jax.checkpoints.lora_run import AT_START, LoraRun
 from trace_jax.checkpoints.matching import widened
+from trace_jax.checkpoints.optimisers import agreement, is_misplaced
 from trace_jax.checkpoints.trajectory import SavedTrajectory, last_sound, load_sound
 from trace_jax.errors import CannotResume, DamagedCheckpoint, require
 from trace_jax.models.model import PyTorchModel, StateDict, Variables
@@ -73,7 +75,32 @@ def _flat(shapes: Mapping[str, tuple[int, ...]]) -> StateDict:
     def assemble(tensors: Tensors) -> Variables:
         return {"params": {name: np.array(widened(tensors[name])) for name in shapes}}
 
-    return StateDict(shapes, {}, assemble, lambda variables: variables["params"])
+    return StateDict(shapes, {}, assemble, lambda x: x["params"], has_mixed_layers=_has_mixed_pairs)
+
+
+def _has_mixed_pairs(variables: Variables, gradient: Variables) -> bool:
+    """Whether some of LoRA's factors fit the gradient of another pair far better than their own.
+
+    The loss reads only the product B A, so B.T @ (B's gradient) equals (A's gradient) @ A.T. An
+    average of recent gradients nearly keeps that balance, and another pair's does not.
+    """
+    weights, slopes, alike = variables["params"], gradient["params"], collections.defaultdict(list)
+    for a in weights:
+        if (b := a.replace(".lora_A.", ".lora_B.")) != a and b in weights:
+            alike[weights[a].shape, weights[b].shape].append((a, b))
+
+    def scores(pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+        """[pair of the weights, pair of the gradient]."""
+        a, b, slope_a, slope_b = (
+            np.stack([tensors[pair[side]] for pair in pairs])
+            for tensors in (weights, slopes)
+            for side in (0, 1)
+        )
+        by_b = np.einsum("wor,gos->wgrs", b, slope_b, optimize=True)
+        by_a = np.einsum("gri,wsi->wgrs", slope_a, a, optimize=True)
+        return agreement(*(x.reshape(len(a), len(a), -1).astype(float) for x in (by_a, by_b)))
+
+    return is_misplaced(map(scores, alike.values()))
 
 
 # Whole models
@@ -86,10 +113,14 @@ def _unfrozen(spec: StateDict, saved: SavedTrajectory, states: int) -> Sequence[
         return names
     ends = load_sound(saved, steps[0]), last_sound(saved)
     moved = _moved(*map(spec.take_apart, ends), names)  # type: ignore[call-arg]
-    layers = {re.sub(r"(?<=\d)\..*", "", name) for name in moved}
-    vectors = [name for name in names if len(spec.parameters[name]) < 2]
-    near = [name for name in vectors if re.sub(r"(?<=\d)\..*", "", name) in layers]
-    guesses = ([x for x in names if x in {*moved, *more}] for more in ((), near, vectors))
+    layers = set(map(layer_of, moved))
+    # With those, the vectors of no layer, of the same layers, also of the final norm, or of all.
+    wholes = ((), layers - {""}, layers | {""}, set(map(layer_of, names)))
+    vectors = {name for name in names if len(spec.parameters[name]) < 2}
+    guesses = (
+        [x for x in names if x in moved or (x in vectors and layer_of(x) in some)]
+        for some in wholes
+    )
     return next((guess for guess in guesses if len(guess) == states), moved) or names
 
 
