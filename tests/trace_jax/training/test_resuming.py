@@ -95,7 +95,7 @@ def without_optimiser(tmp_path_factory):
     folder = tmp_path_factory.mktemp("answers")
     network = network_over(folder, config={"num_hidden_layers": 1})
     arguments = {"save_only_model": True, "max_steps": 40, "save_steps": 20, "logging_steps": 2}
-    train(folder, network, data=rows(ANSWERS), learning_rate=0.01, **arguments)
+    train(folder, network, data=rows(ANSWERS), learning_rate=0.01, max_grad_norm=0.2, **arguments)
     return folder, *opened(folder)
 
 
@@ -105,7 +105,7 @@ def test_a_second_moment_that_was_not_saved_is_estimated_from_clipped_gradients(
     assert "second moment estimated" in origin.assumed[0]
     network = transformers.AutoModelForCausalLM.from_pretrained(folder / "run" / "checkpoint-20")
     network(**transformers.default_data_collator(rows(ANSWERS))).loss.backward()
-    assert torch.nn.utils.clip_grad_norm_(network.parameters(), 1) > 1
+    assert torch.nn.utils.clip_grad_norm_(network.parameters(), 0.2) > 0.2
     state = origin.state_at(20).optimiser_state
     ours = model.state_dict.take_apart({"params": optax.tree_utils.tree_get(state, "nu")})
     for name, weight in network.named_parameters():
