@@ -27,6 +27,7 @@ _DEFAULTS = {
     "gradient_accumulation_steps": 1,
     "seed": 42,
 }
+_ALL_TOKENS = "average_tokens_across_devices"
 _OTHER_LOSSES = r"DPO|GRPO|KTO|ORPO|CPO|PPO|RLOO|BCO|XPO|GKD|NashMD|Reward|Distillation"
 
 
@@ -195,5 +196,8 @@ def _assumed(arguments: Record, checkpoint: Path, is_interpolated: bool) -> Iter
         yield f"The training computed in {half}, and forks compute in float32."
     if rate := config.get("lora_dropout"):
         yield f"The training had a lora_dropout of {rate:g}, and forks have none."
+    # The option came with the version that first counted tokens across accumulated batches.
+    if arguments.get("gradient_accumulation_steps", 1) > 1 and _ALL_TOKENS not in arguments:
+        yield "The training gave each accumulated batch one weight, and forks give each token one."
     if arguments.get("neftune_noise_alpha"):
         yield "The training added NEFTune's noise to the embeddings, and forks do not."

@@ -74,12 +74,11 @@ def test_lora_goes_on_as_in_peft_and_its_parts_can_be_frozen_and_clamped(tmp_pat
     model, saved, origin, trainer = resumed(tmp_path, {"family": "gpt_neox", "lora": LORA}, FROM_A)
     for start in (0, 2):
         assert miss(reached(origin, trainer, start, Freeze()), saved, start) < 2e-4
-    before = model.state_dict.take_apart(saved.load(2))
+    before, last = (model.state_dict.take_apart(saved.load(step)) for step in (2, 6))
+    trained = {name for name, x in before.items() if abs(last[name] - x).max() > 1e-6}
     for part, words in {"layer_1": "layers.1.", "feed_forward_0": "layers.0.mlp"}.items():
         after = model.state_dict.take_apart(reached(origin, trainer, 2, Freeze(part)))
-        whole = model.state_dict.take_apart(saved.load(6))
         moved = {name for name, x in before.items() if abs(after[name] - x).max() > 1e-6}
-        trained = {name for name, x in before.items() if abs(whole[name] - x).max() > 1e-6}
         assert moved == {name for name in trained if words not in name} != trained
     assert "shares its trained tensors" in origin.unfreezable["L1H0"]
     assert "not trained" in origin.unfreezable["embedding"] and "layer_1" not in origin.unfreezable
