@@ -45,12 +45,10 @@ class Intervention:
 
     The class fixes the compiled program, through its static methods. An instance only supplies
     that program with `arrays`. So a fork runs the very operations that its twin does, and the two
-    cannot differ by rounding. A subclass's first field takes each value of its `flag`, and its
-    defaults must change nothing, since they make the twin.
+    cannot differ by rounding. A subclass's defaults must change nothing, since they make the twin.
     """
 
     kind: ClassVar[str] = NOTHING
-    flag: ClassVar[str] = ""
 
     @property
     def name(self) -> str:
@@ -121,7 +119,6 @@ class Freeze(Intervention):
 
     part: str = NOTHING
     kind = "freeze"
-    flag = "frozen"
 
     @property
     def name(self) -> str:
@@ -182,7 +179,7 @@ class ScaleRate(Intervention):
     """Each update is multiplied by a factor, on top of the run's own schedule."""
 
     factor: float = 1.0
-    kind = flag = "rate"
+    kind = "rate"
 
     @property
     def name(self) -> str:
@@ -232,7 +229,6 @@ class Reweight(Intervention):
     rows: Sequence[int] = dataclasses.field(default=(), repr=False)
     factor: float = 0.0
     kind = "reweight"
-    flag = "without"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", tuple(sorted(set(map(int, self.rows)))))  # to be hashable
@@ -285,7 +281,7 @@ class Clamp(Intervention):
     """
 
     text: str = NOTHING
-    kind = flag = "clamp"
+    kind = "clamp"
 
     @property
     def _held(self) -> clamps.Held:
