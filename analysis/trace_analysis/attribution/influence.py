@@ -28,15 +28,19 @@ from trace_data.split import real_positions
 from trace_jax import devices, trees
 from trace_jax.errors import TraceError, require
 
-MOST_CHECKPOINTS = 3
+CHECKPOINTS = 3
 _VERSION = 1  # raise it when scores or verdicts change
 _RATES_READ = 512  # of a long span's steps
 _OPERATIONS, _OPERATIONS_A_SECOND = 6, 1e11  # of a `jvp` for each weight and token; of a CPU
 
 
-def summed_rates(steps: Sequence[int], rates: Callable[[int], float] | None) -> dict[int, float]:
+def summed_rates(
+    steps: Sequence[int], rates: Callable[[int], float] | None, most: int = CHECKPOINTS
+) -> dict[int, float]:
     """By checkpoint, its share of the span's summed rate. An update is split between two."""
-    places = np.linspace(0, len(steps) - 1, min(len(steps), MOST_CHECKPOINTS)).round().astype(int)
+    places = np.linspace(0, len(steps) - 1, min(len(steps), most)).round().astype(int)
+    if most == 1:
+        places = np.array([len(steps) // 2])
     chosen, count = [steps[place] for place in places], min(steps[-1] - steps[0], _RATES_READ)
     middles = steps[0] + (np.arange(count) + 0.5) * (steps[-1] - steps[0]) / count
     read = np.array([rates(int(middle)) if rates else 1 for middle in middles], float)
@@ -121,12 +125,14 @@ def score_examples(
     *,
     rates: Callable[[int], float] | None = None,
     shard: Shard = ALONE,
+    checkpoints: int = CHECKPOINTS,
 ) -> bool:
     """Score this shard's part. Returns whether all are in, and `data_finding` has the answer.
 
     `rates` gives that of the update from a step to the next. Without it, all steps count alike.
+    The time goes with `checkpoints`, the most of the span's that are read.
     """
-    explained, shares = question.folder, summed_rates(question.subject.steps, rates)
+    explained, shares = question.folder, summed_rates(question.subject.steps, rates, checkpoints)
     settings = _VERSION, BLOCK, data.digest, {step: round(x, 6) for step, x in shares.items()}
     folder = explained.path / f"examples-{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}"
 
@@ -144,7 +150,7 @@ def score_examples(
     left = [job for job in shard.stretch(jobs) if not _file(folder, *job).exists()]
     if left:
         question.say(_cost(question, data, list(shares), len(left) / len(jobs)))
-    directions, slopes = Directions(question), Slopes(question.study.model)
+    directions, slopes = Directions(question, data, len(shares)), Slopes(question.study.model)
     with progress_bar("Scoring examples", len(left), "block") as bar:
         for step in sorted({step for step, _ in left}):
             numbers = {number for own, number in left if own == step}

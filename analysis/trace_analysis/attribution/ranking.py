@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.stats
 
-from trace_analysis.attribution.direction import Directions
+from trace_analysis.attribution.direction import Direction, Directions
 from trace_analysis.attribution.question import Question
 from trace_analysis.attribution.slopes import Slopes
 from trace_analysis.attribution.verdict import verdict_of
@@ -125,19 +125,13 @@ def _agreement(one: np.ndarray, other: np.ndarray, top: int, fair: np.ndarray) -
 
 
 def _scored_again(
-    scores: Scores, directions: Directions, slopes: Slopes, shown: Block, tried: Block
+    direction: Direction, factor: float, slopes: Slopes, shown: Block, tried: Block
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The parts of the tokens of `shown`, and the part of `tried` that is of half of the skill."""
-
-    def at(step: int, block: Block, folds: Any = None) -> np.ndarray:
-        direction = directions.at(step, folds)
-        return -scores.factors[step] * slopes(direction.trained, direction.along, block.split)
-
-    parts = np.sum([at(step, shown) for step in scores.factors], 0)
-    halves = [
-        by_record(tried, at(x, tried, directions.half)) for x in scores.factors if directions.half
-    ]
-    return parts, np.sum(halves, 0)
+    """One checkpoint's terms: of the tokens of `shown`, and of `tried` for half of the skill."""
+    parts = -factor * slopes(direction.trained, direction.along, shown.split)
+    if direction.half is None:
+        return parts, np.zeros(0)
+    return parts, -factor * by_record(tried, slopes(direction.trained, direction.half, tried.split))
 
 
 def finding_of(
@@ -166,15 +160,19 @@ def finding_of(
 
     top = int(np.clip(count or min(_USUAL_TOP, len(order) // 4), 1, _LARGEST_TOP))
     sample = np.random.default_rng(0).permutation(order)[: np.clip(len(order) // 10, *_RANDOM)]
-    shown, tried = ends(_SHOWN, _SHOWN), np.union1d(order[: 2 * top], sample)
-    block = data.take(places[shown])
-    parts, half = _scored_again(scores, directions, slopes, block, data.take(places[tried]))
+    shown, tried = ends(_SHOWN, _SHOWN), np.union1d(order[: top + max(5, top // 2)], sample)
+    block, others = data.take(places[shown]), data.take(places[tried])
+    again = [
+        _scored_again(directions.at(step), factor, slopes, block, others)
+        for step, factor in scores.factors.items()
+    ]
+    parts, half = (np.sum(each, 0) for each in zip(*again, strict=True))
     passages = {
         at: _passage(int(places[at]), totals[at], list(_tokens(data, block, number, parts)))
         for number, at in enumerate(shown)
     }
     halves = checkpoints = None
-    if directions.half:
+    if len(half):
         other = totals[tried] - half
         halves = _agreement(sign * half, sign * other, top, np.isin(tried, sample))
     if len(terms) > 1:

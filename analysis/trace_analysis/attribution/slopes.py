@@ -6,7 +6,7 @@ fixed shapes, so a long file compiles no more than a short one. Shapes: R rows o
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,12 +18,12 @@ from trace_data.split import extents, joined_rows, mapped, real_positions
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.batches.layout import Capacity, Draw, Layout, Plan, arrays_of, make_layout, plan_of
 from trace_jax.batches.sampling import starts_of
+from trace_jax.checkpoints.trainable import Assemble
 from trace_jax.checkpoints.trained import Trained
 from trace_jax.estimators.numerics import full_precision
-from trace_jax.models.model import PyTorchModel, Variables, is_packed, profile_of
+from trace_jax.models.model import PyTorchModel, is_packed, profile_of
 from trace_jax.trees import Tree
 
-Assemble = Callable[[Tree, Tree], Variables]
 _HOST_TOKENS, _ACCELERATOR_TOKENS = 1024, 4096  # in a batch
 _FIRST_POOL = 512  # its longest rows. Those of each further pool are up to 4 times as long
 _SHORTEST_ROW = 32

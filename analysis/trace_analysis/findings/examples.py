@@ -60,7 +60,7 @@ class DataFinding:
     culprits_mean: float | None
     others_mean: float
     steps: tuple[int, ...]  # of the checkpoints that were read
-    has_moments: bool  # Adam's were found for all of them
+    has_moments: bool  # Adam's were saved for all of them, and none had to be estimated
     across_halves: Agreement | None  # of the skill's examples
     across_checkpoints: Agreement | None
     totals: tuple[Total, ...]

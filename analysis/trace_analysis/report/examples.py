@@ -39,12 +39,12 @@ def sentence(finding: DataFinding) -> str:
 
 def _method(finding: DataFinding) -> str:
     steps = listed([f"{step:,}" for step in finding.steps])
-    optimiser = "with Adam's saved moments" if finding.has_moments else "without Adam's moments"
+    moments = "as saved" if finding.has_moments else "estimated from the data"
     return (
         "A score is how much training on an example improved the skill, to first order (TracIn), "
-        f"at {plural('step', len(finding.steps))} {steps} and {optimiser}. A score of 1 is as much "
-        "as training on one of the skill's own examples would have, or on one of its tokens if it "
-        "is scored by its loss. A negative score is harm."
+        f"at {plural('step', len(finding.steps))} {steps}, with Adam's moments {moments}. A "
+        "score of 1 is as much as training on one of the skill's own examples would have, or on "
+        "one of its tokens if it is scored by its loss. A negative score is harm."
     )
 
 
