@@ -152,7 +152,7 @@ def finding_of(
     totals = np.where(is_finite, np.where(is_finite, scores.terms, 0).sum(0), np.nan)
     order = np.argsort(-sign * totals, kind="stable")[: is_finite.sum()]  # the culprits first
     terms = sign * scores.terms[:, order]
-    verdict, count = verdict_of(terms, scores.tokens[order])
+    verdict, count = verdict_of(terms, scores.tokens[order], question.subject.improved)
     is_culprit = np.isin(np.arange(len(places)), order[:count])
 
     def ends(leading: int, trailing: int) -> np.ndarray:

@@ -9,9 +9,9 @@ import scipy.stats
 
 from trace_analysis.findings.examples import Verdict
 
-_LEVEL = 0.01
-_TAIL_INDEX = 2  # of the null's tail, which is the heaviest that has nearly a finite variance
-_LEAST_RATIO = 2  # what a Cauchy's tail gives; among millions, far less would be significant
+_LEVEL = 0.003  # low, since the group that is tested was chosen by the same scores
+_TAIL_INDEX = 2  # of the null's Pareto tail, which is too heavy to have a variance
+_LEAST_RATIO = 2  # what a Cauchy's tail gives. Among millions, far less would be significant
 _LARGEST_SHARE = 1 / 3  # of the examples, that are still a few
 _NEARLY_ALL = 0.8
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
@@ -37,6 +37,8 @@ def _stands_apart(scores: np.ndarray, count: int) -> bool:
     rest = scores[count:]
     further = max(1, min(max(count, 4), len(rest) // 4))
     weakest, rival = scores[[count - 1, count - 1 + further]] - np.median(rest)
+    # A tail starts where the bulk ends. Nearer to the centre, any ratio is large.
+    rival = max(rival, 1.25 * scipy.stats.median_abs_deviation(rest, scale="normal"))
     if weakest <= _LEAST_RATIO * rival:
         return False
     return bool(scipy.stats.beta.cdf((rival / weakest) ** _TAIL_INDEX, count, further) < _LEVEL)
@@ -46,28 +48,31 @@ def _outweighs(values: np.ndarray, count: int) -> bool:
     return bool(np.median(values[:count]) > 3 * max(0, np.median(values[count:])))
 
 
-def verdict_of(terms: np.ndarray, tokens: np.ndarray) -> tuple[Verdict, int]:
+def verdict_of(terms: np.ndarray, tokens: np.ndarray, improved: bool) -> tuple[Verdict, int]:
     """And the number of culprits. `terms` [C, N] sum to the scores, and `tokens` is [N]."""
     scores = terms.sum(0)
     if len(scores) < 2:
         return "unclear", 0
     count = _leaders(scores)
+    strength, pushing = np.median(scores[:count]), int(np.sum(scores > 0))
+    # A teacher must resemble the skill, whereas slight harm from any data adds up to forgetting.
+    if improved and strength < _SLIGHT:
+        return "none", 0
+    leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
+    is_all = leans and pushing >= _NEARLY_ALL * len(scores)
     # An example that only resembles the skill helps at first, and competes with it in the end.
-    lasts = np.median(terms[-1, :count]) > 0
+    votes = np.cumsum(np.where(terms[-1, :count] > 0, 1, -1))
+    lasts = votes[-1] > 0
     is_group = (
         count <= _LARGEST_SHARE * len(scores)
         and _stands_apart(scores, count)
         and _outweighs(scores, count)
+        # Where every token teaches, the longest examples lead.
+        and (not is_all or _outweighs(scores / tokens, count))
     )
-    pushing = int(np.sum(scores > 0))
-    leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
-    is_all = leans and pushing >= _NEARLY_ALL * len(scores) and np.median(scores) >= _SLIGHT
-    strength = np.median(scores[:count])
-    # Where every token teaches, the longest examples lead.
-    is_length = is_all and not _outweighs(scores / tokens, count)
-    if is_group and lasts and strength >= _SLIGHT and not is_length:
-        return "few", count
-    if is_all:
+    if is_group and lasts and strength >= _SLIGHT:
+        return "few", int(votes.argmax()) + 1  # less any such that trail the group
+    if is_all and not is_group:
         return "all", 0
     if lasts and (is_group or strength >= _STRONG or (leans and scores.sum() > 0)):
         return "unclear", 0

@@ -1,0 +1,70 @@
+"""Verdicts on made-up scores that are heavy-tailed and grow with an example's length."""
+
+import collections
+
+import numpy as np
+import pytest
+
+from trace_analysis.attribution.verdict import verdict_of
+
+
+def verdict(scores, tokens, improved=True, last=None):
+    order = np.argsort(-scores)
+    last = scores / 2 if last is None else last
+    return verdict_of(np.stack([scores - last, last])[:, order], tokens[order], improved)
+
+
+def noise(seed, count, size=0.05):
+    rng = np.random.default_rng(seed)
+    tokens = np.ceil(rng.lognormal(4, 0.8, count))
+    return size * rng.standard_t(3, count) * np.sqrt(tokens / 55), tokens
+
+
+@pytest.mark.parametrize("count", [40, 300, 2000])
+def test_noise_is_seldom_taken_for_a_few_teachers(count):
+    found = collections.Counter(verdict(*noise(seed, count))[0] for seed in range(200))
+    assert found["few"] <= 6
+    assert found["all"] == 0
+    assert found["none"] > 100
+
+
+@pytest.mark.parametrize(("teachers", "count"), [(3, 300), (20, 2000), (30, 300), (80, 300)])
+def test_the_data_decide_how_many_culprits_there_are(teachers, count):
+    found = []
+    for seed in range(20):
+        scores, tokens = noise(seed, count, 0.02)
+        scores[:teachers] += 1
+        scores[teachers : teachers + teachers // 2] += 0.3  # decoys
+        scores[-min(teachers, 20) :] -= 1  # examples that contradict it
+        found.append(verdict(scores, tokens))
+    assert sum(own == "few" and abs(named - teachers) <= 1 for own, named in found) >= 18
+
+
+def test_long_examples_are_no_culprits_where_every_token_teaches():
+    scores, tokens = noise(0, 300, 0.002)
+    tokens = np.where(np.arange(300) < 20, 2000, 50)
+    assert verdict(scores + tokens / 100, tokens) == ("all", 0)
+    assert verdict(scores + 0.5 + 20 * (np.arange(300) >= 280), tokens) == ("few", 20)
+
+
+def test_examples_that_help_at_first_and_harm_in_the_end_are_no_culprits():
+    scores, tokens = noise(0, 2000, 0.002)
+    decoys = np.arange(2000) < 20
+    assert verdict(scores + 0.3 * decoys, tokens) == ("few", 20)
+    assert verdict(scores + 0.3 * decoys, tokens, last=scores - 0.1 * decoys) == ("none", 0)
+    teachers = np.roll(decoys, 20)
+    both = scores + 0.7 * decoys + teachers
+    assert verdict(both, tokens, last=scores - 0.1 * decoys + teachers / 2) == ("few", 20)
+
+
+def test_slight_scores_teach_nothing_but_add_up_to_forgetting():
+    scores, tokens = noise(0, 500, 0.002)
+    assert verdict(scores + 0.02, tokens) == ("none", 0)
+    assert verdict(scores + 0.02, tokens, improved=False) == ("all", 0)
+
+
+def test_half_of_the_examples_are_neither_few_nor_all():
+    scores, tokens = noise(0, 300)
+    assert verdict(scores + np.arange(300) % 2, tokens) == ("unclear", 0)
+    assert verdict(np.ones(1), np.ones(1)) == ("unclear", 0)
+    assert verdict(np.zeros(9), np.ones(9), improved=False) == ("none", 0)
