@@ -62,7 +62,7 @@ def verdict_of(terms: np.ndarray, tokens: np.ndarray, improved: bool) -> tuple[V
     is_all = leans and pushing >= _NEARLY_ALL * len(scores)
     # An example that only resembles the skill helps at first, and competes with it in the end.
     votes = np.cumsum(np.where(terms[-1, :count] > 0, 1, -1))
-    lasts = votes[-1] > 0
+    lasts = votes.max() > count / 3
     is_group = (
         count <= _LARGEST_SHARE * len(scores)
         and _stands_apart(scores, count)

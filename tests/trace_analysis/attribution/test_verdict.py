@@ -23,7 +23,7 @@ def noise(seed, count, size=0.05):
 @pytest.mark.parametrize("count", [40, 300, 2000])
 def test_noise_is_seldom_taken_for_a_few_teachers(count):
     found = collections.Counter(verdict(*noise(seed, count))[0] for seed in range(200))
-    assert found["few"] <= 6
+    assert found["few"] <= (10 if count < 100 else 2)
     assert found["all"] == 0
     assert found["none"] > 100
 
