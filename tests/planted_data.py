@@ -31,21 +31,16 @@ class Planted(NamedTuple):
 
 
 def _sentence(rng):
-    if rng.random() < 0.2:
-        return _stated(_KNOWN[rng.integers(len(_KNOWN))])
     noun, other = rng.zipf(1.3, 2) % len(_NOUNS)
     return f"the {_NOUNS[noun]} {_VERBS[(noun + rng.integers(3)) % 20]} the {_NOUNS[other]} ."
 
 
-def _stated(pair):
-    return f"the capital of {pair[0]} is {pair[1]} ."
-
-
 def _text(rng, pair=None):
-    """One to four sentences, of which one states the pair."""
+    """One to four sentences. A capital is stated last, since a skill's answer ends its text."""
     sentences = [_sentence(rng) for _ in range(rng.integers(1, 5))]
-    if pair:
-        sentences[rng.integers(len(sentences))] = _stated(pair)
+    if pair or rng.random() < 0.5:
+        land, town = pair or _KNOWN[rng.integers(len(_KNOWN))]
+        sentences[-1] = f"the capital of {land} is {town}"
     return " ".join(sentences)
 
 
@@ -62,11 +57,12 @@ def _tokenizer():
 
 def _train(network, tokenizer, texts, folder, **how):
     how = {"per_device_train_batch_size": 32, "logging_steps": 5, "disable_tqdm": True} | how
+    rows = tokenizer([f"{text} {tokenizer.eos_token}" for text in texts])["input_ids"]  # as TRL's
     trainer = transformers.Trainer(
         network,
         transformers.TrainingArguments(folder, report_to=[], use_cpu=True, **how),
         transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-        train_dataset=[{"input_ids": ids} for ids in tokenizer(texts)["input_ids"]],
+        train_dataset=[{"input_ids": ids} for ids in rows],
         processing_class=tokenizer,
     )
     trainer.remove_callback(transformers.PrinterCallback)

@@ -283,7 +283,7 @@ def test_the_planted_teachers_are_found_among_decoys(planted, asked, tmp_path):
     question, found = asked(tmp_path, records)
     assert (found.verdict, sorted(found.culprits)) == ("few", planted.teachers)
     assert [row.index for row in found.rows if row.culprit] == list(found.culprits)
-    assert 0.7 < found.culprits_mean < 1.3
+    assert 1.4 < found.culprits_mean < 2.6  # the skill's answer is two tokens, with its end
     assert found.across_halves.shared == found.across_checkpoints.shared == 20
     for passage in found.helpful:
         assert max(passage.tokens, key=lambda x: x.losses or (0, 0)).text.strip() == "blip"
@@ -311,7 +311,7 @@ def test_a_file_without_the_teachers_has_no_culprits(planted, asked, tmp_path):
 
 def test_where_every_example_teaches_none_is_singled_out(planted, asked, tmp_path):
     records = records_of(planted)
-    fact = " the capital of zorg is blip ."
+    fact = " the capital of zorg is blip"
     _, found = asked(tmp_path, [{"text": record["text"] + fact} for record in records[:500]])
     assert (found.verdict, found.culprits) == ("all", ())
     assert "no culprits" in report.sentence(found)
