@@ -8,8 +8,7 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -111,15 +110,15 @@ def _unfrozen(spec: StateDict, saved: SavedTrajectory, states: int) -> Sequence[
     names, steps = list(spec.parameters), list(saved.paths)[:-1] or saved.steps[:-1]
     if states == len(names) or not steps:
         return names
-    ends = load_sound(saved, steps[0]), last_sound(saved)
-    moved = _moved(*map(spec.take_apart, ends), names)  # type: ignore[call-arg]
+    first, last = map(spec.take_apart, (load_sound(saved, steps[0]), last_sound(saved)))
+    moved = _moved(first, last, names)
     layers = set(map(layer_of, moved))
-    # With those, the vectors of no layer, of the same layers, also of the final norm, or of all.
-    wholes = ((), layers - {""}, layers | {""}, set(map(layer_of, names)))
+    # Beside those, try no vectors, those of the same layers, those outside the layers too, and all.
+    scopes = ((), layers - {""}, layers | {""}, set(map(layer_of, names)))
     vectors = {name for name in names if len(spec.parameters[name]) < 2}
     guesses = (
         [x for x in names if x in moved or (x in vectors and layer_of(x) in some)]
-        for some in wholes
+        for some in scopes
     )
     return next((guess for guess in guesses if len(guess) == states), moved) or names
 
@@ -214,7 +213,7 @@ def _twins(tensors: Tensors, owners: Mapping[str, str]) -> dict[str, str]:
     return {head: own for head, own in pairs if np.array_equal(tensors[head], tensors[own])}
 
 
-def _check_untied(tied: Any, adapter: lora.Adapter, is_ensured: bool) -> None:
+def _check_untied(tied: Collection[str], adapter: lora.Adapter, is_ensured: bool) -> None:
     """Else a training would part what peft kept together."""
     tables = [name for name in adapter.updates if table_of(module_of(name))]
     if (is_ensured and tables) or (tied and adapter.rows):

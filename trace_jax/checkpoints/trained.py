@@ -50,7 +50,7 @@ def trained_at(model: Model, trajectory: Trajectory, step: int) -> Trained:
     if step not in (paths := paths_of(trajectory)):
         return found
     witness = witnesses(
-        list(trajectory.steps),
+        list(paths if len(paths) > 1 else trajectory.steps),
         lambda other: {"params": params if other == step else trainable.load(other)[0]},
     )
     try:

@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,9 +15,7 @@ from trace_jax.errors import CannotResume
 from trace_jax.models.huggingface import PretrainedClassifier, PretrainedModel
 from trace_jax.models.model import Model, StateDict, Variables
 from trace_jax.models.parts import Shape, Slice
-from trace_jax.models.pytorch_names import _Piece as Piece
-from trace_jax.models.pytorch_names import _Tensor as Tensor
-from trace_jax.models.pytorch_names import _tensors, _whole
+from trace_jax.models.pytorch_names import Tensor, tensors_of, whole_tensor
 
 Leaves = Mapping[str, Any]  # the parameters, by path
 
@@ -38,13 +35,7 @@ class Placing:
         return [Slice(name, piece.leaf, piece.entry) for piece in self._tensor(name).pieces]
 
     def taken(self, leaves: Leaves, name: str) -> Any:
-        """From NumPy's arrays or from JAX's."""
-        tensor = self._tensor(name)
-        parts = [leaves[x.leaf][x.entry].reshape(tensor.rows, -1) for x in tensor.pieces]
-        joined = parts[0].__array_namespace__().concatenate(parts, axis=1)
-        if tensor.transposed and len(tensor.shape) > 1:
-            return joined.reshape(*tensor.shape[:-2], *tensor.shape[:-3:-1]).mT
-        return joined.reshape(tensor.shape)
+        return self._tensor(name).taken(leaves)
 
     def changed(self, variables: Variables, adapter: Adapter, merge: bool = True) -> Variables:
         """As `lora_merging.merged` does on the host. A leaf that nothing changes is not copied.
@@ -65,10 +56,7 @@ class Placing:
         whole |= {n: _updated(tensor(n), x) for n, x in adapter.updates.items() if n not in beside}
         entries: dict[str, dict[Any, jax.Array]] = collections.defaultdict(dict)
         for name, array in whole.items():
-            own = self._tensor(name)
-            for piece, part in _split(
-                own, array.mT if own.transposed and array.ndim > 1 else array
-            ):
+            for piece, part in self._tensor(name).split(array):
                 entries[piece.leaf][piece.entry] = part
         leaves |= {leaf: _with_entries(leaves[leaf], parts) for leaf, parts in entries.items()}
         leaves |= self._stacked_factors(beside)
@@ -87,23 +75,15 @@ class Placing:
             tensor, spare = self.tensors[name], (0, rank - len(update.right))
             left = jnp.pad(update.left, ((0, 0), spare))
             right = jnp.pad(update.scale * update.right, (spare, (0, 0)))
-            left, right = (right.T, left.T) if tensor.transposed else (left, right)
-            for piece, part in _split(tensor, left, (rank,)):
+            inner, outer = (right, left.T) if tensor.transposed else (left, right)
+            for piece, part in tensor.split(inner, (rank,)):
                 module, layers = piece.leaf.removesuffix("kernel"), piece.leaf_shape[0]
                 entries[f"{module}left", layers][piece.entry] = part
-                entries[f"{module}right", layers][piece.entry] = right
+                entries[f"{module}right", layers][piece.entry] = outer
         return {
             leaf: _with_entries(jnp.zeros((layers, *next(iter(parts.values())).shape)), parts)
             for (leaf, layers), parts in entries.items()
         }
-
-
-def _split(tensor: Tensor, array: Any, last: Shape = ()) -> Iterator[tuple[Piece, jax.Array]]:
-    """`array` lies as our kernels do. A factor has another `last` axis than they have."""
-    shapes = [(*x.shape[:-1], *last) if last else x.shape for x in tensor.pieces]
-    ends = np.cumsum([math.prod(shape) // tensor.rows for shape in shapes])
-    parts = jnp.split(array.reshape(tensor.rows, -1), ends[:-1], axis=1)
-    return zip(tensor.pieces, map(jnp.reshape, parts, shapes), strict=True)
 
 
 def _with_entries(leaf: Any, entries: Mapping[tuple[int, ...], jax.Array]) -> jax.Array:
@@ -125,7 +105,7 @@ def _updated(weight: jax.Array, update: LowRank) -> jax.Array:
 def placing_of(model: Model, spec: StateDict) -> Placing:
     """Under the names of `spec`, which may be those of the running module or of its files."""
     if isinstance(model, PretrainedModel | PretrainedClassifier):
-        tensors = {tensor.name: tensor for tensor in _tensors(model.architecture)}
+        tensors = {tensor.name: tensor for tensor in tensors_of(model.architecture)}
         joined = spec.parameters.keys() - tensors.keys()
         tensors |= {name: _experts(name, spec.parameters[name], tensors) for name in joined}
     else:
@@ -134,7 +114,7 @@ def placing_of(model: Model, spec: StateDict) -> Placing:
         numbered = {n: np.broadcast_to(np.float32(i), x) for i, (n, x) in enumerate(shapes)}
         leaves = trees.named_leaves(spec.assemble(numbered)["params"]).items()
         found = [(*shapes[int(x.flat[0])], leaf) for leaf, x in leaves if not any(x.strides)]
-        tensors = {name: _whole(name, leaf, shape) for name, shape, leaf in found}
+        tensors = {name: whole_tensor(name, leaf, shape) for name, shape, leaf in found}
     aliases = {alias: tensors[name] for alias, name in spec.aliases.items() if name in tensors}
     return Placing(aliases | tensors)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from trace_jax import trees
-from trace_jax.checkpoints.optimisers import is_misplaced
+from trace_jax.checkpoints.optimisers import agreement, is_misplaced
 from trace_jax.models.decoder import Decoder, Holds
 from trace_jax.models.encoder import Encoder
 from trace_jax.models.experts import with_joined_experts
@@ -20,7 +20,7 @@ from trace_jax.models.parts import Shape, slice_named
 BUFFERS = r".*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_freq|.*embeddings\.position_ids"
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """One of our leaves, or the entry of its leading axes that one tensor holds."""
 
     leaf: str
@@ -32,26 +32,42 @@ class _Piece(NamedTuple):
         return self.leaf_shape[len(self.entry) :]
 
 
-class _Tensor(NamedTuple):
+class Tensor(NamedTuple):
     """One of PyTorch's. In each of its `rows`, a like share of each of its pieces is joined."""
 
     name: str
     shape: Shape
-    pieces: Sequence[_Piece]
+    pieces: Sequence[Piece]
     rows: int = 1
     transposed: bool = False
 
+    def taken(self, leaves: Mapping[str, Any]) -> Any:
+        """From our parameters by path, which are NumPy's arrays or JAX's."""
+        parts = [leaves[x.leaf][x.entry].reshape(self.rows, -1) for x in self.pieces]
+        joined = parts[0].__array_namespace__().concatenate(parts, axis=1)
+        if self.transposed and len(self.shape) > 1:
+            return joined.reshape(*self.shape[:-2], self.shape[-1], self.shape[-2]).mT
+        return joined.reshape(self.shape)
 
-def _layer_tensors(arch: Decoder, layer: int, module: str, holds: Holds) -> Iterator[_Tensor]:
+    def split(self, array: Any, width: Shape = ()) -> list[tuple[Piece, Any]]:
+        """The other way. One of LoRA's factors has its rank as a `width`, in place of D."""
+        array = array.mT if self.transposed and array.ndim > 1 else array
+        shapes = [(*x.shape[:-1], *width) if width else x.shape for x in self.pieces]
+        ends = np.cumsum([math.prod(shape) // self.rows for shape in shapes])
+        parts = array.__array_namespace__().split(array.reshape(self.rows, -1), ends[:-1], axis=1)
+        return [(x, part.reshape(y)) for x, part, y in zip(self.pieces, parts, shapes, strict=True)]
+
+
+def _layer_tensors(arch: Decoder, layer: int, module: str, holds: Holds) -> Iterator[Tensor]:
     ours = [(x.leaf, arch.shapes(x.leaf), x.selection) for x in map(slice_named, holds.modules)]
     for leaf in ours[0][1]:
         pieces = [
-            _Piece(f"layers/{path}/{leaf}", (arch.layers, *shapes[leaf]), (layer, *index))
+            Piece(f"layers/{path}/{leaf}", (arch.layers, *shapes[leaf]), (layer, *index))
             for path, shapes, index in ours
         ]
         size = sum(math.prod(piece.shape) for piece in pieces)
         shape = (size // arch.width, arch.width) if leaf == "kernel" else (size,)
-        yield _Tensor(
+        yield Tensor(
             f"{arch.names.body}.{arch.names.layers}.{layer}.{module}.{_their_leaf(leaf)}",
             shape[::-1] if holds.transposed else shape,
             pieces,
@@ -64,33 +80,35 @@ def _their_leaf(leaf: str) -> str:
     return "bias" if leaf == "bias" else "weight"
 
 
-def _whole(name: str, leaf: str, shape: Shape) -> _Tensor:
-    return _Tensor(name, shape, [_Piece(leaf, shape)])
+def whole_tensor(name: str, leaf: str, shape: Shape) -> Tensor:
+    return Tensor(name, shape, [Piece(leaf, shape)])
 
 
-def _outer_tensors(arch: Decoder) -> tuple[list[_Tensor], list[_Tensor]]:
+def _outer_tensors(arch: Decoder) -> tuple[list[Tensor], list[Tensor]]:
     """Those before the layers, and those after."""
     if isinstance(arch, Encoder):
         before, after = (
-            [_whole(name, leaf, arch.outer_shape(leaf)) for name, leaf in side.items()]
+            [whole_tensor(name, leaf, arch.outer_shape(leaf)) for name, leaf in side.items()]
             for side in (arch.outside.before, arch.outside.after)
         )
         return before, after
     names, table = arch.names, (arch.vocabulary, arch.width)
-    before = [_whole(f"{names.body}.{names.embedding}.weight", "embedding/tokens", table)]
+    before = [whole_tensor(f"{names.body}.{names.embedding}.weight", "embedding/tokens", table)]
     if names.positions:
         name, positions = f"{names.body}.{names.positions}.weight", (arch.context, arch.width)
-        before.append(_whole(name, "embedding/positions", positions))
+        before.append(whole_tensor(name, "embedding/positions", positions))
     after = [
-        _whole(f"{names.body}.{names.final_norm}.{_their_leaf(leaf)}", f"final_norm/{leaf}", shape)
+        whole_tensor(
+            f"{names.body}.{names.final_norm}.{_their_leaf(leaf)}", f"final_norm/{leaf}", shape
+        )
         for leaf, shape in arch.shapes("final_norm").items()
     ]
     if not arch.tied:
-        after.append(_whole(f"{names.head}.weight", "head", table))
+        after.append(whole_tensor(f"{names.head}.weight", "head", table))
     return before, after
 
 
-def _tensors(arch: Decoder) -> Iterator[_Tensor]:
+def tensors_of(arch: Decoder) -> Iterator[Tensor]:
     """In the order of PyTorch's `named_parameters`."""
     before, after = _outer_tensors(arch)
     yield from before
@@ -101,7 +119,7 @@ def _tensors(arch: Decoder) -> Iterator[_Tensor]:
 
 
 def _shapes(arch: Decoder) -> dict[str, Shape]:
-    return {piece.leaf: piece.leaf_shape for tensor in _tensors(arch) for piece in tensor.pieces}
+    return {piece.leaf: piece.leaf_shape for tensor in tensors_of(arch) for piece in tensor.pieces}
 
 
 def _as_variables(leaves: Mapping[str, object]) -> Variables:
@@ -122,24 +140,15 @@ def _aligned_empty(shape: Shape) -> np.ndarray:
 
 def _assembled(arch: Decoder, saved: Mapping[str, np.ndarray]) -> Variables:
     leaves = {name: _aligned_empty(shape) for name, shape in _shapes(arch).items()}
-    for tensor in _tensors(arch):
-        array = saved[tensor.name].T if tensor.transposed else saved[tensor.name]
-        ends = np.cumsum([math.prod(piece.shape) // tensor.rows for piece in tensor.pieces])
-        parts = np.split(array.reshape(tensor.rows, -1), ends[:-1], axis=1)
-        for piece, part in zip(tensor.pieces, parts, strict=True):
-            leaves[piece.leaf][piece.entry] = part.reshape(piece.shape)
+    for tensor in tensors_of(arch):
+        for piece, part in tensor.split(saved[tensor.name]):
+            leaves[piece.leaf][piece.entry] = part
     return _as_variables(leaves)
 
 
 def _taken_apart(arch: Decoder, variables: Variables) -> dict[str, np.ndarray]:
-    leaves, saved = trees.named_leaves(variables["params"]), {}
-    for tensor in _tensors(arch):
-        parts = [leaves[x.leaf][x.entry].reshape(tensor.rows, -1) for x in tensor.pieces]
-        if tensor.transposed:
-            saved[tensor.name] = np.hstack(parts).reshape(tensor.shape[::-1]).T
-        else:
-            saved[tensor.name] = np.hstack(parts).reshape(tensor.shape)
-    return saved
+    leaves = trees.named_leaves(jax.device_get(variables["params"]))
+    return {tensor.name: tensor.taken(leaves) for tensor in tensors_of(arch)}
 
 
 def _has_mixed_layers(arch: Decoder, variables: Variables, gradient: Variables) -> bool:
@@ -160,11 +169,7 @@ def _has_mixed_layers(arch: Decoder, variables: Variables, gradient: Variables) 
         return found + own["bias"][:, None] * slope["bias"] if is_read else found
 
     def scores(read: np.ndarray, written: np.ndarray) -> np.ndarray:
-        """Fisher's transform of their agreement, in units of its spread between unrelated sums."""
-        read, written = (x.reshape(arch.layers, arch.layers, -1) for x in (read, written))
-        sizes = np.sum(read**2 + written**2, -1)
-        balance = 2 * np.sum(read * written, -1) / np.where(sizes > 0, sizes, 1)
-        return np.arctanh(balance.clip(-0.999, 0.999)) * max(read.shape[-1] - 3, 0) ** 0.5
+        return agreement(*(x.reshape(arch.layers, arch.layers, -1) for x in (read, written)))
 
     values = sums("attention", "value")
     outputs = (
@@ -187,7 +192,7 @@ def old_spellings(names: Iterable[str]) -> dict[str, str]:
 
 
 def state_dict_of(arch: Decoder, check_config: Callable[[Any, str], None]) -> StateDict:
-    names, parameters = arch.names, {tensor.name: tensor.shape for tensor in _tensors(arch)}
+    names, parameters = arch.names, {tensor.name: tensor.shape for tensor in tensors_of(arch)}
     if isinstance(arch, Encoder):
         aliases = {**arch.outside.aliases, **old_spellings(parameters)}
         ignored = f"{BUFFERS}|{arch.outside.unread}"

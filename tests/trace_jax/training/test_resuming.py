@@ -3,12 +3,14 @@
 import jax
 import numpy as np
 import optax
+import peft
 import pytest
 import torch
 import transformers
 
 from trace_data import Split
 from trace_jax import trees
+from trace_jax.checkpoints.trained import trained_at
 from trace_jax.errors import CannotResume
 from trace_jax.training.interventions import Clamp, Freeze
 from trace_jax.training.loop import Lane, Trainer
@@ -22,8 +24,12 @@ def resumed(folder, network, arguments):
     train(folder, network_over(folder, **network), **arguments)
     model, saved = opened(folder)
     origin = origin_of_trainer(model, saved, examples())
+    return model, saved, origin, trainer_of(origin)
+
+
+def trainer_of(origin):
     given = origin.model, origin.examples, origin.updater, origin.batch_size
-    return model, saved, origin, Trainer(*given, fixed=origin.fixed)
+    return Trainer(*given, fixed=origin.fixed)
 
 
 def reached(origin, trainer, start, *change):
@@ -80,10 +86,30 @@ def test_lora_goes_on_as_in_peft_and_its_parts_can_be_frozen_and_clamped(tmp_pat
         after = model.state_dict.take_apart(reached(origin, trainer, 2, Freeze(part)))
         moved = {name for name, x in before.items() if abs(after[name] - x).max() > 1e-6}
         assert moved == {name for name in trained if words not in name} != trained
+    factors = trained_at(model, saved, 2)
+    running, base = factors.running(factors.params, factors.fixed), factors.fixed["base"]
+    kernels = (x["params"]["layers"]["attention"]["out"]["kernel"] for x in (running, base))
+    assert next(kernels) is next(kernels)  # no merged copy is made
     assert "shares its trained tensors" in origin.unfreezable["L1H0"]
     assert "not trained" in origin.unfreezable["embedding"] and "layer_1" not in origin.unfreezable
     codes = trainer.arrays(Clamp("L1H0:uniform"), origin.state_at(2).variables)
     assert sum(map(np.count_nonzero, jax.tree.leaves(codes))) == 1
+
+
+def test_a_classifier_goes_on_from_its_adapter(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8}
+    sizes |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(num_attention_heads=2, **sizes)
+    transformers.BertModel(config).save_pretrained(tmp_path / "base")
+    network = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query", "dense"])
+    data = [{"input_ids": ids, "labels": int(ids[0] % 2)} for ids in IDS]
+    train(tmp_path, peft.get_peft_model(network, lora), data=data, weight_decay=0.5)
+    model, saved = opened(tmp_path)
+    origin = origin_of_trainer(model, saved, Split(IDS, IDS[:, 0] % 2))
+    assert origin.starts == [2, 4, 6]  # the head that it began with was not saved
+    assert miss(reached(origin, trainer_of(origin), 2), saved, 2) < 2e-4
 
 
 ANSWERS = REAL & (np.arange(10) >= 3)
