@@ -213,7 +213,9 @@ def _resumed(origin: Origin, trained: Trained, step: int, beta_2: float) -> Trai
         if isinstance(part, optax.TraceState) and momentum is not None:
             return part._replace(trace=momentum)
         if isinstance(part, optax.ScaleByAdamState) and adam:
-            return part._replace(count=np.int32(adam.updates), mu=momentum, nu=adam.second_moment)
+            return part._replace(
+                count=np.int32(adam.updates or step), mu=momentum, nu=adam.second_moment
+            )
         if isinstance(part, optax.ScaleByAdamState) and step:
             second = _estimated_second_moment(origin, fresh, beta_2, step)
             return part._replace(count=np.int32(step), nu=second)
