@@ -39,14 +39,14 @@ _TIMED_STEPS = 2
 # Operations in a second on a CPU, roughly. A cost this many times the budget is not even timed.
 _USUAL_SPEED, _HOPELESS = 1e11, 10
 _MARGIN = 1.5  # on an estimate, in the minutes that are suggested
-_NO_ROOM = "A fork does not fit in this memory. Repeat the command on a larger machine."
 
 
-class _Unconfirmed(Exception):
+class _Unconfirmed(TraceError):
     """Why no fork is trained, and the options with which one would be."""
 
     def __init__(self, reason: str, **options: float) -> None:
-        self.reason, self.options = reason, options
+        super().__init__(reason)
+        self.options = options
 
 
 def _remedy(command: str, **options: float) -> str:
@@ -64,6 +64,14 @@ def _remedy(command: str, **options: float) -> str:
         elif "=" not in word:
             next(words, None)  # its value
     return shlex.join([*kept, *(f"--{option}" for option in given)])
+
+
+def _refusal(error: Exception, command: str) -> Trial:
+    if isinstance(error, _Unconfirmed):
+        return Trial(str(error), _remedy(command, **error.options))
+    if isinstance(error, DoesNotFit):
+        return Trial("A fork does not fit in memory, so it needs a larger machine.", command)
+    return Trial(f"This training cannot be forked. {error}")
 
 
 def _minutes_for(seconds: float) -> int:
@@ -109,13 +117,18 @@ class _Forks:
         lane = Lane(self._base, self.source.seed_of(replicate), Reweight("without", rows))
         return (reached for (reached,) in self.source.trainer.train([lane], stops))
 
+    @functools.cached_property
+    def _culprits_rows(self) -> list[int]:
+        require(rows := self.source.rows_of(self.culprits), "It had none of these examples.")
+        return rows
+
     def scores(self, arm: str, replicate: int, steps: list[int]) -> Iterator[np.ndarray]:
         """Of each sampled example, at each of the steps."""
-        left_out: Sequence[int] | np.ndarray = self.culprits
+        rows = self._culprits_rows if arm == "without" else []
         if arm == "control":
             others = np.setdiff1d(self.source.records.places, self.culprits)
-            left_out = np.random.default_rng(replicate).permutation(others)[: len(self.culprits)]
-        rows = [] if arm == "twin" else self.source.rows_of(left_out)
+            drawn = np.random.default_rng(replicate).permutation(others)[: len(self.culprits)]
+            rows = self.source.rows_of(drawn)
         yield self._at_start
         for reached in self._train(rows, replicate, steps[1:]):
             yield self._values(reached) if reached.diverged_at is None else np.nan * self._at_start
@@ -127,13 +140,17 @@ class _Forks:
     def ends(self, asked: int) -> list[int]:
         """The checkpoints at which forks could end, best first: the change must still show."""
         subject, last = self.question.subject, self.source.origin.last
-        steps, values, *_ = self.run.metrics[subject.key]
+        series = self.run.metrics[subject.key]
+        steps, values, *_ = series.where(np.isfinite(series.values))
         later = [step for step in self._checkpoints(asked or last) if step > subject.before]
-        start, after = np.interp([self.start, subject.after], steps, values)
-        shown = [x for x in later if (np.interp(x, steps, values) - start) / (after - start) >= 0.5]
-        if not later or (asked and later[-1] not in shown):
+        start, after, *reached = np.interp([self.start, subject.after, *later], steps, values)
+        require(after != start, f"The score of {subject.name} did not change.")
+        shown = [
+            x for x, y in zip(later, reached, strict=True) if (y - start) / (after - start) > 0.5
+        ]
+        if not shown or (asked and later[-1] not in shown):
             raise _Unconfirmed(
-                f"At step {asked:,} the run shows less than half of this change.",
+                f"At step {asked:,} the run shows no more than half of this change.",
                 until=subject.after // self.source.experiment.unit,
             )
         ends = [later[-1]] if asked else [later[-1], subject.after, *shown[:1]]
@@ -173,7 +190,7 @@ class _Forks:
     @functools.cached_property
     def _speed(self) -> tuple[float, float]:
         """The seconds of a step and of a score, once they are compiled."""
-        stops = self._train([], 1, [self.start + 1, self.start + 1 + _TIMED_STEPS])
+        stops = self._train(self._culprits_rows, 1, [self.start + 1, self.start + 1 + _TIMED_STEPS])
         self._values(next(stops))
         began = time.monotonic()
         reached = next(stops)
@@ -197,12 +214,6 @@ def _too_dear(seconds: float, spec: Explaining) -> _Unconfirmed:
 
 def _affordable(forks: _Forks, spec: Explaining, deadline: float) -> Trial:
     """The one that goes on longest, of those whose fewest replicates fit in the time."""
-    try:
-        require(
-            forks.source.origin and forks.source.rows_of(forks.culprits), "None was trained on."
-        )
-    except (TraceError, DataError) as error:
-        raise _Unconfirmed(f"This training cannot be forked. {error}") from error
     ends, count = forks.ends(spec.until * forks.source.experiment.unit), FEWEST * len(ARMS)
     if (rough := count * forks.rough_seconds(ends[-1])) >= _HOPELESS * 60 * spec.minutes:
         raise _too_dear(rough, spec)
@@ -282,9 +293,8 @@ def confirm(
                     folder.write_trial(dataclasses.replace(trial, reason=reason, remedy=remedy))
                     trial = _add_replicates(forks, folder, trial, spec, deadline)
                 folder.write_trial(trial)
-        except (_Unconfirmed, DoesNotFit) as error:
-            why = error if isinstance(error, _Unconfirmed) else _Unconfirmed(_NO_ROOM)
-            refused = Trial(why.reason, _remedy(question.command, **why.options))
+        except (TraceError, DataError) as error:
+            refused = _refusal(error, question.command)
             if earlier is None:
                 folder.write_trial(refused)
             else:

@@ -13,6 +13,7 @@ from trace_analysis.report.words import plural, some_of
 from trace_experiments.forkable import Forkable
 from trace_experiments.spec import Forking, Freezing
 from trace_jax.errors import TraceError, local_path, require, unknown
+from trace_jax.settings import JOINED
 from trace_jax.training.interventions import Clamp, Freeze, Intervention, Reweight, ScaleRate
 
 _PLACES = re.compile(r"([0-9]+)(?::([0-9]+))?")
@@ -117,6 +118,9 @@ def described(source: Forkable, change: Intervention) -> dict[str, Any]:
 
 def changes_asked(source: Forkable, spec: Freezing) -> dict[Intervention, dict[str, Any]]:
     """Each with its description."""
+    reasons = source.origin.unfreezable
+    for part in (part for parts in spec.frozen for part in parts.split(JOINED)):
+        require(part not in reasons, reasons.get(part, ""))
     asked: list[Intervention] = [*map(Freeze, spec.frozen)]
     if isinstance(spec, Forking):
         asked += [*map(ScaleRate, spec.rate), *map(Clamp, spec.clamp)]

@@ -212,4 +212,7 @@ def confirmation_of(
     folder = TrialFolder(explained, data_finding.digest, culprits)
     if (trial := folder.trial()) is None or not is_current(trial, run):
         return None
-    return judged(explained.subject, len(culprits), trial, folder.scores(trial))
+    scores = folder.scores(trial)
+    if trial.steps and trial.last < run.index.steps[-1]:  # the training has gone on since
+        trial = dataclasses.replace(trial, last=run.index.steps[-1])
+    return judged(explained.subject, len(culprits), trial, scores)
