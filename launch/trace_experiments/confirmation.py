@@ -103,7 +103,7 @@ class _Forks:
         """Of so few examples that scoring takes a small part of a fork's time."""
         trained = self.source.origin.batch_size * (self.question.subject.after - self.start)
         count = int(np.clip(trained // (2 * _IN_THE_SPAN), *_SAMPLE))
-        return score_of(self.question.study, self.question.skill.sample(count))
+        return score_of(self.question.study, self.question.skill.sample(count), folds=1)
 
     def _values(self, state: TrainState | Reached) -> np.ndarray:
         variables = state.variables if isinstance(state, Reached) else state.evaluated()
@@ -153,8 +153,8 @@ class _Forks:
                 f"At step {asked:,} the run shows no more than half of this change.",
                 until=subject.after // self.source.experiment.unit,
             )
-        ends = [later[-1]] if asked else [later[-1], subject.after, *shown[:1]]
-        return [end for end in dict.fromkeys(ends) if end in shown]
+        within = [] if asked else [end for end in shown if end <= subject.after]
+        return sorted({*within, *set(shown).intersection(later[-1:])}, reverse=True)
 
     def steps(self, until: int) -> list[int]:
         """Evenly spaced across the change, and a few of the run's checkpoints after it."""

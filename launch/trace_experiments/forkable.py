@@ -137,6 +137,7 @@ class Forkable:
             repeatable=self.repeatable,
             whole=self.is_ours and bool(experiment.statistics),
             fixed=dict(origin.fixed),
+            lean=not self.is_ours,  # a fork of ours must round as the run did
         )
 
     def seed_of(self, replicate: int) -> int:

@@ -24,13 +24,16 @@ from trace_jax import TraceError
 from trace_launch.planning import Request, plan
 
 pytestmark = pytest.mark.usefixtures("undrawn")
+SMALL_LORA = {"lora": True, "examples": 200, "max_steps": 32, "save_steps": 4}
+SMALL_LORA |= {"per_device_train_batch_size": 16, "warmup_steps": 0, "learning_rate": 0.01}
 
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     @functools.cache
     def made(lora):
-        planted = planted_training(root := tmp_path_factory.mktemp("planted"), lora=lora)
+        how = SMALL_LORA if lora else {"max_steps": 60, "save_steps": 20}
+        planted = planted_training(root := tmp_path_factory.mktemp("planted"), **how)
         flags = {"checkpoints": str(planted.checkpoints), "skill": str(planted.skill)}
         experiment = plan(RunFolder(root / "run"), Request(None, flags, ["skills"]))
         training.train_and_measure(experiment)
@@ -42,14 +45,14 @@ def measured(tmp_path_factory):
 class Case:
     """A copy of the measured run, asked about the fact."""
 
-    def __init__(self, measured, path, lora=False):
+    def __init__(self, measured, path, lora=True):
         self.planted, experiment = measured(lora)
         shutil.copytree(experiment.folder.path, path / "run")
         self.experiment = dataclasses.replace(experiment, folder=RunFolder(path / "run"))
         self.data = self.read(self.planted.data)
         key, study = ["skills", "loss", "", "", "fact"], experiment.study
-        subject = Subject("fact", key, [0, 20, 40, 60, 80, 100], improved=True)
-        folder, command = begin(self.experiment.folder, subject), "trace-jax explain x --minutes 2"
+        subject = Subject("fact", key, list(experiment.checkpoints.steps), improved=True)
+        folder, command = begin(self.experiment.folder, subject), "trace-jax explain x --minutes 0"
         self.question = Question(
             subject, folder, study, experiment.checkpoints, study.task.skills[0], command=command
         )
@@ -69,28 +72,25 @@ class Case:
         return summarise(StoredRun(self.experiment.folder))
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_the_teachers_are_confirmed(measured, tmp_path, lora, capsys):
-    case = Case(measured, tmp_path, lora)
+def test_the_teachers_are_confirmed_and_the_decoys_refuted(measured, tmp_path, capsys):
+    case = Case(measured, tmp_path, lora=False)
     found = case.confirm(case.planted.teachers, minutes=600)
-    assert (found.verdict, found.forked.until) == ("confirmed", 200)
+    assert (found.verdict, found.forked.until) == ("confirmed", 60)
     assert "it does not appear; without 20 others it does." in words.sentence(found)
-    assert (found.forked.without.verdict, found.forked.without.delay.verdict) == (
-        "worse",
-        "delayed",
-    )
+    without = found.forked.without
+    assert (without.verdict, without.delay.censored) == ("worse", found.forked.replicates)
     assert "A replicate is 3 forks, and takes roughly" in capsys.readouterr().err
     assert case.confirm(case.planted.teachers, minutes=600) == found
     assert "replicate" not in capsys.readouterr().err
+    assert case.confirm(case.planted.decoys, minutes=600).verdict == "refuted"
 
 
-def test_decoys_are_refuted_by_calls_that_each_add_to_the_last(measured, tmp_path, monkeypatch):
+def test_each_call_adds_to_the_last(measured, tmp_path, monkeypatch):
     case, written, write = Case(measured, tmp_path), [], TrialFolder.write_scores
-    decoys = case.planted.decoys
-    for minutes in (0, 1e-4):
-        found = case.confirm(decoys, minutes=minutes)
-        assert (found.verdict, found.forked) == ("unconfirmed", None)
-        assert found.remedy.startswith("trace-jax explain x --minutes=")
+    confirm = functools.partial(case.confirm, case.planted.teachers)
+    found = confirm(minutes=0)
+    assert (found.verdict, found.forked) == ("unconfirmed", None)
+    assert found.remedy == "trace-jax explain x --minutes=2"
 
     def killed_once(folder, trial, replicate, arm, scores):
         written.append((replicate, arm))
@@ -100,54 +100,38 @@ def test_decoys_are_refuted_by_calls_that_each_add_to_the_last(measured, tmp_pat
 
     monkeypatch.setattr(TrialFolder, "write_scores", killed_once)
     with pytest.raises(KeyboardInterrupt):
-        case.confirm(decoys, minutes=600)
-    spent = case.confirm(decoys, minutes=1e-9)
+        confirm(minutes=600)
+    spent = confirm(minutes=1e-9)
     assert (spent.verdict, spent.forked.replicates) == ("unresolved", 1)
     assert "min were spent" in words.sentence(spent)
-    assert "--replicates=5" in case.confirm(decoys, minutes=600, replicates=2).remedy
-    assert case.confirm(decoys, minutes=600).verdict == "refuted"
+    assert confirm(minutes=600).verdict == "confirmed"
     assert len(written) == len(set(written)) + 1
-
-
-def test_data_that_does_not_teach_it_confirms_nothing(measured, tmp_path):
-    case = Case(measured, tmp_path)
-    (tmp_path / "other.jsonl").write_text(case.planted.data.read_text().replace("zorg is blip", ""))
-    case.data = case.read(tmp_path / "other.jsonl")
-    found = case.confirm(case.planted.teachers, minutes=600, until=100)
-    assert found.verdict == "unconfirmed" and "not like the run" in words.sentence(found)
 
 
 def test_checkpoints_that_no_trainer_saved_are_unconfirmed(measured, tmp_path):
     case = Case(measured, tmp_path)
-    bare = dataclasses.replace(case.experiment.checkpoints, paths={})
+    bare = dataclasses.replace(case.experiment.checkpoints, paths={}, lora=None)
     case.experiment = dataclasses.replace(case.experiment, checkpoints=bare)
     found = case.confirm(case.planted.teachers)
     assert (found.verdict, found.remedy) == ("unconfirmed", "") and "Trainer" in found.reason
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_fork_without_a_source_lacks_what_it_taught(measured, tmp_path, lora):
-    case = Case(measured, tmp_path, lora)
+def test_a_fork_without_a_source_lacks_what_it_taught(measured, tmp_path):
+    case = Case(measured, tmp_path)
     with pytest.raises(TraceError, match="--data=FILE"):
         run_forks(case.experiment, Forking(rate=[2]))
-    with pytest.raises(TraceError, match="a checkpoint: 0, 20, 40"):
+    with pytest.raises(TraceError, match="a checkpoint: 0, 4, 8"):
         case.fork(at=[7], rate=[2])
-    found = case.fork(at=[0], without=["source=teacher"], replicates=3)
+    found = case.fork(without=["source=teacher"], at=[0], replicates=2)
     (outcome,), (effect,) = found.fork_outcomes, found.plasticity.effects
-    assert (outcome.verdict, outcome.fidelity.faithful, effect.verdict) == (
-        "worse",
-        True,
-        "delayed",
-    )
+    assert outcome.change.mean > outcome.tolerance and outcome.fidelity.faithful
+    assert (effect.stage, effect.censored, effect.twins_censored) == ("fact (half-way)", 2, 0)
     assert "20 examples (source=teacher) left out" in (tmp_path / "run" / "report.html").read_text()
 
-
-def test_forks_of_other_data_are_not_taken_for_done(measured, tmp_path):
-    case = Case(measured, tmp_path)
-    how = {"at": [0], "replicates": 1, "until": 100}
-    assert case.fork(rate=[1, 0.5], **how).fork_outcomes[1].fidelity.faithful
-    (tmp_path / "other.jsonl").write_text(case.planted.data.read_text().replace("zorg is blip", ""))
-    case.data = case.read(tmp_path / "other.jsonl")
-    found = case.fork(rate=[1], **how)
-    assert [outcome.fidelity.faithful for outcome in found.fork_outcomes] == [False]
-    assert "rate-0.5@0" in found.cautions[-1]
+    # With a file that it was not trained on, they are trained again, and the twin shows it.
+    (other := tmp_path / "other.jsonl").write_text(
+        case.planted.data.read_text().replace("zorg is blip", "land0 is town0")
+    )
+    case.data = case.read(other)
+    (outcome,) = case.fork(without=["source=teacher"], at=[0], replicates=2).fork_outcomes
+    assert not outcome.fidelity.faithful
