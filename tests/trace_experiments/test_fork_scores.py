@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import trace_jax
-from helpers import curve, dense_model, dense_task
+from helpers import curve, dense_model, dense_task, two_layer_init
 from trace_data import Split, Task
 from trace_experiments import batches, fork, freeze, recording, train
 from trace_jax import TraceError
@@ -98,3 +98,15 @@ def test_leaving_out_a_corrupt_batch_cures_the_run(tmp_path):
     (found,) = run.findings.fork_outcomes
     assert (found.twin, found.fork) == pytest.approx((2 * 81 / 8, 2 / 8))
     assert "the batch of step 1 left out" in run.report.read_text()
+
+
+def test_a_fork_is_measured_under_its_clamp(tmp_path):
+    def marked(params, x):
+        return trace_jax.site(jnp.tanh(x @ params["layer_0"]), "feed_forward") @ params["head"]
+
+    model = trace_jax.from_function(marked, two_layer_init)
+    loss = curve(trained(tmp_path, model=model).path)
+    (found,) = forked(
+        tmp_path, model=model, at=[30], clamp=["feed_forward_0:zero"]
+    ).findings.fork_outcomes
+    assert (found.twin, found.fork) == pytest.approx((loss[60], np.log(2)))

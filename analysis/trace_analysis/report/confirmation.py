@@ -12,6 +12,7 @@ from trace_analysis.report.forks import size_of_delay, verdict_of_delay
 from trace_analysis.report.words import Cell, plural
 
 _IN_STEPS = Timeline("step", 1, np.array([]))
+_NEARLY = 0.1  # of the change
 
 
 def _percent(share: float) -> str:
@@ -24,14 +25,21 @@ def _share(share: Bounded) -> str:
     return f"{_percent(share.mean)} (95% interval {_percent(share.low)} to {_percent(share.high)})"
 
 
+def _is_all(share: Bounded) -> bool:
+    return share.low is not None and share.low > 0.5 and share.mean > 1 - _NEARLY
+
+
+def _is_none(share: Bounded) -> bool:
+    return share.high is not None and share.high < 0.5 and share.mean < _NEARLY
+
+
 def _shown(found: Confirmation, forked: Forked, time: Timeline) -> str:
     ours, theirs = forked.without.share, forked.control.share
     them = "them" if found.culprits > 1 else "it"
     others = f"{found.culprits:,} {plural('other', found.culprits)}"
-    change = "the gain" if found.improved else "the loss"
+    change = "the gain" if found.improved else "the decline"
     by = f" by {time.at(forked.until)}" if forked.until < forked.last else ""
-    is_gone = ours.low is not None and ours.low > 1 - MATERIAL
-    if is_gone and theirs.high is not None and theirs.high < 0.5:
+    if _is_all(ours) and _is_none(theirs):
         without, control = "does not appear", "does"
         if not found.improved:
             without, control = "is not lost", "is"
@@ -50,7 +58,9 @@ def sentence(found: Confirmation, time: Timeline = _IN_STEPS) -> str:
     if found.verdict == "unresolved":
         return f"{shown} That is unresolved. {found.reason} To settle it: {found.remedy}"
     if found.verdict == "refuted":
-        return f"{shown} So the forks refute it: the change does not need these examples."
+        shown += " So the forks refute that these examples account for it."
+        if (delay := found.forked.without.delay).verdict == "delayed":
+            shown += f" It does come later without them ({size_of_delay(delay, time)})."
     return shown
 
 
