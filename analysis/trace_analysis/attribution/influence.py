@@ -107,12 +107,14 @@ def _gathered(folder: Path, rates: dict[int, float], blocks: int) -> Scores:
         return np.concatenate([read(step, number)[name] for number in range(blocks)])
 
     heads, first = {step: read(step, 0) for step in rates}, min(rates)
-    unit = sum(rate * float(heads[step]["yardstick"]) for step, rate in rates.items())
+    yardsticks = np.array([rate * heads[step]["yardstick"] for step, rate in rates.items()])
+    unit = float(yardsticks.sum())
     require(unit > 0, "The skill's score has no gradient in the weights that were trained.")
     factors = {step: rate / unit for step, rate in rates.items()}
     return Scores(
         joined(first, "places").astype(int),
         np.stack([factor * joined(step, "gains") for step, factor in factors.items()]),
+        yardsticks / unit,
         joined(first, "tokens"),
         factors,
         all(head["moments"] for head in heads.values()),

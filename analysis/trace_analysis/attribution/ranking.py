@@ -36,6 +36,7 @@ _OWN_COLUMNS = ("index", "score", "rank", "culprit", "text")
 class Scores(NamedTuple):
     places: np.ndarray  # [N], rising
     terms: np.ndarray  # [C, N], whose sum is the score
+    shares: np.ndarray  # [C], of the unit. A term over its share is that checkpoint's own score
     tokens: np.ndarray  # [N], the summed weights of each one's losses
     factors: Mapping[int, float]  # by checkpoint: from minus a slope to a term
     has_moments: bool
@@ -152,7 +153,10 @@ def finding_of(
     totals = np.where(is_finite, np.where(is_finite, scores.terms, 0).sum(0), np.nan)
     order = np.argsort(-sign * totals, kind="stable")[: is_finite.sum()]  # the culprits first
     terms = sign * scores.terms[:, order]
-    verdict, count = verdict_of(terms, scores.tokens[order], question.subject.improved)
+    alone = terms[scores.shares > 0] / scores.shares[scores.shares > 0, None]
+    verdict, count = verdict_of(
+        terms.sum(0), alone, scores.tokens[order], question.subject.improved
+    )
     is_culprit = np.isin(np.arange(len(places)), order[:count])
 
     def ends(leading: int, trailing: int) -> np.ndarray:

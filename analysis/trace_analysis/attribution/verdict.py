@@ -14,6 +14,7 @@ _TAIL_INDEX = 2  # of the null's Pareto tail, which is too heavy to have a varia
 _LEAST_RATIO = 2  # what a Cauchy's tail gives. Among millions, far less would be significant
 _LARGEST_SHARE = 1 / 3  # of the examples, that are still a few
 _NEARLY_ALL = 0.8
+_TURNED = 0.05  # of their strength: leaders whose last scores are below minus this have turned
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
 
 
@@ -48,20 +49,22 @@ def _outweighs(values: np.ndarray, count: int) -> bool:
     return bool(np.median(values[:count]) > 3 * max(0, np.median(values[count:])))
 
 
-def verdict_of(terms: np.ndarray, tokens: np.ndarray, improved: bool) -> tuple[Verdict, int]:
-    """And the number of culprits. `terms` [C, N] sum to the scores, and `tokens` is [N]."""
-    scores = terms.sum(0)
+def verdict_of(
+    scores: np.ndarray, alone: np.ndarray, tokens: np.ndarray, improved: bool
+) -> tuple[Verdict, int]:
+    """And the number of culprits. `alone` [C, N] are the scores that each checkpoint gives."""
     if len(scores) < 2:
         return "unclear", 0
     count = _leaders(scores)
-    strength, pushing = np.median(scores[:count]), int(np.sum(scores > 0))
+    # At their best: once they are learned, what is left of a skill may be what nothing teaches.
+    strength, pushing = np.median(alone[:, :count], axis=1).max(), int(np.sum(scores > 0))
     # A teacher must resemble the skill, whereas slight harm from any data adds up to forgetting.
     if improved and strength < _SLIGHT:
         return "none", 0
     leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
     is_all = leans and pushing >= _NEARLY_ALL * len(scores)
     # An example that only resembles the skill helps at first, and competes with it in the end.
-    votes = np.cumsum(np.where(terms[-1, :count] > 0, 1, -1))
+    votes = np.cumsum(np.where(alone[-1, :count] > -_TURNED * strength, 1, -1))
     lasts = votes.max() > count / 3
     is_group = (
         count <= _LARGEST_SHARE * len(scores)
@@ -74,6 +77,7 @@ def verdict_of(terms: np.ndarray, tokens: np.ndarray, improved: bool) -> tuple[V
         return "few", int(votes.argmax()) + 1  # less any such that trail the group
     if is_all and not is_group:
         return "all", 0
-    if lasts and (is_group or strength >= _STRONG or (leans and scores.sum() > 0)):
+    is_strong = np.median(scores[:count]) >= _STRONG
+    if lasts and (is_group or is_strong or (leans and scores.sum() > 0)):
         return "unclear", 0
     return "none", 0

@@ -301,6 +301,7 @@ def test_the_planted_teachers_are_found_among_decoys(planted, asked, tmp_path):
     assert "20 of the 2,000 examples" in html
     assert "&lt;script&gt;alert" in html
     assert hostile not in html
+    (tmp_path / "page.html").write_text(html)
 
 
 def test_a_file_without_the_teachers_has_no_culprits(planted, asked, tmp_path):

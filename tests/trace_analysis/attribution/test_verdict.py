@@ -10,8 +10,8 @@ from trace_analysis.attribution.verdict import verdict_of
 
 def verdict(scores, tokens, improved=True, last=None):
     order = np.argsort(-scores)
-    last = scores / 2 if last is None else last
-    return verdict_of(np.stack([scores - last, last])[:, order], tokens[order], improved)
+    alone = np.stack([scores, scores] if last is None else [2 * scores - last, last])
+    return verdict_of(scores[order], alone[:, order], tokens[order], improved)
 
 
 def noise(seed, count, size=0.05):
@@ -55,6 +55,12 @@ def test_examples_that_help_at_first_and_harm_in_the_end_are_no_culprits():
     teachers = np.roll(decoys, 20)
     both = scores + 0.7 * decoys + teachers
     assert verdict(both, tokens, last=scores - 0.1 * decoys + teachers / 2) == ("few", 20)
+
+
+def test_teachers_of_a_part_of_a_skill_are_named_when_only_the_rest_is_left():
+    scores, tokens = noise(0, 2000, 0.002)
+    teachers = np.arange(2000) < 20
+    assert verdict(scores + 0.4 * teachers, tokens, last=scores - 0.02 * teachers) == ("few", 20)
 
 
 def test_slight_scores_teach_nothing_but_add_up_to_forgetting():
