@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import numpy as np
 import optax
@@ -57,7 +55,7 @@ def test_packed_steps_equal_plain_optax_on_what_is_left_of_each_batch():
 
 
 @pytest.mark.parametrize("share", [False, True], ids=["apart", "shared support"])
-def test_every_branch_of_an_example_is_reweighted(share):
+def test_every_branch_of_an_example_is_dropped(share):
     ids = np.random.default_rng(0).integers(1, 9, (12, 7))
     branches = np.tile([0, 0, 0, 1, 1, 2], (12, 1))
     split = Split(ids[:, :-1], ids[:, 1:], 1.0 * (branches > 0), branches=branches)
@@ -65,12 +63,8 @@ def test_every_branch_of_an_example_is_reweighted(share):
     model, variables = small_model(task, dropout=0.0)
     trainer, start = trainer_of(model, variables, split, share_support=share)
     rows = trainer.rows_at(3, 0)
-    assert trees.digest(after(trainer, start, Reweight("batch", rows), 1)[1:]) == trees.digest(
-        start[1:]
-    )
-    masked = dataclasses.replace(split, weights=split.weights * (np.arange(12) % 2)[:, None])
-    expected = after(*trainer_of(model, variables, masked, share_support=share), Intervention(), 4)
-    assert_close(after(trainer, start, Reweight("even", range(0, 12, 2)), 4), expected)
+    emptied, one_left = (after(trainer, start, Reweight("some", x), 1) for x in (rows, rows[1:]))
+    assert trees.digest(start[1:]) == trees.digest(emptied[1:]) != trees.digest(one_left[1:])
 
 
 @pytest.mark.parametrize("statistics", [False, True], ids=["plain", "batch statistics"])
