@@ -42,6 +42,12 @@ def explain(
     # Heads are frozen only where nothing else was asked, since that takes many forks.
     freezes = not (of_skills or spec.between or spec.graft or data is not None)
     freezes &= experiment.checkpoints is None and "head" in experiment.study.model.groups
+    require(
+        freezes or not (spec.candidates or spec.at >= 0),
+        "`at` and `candidates` are for freezing heads before a transition. That needs a run that "
+        "trace-jax trained, a model that declares its heads among its `groups`, and no `skill`, "
+        "`between`, `graft` or `data`. Leave them out, or use `fork`.",
+    )
     run = _measured(experiment, of_skills, with_heads=freezes)
     findings, trajectory = summarise(run), training.trajectory_of(experiment)
     at_hand, unit, moment = list(map(int, trajectory.steps)), run.steps_per_unit, None

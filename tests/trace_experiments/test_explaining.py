@@ -9,8 +9,11 @@ import circuits
 import trace_jax
 from helpers import dense_model, dense_task, small_model, small_task, task_of
 from trace_analysis import open_run
+from trace_analysis.attribution.question import skill_of
+from trace_analysis.store.explained import Subject
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.weights import read_state, state_steps
+from trace_data import Skill, Split, skill_task
 from trace_experiments import explain, freeze, train
 from trace_jax import TraceError, trees
 from trace_jax.models.parts import entries_of, part_named
@@ -50,8 +53,8 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     model = four_heads(groups={"head": {f"L0H{head}": [f"w@{head}"] for head in range(4)}})
     how = {"optimiser": SGD, "batch_size": 16, "signals": ["performance"]}
     train(model, task, tmp_path, 600, checkpoint_every=20, **how)
-    with pytest.raises(TraceError, match="do not say which parameters"):
-        explain(four_heads(), task, tmp_path, optimiser=SGD)
+    with pytest.raises(TraceError, match="declares its heads"):
+        explain(four_heads(), task, tmp_path, optimiser=SGD, candidates=1)
     with pytest.raises(TraceError, match="Fork before that"):
         explain(model, task, tmp_path, optimiser=SGD, at=500)
     run = explain(model, task, tmp_path, optimiser=SGD, replicates=3, max_delay=60)
@@ -61,6 +64,8 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     assert verdicts == {"L0H2": "delayed", test.controls[0]: "no_effect"}
     assert test.effects[0].step < test.before
     assert run.findings.plasticity is None
+    top = run.findings.parts[0]
+    assert (top.part, top.share) == ("L0H2", pytest.approx(1, abs=0.05))
     assert "freezing L0H2 delays it (at least" in run.report.read_text()
 
 
@@ -113,7 +118,21 @@ def test_where_no_head_can_be_a_control_the_report_says_so(tmp_path, undrawn):
     assert (test.candidates, test.controls) == (("L1H2", "L0H1"), ())
 
 
-def test_a_model_without_sites_is_refused_with_the_remedy(tmp_path, undrawn):
-    train(dense_model(), dense_task(), tmp_path, 2, signals=[])
-    with pytest.warns(UserWarning, match="Skipped"), pytest.raises(TraceError, match=r"jax\.site"):
-        explain(dense_model(), dense_task(), tmp_path)
+def test_a_model_without_heads_gets_the_parts_of_its_losss_change(tmp_path, undrawn):
+    model, task = dense_model(), dense_task()
+    train(model, task, tmp_path, 40, optimiser=optax.sgd(0.3), checkpoint_every=8, signals=[])
+    run = explain(model, task, tmp_path, optimiser=optax.sgd(0.3), between=[8, 32])
+    (answer,), loss = run.findings.explained, run.array("performance", "loss").sel(split="val")
+    fall = float(loss.sel(step=8) - loss.sel(step=32))
+    assert (answer.parts.change, answer.subject.improved) == (pytest.approx(fall, 1e-3), fall > 0)
+
+
+def test_a_folder_of_skills_is_one_skill_with_all_their_examples():
+    pairs = [
+        Skill("short", Split([[1, 2, 2]], [[2, 3, 4]], branches=[[0, 1, 2]]), group="both"),
+        Skill("long", Split([[5, 6, 6, 6]], [[6, 7, 8, 9]], branches=[[0, 1, 2, 3]]), group="both"),
+    ]
+    pooled = skill_of(Subject("both", (), (0, 1), True, examples="x"), skill_task(pairs))
+    examples, options = pooled.predictions()
+    assert pooled.split.targets[pooled.split.weights > 0].tolist() == [2, 3, 4, 6, 7, 8, 9]
+    assert (examples.tolist(), options.tolist()) == ([0] * 3 + [1] * 4, [-1, 0, 1, -1, 0, 1, 2])

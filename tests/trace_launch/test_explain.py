@@ -38,9 +38,8 @@ def test_one_command_names_the_teachers_and_its_own_remedy_confirms_them(planted
     assert cli("explain", run, "--skill=fact", f"--data={planted.data}", "--minutes=0")[0] == 0
     found = findings(run)
     assert sorted(row["index"] for row in found["examples"][:8]) == planted.teachers
-    assert sum(row["share"] for row in found["parts"] if not row["within"]) == pytest.approx(
-        1, 0.02
-    )
+    shares = [row["share"] for row in found["parts"] if not row["within"]]
+    assert (sum(shares), shares[0]) == (pytest.approx(1, 0.02), max(shares))
     (answer,) = found["explained"]
     assert answer["confirmation"]["verdict"] == "unconfirmed"
     assert cli(*shlex.split(answer["confirmation"]["remedy"])[1:])[0] == 0
@@ -72,9 +71,7 @@ def test_a_graft_loses_in_transformers_what_the_parts_necessity_says(planted, ru
     assert (status, "graft" in said) == (2, True)
 
 
-def test_an_answer_goes_with_the_weights_or_the_examples_that_it_was_of(
-    planted, run, cli, tmp_path
-):
+def test_an_answer_goes_with_its_weights_and_its_examples(planted, run, cli, tmp_path):
     assert cli("explain", run)[0] == 0
     assert findings(run)["parts"]
     fewer = tmp_path / "fact.jsonl"
