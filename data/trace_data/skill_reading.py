@@ -36,6 +36,7 @@ def read_skills(
     classes: Sequence[str] = (),
     max_examples: int = 2500,
     seed: int = 0,
+    end_token: bool = False,
 ) -> list[Skill]:
     """Read a file of pairs, multiple choice, completions, conversations or text, or a folder.
 
@@ -54,6 +55,7 @@ def read_skills(
         classes: A classifier's names for its classes, in order.
         max_examples: A file with more gives a random sample of so many. 0 takes all.
         seed: Decides that sample.
+        end_token: Whether to add one after each completion and score it, as TRL trains it.
 
     Raises:
         DataError: If a file is malformed or ambiguous, or most of its examples cannot be scored.
@@ -78,7 +80,7 @@ def read_skills(
     require(objective != "classes" or len(classes) > 1, "Give the names of the model's `classes`.")
     path, window = Path(path).expanduser(), min(window, MAX_SEQUENCE)
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
-    writer = _Writer(loaded)
+    writer = _Writer(loaded, end_token)
     group = (name or path.resolve().name) if path.is_dir() else ""
     files, skills = skill_files(path), []
     meant = meant_for(files.values(), columns) or files.values()  # which then refuse them
@@ -126,6 +128,7 @@ class _Writer:
     """Turns examples into the tokens of a model that predicts the next one."""
 
     tokenizer: Tokenizer
+    end_token: bool
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -151,9 +154,12 @@ class _Writer:
             notes.append(f"A text with no prompt opens with {token}.")
         if draft.fillers:
             notes.append("Only the text after the gap is scored.")
+        # A model may know an answer and go on after it, so stopping is no part of a skill.
+        end = self.tokenizer.end if is_completion and self.end_token else []
         if is_completion:
-            notes.append("Only the answer is scored, with the end token after it.")
-        return skill_rows.text_options(draft, self.tokenizer, self.opening, is_completion), notes
+            notes.append(f"Only the answer is scored{', with the end token' if end else ''}.")
+        options = skill_rows.text_options(draft, self.tokenizer, self.opening, is_completion, end)
+        return options, notes
 
 
 def _is_prose(text: str) -> bool:

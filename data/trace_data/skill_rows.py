@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def text_options(
-    draft: Draft, tokenizer: Tokenizer, opening: Sequence[int], is_completion: bool
+    draft: Draft, tokenizer: Tokenizer, opening: Sequence[int], is_completion: bool, end: list[int]
 ) -> list[Scored]:
     """An answer's tokens begin where the whole text's part from those of its context alone."""
     # A space belongs to the word after it, as lm-evaluation-harness has it. TRL leaves it be.
@@ -51,8 +51,8 @@ def text_options(
     for ids, first in zip(options, firsts, strict=True):
         if ids[: len(start)] == start:  # the file has written it out
             ids, first = ids[len(start) :], max(first - len(start), 0)
-        if is_completion and ids[-1:] != tokenizer.end:
-            ids = ids + tokenizer.end
+        if end and ids[-1:] != end:
+            ids = ids + end
         is_scored = [False] * (len(start) + first) + [True] * (len(ids) - first)
         found.append(Scored(start + ids, is_scored))
     return found

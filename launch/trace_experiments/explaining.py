@@ -116,7 +116,6 @@ def _measured(experiment: Experiment, of_skills: bool, with_heads: bool) -> Stor
         names.append("heads")
     signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
     with experiment.folder.designing():
-        experiment.folder.keep_task(task)
         only = dataclasses.replace(selection, signals=signals, skipped={}, optional=())
         return training.measure(experiment, only)
 

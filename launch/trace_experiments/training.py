@@ -246,6 +246,8 @@ def measure(
 ) -> StoredRun:
     """Replay the experiment's signals, or `selection`. See `replay.measure` for the rest."""
     selection, host = selection or experiment.selection, experiment.host
+    if experiment.study.task.skills:  # a replay may have been given others
+        experiment.folder.keep_task(experiment.study.task)
     # A folder that `analyse` made has no config to hold the stages.
     unrecorded = experiment.thresholds and not experiment.folder.manifest().config
     run = replay.measure(

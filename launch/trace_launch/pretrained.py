@@ -187,12 +187,12 @@ def training_data(
 
 
 def _records_of(config: Config) -> Task:
-    """Each record is an example by itself, and is scored as a skill's right answer is."""
+    """Each record is an example by itself, and is scored on its answer and its end token."""
     data, tokenizer = config.data, chat_tokenizer(config)
     read, by_split = _reader(config, tokenizer), dict[str, list[Skill]]()
     columns = {"text": data.text_column} if data.text_column else {}
     for path, split in files_with_splits(corpus_files(data.corpus)):
-        for skill in read(path, columns=columns):
+        for skill in read(path, columns=columns, end_token=True):
             is_whole = split or path.expanduser().is_dir()
             for name, part in ({split: skill} if is_whole else by_own_split(skill, path)).items():
                 by_split.setdefault(name, []).append(part)

@@ -67,7 +67,7 @@ def assert_as_trl(folder, peer, records, **settings):
     config = trl.SFTConfig(folder / "out", use_cpu=True, bf16=False, max_length=None, **settings)
     data = datasets.Dataset.from_list(records)
     trained = trl.SFTTrainer(model, config, train_dataset=data, processing_class=peer).train_dataset
-    skill = skill_of(folder, records)
+    skill = skill_of(folder, records, end_token=True)
     assert len(skill) == len(trained)
     for row, theirs in enumerate(trained):
         assert labelled_ids(skill, row) == (theirs["input_ids"], theirs["labels"])
@@ -232,9 +232,15 @@ def test_every_token_of_a_document_is_scored_once(tmp_path, starts):
     assert np.all(skill.split.inputs[:, 0] == peer.bos_token_id) == starts
 
 
+def test_a_completion_is_scored_without_an_end_token_unless_it_has_one(tmp_path):
+    peer, answers = save_tokenizer(tmp_path), [" barks.", " barks.</s>"]
+    skill = skill_of(tmp_path, [{"prompt": "The dog", "completion": x} for x in answers])
+    assert [scored_text(peer, skill, row) for row in (0, 1)] == answers
+
+
 def test_long_examples_are_left_out_and_never_cut(tmp_path, monkeypatch):
     save_tokenizer(tmp_path)
-    records = [{"prompt": "The", "completion": " dog" * count} for count in (4, 5, 4, 400)]
+    records = [{"prompt": "The", "completion": " dog" * count} for count in (5, 6, 5, 400)]
     skill = skill_of(tmp_path, records, window=5)
     assert [example.place for example in skill.examples] == [0, 2]
     assert "2 of 4 records are longer than the model's 5 tokens (counting from 0: 1, 3)" in str(

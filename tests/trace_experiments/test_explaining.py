@@ -64,7 +64,7 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     assert verdicts == {"L0H2": "delayed", test.controls[0]: "no_effect"}
     assert test.effects[0].step < test.before
     assert run.findings.plasticity is None
-    top = run.findings.parts[0]
+    top = next(row for row in run.findings.parts if row.kind == "head")
     assert (top.part, top.share) == ("L0H2", pytest.approx(1, abs=0.05))
     assert "freezing L0H2 delays it (at least" in run.report.read_text()
 
@@ -95,7 +95,9 @@ def trained(model, folder):
 
 def test_a_control_neither_feeds_a_head_nor_holds_a_role(tmp_path, undrawn, monkeypatch):
     asked, model = [], circuit(HEADS)
-    monkeypatch.setattr("trace_experiments.head_tests.run_forks", lambda *x: asked.append(x[3]))
+    monkeypatch.setattr(
+        "trace_experiments.head_tests.run_forks", lambda *_, **x: asked.append(x["roles"])
+    )
     trained(model, tmp_path)
     explain(model, circuits.task(), tmp_path, optimiser=OPENING, candidates=3)
     candidates, controls = (set(asked[0][side]) for side in ("candidates", "controls"))

@@ -48,7 +48,7 @@ def test_one_command_names_the_teachers_and_its_own_remedy_confirms_them(planted
 
     # It remembers the data.
     assert cli("fork", run, "--at=0", "--without=source=teacher", "--replicates=3")[0] == 0
-    assert [x["verdict"] for x in findings(run)["fork_outcomes"][0]["scores"]] == ["worse"]
+    assert [x["verdict"] for x in findings(run)["fork_outcomes"]] == ["worse"]
 
 
 def fact_loss(folder, skill):

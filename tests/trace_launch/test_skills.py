@@ -72,7 +72,7 @@ def test_skills_need_no_corpus_and_a_replay_adds_one(made, cli, tmp_path):
             for row in read_rows(tmp_path, metric="loss", step=str(step))
         }
         assert found["habit"] == pytest.approx(chat_loss(losses, step), 1e-4)
-        odd = torch.cat([losses(step, q, f" {a}</s>") for q, a in CHATS]).mean()
+        odd = torch.cat([losses(step, q, f" {a}") for q, a in CHATS]).mean()
         assert found["odd"] == pytest.approx(float(odd), 1e-4)
         margins = [
             float(losses(step, "</s>", " " + b).sum() - losses(step, "</s>", " " + g).sum())
