@@ -1,9 +1,10 @@
 """Every training example's score for a skill: TracIn, in the space that the optimiser moved.
 
 At each of a few checkpoints of the span, an example's gain is what a step on its summed loss adds
-to the skill's score, to first order. Its score is the sum of those, each times the learning rate
-summed over the steps that the checkpoint stands for. The unit is the same sum for a step on the
-skill's score itself, so an example that is just like one of the skill's scores about 1.
+to the skill's score, to first order. The skill's gradient is cut to unit length there: it shrinks
+as the skill is learned, and the first checkpoint would else count as if it never did. A score is
+the sum of the gains, each times the learning rate summed over the steps that its checkpoint stands
+for. The unit is the same sum for a step on the skill's score itself.
 
 Each block of examples at each checkpoint is a file, so a kill loses little and shards share none.
 """
@@ -29,7 +30,7 @@ from trace_jax import devices, trees
 from trace_jax.errors import TraceError, require
 
 CHECKPOINTS = 3
-_VERSION = 1  # raise it when scores or verdicts change
+_VERSION = 2  # raise it when scores or verdicts change
 _RATES_READ = 512  # of a long span's steps
 _OPERATIONS, _OPERATIONS_A_SECOND = 6, 1e11  # of a `jvp` for each weight and token; of a CPU
 
@@ -106,15 +107,18 @@ def _gathered(folder: Path, rates: dict[int, float], blocks: int) -> Scores:
     def joined(step: int, name: str) -> np.ndarray:
         return np.concatenate([read(step, number)[name] for number in range(blocks)])
 
-    heads, first = {step: read(step, 0) for step in rates}, min(rates)
-    yardsticks = np.array([rate * heads[step]["yardstick"] for step, rate in rates.items()])
-    unit = float(yardsticks.sum())
-    require(unit > 0, "The skill's score has no gradient in the weights that were trained.")
-    factors = {step: rate / unit for step, rate in rates.items()}
+    heads = {step: read(step, 0) for step in rates}
+    lengths = {
+        step: float(x["yardstick"]) ** 0.5 for step, x in heads.items() if x["yardstick"] > 0
+    }
+    require(lengths, "The skill's score has no gradient in the weights that were trained.")
+    weights = np.array([rates[step] * length for step, length in lengths.items()])
+    factors = {step: rates[step] / length / weights.sum() for step, length in lengths.items()}
+    first = min(lengths)
     return Scores(
         joined(first, "places").astype(int),
         np.stack([factor * joined(step, "gains") for step, factor in factors.items()]),
-        yardsticks / unit,
+        weights / weights.sum(),
         joined(first, "tokens"),
         factors,
         all(head["moments"] for head in heads.values()),

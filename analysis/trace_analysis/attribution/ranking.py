@@ -153,7 +153,7 @@ def finding_of(
     totals = np.where(is_finite, np.where(is_finite, scores.terms, 0).sum(0), np.nan)
     order = np.argsort(-sign * totals, kind="stable")[: is_finite.sum()]  # the culprits first
     terms = sign * scores.terms[:, order]
-    alone = terms[scores.shares > 0] / scores.shares[scores.shares > 0, None]
+    alone = terms / scores.shares[:, None]
     verdict, count = verdict_of(
         terms.sum(0), alone, scores.tokens[order], question.subject.improved
     )
@@ -182,7 +182,7 @@ def finding_of(
     if len(terms) > 1:
         checkpoints = _agreement(terms[::2].sum(0), terms[1::2].sum(0), top, np.arange(len(order)))
 
-    listed = sorted(ends(_LEADING_ROWS, _TRAILING_ROWS), key=lambda at: -totals[at])
+    listed = order[np.isin(order, ends(_LEADING_ROWS, _TRAILING_ROWS))][::sign]
     return DataFinding(
         skill=question.subject.name,
         improved=question.subject.improved,

@@ -14,7 +14,7 @@ _TAIL_INDEX = 2  # of the null's Pareto tail, which is too heavy to have a varia
 _LEAST_RATIO = 2  # what a Cauchy's tail gives. Among millions, far less would be significant
 _LARGEST_SHARE = 1 / 3  # of the examples, that are still a few
 _NEARLY_ALL = 0.8
-_TURNED = 0.05  # of their strength: leaders whose last scores are below minus this have turned
+_TURNED = 0.1  # of their strength: leaders whose last scores are below minus this have turned
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
 
 

@@ -54,7 +54,7 @@ def test_examples_that_help_at_first_and_harm_in_the_end_are_no_culprits():
     assert verdict(scores + 0.3 * decoys, tokens, last=scores - 0.1 * decoys) == ("none", 0)
     teachers = np.roll(decoys, 20)
     both = scores + 0.7 * decoys + teachers
-    assert verdict(both, tokens, last=scores - 0.1 * decoys + teachers / 2) == ("few", 20)
+    assert verdict(both, tokens, last=scores - 0.4 * decoys + teachers / 2) == ("few", 20)
 
 
 def test_teachers_of_a_part_of_a_skill_are_named_when_only_the_rest_is_left():
