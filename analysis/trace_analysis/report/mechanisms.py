@@ -37,7 +37,7 @@ from trace_analysis.report.words import Cell, listed, number, plural, some_of
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.results import Key, Series
 
-_MOST_NAMED, _MOST_NEEDED, _NOTABLE = 6, 3, 0.05
+_MOST_NAMED, _NOTABLE = 6, 0.05
 _GROUPS = "Tokens that are learned together"
 _NOT_A_CAUSE = (
     "Moving together is not a cause: a head whose attention changed when the performance did may "
@@ -49,7 +49,8 @@ _REPLACEABLE = (
 )
 _WHAT_COST_IS = (
     "Ablation cost is the rise in loss when a part's output is replaced by its mean. It shows what "
-    "the model needs, and not where training acted: it can rise for a part that was never updated."
+    "the model needs, and not where training acted: it can rise for a part that was never updated. "
+    "`trace-jax explain` says which parts carry a change."
 )
 _GROUPS_CAPTION = (
     "Tokens are parted only where few are learned at the times between. They were grouped by these "
@@ -158,23 +159,6 @@ def attention(found: Explanation, narrator: Narrator) -> Iterator[Claim]:
         count = f"{len(moved)} of {len(scored)} changed clearly in a score"
         led = f", led by {_changed(moved[0])}" if moved else ""
         yield claim(f"{between}, no head's attention stands out: {count}{led}.", moved[:1])
-
-
-def needs(found: Explanation, narrator: Narrator) -> Iterator[Claim]:
-    """The blocks and the heads whose ablation costs most, once the moment has passed."""
-    costs = [
-        (part.part, part.cost)
-        for kind in (found.blocks, found.heads)
-        for part in by_need(kind)[:_MOST_NEEDED]
-        if part.needed and part.cost
-    ]
-    if found.measured and costs:
-        time, on = narrator.time, _on(narrator.glossary, costs[0][1].key)
-        span, at = time.in_units(*found.measured), time.at(found.measured[1])
-        named = listed([f"{part} ({cost.end:z.2f})" for part, cost in costs])
-        links = [Link(part, cost.key, span) for part, cost in costs]
-        text = f"The blocks and heads of highest ablation cost{on} at {at}: {named}."
-        yield Claim(text, links, _WHAT_COST_IS)
 
 
 def gain(found: Explanation, time: Timeline) -> Iterator[Claim]:

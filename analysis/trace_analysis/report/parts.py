@@ -93,25 +93,32 @@ def _beside(group: Group) -> str:
     return " No other skill clearly moves." if effects else ""
 
 
+def _largest(finding: PartsFinding) -> str:
+    top = [row for row in finding.rows if not row.within and row.moved][:3]
+    named = [f"{_named([row.part], finding)} ({_percent(row.share)})" for row in top]
+    text = f"The largest shares are those of {listed(named)}"
+    if kinds := [row for row in finding.joined if row.part in _BLOCKS]:
+        text += f"; all the {_BLOCKS[kinds[0].part]} blocks have {_percent(kinds[0].share)}"
+    return f"{text}."
+
+
 def sentence(finding: PartsFinding) -> str:
+    """It calls the change "it", and so follows a sentence that names that."""
     if (group := finding.group) is None:
         return f"{_change(finding)}. That is within its error, so no part has a share of it."
-    is_one = len(group.parts) == 1 and group.parts[0] != "norm"
-    names, its = _named(group.parts, finding), "its" if is_one else "their"
-    if len(group.parts) > _MOST_NAMED:
-        names = f"a group of {len(group.parts)} parts"
+    is_few, outcome = len(group.parts) <= _MOST_NAMED, f"{_undoing(group)}.{_beside(group)}"
+    names = _named(group.parts, finding) if is_few else f"{len(group.parts)} parts"
+    undoing = f"Putting back the old weights of {names} {outcome}"
     if not finding.converged:
-        text = f"Putting back the old weights of {names} {_undoing(group)}."
-        failed = f"The parts' shares failed: they sum to {_percent(finding.total)} of the change."
-        return f"{text}{_beside(group)} {failed}"
-    if len(group.parts) > _MOST_NAMED:
-        top = [row for row in finding.rows if not row.within][:3]
-        largest = listed([f"{row.part} ({_percent(row.share)})" for row in top])
-        text = f"The largest shares are those of {largest}. It takes the old weights of {names} to"
-        return f"{text} undo it: that {_undoing(group)}.{_beside(group)}"
-    carry = f"{'carries' if is_one else 'carry'} {_percent(group.share, group.share_error)} of it"
-    text = f"{names[0].upper()}{names[1:]} {carry}, and putting {its} old weights back"
-    return f"{text} {_undoing(group)}.{_beside(group)}"
+        return f"{undoing} The shares failed: they sum to {_percent(finding.total)} of the change."
+    if not is_few:
+        return f"{_largest(finding)} {undoing}"
+    is_one = len(group.parts) == 1 and group.parts[0] != "norm"
+    carry, its = ("carries", "its") if is_one else ("carry", "their")
+    return (
+        f"{names[0].upper()}{names[1:]} {carry} {_percent(group.share, group.share_error)} of it, "
+        f"and putting {its} old weights back {outcome}"
+    )
 
 
 def section(finding: PartsFinding) -> Iterator[Block]:

@@ -158,11 +158,10 @@ def _card(phase: Phase, findings: Findings, of_forks: Sequence[Claim], narrator:
     news = [lead, *(found for found in others if not found.restates_loss)]
     explained = [x for x in findings.explanations if any(e.is_of(x.moment) for e in phase.evidence)]
     heads = [claim for one in explained for claim in mechanisms.attention(one, narrator)]
-    needs = [claim for one in explained for claim in mechanisms.needs(one, narrator)]
     gains = [claim for one in explained for claim in mechanisms.gain(one, time)]
     # What is said of heads takes the place of some landmarks.
     room = dict.fromkeys(HEADINGS, MOST_SHOWN) | {"inside": max(1, MOST_SHOWN - len(heads))}
-    if needs and lead.subject != "needs":
+    if lead.subject != "needs":
         room["needs"] = 0
     shown, rest = {}, list[Evidence]()
     for subject, most in room.items():
@@ -176,7 +175,7 @@ def _card(phase: Phase, findings: Findings, of_forks: Sequence[Claim], narrator:
     parts = {
         outputs: [*shown["outputs"], *gains, *scores],
         HEADINGS["inside"]: [*heads, *shown["inside"]] or [sentences.none_inside(others, inside)],
-        HEADINGS["needs"]: [*needs, *shown["needs"]],
+        HEADINGS["needs"]: shown["needs"],
         HEADINGS["own"]: shown["own"],
         "Forks": of_forks or [untested],
     }

@@ -90,8 +90,9 @@ def test_what_the_model_needs_is_not_told_as_what_training_changed(tmp_path, und
     page = analyse(model, task, trajectory, tmp_path, signals=signals).read_text()
     told = dict(re.findall(r"(?s)<dt>(.*?)</dt>(.*?)</dd>", page))
     assert not re.search("feed_forward|blation", told["Changed inside"])
-    assert "feed_forward_0" in told["The model needs"]
-    assert "not where training acted" in told["The model needs"]
+    assert "The model needs" not in told
+    folded = page[page.index("as tables</summary>") :]
+    assert re.search(r"(?s)<td>feed_forward_0</td>.*not where training acted", folded)
     (found,) = findings(tmp_path)["explanations"]
     assert {(block["strength"], block["leads"]) for block in found["blocks"]} == {(0, False)}
     needed = {block["part"] for block in found["blocks"] if block["needed"]}
