@@ -5,6 +5,7 @@ a token. Either is a sum of the losses of predictions, each times a slope, so it
 one batch at a time. Shapes: N examples, K options, P outputs of all the batches.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +28,7 @@ from trace_analysis.signals.built_in._options import (
 )
 from trace_analysis.signals.study import Study
 from trace_data import Skill
-from trace_data.skill import CHOSEN
+from trace_data.skill import CHOSEN, SHARED
 from trace_jax import Batch, Model, devices, trees
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.model import Variables
@@ -56,6 +57,14 @@ def _chunks(pools: Sequence[Pool]) -> Iterator[_Chunk]:
 
 def metric_of(skill: Skill) -> str:
     return "margin" if skill.kind in CHOSEN else "loss"
+
+
+def _with_needed_terms(skill: Skill) -> Skill:
+    """What all the options share cancels in a margin, so its logits need not be made."""
+    if skill.kind not in ("pairs", "choices"):
+        return skill
+    weights = skill.split.weights * (skill.options != SHARED)
+    return dataclasses.replace(skill, split=dataclasses.replace(skill.split, weights=weights))
 
 
 def _compiled(function: Callable[..., Any], model: Model, **options: Any) -> Callable[..., Any]:
@@ -92,7 +101,7 @@ class Score:
     """
 
     def __init__(self, study: Study, skill: Skill, folds: int) -> None:
-        count = min(folds, len(skill))
+        skill, count = _with_needed_terms(skill), min(folds, len(skill))
         shuffled = np.random.default_rng(1).permutation(len(skill))
         self.metric = metric_of(skill)
         self.folds = [np.sort(shuffled[fold::count]) for fold in range(count)]
@@ -178,7 +187,7 @@ def scorer_of(
     study: Study, skills: Sequence[Skill]
 ) -> Callable[[Variables], list[tuple[np.ndarray, np.ndarray]]]:
     """Each skill's `Score.values` and `Score.weights`, from one program for all of them."""
-    pools, terms = prepared(study, skills)
+    pools, terms = prepared(study, list(map(_with_needed_terms, skills)))
     joined, offered = joined_terms(terms), offered_in(skills)
     rights = np.concatenate([skill.rights for skill in skills])
     spans = list(itertools.pairwise(np.cumsum([0, *map(len, skills)])))

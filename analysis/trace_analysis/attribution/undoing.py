@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from trace_analysis.findings.parts import OVERSHOOT
 
 ENOUGH = 0.9  # of the change
-_EACH_UP_TO, _GROWTH = 8, 1.25
+_EACH_UP_TO, _GROWTH, _MOST_NEEDED = 8, 1.25, 4
 
 
 def prefixes(parts: Sequence[str], through: int = 0) -> Iterator[list[str]]:
@@ -29,7 +29,8 @@ def smallest_group(
 
     `undone` gives the share of the change that some parts' old weights take back. The `partition`
     and each block's `heads` come largest share first. Parts are added in that order until they are
-    enough. Those that are then not needed are dropped, and blocks are narrowed to a few heads.
+    enough, and those that are then not needed are dropped. Its rivals are each part alone, and the
+    few that undo most alone. Last, blocks are narrowed to a few heads.
     """
 
     def undoes(group: Sequence[str]) -> bool:
@@ -42,7 +43,8 @@ def smallest_group(
     for part in group[::-1]:
         if (rest := [other for other in group if other != part]) and undoes(rest):
             group = rest
-    group = min(group, *([part] for part in partition), key=rank)
+    needed = sorted(partition, key=lambda part: -undone([part]))[:_MOST_NEEDED]
+    group = min(group, *([part] for part in partition), *prefixes(needed), key=rank)
     for block in group[::-1]:
         own, place = heads.get(block, ()), group.index(block)
         narrowed = (

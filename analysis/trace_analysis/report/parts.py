@@ -19,7 +19,7 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.words import Cell, change, listed, measured, number, plural, some_of
 
-_Z_95 = 1.96
+_Z_95, _MORE_THAN_ALL = 1.96, 1.05
 _MOST_NAMED, _MOST_SHOWN = 4, 12
 _MEASURES = ("share", "necessity", "sufficiency")
 _BLOCKS = {"attention": "attention", "feed_forward": "feed-forward"}
@@ -63,14 +63,14 @@ def _named(parts: Sequence[str], finding: PartsFinding) -> str:
 
 def _examples(finding: PartsFinding) -> str:
     if finding.examples < finding.of_examples:
-        return f"{finding.examples:,} of its {finding.of_examples:,} examples"
-    return f"its {finding.examples:,} {plural('example', finding.examples)}"
+        return f"{finding.examples:,} of {finding.of_examples:,} examples"
+    return f"{finding.examples:,} {plural('example', finding.examples)}"
 
 
 def _change(finding: PartsFinding) -> str:
     moved = change(_score(finding.metric, finding.change), finding.change_error or 0)
     return (
-        f"Between steps {finding.before:,} and {finding.after:,} its {finding.metric} changed by "
+        f"Between steps {finding.before:,} and {finding.after:,} the {finding.metric} changed by "
         f"{moved}, from {number(_score(finding.metric, finding.start))}, on {_examples(finding)}"
     )
 
@@ -107,7 +107,12 @@ def sentence(finding: PartsFinding) -> str:
     if (group := finding.group) is None:
         return f"{_change(finding)}. That is within its error, so no part has a share of it."
     is_few, outcome = len(group.parts) <= _MOST_NAMED, f"{_undoing(group)}.{_beside(group)}"
-    names = _named(group.parts, finding) if is_few else f"{len(group.parts)} parts"
+    moved = sum(row.moved and not row.within for row in finding.rows)
+    names = (
+        _named(group.parts, finding)
+        if is_few
+        else f"{len(group.parts)} of the {moved} parts that moved"
+    )
     undoing = f"Putting back the old weights of {names} {outcome}"
     if not finding.converged:
         return f"{undoing} The shares failed: they sum to {_percent(finding.total)} of the change."
@@ -115,10 +120,11 @@ def sentence(finding: PartsFinding) -> str:
         return f"{_largest(finding)} {undoing}"
     is_one = len(group.parts) == 1 and group.parts[0] != "norm"
     carry, its = ("carries", "its") if is_one else ("carry", "their")
-    return (
-        f"{names[0].upper()}{names[1:]} {carry} {_percent(group.share, group.share_error)} of it, "
-        f"and putting {its} old weights back {outcome}"
-    )
+    share = f"{_percent(group.share, group.share_error)} of it"
+    if (group.share or 0) > _MORE_THAN_ALL:
+        share += " (the other parts moved against it)"
+    names = names[0].upper() + names[1:]
+    return f"{names} {carry} {share}, and putting {its} old weights back {outcome}"
 
 
 def section(finding: PartsFinding) -> Iterator[Block]:
@@ -147,8 +153,8 @@ def _measure(row: PartRow, name: str) -> tuple[float | None, float | None]:
 
 def _cell(value: float | None, error: float | None) -> Cell:
     fields = {"": "" if value is None else value, "stderr": "" if error is None else error}
-    text = "" if value is None else f"{value:z.2f}"
-    return Cell(f"{text} ± {error:.2f}" if error else text, fields)
+    text = "" if value is None else f"{value:z.3f}"
+    return Cell(f"{text} ± {error:.3f}" if error else text, fields)
 
 
 def _place(part: str) -> tuple[int, tuple[int, int, str]] | None:
@@ -201,11 +207,11 @@ def _tables(finding: PartsFinding) -> Iterator[Table]:
         return Table(f"{title} for {finding.skill}", header, cells, **options)  # type: ignore[arg-type]
 
     if len(finding.rows) <= _MOST_SHOWN:
-        yield table("Every part", finding.rows)
+        yield table("All the parts", finding.rows)
     else:
         moved = [row for row in finding.rows if row.moved]
         yield table("The parts of largest share", moved[:_MOST_SHOWN], saved=False)
-        yield table("Every part", finding.rows, folded=True)
+        yield table("All the parts", finding.rows, folded=True)
     yield table("Whole layers and components", finding.joined, folded=True)
 
 

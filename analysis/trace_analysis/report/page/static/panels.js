@@ -294,7 +294,7 @@ function cellsKind({ rows, columns, colours }, { values, texts, reach }) {
     return text ? { rows: [text] } : {};
   }
 
-  return { height, margin: { l: 54, r: 58, t: 4, b: 78 }, plot, describe };
+  return { height, margin: { l: 54, r: 58, t: 4, b: 88 }, plot, describe };
 }
 
 /** Where a head attends. `choice` says on which example, and under `side` at which checkpoint. */
