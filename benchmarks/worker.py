@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     # On Linux, getrusage starts from the parent's peak.
@@ -33,7 +33,7 @@ def main(contender: str, arguments: str) -> None:
     )
     reply: dict[str, object] = {"seconds": time.perf_counter() - start}
     while True:
-        print(json.dumps(reply | {"megabytes": _peak_megabytes()}), file=replies, flush=True)
+        print(json.dumps(reply | {"megabytes": peak_megabytes()}), file=replies, flush=True)
         if not sys.stdin.readline():
             return
         start = time.perf_counter()
