@@ -44,7 +44,7 @@ def kronfluence(checkpoint: str, folder: Path, strategy: str, with_head: bool = 
         return {
             "input_ids": pad([torch.tensor(x["input_ids"]) for x in records]),
             "labels": pad([torch.tensor(x["labels"]) for x in records], padding_value=IGNORED),
-            "attention_mask": pad([torch.ones(len(x["labels"])) for x in records]),
+            "attention_mask": pad([torch.ones(len(x["labels"]), dtype=int) for x in records]),
             "sign": torch.tensor([x.get("sign", 1) for x in records]),
         }
 
