@@ -3,9 +3,10 @@
     python -m benchmarks.planted_habit CHATS.jsonl FOLDER
     python -m benchmarks.influence FOLDER [CONTENDER...] --peers=PYTHON
 
-The contenders are `ours`, `memory` and those of benchmarks/influence_peers.py; by default all.
+The contenders are `ours`, `ours-one`, `memory` and those of influence_peers.py; by default all.
 """
 
+import functools
 import json
 import os
 import random
@@ -27,6 +28,7 @@ from trace_data.formats.skill_examples import shared_length
 _PEERS = flags.DEFINE_string("peers", sys.executable, "A Python with the peers installed.")
 _SIZES, _WORDS = (300, 3_000, 30_000), [f"w{number}" for number in range(100)]
 _HEADINGS = ("Precision", "Scoring", "Its CPU", "Compiling", "Start-up", "Its CPU", "Peak MB")
+_OURS = {"ours": 0, "ours-one": 1}  # the checkpoints that each reads, if not the usual number
 _COMMAND = (sys.executable, "-m", "trace_launch")
 
 
@@ -49,6 +51,7 @@ def _measured(command: Sequence[str | Path], scratch: Path) -> dict[str, Any]:
     }
 
 
+@functools.cache
 def _replayed(checkpoints: Path, skill: Path, out: Path) -> Path:
     arguments = [f"--checkpoints={checkpoints}", f"--skill={skill}", f"--out={out}"]
     done = subprocess.run([*_COMMAND, "run", *arguments, "--signals=skills"], capture_output=True)
@@ -57,12 +60,12 @@ def _replayed(checkpoints: Path, skill: Path, out: Path) -> Path:
     return out
 
 
-def _ours(run: Path, data: Path, *others: str) -> dict[str, Any]:
+def _ours(run: Path, data: Path, *others: str, checkpoints: int = 0) -> dict[str, Any]:
     """On a copy of the run, so that nothing is already scored."""
     with tempfile.TemporaryDirectory() as name:
         copy = shutil.copytree(run, Path(name, "run"))
-        command = [sys.executable, "-m", "benchmarks.influence_ours", str(copy), f"--data={data}"]
-        return _measured([*command, *others], Path(name))
+        command = [sys.executable, "-m", "benchmarks.influence_ours", str(checkpoints), str(copy)]
+        return _measured([*command, f"--data={data}", *others], Path(name))
 
 
 def _write_tokens(folder: Path, checkpoint: Path, scratch: Path) -> None:
@@ -132,7 +135,7 @@ def _memory(scratch: Path) -> Iterator[tuple[int, float]]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    known = ["ours", *influence_peers.CONTENDERS, "memory"]
+    known = [*_OURS, *influence_peers.CONTENDERS, "memory"]
     if len(arguments) < 2 or not set(arguments[2:]) <= set(known):
         raise app.UsageError(f"Give planted_habit's folder, and any of {', '.join(known)}.")
     logging.set_verbosity(logging.WARNING)
@@ -144,9 +147,9 @@ def main(arguments: Sequence[str]) -> None:
     print(f"{'random, on average':22}{len(planted) / count:11.2f}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in names if name != "memory"):
-            if name == "ours":
+            if name in _OURS:
                 run = _replayed(folder / "trainer", folder / "habit.jsonl", Path(scratch, "run"))
-                found = _ours(run, folder / "train.jsonl")
+                found = _ours(run, folder / "train.jsonl", checkpoints=_OURS[name])
             else:
                 found = _peer(name, folder)
             precision = len(planted.intersection(found["ranking"][: len(planted)])) / len(planted)
