@@ -19,6 +19,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 from absl import app, flags, logging
 
 from benchmarks import influence_peers
@@ -35,11 +36,13 @@ _COMMAND = (sys.executable, "-m", "trace_launch")
 def _measured(command: Sequence[str | Path], scratch: Path) -> dict[str, Any]:
     """What the command prints, with the seconds that it spent on other things, and its memory."""
     caches = {"JAX_ENABLE_COMPILATION_CACHE": "false", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
-    start = time.perf_counter()
+    cores = {"OMP_NUM_THREADS": str(psutil.cpu_count())}  # JAX takes them all, whatever this says
+    start, environment = time.perf_counter(), os.environ | caches | cores
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as said:
-        process = subprocess.Popen(command, stdout=out, stderr=said, env=os.environ | caches)
+        process = subprocess.Popen(command, stdout=out, stderr=said, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
-        out.seek(0), said.seek(0)
+        out.seek(0)
+        said.seek(0)
         if status or not (printed := out.read()):
             raise SystemExit(said.read())
     reply = json.loads(printed)
@@ -110,7 +113,9 @@ def _save_tiny_checkpoints(folder: Path) -> None:
     words = tokenizers.models.WordLevel({word: index for index, word in enumerate(_WORDS)})
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    config = transformers.GPT2Config(vocab_size=len(_WORDS), n_embd=16, n_head=2, n_layer=1)
+    transformers.logging.disable_progress_bar()
+    sizes = {"vocab_size": len(_WORDS), "n_embd": 16, "n_head": 2, "n_layer": 1}
+    config = transformers.GPT2Config(bos_token_id=None, eos_token_id=None, **sizes)
     for step in (1, 2):
         transformers.set_seed(step)
         transformers.GPT2LMHeadModel(config).save_pretrained(folder / f"checkpoint-{step}")
