@@ -178,7 +178,7 @@ def _map(finding: PartsFinding) -> Iterator[Picture]:
     cells = [[placed.get((layer, column)) for column in columns] for layer in layers]
 
     def panel(name: str) -> GridPanel:
-        values = [[row and getattr(row, name) for row in line] for line in cells]
+        values = [[getattr(row, name, None) for row in line] for line in cells]
         texts = [
             [
                 f"{x.part}: {_cell(*_measure(x, name)).text or 'not grafted'}" if x else ""
