@@ -36,7 +36,7 @@ def _sentence(rng):
 
 
 def _text(rng, pair=None):
-    """One to four sentences. A capital is stated last, since a skill's answer ends its text."""
+    """One to four sentences. A capital is stated in the last."""
     sentences = [_sentence(rng) for _ in range(rng.integers(1, 5))]
     if pair or rng.random() < 0.5:
         land, town = pair or _KNOWN[rng.integers(len(_KNOWN))]

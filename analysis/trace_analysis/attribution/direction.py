@@ -60,7 +60,7 @@ def _with_square(total: Tree, gradient: Tree) -> Tree:
 
 
 @jax.jit
-def _preconditioned(one: Tree, other: Tree, second_moment: Tree) -> tuple[Tree, Tree, jax.Array]:
+def _preconditioned(one: Tree, other: Tree, second_moment: Tree) -> tuple[Tree, Tree, Tree]:
     """For g = `one` + `other`: P g, P `other` and g P g.
 
     P is taken to have no scale of its own, so clipping and the correction of bias drop out.

@@ -119,10 +119,10 @@ def _passage(place: int, score: float, tokens: list[Token]) -> Passage:
 
 def _agreement(one: np.ndarray, other: np.ndarray, top: int, fair: np.ndarray) -> Agreement:
     """Of two sets of scores, with the culprits' end positive. `fair` is a random sample of them."""
-    shared = np.intersect1d(*(np.argsort(-x, kind="stable")[:top] for x in (one, other)))
+    first, second = (set(np.argsort(-x, kind="stable")[:top]) for x in (one, other))
     varies = np.ptp(one[fair]) > 0 and np.ptp(other[fair]) > 0
     correlation = float(scipy.stats.spearmanr(one[fair], other[fair]).statistic) if varies else None
-    return Agreement(top, len(shared), correlation, len(one))
+    return Agreement(top, len(first & second), correlation, len(one))
 
 
 def _scored_again(

@@ -73,11 +73,11 @@ def verdict_of(
         # Where every token teaches, the longest examples lead.
         and (not is_all or _outweighs(scores / tokens, count))
     )
-    if is_group and lasts and strength >= _SLIGHT:
+    typical = np.median(scores[:count])
+    if is_group and lasts and typical >= _SLIGHT:
         return "few", int(votes.argmax()) + 1  # less any such that trail the group
     if is_all and not is_group:
         return "all", 0
-    is_strong = np.median(scores[:count]) >= _STRONG
-    if lasts and (is_group or is_strong or (leans and scores.sum() > 0)):
+    if lasts and (is_group or typical >= (_SLIGHT if leans and scores.sum() > 0 else _STRONG)):
         return "unclear", 0
     return "none", 0

@@ -30,8 +30,7 @@ def sentence(finding: DataFinding) -> str:
     share = f"{finding.pushing:,} of {examples} {helped} it"
     return {
         "all": f"The data as a whole had a part in {did}: {share}, so no culprits are named.",
-        "none": f"None of {examples} stands out as {did}, nor do they as a whole, so no culprits "
-        "are named.",
+        "none": f"None of {examples} had a clear part in {did}, so no culprits are named.",
         "unclear": f"It is unclear which examples had a part in {did}: {share}, and no group "
         "stands clearly apart, so no culprits are named.",
     }[finding.verdict]

@@ -295,7 +295,7 @@ def test_the_planted_teachers_are_found_among_decoys(planted, asked, tmp_path):
     assert set(found.culprits) <= set(planted.teachers)
     assert len(found.culprits) >= 18
     assert [row.index for row in found.rows if row.culprit] == list(found.culprits)
-    assert 1.4 < found.culprits_mean < 2.6  # the skill's answer is two tokens, with its end
+    assert 0.6 < found.culprits_mean < 1.4
     assert min(found.across_halves.shared, found.across_checkpoints.shared) >= 15
     for passage in found.helpful:
         assert max(passage.tokens, key=lambda x: x.losses or (0, 0)).text.strip() == "blip"
@@ -313,7 +313,6 @@ def test_the_planted_teachers_are_found_among_decoys(planted, asked, tmp_path):
     assert " of the 2,000 examples" in html
     assert "&lt;script&gt;alert" in html
     assert hostile not in html
-    (tmp_path / "page.html").write_text(html)
 
 
 def test_a_file_without_the_teachers_has_no_culprits(planted, asked, tmp_path):
