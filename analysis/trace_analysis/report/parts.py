@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import scipy.stats
+
 from trace_analysis.findings.parts import OVERSHOOT, Group, PartRow, PartsFinding
 from trace_analysis.report.document import (
     Block,
@@ -19,7 +21,7 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.words import Cell, change, listed, measured, number, plural, some_of
 
-_Z_95, _MORE_THAN_ALL = 1.96, 1.05
+_MORE_THAN_ALL = 1.05
 _MOST_NAMED, _MOST_SHOWN = 4, 12
 _MEASURES = ("share", "necessity", "sufficiency")
 _BLOCKS = {"attention": "attention", "feed_forward": "feed-forward"}
@@ -217,10 +219,11 @@ def _tables(finding: PartsFinding) -> Iterator[Table]:
 
 def _curve(finding: PartsFinding, group: Group) -> Picture:
     estimates, counted = [], 0
+    errors = float(scipy.stats.t.isf(0.025, max(1, group.scored_on - 1)))
     for point in group.curve:
         added, counted = group.order[counted : point.count], point.count
         if (undone := point.undone) is not None:
-            reach = _Z_95 * (point.error or 0)
+            reach = errors * (point.error or 0)
             text = f"{_percent(undone, point.error)}, now with {some_of(added, _MOST_NAMED)}"
             estimates.append(Estimate(counted, undone, undone - reach, undone + reach, False, text))
     panel = DelayPanel("", [DelayLine("undone", Look(0), estimates)], 1.0)
