@@ -124,7 +124,8 @@ def _forked(subject: Subject, trial: Trial, scores: np.ndarray) -> Forked:
     run = Series(np.array(trial.checkpoints), original, np.nan * original, {})
     twin, twin_curve = arms["twin"], mean_curve(steps, arms["twin"].mean(2))
     gained, in_span = twin[:, -1] - twin[:, 0], steps <= subject.after
-    whole, gap = original[run.steps <= subject.after][-1] - original[0], np.diff(steps[in_span])
+    whole = original[run.steps <= subject.after][-1] - original[0]
+    gap = float(np.diff(steps[in_span]).max())  # an interpolated time is good to half of this
 
     def times(arm: np.ndarray) -> list[Time]:
         return [_half_time(steps, (curve - curve[0]) / whole) for curve in arm.mean(2)]
@@ -138,7 +139,7 @@ def _forked(subject: Subject, trial: Trial, scores: np.ndarray) -> Forked:
             score=float(arm[:, -1].mean()),
             change=change,
             verdict=score_verdict(change, trial.metric, MATERIAL * abs(gained.mean())),
-            delay=effect(name, trial.steps[0], subject.name, pairs, *[float(gap.max())] * 2),
+            delay=effect(name, trial.steps[0], subject.name, pairs, gap, resolution=gap / 2),
             curve=mean_curve(steps, arm.mean(2)),
         )
 
