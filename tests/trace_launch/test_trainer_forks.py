@@ -78,7 +78,7 @@ def test_the_teachers_are_confirmed_and_the_decoys_refuted(measured, tmp_path, c
     assert (found.verdict, found.forked.until) == ("confirmed", 60)
     assert words.sentence(found).startswith("Trained again without them")
     without = found.forked.without
-    assert without.share.low < 1 < without.share.high and abs(found.forked.control.share.mean) < 0.1
+    assert without.share.mean > 0.7 and abs(found.forked.control.share.mean) < 0.1
     assert (without.verdict, without.delay.censored) == ("worse", found.forked.replicates)
     assert "A replicate is 3 forks, and takes roughly" in capsys.readouterr().err
     assert case.confirm(case.planted.teachers, minutes=600) == found
