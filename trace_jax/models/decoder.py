@@ -128,6 +128,13 @@ def _centred(keys_RLGK: jax.Array, starts_RL: jax.Array) -> jax.Array:
     return keys_RLGK - jnp.take_along_axis(keys_RLGK, starts_RL[:, :, None, None], axis=1)
 
 
+def _softmax(scores: jax.Array, sees: jax.Array) -> jax.Array:
+    """Its derivatives make fewer passes over the scores than with a `where` and a division."""
+    scores += jnp.where(sees, 0, -1e30)
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    return odds * (1 / odds.sum(-1, keepdims=True))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention:
     heads: int
@@ -153,10 +160,10 @@ class Attention:
         queries, keys = self.scaled(self.turned(queries, layer), layer), self.turned(keys, layer)
         grouped = queries.reshape(rows, length, self.key_heads, -1, self.head_width)
         scores = self.scores(grouped, keys, layer)
-        shares = jax.nn.softmax(jnp.where(self.sees(layer)[:, None, None], scores, -1e30))
-        shares = site(shares.reshape(rows, -1, length, length), "attention").reshape(shares.shape)
-        mixed = jnp.einsum("rgqij,rjgk->rigqk", dropout(shares, self.dropout, layer.key), values)
-        mixed = site(mixed.reshape(rows, length, -1, self.head_width), "heads")
+        shares = _softmax(scores.reshape(rows, -1, length, length), self.sees(layer)[:, None])
+        shares = dropout(site(shares, "attention"), self.dropout, layer.key)
+        mixed = shares.reshape(rows, self.key_heads, -1, length) @ values.swapaxes(1, 2)
+        mixed = site(mixed.reshape(rows, -1, length, self.head_width).swapaxes(1, 2), "heads")
         return written_back(mixed.reshape(rows * length, -1), weights["out"])
 
     def projected(self, weights: Tree, name: str, x_ND: jax.Array) -> jax.Array:
@@ -187,7 +194,11 @@ class Attention:
 
         A function that is not linear, such as a cap, needs scores from keys that are not centred.
         """
-        return jnp.einsum("rigqk,rjgk->rgqij", queries_RLGQK, _centred(keys_RLGK, layer.starts_RL))
+        rows, length, groups, _, width = queries_RLGQK.shape
+        # With the heads first, XLA's products on a CPU take half the time of one einsum.
+        queries = queries_RLGQK.transpose(0, 2, 3, 1, 4).reshape(rows, groups, -1, width)
+        scores = queries @ _centred(keys_RLGK, layer.starts_RL).transpose(0, 2, 3, 1)
+        return scores.reshape(rows, groups, -1, length, length)
 
     def shapes(self, width: int) -> dict[str, Shapes]:
         own, shared = (self.heads, self.head_width), (self.key_heads, self.head_width)
@@ -356,8 +367,11 @@ class Decoder:
         return self.branches[name](weights[name], normed, layer)
 
     def logits(self, states_SD: jax.Array, head_VD: jax.Array) -> jax.Array:
-        """[S, V]. The head may be only some of its rows."""
-        return states_SD @ head_VD.T
+        return self.capped(states_SD @ head_VD.T)
+
+    def capped(self, products: jax.Array) -> jax.Array:
+        """The logits, each from its own product of a state and a row of the head."""
+        return products
 
     def shapes(self, module: str) -> Shapes:
         """In one layer. A module that is in neither branch is a norm of the residual stream."""

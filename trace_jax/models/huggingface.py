@@ -278,8 +278,8 @@ def _classified(arch: Encoder, variables: Variables, inputs: Any, key: Any = Non
 def _loss_sum(arch: Decoder, variables: Variables, batch: Batch, key: Any) -> jax.Array:
     read_SD, *_ = arch(variables["params"], _packed(arch, batch.inputs), key)
     targets, weights = batch.targets.reshape(-1), batch.weights.reshape(-1)
-    logits = functools.partial(arch.logits, read_SD)
-    losses = token_losses(logits, _head(arch, variables), jnp.where(weights > 0, targets, 0))
+    targets = jnp.where(weights > 0, targets, 0)
+    losses = token_losses(read_SD, _head(arch, variables), targets, arch.capped)
     return jnp.sum(losses * weights)
 
 

@@ -9,21 +9,24 @@ The loss is tiled in two ways: `head_loss` makes a small model fast, and `token_
 large one fit in memory. Shapes: R rows of L tokens, S scored positions, width D, V classes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from trace_jax.batches.layout import Packed
-from trace_jax.devices import split_evenly
+from trace_jax.devices import current_hardware, split_evenly
 from trace_jax.models.model import cross_entropy
 
-TILE_LOGITS = 2**20  # in a tile of tokens, which must stay in a CPU's cache
+TILE_LOGITS = 2**20  # in a tile that must stay in a CPU's cache
 # More logits than this are made a tile of the vocabulary at a time, and made again when needed.
 MOST_LOGITS = 2**24
 VOCABULARY_TILE_LOGITS = 2**22
+Capped = Callable[[jax.Array], jax.Array]  # from each product to its logit
 
 
 def visibility(inputs: Packed, inverted: bool) -> jax.Array:
@@ -129,26 +132,59 @@ def _tile_count(classes: int, least: int) -> int:
     return next((count for count in range(least, 2 * least) if classes % count == 0), least)
 
 
-def token_losses(
-    logits: Callable[[jax.Array], jax.Array], head_VD: jax.Array, targets_S: jax.Array
+def _odds(logits_VS: jax.Array, counts_VS: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Of the logits that count: a softmax that is not yet divided, its sum, and their logsumexp."""
+    logits_VS = jnp.where(counts_VS, logits_VS, -1e30)
+    peak = jax.lax.stop_gradient(logits_VS).max(0)  # it cancels
+    odds = jnp.exp(logits_VS - peak)
+    mass = odds.sum(0)
+    return odds, mass, peak + jnp.log(mass)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _log_mass(
+    capped: Capped, rows_VD: jax.Array, states_DS: jax.Array, counts_VS: jax.Array
 ) -> jax.Array:
-    """[S]: cross-entropy, with the logits [S, V] never all in memory if they are many.
+    return _odds(capped(rows_VD @ states_DS), counts_VS)[2]
 
-    `logits` gives those of any rows of the head.
-    """
-    classes, count = len(head_VD), len(targets_S) * len(head_VD)
+
+def _log_mass_tangent(capped: Capped, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The odds multiply the rows and their tangent, so the logits' own tangent is never made."""
+    (rows_VD, states_DS, counts_VS), (d_rows, d_states, _) = primals, tangents
+    products = rows_VD @ states_DS
+    logits, slopes = jax.jvp(capped, (products,), (jnp.ones_like(products),))
+    odds, mass, log_mass = _odds(logits, counts_VS)
+    d_mass = sum(
+        jnp.sum(rows.T @ (odds * slopes) * states, 0)
+        for rows, states in ((rows_VD, d_states), (d_rows, states_DS))
+        if SymbolicZero not in (type(rows), type(states))  # as a frozen head's tangent is
+    )
+    return log_mass, d_mass / mass
+
+
+_log_mass.defjvp(_log_mass_tangent, symbolic_zeros=True)
+
+
+def token_losses(
+    states_SD: jax.Array, head_VD: jax.Array, targets_S: jax.Array, capped: Capped
+) -> jax.Array:
+    """[S]: cross-entropy, with the logits [S, V] never all in memory if they are many."""
+    (classes, width), count = head_VD.shape, len(targets_S) * len(head_VD)
     if count <= MOST_LOGITS:
-        return cross_entropy(logits(head_VD), targets_S)
-    size = math.ceil(classes / _tile_count(classes, math.ceil(count / VOCABULARY_TILE_LOGITS)))
-    tiles = jnp.pad(head_VD, ((0, -classes % size), (0, 0))).reshape(-1, size, head_VD.shape[1])
+        return cross_entropy(capped(states_SD @ head_VD.T), targets_S)
+    tiles = math.ceil(count / VOCABULARY_TILE_LOGITS)
+    if current_hardware().tiles_head:  # a tile with fewer rows than columns would gain nothing
+        tiles = max(tiles, min(count // TILE_LOGITS, classes // width))
+    size = math.ceil(classes / _tile_count(classes, tiles))
+    padded = jnp.pad(head_VD, ((0, -classes % size), (0, 0))).reshape(-1, size, width)
+    states_DS = states_SD.T
 
-    @jax.checkpoint
-    def of_tile(tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
         rows, first = tile
-        ids = first + jnp.arange(size, dtype=first.dtype)
-        scores = jnp.where(ids < classes, logits(rows), -1e30)
-        picked = jnp.where(ids == targets_S[:, None], scores, 0).sum(1)
-        return jax.nn.logsumexp(scores, axis=1), picked
+        ids = first + jnp.arange(size, dtype=first.dtype)[:, None]
+        return _log_mass(capped, rows, states_DS, (ids < classes) & (ids != targets_S))
 
-    masses, picked = jax.lax.map(of_tile, (tiles, size * jnp.arange(len(tiles))))
-    return jax.nn.logsumexp(masses, axis=0) - picked.sum(0)
+    # With the target's logit apart from its rivals', a loss near 0 keeps its digits.
+    rivals = jax.nn.logsumexp(jax.lax.map(of_tile, (padded, size * jnp.arange(len(padded)))), 0)
+    return jax.nn.softplus(rivals - capped(jnp.sum(states_SD * head_VD[targets_S], 1)))

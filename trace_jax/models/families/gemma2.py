@@ -47,8 +47,8 @@ class _Decoder(gemma.GemmaDecoder):
         change = super().normed_branch(name, weights, x_ND, layer)
         return self.norm(weights[f"{name}_out_norm"], change)
 
-    def logits(self, states_SD: jax.Array, head_VD: jax.Array) -> jax.Array:
-        return _capped(super().logits(states_SD, head_VD), self.cap)
+    def capped(self, products: jax.Array) -> jax.Array:
+        return _capped(products, self.cap)
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"logit_cap": self.cap}
