@@ -80,7 +80,7 @@ class Directions:
 
     def __init__(self, question: Question, data: TrainingData, count: int) -> None:
         self._question, self._data = question, data
-        self._score = score_of(question.study, question.skill)
+        self._score = score_of(question.study, question.skill, folds=2)
         needed = count * _COPIES * trees.size_in_bytes(question.study.like)
         self._has_room = needed < devices.free_memory() / 4
         self._made: dict[int, Direction] = {}
