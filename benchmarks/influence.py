@@ -28,7 +28,10 @@ from trace_data.formats.skill_examples import shared_length
 
 _PEERS = flags.DEFINE_string("peers", sys.executable, "A Python with the peers installed.")
 _SIZES, _WORDS = (300, 3_000, 30_000), [f"w{number}" for number in range(100)]
-_HEADINGS = ("Precision", "Scoring", "Its CPU", "Compiling", "Start-up", "Its CPU", "Peak MB")
+_HEADINGS = {
+    **{"wall": "Scoring", "cpu": "Its CPU", "compiling": "Compiling", "checking": "Checking"},
+    **{"start": "Start-up", "start_cpu": "Its CPU", "megabytes": "Peak MB"},
+}
 _OURS = {"ours": 0, "ours-one": 1}  # the checkpoints that each reads, if not the usual number
 _COMMAND = (sys.executable, "-m", "trace_launch")
 
@@ -148,7 +151,7 @@ def main(arguments: Sequence[str]) -> None:
     planted = set(json.loads((folder / "planted.json").read_text()))
     count = len((folder / "train.jsonl").read_text().splitlines())
     print(f"The precision of the top {len(planted)} of {count} examples, and seconds")
-    print(f"{'':22}" + "".join(f"{heading:>11}" for heading in _HEADINGS))
+    print(f"{'':22}" + "".join(f"{heading:>11}" for heading in ("Precision", *_HEADINGS.values())))
     print(f"{'random, on average':22}{len(planted) / count:11.2f}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in names if name != "memory"):
@@ -158,8 +161,7 @@ def main(arguments: Sequence[str]) -> None:
             else:
                 found = _peer(name, folder)
             precision = len(planted.intersection(found["ranking"][: len(planted)])) / len(planted)
-            fields = ("wall", "cpu", "compiling", "start", "start_cpu", "megabytes")
-            figures = "".join(f"{found.get(field, 0):11.1f}" for field in fields)
+            figures = "".join(f"{found.get(field, 0):11.1f}" for field in _HEADINGS)
             print(f"{name:22}{precision:11.2f}{figures}", flush=True)
         for size, megabytes in _memory(Path(scratch)) if "memory" in names else ():
             print(f"{size:,} examples and a tiny model: {megabytes:.0f} MB at most", flush=True)

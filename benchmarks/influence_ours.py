@@ -20,7 +20,7 @@ def main() -> None:
     configure_process()
     import jax
 
-    from trace_analysis.attribution.influence import score_examples
+    from trace_analysis.attribution import influence
     from trace_analysis.findings.examples import data_finding
     from trace_experiments import explaining
 
@@ -30,8 +30,16 @@ def main() -> None:
         events: list[tuple[str, float]] = []
         jax.monitoring.register_event_duration_secs_listener(lambda *x, **_: events.append(x))
         wall, processor = time.perf_counter(), time.process_time()
-        score_examples(question, *arguments, **keywords)
-        seconds = {"wall": time.perf_counter() - wall, "cpu": time.process_time() - processor}
+        seconds, finding_of = {}, influence.finding_of
+
+        def once_ranked(*given: Any) -> Any:
+            seconds["ranked"] = time.perf_counter() - wall
+            return finding_of(*given)
+
+        with mock.patch.object(influence, "finding_of", once_ranked):
+            influence.score_examples(question, *arguments, **keywords)
+        seconds |= {"wall": time.perf_counter() - wall, "cpu": time.process_time() - processor}
+        seconds["checking"] = seconds["wall"] - seconds.pop("ranked")
         # Tracing is not counted, since the events of nested functions overlap.
         parts = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
         compiling = sum(duration for name, duration in events if name.endswith(parts))
