@@ -39,6 +39,7 @@ from trace_jax import TraceError
 
 _LEAST_LEG = 0.25  # of the range. With many examples, every wobble of a curve is beyond its error
 _CLEARLY = 2  # standard errors
+_A_SAMPLE = 4  # examples. Fewer, such as the one that states a fact, stand only for themselves
 
 
 class _Stored:
@@ -135,7 +136,7 @@ class _Measure:
         ]
         constant = stored.glossary.constant_steps(self.key) if kind == "accuracy" else []
         self.is_constant = np.isin(self.steps, constant)
-        self._skills = skills
+        self._skills, self._is_accuracy = skills, kind == "accuracy"
         is_mean = kind == "accuracy" and len(skills) > 1
         self._members = [_Measure(stored, kind, s.name, [s], steps) for s in skills if is_mean]
 
@@ -192,9 +193,16 @@ class _Measure:
             max(-scipy.special.ndtri(level / 2) * noise, ROUNDING * abs(self.values[first]))
         )
 
+    def _all_of_a_few_moved(self, first: int, last: int) -> bool:
+        """The same way. An accuracy does not count, since a guess can be right."""
+        ways = np.concatenate([np.sign(x.scores[last] - x.scores[first]) for x in self.samples])
+        return not self._is_accuracy and abs(ways.sum()) == len(ways) < _A_SAMPLE
+
     def move(self, first: int, last: int, level: float) -> Move:
         ends = [Point(int(self.steps[at]), float(self.values[at])) for at in (first, last)]
         (error, p_value), change = _paired(self.samples, first, last), ends[1].value - ends[0].value
+        if self._all_of_a_few_moved(first, last):
+            p_value = 0.0  # so only the jitter between checkpoints is left to explain it
         wobble = self._wobble(first, error, level)
         is_clear = bool(p_value <= level and abs(change) > wobble)
         verdict: Outcome = "gain" if self._sign * change > 0 else "loss"

@@ -97,9 +97,7 @@ def _verb(move: Move) -> str:
 
 
 def _why_unclear(move: Move) -> str:
-    if move.error is None:
-        return "but one example gives no error"
-    if abs(move.change) <= 2 * move.error:
+    if abs(move.change) <= 2 * (move.error or 0):
         return "which is within the noise of its examples"
     if abs(move.change) <= move.wobble:
         return "which is not clearly more than jitter between checkpoints"

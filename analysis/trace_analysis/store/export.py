@@ -27,7 +27,11 @@ _FILL = {"value": np.nan, "stderr": np.nan, "flagged": False, "note": ""}
 
 def spreadsheet_text(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    # Before Python 3.13, `csv` does not quote a lone carriage return, which then splits its row.
+    text = cell.replace("\r\n", "\n").replace("\r", "\n")
+    return f"'{text}" if _FORMULA.match(cell) else text
 
 
 def _write_rows(path: Path, rows: Iterable[Iterable[Any]]) -> None:

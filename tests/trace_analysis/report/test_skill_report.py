@@ -139,6 +139,14 @@ def test_a_diverged_end_and_a_lone_example_are_told_as_such(tmp_path, undrawn):
     assert (lone.overall.error, lone.overall.verdict) == (None, "unclear")
 
 
+def test_one_or_two_examples_change_if_all_move_beyond_the_jitter(tmp_path, undrawn):
+    rise, zigzag = np.linspace(0, 6, 8)[:, None], np.c_[[0, 0.4, -0.1, 0.3, -0.2, 0.7, 0, 0.2]]
+    margins = {"one": rise, "two": rise * [1, 0.4], "split": rise * [1, -0.2], "shaky": zigzag}
+    run = of_margins(tmp_path, {name: np.float32(1 + x) for name, x in margins.items()})
+    verdicts = [skill.margin.verdict for skill in run.findings.skills]
+    assert verdicts == ["gain", "gain", "unclear", "unclear"]
+
+
 def test_a_habit_of_one_token_in_sixty_is_on_the_first_screen(tmp_path, undrawn):
     rng = np.random.default_rng(0)
     ids, lengths = rng.integers(1, 40, (50, 71)), rng.integers(50, 71, 50)
