@@ -141,7 +141,7 @@ def test_a_diverged_end_and_a_lone_example_are_told_as_such(tmp_path, undrawn):
 
 def test_one_or_two_examples_change_if_all_move_beyond_the_jitter(tmp_path, undrawn):
     rise, zigzag = np.linspace(0, 6, 8)[:, None], np.c_[[0, 0.4, -0.1, 0.3, -0.2, 0.7, 0, 0.2]]
-    margins = {"one": rise, "two": rise * [1, 0.4], "split": rise * [1, -0.2], "shaky": zigzag}
+    margins = {"one": rise, "two": rise * [1, 0.4], "split": rise * [1, -0.1], "shaky": zigzag}
     run = of_margins(tmp_path, {name: np.float32(1 + x) for name, x in margins.items()})
     verdicts = [skill.margin.verdict for skill in run.findings.skills]
     assert verdicts == ["gain", "gain", "unclear", "unclear"]
