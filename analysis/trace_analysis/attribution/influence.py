@@ -30,7 +30,7 @@ from trace_jax import devices, trees
 from trace_jax.errors import TraceError, require
 
 CHECKPOINTS = 3
-_VERSION = 2  # raise it when scores or verdicts change
+_VERSION = 3  # raise it when scores or verdicts change
 _RATES_READ = 512  # of a long span's steps
 _OPERATIONS, _OPERATIONS_A_SECOND = 6, 1e11  # of a `jvp` for each weight and token; of a CPU
 
@@ -143,8 +143,11 @@ def score_examples(
     folder = explained.path / f"examples-{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}"
 
     def is_answered() -> bool:
-        found = data_finding(explained)
-        return bool(found and folder.name in found.table and (folder / TABLE).exists())
+        if not (found := data_finding(explained)):
+            return False
+        # The same records under another name keep their scores, but what is said of them changes.
+        is_same = (found.data, found.notes) == (data.name, tuple(data.notes))
+        return is_same and folder.name in found.table and (folder / TABLE).exists()
 
     with lock(explained.path, "examples", wait=True):
         if is_answered():

@@ -12,9 +12,14 @@ from trace_analysis.findings.examples import Verdict
 _LEVEL = 0.003  # low, since the group that is tested was chosen by the same scores
 _TAIL_INDEX = 2  # of the null's Pareto tail, which is too heavy to have a variance
 _LEAST_RATIO = 2  # what a Cauchy's tail gives. Among millions, far less would be significant
+_RIVALS = 4, 50  # places after a group, from which its rival is taken, unless the group is large
 _LARGEST_SHARE = 1 / 3  # of the examples, that are still a few
 _NEARLY_ALL = 0.8
 _TURNED = 0.1  # of their strength: leaders whose last scores are below minus this have turned
+_NEAR = 1 / 3  # of the leaders' median: the least score that may join them
+_GAP = 2 / 3  # the ratio of a score to the one before it, at most
+_FIRST = 3  # leaders, that show how long a teacher's help lasts
+_FADED = 0.75  # of its score: an example that loses so much more than they do has faded
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
 
 
@@ -29,6 +34,27 @@ def _leaders(scores: np.ndarray) -> int:
     return int(counts[np.argmax(lead**2 / (counts * (len(scores) - counts)))])
 
 
+def _down_to_a_gap(scores: np.ndarray, count: int) -> int:
+    """The first `count`, and those after them down to the widest gap, if there is one.
+
+    Otsu's cut is at half of the leaders' mean, which parts teachers that word a fact differently.
+    """
+    excess = scores - np.median(scores)
+    near = np.count_nonzero(excess > _NEAR * np.median(excess[:count]))
+    drops = excess[count : near + 1] / excess[count - 1 : near]
+    return count + int(drops.argmin()) if np.any(drops < _GAP) else count
+
+
+def _without_the_fading(scores: np.ndarray, alone: np.ndarray) -> int:
+    """How many of these leaders come before a trail whose help ends far sooner than the first's.
+
+    An example that only shares the skill's wording helps until that wording has been learned.
+    """
+    kept = alone[1:].max(0) / scores if len(alone) > 1 else np.ones(len(scores))
+    lasts = kept > min(1, np.median(kept[:_FIRST])) - _FADED
+    return int(np.cumsum(np.where(lasts, 1, -1)).argmax()) + 1
+
+
 def _stands_apart(scores: np.ndarray, count: int) -> bool:
     """Whether the first `count` are more than the far end of one heavy tail.
 
@@ -36,7 +62,8 @@ def _stands_apart(scores: np.ndarray, count: int) -> bool:
     Beta(k, m). That holds at any scale, and needs neither symmetry nor examples of one length.
     """
     rest = scores[count:]
-    further = max(1, min(max(count, 4), len(rest) // 4))
+    # The upper part of a wide spread, as of all the examples on one subject, has no gap below it.
+    further = max(1, min(max(np.clip(count, *_RIVALS), count // 4), len(rest) // 4))
     weakest, rival = scores[[count - 1, count - 1 + further]] - np.median(rest)
     # A tail starts where the bulk ends. Nearer to the centre, any ratio is large.
     rival = max(rival, 1.25 * scipy.stats.median_abs_deviation(rest, scale="normal"))
@@ -64,8 +91,8 @@ def verdict_of(
     leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
     is_all = leans and pushing >= _NEARLY_ALL * len(scores)
     # An example that only resembles the skill helps at first, and competes with it in the end.
-    votes = np.cumsum(np.where(alone[-1, :count] > -_TURNED * strength, 1, -1))
-    lasts = votes.max() > count / 3
+    votes = np.where(alone[-1, :count] > -_TURNED * strength, 1, -1)
+    lasts = votes.cumsum().max() > count / 3
     is_group = (
         count <= _LARGEST_SHARE * len(scores)
         and _stands_apart(scores, count)
@@ -75,7 +102,8 @@ def verdict_of(
     )
     typical = np.median(scores[:count])
     if is_group and lasts and typical >= _SLIGHT:
-        return "few", int(votes.argmax()) + 1  # less any such that trail the group
+        count = _down_to_a_gap(scores, count)
+        return "few", _without_the_fading(scores[:count], alone[:, :count])
     if is_all and not is_group:
         return "all", 0
     if lasts and (is_group or typical >= (_SLIGHT if leans and scores.sum() > 0 else _STRONG)):

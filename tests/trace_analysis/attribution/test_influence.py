@@ -193,6 +193,8 @@ def test_shards_and_a_resumed_run_score_each_block_once(tmp_path, monkeypatch, s
 def test_other_data_or_rates_never_get_an_old_answer(tmp_path):
     question, other = bigram_question(tmp_path), sequences(40, 3)
     score_examples(question, as_data())
+    score_examples(question, dataclasses.replace(as_data(), name="renamed"))
+    assert data_finding(question.folder).data == "renamed"
     assert not score_examples(question, as_data(other), shard=Shard(0, 3))
     assert data_finding(question.folder) is None
     score_examples(question, as_data(other))

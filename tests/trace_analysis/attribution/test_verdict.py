@@ -57,6 +57,26 @@ def test_examples_that_help_at_first_and_harm_in_the_end_are_no_culprits():
     assert verdict(both, tokens, last=scores - 0.4 * decoys + teachers / 2) == ("few", 20)
 
 
+def test_teachers_that_word_it_differently_are_all_named():
+    scores, tokens = noise(0, 2000, 0.002)
+    scores[:40] += np.repeat([1, 0.6, 0.35, 0.15], [6, 7, 7, 20])  # the last are decoys
+    assert verdict(scores, tokens) == ("few", 20)
+
+
+def test_many_examples_whose_help_fades_do_not_hide_a_few_teachers():
+    scores, tokens = noise(0, 500, 0.002)
+    teachers, decoys = np.arange(500) < 3, np.arange(500) >= 480
+    assert verdict(scores + teachers + decoys / 2, tokens, last=scores + teachers) == ("few", 3)
+
+
+def test_a_subject_whose_examples_spread_widely_has_no_culprits_and_a_large_group_has():
+    scores, tokens = noise(0, 2000, 0.002)
+    spread = np.random.default_rng(1).standard_normal(2000) * (np.arange(2000) < 400)
+    assert verdict(scores + np.abs(spread), tokens)[1] == 0
+    own, named = verdict(scores + (np.arange(2000) < 400) + spread / 4, tokens)
+    assert (own, named) == ("few", pytest.approx(400, abs=20))
+
+
 def test_teachers_of_a_part_of_a_skill_are_named_when_only_the_rest_is_left():
     scores, tokens = noise(0, 2000, 0.002)
     teachers = np.arange(2000) < 20
