@@ -25,6 +25,7 @@ from trace_data.tokenizer import Tokenizer, load_tokenizer
 from trace_data.training_data import Block, TrainingData
 
 _MOST_COLUMNS, _LONGEST_VALUE, _MOST_NOTES = 32, 100, 20
+_PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # as a tokenizer decodes it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +51,19 @@ class TrainingFile(TrainingData):
         return dataclasses.replace(
             self, digest=digest, notes=[*self.notes, *notes], kept=set(found)
         )
+
+    def token_texts(self, ids: Iterable[int]) -> list[str]:
+        """A character that several tokens spell goes to the last of them, and the rest get none."""
+        ids, inner = list(map(int, ids)), self.reader.tokenizer.inner
+        texts, first = super().token_texts(ids), 0
+        for last, text in enumerate(texts):
+            if _PART_OF_A_CHARACTER in text:
+                whole = inner.decode(ids[first : last + 1])
+                goes_on = _PART_OF_A_CHARACTER in "".join(texts[last + 1 : last + 2])
+                texts[last] = "" if goes_on and whole.endswith(_PART_OF_A_CHARACTER) else whole
+            if texts[last]:
+                first = last + 1
+        return texts
 
     def _rows_by_place(
         self, split: Split, special: Sequence[int] = ()

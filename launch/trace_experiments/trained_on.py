@@ -59,7 +59,7 @@ def read_file(experiment: Experiment, file: DataFile, read: Reader) -> TrainingD
         return reading(known)
     readings = {scored: reading(scored) for scored in _TOKENS}
     samples = {scored: _sample(data) for scored, data in readings.items()}
-    if np.array_equal(*(sample.weights for sample in samples.values())):
+    if np.array_equal(samples["all"].weights, samples["answers"].weights):
         return readings["all"]
     if best := likeliest_reading(experiment.study.model, trajectory, samples):
         data, note = readings[best], f"The logged loss shows that {_TOKENS[best]} had a loss."

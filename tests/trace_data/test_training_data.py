@@ -255,3 +255,13 @@ def test_a_row_s_tokens_read_as_its_text_whatever_the_decoder(tmp_path, kind):
     (targets,) = data.whole().split.targets
     assert len(targets) > 3
     assert "".join(data.token_texts(targets)) == " dog barks"
+
+
+def test_tokens_that_are_bytes_of_one_character_read_as_that_character(tmp_path):
+    save_tokenizer(tmp_path)
+    text = "東京 dogs\n🐕é bark"
+    data = data_of(tmp_path, [{"text": text}])
+    split = data.whole().split
+    texts = data.token_texts([split.inputs[0, 0], *split.targets[0]])
+    assert "".join(texts) == f"{text}</s>"
+    assert texts[:6] == ["", "", "東", "", "", "京"]

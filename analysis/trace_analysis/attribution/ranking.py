@@ -96,12 +96,17 @@ def _tokens(data: TrainingData, block: Block, number: int, parts: np.ndarray) ->
         real = split.branches[row] >= 0
         shown, has_loss = ids[row, real], split.weights[row, real] > 0
         if is_shifted:
-            yield Token(data.token_texts(shown[:1])[0], None)
-            shown = np.where(has_loss, split.targets[row, real], np.roll(shown, -1))
-            shown = shown if has_loss[-1] else shown[:-1]
-        texts = data.token_texts(shown)
-        for text, part, is_scored in zip(texts, parts[row, real], has_loss, strict=False):
-            yield Token(text, (float(part), 0) if is_scored else None)
+            following = np.where(has_loss, split.targets[row, real], np.roll(shown, -1))
+            first, *texts = data.token_texts([shown[0], *following[: None if has_loss[-1] else -1]])
+            yield Token(first, None)
+        else:
+            texts = data.token_texts(shown)
+        part = 0.0
+        for text, own, is_scored in zip(texts, parts[row, real], has_loss, strict=False):
+            part += float(own)
+            if text:  # or else it is a part of the next one's character
+                yield Token(text, (part, 0) if is_scored else None)
+                part = 0.0
 
 
 def _passage(place: int, score: float, tokens: list[Token]) -> Passage:

@@ -293,7 +293,7 @@ def _delays(chart: Delays) -> Json:
 
 
 def _grid(chart: Grid) -> Json:
-    panels = [panel._asdict() | {"lines": []} for panel in chart.panels]
+    panels: list[Json] = [panel._asdict() | {"lines": []} for panel in chart.panels]
     return chart._asdict() | {"kind": "cells", "panels": panels, "colours": SIGNED}
 
 
