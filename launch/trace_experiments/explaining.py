@@ -60,8 +60,8 @@ def explain(
         chosen = [_of_moment(run, findings, moment, between, at_hand)]
     require(
         len(chosen) == 1 or not spec.graft,
-        f"A graft undoes the change in one skill, and {len(chosen)} changed. Name one with "
-        "--skill, and if need be its span with --between.",
+        f"A graft undoes the change in one skill, and there are {len(chosen)} to explain. "
+        + ("Name one with --skill." if chosen else "Give two checkpoints with --between."),
     )
     questions = [
         Question(
@@ -132,20 +132,43 @@ def _of_skills(
     members = {name for skill in findings.skills for name in skill.members}
     for name in dict.fromkeys(names or [name for name in found if name not in members]):
         require(name in found, f"The skill {name} has no finite score at any checkpoint.")
-        if span := between or subjects.span_of(found[name]):
-            yield subjects.skill_subject(run, found[name], span, at_hand)
+        if between:
+            yield subjects.skill_subject(run, found[name], between, at_hand)
         else:
-            say_beside_progress(_unchanged(found[name]))
+            yield from _of_own_change(run, found[name], at_hand)
 
 
-def _unchanged(skill: SkillFinding) -> str:
-    why = "did not clearly change"
+def _of_own_change(
+    run: StoredRun, skill: SkillFinding, at_hand: Sequence[int]
+) -> Iterator[Subject]:
+    """One or none. What is left unexplained is told, with the flag that asks about it."""
+
+    def leave(why: str, before: int, after: int) -> None:
+        flag = f"--between={before // run.steps_per_unit},{-(-after // run.steps_per_unit)}"
+        say_beside_progress(f"{skill.name} {why}. To ask about that all the same, give {flag}.")
+
+    if not (span := subjects.span_of(skill)):
+        why = f"{_why_unchanged(skill)}, so no part or example is named"
+        leave(why, skill.overall.first.step, skill.overall.last.step)
+        return
+    subject = subjects.skill_subject(run, skill, span, at_hand)
+    if skill.main_move.timing.changed and subjects.opposed_accuracy(run, subject):
+        why = "moved one way in accuracy and the other in margin, which alone can be explained"
+        leave(why, subject.before, subject.after)
+        return
+    for leg in skill.turn:
+        if leg is not skill.main_move:
+            why = f"also {'improved' if leg.verdict == 'gain' else 'got worse'} at another time"
+            leave(why, *(subjects.span_of_move(leg) or (leg.first.step, leg.last.step)))
+    yield subject
+
+
+def _why_unchanged(skill: SkillFinding) -> str:
     if skill.overall.verdict == "constant_answer":
-        why = "changed only in which one answer the model gives"
-    return (
-        f"{skill.name} {why}, so no part is said to carry it, and no example to have taught it. "
-        "--between asks about two checkpoints all the same."
-    )
+        return "changed only in which one answer the model gives"
+    if skill.examples == 1:
+        return "has one example, which cannot tell a change from luck"
+    return "did not clearly change"
 
 
 def _of_moment(
@@ -198,7 +221,10 @@ def _answer(
         tell("when", "parts")
         if spec.graft:
             undone = save_graft(question, local_path(spec.graft), spec.undo)
-            experiment.host.say(f"{spec.graft} has the old weights of {', '.join(undone)}.")
+            experiment.host.say(
+                f"{spec.graft} is the model of step {explained.subject.after:,}, with "
+                f"{', '.join(undone)} as at step {explained.subject.before:,}."
+            )
     if data is not None:
         if not score_examples(question, data, rates=_rates(experiment), shard=spec.shard):
             return False

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -8,12 +9,13 @@ import pytest
 import circuits
 import trace_jax
 from helpers import dense_model, dense_task, small_model, small_task, task_of
-from trace_analysis import open_run
+from trace_analysis import analyse, open_run
 from trace_analysis.attribution.question import skill_of
 from trace_analysis.store.explained import Subject
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.weights import read_state, state_steps
 from trace_data import Skill, Split, skill_task
+from trace_data.skill import Example
 from trace_experiments import explain, freeze, train
 from trace_jax import TraceError, trees
 from trace_jax.models.parts import entries_of, part_named
@@ -138,3 +140,56 @@ def test_a_folder_of_skills_is_one_skill_with_all_their_examples():
     examples, options = pooled.predictions()
     assert pooled.split.targets[pooled.split.weights > 0].tolist() == [2, 3, 4, 6, 7, 8, 9]
     assert (examples.tolist(), options.tolist()) == ([0] * 3 + [1] * 4, [-1, 0, 1, -1, 0, 1, 2])
+
+
+def analysed(folder, weights, *skills):
+    """The margin of an example is its features times the weights `a` and `b` of that step."""
+    model = trace_jax.from_function(
+        lambda p, x: (x @ jax.numpy.stack([p["a"], p["b"]]))[:, None] * np.array([1, 0])
+    )
+    saved = trace_jax.Trajectory(
+        range(len(weights)),
+        lambda at: {"params": dict(zip("ab", np.float32(weights[at]), strict=True))},
+    )
+    task = skill_task(skills)
+    report = analyse(model, task, saved, folder, signals=["skills"])
+    return report, functools.partial(explain, model, task, folder, checkpoints=saved)
+
+
+def labelled(name, features, count, group=""):
+    """Each of the `features` so many times, half of them with each label."""
+    x = np.repeat(features, count, 0)
+    x, labels = x * np.random.default_rng(0).uniform(0.9, 1.1, x.shape), np.arange(len(x)) % 2
+    examples = [Example(place, "", ("no", "yes"), int(y)) for place, y in enumerate(labels)]
+    split = Split(np.float32(x * (1 - 2 * labels[:, None])), labels)
+    return Skill(name, split, kind="labels", examples=examples, group=group)
+
+
+def test_a_folder_is_explained_as_the_mean_of_its_files_that_the_report_shows(tmp_path, undrawn):
+    """Pooled, the many examples that lose a little would outweigh the few that gain much."""
+    skills = labelled("few", [[1, 0]], 60, "both"), labelled("many", [[0, 1]], 300, "both")
+    written = Skill("written", Split(np.ones((4, 2), np.float32), np.zeros(4, int)), group="both")
+    _, ask = analysed(tmp_path, [(-2, 5), (2, 3)], *skills, written)
+    (answer,) = ask().findings.explained
+    assert (answer.subject.improved, answer.parts.change) == (True, pytest.approx(1, abs=0.1))
+    assert [row.part for row in answer.parts.rows] == ["a", "b"]
+
+
+def test_a_gain_in_accuracy_is_not_explained_as_a_decline(tmp_path, undrawn, capsys):
+    skill = labelled("habit", [[1, 0], [0, 1]], 20)
+    _, ask = analysed(tmp_path, [(-1, 9), (1, 2)], skill)
+    assert ask().findings.explained == ()
+    assert "--between=0,1" in capsys.readouterr().err
+    page = ask(between=[0, 1]).report.read_text()
+    assert ("got worse" in page, "the other way, from 50.0% to 100.0%" in page) == (False, True)
+
+
+def test_a_report_says_how_to_ask_and_how_little_of_a_change_a_span_holds(
+    tmp_path, undrawn, capsys
+):
+    weights = [(a, 0) for a in (-1, 1, 9, 9, -1)]
+    report, ask = analysed(tmp_path, weights, labelled("habit", [[1, 0]], 40))
+    assert "trace_experiments.explain" in report.read_text()
+    page = ask().report.read_text()
+    assert ("trace_experiments.explain" in page, "20% of its range" in page) == (False, True)
+    assert "--between=3,4" in capsys.readouterr().err

@@ -64,6 +64,11 @@ class Grafts:
         examples = np.concatenate([self.score.folds[one] for one in halves])
         return ratio(lost, (self.end - self.start)[examples])
 
+    def addition(self, parts: Sequence[str], rest: Sequence[str], half: int) -> Ratio:
+        """How much more of the score `parts` take back than the `rest` of them do."""
+        more = self._lost(parts, half) - self._lost(rest, half)
+        return ratio(more, self.score.weights[self.score.folds[half]])
+
     def sufficiency(self, parts: Sequence[str]) -> Ratio:
         """The share that is gained when the start has their new weights."""
         return ratio(self.score.values(self._span.done(parts)) - self.start, self.end - self.start)

@@ -52,7 +52,7 @@ def common(mask: Mask, other: Mask) -> Mask:
 
 
 def _less(mask: Mask, other: Mask) -> Mask:
-    return common(mask, {leaf: ~other.get(leaf, np.False_) for leaf in mask})
+    return common(mask, {leaf: np.logical_not(other.get(leaf, False)) for leaf in mask})
 
 
 def _mask_of(part: Part, leaves: Mapping[str, tuple[str, Shape]]) -> Mask:

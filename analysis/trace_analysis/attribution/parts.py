@@ -14,12 +14,13 @@ from trace_analysis.attribution.question import Question
 from trace_analysis.attribution.score import score_of
 from trace_analysis.attribution.shares import Allocation, allocated
 from trace_analysis.attribution.span import Span
-from trace_analysis.attribution.undoing import prefixes, smallest_group
+from trace_analysis.attribution.undoing import prefixes, smallest_group, without_luck
 from trace_analysis.findings.parts import (
     OVERSHOOT,
     REMOVED,
     TOLERANCE,
     Group,
+    GroupVerdict,
     PartRow,
     PartsFinding,
     SideEffect,
@@ -38,7 +39,7 @@ from trace_jax.estimators.sampling import Z_95
 from trace_jax.models.model import profile_of
 from trace_jax.settings import JOINED
 
-_VERSION = 1
+_VERSION = 2
 _WORK = 4e10  # parameters times tokens in one pass over the sample, on a CPU
 _FEWEST, _MOST = 32, 1024  # examples in it
 _MORE, _SURE = 4, 5  # it is made so many times larger if the change is within so many errors
@@ -202,7 +203,7 @@ def _group(
         found = grafts.necessity(parts, grafts.choosing).value
         return math.nan if found is None else found
 
-    parts = smallest_group(undone, partition, heads, span.sizes)
+    parts = without_luck(smallest_group(undone, partition, heads, span.sizes), grafts, len(ranked))
     order = list(dict.fromkeys([*parts, *partition]))
     curve = [
         Undoing(len(some), *grafts.necessity(some, grafts.scoring))
@@ -227,7 +228,7 @@ def _group(
     )
 
 
-def _verdict(undone: float, improved: bool, effects: Sequence[SideEffect]) -> Any:
+def _verdict(undone: float, improved: bool, effects: Sequence[SideEffect]) -> GroupVerdict:
     if undone < REMOVED:
         return "partial"
     if improved and undone > OVERSHOOT:

@@ -8,7 +8,7 @@ import numpy as np
 from trace_analysis.signals.study import Study
 from trace_analysis.store.explained import Explained, Subject
 from trace_data import Skill, Split, Task
-from trace_data.skill import SHARED
+from trace_data.skill import CHOSEN, SHARED
 from trace_data.skill_tasks import skills_named
 from trace_data.split import joined_rows, real_positions
 from trace_jax import Trajectory
@@ -44,10 +44,14 @@ def _of_split(name: str, split: Split) -> Skill:
 
 
 def _pooled(name: str, skills: Sequence[Skill]) -> Skill:
-    """The examples of all the files of a folder."""
+    """Its score is the folder's own curve: the mean of its files' margins, or else of their losses.
+
+    So each file counts the same, however many examples it has.
+    """
+    skills = [skill for skill in skills if skill.kind in CHOSEN] or skills
     kinds = {skill.kind for skill in skills}
     require(
-        len(kinds) == 1 or kinds == {"pairs", "choices"},
+        len(kinds) == 1 or "labels" not in kinds,
         f"The folder {name} holds skills of {' and '.join(sorted(kinds))}, which have no one "
         f"score. Name one of them, such as --skill={skills[0].name}.",
     )
@@ -59,9 +63,14 @@ def _pooled(name: str, skills: Sequence[Skill]) -> Skill:
     # As targets, the options are cut and padded with their rows.
     options = joined([dataclasses.replace(s.split, targets=s.options - SHARED) for s in skills])
     firsts = np.cumsum([0, *map(len, skills)])
+    sizes = [len(s) if s.kind in CHOSEN else float(s.split.weights.sum()) for s in skills]
+    evened = [
+        dataclasses.replace(s.split, weights=s.split.weights * (sum(sizes) / len(sizes) / size))
+        for s, size in zip(skills, sizes, strict=True)
+    ]
     return Skill(
         name,
-        joined([skill.split for skill in skills]),
+        joined(evened),
         kind=min(kinds),
         examples=[example for skill in skills for example in skill.examples],
         owners=np.concatenate([first + s.owners for first, s in zip(firsts, skills, strict=False)]),

@@ -62,6 +62,7 @@ class Span:
         self.moved = {name: own for name, mask in masks.items() if (own := common(mask, changed))}
         self._like, ends = jax.tree.map(lambda _: 0, after), ({n: start[n] for n in moved}, end)
         fits = _COPIES * trees.size_in_bytes(trees.without_keys(after)) < devices.free_memory()
+        self._end: Leaves
         start, self._end = jax.device_put(ends) if fits else ends
         self._start = self._end | start
 

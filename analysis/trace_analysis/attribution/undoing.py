@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import scipy.stats
+
+from trace_analysis.attribution.grafts import Grafts, is_beyond
 from trace_analysis.findings.parts import OVERSHOOT
 
 ENOUGH = 0.9  # of the change
@@ -54,3 +57,21 @@ def smallest_group(
         )
         group = next((x for x in narrowed if rank(x) < rank(group)), group)
     return min([group, *([head] for own in heads.values() for head in own)], key=rank)
+
+
+def without_luck(group: Sequence[str], grafts: Grafts, candidates: int) -> list[str]:
+    """Less the parts that do not clearly add to the rest, unless the rest are clearly too few.
+
+    Where examples are few, some idle part among the `candidates` will seem to add what was lacking.
+    """
+    half, kept = grafts.choosing, list(group)
+    freedom = max(1, len(grafts.score.folds[half]) - 1)
+    of_one, of_any = scipy.stats.t.isf([0.05, 0.05 / candidates], freedom)
+    for part in group[::-1]:
+        if not (rest := [other for other in kept if other != part]):
+            break
+        undone, error = grafts.necessity(rest, half)
+        may_do = undone is not None and ENOUGH - of_one * (error or 0) <= undone <= OVERSHOOT
+        if may_do and not is_beyond(grafts.addition(group, rest, half), of_any, 0):
+            kept = rest
+    return kept

@@ -14,6 +14,9 @@ from trace_analysis.store.schemas import parse
 
 TOLERANCE = 0.02  # how far from 1 the shares may sum
 REMOVED, OVERSHOOT = 0.8, 1.5  # of the change; undoing more than the second is breaking the model
+# A group takes back too little, or far more than was gained. Or else it undoes the change, and
+# moves other skills too, or none of them, or there are no others.
+GroupVerdict = Literal["partial", "breaks", "shared", "specific", "undoes"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +77,7 @@ class Group:
     order: Sequence[str]  # its parts, and then the others by their shares
     curve: Sequence[Undoing]
     side_effects: Sequence[SideEffect]
-    # It takes back too little, or far more than was gained. Or else it undoes the change, and
-    # moves other skills too, or none of them, or there are no others.
-    verdict: Literal["partial", "breaks", "shared", "specific", "undoes"]
+    verdict: GroupVerdict
 
 
 @dataclasses.dataclass(frozen=True)

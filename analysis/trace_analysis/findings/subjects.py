@@ -7,7 +7,7 @@ import numpy as np
 from trace_analysis.findings.changes import enclosing
 from trace_analysis.findings.explanations import moments_of, suspicion
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.records import Findings, Moment, SkillFinding
+from trace_analysis.findings.records import Findings, Moment, Move, SkillFinding
 from trace_analysis.findings.stages import stages_of
 from trace_analysis.findings.timing import Span, Timing
 from trace_analysis.store.explained import Subject, digest_of
@@ -23,9 +23,13 @@ def _span(timing: Timing) -> Span | None:
     return timing.tenth, timing.nine_tenths
 
 
+def span_of_move(move: Move) -> Span | None:
+    return _span(move.timing)
+
+
 def span_of(skill: SkillFinding) -> Span | None:
     """That of its accuracy, or else of its margin, which moves first. None if neither changed."""
-    return _span(skill.main_move.timing) or (skill.margin and _span(skill.margin.timing))
+    return span_of_move(skill.main_move) or span_of_move(skill.margin or skill.main_move)
 
 
 def skill_subject(
@@ -34,6 +38,15 @@ def skill_subject(
     """An accuracy has no gradient, so it is the margin that is explained."""
     key, examples = (skill.margin or skill.overall).key, digest_of(run.folder.skills(), skill.name)
     return _subject(run, skill.name, key, span, at_hand, examples)
+
+
+def opposed_accuracy(run: StoredRun, subject: Subject) -> tuple[float, float] | None:
+    """At the two ends, if it went against the margin, as when a few sure answers grow less sure."""
+    key = subject.key._replace(metric="accuracy")
+    if not (subject.is_skill and key in run.metrics):
+        return None
+    start, end = np.interp([subject.before, subject.after], *run.metrics[key][:2]).tolist()
+    return (start, end) if start != end and (end > start) != subject.improved else None
 
 
 def loss_subject(run: StoredRun, span: Span, at_hand: Sequence[int]) -> Subject:
@@ -52,9 +65,8 @@ def _subject(
     before, after = np.clip(span, steps[0], steps[-1]).tolist() if len(steps) else (0, 0)
     require(
         before < after,
-        f"The change in {name} lies between steps {span[0]:,} and {span[1]:,}, and no two "
-        "checkpoints are left of that time. Give two others with --between, or say where the "
-        "checkpoints are with --checkpoints.",
+        f"There are no two checkpoints from step {span[0]:,} to {span[1]:,}, at which to explain "
+        f"{name}. Give two others with --between, or say where they are with --checkpoints.",
     )
     before, after = enclosing(steps, before, after) or span
     inside = (before <= steps) & (steps <= after)

@@ -5,23 +5,37 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trace_analysis.findings.answers import Answer
+from trace_analysis.findings.records import Findings
+from trace_analysis.findings.subjects import opposed_accuracy, span_of, span_of_loss
 from trace_analysis.report import confirmation, examples, parts
 from trace_analysis.report.document import Block, Claim, Heading, Link, Timeline
 from trace_analysis.report.words import numbers
+from trace_analysis.store.schemas import FROM_PYTHON
 from trace_analysis.store.stored_run import StoredRun
+
+_MOST_OF_IT = 0.5
 
 
 def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
     subject, span = answer.subject, time.span(answer.before, answer.after)
-    series = run.metrics[subject.key]
-    start, end = numbers(np.interp([answer.before, answer.after], *series[:2]).tolist())
+    steps, values, *_ = run.metrics[subject.key]
+    ends = np.interp([answer.before, answer.after], steps, values).tolist()
+    went, measure = "went from {} to {}".format(*numbers(ends)), subject.key.metric
     if not subject.is_skill:
-        return f"The validation loss went from {start} to {end} between {span}."
-    went = "improved" if subject.improved else "got worse"
+        return f"The validation loss {went} between {span}."
+    plainly = f"The {measure} of {answer.skill} {went} between {span}"
     if answer.parts and not answer.parts.changed:
-        went = "did not clearly change"
-    measure = subject.key.metric
-    return f"{answer.skill} {went} between {span}: its {measure} went from {start} to {end}."
+        return f"{plainly}."
+    if accuracy := opposed_accuracy(run, subject):
+        return (
+            f"{plainly}, while its accuracy went the other way, from {accuracy[0]:.1%} to "
+            f"{accuracy[1]:.1%}. It is the {measure} that is explained."
+        )
+    whole, of_whole = np.ptp(values[np.isfinite(values)]), ""
+    if (moved := abs(ends[1] - ends[0])) < _MOST_OF_IT * whole:
+        of_whole = f", which is {moved / whole:.0%} of its range in the run"
+    did = "improved" if subject.improved else "got worse"
+    return f"{answer.skill} {did} between {span}: its {measure} {went}{of_whole}."
 
 
 def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:
@@ -48,6 +62,24 @@ def _titles(answer: Answer, time: Timeline) -> tuple[str, str]:
         name = f"the decline of {name}"
     verb = "taught" if answer.subject.improved and answer.subject.is_skill else "made"
     return f"Which parts carry {name}", f"Which data {verb} {name}"
+
+
+def how_to_ask(findings: Findings, run: StoredRun) -> list[Claim]:
+    """Of a run that has a change to explain, and no answer yet."""
+    manifest = run.manifest
+    if findings.explained or not run.index.weights or manifest.parent:
+        return []
+    if not (any(map(span_of, findings.skills)) if findings.skills else span_of_loss(run, findings)):
+        return []
+    call, data = "trace_experiments.explain", "data="
+    if manifest.config and not str(manifest.config.get("model")).startswith(FROM_PYTHON):
+        call, data = "trace-jax explain RUN", "--data=FILE"
+    return [
+        Claim(
+            f"Not asked yet. `{call}` finds which parts carry the change, and with `{data}` which "
+            "examples taught it."
+        )
+    ]
 
 
 def opening(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> dict[str, list[Claim]]:

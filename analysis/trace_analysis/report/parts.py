@@ -19,7 +19,7 @@ from trace_analysis.report.document import (
     Picture,
     Table,
 )
-from trace_analysis.report.words import Cell, change, listed, measured, number, plural, some_of
+from trace_analysis.report.words import Cell, change, listed, measured, plural, some_of
 
 _MORE_THAN_ALL = 1.05
 _MOST_NAMED, _MOST_SHOWN = 4, 12
@@ -71,18 +71,15 @@ def _examples(finding: PartsFinding) -> str:
 
 def _change(finding: PartsFinding) -> str:
     moved = change(_score(finding.metric, finding.change), finding.change_error or 0)
-    return (
-        f"Between steps {finding.before:,} and {finding.after:,} the {finding.metric} changed by "
-        f"{moved}, from {number(_score(finding.metric, finding.start))}, on {_examples(finding)}"
-    )
+    return f"On {_examples(finding)} the {finding.metric} changed by {moved}"
 
 
 def _undoing(group: Group) -> str:
     undone = _percent(group.undone, group.error)
     if group.verdict == "breaks":
-        return f"breaks the model (it takes back {undone} of the change)"
+        return f"breaks the model (it undoes {undone} of the change)"
     if group.verdict == "partial":
-        return f"takes back only {undone} of it"
+        return f"undoes only {undone} of it"
     return f"removes it ({undone} undone)"
 
 
@@ -107,7 +104,7 @@ def _largest(finding: PartsFinding) -> str:
 def sentence(finding: PartsFinding) -> str:
     """It calls the change "it", and so follows a sentence that names that."""
     if (group := finding.group) is None:
-        return f"{_change(finding)}. That is within its error, so no part has a share of it."
+        return f"{_change(finding)}, which is within its error, so no part has a share of it."
     is_few, outcome = len(group.parts) <= _MOST_NAMED, f"{_undoing(group)}.{_beside(group)}"
     moved = sum(row.moved and not row.within for row in finding.rows)
     names = (
@@ -134,7 +131,8 @@ def section(finding: PartsFinding) -> Iterator[Block]:
         yield Paragraph(sentence(finding))
         return
     tied = " The embedding is also the model's output head." if finding.tied else ""
-    yield Paragraph(f"{_change(finding)}. {sentence(finding)}{tied}")
+    span = f"between steps {finding.before:,} and {finding.after:,}"
+    yield Paragraph(f"{_change(finding)} {span}. {sentence(finding)}{tied}")
     if not finding.converged:
         yield Paragraph(
             f"Do not rely on the shares. With {finding.points} points on the path they sum to "
@@ -181,13 +179,7 @@ def _map(finding: PartsFinding) -> Iterator[Picture]:
 
     def panel(name: str) -> GridPanel:
         values = [[getattr(row, name, None) for row in line] for line in cells]
-        texts = [
-            [
-                f"{x.part}: {_cell(*_measure(x, name)).text or 'not grafted'}" if x else ""
-                for x in line
-            ]
-            for line in cells
-        ]
+        texts = [[_told(row, name) if row else "" for row in line] for line in cells]
         largest = max(abs(value or 0) for line in values for value in line)
         return GridPanel(name.capitalize(), values, texts, min(max(largest, 0.1), OVERSHOOT))
 

@@ -95,6 +95,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     opening |= skills.opening(glossary, findings, time)
     leading = [] if findings.skills and glossary.wording.of_answers else list(glossary.scores)
     opening |= {"When": timings.opening(glossary, findings, time, leading)}
+    opening |= {"Why": answers.how_to_ask(findings, run)}
     if of_forks := list(outcomes.claims(findings, described, time)):
         opening |= {"Forks": of_forks[:MOST_SHOWN]}
     opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}

@@ -320,3 +320,13 @@ def test_transformers_loads_the_graft_of_a_lora_run(tmp_path):
     with pytest.raises(TraceError, match="never written over"):
         save_graft(question, out, ["attention_0"])
     assert kept == {path.name: path.read_bytes() for path in out.iterdir()}
+
+
+def test_parts_that_are_only_noise_do_not_join_the_group(tmp_path):
+    """All of the change is a's. By chance, the others often make up a tenth of it on a half."""
+    ones, groups = dict.fromkeys("abcd", np.float32(1)), []
+    for seed in range(12):
+        x = np.random.default_rng(seed).normal([1, 0, 0, 0], [0.1, 0.6, 0.6, 0.6], (48, 4))
+        question = of_scores(tmp_path / str(seed), linear, x, ZEROS, ones)
+        groups.append(list(measure_parts(question).group.parts))
+    assert groups.count(["a"]) >= 10  # 9 in 10 do so, and 6 in 10 if luck is not allowed for
