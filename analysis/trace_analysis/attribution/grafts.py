@@ -64,9 +64,9 @@ class Grafts:
         examples = np.concatenate([self.score.folds[one] for one in halves])
         return ratio(lost, (self.end - self.start)[examples])
 
-    def addition(self, parts: Sequence[str], rest: Sequence[str], half: int) -> Ratio:
-        """How much more of the score `parts` take back than the `rest` of them do."""
-        more = self._lost(parts, half) - self._lost(rest, half)
+    def addition(self, parts: Sequence[str], fewer: Sequence[str], half: int) -> Ratio:
+        """How much more of the score `parts` take back than `fewer` do, paired by example."""
+        more = self._lost(parts, half) - self._lost(fewer, half)
         return ratio(more, self.score.weights[self.score.folds[half]])
 
     def sufficiency(self, parts: Sequence[str]) -> Ratio:

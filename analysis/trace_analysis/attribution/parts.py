@@ -203,7 +203,12 @@ def _group(
         found = grafts.necessity(parts, grafts.choosing).value
         return math.nan if found is None else found
 
-    parts = without_luck(smallest_group(undone, partition, heads, span.sizes), grafts, len(ranked))
+    def doubt(group: Sequence[str], narrow: Sequence[str]) -> float:
+        error = grafts.addition(group, narrow, grafts.choosing).error or 0
+        return Z_95 * error / abs(grafts.change.value or 1)
+
+    parts = smallest_group(undone, partition, heads, span.sizes, doubt)
+    parts = without_luck(parts, grafts, len(ranked))
     order = list(dict.fromkeys([*parts, *partition]))
     curve = [
         Undoing(len(some), *grafts.necessity(some, grafts.scoring))

@@ -27,13 +27,15 @@ def smallest_group(
     partition: Sequence[str],
     heads: Mapping[str, Sequence[str]],
     sizes: Mapping[str, int],
+    doubt: Callable[[Sequence[str], Sequence[str]], float] = lambda *_: 0,
 ) -> list[str]:
     """Of those found that undo it without breaking the model, the one with fewest weights.
 
     `undone` gives the share of the change that some parts' old weights take back. The `partition`
     and each block's `heads` come largest share first. Parts are added in that order until they are
     enough, and those that are then not needed are dropped. Its rivals are each part alone, and the
-    few that undo most alone. Last, blocks are narrowed to a few heads.
+    few that undo most alone. Last, blocks are narrowed to a few heads, where those are enough
+    beyond the `doubt` of how much less they undo than the group that they replace.
     """
 
     def undoes(group: Sequence[str]) -> bool:
@@ -41,6 +43,9 @@ def smallest_group(
 
     def rank(group: Sequence[str]) -> tuple[bool, int]:
         return not undoes(group), sum(sizes[part] for part in group)
+
+    def is_better(narrow: Sequence[str], group: Sequence[str]) -> bool:
+        return rank(narrow) < rank(group) and undone(narrow) - doubt(group, narrow) >= ENOUGH
 
     group = next((x for x in prefixes(partition) if undoes(x)), list(partition))
     for part in group[::-1]:
@@ -55,8 +60,9 @@ def smallest_group(
             for some in prefixes(own)
             if 2 * sum(sizes[head] for head in some) <= sizes[block]
         )
-        group = next((x for x in narrowed if rank(x) < rank(group)), group)
-    return min([group, *([head] for own in heads.values() for head in own)], key=rank)
+        group = next((x for x in narrowed if is_better(x, group)), group)
+    alone = ([head] for own in heads.values() for head in own)
+    return min([group, *(x for x in alone if is_better(x, group))], key=rank)
 
 
 def without_luck(group: Sequence[str], grafts: Grafts, candidates: int) -> list[str]:

@@ -25,6 +25,7 @@ _MORE_THAN_ALL = 1.05
 _MOST_NAMED, _MOST_SHOWN = 4, 12
 _MEASURES = ("share", "necessity", "sufficiency")
 _BLOCKS = {"attention": "attention", "feed_forward": "feed-forward"}
+_HEADS = {"head": "head", "key_value": "key/value head"}
 _OTHERS = {"embedding": "the embedding", "head": "the output head", "norm": "the norms"}
 _MEANINGS = (
     "A part's share is its term of the change along the straight path between the two checkpoints. "
@@ -56,10 +57,11 @@ def _named(parts: Sequence[str], finding: PartsFinding) -> str:
             block, layer = plural("block", len(own)), plural("layer", len(own))
             said.append(f"the {word} {block} of {layer} {listed(depths)}")
             rest = [part for part in rest if part not in own]
-    heads = [row.part for row in finding.rows if row.kind == "head" and row.part in rest]
-    if heads:
-        said.append(f"{plural('head', len(heads))} {listed(heads)}")
-    said += [_OTHERS.get(part, f"“{part}”") for part in rest if part not in heads]
+    for kind, word in _HEADS.items():
+        if own := [row.part for row in finding.rows if row.kind == kind and row.part in rest]:
+            said.append(f"{plural(word, len(own))} {listed(own)}")
+            rest = [part for part in rest if part not in own]
+    said += [_OTHERS.get(part, f"“{part}”") for part in rest]
     return listed(said)
 
 

@@ -330,3 +330,10 @@ def test_parts_that_are_only_noise_do_not_join_the_group(tmp_path):
         question = of_scores(tmp_path / str(seed), linear, x, ZEROS, ones)
         groups.append(list(measure_parts(question).group.parts))
     assert groups.count(["a"]) >= 10  # 9 in 10 do so, and 6 in 10 if luck is not allowed for
+
+
+def test_a_block_is_not_narrowed_to_a_head_that_was_lucky():
+    worth, sizes = {"attention": 1, "H0": 0.95}, {"attention": 8, "H0": 2}
+    search = lambda x: sum(map(worth.get, x)), ["attention"], {"attention": ["H0"]}, sizes
+    assert smallest_group(*search, doubt=lambda *_: 0.01) == ["H0"]
+    assert smallest_group(*search, doubt=lambda *_: 0.3) == ["attention"]
