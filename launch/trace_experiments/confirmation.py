@@ -35,10 +35,12 @@ from trace_jax.training.optimiser import TrainState
 
 _IN_THE_SPAN, _AFTER_IT = 4, 3  # steps at which a fork is scored
 _SAMPLE = 64, 512  # the fewest and the most examples of the skill that are scored
+_MOST_REPLICATES = 20  # by default. Five would leave many a clear effect unresolved
 _TIMED_STEPS = 2
 # Operations in a second on a CPU, roughly. A cost this many times the budget is not even timed.
 _USUAL_SPEED, _HOPELESS = 1e11, 10
 _MARGIN = 1.5  # on an estimate, in the minutes that are suggested
+_MISCOUNT = 0.25  # of an epoch. A file may well hold a few examples that were kept for validation
 
 
 class _Unconfirmed(TraceError):
@@ -212,8 +214,20 @@ def _too_dear(seconds: float, spec: Explaining) -> _Unconfirmed:
     )
 
 
+def _check_size(source: Forkable) -> None:
+    """In a part of the data, a few examples may be the only teachers although the run had more."""
+    count, epoch = len(source.data), source.origin.epoch
+    if epoch and abs(count - epoch) > source.origin.batch_size + _MISCOUNT * epoch:
+        raise _Unconfirmed(
+            f"The data has {count:,} examples, and an epoch of the training had about "
+            f"{epoch:,.0f}, so forks on it would not show what the run needed. Give the examples "
+            "as they were trained on, all of them and no others."
+        )
+
+
 def _affordable(forks: _Forks, spec: Explaining, deadline: float) -> Trial:
     """The one that goes on longest, of those whose fewest replicates fit in the time."""
+    _check_size(forks.source)
     ends, count = forks.ends(spec.until * forks.source.experiment.unit), FEWEST * len(ARMS)
     if (rough := count * forks.rough_seconds(ends[-1])) >= _HOPELESS * 60 * spec.minutes:
         raise _too_dear(rough, spec)
@@ -235,14 +249,14 @@ def _add_replicates(
     """Returns the trial, with why it stopped. The fewest are begun while any time is left."""
     first, until, command = trial.steps[0], trial.steps[-1], forks.question.command
     each, done = forks.seconds(until), len(folder.scores(trial))
+    most = spec.replicates or _MOST_REPLICATES
     say_beside_progress(
         f"Forks from step {first:,} to {until:,} will test the {len(forks.culprits):,} examples. "
         f"A replicate is {len(ARMS)} forks, and takes roughly {in_words(len(ARMS) * each)}. A "
-        f"verdict needs at least {FEWEST}; the limits are {spec.replicates} and "
-        f"{spec.minutes:g} min."
+        f"verdict needs at least {FEWEST}; the limits are {most} and {spec.minutes:g} min."
     )
-    reason = f"The limit of {spec.replicates} replicates was reached."
-    for replicate in range(done + 1, spec.replicates + 1):
+    reason = f"The limit of {most} replicates was reached."
+    for replicate in range(done + 1, most + 1):
         arms, began = folder.lacking(trial, replicate), time.monotonic()
         if deadline - began < (len(arms) * each if replicate > FEWEST else 0):
             reason = f"The {spec.minutes:g} min were spent."
@@ -261,7 +275,7 @@ def _add_replicates(
             return dataclasses.replace(trial, remedy=_remedy(command, until=end, minutes=whole))
     more = max(FEWEST, done)
     minutes = _minutes_for(more * len(ARMS) * each + 60)
-    remedy = _remedy(command, replicates=max(spec.replicates, done + more), minutes=minutes)
+    remedy = _remedy(command, replicates=max(most, done + more), minutes=minutes)
     return dataclasses.replace(trial, reason=reason, remedy=remedy)
 
 

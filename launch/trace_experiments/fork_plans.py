@@ -16,7 +16,7 @@ from trace_experiments import training
 from trace_experiments.experiment import Cadence, Experiment
 from trace_experiments.forkable import Forkable
 from trace_experiments.spec import Forking, Freezing
-from trace_jax.errors import require
+from trace_jax.errors import TraceError, require
 
 _DEFAULT_TIMES, _TOLERANCE_EPOCHS = 5, 10
 
@@ -120,7 +120,10 @@ def _fork_steps(
     )
     for time in (time for time in times if time * unit not in starts):
         known = some_of([f"{step:d}" for step in starts], 30)
-        require(False, f"No fork can start at step {time}. Give --at a checkpoint: {known}.")
+        base = "" if time else " For step 0, give `run` the model that it began from, as --base."
+        raise TraceError(
+            f"No fork can start at step {time}. Give --at a checkpoint: {known}.{base}"
+        )
     return [time * unit for time in sorted(set(times))]
 
 
@@ -160,8 +163,8 @@ def plan_forks(source: Forkable, spec: Freezing, asked: Sequence[Stage]) -> tupl
     beyond, interval = _pace(source, grid := frozenset(steps.tolist()))
     starts = _fork_steps(source, spec.at, list(completions.values()), until or last)
     require(
-        last == end or not until or starts[-1] < until,
-        "Forks must start (--at) before they end (--until).",
+        not until or starts[-1] < until,
+        f"Forks must start (--at) before they end, at {until // unit}.",
     )
     return control, Plan(
         completions=completions,

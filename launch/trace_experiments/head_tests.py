@@ -21,6 +21,7 @@ from trace_jax.models.parts import Part, overlap, parts_of
 from trace_jax.settings import JOINED
 
 _MOST_CANDIDATES = 4
+_REPLICATES = 5
 
 
 def _sides(
@@ -98,7 +99,7 @@ def freeze_heads(
     spec = Freezing(
         at=[time],
         frozen=[*_with_joint(candidates), *_with_joint(controls)],
-        replicates=question.replicates,
+        replicates=question.replicates or _REPLICATES,
         max_delay=question.max_delay,
         together=question.together,
         shard=question.shard,

@@ -298,10 +298,10 @@ class Explaining(Workers):
         least=0,
     )
     replicates: int = setting(
-        5,
-        "Forks of each head, on new orders of batches. Forks without examples stop short of this "
-        "once their verdict is settled.",
-        least=2,
+        0,
+        "Forks of each head, on new orders of batches; 0 is 5. Forks without examples stop once "
+        "their verdict is settled or the minutes are spent, and for them 0 is at most 20.",
+        least=0,
     )
     max_delay: int = setting(
         0, "Give a fork up this long after its twin's transition; 0 is the run's length.", least=0
@@ -309,6 +309,7 @@ class Explaining(Workers):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.replicates != 1, "replicates must be at least 2, as one has no interval.")
         require(
             not self.between or (len(self.between) == 2 and self.between[0] < self.between[1]),
             "Give `between` two times, the earlier first, as in --between=20,40.",

@@ -66,3 +66,15 @@ def test_forks_go_as_far_as_the_time_allows(tmp_path, monkeypatch):
         assert confirm([1, 2], minutes=9 * 30, until=60) == short
     whole = confirm([1, 2], minutes=9 * 70, until=60)
     assert (whole.verdict, whole.forked.until, whole.remedy) == ("confirmed", 60, "")
+
+
+def test_replicates_are_added_while_there_is_time(tmp_path, monkeypatch):
+    scores = confirmation._Forks.scores
+
+    def noisy(forks, arm, replicate, steps):
+        noise = 0.5 * (-1) ** replicate * (arm == "without")
+        return (x + noise * (k > 0) for k, x in enumerate(scores(forks, arm, replicate, steps)))
+
+    monkeypatch.setattr(confirmation._Forks, "scores", noisy)
+    found = asked(tmp_path, target=1.0)([1, 2], minutes=600)
+    assert found.verdict == "confirmed" and found.forked.replicates > 5

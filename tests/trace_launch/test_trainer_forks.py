@@ -117,12 +117,23 @@ def test_checkpoints_that_no_trainer_saved_are_unconfirmed(measured, tmp_path):
     assert (found.verdict, found.remedy) == ("unconfirmed", "") and "Trainer" in found.reason
 
 
+def test_half_of_the_data_confirms_nothing(measured, tmp_path):
+    case = Case(measured, tmp_path)
+    lines = case.planted.data.read_text().splitlines(keepends=True)
+    (half := tmp_path / "half.jsonl").write_text("".join(lines[:100]))
+    case.data = case.read(half)
+    found = case.confirm([place for place in case.planted.teachers if place < 100])
+    assert (found.verdict, found.forked) == ("unconfirmed", None) and "100 examples" in found.reason
+
+
 def test_a_fork_without_a_source_lacks_what_it_taught(measured, tmp_path):
     case = Case(measured, tmp_path)
     with pytest.raises(TraceError, match="--data=FILE"):
         run_forks(case.experiment, Forking(rate=[2]))
     with pytest.raises(TraceError, match="a checkpoint: 0, 4, 8"):
         case.fork(at=[7], rate=[2])
+    with pytest.raises(TraceError, match="before they end, at 32"):
+        case.fork(at=[32], rate=[2])
     found = case.fork(without=["source=teacher"], at=[0], replicates=2)
     (outcome,), (effect,) = found.fork_outcomes, found.plasticity.effects
     assert outcome.change.mean > outcome.tolerance and outcome.fidelity.faithful

@@ -16,7 +16,7 @@ from trace_jax.checkpoints.trajectory import Trajectory, paths_of
 
 Record = Mapping[str, Any]
 # The Trainer's own, which stand in where its arguments were not saved.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "optim": "adamw_torch",
     "adam_beta1": 0.9,
     "adam_beta2": 0.999,
@@ -199,5 +199,10 @@ def _assumed(arguments: Record, checkpoint: Path, is_interpolated: bool) -> Iter
     # The option came with the version that first counted tokens across accumulated batches.
     if arguments.get("gradient_accumulation_steps", 1) > 1 and _ALL_TOKENS not in arguments:
         yield "The training gave each accumulated batch one weight, and forks give each token one."
+    order = arguments.get("train_sampling_strategy", "random")
+    if arguments.get("group_by_length"):  # its name before transformers 5
+        order = "group_by_length"
+    if order != "random":
+        yield f"The training took its examples in the order {order!r}, and forks shuffle them."
     if arguments.get("neftune_noise_alpha"):
         yield "The training added NEFTune's noise to the embeddings, and forks do not."

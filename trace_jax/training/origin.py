@@ -24,5 +24,6 @@ class Origin:
     state_at: Callable[[int], TrainState]
     measured: Callable[[Variables], Variables]  # a state's variables to those of the run's model
     assumed: Sequence[str] = ()  # in sentences
+    epoch: float | None = None  # the examples in one, to within a batch, if the log shows that
     # Why a part of the run's model is not one of `model`, and so cannot be frozen.
     unfreezable: Mapping[str, str] = dataclasses.field(default_factory=dict)

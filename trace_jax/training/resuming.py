@@ -88,6 +88,7 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
         state_at=state_at,
         measured=lambda variables: assemble(variables["params"], fixed),
         assumed=assumed,
+        epoch=batch_size * steps if (steps := settings.steps_per_epoch) else None,
         unfreezable=_unfreezable(model.groups, own.groups),
     )
     return origin

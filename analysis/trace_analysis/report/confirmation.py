@@ -44,10 +44,11 @@ def _shown(found: Confirmation, forked: Forked, time: Timeline) -> str:
         if not found.improved:
             without, control = "is not lost", "is"
         return f"Trained again without {them} it {without}{by}; without {others} it {control}."
-    return (
-        f"Trained again without {them}, {_share(ours)} of {change}{by} goes; without {others}, "
-        f"{_share(theirs)} does."
-    )
+    lost = f"{_share(ours)} of {change}{by} goes"
+    if ours.mean > 1:
+        lost = f"all of {change}{by} goes, and more: {_share(ours)}"
+    shown = f"Trained again without {them}, {lost}; without {others}, {_share(theirs)} does."
+    return f"{shown} So the forks confirm {them}." if found.verdict == "confirmed" else shown
 
 
 def sentence(found: Confirmation, time: Timeline = _IN_STEPS) -> str:

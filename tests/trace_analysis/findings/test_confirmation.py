@@ -38,6 +38,11 @@ def test_verdicts(shares, verdict, words):
     assert words in sentence(found)
 
 
+def test_a_share_over_the_whole_is_told_as_that_and_a_wide_interval_with_its_verdict():
+    told = sentence(verdict_on([[1, 1 - share, 1] for share in (1.18, 1.5, 1.82)]))
+    assert "all of the gain goes, and more: 150%" in told and told.endswith("confirm them.")
+
+
 def test_a_skill_that_got_worse():
     found = verdict_on(-noisy((1, 0), 0.001, 3, np.random.default_rng(0)), run=-1, improved=False)
     assert sentence(found) == "Trained again without them it is not lost; without 18 others it is."

@@ -151,6 +151,9 @@ def test_other_data_than_the_trainings_is_noticed_and_packed_rows_count_as_their
     origin = origin_of_trainer(model, saved, more)
     assert origin.batch_size == 2 and "24 examples" in origin.assumed[0]
     assert "had about 8." in origin.assumed[0]
+    trainer.args.train_sampling_strategy = "sequential"
+    torch.save(trainer.args, saved.paths[2] / "training_args.bin")
+    assert "order 'sequential'" in origin_of_trainer(model, saved, more).assumed[0]
     trainer.args.packing = True
     torch.save(trainer.args, saved.paths[2] / "training_args.bin")
     assert origin_of_trainer(model, saved, more).batch_size == 6
