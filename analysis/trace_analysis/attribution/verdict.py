@@ -17,7 +17,7 @@ _LARGEST_SHARE = 1 / 3  # of the examples, that are still a few
 _NEARLY_ALL = 0.8
 _TURNED = 0.1  # of their strength: leaders whose last scores are below minus this have turned
 _NEAR = 1 / 3  # of the leaders' median: the least score that may join them
-_GAP = 2 / 3  # the ratio of a score to the one before it, at most
+_GAP = 0.7  # the ratio of a score to the one before it, at most
 _FIRST = 3  # leaders, that show how long a teacher's help lasts
 _FADED = 0.75  # of its score: an example that loses so much more than they do has faded
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
@@ -34,15 +34,18 @@ def _leaders(scores: np.ndarray) -> int:
     return int(counts[np.argmax(lead**2 / (counts * (len(scores) - counts)))])
 
 
-def _down_to_a_gap(scores: np.ndarray, count: int) -> int:
-    """The first `count`, and those after them down to the widest gap, if there is one.
+def _widest_gap(scores: np.ndarray, least: int, most: int) -> int | None:
+    """How many examples come before it, of `least` to `most`. None if no gap there is wide."""
+    excess = scores[least - 1 : most + 1] - np.median(scores)
+    drops = np.divide(excess[1:], excess[:-1], out=np.ones(len(excess) - 1), where=excess[:-1] > 0)
+    return least + int(drops.argmin()) if np.any(drops < _GAP) else None
 
-    Otsu's cut is at half of the leaders' mean, which parts teachers that word a fact differently.
-    """
+
+def _down_to_a_gap(scores: np.ndarray, count: int) -> int:
+    """Otsu's cut is at half of the leaders' mean, which parts teachers of different wordings."""
     excess = scores - np.median(scores)
-    near = np.count_nonzero(excess > _NEAR * np.median(excess[:count]))
-    drops = excess[count : near + 1] / excess[count - 1 : near]
-    return count + int(drops.argmin()) if np.any(drops < _GAP) else count
+    near = int(np.sum(excess > _NEAR * np.median(excess[:count])))
+    return _widest_gap(scores, count, max(count, near)) or count
 
 
 def _without_the_fading(scores: np.ndarray, alone: np.ndarray) -> int:
@@ -76,30 +79,38 @@ def _outweighs(values: np.ndarray, count: int) -> bool:
     return bool(np.median(values[:count]) > 3 * max(0, np.median(values[count:])))
 
 
-def verdict_of(
-    scores: np.ndarray, alone: np.ndarray, tokens: np.ndarray, improved: bool
-) -> tuple[Verdict, int]:
-    """And the number of culprits. `alone` [C, N] are the scores that each checkpoint gives."""
-    if len(scores) < 2:
-        return "unclear", 0
-    count = _leaders(scores)
-    # At their best: once they are learned, what is left of a skill may be what nothing teaches.
-    strength, pushing = np.median(alone[:, :count], axis=1).max(), int(np.sum(scores > 0))
-    # A teacher must resemble the skill, whereas slight harm from any data adds up to forgetting.
-    if improved and strength < _SLIGHT:
-        return "none", 0
-    leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
-    is_all = leans and pushing >= _NEARLY_ALL * len(scores)
-    # An example that only resembles the skill helps at first, and competes with it in the end.
-    votes = np.where(alone[-1, :count] > -_TURNED * strength, 1, -1)
-    lasts = votes.cumsum().max() > count / 3
-    is_group = (
+def _is_group(scores: np.ndarray, tokens: np.ndarray, count: int, is_all: bool) -> bool:
+    return (
         count <= _LARGEST_SHARE * len(scores)
         and _stands_apart(scores, count)
         and _outweighs(scores, count)
         # Where every token teaches, the longest examples lead.
         and (not is_all or _outweighs(scores / tokens, count))
     )
+
+
+def verdict_of(
+    scores: np.ndarray, alone: np.ndarray, tokens: np.ndarray, improved: bool
+) -> tuple[Verdict, int]:
+    """And the number of culprits. `alone` [C, N] are the scores that each checkpoint gives."""
+    if len(scores) < 2:
+        return "unclear", 0
+    pushing = int(np.sum(scores > 0))
+    leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
+    is_all = leans and pushing >= _NEARLY_ALL * len(scores)
+    count = _leaders(scores)
+    # One stray example just above the cut must not hide the gap above it.
+    cuts = [count, _widest_gap(scores, (count + 1) // 2, count)]
+    groups = [cut for cut in cuts if cut and _is_group(scores, tokens, cut, is_all)]
+    count, is_group = (groups or [count])[0], bool(groups)
+    # At their best: once they are learned, what is left of a skill may be what nothing teaches.
+    strength = np.median(alone[:, :count], axis=1).max()
+    # A teacher must resemble the skill, whereas slight harm from any data adds up to forgetting.
+    if improved and strength < _SLIGHT:
+        return "none", 0
+    # An example that only resembles the skill helps at first, and competes with it in the end.
+    votes = np.where(alone[-1, :count] > -_TURNED * strength, 1, -1)
+    lasts = votes.cumsum().max() > count / 3
     typical = np.median(scores[:count])
     if is_group and lasts and typical >= _SLIGHT:
         count = _down_to_a_gap(scores, count)

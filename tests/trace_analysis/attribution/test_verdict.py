@@ -77,6 +77,13 @@ def test_a_subject_whose_examples_spread_widely_has_no_culprits_and_a_large_grou
     assert (own, named) == ("few", pytest.approx(400, abs=20))
 
 
+def test_a_stray_example_below_the_teachers_does_not_hide_them():
+    scores, tokens = noise(0, 2000, 0.002)
+    scores[:60] += np.r_[np.ones(20), 0.6, np.linspace(0.4, 0.3, 3), np.zeros(36)]
+    scores[100:120] += 0.35
+    assert verdict(scores, tokens)[0] == "few"
+
+
 def test_teachers_of_a_part_of_a_skill_are_named_when_only_the_rest_is_left():
     scores, tokens = noise(0, 2000, 0.002)
     teachers = np.arange(2000) < 20

@@ -90,7 +90,7 @@ def _batched(
     if layout.packed:
         length = max(layout.row_length, _SHORTEST_PACKED_ROW)
         layout = dataclasses.replace(layout, row_length=length)
-    ends = np.cumsum([len(own) for own in rows.values()])[:-1] if apart else []
+    ends = np.cumsum([len(own) for own in rows.values()])[: -1 if apart else 0]
     units = np.split(
         np.arange(len(layout)), np.searchsorted(layout.units.origin // layout.width, ends)
     )
