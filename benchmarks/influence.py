@@ -32,7 +32,7 @@ _HEADINGS = {
     **{"wall": "Scoring", "cpu": "Its CPU", "compiling": "Compiling", "checking": "Checking"},
     **{"start": "Start-up", "start_cpu": "Its CPU", "megabytes": "Peak MB"},
 }
-_OURS = {"ours": 0, "ours-one": 1}  # the checkpoints that each reads, if not the usual number
+_OURS = {"ours": (), "ours-one": ("--data_checkpoints=1",)}
 _COMMAND = (sys.executable, "-m", "trace_launch")
 
 
@@ -66,11 +66,11 @@ def _replayed(checkpoints: Path, skill: Path, out: Path) -> Path:
     return out
 
 
-def _ours(run: Path, data: Path, *others: str, checkpoints: int = 0) -> dict[str, Any]:
+def _ours(run: Path, data: Path, *others: str) -> dict[str, Any]:
     """On a copy of the run, so that nothing is already scored."""
     with tempfile.TemporaryDirectory() as name:
         copy = shutil.copytree(run, Path(name, "run"))
-        command = [sys.executable, "-m", "benchmarks.influence_ours", str(checkpoints), str(copy)]
+        command = [sys.executable, "-m", "benchmarks.influence_ours", str(copy)]
         return _measured([*command, f"--data={data}", *others], Path(name))
 
 
@@ -157,7 +157,7 @@ def main(arguments: Sequence[str]) -> None:
         for name in (name for name in names if name != "memory"):
             if name in _OURS:
                 run = _replayed(folder / "trainer", folder / "habit.jsonl", Path(scratch, "run"))
-                found = _ours(run, folder / "train.jsonl", checkpoints=_OURS[name])
+                found = _ours(run, folder / "train.jsonl", *_OURS[name])
             else:
                 found = _peer(name, folder)
             precision = len(planted.intersection(found["ranking"][: len(planted)])) / len(planted)

@@ -1,8 +1,8 @@
 """`trace-jax explain`, with a clock on its scoring of examples, and nothing done after that.
 
-    python -m benchmarks.influence_ours CHECKPOINTS RUN FLAG...
+    python -m benchmarks.influence_ours RUN FLAG...
 
-CHECKPOINTS is the most that are read, or 0 for the command's own number. It prints a line of JSON.
+It prints a line of JSON.
 """
 
 import json
@@ -25,8 +25,6 @@ def main() -> None:
     from trace_experiments import explaining
 
     def timed(question: Any, *arguments: Any, **keywords: Any) -> None:
-        if count := int(sys.argv[1]):
-            keywords["checkpoints"] = count
         events: list[tuple[str, float]] = []
         jax.monitoring.register_event_duration_secs_listener(lambda *x, **_: events.append(x))
         wall, processor = time.perf_counter(), time.process_time()
@@ -52,7 +50,7 @@ def main() -> None:
 
     reply, sys.stdout = sys.stdout, sys.stderr
     with mock.patch.multiple(explaining, score_examples=timed, measure_parts=mock.DEFAULT):
-        sys.exit(cli.execute(["explain", *sys.argv[2:]]))
+        sys.exit(cli.execute(["explain", *sys.argv[1:]]))
 
 
 if __name__ == "__main__":

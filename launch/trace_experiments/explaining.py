@@ -152,7 +152,7 @@ def _of_own_change(
         leave(why, skill.overall.first.step, skill.overall.last.step)
         return
     subject = subjects.skill_subject(run, skill, span, at_hand)
-    if skill.main_move.timing.changed and subjects.opposed_accuracy(run, subject):
+    if skill.main_move.timing.changed and subjects.opposes_accuracy(run, subject):
         why = "moved one way in accuracy and the other in margin, which alone can be explained"
         leave(why, subject.before, subject.after)
         return
@@ -226,7 +226,8 @@ def _answer(
                 f"{', '.join(undone)} as at step {explained.subject.before:,}."
             )
     if data is not None:
-        if not score_examples(question, data, rates=_rates(experiment), shard=spec.shard):
+        rates, most = _rates(experiment), spec.data_checkpoints
+        if not score_examples(question, data, rates=rates, shard=spec.shard, checkpoints=most):
             return False
         tell("data")
         if (found := data_finding(explained)) and found.culprits:

@@ -281,6 +281,11 @@ class Explaining(Workers):
     undo: Sequence[str] = several(
         str, "The parts to put back there. Default: the smallest group that undoes the change."
     )
+    data_checkpoints: int = setting(
+        3,
+        "The most checkpoints at which the training examples are scored. The time goes with it.",
+        least=1,
+    )
     minutes: float = setting(
         5.0, "The time for the forks that confirm which examples taught it; 0 is none.", least=0
     )

@@ -51,6 +51,14 @@ def test_one_command_names_the_teachers_and_its_own_remedy_confirms_them(planted
     assert [x["verdict"] for x in findings(run)["fork_outcomes"]] == ["worse"]
 
 
+def test_one_checkpoint_is_enough_to_rank_the_teachers_first(planted, run, cli):
+    flags = f"--data={planted.data}", "--minutes=0", "--data_checkpoints=1"
+    assert cli("explain", run, *flags)[0] == 0
+    found = findings(run)
+    assert sorted(row["index"] for row in found["examples"][:8]) == planted.teachers
+    assert len(found["explained"][0]["data"]["steps"]) == 1
+
+
 def fact_loss(folder, skill):
     network = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokenizer, losses = transformers.AutoTokenizer.from_pretrained(folder), []

@@ -40,13 +40,18 @@ def skill_subject(
     return _subject(run, skill.name, key, span, at_hand, examples)
 
 
-def opposed_accuracy(run: StoredRun, subject: Subject) -> tuple[float, float] | None:
-    """At the two ends, if it went against the margin, as when a few sure answers grow less sure."""
+def accuracy_at_ends(run: StoredRun, subject: Subject) -> tuple[float, float] | None:
     key = subject.key._replace(metric="accuracy")
     if not (subject.is_skill and key in run.metrics):
         return None
     start, end = np.interp([subject.before, subject.after], *run.metrics[key][:2]).tolist()
-    return (start, end) if start != end and (end > start) != subject.improved else None
+    return start, end
+
+
+def opposes_accuracy(run: StoredRun, subject: Subject) -> bool:
+    """Whether that went against the margin, as when a few sure answers grow less sure."""
+    start, end = accuracy_at_ends(run, subject) or (0, 0)
+    return start != end and (end > start) != subject.improved
 
 
 def loss_subject(run: StoredRun, span: Span, at_hand: Sequence[int]) -> Subject:

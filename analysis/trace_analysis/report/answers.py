@@ -6,7 +6,12 @@ import numpy as np
 
 from trace_analysis.findings.answers import Answer
 from trace_analysis.findings.records import Findings
-from trace_analysis.findings.subjects import opposed_accuracy, span_of, span_of_loss
+from trace_analysis.findings.subjects import (
+    accuracy_at_ends,
+    opposes_accuracy,
+    span_of,
+    span_of_loss,
+)
 from trace_analysis.report import confirmation, examples, parts
 from trace_analysis.report.document import Block, Claim, Heading, Link, Timeline
 from trace_analysis.report.words import numbers
@@ -26,16 +31,23 @@ def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
     plainly = f"The {measure} of {answer.skill} {went} between {span}"
     if answer.parts and not answer.parts.changed:
         return f"{plainly}."
-    if accuracy := opposed_accuracy(run, subject):
+    accuracy = [f"{x:.1%}" for x in accuracy_at_ends(run, subject) or ()]
+    if opposes_accuracy(run, subject):
         return (
-            f"{plainly}, while its accuracy went the other way, from {accuracy[0]:.1%} to "
-            f"{accuracy[1]:.1%}. It is the {measure} that is explained."
+            f"{plainly}, while its accuracy went the other way, from {' to '.join(accuracy)}. It "
+            f"is the {measure} that is explained."
         )
     whole, of_whole = np.ptp(values[np.isfinite(values)]), ""
     if (moved := abs(ends[1] - ends[0])) < _MOST_OF_IT * whole:
         of_whole = f", which is {moved / whole:.0%} of its range in the run"
     did = "improved" if subject.improved else "got worse"
-    return f"{answer.skill} {did} between {span}: its {measure} {went}{of_whole}."
+    said = f"{answer.skill} {did} between {span}: its {measure} {went}{of_whole}."
+    if not accuracy:
+        return said
+    # A margin can gain much while no answer changes, and "improved" alone would hide that.
+    first, last = accuracy
+    how = f"stayed at {first}" if first == last else f"went from {first} to {last}"
+    return f"{said} Its accuracy {how}."
 
 
 def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:

@@ -40,10 +40,9 @@ def _shown(found: Confirmation, forked: Forked, time: Timeline) -> str:
     change = "the gain" if found.improved else "the decline"
     by = f" by {time.at(forked.until)}" if forked.until < forked.last else ""
     if _is_all(ours) and _is_none(theirs):
-        without, control = "does not appear", "does"
-        if not found.improved:
-            without, control = "is not lost", "is"
-        return f"Trained again without {them} it {without}{by}; without {others} it {control}."
+        return (
+            f"Trained again without {them}, {change} does not come{by}; without {others} it does."
+        )
     lost = f"{_share(ours)} of {change}{by} goes"
     if ours.mean > 1:
         lost = f"all of {change}{by} goes, and more: {_share(ours)}"

@@ -25,7 +25,7 @@ def noisy(shares, noise, replicates, rng):
 @pytest.mark.parametrize(
     ("shares", "verdict", "words"),
     [
-        ((1, 0), "confirmed", "without them it does not appear; without 18 others it does."),
+        ((1, 0), "confirmed", "the gain does not come; without 18 others it does."),
         ((0.5, 0), "confirmed", "without them, 50% (95% interval "),
         ((0.05, 0), "refuted", "refute"),
         ((0.9, 0.85), "refuted", "refute"),  # any 18 would have done
@@ -45,7 +45,7 @@ def test_a_share_over_the_whole_is_told_as_that_and_a_wide_interval_with_its_ver
 
 def test_a_skill_that_got_worse():
     found = verdict_on(-noisy((1, 0), 0.001, 3, np.random.default_rng(0)), run=-1, improved=False)
-    assert sentence(found) == "Trained again without them it is not lost; without 18 others it is."
+    assert "the decline does not come; without 18 others it does." in sentence(found)
     assert (found.verdict, found.forked.without.verdict) == ("confirmed", "better")
 
 
