@@ -65,15 +65,20 @@ def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:
     return said
 
 
-def _titles(answer: Answer, time: Timeline) -> tuple[str, str]:
-    """Of its sections on parts and on data."""
+def _titles(answer: Answer, time: Timeline) -> dict[str, str]:
+    """Of its sections, by the names of `sentences`."""
     name = answer.skill
     if not answer.subject.is_skill:
         name = f"the change in the loss between {time.span(answer.before, answer.after)}"
     elif not answer.subject.improved:
         name = f"the decline of {name}"
     verb = "taught" if answer.subject.improved and answer.subject.is_skill else "made"
-    return f"Which parts carry {name}", f"Which data {verb} {name}"
+    titles = {
+        "parts": (answer.parts, f"Which parts carry {name}"),
+        "data": (answer.data, f"Which data {verb} {name}"),
+        "forks": (answer.confirmation, f"Testing the data that {verb} {name}"),
+    }
+    return {section: title for section, (found, title) in titles.items() if found}
 
 
 def how_to_ask(findings: Findings, run: StoredRun) -> list[Claim]:
@@ -97,21 +102,21 @@ def how_to_ask(findings: Findings, run: StoredRun) -> list[Claim]:
 def opening(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> dict[str, list[Claim]]:
     claims = []
     for answer in answers:
-        evidence = zip(("parts", "data"), _titles(answer, time), strict=True)
-        said = sentences(answer, run)
-        links = [Link(name, to=title) for name, title in evidence if name in said]
-        claims.append(Claim(" ".join(said.values()), links))
+        titles = _titles(answer, time)
+        for name, said in sentences(answer, run).items():
+            claims.append(Claim(said, [Link(name, to=titles[name])] if name in titles else []))
     return {"Explained": claims}
 
 
 def sections(answers: Sequence[Answer], time: Timeline) -> Iterator[Block]:
     for answer in answers:
-        of_parts, of_data = _titles(answer, time)
+        titles = _titles(answer, time)
         if answer.parts:
-            yield Heading(of_parts)
+            yield Heading(titles["parts"])
             yield from parts.section(answer.parts)
         if answer.data:
-            yield Heading(of_data)
+            yield Heading(titles["data"])
             yield from examples.section(answer.data)
         if answer.confirmation:
+            yield Heading(titles["forks"])
             yield from confirmation.section(answer.confirmation, time)

@@ -108,12 +108,7 @@ def sentence(finding: PartsFinding) -> str:
     if (group := finding.group) is None:
         return f"{_change(finding)}, which is within its error, so no part has a share of it."
     is_few, outcome = len(group.parts) <= _MOST_NAMED, f"{_undoing(group)}.{_beside(group)}"
-    moved = sum(row.moved and not row.within for row in finding.rows)
-    names = (
-        _named(group.parts, finding)
-        if is_few
-        else f"{len(group.parts)} of the {moved} parts that moved"
-    )
+    names = _named(group.parts, finding) if is_few else f"a group of {len(group.parts)} parts"
     undoing = f"Putting back the old weights of {names} {outcome}"
     if not finding.converged:
         return f"{undoing} The shares failed: they sum to {_percent(finding.total)} of the change."
@@ -233,7 +228,7 @@ def _curve(finding: PartsFinding, group: Group) -> Picture:
         )
     else:
         caption += "The skill has one example, so it was chosen and scored on the same one."
-    return Picture(f"Undoing {finding.skill}", chart, caption)
+    return Picture(f"Undoing the change in {finding.skill}", chart, caption)
 
 
 def _side_effects(finding: PartsFinding, group: Group) -> Iterator[Table]:

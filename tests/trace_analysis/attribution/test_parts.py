@@ -292,7 +292,7 @@ def test_the_one_block_that_a_trainer_tuned_comes_first_among_as_much_noise(tmp_
     assert rows["layer_0"].necessity == pytest.approx(expected, abs=1e-4)
     assert sentence(finding).startswith("The feed-forward block of layer 1 carries")
     document = Document("", Timeline("step", 1, np.arange(2)), list(section(finding)))
-    assert "Undoing habit" in rendered(document)
+    assert "Undoing the change in habit" in rendered(document)
     share = paper.draw(document.picture("blocks-and-heads-that-carry-habit").chart).axes[0]
     assert share.images[0].get_array()[1, 1] == top.share
 
