@@ -116,7 +116,8 @@ class _Forks:
         return self._values(self._base)
 
     def _train(self, rows: Sequence[int], replicate: int, stops: list[int]) -> Iterator[Reached]:
-        lane = Lane(self._base, self.source.seed_of(replicate), Reweight("without", rows))
+        seed = self.source.seed_of(replicate)
+        lane = Lane(self.source.origin.redrawn(self._base, seed), seed, Reweight("without", rows))
         return (reached for (reached,) in self.source.trainer.train([lane], stops))
 
     @functools.cached_property

@@ -257,10 +257,11 @@ class Forks:
             for job in jobs:
                 refresh_csv(job.folder)
 
-        base = None
+        saved = None
         for step, replicate, left in missing:
-            if base is None or base.step != step:
-                base = source.origin.state_at(step)
+            if saved is None or saved.step != step:
+                saved = source.origin.state_at(step)
+            base = source.origin.redrawn(saved, source.seed_of(replicate))
             unchanged, last = left[0].twin(), self.plan.cadence.last
             width = min(self.together, len(self._by_kind[unchanged.kind]))
             name = _twin_name(base, replicate, width, unchanged.kind, source.digest)

@@ -30,10 +30,6 @@ from trace_jax.trees import Tree, free_part, is_free, with_free_part
 Tensors = Mapping[str, np.ndarray]
 Assemble = Callable[[Tree, Tree], Variables]
 _STARTS_AT_ZERO = r".*\.lora_(B\.weight|B\.bias|embedding_A)"
-_UNSAVED_START = (
-    "LoRA's random factor A was not saved at step 0, so that of step {:,} stands in for it. B is "
-    "0, so the model there is the base."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Trainable:
     functions: tuple[Assemble, Assemble]  # `assemble` and `running`, as `Trained` has them
     changes: Callable[[str], Part]  # the slices of the model's parameters that a tensor changes
     is_whole: bool = False  # the parameters are the model's own
-    assumed_at_start: tuple[str, ...] = ()
+    unsaved: tuple[str, ...] = ()  # random at step 0, where `load` gives the first checkpoint's
 
 
 def freed(variables: Variables) -> tuple[Tree, Variables]:
@@ -197,9 +193,9 @@ def _of_adapters(
         return [piece for one in sharing for piece in placing.slices(owners[one])]
 
     functions = assemble, functools.partial(assemble, merge=False)
-    is_known = not first or AT_START in read.adapters_in(folder)
-    assumed = () if is_known else (_UNSAVED_START.format(first),)
-    return Trainable(spec, load, functions, changes, assumed_at_start=assumed)
+    drawn = (x for x in trained if lora.is_factor(x) and not re.fullmatch(_STARTS_AT_ZERO, x))
+    is_known = first <= 1 or AT_START in read.adapters_in(folder)  # A has no gradient while B is 0
+    return Trainable(spec, load, functions, changes, unsaved=() if is_known else tuple(drawn))
 
 
 def _twins(tensors: Tensors, owners: Mapping[str, str]) -> dict[str, str]:

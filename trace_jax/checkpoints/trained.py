@@ -45,8 +45,7 @@ def trained_at(model: Model, trajectory: Trajectory, step: int) -> Trained:
         return _all_free(trajectory, step)
     params, fixed = trainable.load(step)
     decayed = {name: not re.search(SPARED, name.lower()) for name in trainable.spec.parameters}
-    assumed = () if step else trainable.assumed_at_start
-    found = Trained(params, fixed, *trainable.functions, decayed=decayed, assumed=assumed)
+    found = Trained(params, fixed, *trainable.functions, decayed=decayed)
     if step not in (paths := paths_of(trajectory)):
         return found
     witness = witnesses(

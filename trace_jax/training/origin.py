@@ -23,6 +23,8 @@ class Origin:
     starts: Sequence[int]  # the steps at which a fork can start, rising
     state_at: Callable[[int], TrainState]
     measured: Callable[[Variables], Variables]  # a state's variables to those of the run's model
+    # Such a state for a replicate's seed: what was random in it and not saved is drawn again.
+    redrawn: Callable[[TrainState, int], TrainState] = lambda state, seed: state
     assumed: Sequence[str] = ()  # in sentences
     epoch: float | None = None  # the examples in one, to within a batch, if the log shows that
     # Why a part of the run's model is not one of `model`, and so cannot be frozen.

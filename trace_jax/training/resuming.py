@@ -5,7 +5,7 @@ and the twin with the checkpoints.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +42,10 @@ FIXED = "fixed"  # the collection that holds what was frozen
 _ESTIMATING_STEPS = 8
 _CHUNK_TOKENS = 2048
 _COMPARED_STEPS, _COMPARED_ROWS, _LOGGED_AROUND = 3, 64, 5
+_UNSAVED_START = (
+    "LoRA's random factor A was not saved at step 0, so each replicate from there draws its own. "
+    "B is 0, so the model there is the base."
+)
 
 
 def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) -> Origin:
@@ -66,7 +70,7 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
     batch_size, about_batches = _batch_size(settings, examples)
     own = _trainable_model(model, trained, trainable, settings.label_smoothing)
     assumed = [*settings.assumed, *about_batches, *trained.assumed]
-    assumed += trainable.assumed_at_start if 0 in starts else ()
+    assumed += [_UNSAVED_START] if trainable.unsaved and 0 in starts else []
     assumed += _about_moments(settings, bool(lacking) or trained.momentum is None)
 
     def state_at(step: int) -> TrainState:
@@ -87,11 +91,21 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
         starts=starts,
         state_at=state_at,
         measured=lambda variables: assemble(variables["params"], fixed),
+        redrawn=functools.partial(_redrawn, trainable.unsaved),
         assumed=assumed,
         epoch=batch_size * steps if (steps := settings.steps_per_epoch) else None,
         unfreezable=_unfreezable(model.groups, own.groups),
     )
     return origin
+
+
+def _redrawn(names: Sequence[str], state: TrainState, seed: int) -> TrainState:
+    """A later checkpoint's A has learned from the data. Shuffled, it keeps only its scale."""
+    if state.step or not names:
+        return state
+    rng, params = np.random.default_rng(seed), state.variables["params"]
+    drawn = {name: rng.permuted(np.asarray(params[name])) for name in names}
+    return state._replace(variables={**state.variables, "params": params | drawn})
 
 
 def _about_moments(settings: TrainerSettings, is_lacking: bool) -> list[str]:

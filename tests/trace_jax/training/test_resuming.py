@@ -71,7 +71,7 @@ LORA |= {"alpha_pattern": {"dense_h_to_4h": 7}, "exclude_modules": ["1.mlp.dense
 @pytest.mark.parametrize("name", TRAININGS)
 def test_we_reach_the_trainers_last_checkpoint_from_step_0_and_from_a_later_one(tmp_path, name):
     _, saved, origin, trainer = resumed(tmp_path, *TRAININGS[name])
-    assert len(origin.assumed) == (name == "dora")
+    assert not origin.assumed
     for start in (0, 2):
         assert miss(reached(origin, trainer, start), saved, start) < 2e-4
 
@@ -94,6 +94,22 @@ def test_lora_goes_on_as_in_peft_and_its_parts_can_be_frozen_and_clamped(tmp_pat
     assert "not trained" in origin.unfreezable["embedding"] and "layer_1" not in origin.unfreezable
     codes = trainer.arrays(Clamp("L1H0:uniform"), origin.state_at(2).variables)
     assert sum(map(np.count_nonzero, jax.tree.leaves(codes))) == 1
+
+
+def test_a_replicate_from_step_0_has_nothing_that_a_later_factor_learned(tmp_path):
+    _, _, origin, _ = resumed(tmp_path, {"lora": {"r": 8}}, {"save_steps": 2})
+    assert any("draws its own" in sentence for sentence in origin.assumed)
+    start, later = origin.state_at(0), origin.state_at(2)
+    assert origin.redrawn(later, 1) is later
+
+    def factor(letter, state):
+        params = state.variables["params"]
+        return np.concatenate([params[x].ravel() for x in params if f"lora_{letter}" in x])
+
+    one, again, other = (factor("A", origin.redrawn(start, seed)) for seed in (1, 1, 2))
+    assert np.array_equal(one, again) and not factor("B", origin.redrawn(start, 1)).any()
+    assert one.std() == pytest.approx(factor("A", later).std(), rel=1e-4)
+    assert abs(np.corrcoef([one, other, factor("A", later)]) - np.eye(3)).max() < 0.3
 
 
 def test_a_classifier_goes_on_from_its_adapter(tmp_path):
