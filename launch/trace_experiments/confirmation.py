@@ -251,8 +251,9 @@ def _add_replicates(
     first, until, command = trial.steps[0], trial.steps[-1], forks.question.command
     each, done = forks.seconds(until), len(folder.scores(trial))
     most = spec.replicates or _MOST_REPLICATES
+    named = "example" if len(forks.culprits) == 1 else f"{len(forks.culprits):,} examples"
     say_beside_progress(
-        f"Forks from step {first:,} to {until:,} will test the {len(forks.culprits):,} examples. "
+        f"Forks from step {first:,} to {until:,} will test the {named}. "
         f"A replicate is {len(ARMS)} forks, and takes roughly {in_words(len(ARMS) * each)}. A "
         f"verdict needs at least {FEWEST}; the limits are {most} and {spec.minutes:g} min."
     )

@@ -165,7 +165,10 @@ def _of_own_change(
 
 def _why_unchanged(skill: SkillFinding) -> str:
     if skill.overall.verdict == "constant_answer":
-        return "changed only in which one answer the model gives"
+        why = "gets nearly the same answer on every example at one end, and does not beat guessing"
+        if not (margin := skill.margin):
+            return why
+        return f"{why} (its margin went from {margin.first.value:.3g} to {margin.last.value:.3g})"
     if skill.examples == 1:
         return "has one example, which cannot tell a change from luck"
     return "did not clearly change"
