@@ -112,7 +112,8 @@ def free_memory() -> int:
 def needed_bytes(compiled: Any) -> int:
     """By the compiler's own plan, for each device."""
     plan = compiled.memory_analysis()
-    return plan.temp_size_in_bytes + plan.argument_size_in_bytes + plan.output_size_in_bytes
+    fresh = plan.output_size_in_bytes - plan.alias_size_in_bytes  # the rest overwrite arguments
+    return plan.temp_size_in_bytes + plan.argument_size_in_bytes + fresh
 
 
 def in_words(count: float) -> str:

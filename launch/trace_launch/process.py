@@ -54,6 +54,9 @@ def configure_process() -> None:
     _mend_cache(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]))
     # JAX would take three quarters of a GPU, and leave no room for a replay beside a training.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # It would also never take more than that. It refuses the option under both of its names.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
     # A cache that cannot be read or written only costs time.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     sys.unraisablehook = _print_unraisable

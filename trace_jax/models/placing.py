@@ -52,14 +52,15 @@ class Placing:
         for name, (tokens, rows) in adapter.rows.items():
             whole[name] = tensor(name).at[np.array(tokens)].set(rows)
         whole |= {name: tensor(name) + offset for name, offset in adapter.offsets.items()}
-        beside = {n: x for n, x in adapter.updates.items() if not merge and self._fits_beside(n, x)}
+        beside = {n: x for n, x in adapter.updates.items() if self._fits_beside(n, x)}
         whole |= {n: _updated(tensor(n), x) for n, x in adapter.updates.items() if n not in beside}
         entries: dict[str, dict[Any, jax.Array]] = collections.defaultdict(dict)
         for name, array in whole.items():
             for piece, part in self._tensor(name).split(array):
                 entries[piece.leaf][piece.entry] = part
         leaves |= {leaf: _with_entries(leaves[leaf], parts) for leaf, parts in entries.items()}
-        leaves |= self._stacked_factors(beside)
+        factors = self._stacked_factors(beside)
+        leaves |= _folded_in(leaves, factors) if merge else factors
         params = trees.nested({tuple(path.split("/")): leaf for path, leaf in leaves.items()})
         return {**variables, "params": params}
 
@@ -91,6 +92,18 @@ def _with_entries(leaf: Any, entries: Mapping[tuple[int, ...], jax.Array]) -> ja
         return entries[()]
     places, values = tuple(np.array(list(entries)).T), jnp.stack(list(entries.values()))
     return jnp.asarray(leaf).at[places].set(values, unique_indices=True)
+
+
+def _folded_in(leaves: Leaves, factors: Leaves) -> dict[str, jax.Array]:
+    """All the layers at once, since a copy of each would together be a copy of the model."""
+
+    def kernel(module: str) -> jax.Array:
+        pair = factors[f"{module}left"], factors[f"{module}right"]
+        update = jnp.einsum("l...r,lrd->l...d", *pair, precision="highest")
+        return leaves[f"{module}kernel"] + update
+
+    modules = (name.removesuffix("left") for name in factors if name.endswith("left"))
+    return {f"{module}kernel": kernel(module) for module in modules}
 
 
 def _updated(weight: jax.Array, update: LowRank) -> jax.Array:

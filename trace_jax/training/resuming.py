@@ -90,7 +90,8 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
         last=settings.last,
         starts=starts,
         state_at=state_at,
-        measured=lambda variables: assemble(variables["params"], fixed),
+        # On the host, or the device would hold the merged weights twice while they are measured.
+        measured=lambda variables: jax.device_get(assemble(variables["params"], fixed)),
         redrawn=functools.partial(_redrawn, trainable.unsaved),
         assumed=assumed,
         epoch=batch_size * steps if (steps := settings.steps_per_epoch) else None,

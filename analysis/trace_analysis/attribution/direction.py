@@ -6,20 +6,21 @@ P g, where g is the score's gradient. So P g is the direction, and it serves eve
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from trace_analysis.attribution.question import Question
-from trace_analysis.attribution.score import Score, score_of
+from trace_analysis.attribution.score import FOLDS, Score, score_of
 from trace_data import Skill, TrainingData
 from trace_data.skill import SHARED
 from trace_jax import devices, trees
 from trace_jax.checkpoints.trainable import Assemble
 from trace_jax.checkpoints.trained import Trained, trained_at
 from trace_jax.errors import require
+from trace_jax.models.model import Variables
 from trace_jax.trees import Tree
 
 # Of the mean root of the second moment, added to each. A weight that no batch has moved yet has
@@ -30,49 +31,41 @@ _COPIES = 3  # of the weights in a `Direction`, at most
 
 
 class Direction(NamedTuple):
-    trained: Trained  # on the device
+    """On the host."""
+
+    trained: Trained
     along: Tree  # like `trained.params`
     half: Tree | None  # the part of it that is of half of the skill's examples, if it has several
     yardstick: float  # g P g: the gain from a step on the skill's score itself
     has_moments: bool  # that were saved
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _assembled(assemble: Assemble, params: Tree, fixed: Tree) -> Tree:
-    return assemble(params, fixed)
+def _gradient(score: Score, trained: Trained, folds: Sequence[int]) -> Tree:
+    return score.gradient({"params": trained.params, "fixed": trained.fixed}, folds)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _pulled_back(assemble: Assemble, params: Tree, fixed: Tree, gradient: Tree) -> Tree:
-    return jax.vjp(lambda p: trees.free_part(assemble(p, fixed)["params"]), params)[1](gradient)[0]
-
-
-def _gradient(score: Score, trained: Trained, folds: range) -> Tree:
-    """In the weights that were trained."""
-    given = trained.assemble, trained.params, trained.fixed
-    return _pulled_back(*given, score.gradient(_assembled(*given), folds))
-
-
-@jax.jit
-def _with_square(total: Tree, gradient: Tree) -> Tree:
+def _with_square(total: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """An example whose gradient is not finite is named later, and must spoil no other."""
-    return jax.tree.map(lambda a, g: a + jnp.where(jnp.isfinite(g), g, 0) ** 2, total, gradient)
+    return total + np.where(np.isfinite(gradient), gradient, 0) ** 2
 
 
-@jax.jit
-def _preconditioned(one: Tree, other: Tree, second_moment: Tree) -> tuple[Tree, Tree, Tree]:
-    """For g = `one` + `other`: P g, P `other` and g P g.
+def _preconditioned(one: Tree, other: Tree, second_moment: Tree) -> tuple[Tree, Tree, float]:
+    """For g = `one` + `other`: P g, P `other` and g P g. A leaf at a time, to spare memory.
 
     P is taken to have no scale of its own, so clipping and the correction of bias drop out.
     """
-    roots = jax.tree.map(jnp.sqrt, second_moment)
-    floor = _DAMPING * sum(map(jnp.sum, jax.tree.leaves(roots))) / float(trees.count(roots))
-    gradient = jax.tree.map(jnp.add, one, other)
-    along, half = (
-        jax.tree.map(lambda g, root: g / (1 + jnp.where(root > 0, root / floor, 0)), own, roots)
-        for own in (gradient, other)
-    )
-    return along, half, sum(map(jnp.vdot, jax.tree.leaves(gradient), jax.tree.leaves(along)))
+    roots = sum(np.sqrt(x).sum(dtype=float) for x in jax.tree.leaves(second_moment))
+    floor = float(_DAMPING * roots / trees.count(second_moment)) or 1.0
+
+    def of_leaf(first: np.ndarray, second: np.ndarray, moment: np.ndarray) -> Any:
+        gradient, factor = first + second, 1 / (1 + np.sqrt(moment) / floor)
+        along = gradient * factor
+        return along, second * factor, np.sum(gradient * along, dtype=float)
+
+    with np.errstate(invalid="ignore", over="ignore"):  # the caller names what is not finite
+        found = jax.tree.map(of_leaf, one, other, second_moment)
+    along, half, terms = jax.tree.transpose(jax.tree.structure(one), None, found)
+    return along, half, float(sum(jax.tree.leaves(terms)))
 
 
 class Directions:
@@ -80,7 +73,7 @@ class Directions:
 
     def __init__(self, question: Question, data: TrainingData, count: int) -> None:
         self._question, self._data = question, data
-        self._score = score_of(question.study, question.skill, folds=2)
+        self._scores: dict[Skill, Score] = {}
         needed = count * _COPIES * trees.size_in_bytes(question.study.like)
         self._has_room = needed < devices.free_memory() / 4
         self._made: dict[int, Direction] = {}
@@ -91,38 +84,50 @@ class Directions:
             self._made[step] = direction
         return direction
 
+    def _score(self, skill: Skill, folds: int, running: Assemble) -> Score:
+        """In the weights that were trained, so an adapter's base has no gradient and no copy."""
+
+        def of_trained(given: Tree) -> Variables:
+            return running(given["params"], given["fixed"])
+
+        if skill not in self._scores:
+            study = self._question.study
+            self._scores[skill] = score_of(study, skill, folds=folds, running=of_trained)
+        return self._scores[skill]
+
     @functools.cached_property
-    def _sample(self) -> Score:
-        """Minus the loss of some of the data, whose folds serve as batches."""
+    def _sample(self) -> Skill:
+        """Some of the data, whose folds serve as batches."""
         order = np.random.default_rng(0).permutation(len(self._data))
         drawn = self._data.blocks(1, set(order[: 4 * _SAMPLED].tolist()).__contains__)
         # Some of those that are drawn may have had no loss, or even all.
         places = [place for place, _ in drawn] or [next(self._data.blocks(1))[0]]
         split = self._data.take(order[np.isin(order, places)][:_SAMPLED]).split
-        skill = Skill(self._data.name, split, options=np.full(split.weights.shape, SHARED))
-        return score_of(self._question.study, skill)
+        return Skill(self._data.name, split, options=np.full(split.weights.shape, SHARED))
 
     def _estimated_moment(self, trained: Trained) -> Tree:
-        total = jax.tree.map(jnp.zeros_like, trained.params)
-        for fold in range(len(self._sample.folds)):
-            total = _with_square(total, _gradient(self._sample, trained, range(fold, fold + 1)))
+        score = self._score(self._sample, FOLDS, trained.running)
+        total = jax.tree.map(np.zeros_like, trained.params)
+        for fold in range(len(score.folds)):
+            total = jax.tree.map(_with_square, total, _gradient(score, trained, [fold]))
         return total
 
     def _direction(self, step: int) -> Direction:
-        question, folds = self._question, len(self._score.folds)
+        question = self._question
         load = functools.partial(trained_at, question.study.model, question.trajectory)
         trained = load(step)
         adam = trained.adam
         if step == 0:  # it has no moments, and the next checkpoint's are of the steps from there
             adam = load(question.subject.steps[1]).adam
-        params, fixed = jax.device_put((trained.params, trained.fixed))
-        trained = Trained(params, fixed, trained.assemble, trained.running)
+        trained = Trained(trained.params, trained.fixed, trained.assemble, trained.running)
         moment = adam.second_moment if adam else self._estimated_moment(trained)
-        halves = (_gradient(self._score, trained, range(first, folds, 2)) for first in (0, 1))
+        score = self._score(question.skill, 2, trained.running)
+        folds = len(score.folds)
+        halves = (_gradient(score, trained, range(first, folds, 2)) for first in (0, 1))
         along, half, yardstick = _preconditioned(*halves, moment)
         require(
             np.isfinite(yardstick),
             f"The gradient of {question.subject.name} is not finite at step {step}, so no example "
             "can be scored for it. Leave out the skill's examples whose loss is undefined.",
         )
-        return Direction(trained, along, half if folds > 1 else None, float(yardstick), bool(adam))
+        return Direction(trained, along, half if folds > 1 else None, yardstick, bool(adam))

@@ -5,6 +5,7 @@ a token. Either is a sum of the losses of predictions, each times a slope, so it
 one batch at a time. Shapes: N examples, K options, P outputs of all the batches.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -29,13 +30,16 @@ from trace_analysis.signals.built_in._options import (
 from trace_analysis.signals.study import Study
 from trace_data import Skill
 from trace_data.skill import CHOSEN, SHARED
-from trace_jax import Batch, Model, devices, trees
+from trace_jax import Batch, devices, trees
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.model import Variables
 from trace_jax.trees import Tree
 
 FOLDS = 8
 Leaves = dict[str, Any]  # of the variables, by their paths, such as `params/head`
+Running = Callable[[Any], Variables]  # in pure JAX: what a score is given, to what the model reads
+# Of a gradient on the device: its sum so far, a batch's term, and as much again for working.
+_GRADIENT_COPIES = 3
 
 
 class _Chunk(NamedTuple):
@@ -67,27 +71,40 @@ def _with_needed_terms(skill: Skill) -> Skill:
     return dataclasses.replace(skill, split=dataclasses.replace(skill.split, weights=weights))
 
 
-def _compiled(function: Callable[..., Any], model: Model, **options: Any) -> Callable[..., Any]:
-    return jax.jit(
-        full_precision(functools.partial(function, model)),
-        compiler_options=dict(devices.current_hardware().repeatable),
-        **options,
-    )
+def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    repeatable = dict(devices.current_hardware().repeatable)
+    return jax.jit(full_precision(function), compiler_options=repeatable, **options)
 
 
 def _with_gradient(
-    model: Model, total: Leaves, variables: Variables, batch: Batch, slopes: jax.Array, classes: int
+    losses_at: Callable[..., jax.Array],
+    total: Leaves,
+    variables: Variables,
+    batch: Batch,
+    slopes: jax.Array,
+    classes: int,
 ) -> Leaves:
     """`total` plus the batch's gradient in the leaves that it has."""
     leaves = trees.named_leaves(variables)
 
     def weighted(own: Leaves) -> jax.Array:
-        losses = losses_of(model, trees.with_leaves(variables, leaves | own), batch, classes)
+        losses = losses_at(trees.with_leaves(variables, leaves | own), batch, classes)
         return jnp.sum(jnp.where(slopes != 0, losses.ravel(), 0) * slopes)
 
     own = {name: leaves[name] for name in total}
     gradient = jax.grad(trees.of_free_part(weighted, own))(trees.free_part(own))
     return jax.tree.map(jnp.add, total, gradient)
+
+
+def in_groups(leaves: Leaves, room: float) -> list[Leaves]:
+    """Few groups, each of which has one leaf or takes no more bytes than `room`."""
+    groups: list[Leaves] = []
+    for name in sorted(leaves, key=lambda name: -trees.size_in_bytes(leaves[name])):
+        fits = (x for x in groups if trees.size_in_bytes([x, leaves[name]]) <= room)
+        if (group := next(fits, None)) is None:
+            groups.append(group := {})
+        group[name] = leaves[name]
+    return groups
 
 
 class Score:
@@ -100,7 +117,10 @@ class Score:
             scored tokens, so `values / weights` is minus each example's own loss of a token.
     """
 
-    def __init__(self, study: Study, skill: Skill, folds: int) -> None:
+    def __init__(self, study: Study, skill: Skill, folds: int, running: Running) -> None:
+        def losses_at(variables: Variables, batch: Batch, classes: int) -> jax.Array:
+            return losses_of(study.model, running(variables), batch, classes)
+
         skill, count = _with_needed_terms(skill), min(folds, len(skill))
         shuffled = np.random.default_rng(1).permutation(len(skill))
         self.metric = metric_of(skill)
@@ -119,9 +139,11 @@ class Score:
         self._has_rivals = offered.shape[1] > 2  # so the best wrong option depends on the weights
         self._terms = jax.jit(functools.partial(_terms, self.metric))
         self._slopes = jax.jit(jax.grad(lambda *given: _terms(self.metric, *given)[0].mean()))
-        self._losses = _compiled(losses_of, study.model, static_argnames="classes")
+        self._losses = _compiled(losses_at, static_argnames="classes")
         self._with_gradient = _compiled(
-            _with_gradient, study.model, static_argnames="classes", donate_argnums=0
+            functools.partial(_with_gradient, losses_at),
+            static_argnames="classes",
+            donate_argnums=0,
         )
         self.weights = np.asarray(self._terms(np.zeros(self._size), *self._layout)[1], float)
 
@@ -144,25 +166,41 @@ class Score:
     def gradient(self, variables: Variables, folds: Iterable[int] | None = None) -> Tree:
         """Of `values(variables, folds).mean()`, so the folds' gradients sum to the score's.
 
-        It is shaped like `trees.free_part(params)`, which is like `params` if all are real floats.
+        It is on the host, and shaped like `trees.free_part(params)`.
         """
         params = {"params": variables["params"]}
-        leaves = self.gradient_in(trees.named_leaves(params), variables, folds)
+        leaves = self.gradient_in(trees.named_leaves(params), variables, folds, lambda _, x: x)
         return trees.with_leaves(params, leaves)["params"]
 
+    @functools.cached_property
+    def _room(self) -> float:
+        """Asked once, with the weights in place, since other groups would be compiled anew."""
+        return devices.free_memory() / _GRADIENT_COPIES
+
     def gradient_in(
-        self, names: Iterable[str], variables: Variables, folds: Iterable[int] | None = None
-    ) -> Leaves:
-        """As `gradient`, in only these leaves, which may be of any collection."""
+        self,
+        names: Iterable[str],
+        variables: Variables,
+        folds: Iterable[int] | None,
+        reduced: Callable[[str, jax.Array], Any],
+    ) -> dict[str, np.ndarray]:
+        """As `gradient`, in only these leaves of any collection, and each as it is `reduced`.
+
+        Where the device has no room for all of them, it makes a pass for each group that fits.
+        """
         variables, chunks = jax.device_put(variables), self._chunks_of(folds)
         losses = self._all_losses(variables, chunks if self._has_rivals else ())
         slopes = np.asarray(self._slopes(losses, *self._layout))
         leaves = trees.named_leaves(variables)
         free = jax.eval_shape(trees.free_part, {name: leaves[name] for name in names})
-        total = jax.tree.map(jnp.zeros_like, free)
-        for batch, classes, outputs in chunks:
-            total = self._with_gradient(total, variables, batch, slopes[outputs], classes=classes)
-        return total
+
+        def of_group(group: Leaves) -> dict[str, np.ndarray]:
+            total = jax.tree.map(jnp.zeros_like, group)
+            for batch, classes, own in chunks:
+                total = self._with_gradient(total, variables, batch, slopes[own], classes=classes)
+            return {name: np.asarray(reduced(name, leaf)) for name, leaf in total.items()}
+
+        return dict(collections.ChainMap(*map(of_group, in_groups(free, self._room))))
 
 
 def _terms(
@@ -178,9 +216,11 @@ def _weighted(metric: str, scores: Scores) -> tuple[Any, Any]:
     return -scores.loss / scores.weight.mean(), scores.weight / scores.weight.mean()
 
 
-def score_of(study: Study, skill: Skill, *, folds: int = FOLDS) -> Score:
+def score_of(
+    study: Study, skill: Skill, *, folds: int = FOLDS, running: Running = lambda given: given
+) -> Score:
     """Fewer folds need less padding. Two are the even and the odd ones of the usual eight."""
-    return Score(study, skill, folds)
+    return Score(study, skill, folds, running)
 
 
 def scorer_of(
@@ -192,12 +232,12 @@ def scorer_of(
     rights = np.concatenate([skill.rights for skill in skills])
     spans = list(itertools.pairwise(np.cumsum([0, *map(len, skills)])))
 
-    def measure(model: Model, variables: Variables, batches: Sequence[Batch]) -> Scores:
+    def measure(variables: Variables, batches: Sequence[Batch]) -> Scores:
         own = [Pool(x, pool.classes) for x, pool in zip(batches, pools, strict=True)]
-        losses_P = pooled_losses(model, variables, own)
+        losses_P = pooled_losses(study.model, variables, own)
         return scores_of(losses_P[joined.outputs], joined, rights, offered)
 
-    compiled = _compiled(measure, study.model)
+    compiled = _compiled(measure)
 
     def by_skill(variables: Variables) -> list[tuple[np.ndarray, np.ndarray]]:
         scores = jax.device_get(compiled(variables, [pool.batches for pool in pools]))

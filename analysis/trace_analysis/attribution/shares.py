@@ -44,7 +44,8 @@ def allocated(score: Score, span: Span) -> Allocation:
 
     def slopes_at(progress: float) -> list[np.ndarray]:
         point = span.at(progress)
-        return [span.slopes(score.gradient_in(span.smooth, point, [fold])) for fold in folds]
+        cells = (score.gradient_in(span.smooth, point, [x], span.cell_slopes) for x in folds)
+        return list(map(span.slopes, cells))
 
     def stretch(start: float, end: float) -> _Stretch:
         nodes, weights = np.polynomial.legendre.leggauss(_NODES)

@@ -35,8 +35,8 @@ def _cell_slopes(gradient: jax.Array, start: jax.Array, end: jax.Array, cells: S
 class Span:
     """A leaf's cells are the smallest pieces into which the parts divide it.
 
-    The ends stay on the host if the device has no room for them. It then holds three copies of the
-    weights at most.
+    The ends stay on the host if the device has no room for them. It then holds one copy of the
+    weights, and a few leaves besides.
     """
 
     def __init__(self, groups: Groups, before: Variables, after: Variables) -> None:
@@ -88,12 +88,12 @@ class Span:
         moving = {n: _between(self._start[n], self._end[n], progress) for n in self.smooth}
         return jax.device_put(trees.with_leaves(self._like, self._end | moving))
 
-    def slopes(self, gradient: Leaves) -> np.ndarray:
-        """For each part that `moved`, its term of the gradient times the whole move."""
-        cells = {
-            leaf: np.asarray(_cell_slopes(x, self._start[leaf], self._end[leaf], self._cells[leaf]))
-            for leaf, x in gradient.items()
-        }
+    def cell_slopes(self, leaf: str, gradient: jax.Array) -> jax.Array:
+        """Each cell's term of a leaf's gradient times the whole move."""
+        return _cell_slopes(gradient, self._start[leaf], self._end[leaf], self._cells[leaf])
+
+    def slopes(self, cells: Leaves) -> np.ndarray:
+        """For each part that `moved`, the sum of its `cell_slopes`."""
         return np.array(
             [
                 sum(np.sum(cells[x], dtype=float, where=mask[x]) for x in mask if x in cells)

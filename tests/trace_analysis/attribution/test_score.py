@@ -68,3 +68,18 @@ def test_labels_that_all_tie_have_a_gradient():
     score = score_for(trace_jax.from_function(lambda w, x: x @ w), variables, skill)
     expected = x.T @ (2 * np.eye(2)[y] - 1) / 9
     np.testing.assert_allclose(score.gradient(variables), expected, atol=1e-6)
+
+
+def test_a_gradient_that_has_no_room_is_taken_in_groups(monkeypatch):
+    rng, (cases, rights) = np.random.default_rng(0), random_cases(0, 8, 3, 5)
+    shapes = {"a": (12, 6), "b": (6, 12), "c": (12,)}
+    variables = {"params": {n: rng.standard_normal(x, np.float32) for n, x in shapes.items()}}
+    model = trace_jax.from_function(lambda p, ids: p["a"][ids] @ p["b"] + p["c"])
+    whole = score_for(model, variables, branched("a", cases, rights)).gradient(variables)
+    monkeypatch.setattr("trace_jax.devices.free_memory", lambda: 3 * 4 * (72 + 12))
+    score, held = score_for(model, variables, branched("a", cases, rights)), set()
+    step = score._with_gradient
+    score._with_gradient = lambda total, *x, **k: held.add(tuple(total)) or step(total, *x, **k)
+    for name, leaf in score.gradient(variables).items():
+        np.testing.assert_allclose(leaf, whole[name], atol=1e-6)
+    assert held == {("params/a", "params/c"), ("params/b",)}
