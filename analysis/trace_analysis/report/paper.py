@@ -37,6 +37,7 @@ from trace_analysis.report.document import (
     Picture,
     Timeline,
 )
+from trace_analysis.report.thinning import envelope
 from trace_analysis.report.words import number, plural
 from trace_analysis.signals.display import evenly_spread
 from trace_analysis.store.export import Outputs
@@ -44,6 +45,7 @@ from trace_analysis.store.export import Outputs
 Entries = dict[str, Any]  # of a legend
 _WIDTH = 9.0  # inches
 _DPI, _MOST_PANELS, _SHADES_NAMED = 170, 100, 8
+_BAND_POINTS = 100  # in an inch
 _MOST_ROWS = 8  # of panels, before more columns are taken
 _PATTERNS = ("-", (0, (1, 1)), (0, (5, 1, 1, 1)))
 _GAP: dict[str, Any] = {"color": COLOURS[1], "linewidth": 4, "alpha": 0.25}
@@ -460,7 +462,11 @@ def _draw_value(axes: Axes, line: Line, panel: Panel, **look: Any) -> Entries:
     alone = np.isfinite(y) & ~np.convolve(np.isfinite(y), [1, 0, 1])[1:-1].astype(bool)
     axes.plot(x, y, **({"marker": ".", "markevery": alone.tolist()} if alone.any() else {}) | look)
     if np.nanmax(error, initial=0) > 0:
-        axes.fill_between(x, y - error, y + error, color=look["color"], alpha=0.16, linewidth=0)
+        # A band with more teeth than pixels looks like its envelope, and takes far longer to draw.
+        band = envelope(
+            x, y - error, y + error, int(_BAND_POINTS * axes.bbox.width / axes.figure.dpi)
+        )
+        axes.fill_between(*band, color=look["color"], alpha=0.16, linewidth=0)
         if alone.any():  # a band has no width there
             axes.vlines(x[alone], (y - error)[alone], (y + error)[alone], look["color"], alpha=0.3)
     return _marks(axes, line, panel)

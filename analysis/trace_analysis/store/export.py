@@ -3,6 +3,7 @@
 import csv
 import functools
 import importlib
+import io
 import itertools
 import math
 import re
@@ -34,28 +35,36 @@ def spreadsheet_text(cell: Any) -> Any:
     return f"'{text}" if _FORMULA.match(cell) else text
 
 
-def _write_rows(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    with atomic_write(path) as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
-
-
 def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    _write_rows(path, (map(spreadsheet_text, row) for row in itertools.chain([header], rows)))
+    with atomic_write(path) as file:
+        cells = (map(spreadsheet_text, row) for row in itertools.chain([header], rows))
+        csv.writer(file, lineterminator="\n").writerows(cells)
 
 
 def write_csv(run: StoredRun) -> None:
     """The caller has held the folder's `exporting` lock since it read the run."""
 
-    @functools.cache  # a long log has a million rows and a handful of names
-    def texts(*cells: str) -> tuple[str, ...]:
-        return tuple(map(spreadsheet_text, cells))
+    @functools.cache  # there may be millions of rows, and few names
+    def quoted(*cells: str) -> str:
+        """Each after a comma."""
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerow(
+            ["", *map(spreadsheet_text, cells)]
+        )
+        return text.getvalue()[:-1]
 
-    def cells(step: int, signal: str, row: Row) -> tuple[Any, ...]:
-        error = row.stderr if math.isfinite(row.stderr) else ""
-        return step, *texts(signal, *row[:4]), row.value, error, *texts(row.note)
+    def line(step: int, names: str, value: float, error: float, note: str) -> str:
+        return f"{step}{names},{value},{error if math.isfinite(error) else ''}{quoted(note)}\n"
 
-    rows = itertools.starmap(cells, run.rows())
-    _write_rows(run.folder.metrics_csv, itertools.chain([COLUMNS], rows))
+    with atomic_write(run.folder.metrics_csv) as file:
+        file.write(",".join(COLUMNS) + "\n")
+        for (signal, names), alike in itertools.groupby(run.sheets, lambda x: (x.signal, x.names)):
+            texts = [quoted(signal, *name) for name in names]
+            for sheet in alike:
+                notes = map(sheet.notes.get, range(len(texts)), itertools.repeat(""))
+                steps = itertools.repeat(sheet.step)
+                file.write("".join(map(line, steps, texts, *sheet.numbers.tolist(), notes)))
+        for step, signal, row in run.logged_rows():
+            file.write(line(step, quoted(signal, *row[:4]), *row[4:]))
 
 
 def refresh_csv(folder: RunFolder) -> StoredRun:

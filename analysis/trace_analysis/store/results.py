@@ -7,7 +7,7 @@ only ever added, so going back to old settings or old weights finds their result
 Stages name these series, and `--help` reads stages, so this module must not import JAX.
 """
 
-import array
+import collections
 import itertools
 import math
 import uuid
@@ -95,20 +95,57 @@ class Series(NamedTuple):
 Metrics = dict[Key, Series]
 
 
-def collect(measured: Iterable[Measured]) -> Metrics:
+class Sheet(NamedTuple):
+    """The rows of one signal at one step, by column. A run may have millions of rows."""
+
+    step: int
+    signal: str
+    names: tuple[tuple[str, ...], ...]  # of each row: its metric, split, layer and label
+    numbers: np.ndarray  # [2, rows]: the values and their errors
+    notes: dict[int, str]  # by the row's index, where there is one
+
+
+def sheets_of(found: Iterable[tuple[int, str, Sequence[Sequence[Any]]]]) -> Iterator[Sheet]:
+    """From steps, signals and their rows, in which None is NaN. Like names are held once."""
+    known: dict[Any, Any] = {}
+    for step, signal, rows in found:
+        if rows:
+            *columns, values, errors, notes = zip(*rows, strict=True)
+            if (names := known.get(given := tuple(columns))) is None:
+                names = known[given] = tuple(zip(*columns, strict=True))
+            noted = {index: note for index, note in enumerate(notes) if note}
+            yield Sheet(step, signal, names, np.array([values, errors], float), noted)
+
+
+def series_of(sheets: Iterable[Sheet]) -> Metrics:
     """Each series must come in order of step."""
-    numbers: dict[Key, array.array[float]] = {}
-    notes: dict[Key, dict[int, str]] = {}
-    for step, signal, row in measured:
-        key = row.key(signal)
-        numbers.setdefault(key, array.array("d")).extend((step, row.value, row.stderr))
-        if row.note:
-            notes.setdefault(key, {})[step] = row.note
+    pieces: dict[Key, list[np.ndarray]] = collections.defaultdict(list)
+    notes: dict[Key, dict[int, str]] = collections.defaultdict(dict)
+    for (signal, names), alike in itertools.groupby(sheets, lambda x: (x.signal, x.names)):
+        own, keys = list(alike), [Key(signal, *name) for name in names]
+        table = np.empty((len(keys), 3, len(own)))
+        table[:, 0] = [sheet.step for sheet in own]
+        table[:, 1:] = np.array([sheet.numbers for sheet in own]).T
+        for key, piece in zip(keys, table, strict=True):
+            pieces[key].append(piece)
+        for sheet in own:
+            for index, note in sheet.notes.items():
+                notes[keys[index]][sheet.step] = note
     metrics = {}
-    for key, flat in numbers.items():
-        steps, values, errors = np.frombuffer(flat).reshape(-1, 3).T
-        metrics[key] = Series(steps.astype(int), values, errors, notes.get(key, {}))
+    for key, parts in pieces.items():
+        steps, values, errors = np.hstack(parts)
+        metrics[key] = Series(steps.astype(int), values, errors, notes[key])
     return metrics
+
+
+def collect(measured: Iterable[Measured]) -> Metrics:
+    """As `series_of`, from single rows."""
+    groups = itertools.groupby(measured, lambda one: (one.step, one.signal))
+    return series_of(sheets_of((*where, [one.row for one in own]) for where, own in groups))
+
+
+def rows_of(cells: Iterable[Sequence[Any]]) -> list[Row]:
+    return [Row._make(math.nan if cell is None else cell for cell in row) for row in cells]
 
 
 class Record(NamedTuple):
@@ -124,14 +161,19 @@ class Record(NamedTuple):
     offset: int
     compared: str | None  # names the earlier weights, for a signal that reads them
     version: int  # of the built-in signal that measured it; see `corrections`
+    has_parts: bool
     only: frozenset[str] | None = None  # if given, all but these skills' values are left out
 
     def _shows(self, skill: str) -> bool:
         return self.only is None or skill in self.only
 
+    def cells(self) -> list[list[Any]]:
+        """Its rows as they are stored, with None for NaN."""
+        rows = read_at(self.log, self.offset)["rows"]
+        return rows if self.only is None else [row for row in rows if self._shows(row[3])]
+
     def rows(self) -> list[Row]:
-        rows = (row for row in read_at(self.log, self.offset)["rows"] if self._shows(row[3]))
-        return [Row._make(math.nan if cell is None else cell for cell in row) for row in rows]
+        return rows_of(self.cells())
 
     def parts(self, key: Key) -> np.ndarray | None:
         entry = read_at(self.log, self.offset)
@@ -140,7 +182,7 @@ class Record(NamedTuple):
 
     def parts_of(self, signal: str, keys: Container[Key]) -> dict[Key, np.ndarray]:
         """As `parts`, for many series in one reading."""
-        entry = read_at(self.log, self.offset)
+        entry = read_at(self.log, self.offset) if self.has_parts else {}
         stored = ((Key(signal, *entry["rows"][i][:4]), x) for i, x in entry.get("parts", ()))
         return {key: np.array(parts, np.float32) for key, parts in stored if key in keys}
 
@@ -169,7 +211,8 @@ class Record(NamedTuple):
 def _record(log: Path, offset: int, entry: dict[str, Any]) -> Record:
     identity = entry["key"], entry["step"], entry["weights"], entry.get("adam")
     place = entry["order"], log, offset
-    return Record(*identity, entry["live"], *place, entry.get("compared"), entry.get("version", 1))
+    method = entry.get("compared"), entry.get("version", 1)
+    return Record(*identity, entry["live"], *place, *method, "parts" in entry)
 
 
 class SignalResults:

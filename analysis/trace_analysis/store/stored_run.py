@@ -3,8 +3,9 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,18 @@ from trace_analysis.logs.log import Log
 from trace_analysis.store import corrections, logs
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.journal import Journal
-from trace_analysis.store.results import Array, Key, Measured, Metrics, Record, Row, collect
+from trace_analysis.store.results import (
+    Array,
+    Key,
+    Measured,
+    Metrics,
+    Record,
+    Row,
+    Sheet,
+    rows_of,
+    series_of,
+    sheets_of,
+)
 from trace_analysis.store.schemas import Declaration, earlier_read_by
 from trace_data import Skill, Task
 from trace_data.storage import unchanged_names
@@ -55,9 +67,15 @@ class StoredRun:
         return self.kept_logs.metrics()
 
     @functools.cached_property
+    def sheets(self) -> list[Sheet]:
+        """What the signals measured, in the order of `rows`."""
+        records = ((signal, x) for signal in self.keys for x in self.records(signal))
+        return list(sheets_of((x.step, name, self._cells_of(name, x)) for name, x in records))
+
+    @functools.cached_property
     def measured(self) -> Metrics:
         """The rest of `metrics`, which signals measured."""
-        return collect(self.rows(self.keys))
+        return series_of(self.sheets)
 
     @functools.cached_property
     def metrics(self) -> Metrics:
@@ -121,12 +139,12 @@ class StoredRun:
         """Of the signals under those keys; by default under their current ones, and of the logs."""
         for signal, key in (self.keys if keys is None else keys).items():
             for record in self.records(signal, key):
-                for row in self._rows_of(signal, record):
+                for row in rows_of(self._cells_of(signal, record)):
                     yield Measured(record.step, signal, row)
         if keys is None:
-            yield from self._logged_rows()
+            yield from self.logged_rows()
 
-    def _logged_rows(self) -> Iterator[Measured]:
+    def logged_rows(self) -> Iterator[Measured]:
         for key, series in self.logged.items():
             for step, value, error in zip(*(x.tolist() for x in series[:3]), strict=True):
                 yield Measured(step, LOG, Row(*key[1:], value, error, series.notes.get(step, "")))
@@ -135,10 +153,10 @@ class StoredRun:
     def _start(self) -> str:
         return self.index.weights[self.index.steps[0]]
 
-    def _rows_of(self, signal: str, record: Record) -> list[Row]:
+    def _cells_of(self, signal: str, record: Record) -> Sequence[Sequence[Any]]:
         """Comparisons with two starts make no one curve, so only those with today's are shown."""
         if (record.compared or "").partition(":")[0] in ("", self._start):
-            return record.rows()
+            return record.cells()
         reads = self.index.latest[signal].needs_earlier
         note = "undefined: it was measured from another start than the other steps"
         return [
