@@ -26,7 +26,9 @@ from trace_jax.trees import Tree
 # Of the mean root of the second moment, added to each. A weight that no batch has moved yet has
 # almost none, and Adam's step along it is bounded only because the moment rises with that step.
 _DAMPING = 0.1
-_SAMPLED = 32  # examples, whose gradients stand in for moments that were not saved
+# Examples whose gradients stand in for moments that were not saved: a quarter, within these limits.
+# A rare token that is in none of them seems never to have been trained on.
+_SAMPLED = 32, 256
 _COPIES = 3  # of the weights in a `Direction`, at most
 
 
@@ -99,10 +101,11 @@ class Directions:
     def _sample(self) -> Skill:
         """Some of the data, whose folds serve as batches."""
         order = np.random.default_rng(0).permutation(len(self._data))
-        drawn = self._data.blocks(1, set(order[: 4 * _SAMPLED].tolist()).__contains__)
+        count = int(np.clip(len(order) // 4, *_SAMPLED))
+        drawn = self._data.blocks(1, set(order[: 4 * count].tolist()).__contains__)
         # Some of those that are drawn may have had no loss, or even all.
         places = [place for place, _ in drawn] or [next(self._data.blocks(1))[0]]
-        split = self._data.take(order[np.isin(order, places)][:_SAMPLED]).split
+        split = self._data.take(order[np.isin(order, places)][:count]).split
         return Skill(self._data.name, split, options=np.full(split.weights.shape, SHARED))
 
     def _estimated_moment(self, trained: Trained) -> Tree:

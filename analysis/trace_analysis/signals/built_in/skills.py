@@ -77,14 +77,16 @@ def _differing_words(options: Sequence[str]) -> list[str]:
 def _answers(skill: Skill, width: int) -> np.ndarray | None:
     """[examples, width]. By their text where that recurs, as yes and no do, or else by their place.
 
-    None if the right option always has the same place, as in minimal pairs.
+    None if the right answer is always the same one, as in minimal pairs or those of a habit. To
+    give it every time is then the skill itself.
     """
     numbers: dict[str, int] = {}
     texts = [_differing_words(example.options) for example in skill.examples]
     by_text = [[numbers.setdefault(text, len(numbers)) for text in own] for own in texts]
+    answers = np.tile(np.arange(width), (len(skill), 1))
     if 1 < len(numbers) <= sum(map(len, texts)) / _OFFERS and skill.kind != "labels":
-        return np.array([np.pad(own, (0, width - len(own))) for own in by_text])
-    return np.tile(np.arange(width), (len(skill), 1)) if np.ptp(skill.rights) else None
+        answers = np.array([np.pad(own, (0, width - len(own))) for own in by_text])
+    return answers if np.ptp(answers[np.arange(len(skill)), skill.rights]) else None
 
 
 def _grid(skills: Sequence[Skill]) -> np.ndarray:

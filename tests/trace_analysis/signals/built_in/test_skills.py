@@ -111,6 +111,15 @@ def test_a_model_that_only_gives_one_answer_is_flagged_and_ties_score_chance(tmp
     assert [x["skills/commonest_answer/asked"] for x in found[1:]] == pytest.approx([1, 0.9])
 
 
+def test_a_habit_that_is_never_shown_is_no_constant_answer(tmp_path, undrawn):
+    cases, texts = [[[3 + i % 2], [1], [2]] for i in range(40)], [["Done !", "Done ."]] * 40
+    task, table = skill_task([branched("habit", cases, [0] * 40, texts)]), np.zeros_like(TABLE)
+    table[:, 2] = 1
+    measure(tmp_path, BIGRAMS, {"params": table}, task)
+    (row,) = read_rows(tmp_path, signal="skills", metric="accuracy")
+    assert (float(row["value"]), row["note"]) == (0, "")
+
+
 def test_a_classifier_chooses_among_its_classes(tmp_path, undrawn):
     inputs, targets = np.arange(WORDS), np.arange(WORDS) % 3
     examples = [Example(i, "", ["a", "b", "c"], right) for i, right in enumerate(targets)]
