@@ -63,7 +63,7 @@ def local_path(path: str | Path) -> Path:
     """`Path` would take `gs://bucket` for a folder named `gs:`."""
     require(
         not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(path)),
-        f"{path} is a URL, and only folders on this machine are read and written. Mount the "
-        "storage, or give a local folder and copy it.",
+        f"{path} is a URL, and only checkpoints and logs are read from gs:// and s3://. Mount the "
+        "storage, or give a local path and copy it.",
     )
     return Path(path).expanduser().resolve()

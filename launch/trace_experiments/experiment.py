@@ -27,13 +27,14 @@ from trace_experiments.spec import Schedule, listed, picked
 from trace_jax import Model, Trajectory, trees
 from trace_jax.batches import sampling
 from trace_jax.batches.layout import make_layout
+from trace_jax.buckets import readable_path
 from trace_jax.checkpoints.huggingface import is_hub
 from trace_jax.checkpoints.matching import widened
 from trace_jax.checkpoints.optimisers import AdamState, adam_in
 from trace_jax.checkpoints.trainer import with_base
 from trace_jax.checkpoints.trajectory import last_sound, open_for, shapes_of
 from trace_jax.computation import Program
-from trace_jax.errors import local_path, require, whole
+from trace_jax.errors import require, whole
 from trace_jax.models.model import Variables, is_built_in, is_packed, starts_saved
 from trace_jax.training.adam_probe import AdamProbe
 from trace_jax.training.optimiser import Updater, learning_rate, named_optimiser
@@ -367,7 +368,7 @@ def for_saved(
     if source is None:
         source = config.get("checkpoints") or index.source
         require(
-            is_hub(source) or (source and local_path(source).exists()),
+            is_hub(source) or (source and readable_path(source).exists()),
             f"Say where the checkpoints of {folder.path} are, with `checkpoints`.",
         )
         subtree, pattern, revisions = (config.get(name, "") for name in _LAYOUT)

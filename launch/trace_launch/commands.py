@@ -30,6 +30,7 @@ from trace_experiments.spec import (
     picked,
 )
 from trace_jax import trees
+from trace_jax.buckets import is_bucket
 from trace_jax.checkpoints.huggingface import is_hub
 from trace_jax.errors import local_path, require
 from trace_jax.settings import parse_like
@@ -53,7 +54,7 @@ def _request(flags: Flags, without: Sequence[str] = ()) -> Request:
     if "skill" in changes:  # the columns that a folder remembers are of its own skills' files
         changes.setdefault("skill_columns", "")
     for name in ("checkpoints", "base", "tokenizer"):
-        if changes.get(name) and not is_hub(changes[name]):
+        if changes.get(name) and not (is_hub(changes[name]) or is_bucket(changes[name])):
             changes[name] = str(local_path(changes[name]))
     signals = listed(flags["signals"]) if "signals" in flags else None
     require(signals != [], "--signals is empty. Name some, or use `trace-jax train`.")

@@ -115,8 +115,8 @@ class RunConfig(Settings):
     )
     checkpoints: str = setting(
         "",
-        "Your own checkpoints to replay, as a folder or hf://ORG/NAME; nothing is trained. With a "
-        "config.json they need no --model.",
+        "Your own checkpoints to replay, as a folder, gs://, s3:// or hf://ORG/NAME; nothing is "
+        "trained. With a config.json they need no --model.",
     )
     base: str = setting(
         "",

@@ -25,6 +25,7 @@ from trace_experiments.experiment import (
 from trace_experiments.manifest import check_record
 from trace_experiments.spec import listed
 from trace_jax import devices
+from trace_jax.buckets import is_bucket
 from trace_jax.checkpoints.huggingface import is_hub
 from trace_jax.checkpoints.trainer import with_base
 from trace_jax.checkpoints.trajectory import open_for
@@ -103,7 +104,7 @@ def _start(folder: RunFolder, request: Request) -> _Start:
     _require_given(folder, "model", manifest.config, request)
     saved = request.changes.get("checkpoints", manifest.config.get("checkpoints"))
     require(
-        not saved or is_hub(saved) or Path(saved).exists(),
+        not saved or is_hub(saved) or is_bucket(saved) or Path(saved).exists(),
         f"There is no folder {saved}. Say where the checkpoints are now, with --checkpoints.",
     )
     measured = [name for name, declared in read_index(folder).latest.items() if declared.built_in]

@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 
 from trace_jax import trees
+from trace_jax.buckets import fetched
 from trace_jax.checkpoints import read
 from trace_jax.errors import DamagedCheckpoint, TraceError, require
 
@@ -291,7 +292,7 @@ def _recorded_step(path: Path) -> int | None:
     except DamagedCheckpoint:  # with no step either, it is named among those left out
         return None
     if path.suffix.lower() == ".safetensors":
-        with safetensors.safe_open(path, "numpy") as file:
+        with fetched(path) as own, safetensors.safe_open(own, "numpy") as file:
             header = file.metadata() or {}
         tree |= {name: int(header[name]) for name in STEP_NAMES if header.get(name, "").isdecimal()}
     steps = {

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from trace_jax.buckets import readable_path
 from trace_jax.checkpoints import read
 from trace_jax.checkpoints.discover import entries, step_called, without_counts
 from trace_jax.checkpoints.lora_options import adapted_config, read_options
@@ -20,7 +21,7 @@ from trace_jax.checkpoints.read import (
     read_json,
     shard_names,
 )
-from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require
+from trace_jax.errors import DamagedCheckpoint, TraceError, require
 
 SCHEME = "hf://"
 Source = Path | str  # text only for the hub, as hf://ORG/NAME
@@ -38,7 +39,7 @@ def located(source: str | Path) -> Source:
     if is_hub(source):
         return source
     is_name = isinstance(source, str) and re.fullmatch(_HUB_NAME, source)
-    return f"{SCHEME}{source}" if is_name and not Path(source).exists() else local_path(source)
+    return f"{SCHEME}{source}" if is_name and not Path(source).exists() else readable_path(source)
 
 
 def beside_weights(

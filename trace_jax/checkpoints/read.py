@@ -20,6 +20,7 @@ import safetensors.numpy
 from etils import epath
 
 from trace_jax import trees
+from trace_jax.buckets import Unreachable, fetched
 from trace_jax.checkpoints.torch import NeedsTorch, read_record, read_torch
 from trace_jax.errors import DamagedCheckpoint, first_line, require
 from trace_jax.trees import Tree
@@ -68,7 +69,8 @@ def read_tree(path: Path) -> Tree:
         if not path.is_dir():
             return _read_file(path)
         if _orbax_items(path) or not (inside := _weight_files(path)):
-            return _read_orbax(path)
+            with fetched(path) as folder:
+                return _read_orbax(folder)
         shards = [file for file in inside if re.fullmatch(_SHARD, file.name)]
         if shards == inside or (shards and is_model_folder(path)):
             return _read_shards(shards, int(re.findall(_SHARD, shards[0].name)[0][0]))
@@ -98,8 +100,8 @@ def read_trainers(path: Path) -> dict[str, Any]:
     """A Trainer's `training_args.bin` or `optimizer.pt`. Empty if there is no such file."""
     if not path.exists():
         return {}
-    with _reading(path):
-        return dict(read_record(path))
+    with _reading(path), fetched(path) as file:
+        return dict(read_record(file))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -185,13 +187,13 @@ def _adapter_file(folder: Path) -> Path:
 
 def read_adapter_file(folder: Path) -> dict[str, np.ndarray]:
     with _reading(file := _adapter_file(folder)):
-        return dict(read_torch(file) if is_torch_file(file) else safetensors.numpy.load_file(file))
+        return dict(_read_tensors(file))
 
 
 def adapter_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     if is_torch_file(path := _adapter_file(folder)):
         return {name: x.shape for name, x in read_adapter_file(folder).items()}
-    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+    with _reading(path), fetched(path) as own, safetensors.safe_open(own, "numpy") as file:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
@@ -222,29 +224,35 @@ def _reading(path: Path) -> Iterator[None]:
         if not path.exists():
             raise FileNotFoundError("it is missing")
         yield
-    except (MemoryError, NeedsTorch):
+    except (MemoryError, NeedsTorch, Unreachable):
         raise
     except Exception as error:  # orbax and safetensors raise plain Exception for a bad file
         raise DamagedCheckpoint(f"Checkpoint {path} cannot be read: {first_line(error)}") from error
 
 
+def _read_tensors(path: Path) -> Tree:
+    with fetched(path) as file:
+        return read_torch(file) if is_torch_file(file) else safetensors.numpy.load_file(file)
+
+
 def _read_file(path: Path) -> Tree:
     if is_torch_file(path):
-        return read_torch(path)
+        return _read_tensors(path)
     if path.suffix.lower() == ".safetensors":
-        return _nested(safetensors.numpy.load_file(path))
-    if path.suffix.lower() != ".npz":
-        return flax.serialization.msgpack_restore(path.read_bytes())
-    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-        # NumPy has no bfloat16 of its own, and saves it as two bytes of no type.
-        return _nested({k: x.view(jnp.bfloat16) if x.dtype == "V2" else x for k, x in file.items()})
+        return _nested(_read_tensors(path))
+    with fetched(path) as own, own.open("rb") as stream:
+        if path.suffix.lower() != ".npz":
+            return flax.serialization.msgpack_restore(stream.read())
+        with np.lib.npyio.NpzFile(stream) as file:
+            # NumPy has no bfloat16 of its own, and saves it as two bytes of no type.
+            arrays = {k: x.view(jnp.bfloat16) if x.dtype == "V2" else x for k, x in file.items()}
+    return _nested(arrays)
 
 
 def _read_shards(shards: list[Path], count: int) -> Tree:
     if (present := sum(map(Path.exists, shards))) != count:
         raise FileNotFoundError(f"it has {present} shards of {count}")
-    read = read_torch if is_torch_file(shards[0]) else safetensors.numpy.load_file
-    return _nested({name: leaf for shard in shards for name, leaf in read(shard).items()})
+    return _nested({name: leaf for shard in shards for name, leaf in _read_tensors(shard).items()})
 
 
 def _nested(flat: dict[str, Any]) -> Tree:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trace_jax import trees
+from trace_jax.buckets import is_bucket, readable_path
 from trace_jax.checkpoints import huggingface, read
 from trace_jax.checkpoints.discover import TRAINER_STATE, is_trainers, step_called
 from trace_jax.checkpoints.huggingface import Revision
@@ -28,7 +29,7 @@ from trace_jax.checkpoints.trajectory import (
     paths_of,
     wanted_by,
 )
-from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require
+from trace_jax.errors import DamagedCheckpoint, TraceError, require
 from trace_jax.models.model import Model, StateDict, Variables, profile_of
 
 BASE_STAMP = "base "  # opens the stamp of a step 0 that is a base model
@@ -148,7 +149,7 @@ def _after_base(saved: SavedTrajectory, base: str | Path, wanted: Wanted) -> Sav
         (source,) = huggingface.revisions_by_step(str(base), ()).values()
     else:
         require(
-            read.holds_weights(path := local_path(base)),
+            read.holds_weights(path := readable_path(base)),
             f"The base model {base} holds no weights. Say where it is with --base, or give "
             "--base= to go on without it.",
         )
@@ -243,7 +244,7 @@ def _after(
 
 def _named_by(checkpoint: Path) -> Path | None:
     """The base model that a Trainer's checkpoint names, if it is on this machine."""
-    if not (name := _name_in(checkpoint)):
+    if not (name := _name_in(checkpoint)) or is_bucket(name):
         return None
     source = huggingface.located(name)
     if isinstance(source, str):
@@ -255,7 +256,9 @@ def _named_by(checkpoint: Path) -> Path | None:
 
 def _ask_for_base(checkpoint: Path, step: int) -> str:
     name = _name_in(checkpoint)
-    base = f"hf://{name}" if name and huggingface.is_hub(huggingface.located(name)) else "FOLDER"
+    base = name if is_bucket(name) else "FOLDER"
+    if name and not is_bucket(name) and huggingface.is_hub(huggingface.located(name)):
+        base = f"hf://{name}"
     return (
         f"There is no step 0, so what was learned before step {step:,} is not seen. If this is a "
         f"fine-tune, give the model that it began from, as --base={base} (base= in Python)."

@@ -18,13 +18,14 @@ import jax
 import numpy as np
 
 from trace_jax import trees
+from trace_jax.buckets import readable_path
 from trace_jax.checkpoints import huggingface, read
 from trace_jax.checkpoints.discover import find_steps
 from trace_jax.checkpoints.lora_run import LoraRun
 from trace_jax.checkpoints.matching import find_state_dict, find_variables, widened
 from trace_jax.checkpoints.optimisers import NotAdam, Witness, adam_in_torch, evaluated
 from trace_jax.checkpoints.torch import as_plain
-from trace_jax.errors import DamagedCheckpoint, TraceError, local_path, require, whole
+from trace_jax.errors import DamagedCheckpoint, TraceError, require, whole
 from trace_jax.models.model import Model, PyTorchModel, StateDict, Variables
 
 
@@ -136,7 +137,8 @@ def open_checkpoints(
 
     Args:
         folder: holds entries such as `100/`, `step_1k/` or `model_100.safetensors`. Or it
-            is one Hugging Face model, in a folder or as `hf://ORG/NAME`.
+            is one Hugging Face model, in a folder or as `hf://ORG/NAME`. A folder may be in
+            `gs://` or `s3://`.
         like: the model's variables, or their shapes. They are then found wherever they lie in a
             checkpoint, and any difference is refused.
         subtree: where to look, such as `state/ema_params`, if a checkpoint holds several copies.
@@ -202,7 +204,7 @@ def _open(
         adapters = huggingface.hub_adapters(str(folder), revisions) if wanted.state_dict else {}
     else:
         require(not revisions, f"Only a hub model has revisions, and {folder} is a folder.")
-        folder = local_path(folder)
+        folder = readable_path(folder)
         saved = open_paths(folder, find_steps(folder, pattern, warn), wanted)
         adapters = {step: path for step, path in saved.paths.items() if read.adapters_in(path)}
     if not adapters or wanted.state_dict is None:

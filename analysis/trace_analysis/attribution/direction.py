@@ -126,8 +126,8 @@ class Directions:
         moment = adam.second_moment if adam else self._estimated_moment(trained)
         score = self._score(question.skill, 2, trained.running)
         folds = len(score.folds)
-        halves = (_gradient(score, trained, range(first, folds, 2)) for first in (0, 1))
-        along, half, yardstick = _preconditioned(*halves, moment)
+        one, other = (_gradient(score, trained, range(first, folds, 2)) for first in (0, 1))
+        along, half, yardstick = _preconditioned(one, other, moment)
         require(
             np.isfinite(yardstick),
             f"The gradient of {question.subject.name} is not finite at step {step}, so no example "

@@ -19,6 +19,7 @@ from trace_analysis.logs.table import listed
 from trace_analysis.store.export import optional_module
 from trace_data.errors import DataError, require
 from trace_data.files import Document, read_document
+from trace_jax.buckets import is_bucket, readable_path
 
 # Names that say nothing of the run, so that its folder's serves better.
 _USUAL_NAME = re.compile(
@@ -35,7 +36,7 @@ def read_logs(path: str | Path | Sequence[str | Path], *, step: str | None = Non
 
     Args:
         path: a file or folder, or a list of them: `trainer_state.json`, TensorBoard events, CSV,
-            TSV, JSON Lines, or results of lm-evaluation-harness.
+            TSV, JSON Lines, or results of lm-evaluation-harness. It may be in `gs://` or `s3://`.
         step: the column that counts steps, if a table has none of the usual names, or several.
 
     Example:
@@ -49,7 +50,7 @@ def read_logs(path: str | Path | Sequence[str | Path], *, step: str | None = Non
     """
     pandas = optional_module("pandas", "pandas")
     paths = [path] if isinstance(path, str | os.PathLike) else path
-    logs = read([Path(one) for one in paths], step=step)
+    logs = read([readable_path(x) if is_bucket(x) else Path(x) for x in paths], step=step)
     runs, metrics, series = zip(
         *((log.run, name, own) for log in logs for name, own in log.series.items()), strict=True
     )

@@ -13,14 +13,16 @@ def _edges(count: int, buckets: int) -> np.ndarray:
     return np.union1d(even.round(), early.round()).astype(int)
 
 
-def envelope(x: np.ndarray, low: np.ndarray, high: np.ndarray, buckets: int) -> list[np.ndarray]:
+def envelope(
+    x: np.ndarray, low: np.ndarray, high: np.ndarray, buckets: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A band that covers the given one, with a point in the middle of each bucket."""
     if len(x) <= 2 * buckets:
-        return [x, low, high]
+        return x, low, high
     edges = _edges(len(x), buckets)
     firsts, lasts = edges[:-1], edges[1:] - 1
     middles = np.r_[x[0], (x[firsts] + x[lasts])[1:-1] / 2, x[-1]]
-    return [middles, np.minimum.reduceat(low, firsts), np.maximum.reduceat(high, firsts)]
+    return middles, np.minimum.reduceat(low, firsts), np.maximum.reduceat(high, firsts)
 
 
 def thinned(series: Series, buckets: int) -> Series:

@@ -117,6 +117,11 @@ def sheets_of(found: Iterable[tuple[int, str, Sequence[Sequence[Any]]]]) -> Iter
             yield Sheet(step, signal, names, np.array([values, errors], float), noted)
 
 
+def _series(table: np.ndarray, notes: dict[int, str]) -> Series:
+    steps, values, errors = table.astype(float)
+    return Series(steps.astype(int), values, errors, notes)
+
+
 def series_of(sheets: Iterable[Sheet]) -> Metrics:
     """Each series must come in order of step."""
     pieces: dict[Key, list[np.ndarray]] = collections.defaultdict(list)
@@ -131,17 +136,18 @@ def series_of(sheets: Iterable[Sheet]) -> Metrics:
         for sheet in own:
             for index, note in sheet.notes.items():
                 notes[keys[index]][sheet.step] = note
-    metrics = {}
-    for key, parts in pieces.items():
-        steps, values, errors = np.hstack(parts)
-        metrics[key] = Series(steps.astype(int), values, errors, notes[key])
-    return metrics
+    return {key: _series(np.hstack(parts), notes[key]) for key, parts in pieces.items()}
 
 
 def collect(measured: Iterable[Measured]) -> Metrics:
-    """As `series_of`, from single rows."""
-    groups = itertools.groupby(measured, lambda one: (one.step, one.signal))
-    return series_of(sheets_of((*where, [one.row for one in own]) for where, own in groups))
+    """As `series_of`, and quicker where a step has few rows."""
+    numbers: dict[Key, list[float]] = collections.defaultdict(list)
+    notes: dict[Key, dict[int, str]] = collections.defaultdict(dict)
+    for step, signal, row in measured:
+        numbers[key := row.key(signal)] += step, row.value, row.stderr
+        if row.note:
+            notes[key][step] = row.note
+    return {key: _series(np.reshape(x, (-1, 3)).T, notes[key]) for key, x in numbers.items()}
 
 
 def rows_of(cells: Iterable[Sequence[Any]]) -> list[Row]:

@@ -152,9 +152,11 @@ def test_a_monitor_skips_sharpness_for_another_optimiser_and_goes_on(tmp_path):
 def test_a_url_is_not_made_a_local_folder(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     train = functools.partial(trace_experiments.train, dense_model(), dense_task(), steps=1)
-    for call in (train, trace_analysis.open_run, open_checkpoints):
+    for call in (train, trace_analysis.open_run):
         with pytest.raises(TraceError, match="is a URL"):
             call("gs://bucket/x")
+    with pytest.raises(TraceError, match="is a URL"):
+        open_checkpoints("ftp://host/x")
     for command in ("run", "sweep", "generate"):
         status, _, messages = cli(command, "--out=s3://bucket/x")
         assert status == 2 and "is a URL" in messages
