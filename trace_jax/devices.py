@@ -22,6 +22,7 @@ from trace_jax.trees import Tree
 
 HARDWARE_VARIABLE, MEMORY_VARIABLE = "TRACE_JAX_HARDWARE", "TRACE_JAX_MEMORY_GIB"
 HOST_BUDGET_BYTES = 2**29
+_PARAMETERS_IN_LANES = 2**28  # of all that train side by side
 _COPIES_IN_A_CHECK = 12  # of the parameters, for a Hessian-vector product in float64
 
 
@@ -178,6 +179,12 @@ def split_evenly(items: int, most: int) -> tuple[int, int]:
     return chunks, -(-items // chunks)
 
 
+def lanes_for(params: Tree) -> int:
+    """By default. It must not go by a machine's memory, since all workers must agree on it."""
+    fitting = _PARAMETERS_IN_LANES // max(1, trees.count(params))
+    return max(1, min(current_hardware().lanes, fitting))
+
+
 def sharing(devices: Sequence[jax.Device], size: int) -> tuple[Sequence[jax.Device], int]:
     """The fewest of `devices` that finish `size` items soonest, and the items with any spares.
 
@@ -203,7 +210,9 @@ def spread(like: Tree, devices: Sequence[jax.Device]) -> Tree:
     mesh = sharding(devices, split=False).mesh
 
     def of_leaf(leaf: Any) -> NamedSharding:
-        axes = [axis for axis, size in enumerate(leaf.shape) if size % len(devices) == 0]
+        axes = [
+            axis for axis, size in enumerate(np.shape(leaf)) if size and size % len(devices) == 0
+        ]
         return NamedSharding(
             mesh, PartitionSpec(*([None] * axes[-1] + ["devices"] if axes else []))
         )
@@ -223,11 +232,14 @@ def placed_shapes(like: Tree, shardings: Tree) -> Tree:
     )
 
 
-def put(tree: Tree, where: NamedSharding) -> Tree:
-    """Place host arrays that every process holds alike. The devices get their own copies."""
+def put(tree: Tree, where: Tree) -> Tree:
+    """Place host arrays that every process holds alike. The devices get their own copies.
 
-    def place(leaf: np.ndarray) -> jax.Array:
+    `where` is one sharding, or one for each leaf.
+    """
+
+    def place(leaf: np.ndarray, own: NamedSharding) -> jax.Array:
         array = np.array(leaf)
-        return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
+        return jax.make_array_from_callback(array.shape, own, lambda index: array[index])
 
-    return jax.tree.map(place, tree)
+    return jax.tree.map(place, tree, jax.tree.broadcast(where, tree))

@@ -389,7 +389,9 @@ def run_forks(
             _check_earlier_forks(folder, plan.stages, descriptions.values())
             if source.is_ours:
                 _set_aside_unstopped_forks(experiment)
-            together = spec.together or (devices.current_hardware().lanes if source.is_ours else 1)
+            together = spec.together or (
+                devices.lanes_for(origin.updater.params) if source.is_ours else 1
+            )
             forks = Forks(source, control, plan, descriptions, together)
             folder.write_design(_design(forks, folder.design(), roles or {}))
         if missing := forks.missing(spec.shard.stretch(forks.pieces())):

@@ -179,7 +179,7 @@ class Workers(Spec):
     """How many trainings are shared out."""
 
     together: int = setting(
-        0, "Trainings to run side by side in one program; 0 is 1 on a CPU, else 64.", least=0
+        0, "Trainings to run side by side in one program; 0 is 1 on a CPU, else up to 64.", least=0
     )
     shard: Shard = _field(  # noqa: RUF009 - it makes a field
         ALONE,

@@ -140,7 +140,10 @@ def test_four_devices_give_the_results_of_one(tmp_path, undisturbed, lanes):
     assert ours == pytest.approx(theirs[:9], rel=1e-2)
 
 
-def test_two_hosts_give_the_results_of_one(tmp_path, undisturbed):
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_two_hosts_give_the_results_of_one(tmp_path, undisturbed, monkeypatch, is_spread):
+    if is_spread:
+        monkeypatch.setenv("TRACE_JAX_MEMORY_GIB", "1e-4")
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]

@@ -89,6 +89,7 @@ class _Program(NamedTuple):
     advance: Callable[..., tuple[TrainState, jax.Array]]
     keep: Callable[[Tree], Tree]  # in a form that this host can read, even after the next dispatch
     home: Any  # the sharding of what each lane has of its own
+    home_of_state: Callable[[TrainState], Any]  # that, or a sharding for each leaf
     shared: tuple[Arrays, Variables]  # by all lanes: the examples and the fixed collections
 
 
@@ -114,8 +115,10 @@ def _one_behind(stops: Iterator[_Stop]) -> Iterator[_Stop]:
 class Trainer:
     """A model, its data and its compiled steps, which every seed and fork shares.
 
-    One lane spreads each batch over the devices of all hosts. Several lanes run as one `vmap`ped
-    program and are themselves dealt out over the devices. Their interventions must be of one kind.
+    One lane spreads each batch over the devices of all hosts, and its state too if that is large.
+    Several lanes run as one `vmap`ped program and are themselves dealt out over the devices. Their
+    interventions must be of one kind.
+
     A `repeatable` program gives the same bits each time, on a GPU too. A large batch is run in
     pieces, unless it must be `whole`, as for batch statistics. `lean` makes the pieces small on a
     CPU, so that little of a batch is padding; it rounds differently and draws other dropout.
@@ -234,7 +237,12 @@ class Trainer:
         used = jax.devices() if lanes == 1 else devices.sharing(jax.devices(), lanes)[0]
         whole, split = devices.sharding(used, split=False), devices.sharding(used, split=True)
         home = whole if lanes == 1 else split
-        step = functools.partial(self._step, kind, split if lanes == 1 and len(used) > 1 else None)
+        shares_batch = lanes == 1 and len(used) > 1
+        shares_state = shares_batch and is_large
+        step = functools.partial(self._step, kind, split if shares_batch else None)
+
+        def home_of_state(state: TrainState) -> Any:
+            return devices.spread(state, used) if shares_state else home
 
         def advance(
             state: TrainState,
@@ -251,6 +259,8 @@ class Trainer:
                 state, diverged_at = carry
                 plan = trees.take(plans, index)
                 moved, loss = step(state, seed, changes, fixed, arrays.table, plan)
+                if shares_state:
+                    moved = jax.lax.with_sharding_constraint(moved, home_of_state(moved))
                 return moved, _first(diverged_at, jnp.isfinite(loss), state.step)
 
             state, diverged_at = jax.lax.fori_loop(0, count, body, (state, diverged_at))
@@ -262,16 +272,21 @@ class Trainer:
             advance if lanes == 1 else jax.vmap(advance, (0, 0, None, None, None)),
             static_argnums=4,
             donate_argnums=(0,) if is_large else (),
-            out_shardings=home,
+            out_shardings=(None if shares_state else home, home),
             compiler_options=self._options,
         )
         gathered = jax.jit(lambda tree: tree, out_shardings=whole)
 
-        def keep(tree: Tree) -> Tree:
-            tree = tree if jax.process_count() == 1 else gathered(tree)
-            return jax.tree.map(np.array, tree) if is_large else tree
+        def readable(tree: Tree) -> Tree:
+            return tree if jax.process_count() == 1 else gathered(tree)
 
-        return _Program(compiled, keep, home, self._shared(whole))
+        def keep(tree: Tree) -> Tree:
+            """No device has room for all of a large one."""
+            return (
+                jax.tree.map(lambda x: np.array(readable(x)), tree) if is_large else readable(tree)
+            )
+
+        return _Program(compiled, keep, home, home_of_state, self._shared(whole))
 
     def _stops(self, lanes: Sequence[Lane], stops: Iterable[int]) -> Iterator[_Stop]:
         step, variables = int(lanes[0].state.step), lanes[0].state.variables
@@ -281,14 +296,15 @@ class Trainer:
         on_a_device = trees.size_in_bytes(start) * -(-len(lanes) // jax.device_count())
         is_large = _COPIES_HELD * on_a_device > devices.memory_budget()
         (kind,) = {type(lane.intervention) for lane in lanes}
-        advance, keep, home, shared = self._program(kind, len(lanes), watched, is_large)
+        program = self._program(kind, len(lanes), watched, is_large)
 
-        def together(parts: Sequence[Tree]) -> Tree:
+        def together(parts: Sequence[Tree], home: Any = program.home) -> Tree:
             return devices.put(parts[0] if len(lanes) == 1 else trees.stack(parts), home)
 
         changes = [self.arrays(lane.intervention, variables) for lane in lanes]
         seeds, starts = [lane.seed for lane in lanes], zip(lanes, changes, strict=True)
-        state = together([kind.start(lane.state, own, self.updater) for lane, own in starts])
+        states = [kind.start(lane.state, own, self.updater) for lane, own in starts]
+        state = together(states, program.home_of_state(states[0]))
         diverged_at = together([np.int32(_SOUND)] * len(lanes))
         constant = together(list(zip(map(np.uint32, seeds), changes, strict=True)))
         # Padding rows have no weight in the loss, but they would enter batch statistics.
@@ -297,9 +313,9 @@ class Trainer:
             while step < stop:
                 draws, count, capacity = self.stream.next_dispatch(seeds, step, stop, exact)
                 own = diverged_at, *constant, together(draws)
-                state, diverged_at = advance(state, own, shared, count, capacity)
+                state, diverged_at = program.advance(state, own, program.shared, count, capacity)
                 step += count
-            yield _Stop(step, *keep((state, diverged_at)))
+            yield _Stop(step, *program.keep((state, diverged_at)))
 
     def train(self, lanes: Sequence[Lane], stops: Iterable[int]) -> Iterator[list[Reached]]:
         """Yield every lane at each of the rising steps `stops`. One that diverges runs on."""
