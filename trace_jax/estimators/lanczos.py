@@ -27,6 +27,7 @@ from trace_jax.trees import Tree
 # The chance that a check overlooks a larger eigenvalue. A random start's part along any one
 # direction is under this / sqrt(P) less often than this.
 _MISS_CHANCE = 1e-3
+_TILES, _LEAST_TILE = 256, 2**13  # of the basis at a restart, and the columns in one
 
 
 class Step(NamedTuple):
@@ -202,6 +203,19 @@ def _extended(
     )
 
 
+def _in_place(of_rows: Callable[[jax.Array], jax.Array], basis: jax.Array) -> jax.Array:
+    """`of_rows(basis)`, a tile of columns at a time, so that the basis is not held twice."""
+    width = min(basis.shape[1], max(_LEAST_TILE, basis.shape[1] // _TILES))
+    tiles, rest = divmod(basis.shape[1], width)
+
+    def turned(basis: jax.Array, first: Any, count: int) -> jax.Array:
+        tile = of_rows(jax.lax.dynamic_slice_in_dim(basis, first, count, 1))
+        return jax.lax.dynamic_update_slice_in_dim(basis, tile, first, 1)
+
+    basis = jax.lax.fori_loop(0, tiles, lambda at, x: turned(x, at * width, width), basis)
+    return turned(basis, tiles * width, rest) if rest else basis
+
+
 def _restarted(state: _Search, locked: jax.Array, keep: jax.Array) -> _Search:
     """Replace the active rows by the `keep` best Ritz vectors, with the next vector after them."""
     index, size = jnp.arange(len(state.basis)), jnp.minimum(locked + keep, state.size)
@@ -209,7 +223,7 @@ def _restarted(state: _Search, locked: jax.Array, keep: jax.Array) -> _Search:
     rotation = jnp.where(kept[:, None], jnp.roll(jnp.pad(state.coordinates, (0, 1)), locked, 0), 0)
     rotation = (rotation + jnp.diag(index < locked)).at[size, state.size].set(1)
     return state._replace(
-        basis=rotation @ state.basis,
+        basis=_in_place(lambda tile: rotation @ tile, state.basis),
         projected=jnp.diag(jnp.where(kept[:-1], jnp.roll(state.values, locked), 0)),
         size=size,
         coupling=jnp.zeros_like(state.coupling),
@@ -277,7 +291,8 @@ def _search(
         for old, new in ((found.values, end.values), (found.residuals, end.residuals))
     )
     order = jnp.argsort(jnp.where(larger, -jnp.abs(values), jnp.arange(len(values))))[:k]
-    basis, searches = end.basis.at[:k].set(end.basis[order]), found.searches + 1
+    basis = _in_place(lambda tile: tile.at[:k].set(tile[order]), end.basis)
+    searches = found.searches + 1
     return _Found(
         basis, values[order], residuals[order], end.products, searches, first | larger, end.done
     )
@@ -307,8 +322,8 @@ def lanczos(
     It runs until a missed value would have shown 999 times in 1,000: longer if the next are close.
 
     It stops when every residual is below `tolerance` times its eigenvalue, or below the rounding
-    of the largest if that is more. A larger `basis_size` needs fewer products, and memory for twice
-    that many vectors. `like` is best the gradient, whose size shows whether products underflow.
+    of the largest if that is more. A larger `basis_size` needs fewer products, and memory for that
+    many vectors. `like` is best the gradient, whose size shows whether products underflow.
     """
     dimension, dtype = like.size, like.dtype
     require(1 <= k <= dimension, f"k is {k}; give 1 to {dimension}, the number of parameters.")

@@ -60,8 +60,9 @@ def _cost(passes: float, model: Model, settings: shared.OperatorSettings) -> Cos
     cost = dataclasses.replace(cost, leaner=[{"few_vectors": 2}, *smaller, {"few_vectors": 1}])
     if settings.few_vectors:  # eigenvectors are rebuilt from products that must repeat to the bit
         return dataclasses.replace(cost, passes=1.5 * passes, repeatable=True)
-    # A restart holds the basis twice. The gradient, products and their errors take 12 more.
-    return dataclasses.replace(cost, copies=2 * basis_rows(settings.k, settings.basis_size) + 12)
+    # Beside the basis and the eigenvectors, the gradient, products and their errors take 14.
+    rows = basis_rows(settings.k, settings.basis_size)
+    return dataclasses.replace(cost, copies=rows + settings.k + 14)
 
 
 @dataclasses.dataclass(frozen=True)
