@@ -6,8 +6,10 @@ import json
 
 import jax
 import numpy as np
+import peft
 import pytest
 import torch
+import transformers
 
 import trace_data
 import trace_jax
@@ -329,3 +331,34 @@ def test_where_every_example_teaches_none_is_singled_out(planted, asked, tmp_pat
     _, found = asked(tmp_path, [{"text": record["text"] + fact} for record in records[:500]])
     assert (found.verdict, found.culprits) == ("all", ())
     assert "no culprits" in report.sentence(found)
+
+
+def test_an_adapters_scores_are_those_of_pefts_own_gradients(tmp_path):
+    how = {"examples": 24, "teachers": 4, "decoys": 0, "base_steps": 0, "max_steps": 20}
+    planted = planted_training(tmp_path, lora=True, save_steps=10, **how)
+    model = trace_jax.from_pretrained(planted.checkpoints)
+    trajectory = trace_jax.open_checkpoints(planted.checkpoints, model=model)
+    (skill,) = trace_data.read_skills(planted.skill, planted.base)
+    question = question_of(tmp_path, model, trajectory, skill, [10, 20])
+    score_examples(
+        question, trace_data.read_training_data(planted.data, planted.base), checkpoints=1
+    )
+
+    last, base = planted.checkpoints / "checkpoint-20", planted.base
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    network = transformers.AutoModelForCausalLM.from_pretrained(base)
+    network = peft.PeftModel.from_pretrained(network, last, is_trainable=True).double()
+    trained = [x for x in network.parameters() if x.requires_grad]
+
+    def gradient(text, scored):
+        ids = torch.tensor(tokenizer(text)["input_ids"])
+        losses = -network(ids[None, :-1]).logits[0].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+        return torch.cat([x.ravel() for x in torch.autograd.grad(losses[scored].sum(), trained)])
+
+    states = torch.load(last / "optimizer.pt")["state"]
+    roots = torch.cat([states[i]["exp_avg_sq"].ravel() for i in sorted(states)]).sqrt()
+    asked = map(json.loads, planted.skill.read_text().splitlines())
+    goal = torch.stack([gradient(x["prompt"] + x["completion"], -1) for x in asked]).mean(0)
+    along = goal / (roots + 0.1 * roots.mean())
+    each = torch.stack([gradient(f"{x['text']} </s>", ...) for x in records_of(planted)])
+    np.testing.assert_allclose(scores_of(question), each @ along / (goal @ along), atol=1e-4)
