@@ -140,6 +140,6 @@ def blocks(findings: Findings, described: Descriptions, time: Timeline) -> Itera
         ]
         for found in findings.fork_outcomes
     ]
-    header = ["fork", "from", "to", "skill", "score", "in the twin", "in the fork", "change"]
+    header = ["fork", "from", "to", "skill", "measure", "in the twin", "in the fork", "change"]
     header += ["tolerance", "replicates", "verdict", "twin like the run"]
     yield Table("Final scores of the forks", header, rows, folded=len(rows) > 2 * _MOST_DRAWN)

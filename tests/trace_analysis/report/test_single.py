@@ -26,7 +26,7 @@ def test_no_signal_or_metric_is_named_in_the_reports_code():
     assert texts & set(BUILT_IN) == set()
     metrics = {x["name"] for own in catalogue.stored()["metrics"].values() for x in own}
     assert {"induction", "two_nn"} <= metrics
-    assert texts & metrics == {"loss"}  # the name of a figure's file
+    assert texts & metrics == {"loss", "attention"}  # a figure's file, and a kind of block
 
 
 def test_a_users_plot_does_not_take_the_file_of_a_built_in_one(tmp_path, undrawn):
