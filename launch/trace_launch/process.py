@@ -6,6 +6,7 @@ results.
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -59,6 +60,8 @@ def configure_process() -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
     # A cache that cannot be read or written only costs time.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    # Tracing and reading results make many short-lived objects, which Python would sweep at 700.
+    gc.set_threshold(20_000)
     sys.unraisablehook = _print_unraisable
     for library in ("absl", "fontTools"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
