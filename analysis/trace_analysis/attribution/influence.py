@@ -30,7 +30,7 @@ from trace_jax import devices, trees
 from trace_jax.errors import TraceError, require
 
 CHECKPOINTS = 3
-_VERSION = 3  # raise it when scores or verdicts change
+_VERSION = 4  # raise it when scores or verdicts change
 _RATES_READ = 512  # of a long span's steps
 _OPERATIONS, _OPERATIONS_A_SECOND = 6, 1e11  # of a `jvp` for each weight and token; of a CPU
 

@@ -15,7 +15,7 @@ import scipy.stats
 from trace_analysis.attribution.direction import Direction, Directions
 from trace_analysis.attribution.question import Question
 from trace_analysis.attribution.slopes import Slopes
-from trace_analysis.attribution.verdict import verdict_of
+from trace_analysis.attribution.verdict import unturned, verdict_of
 from trace_analysis.findings.examples import Agreement, DataFinding, Ranked, Total
 from trace_analysis.findings.records import Passage, Token
 from trace_analysis.store.export import write_table
@@ -162,7 +162,8 @@ def finding_of(
     verdict, count = verdict_of(
         terms.sum(0), alone, scores.tokens[order], question.subject.improved
     )
-    is_culprit = np.isin(np.arange(len(places)), order[:count])
+    culprits = order[:count][unturned(alone)[:count]]
+    is_culprit = np.isin(np.arange(len(places)), culprits)
 
     def ends(leading: int, trailing: int) -> np.ndarray:
         return np.union1d(order[:leading], order[-trailing:])
@@ -194,12 +195,12 @@ def finding_of(
         data=data.name,
         digest=data.digest,
         verdict=verdict,
-        culprits=tuple(places[order[:count]].tolist()),
+        culprits=tuple(places[culprits].tolist()),
         records=len(data),
         ranked=len(order),
         pushing=int(np.sum(sign * totals > 0)),
         culprits_mean=float(totals[is_culprit].mean()) if count else None,
-        others_mean=float(totals[order[count:]].mean()),
+        others_mean=float(totals[is_finite & ~is_culprit].mean()),
         steps=tuple(scores.factors),
         has_moments=scores.has_moments,
         across_halves=halves,

@@ -58,6 +58,15 @@ def _without_the_fading(scores: np.ndarray, alone: np.ndarray) -> int:
     return int(np.cumsum(np.where(lasts, 1, -1)).argmax()) + 1
 
 
+def unturned(alone: np.ndarray) -> np.ndarray:
+    """[N]: all but those that end against the skill, where the first still clearly help it.
+
+    One that shares the skill's wording and has another answer can outscore the weaker teachers.
+    """
+    last, first = alone[-1], float(np.median(alone[-1, :_FIRST]))
+    return (last > -_NEAR * first) | (first < _SLIGHT)
+
+
 def _stands_apart(scores: np.ndarray, count: int) -> bool:
     """Whether the first `count` are more than the far end of one heavy tail.
 

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from trace_analysis.attribution.verdict import verdict_of
+from trace_analysis.attribution.verdict import unturned, verdict_of
 
 
 def verdict(scores, tokens, improved=True, last=None):
@@ -55,6 +55,12 @@ def test_examples_that_help_at_first_and_harm_in_the_end_are_no_culprits():
     teachers = np.roll(decoys, 20)
     both = scores + 0.7 * decoys + teachers
     assert verdict(both, tokens, last=scores - 0.4 * decoys + teachers / 2) == ("few", 20)
+
+
+def test_a_decoy_among_the_teachers_is_known_by_its_last_score():
+    last = np.array([1.4, 0.9, 1.2, -0.9, 0.7, -0.1])
+    assert unturned(np.stack([np.ones(6), last])).tolist() == [1, 1, 1, 0, 1, 1]
+    assert unturned(np.stack([np.ones(6), last - 1.2])).all()  # all that they teach is learned
 
 
 def test_teachers_that_word_it_differently_are_all_named():
