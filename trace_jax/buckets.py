@@ -45,6 +45,10 @@ def _home() -> Path:
     return cache.resolve() / "trace-jax-buckets"
 
 
+def is_mirrored(path: Path) -> bool:
+    return path.is_relative_to(_home())
+
+
 @contextlib.contextmanager
 def _opened(url: str) -> Iterator[tuple[Any, Path]]:
     """Its file system, and a scratch folder. One process at a time changes the mirror."""
@@ -165,7 +169,7 @@ def _link(path: Path, link: Path) -> None:
 @contextlib.contextmanager
 def fetched(path: Path) -> Iterator[Path]:
     """A file or folder of the same name, with no pointers in it. A local one is itself."""
-    if not path.is_relative_to(_home()):
+    if not is_mirrored(path):
         yield path
         return
     with tempfile.TemporaryDirectory(dir=_home()) as scratch:

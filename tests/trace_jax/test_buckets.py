@@ -14,6 +14,7 @@ from helpers import findings
 from planted_data import planted_training
 from trace_analysis import read_logs
 from trace_jax import TraceError, buckets, open_checkpoints
+from trace_jax.checkpoints.huggingface import base_of
 from trace_jax.errors import DamagedCheckpoint
 
 
@@ -124,6 +125,19 @@ def test_logs_are_read_without_the_weights_beside_them(bucket):
     for url in ("gs://b/run", "gs://b/run/metrics.csv"):
         assert read_logs(url).value.tolist() == [1 / step for step in range(1, 400)]
     assert bucket.fetches == ["run/metrics.csv"]
+
+
+@pytest.mark.parametrize("name", ["./base", "/gone/project/base"])
+def test_a_base_that_an_earlier_command_left_in_the_mirror_is_not_taken(bucket, name):
+    config = {"peft_type": "LORA", "r": 1, "base_model_name_or_path": name}
+    bucket.pipe("gs://b/project/run/adapter_config.json", json.dumps(config).encode())
+    bucket.pipe("gs://b/project/base/config.json", b"{}")
+    bucket.pipe("gs://b/project/base/model.safetensors", safetensors.numpy.save({"w": weights(0)}))
+    buckets.readable_path("gs://b/project")
+    adapter = buckets.readable_path("gs://b/project/run")
+    with pytest.raises(TraceError, match="--base"):
+        base_of(adapter)
+    assert base_of(adapter, "gs://b/project/base") == adapter.with_name("base")
 
 
 def test_adapters_in_a_bucket_are_explained_as_those_on_the_disk(bucket, tmp_path, cli, undrawn):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trace_jax.buckets import readable_path
+from trace_jax.buckets import is_mirrored, readable_path
 from trace_jax.checkpoints import read
 from trace_jax.checkpoints.discover import entries, step_called, without_counts
 from trace_jax.checkpoints.lora_options import adapted_config, read_options
@@ -320,8 +320,9 @@ def base_of(
 
 
 def _models_at(path: Path, starts: Sequence[Path]) -> list[Path]:
+    """None is of a bucket's mirror, where the folders around the given one may be out of date."""
     found = {(start / path).resolve() for start in starts}
-    return sorted(filter(_has_whole_model, found))
+    return sorted(x for x in found if not is_mirrored(x) and _has_whole_model(x))
 
 
 def _has_whole_model(folder: Path) -> bool:
