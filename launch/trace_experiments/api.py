@@ -145,7 +145,7 @@ def fork(
         task: likewise.
         out: the folder that `train` wrote, or that `analyse` wrote of a Trainer's checkpoints.
         data: the examples that a Trainer was given, as for `explain`.
-        checkpoints: those that `analyse` was given. By default the folder that it last read.
+        checkpoints: those that `analyse` was given. A run of `trace-jax run` remembers its own.
         base: likewise.
         optimiser: the one that `train` was given, if any.
         signals: those of your own that the stages name.
@@ -248,7 +248,7 @@ def explain(
         out: the folder that `train` or `analyse` wrote.
         data: the examples that it was trained on, to ask which taught it: `"train"` for the
             task's own, a `trace_data.Split`, a file, or what `read_training_data` returns.
-        checkpoints: those that `analyse` was given. By default the folder that it last read.
+        checkpoints: those that `analyse` was given. A run of `trace-jax run` remembers its own.
         base: likewise.
         optimiser: the one that `train` was given, if any.
         settings: of the signals. By default the run's.

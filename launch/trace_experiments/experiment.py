@@ -366,7 +366,7 @@ def for_saved(
     config, index = folder.manifest().config, read_index(folder)
     source, layout = checkpoints, ("", "", list[str]())
     if source is None:
-        source = config.get("checkpoints") or index.source
+        source = config.get("checkpoints", "")
         require(
             is_hub(source) or (source and readable_path(source).exists()),
             f"Say where the checkpoints of {folder.path} are, with `checkpoints`.",
