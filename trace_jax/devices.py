@@ -22,6 +22,7 @@ from trace_jax.trees import Tree
 
 HARDWARE_VARIABLE, MEMORY_VARIABLE = "TRACE_JAX_HARDWARE", "TRACE_JAX_MEMORY_GIB"
 HOST_BUDGET_BYTES = 2**29
+_CPU_OPERATIONS_A_SECOND = 1e11
 _PARAMETERS_IN_LANES = 2**28  # of all that train side by side
 _COPIES_IN_A_CHECK = 12  # of the parameters, for a Hessian-vector product in float64
 
@@ -73,6 +74,11 @@ def current_hardware() -> Hardware:
     if name not in _NAMED:
         raise unknown(HARDWARE_VARIABLE, name, _NAMED)
     return _NAMED[name]
+
+
+def rough_seconds(operations: float) -> float:
+    """For a price that is told before anything has been timed."""
+    return operations / (_CPU_OPERATIONS_A_SECOND * current_hardware().speed)
 
 
 def platform() -> str:

@@ -37,8 +37,7 @@ _IN_THE_SPAN, _AFTER_IT = 4, 3  # steps at which a fork is scored
 _SAMPLE = 64, 512  # the fewest and the most examples of the skill that are scored
 _MOST_REPLICATES = 20  # by default. Five would leave many a clear effect unresolved
 _TIMED_STEPS = 2
-# Operations in a second on a CPU, roughly. A cost this many times the budget is not even timed.
-_USUAL_SPEED, _HOPELESS = 1e11, 10
+_HOPELESS = 10  # a rough cost this many times the budget is not even timed
 _MARGIN = 1.5  # on an estimate, in the minutes that are suggested
 _MISCOUNT = 0.25  # of an epoch. A file may well hold a few examples that were kept for validation
 
@@ -188,7 +187,7 @@ class _Forks:
         origin, split = self.source.origin, self.source.records.split
         tokens = origin.batch_size * np.count_nonzero(real_positions(split)) / len(split)
         operations = 6 * trees.count(self.question.study.like["params"]) * tokens
-        return (until - self.start) * operations / (_USUAL_SPEED * devices.current_hardware().speed)
+        return devices.rough_seconds((until - self.start) * operations)
 
     @functools.cached_property
     def _speed(self) -> tuple[float, float]:

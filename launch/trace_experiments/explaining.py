@@ -12,7 +12,6 @@ from trace_analysis.findings.answers import answer_of
 from trace_analysis.findings.examples import data_finding
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import Findings, Moment, SkillFinding
-from trace_analysis.findings.stages import Stage
 from trace_analysis.findings.summary import summarise
 from trace_analysis.findings.timing import Span
 from trace_analysis.report import answers, write_report
@@ -24,6 +23,7 @@ from trace_data.progress import say_beside_progress
 from trace_experiments import training
 from trace_experiments.confirmation import confirm
 from trace_experiments.experiment import Experiment
+from trace_experiments.fork_plans import signals_named
 from trace_experiments.head_tests import freeze_heads
 from trace_experiments.manifest import check_training
 from trace_experiments.spec import Explaining
@@ -114,7 +114,7 @@ def _measured(experiment: Experiment, of_skills: bool, with_heads: bool) -> Stor
         names += ["performance", "events"] if task.events else ["performance"]
     if with_heads:
         names.append("heads")
-    signals = selection.for_stages(task, [Stage(name, name, "") for name in names])
+    signals = signals_named(experiment, names)
     with experiment.folder.designing():
         only = dataclasses.replace(selection, signals=signals, skipped={}, optional=())
         return training.measure(experiment, only)

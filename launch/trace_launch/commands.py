@@ -179,7 +179,7 @@ def _training_data(experiment: Experiment, given: Flags) -> TrainingData | None:
     read = functools.partial(pretrained.training_data, config, experiment.study.task)
     data = trained_on.read_file(experiment, file, read)
     path = local_path(file.data)
-    where = str(path.resolve()) if path.is_file() else file.data
+    where = str(path) if path.is_file() else file.data
     note_data(experiment.folder, dataclasses.asdict(file) | {"data": where})
     return data
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
-import tokenizers
 import transformers
 import trl
 
+from chat_tokenizers import save_chat_tokenizer
 from trace_data import DataError, skill_reading
 from trace_data.skill_reading import read_skills
 
@@ -21,20 +21,7 @@ TEXT = "The dogs bark.\n\nThe dog barks. Yes, hello there! No.  Question: Answer
 
 
 def save_tokenizer(folder, template=None, starts=False):
-    inner = tokenizers.ByteLevelBPETokenizer(trim_offsets=False)
-    inner.train_from_iterator([TEXT] * 2, 400, special_tokens=SPECIAL, show_progress=False)
-    if starts:
-        opened = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-        inner.post_processor = opened
-    peer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(inner.to_str()),
-        bos_token="<s>",
-        eos_token="</s>",
-        pad_token="</s>",
-    )
-    peer.chat_template = template
-    peer.save_pretrained(folder)
-    return peer
+    return save_chat_tokenizer(folder, TEXT, SPECIAL, template, starts)
 
 
 def template(name):

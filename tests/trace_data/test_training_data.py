@@ -14,6 +14,7 @@ import tokenizers
 import transformers
 import trl
 
+from chat_tokenizers import save_chat_tokenizer
 from trace_data import DataError, Split, Task, read_training_data, training_data_of
 from trace_data.tokenizer import Tokenizer
 
@@ -23,20 +24,9 @@ TEXT = "The dogs bark.\n\nThe dog barks. Yes, hello there! No. user assistant\n"
 
 
 def save_tokenizer(folder, template="smollm2", starts=False):
-    inner = tokenizers.ByteLevelBPETokenizer(trim_offsets=False)
-    inner.train_from_iterator([TEXT] * 2, 400, special_tokens=SPECIAL, show_progress=False)
-    if starts:
-        opened = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-        inner.post_processor = opened
-    peer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(inner.to_str()),
-        bos_token="<s>",
-        eos_token="</s>",
-        pad_token="</s>",
+    return save_chat_tokenizer(
+        folder, TEXT, SPECIAL, (TEMPLATES / f"{template}.jinja").read_text(), starts
     )
-    peer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
-    peer.save_pretrained(folder)
-    return peer
 
 
 def data_of(folder, records, **options):

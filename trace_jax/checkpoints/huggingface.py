@@ -34,12 +34,16 @@ def is_hub(source: object) -> bool:
     return isinstance(source, str) and source.startswith(SCHEME)
 
 
-def located(source: str | Path) -> Source:
+def is_hub_name(source: str | Path) -> bool:
     """A name such as `ORG/NAME` is the hub's unless there is such a folder."""
+    is_name = isinstance(source, str) and re.fullmatch(_HUB_NAME, source)
+    return bool(is_name) and not Path(source).exists()
+
+
+def located(source: str | Path) -> Source:
     if is_hub(source):
         return source
-    is_name = isinstance(source, str) and re.fullmatch(_HUB_NAME, source)
-    return f"{SCHEME}{source}" if is_name and not Path(source).exists() else readable_path(source)
+    return f"{SCHEME}{source}" if is_hub_name(source) else readable_path(source)
 
 
 def beside_weights(

@@ -256,9 +256,9 @@ def _named_by(checkpoint: Path) -> Path | None:
 
 def _ask_for_base(checkpoint: Path, step: int) -> str:
     name = _name_in(checkpoint)
-    base = name if is_bucket(name) else "FOLDER"
-    if name and not is_bucket(name) and huggingface.is_hub(huggingface.located(name)):
-        base = f"hf://{name}"
+    base = (
+        name if is_bucket(name) else f"hf://{name}" if huggingface.is_hub_name(name) else "FOLDER"
+    )
     return (
         f"There is no step 0, so what was learned before step {step:,} is not seen. If this is a "
         f"fine-tune, give the model that it began from, as --base={base} (base= in Python)."

@@ -122,6 +122,7 @@ class Directions:
         adam = trained.adam
         if step == 0:  # it has no moments, and the next checkpoint's are of the steps from there
             adam = load(question.subject.steps[1]).adam
+        # Without the moments, which a kept direction would hold on to.
         trained = Trained(trained.params, trained.fixed, trained.assemble, trained.running)
         moment = adam.second_moment if adam else self._estimated_moment(trained)
         score = self._score(question.skill, 2, trained.running)

@@ -32,7 +32,7 @@ from trace_jax.errors import TraceError, require
 CHECKPOINTS = 3
 _VERSION = 4  # raise it when scores or verdicts change
 _RATES_READ = 512  # of a long span's steps
-_OPERATIONS, _OPERATIONS_A_SECOND = 6, 1e11  # of a `jvp` for each weight and token; of a CPU
+_OPERATIONS = 6  # of a `jvp`, for each weight and token
 
 
 def summed_rates(
@@ -65,8 +65,7 @@ def _cost(question: Question, data: TrainingData, steps: Sequence[int], share: f
         raise TraceError(f"No record of {data.name} has a token to train on. Give other data.")
     length = real_positions(first.split).sum() / len(first.places)
     tokens = share * len(steps) * len(data) * length
-    speed = _OPERATIONS_A_SECOND * devices.current_hardware().speed
-    seconds = _OPERATIONS * trees.count(question.study.like) * tokens / speed
+    seconds = devices.rough_seconds(_OPERATIONS * trees.count(question.study.like) * tokens)
     return (
         f"Scoring the {len(data):,} examples of {data.name} at steps {', '.join(map(str, steps))}. "
         f"That leaves about {float(f'{tokens:.2g}'):,.0f} tokens to read here, in very roughly "

@@ -71,7 +71,8 @@ def _with_needed_terms(skill: Skill) -> Skill:
     return dataclasses.replace(skill, split=dataclasses.replace(skill.split, weights=weights))
 
 
-def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """In full float32, and to the same bits each time."""
     repeatable = dict(devices.current_hardware().repeatable)
     return jax.jit(full_precision(function), compiler_options=repeatable, **options)
 
@@ -139,8 +140,8 @@ class Score:
         self._has_rivals = offered.shape[1] > 2  # so the best wrong option depends on the weights
         self._terms = jax.jit(functools.partial(_terms, self.metric))
         self._slopes = jax.jit(jax.grad(lambda *given: _terms(self.metric, *given)[0].mean()))
-        self._losses = _compiled(losses_at, static_argnames="classes")
-        self._with_gradient = _compiled(
+        self._losses = compiled(losses_at, static_argnames="classes")
+        self._with_gradient = compiled(
             functools.partial(_with_gradient, losses_at),
             static_argnames="classes",
             donate_argnums=0,
@@ -237,10 +238,10 @@ def scorer_of(
         losses_P = pooled_losses(study.model, variables, own)
         return scores_of(losses_P[joined.outputs], joined, rights, offered)
 
-    compiled = _compiled(measure)
+    program = compiled(measure)
 
     def by_skill(variables: Variables) -> list[tuple[np.ndarray, np.ndarray]]:
-        scores = jax.device_get(compiled(variables, [pool.batches for pool in pools]))
+        scores = jax.device_get(program(variables, [pool.batches for pool in pools]))
         return [
             _weighted(metric_of(skill), trees.take(scores, slice(*span)))
             for skill, span in zip(skills, spans, strict=True)

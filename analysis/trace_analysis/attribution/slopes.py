@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from trace_analysis.attribution.score import compiled
 from trace_analysis.signals.built_in._options import losses_of
 from trace_data import Split
 from trace_data.split import extents, joined_rows, mapped, real_positions
@@ -20,7 +21,6 @@ from trace_jax.batches.layout import Capacity, Draw, Layout, Plan, arrays_of, ma
 from trace_jax.batches.sampling import starts_of
 from trace_jax.checkpoints.trainable import Assemble
 from trace_jax.checkpoints.trained import Trained
-from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.model import PyTorchModel, is_packed, profile_of
 from trace_jax.trees import Tree
 
@@ -98,11 +98,7 @@ class Slopes:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._compiled = jax.jit(
-            full_precision(functools.partial(_slopes, model)),
-            static_argnums=0,
-            compiler_options=dict(devices.current_hardware().repeatable),
-        )
+        self._compiled = compiled(functools.partial(_slopes, model), static_argnums=0)
 
     def __call__(self, trained: Trained, direction: Tree, split: Split) -> np.ndarray:
         """[R, T]: the derivative of each weighted loss along `direction`, and 0 for the rest."""

@@ -7,6 +7,7 @@ import numpy as np
 from trace_analysis.findings.changes import enclosing
 from trace_analysis.findings.explanations import moments_of, suspicion
 from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.outcomes import LOSS
 from trace_analysis.findings.records import Findings, Moment, Move, SkillFinding
 from trace_analysis.findings.stages import stages_of
 from trace_analysis.findings.timing import Span, Timing
@@ -58,7 +59,7 @@ def loss_subject(run: StoredRun, span: Span, at_hand: Sequence[int]) -> Subject:
     glossary = Glossary(run)
     require(glossary.loss, "The run has no validation loss. Replay it with --signals=performance.")
     assert glossary.loss is not None
-    return _subject(run, "the validation loss", glossary.loss, span, at_hand, examples="")
+    return _subject(run, LOSS, glossary.loss, span, at_hand, examples="")
 
 
 def _subject(
