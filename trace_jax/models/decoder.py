@@ -22,7 +22,7 @@ import numpy as np
 
 from trace_jax.batches.layout import Packed
 from trace_jax.errors import require
-from trace_jax.models.layers import dropout, visibility
+from trace_jax.models.layers import dropout, softmax, visibility
 from trace_jax.models.parts import Groups, Shape
 from trace_jax.models.rotary import Rotary, turned
 from trace_jax.tracing.sites import site
@@ -128,13 +128,6 @@ def _centred(keys_RLGK: jax.Array, starts_RL: jax.Array) -> jax.Array:
     return keys_RLGK - jnp.take_along_axis(keys_RLGK, starts_RL[:, :, None, None], axis=1)
 
 
-def _softmax(scores: jax.Array, sees: jax.Array) -> jax.Array:
-    """Its derivatives make fewer passes over the scores than with a `where` and a division."""
-    scores += jnp.where(sees, 0, -1e30)
-    odds = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
-    return odds * (1 / odds.sum(-1, keepdims=True))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention:
     heads: int
@@ -160,7 +153,7 @@ class Attention:
         queries, keys = self.scaled(self.turned(queries, layer), layer), self.turned(keys, layer)
         grouped = queries.reshape(rows, length, self.key_heads, -1, self.head_width)
         scores = self.scores(grouped, keys, layer)
-        shares = _softmax(scores.reshape(rows, -1, length, length), self.sees(layer)[:, None])
+        shares = softmax(scores.reshape(rows, -1, length, length), self.sees(layer)[:, None])
         shares = dropout(site(shares, "attention"), self.dropout, layer.key)
         mixed = shares.reshape(rows, self.key_heads, -1, length) @ values.swapaxes(1, 2)
         mixed = site(mixed.reshape(rows, -1, length, self.head_width).swapaxes(1, 2), "heads")

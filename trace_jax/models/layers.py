@@ -38,6 +38,13 @@ def visibility(inputs: Packed, inverted: bool) -> jax.Array:
     return ordered & together & ((branch == 0) | (branch == inputs.branches[:, :, None]))
 
 
+def softmax(scores: jax.Array, sees: jax.Array) -> jax.Array:
+    """Its derivatives make fewer passes over the scores than with a `where` and a division."""
+    scores += jnp.where(sees, 0, -1e30)
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    return odds * (1 / odds.sum(-1, keepdims=True))
+
+
 def mix(bits: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser: a bijection of uint32 in which every bit affects every other."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)

@@ -16,7 +16,7 @@ from flax import linen as nn
 
 from trace_jax import devices
 from trace_jax.batches.layout import Batch, Packed, one_to_a_row
-from trace_jax.models.layers import TILE_LOGITS, dropout, head_loss, visibility
+from trace_jax.models.layers import TILE_LOGITS, dropout, head_loss, softmax, visibility
 from trace_jax.models.model import Model, PackedModel, Variables, cross_entropy
 from trace_jax.models.parts import Groups
 from trace_jax.models.transformer_config import TransformerConfig
@@ -71,8 +71,8 @@ class Attention(nn.Module):
         q, k, v = (
             part.reshape(rows, length, heads, -1).swapaxes(1, 2) for part in jnp.split(qkv, 3, 1)
         )
-        scores = jnp.einsum("rhqk,rhlk->rhql", q, k).astype(x_ND.dtype) * (width // heads) ** -0.5
-        shares = jax.nn.softmax(jnp.where(sees_RLL[:, None], scores, -1e30), axis=-1)
+        scores = jnp.einsum("rhqk,rhlk->rhql", q * (width // heads) ** -0.5, k)
+        shares = softmax(scores.astype(x_ND.dtype), sees_RLL[:, None])
         shares = dropout(sites.site(shares, "attention"), self.config.dropout, key, site)
         mixed = jnp.einsum("rhql,rhlk->rhqk", shares.astype(v.dtype), v).swapaxes(1, 2)
         mixed = sites.site(mixed, "heads").reshape(-1, width)
