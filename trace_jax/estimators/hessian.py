@@ -210,43 +210,33 @@ def hessian_trace(
 
     def solve(params: Tree) -> Estimate:
         gradient, matvec = hessian_of(loss, params).flattened()
-        return hutchinson(matvec, gradient, key=key, samples=samples)
+        return _hutchinson(matvec, gradient, key, samples)
 
     return jax.jit(solve)(params)
 
 
-def hutchinson(
-    matvec: Operator,
-    like: jax.Array,
-    *,
-    key: jax.Array,
-    samples: int,
-    reduce: Callable[[jax.Array], jax.Array] = jnp.sum,
-    known: Eigenpairs | None = None,
-) -> Estimate:
-    """`reduce` (any linear map) of the operator's diagonal, from E[z * A z] over random signs z.
+def exact_diagonal(matvec: Operator, like: jax.Array) -> jax.Array:
+    """At one product for each entry."""
+    return jax.lax.map(lambda axis: axis @ matvec(axis), jnp.eye(like.size, dtype=like.dtype))
 
-    The `known` eigenpairs are summed exactly and subtracted from each draw. That removes most of
-    the variance and adds no bias, even if they have not converged. With no more dimensions than
-    `samples`, the diagonal is read off exactly. A few draws can agree by luck, so the error is then
-    NaN and not 0.
-    """
+
+def mean_of_draws(draws: jax.Array) -> Estimate:
+    """A few draws of signs can agree by luck, so the error is then NaN and not 0."""
+    mean, stderr = mean_and_stderr(draws)
+    tied = stderr <= 4 * jnp.finfo(draws.dtype).eps * jnp.abs(mean)
+    return Estimate(mean, jnp.where(tied & (len(draws) < _DRAWS_THAT_PROVE_A_TIE), jnp.nan, stderr))
+
+
+def _hutchinson(matvec: Operator, like: jax.Array, key: jax.Array, samples: int) -> Estimate:
     require(samples >= 2, f"samples is {samples}; a standard error needs at least 2.")
     if like.size <= samples:
-        axes = jnp.eye(like.size, dtype=like.dtype)
-        exact = reduce(jax.lax.map(lambda axis: axis @ matvec(axis), axes))
-        return Estimate(exact, jnp.zeros_like(exact))
-    values = jnp.zeros(0, like.dtype) if known is None else jnp.nan_to_num(known.values)
-    vectors = jnp.zeros((0, like.size), like.dtype) if known is None else known.vectors
+        return Estimate(exact_diagonal(matvec, like).sum(), jnp.zeros((), like.dtype))
 
     def draw(key: jax.Array) -> jax.Array:
         signs = jax.random.rademacher(key, like.shape, like.dtype)
-        return reduce(signs * (matvec(signs) - (values * (vectors @ signs)) @ vectors))
+        return jnp.sum(signs * matvec(signs))
 
-    rest = mean_and_stderr(jax.lax.map(draw, jax.random.split(key, samples)))
-    tied = rest.stderr <= 4 * jnp.finfo(like.dtype).eps * jnp.abs(rest.value)
-    stderr = jnp.where(tied & (samples < _DRAWS_THAT_PROVE_A_TIE), jnp.nan, rest.stderr)
-    return Estimate(rest.value + reduce(values @ vectors**2), stderr)
+    return mean_of_draws(jax.lax.map(draw, jax.random.split(key, samples)))
 
 
 def _promoted(params: Tree) -> Tree:

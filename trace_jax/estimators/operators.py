@@ -2,7 +2,8 @@
 
 The examples are dealt into disjoint folds, and the Hessian is a weighted mean of theirs. To first
 order, a fold moves an eigenvalue by v' (H_fold - H) v times its share of the weight. So errors need
-no new eigenvectors: they cost a product for each eigenvector and for each random vector.
+no new eigenvectors: they cost a product for each eigenvector. The folds' products with random
+vectors give both the trace and its errors.
 
 Shapes: F folds, K eigenpairs, P parameters, G groups of them.
 """
@@ -18,10 +19,10 @@ from jax.flatten_util import ravel_pytree
 
 from trace_jax import trees
 from trace_jax.batches.layout import Batch
-from trace_jax.estimators.hessian import Curvature, hessian_of
+from trace_jax.estimators.hessian import Curvature, hessian_of, mean_of_draws
 from trace_jax.estimators.lanczos import Eigenpairs
 from trace_jax.estimators.numerics import norm, placed_like, unit_of
-from trace_jax.estimators.sampling import over_folds
+from trace_jax.estimators.sampling import Estimate, mean_and_influences, over_folds
 from trace_jax.models.model import Model, Variables, weighted_sum
 from trace_jax.models.parts import owners_of, piece_shapes, pieces_of
 from trace_jax.trees import Tree, free_part, of_free_part
@@ -155,12 +156,13 @@ def along_vectors(
 
 
 class Influences(NamedTuple):
-    """Each fold's pull on each quantity."""
+    """Each fold's pull on each quantity, and the sums of the diagonal, which come with them."""
 
     values: jax.Array  # [F, K]
     sums: jax.Array  # [F, G]
     gradient_norm: jax.Array  # [F]
     along: jax.Array  # [F, K], the gradient's part along each eigenvector
+    diagonal: Estimate  # [G], with the error of the random vectors alone
 
 
 def curvature_influences(
@@ -173,7 +175,12 @@ def curvature_influences(
     samples: int,
     reduce: Callable[[jax.Array], jax.Array] = lambda diagonal: diagonal.sum()[None],
 ) -> Influences:
-    """`top` and `gradient` are of all the folds. `samples` random vectors estimate the diagonal."""
+    """`top` and `gradient` are of all the folds. `reduce` is any linear map of the diagonal.
+
+    The diagonal is E[z * H z] over `samples` vectors z of random signs (Hutchinson). The
+    eigenvectors' share of it is summed exactly and taken out of each z. That removes most of the
+    variance and adds no bias, even if they have not converged.
+    """
     vectors, k = top.vectors, len(top.values)
     along = vectors @ gradient
     # A product of two things that scale with the loss could vanish, so one is made a pure number.
@@ -181,20 +188,22 @@ def curvature_influences(
     heading = gradient / jnp.where(length > 0, length, 1)
     beside = heading - (vectors @ heading) @ vectors
 
-    def draw(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        signs = jax.random.rademacher(jax.random.fold_in(key, index), heading.shape, heading.dtype)
+    def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        signs = jax.random.rademacher(key, heading.shape, heading.dtype)
         return jnp.packbits(signs > 0), vectors @ signs
 
     # Drawing signs costs as much as a third of a fold's product, so all folds share one draw.
-    packed, overlaps = jax.lax.map(draw, k + jnp.arange(samples))
+    packed, overlaps = jax.lax.map(draw, jax.random.split(key, samples))
 
     def known(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         return vectors[index], vectors[index]
 
     def random(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The eigenvectors' share of the diagonal is exact, so the signs need only the rest."""
         signs = 2 * jnp.unpackbits(packed[index - k], count=heading.size).astype(heading.dtype) - 1
-        return signs, (signs - overlaps[index - k] @ vectors) / samples
+        return signs, signs - overlaps[index - k] @ vectors
+
+    def parts_of(moved: jax.Array) -> jax.Array:
+        return jnp.append(vectors @ moved, beside @ moved)
 
     def of_fold(fold: Batch) -> tuple[jax.Array, ...]:
         own_gradient, matvec = curvature_of(fold)
@@ -202,14 +211,18 @@ def curvature_influences(
         def product(index: jax.Array) -> tuple[jax.Array, ...]:
             left, right = jax.lax.cond(index < k, known, random, index)
             moved = matvec(right)
-            within = jax.lax.cond(index < k, lambda: vectors @ moved, lambda: jnp.zeros_like(along))
-            return within, beside @ moved, reduce(left * moved)
+            parts = jax.lax.cond(
+                index < k, parts_of, lambda _: jnp.zeros(k + 1, moved.dtype), moved
+            )
+            return parts, reduce(left * moved)
 
-        within, outside, sums = jax.lax.map(product, jnp.arange(k + samples))
+        parts, sums = jax.lax.map(product, jnp.arange(k + samples))
         slopes = vectors @ own_gradient, heading @ own_gradient
-        return within[:k], outside[:k], sums.sum(0), *slopes
+        return parts[:k, :k], parts[:k, k], sums, *slopes
 
-    within, outside, sums, pulls, stretch = over_folds(of_fold, folds)
+    by_fold = [mean_and_influences(part, folds) for part in jax.lax.map(of_fold, folds)]
+    means, (within, outside, sums, pulls, stretch) = zip(*by_fold, strict=True)
+    exact, rest = means[2][:k].sum(0), mean_of_draws(means[2][k:])
     # An eigenvector turns toward the others, and toward the rest, whose eigenvalues are taken as 0.
     unit = unit_of(top.values)
     values = top.values / unit
@@ -217,4 +230,10 @@ def curvature_influences(
     least = _NEAREST * jnp.maximum(jnp.abs(values)[:, None], jnp.abs(values))
     turns = jnp.nan_to_num(within / unit * gaps / (gaps**2 + least**2)) @ along
     turns += jnp.where(top.values != 0, outside / top.values, 0) * length
-    return Influences(jnp.diagonal(within, axis1=1, axis2=2), sums, stretch, pulls + turns)
+    return Influences(
+        values=jnp.diagonal(within, axis1=1, axis2=2),
+        sums=sums[:, :k].sum(1) + sums[:, k:].mean(1),
+        gradient_norm=stretch,
+        along=pulls + turns,
+        diagonal=Estimate(exact + rest.value, rest.stderr),
+    )

@@ -5,9 +5,10 @@ import pytest
 
 import trace_jax
 from helpers import planted
-from trace_jax import TraceError
-from trace_jax.estimators.hessian import hutchinson
+from trace_jax import Batch, TraceError
+from trace_jax.estimators.hessian import Curvature
 from trace_jax.estimators.lanczos import lanczos
+from trace_jax.estimators.operators import curvature_influences
 
 KEY = jax.random.key(0)
 
@@ -15,13 +16,21 @@ KEY = jax.random.key(0)
 def test_trace_errors_are_calibrated_and_known_pairs_shrink_them():
     matrix = jnp.asarray(planted([50, 30, *np.linspace(0, 1, 198)]), jnp.float32)
     known = lanczos(matrix.__matmul__, matrix[0], k=2, key=KEY)
+    # Two folds of unequal weight, whose own matrices average to that one.
+    folds = Batch(jnp.array([[2.5], [0.5]]), None, jnp.array([[1.0], [3.0]]), None)
+
+    def plain(key):
+        return trace_jax.hessian_trace(lambda w: w @ matrix @ w / 2, matrix[0], key=key, samples=32)
+
+    def of_fold(fold):
+        return Curvature(matrix[0], lambda v: fold.inputs[0] * matrix @ v)
+
+    def with_pairs(key):
+        return curvature_influences(of_fold, folds, matrix[0], known, key=key, samples=32).diagonal
+
     spreads = []
-    for pairs in (None, known):
-        draws = jax.vmap(
-            lambda key, p=pairs: hutchinson(
-                matrix.__matmul__, matrix[0], key=key, samples=32, known=p
-            )
-        )(jax.random.split(KEY, 200))
+    for estimate in (plain, with_pairs):
+        draws = jax.vmap(estimate)(jax.random.split(KEY, 200))
         assert abs(draws.value.mean() - 179) < 4 * draws.value.std() / 200**0.5
         assert draws.stderr.mean() == pytest.approx(float(draws.value.std()), rel=0.2)
         spreads.append(draws.value.std())

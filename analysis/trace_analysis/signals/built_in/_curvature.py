@@ -17,7 +17,7 @@ from trace_analysis.signals.study import Study, folds_of, sample_of
 from trace_jax import Batch, Model, trees
 from trace_jax.estimators import numerics, operators
 from trace_jax.estimators.few_vectors import few_vector_lanczos
-from trace_jax.estimators.hessian import Curvature, hutchinson
+from trace_jax.estimators.hessian import Curvature, exact_diagonal
 from trace_jax.estimators.lanczos import Eigenpairs, effective_rank, lanczos
 from trace_jax.estimators.numerics import Operator, unit_of
 from trace_jax.estimators.operators import (
@@ -238,12 +238,15 @@ class _Problem(NamedTuple):
 def _with_basis(problem: _Problem, lanczos_key: jax.Array, trace_key: jax.Array) -> Summary:
     gradient, matvec = problem.curvature_of(problem.rows.batches)
     top = eigenpairs(matvec, gradient, problem.settings, lanczos_key)
-    how: dict[str, Any] = {
-        "key": trace_key,
-        "samples": problem.samples,
-        "reduce": lambda flat: problem.sums(operators.as_tree(flat, problem.like)),
-    }
+
+    def sums(flat: jax.Array) -> jax.Array:
+        return problem.sums(operators.as_tree(flat, problem.like))
+
+    how: dict[str, Any] = {"key": trace_key, "samples": problem.samples, "reduce": sums}
     pulls = curvature_influences(problem.curvature_of, problem.rows.folds, gradient, top, **how)
+    traces = pulls.diagonal
+    if gradient.size <= problem.samples:
+        traces = Estimate(sums(exact_diagonal(matvec, gradient)), jnp.zeros_like(traces.stderr))
     length = numerics.norm(gradient)
     cosines = top.vectors @ gradient / length
     shares = cosines**2
@@ -251,7 +254,7 @@ def _with_basis(problem: _Problem, lanczos_key: jax.Array, trace_key: jax.Array)
     return Summary(
         top,
         pulls.values,
-        with_both_errors(hutchinson(matvec, gradient, known=top, **how), pulls.sums),
+        with_both_errors(traces, pulls.sums),
         from_influences(length, pulls.gradient_norm),
         from_influences(shares[0], moved[:, 0]),
         from_influences(shares.sum(), moved.sum(1)),
