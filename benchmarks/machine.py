@@ -5,10 +5,11 @@ import platform
 import jax
 
 from trace_jax import devices
+from trace_jax.host import cores
 
 
 def described() -> str:
-    processor = f"{platform.machine()}, {devices.cores()} cores"
+    processor = f"{platform.machine()}, {cores()} cores"
     return f"{processor}, {devices.described()}, jax {jax.__version__}"
 
 

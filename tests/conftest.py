@@ -40,6 +40,14 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_drawing_helpers():
+    """They would not see what a test patches. The tests that run real commands have them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trace_analysis.report.drawing.PANELS_FOR_A_HELPER", 10**9)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_empty_comparisons(monkeypatch):
     """An empty array is close to anything, so a comparison with one would always pass."""

@@ -4,19 +4,16 @@ This is the one place that knows how work is best arranged on a CPU and on an ac
 """
 
 import dataclasses
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trace_jax import trees
+from trace_jax import host, trees
 from trace_jax.errors import require, unknown
 from trace_jax.trees import Tree
 
@@ -85,16 +82,20 @@ def platform() -> str:
     return jax.default_backend()
 
 
+def quick_to_compile() -> dict[str, Any]:
+    """With XLA's older code generator for CPUs, while it lasts, signals compile in half the time.
+
+    They run no slower at its first level of optimisation. The user's own flags stand.
+    """
+    has_it = platform() == "cpu" and jax.__version__.startswith("0.10.")
+    older = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+    chosen = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in older.items() if has_it and name not in chosen}
+
+
 def described() -> str:
     """Such as `4 × NVIDIA H100`."""
     return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
-
-
-def cores() -> int:
-    """Those that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 # Memory
@@ -112,8 +113,7 @@ def free_memory() -> int:
     stats = jax.local_devices()[0].memory_stats() or {}
     if "bytes_limit" in stats:
         return int(min(stats["bytes_limit"] - stats["bytes_in_use"], _allowed()))
-    rooms = [_room_in(*group) for group in _control_groups()]
-    return int(min(psutil.virtual_memory().available, _allowed(), *rooms))
+    return int(min(host.available_memory(), _allowed()))
 
 
 def needed_bytes(compiled: Any) -> int:
@@ -135,45 +135,6 @@ def _allowed() -> float:
         f"{MEMORY_VARIABLE} is {text!r}. Give a number of GiB, such as 16.",
     )
     return float(text or "inf") * 2**30
-
-
-class _GroupFiles(NamedTuple):
-    """Where Linux tells the memory of a control group, such as a Slurm job or a container.
-
-    Such a group's limit does not show in the machine's free memory.
-    """
-
-    folder: str  # under the mount
-    limit: str
-    usage: str
-    prefix: str  # of the lines in `memory.stat` that count the groups below too
-
-
-_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_VERSION_1 = _GroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_VERSION_2 = _GroupFiles("", "memory.max", "memory.current", "")
-
-
-def _control_groups() -> Iterator[tuple[Path, _GroupFiles]]:
-    """This process's and all above it, since a limit on any of them holds."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            files, own = _VERSION_1 if controllers else _VERSION_2, Path(path.lstrip("/"))
-            yield from ((_MOUNT / files.folder / group, files) for group in (own, *own.parents))
-
-
-def _room_in(group: Path, files: _GroupFiles) -> float:
-    """The bytes that its processes may still take before one is killed."""
-    if not (group / files.limit).exists():
-        return math.inf
-    if (limit := (group / files.limit).read_text().strip()) == "max":
-        return math.inf
-    lines = (line for stat in group.glob("memory.stat") for line in stat.read_text().splitlines())
-    counts = dict(map(str.split, lines))
-    # Files that were read, such as checkpoints, count as usage until their room is wanted.
-    cached = sum(int(counts.get(files.prefix + x, 0)) for x in ("active_file", "inactive_file"))
-    return max(0, int(limit) - int((group / files.usage).read_text()) + cached)
 
 
 # Spreading work

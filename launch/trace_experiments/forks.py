@@ -10,7 +10,7 @@ import functools
 import hashlib
 import itertools
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from trace_analysis.store.schemas import FORMAT_VERSION, Declaration, Design, Pr
 from trace_analysis.store.stored_run import StoredRun
 from trace_data.progress import say_beside_progress
 from trace_data.training_data import TrainingData
-from trace_experiments import training
+from trace_experiments import hosts, training
 from trace_experiments.experiment import Experiment
 from trace_experiments.fork_changes import changes_asked, described
 from trace_experiments.fork_plans import Plan, plan_forks, signals_named
@@ -40,6 +40,7 @@ from trace_experiments.spec import Freezing
 from trace_jax import devices, trees
 from trace_jax.computation import library_versions
 from trace_jax.errors import require
+from trace_jax.host import cores
 from trace_jax.models.parts import layer_names
 from trace_jax.training.interventions import Intervention
 from trace_jax.training.optimiser import TrainState
@@ -48,8 +49,8 @@ from trace_jax.training.statistics import beside_params
 
 def _twin_name(base: TrainState, replicate: int, width: int, kind: str, data: str) -> str:
     """It stands for the state and for all that is known to change a program's rounding."""
-    cores = devices.cores() if devices.current_hardware().is_host else None
-    machine = jax.devices()[0].device_kind, jax.device_count(), cores
+    threads = cores() if devices.current_hardware().is_host else None
+    machine = jax.devices()[0].device_kind, jax.device_count(), threads
     facts = trees.digest(base), width, machine, kind, library_versions(), *filter(None, [data])
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{int(base.step)}-r{replicate}-{digest[:12]}"
@@ -63,6 +64,15 @@ def _start_again(fork: RunFolder) -> None:
     Journal(fork).set_aside(stored.index.weights)
     if fork.states.exists():
         shutil.rmtree(fork.states)
+
+
+@contextlib.contextmanager
+def _holding(forks: Iterable[RunFolder]) -> Iterator[None]:
+    """Their locks, which every worker takes in one order."""
+    with contextlib.ExitStack() as held:
+        for fork in sorted(forks, key=lambda fork: fork.path) if hosts.is_writer() else ():
+            held.enter_context(fork.training(wait=True))
+        yield
 
 
 class Piece(NamedTuple):
@@ -185,7 +195,7 @@ class Forks:
             self._live[which] = LiveSignals(study, signals, self.source.repeatable)
         return self._live[which]
 
-    def _job(
+    def _prepare(
         self,
         fork: RunFolder,
         base: TrainState,
@@ -193,8 +203,8 @@ class Forks:
         replicate: int,
         twin: str,
         last: int,
-    ) -> Job:
-        """`twin` is empty for a twin itself."""
+    ) -> StoredRun:
+        """Make the folder, or set it back to where it can go on from. Gives it as it was found."""
         source, run, plan, step = self.source, self.run, self.plan, int(base.step)
         # Also for constants, which a report cannot tell from running statistics.
         noted = (STOPPED_STATISTICS if beside_params(base.variables) else {}) | self._basis(step)
@@ -219,6 +229,23 @@ class Forks:
             # Its weights were not kept, so it must run again.
             fork.write_progress(Progress(step, "training"))
         fork.amend(twin=twin, horizon=last, config=stored.manifest.config | noted)
+        return stored
+
+    def _job(
+        self,
+        fork: RunFolder,
+        base: TrainState,
+        change: Intervention,
+        replicate: int,
+        twin: str,
+        last: int,
+    ) -> Job:
+        """`twin` is empty for a twin itself."""
+        source, run, plan, step = self.source, self.run, self.plan, int(base.step)
+        resume_by = last
+        if hosts.is_writer():
+            stored = self._prepare(fork, base, change, replicate, twin, last)
+            resume_by = min(self._first_unmeasured(stored, last), last)
 
         def declare(journal: Journal) -> dict[str, Declaration]:
             assert run.index.model is not None
@@ -237,7 +264,7 @@ class Forks:
             stop_early=True,
             live=self._signals(change),
             declare=declare,
-            resume_by=min(self._first_unmeasured(stored, last), last),
+            resume_by=resume_by,
             inherited=self._inherited(step),
             intervention=change,
             not_before=plan.until,
@@ -254,7 +281,7 @@ class Forks:
                 experiment.host.warn(
                     f"{job.folder.path.name} diverged at step {error.step}, so it is censored."
                 )
-            for job in jobs:
+            for job in jobs if hosts.is_writer() else ():
                 refresh_csv(job.folder)
 
         saved = None
@@ -268,15 +295,13 @@ class Forks:
             where = f"at {step // experiment.unit}"
             if replicate:
                 where += f", replicate {replicate}"
-            with (twin := self.run.folder.twin(name)).training(wait=True):
+            with _holding([twin := self.run.folder.twin(name)]):
                 job = self._job(twin, base, unchanged, replicate, "", last)
                 finish([job], f"twin {where}", width)
-                last = self._horizon(twin, step)
+                last = hosts.largest(self._horizon(twin, step) if hosts.is_writer() else 0)
             for group in self._in_groups(left):
                 forks = self._folders(Piece(step, replicate, group))
-                with contextlib.ExitStack() as held:
-                    for fork in sorted(forks.values(), key=lambda fork: fork.path):
-                        held.enter_context(fork.training(wait=True))
+                with _holding(forks.values()):
                     jobs = [self._job(f, base, x, replicate, name, last) for x, f in forks.items()]
                     finish(jobs, f"fork {', '.join(x.name for x in group)} {where}", width)
 
@@ -355,6 +380,28 @@ def _design(forks: Forks, earlier: Design | None, roles: Mapping[str, Any]) -> D
     )
 
 
+def _side_by_side(source: Forkable, asked: int) -> int:
+    if hosts.is_alone():
+        return asked or (devices.lanes_for(source.origin.updater.params) if source.is_ours else 1)
+    require(
+        asked <= 1,
+        "Several hosts share one fork at a time. Leave out --together, or deal the forks out with "
+        "--shard.",
+    )
+    return 1
+
+
+def _check_same_work(forks: Forks, missing: Sequence[Piece]) -> None:
+    """Hosts that took different steps would wait for each other forever, or mix two forks."""
+    pieces = [(step, replicate, [x.name for x in left]) for step, replicate, left in missing]
+    work = pieces, forks.plan.cadence.last, forks.source.digest
+    require(
+        hosts.is_alone() or hosts.agree_on(hashlib.sha256(repr(work).encode()).digest()),
+        "The hosts find different forks to train. Give each the same command but for "
+        "--host_index, and the run folder on a file system that they share.",
+    )
+
+
 def with_every_layer(experiment: Experiment, spec: Freezing) -> Freezing:
     """The paper's study: where no part is named, each layer but the head is frozen in turn."""
     require(
@@ -384,20 +431,23 @@ def run_forks(
     experiment.selection.check_stages(experiment.study, stages)
     with contextlib.ExitStack() as held:
         with folder.designing():
-            held.enter_context(folder.forking(*spec.shard))
+            if hosts.is_writer():
+                held.enter_context(folder.forking(*spec.shard))
             control, plan = plan_forks(source, spec, stages)
             _check_earlier_forks(folder, plan.stages, descriptions.values())
             if source.is_ours:
                 _set_aside_unstopped_forks(experiment)
-            together = spec.together or (
-                devices.lanes_for(origin.updater.params) if source.is_ours else 1
-            )
-            forks = Forks(source, control, plan, descriptions, together)
-            folder.write_design(_design(forks, folder.design(), roles or {}))
-        if missing := forks.missing(spec.shard.stretch(forks.pieces())):
+            forks = Forks(source, control, plan, descriptions, _side_by_side(source, spec.together))
+            if hosts.is_writer():
+                folder.write_design(_design(forks, folder.design(), roles or {}))
+        missing = forks.missing(spec.shard.stretch(forks.pieces()))
+        _check_same_work(forks, missing)
+        if missing:
             for sentence in (*origin.assumed, _cost(plan, missing, max(1, origin.last))):
                 say_beside_progress(sentence)
             forks.train(missing)
+    if not hosts.is_writer():
+        return None
     if unfinished := folder.unfinished_forks():
         experiment.host.say(
             f"{len(unfinished):,} forks are left to the other shards. The last writes the report."

@@ -5,10 +5,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
-
 from trace_analysis.analysing import skip_messages
 from trace_analysis.replay import run as replay
 from trace_analysis.replay.meter import Meters
@@ -20,7 +16,9 @@ from trace_analysis.store.schemas import Declaration
 from trace_analysis.store.stored_run import StoredRun
 from trace_analysis.store.weights import has_checkpoints, own_checkpoints, state_steps
 from trace_data.progress import progress_bar
+from trace_experiments import hosts
 from trace_experiments.experiment import Experiment, Host, initial_variables
+from trace_experiments.hosts import is_writer
 from trace_experiments.manifest import check_training, claim, model_program, remember_checkpoints
 from trace_experiments.recording import Job, Recorder, StateStore, optimiser_state_at
 from trace_experiments.releases import (
@@ -33,23 +31,6 @@ from trace_jax import Trajectory, devices
 from trace_jax.errors import DamagedCheckpoint, Diverged, require
 from trace_jax.models.model import is_built_in
 from trace_jax.training.loop import Lane, Reached, Trainer
-
-
-def is_writer() -> bool:
-    """Every host trains, and the first alone reads and writes the run folder."""
-    return jax.process_index() == 0
-
-
-def _from_writer(value: Any) -> Any:
-    if jax.process_count() == 1:
-        return value
-    return jax.device_get(multihost_utils.broadcast_one_to_all(value))
-
-
-def _largest_of_hosts(number: int) -> int:
-    if jax.process_count() == 1:
-        return number
-    return int(multihost_utils.process_allgather(np.int32(number)).max())
 
 
 def _advance(
@@ -70,7 +51,7 @@ def _advance(
         progress_bar(label, cadence.last, "step", start) as bar,
     ):
         for results in trainer.train(lanes, cadence.stops(start, trainer.stream.dispatch_steps)):
-            leaving = _largest_of_hosts(max(received, default=0))
+            leaving = hosts.largest(max(received, default=0))
             for job, reached in zip(jobs, results, strict=False):
                 # A lane that has ended runs on unrecorded: dropping it would mean compiling again.
                 if job not in latest:
@@ -82,7 +63,7 @@ def _advance(
                     continue
                 latest[job] = reached
                 finished = is_writer() and recorders[job].record(reached, leaving=bool(leaving))
-                if _largest_of_hosts(finished):
+                if hosts.largest(finished):
                     del latest[job]
             bar.update(results[0].step - bar.n)
             if leaving or not latest:
@@ -103,9 +84,9 @@ def train_jobs(
     A program rounds differently for each number of lanes. `width` fixes that number, by running
     spare copies of the last job.
     """
-    jobs = [job for job in jobs if not _largest_of_hosts(is_writer() and job.finished)]
+    jobs = [job for job in jobs if not hosts.largest(is_writer() and job.finished)]
     states = {
-        job: _from_writer(job.states.newest(job.resume_by) if is_writer() else job.states.base)
+        job: hosts.from_writer(job.states.newest(job.resume_by) if is_writer() else job.states.base)
         for job in jobs
     }
     starts = {job: int(state.step) for job, state in states.items()}

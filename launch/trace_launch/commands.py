@@ -16,7 +16,7 @@ from trace_analysis.selection import time_limit
 from trace_analysis.store.explained import last_data, note_data
 from trace_analysis.store.folder import Changed, RunFolder, distinct_names
 from trace_data import Skill, Task, TrainingData
-from trace_experiments import explaining, forks, sweeps, trained_on, training
+from trace_experiments import explaining, forks, hosts, sweeps, trained_on, training
 from trace_experiments.experiment import Experiment
 from trace_experiments.manifest import remember_checkpoints
 from trace_experiments.spec import (
@@ -88,7 +88,7 @@ def _minutes(flags: Flags, experiment: Experiment) -> float | None:
 def _planned(flags: Flags) -> Experiment:
     experiment = plan(RunFolder(out_of(flags)), _request(flags))
     task = experiment.study.task
-    if training.is_writer():
+    if hosts.is_writer():
         size = trees.count(experiment.study.like["params"])
         count = len(task.splits["train"])
         kind = "training examples" if experiment.checkpoints is None else "examples in `train`"

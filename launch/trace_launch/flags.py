@@ -140,12 +140,12 @@ COMMANDS = {
     "fork": Command(
         "Train a run on from an earlier step with a change, and compare it with a twin.",
         "DIR",
-        [*_of(Forking), *_of(DataFile), *_TRAINED_BY, *_MOVED, *_SIGNALS],
+        [*_of(Forking), *_of(DataFile), *_TRAINED_BY, *_MOVED, *_SIGNALS, *_HOSTS],
     ),
     "freeze": Command(
         "Fork a finished run with each layer frozen in turn, and report each one's window.",
         "DIR",
-        [*_of(Freezing), *_TRAINED_BY, *_SIGNALS],
+        [*_of(Freezing), *_TRAINED_BY, *_SIGNALS, *_HOSTS],
     ),
     "explain": Command(
         "Find which parts carry a skill, and with --data which examples taught it, and confirm "

@@ -33,8 +33,8 @@ def limited(tmp_path, monkeypatch):
         for name, content in (files | {"membership": membership}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
-        monkeypatch.setattr("trace_jax.devices._MEMBERSHIP", tmp_path / "membership")
-        monkeypatch.setattr("trace_jax.devices._MOUNT", tmp_path)
+        monkeypatch.setattr("trace_jax.host._MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr("trace_jax.host._MOUNT", tmp_path)
         return devices.free_memory()
 
     return free_memory

@@ -1,7 +1,9 @@
 """Real processes: killed, starved of disk, on several devices and on two hosts."""
 
+import contextlib
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -140,42 +142,64 @@ def test_four_devices_give_the_results_of_one(tmp_path, undisturbed, lanes):
     assert ours == pytest.approx(theirs[:9], rel=1e-2)
 
 
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def on_two_hosts(words, second_words=None):
+    """The status and the messages of each."""
+    shared = [f"--coordinator=127.0.0.1:{free_port()}", "--hosts=2"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        hosts = []
+        for index, own in enumerate((words, second_words or words)):
+            command = [*COMMAND, *own, *shared, f"--host_index={index}"]
+            hosts.append(stack.enter_context(subprocess.Popen(command, **quiet)))
+            stack.callback(hosts[-1].kill)
+        messages = [host.communicate(timeout=400)[1] for host in hosts]
+        return [host.returncode for host in hosts], messages
+
+
 @pytest.mark.parametrize("is_spread", [False, True])
 def test_two_hosts_give_the_results_of_one(tmp_path, undisturbed, monkeypatch, is_spread):
     if is_spread:
         monkeypatch.setenv("TRACE_JAX_MEMORY_GIB", "1e-4")
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-    command = [
-        *COMMAND,
-        "train",
-        *TINY,
-        "--steps=20",
-        f"--coordinator=127.0.0.1:{port}",
-        "--hosts=2",
-        f"--out={tmp_path}",
-    ]
-    with subprocess.Popen(
-        [*command, "--host_index=1"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as second:
-        try:
-            finish([*command, "--host_index=0"])
-            assert second.wait(60) == 0
-        finally:
-            second.kill()
+    statuses, messages = on_two_hosts(["train", *TINY, "--steps=20", f"--out={tmp_path}"])
+    assert statuses == [0, 0], messages
     assert_weights_close(tmp_path, undisturbed)
 
 
+def test_two_hosts_give_the_forks_of_one(tmp_path):
+    alone, shared = tmp_path / "alone", tmp_path / "shared"
+    finish([*COMMAND, "run", *TINY, "--steps=30", "--signals=performance", f"--out={alone}"])
+    shutil.copytree(alone, shared)
+    # No state was kept at step 5, so the hosts must also train up to it together.
+    asked = ["--at=5", "--frozen=layer_0", "--rate=0.1", "--replicates=2"]
+    finish([*COMMAND, "fork", alone, *asked])
+    statuses, messages = on_two_hosts(["fork", shared, *asked], ["fork", shared, *asked[:-1]])
+    assert statuses == [2, 2], messages
+    assert all("The hosts find different forks" in text for text in messages)
+    statuses, messages = on_two_hosts(["fork", shared, *asked])
+    assert statuses == [0, 0], messages
+
+    def losses(run):
+        forks = sorted(path.parent for path in run.glob("forks/*/metrics.csv"))
+        rows = ((fork, row) for fork in forks for row in read_rows(fork, metric="loss"))
+        return {(fork.name, row["split"], row["step"]): float(row["value"]) for fork, row in rows}
+
+    assert len({name for name, *_ in losses(alone)}) == 4
+    assert losses(shared) == pytest.approx(losses(alone), rel=1e-3)
+    assert "layer_0 frozen" in (shared / "report.html").read_text()
+
+
 def test_joining_hosts_leaves_sigterm_to_the_command():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
     script = f"""
 import os, signal, time
 from trace_launch import process
 signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
-process.join_hosts({{"coordinator": "127.0.0.1:{port}", "hosts": 1, "host_index": 0}})
+process.join_hosts({{"coordinator": "127.0.0.1:{free_port()}", "hosts": 1, "host_index": 0}})
 os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(5)
 """

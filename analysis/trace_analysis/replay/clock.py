@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from trace_analysis.replay.compile import refusing_when_out, usual_options
+from trace_analysis.replay.compile import refusing_when_out
 from trace_analysis.signals.study import Study, Unavailable
 from trace_analysis.store.folder import RunFolder
 from trace_jax import Batch, Trajectory, devices, trees
@@ -52,7 +52,7 @@ def _timed_speed(study: Study, trajectory: Trajectory) -> _Speed:
         jax.block_until_ready(variables)
         loading = time.perf_counter() - start
         lowered = jax.jit(full_precision(loss)).lower(variables, batch)
-        program = lowered.compile(usual_options())
+        program = lowered.compile(devices.quick_to_compile())
         for _ in ("to get its memory", "to be timed"):
             start = time.perf_counter()
             program(variables, batch).block_until_ready()

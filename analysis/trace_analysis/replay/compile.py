@@ -5,7 +5,6 @@ What does not fit in memory is refused, with the amount that it needs.
 
 import contextlib
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,17 +74,6 @@ def refusing_when_out(signal: str, needed: int = 0) -> Iterator[None]:
         raise RanOut(_refusal(signal, f"{amount}ran out of memory ({cause})")) from error
 
 
-def usual_options() -> dict[str, Any]:
-    """With XLA's older code generator for CPUs, while it lasts, signals compile in half the time.
-
-    They run no slower at its first level of optimisation. The user's own flags stand.
-    """
-    has_it = devices.platform() == "cpu" and jax.__version__.startswith("0.10.")
-    older = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
-    chosen = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in older.items() if has_it and name not in chosen}
-
-
 class Runner:
     """Runs `function(input, fixed)` from host arrays to host arrays, for the signal `name`.
 
@@ -99,7 +87,7 @@ class Runner:
         fixed: Any,
         options: Mapping[str, Any],
     ) -> None:
-        self._name, self._options = name, usual_options() | dict(options)
+        self._name, self._options = name, devices.quick_to_compile() | dict(options)
         self.chunk = 1  # inputs that run side by side; set it before the first is run
         self.planned_bytes = 0  # on each device, once it is compiled
         self.spread_over = 1  # the devices that share each input

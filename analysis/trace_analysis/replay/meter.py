@@ -28,6 +28,7 @@ from trace_jax.checkpoints.torch import NeedsTorch
 from trace_jax.errors import DamagedCheckpoint, TraceError, first_line, require
 from trace_jax.estimators.hessian import AGREES
 from trace_jax.estimators.numerics import full_precision
+from trace_jax.host import cores
 from trace_jax.models.model import Variables, is_built_in
 from trace_jax.trees import free_part
 
@@ -312,7 +313,7 @@ class Meters:
         self._study, self._forwards = study, Forwards(study.model)
         self._kept: dict[str, Meter] = {}
         self._locks: Callable[[str], Any] = functools.cache(lambda name: threading.Lock())
-        threads = int(np.clip(devices.cores(), 1, _MOST_THREADS))
+        threads = int(np.clip(cores(), 1, _MOST_THREADS))
         self._pool = concurrent.futures.ThreadPoolExecutor(threads)
 
     def __enter__(self) -> Self:

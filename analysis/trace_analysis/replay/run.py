@@ -34,6 +34,7 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_data.progress import progress_bar, say_beside_progress
 from trace_jax import Trajectory, devices, trees
 from trace_jax.errors import TraceError, require
+from trace_jax.host import cores
 from trace_jax.models.model import PyTorchModel, Variables
 
 _MOST_THREADS = 4
@@ -266,7 +267,7 @@ def _run_jobs(
 ) -> None:
     # As many as the cores and the memory allow. XLA seldom fills a CPU from one small program.
     room = 4 * devices.memory_budget() // (_COPIES_IN_A_JOB * 4 * trees.count(study.like))
-    threads = max(1, min(devices.cores(), _MOST_THREADS, room))
+    threads = max(1, min(cores(), _MOST_THREADS, room))
     is_host = devices.current_hardware().is_host
     # An accelerator takes one chunk at a time, and must find the next one loaded.
     queue = threads if is_host else max(1, 2 * len(jobs))

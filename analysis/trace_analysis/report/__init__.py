@@ -11,8 +11,9 @@ from pathlib import Path
 from trace_analysis.findings.fates import example_table
 from trace_analysis.findings.records import Findings
 from trace_analysis.findings.summary import summarise
-from trace_analysis.report import comparison, logs, page, paper, single, skills
+from trace_analysis.report import comparison, logs, page, single, skills
 from trace_analysis.report.document import Document, Picture, Table
+from trace_analysis.report.drawing import drawn_meanwhile
 from trace_analysis.report.words import in_columns
 from trace_analysis.store.export import Outputs, write_csv
 from trace_analysis.store.folder import RunFolder
@@ -28,14 +29,13 @@ def write_report(folder: RunFolder, tell: Callable[[str], None] = lambda text: N
     with folder.exporting():
         run, outputs = StoredRun(folder), Outputs(folder.path)
         findings = summarise(run)
-        write_csv(run)
         outputs.findings(findings.as_json())
         if findings.skills:
             outputs.table(skills.EXAMPLES_TABLE, *example_table(findings.skills))
         document = document_of(run, findings)
         for line in document.opening_lines():
             tell(line)
-        return _write(document, outputs)
+        return _write(document, outputs, meanwhile=lambda: write_csv(run))
 
 
 def document_of(run: StoredRun, findings: Findings) -> Document:
@@ -64,11 +64,16 @@ def write_comparison(
     return _write(comparison.document_of(entries, folders, cautions), outputs)
 
 
-def _write(document: Document, outputs: Outputs) -> Path:
-    for block in document.walk():
-        if isinstance(block, Picture):
-            paper.save(block, outputs)
-        elif isinstance(block, Table) and block.saved:
-            header, *rows = in_columns(block.header, block.rows)
-            outputs.table(block.name, header, rows)
-    return outputs.page(page.rendered(document))
+def _write(
+    document: Document, outputs: Outputs, meanwhile: Callable[[], None] = lambda: None
+) -> Path:
+    with drawn_meanwhile(
+        [block for block in document.walk() if isinstance(block, Picture)], outputs
+    ):
+        meanwhile()
+        for block in document.walk():
+            if isinstance(block, Table) and block.saved:
+                header, *rows = in_columns(block.header, block.rows)
+                outputs.table(block.name, header, rows)
+        text = page.rendered(document)
+    return outputs.page(text)

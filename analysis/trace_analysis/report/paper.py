@@ -64,16 +64,19 @@ _RC = {
 }
 
 
-def save(picture: Picture, outputs: Outputs) -> None:
-    """As PNG and PDF, in the report's own style."""
+def files_of(chart: Chart | Delays | Grid) -> dict[str, bytes]:
+    """By suffix, in the report's own style."""
     png, pdf = io.BytesIO(), io.BytesIO()
     with _styled():
-        figure = draw(picture.chart)
+        figure = draw(chart)
         figure.savefig(png, format="png", dpi=_DPI)
         figure.set_layout_engine("none")  # the layout is settled, and working it out again is slow
         figure.savefig(pdf, format="pdf", dpi=_DPI, metadata={"CreationDate": None})
-    outputs.figure(picture.name, "png", png.getvalue())
-    outputs.figure(picture.name, "pdf", pdf.getvalue())
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+def save(picture: Picture, outputs: Outputs) -> None:
+    outputs.figure(picture.name, files_of(picture.chart))
 
 
 def draw(chart: Chart | Delays | Grid) -> Figure:

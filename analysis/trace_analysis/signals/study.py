@@ -381,7 +381,8 @@ def map_layers(function: Callable[[Any], Any], layers: Mapping[Any, Any]) -> dic
 
 def repeatable_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """For what a signal prepares, which must be the same in every replay of a folder."""
-    return jax.jit(function, compiler_options=dict(devices.current_hardware().repeatable))
+    options = devices.quick_to_compile() | dict(devices.current_hardware().repeatable)
+    return jax.jit(function, compiler_options=options)
 
 
 def states_of(study: Study, points: Points) -> Callable[[Variables], States]:

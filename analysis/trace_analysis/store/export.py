@@ -7,7 +7,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -267,14 +267,15 @@ class Outputs:
     def findings(self, content: dict[str, Any]) -> None:
         write_json(self._folder / "findings.json", content)
 
-    def figure(self, name: str, suffix: str, content: bytes) -> None:
-        self._written.append(figure_file(name, suffix))
-        with atomic_write(self._folder / self._written[-1], "wb") as file:
-            file.write(content)
+    def figure(self, name: str, by_suffix: Mapping[str, bytes]) -> None:
+        for suffix, content in by_suffix.items():
+            self._written.append(file_name := figure_file(name, suffix))
+            with atomic_write(self._folder / file_name, "wb") as file:
+                file.write(content)
 
     def table(self, name: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-        self._written.append(f"tables/{name}.csv")
-        write_table(self._folder / self._written[-1], header, rows)
+        self._written.append(file_name := f"tables/{name}.csv")
+        write_table(self._folder / file_name, header, rows)
 
     def page(self, text: str) -> Path:
         """Comes last. Only files that an earlier report wrote are removed."""
@@ -285,5 +286,5 @@ class Outputs:
         for path in (*self._folder.glob("figures/*"), *self._folder.glob("tables/*")):
             if path.relative_to(self._folder).as_posix() in outdated:
                 path.unlink(missing_ok=True)
-        write_json(listing, {"files": self._written})
+        write_json(listing, {"files": sorted(self._written)})
         return page_of(self._folder)

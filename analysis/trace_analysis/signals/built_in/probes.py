@@ -8,6 +8,7 @@ same way on the first checkpoint.
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -36,8 +37,8 @@ from trace_analysis.signals.study import (
 )
 from trace_data import Task
 from trace_data.absynth import PAPERS_TOKENS
-from trace_jax import Model
-from trace_jax.estimators.probes import apply_mlp, fit_linear_probe, fit_presence_probe
+from trace_jax import Model, trees
+from trace_jax.estimators.probes import Layers, apply_mlp, fit_linear_probe, fit_presence_probe
 from trace_jax.estimators.sampling import Z_95, Sampled, proportion
 from trace_jax.models.model import Variables, is_packed
 from trace_jax.settings import Settings, setting
@@ -45,6 +46,9 @@ from trace_jax.settings import Settings, setting
 SIGNALS = ("probes", "paper_probes")
 _NO_TOKEN = "no validation token of this kind"
 _NO_LABEL = "the label never occurs or is never predicted"
+_OF_PROBE = ("confidence", "accuracy", "precision", "recall", "f1", "mean_accuracy")
+_OF_CONTROL = ("control_confidence", "control_f1")
+Tally = tuple[Any, Any]  # [N] or [N, C]: hits, and the tokens that they are among
 _F1 = Metric("*f1", role="internal", title="*F1")
 
 
@@ -98,33 +102,47 @@ class Sentences(NamedTuple):
     owners: np.ndarray  # [N]
     total: int
 
-    def share(self, hits: jax.Array, among: jax.Array) -> Sampled:
-        """The sum of `hits` [N, ...] over that of `among`; NaN where that is 0."""
-        tallies = (x.astype(jnp.float32) for x in jnp.broadcast_arrays(hits, among))
-        return proportion(*(jax.ops.segment_sum(x, self.owners, self.total) for x in tallies))
+    def shares(self, **tallies: Tally) -> dict[str, Sampled]:
+        """For each, the sum of its hits over that of the tokens they are among; NaN if that is 0.
+
+        Side by side they compile in about the time of one.
+        """
+        pairs = [jnp.broadcast_arrays(*tally) for tally in tallies.values()]
+        columns = (jnp.column_stack(side).astype(jnp.float32) for side in zip(*pairs, strict=True))
+        every = proportion(*(jax.ops.segment_sum(x, self.owners, self.total) for x in columns))
+        found, start = {}, 0
+        for name, (hits, _) in zip(tallies, pairs, strict=True):
+            end = start + hits[0].size
+            found[name] = trees.take(every, slice(start, end) if hits.ndim > 1 else start)
+            start = end
+        return found
 
 
 def _sentences_of(tokens: _Tokens) -> Sentences:
     return Sentences(tokens.examples, int(tokens.examples.max()) + 1)
 
 
-def f1_scores(said: jax.Array, true: jax.Array, sentences: Sentences) -> Sampled:
-    """For each label, from [N, C] booleans.
+def overlap_of(said: Any, true: Any) -> Tally:
+    """From [N, C] booleans: hits, among the tokens that have a label or are said to."""
+    return said & true, said | true
 
-    F1 counts each hit twice. It is 2J / (1 + J), where J is the proportion of hits among the tokens
-    that have the label or are said to.
-    """
-    overlap, error, parts = sentences.share(said & true, said | true)
+
+def f1_from(overlaps: Sampled) -> Sampled:
+    """F1 counts each hit twice. It is 2J / (1 + J), where J is the share of `overlap_of`."""
+    overlap, error, parts = overlaps
     # The slope of a chord to the end of the interval. A tangent at 0 would reach past 1.
     far = (overlap + Z_95 * error * jnp.sign(0.5 - overlap)).clip(0, 1)
     slope = 2 / ((1 + overlap) * (1 + far))
     return Sampled(2 * overlap / (1 + overlap), slope * error, slope[:, None] * parts)
 
 
-def _if_finite(readings: Iterable[Reading], *states: jax.Array) -> Iterator[Reading]:
+def _are_finite(*states: jax.Array) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in states]).all()
+
+
+def _only_if(is_finite: jax.Array, readings: Iterable[Reading]) -> Iterator[Reading]:
     """A probe's readings. On NaN it would give one answer throughout, which can score well."""
-    is_broken = ~jnp.array([jnp.isfinite(x).all() for x in states]).all()
-    return undefined_if(is_broken, "the hidden states are not finite", readings)
+    return undefined_if(~is_finite, "the hidden states are not finite", readings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,37 +195,40 @@ def _readings(
 ) -> Iterator[Reading]:
     classes, known = len(labels.names), labels.test[0] >= 0
 
-    def fit_and_predict(states: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def scored(states: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
         probes = jax.vmap(lambda y: fit_linear_probe(states[0], y, classes, ridge=ridge))(
             labels.fit
         )
-        return jax.vmap(lambda probe: probe.logits(states[1]).argmax(-1))(probes), probes.converged
-
-    def accuracy(metric: str, right: jax.Array, among: jax.Array, **where: Any) -> Reading:
-        share = labels.sentences.share(right & among, among)
-        return Reading(f"{name}/{metric}", *share, split="val", undefined=_NO_TOKEN, **where)
-
-    def of_layer(layer: str, predicted: jax.Array, converged: jax.Array) -> Iterator[Reading]:
-        right = predicted == labels.test
-        flags = [{"unconverged: raise ridge": ~done} for done in converged]
-        yield accuracy("accuracy", right[0], known, layer=layer, flags=flags[0])
-        yield accuracy("unseen_words", right[0], known & labels.unseen, layer=layer, flags=flags[0])
-        # It moves most with the words that the probe was fitted on, which one fit cannot show.
-        control = accuracy("control_task", right[1], known, layer=layer, flags=flags[1])
-        yield dataclasses.replace(control, stderr=None, parts=None)
+        predicted = jax.vmap(lambda probe: probe.logits(states[1]).argmax(-1))(probes)
+        right, unseen = predicted == labels.test, known & labels.unseen
         said, true = (
             (y[0, :, None] == jnp.arange(classes)) & known[:, None]
             for y in (predicted, labels.test)
         )
-        f1 = f1_scores(said, true, labels.sentences)
-        yield Reading(
-            f"{name}/f1", *f1, split="val", layer=layer, labels=labels.names, undefined=_NO_TOKEN
+        found = labels.sentences.shares(
+            accuracy=(right[0] & known, known),
+            unseen_words=(right[0] & unseen, unseen),
+            control_task=(right[1] & known, known),
+            majority_class=((labels.test[0] == majority) & known, known),
+            f1=overlap_of(said, true),
         )
+        return found | {"f1": f1_from(found["f1"])}, probes.converged, _are_finite(*states)
+
+    def reading(metric: str, *found: Any, **where: Any) -> Reading:
+        return Reading(f"{name}/{metric}", *found, split="val", undefined=_NO_TOKEN, **where)
 
     majority = jax.nn.one_hot(labels.fit[0], classes).sum(0).argmax()
-    yield accuracy("majority_class", labels.test[0] == majority, known)
-    for layer, found in map_layers(fit_and_predict, layers).items():
-        yield from _if_finite(of_layer(layer, *found), *layers[layer])
+    by_layer = map_layers(scored, layers)
+    yield reading("majority_class", *next(iter(by_layer.values()))[0]["majority_class"])
+    for layer, (found, converged, is_finite) in by_layer.items():
+        own, control = ({"unconverged: raise ridge": ~done} for done in converged)
+        readings = [
+            *(reading(x, *found[x], layer=layer, flags=own) for x in ("accuracy", "unseen_words")),
+            # It moves most with the words that the probe was fitted on, which one fit cannot show.
+            reading("control_task", found["control_task"].value, layer=layer, flags=control),
+            reading("f1", *found["f1"], layer=layer, labels=labels.names),
+        ]
+        yield from _only_if(is_finite, readings)
 
 
 def _measure_linear(
@@ -322,45 +343,56 @@ def _prepare_paper(study: Study, settings: PaperProbeSettings) -> tuple[Points, 
     return test.points, (context, _sentences_of(test), len(fit.places))
 
 
+def _paper_scores(
+    present: jax.Array, sentences: Sentences, entry: tuple[jax.Array, Layers, Layers]
+) -> tuple[dict[str, Any], list[jax.Array]]:
+    """Of one layer's states under its probe and its control, and whether each is finite."""
+    belief, control = (jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:])
+    said = belief > 0.5
+    found = sentences.shares(
+        accuracy=(said == present, 1),
+        mean_accuracy=(jnp.mean(said == present, 1), 1),
+        precision=(said & present, said),
+        recall=(said & present, present),
+        f1=overlap_of(said, present),
+        control_f1=overlap_of(control > 0.5, present),
+        always_yes_f1=overlap_of(jnp.ones_like(present), present),
+    )
+    found |= {name: f1_from(share) for name, share in found.items() if name.endswith("f1")}
+    # These have no error, since a new fit moves them far more than other sentences do.
+    bare = {name: found[name].value for name in ("recall", "control_f1")}
+    bare |= {"confidence": belief.mean(0), "control_confidence": control.mean(0)}
+    scores = found | {name: (value,) for name, value in bare.items()}
+    return scores, [_are_finite(belief), _are_finite(control)]
+
+
+def _paper_readings(name: str, fitted: Any, layers: States, sentences: Sentences) -> list[Reading]:
+    labels, present, probes, controls = fitted
+    by_layer = map_layers(
+        functools.partial(_paper_scores, present, sentences),
+        {layer: (x, probes[layer], controls[layer]) for layer, x in layers.items()},
+    )
+
+    def reading(metric: str, *found: Any, layer: str = "") -> Reading:
+        where: dict[str, Any] = {"labels": labels, "undefined": _NO_LABEL} if found[0].ndim else {}
+        return Reading(f"{name}/{metric}", *found, split="val", layer=layer, **where)
+
+    readings = [reading("always_yes_f1", *next(iter(by_layer.values()))[0]["always_yes_f1"])]
+    for layer, (scores, are_finite) in by_layer.items():
+        readings.append(reading("count", present.sum(0), layer=layer))
+        for metrics, is_finite in zip((_OF_PROBE, _OF_CONTROL), are_finite, strict=True):
+            readings += _only_if(is_finite, (reading(x, *scores[x], layer=layer) for x in metrics))
+    return readings
+
+
 def _measure_paper(
     model: Model, variables: Variables, layers: States, context: Any, key: jax.Array
 ) -> list[Reading]:
-    (fitted, sentences, fitted_on), one = context, jnp.ones(())
-    readings = [Reading("fitted_tokens", fitted_on, split="train")]
-    for name, (labels, present, probes, controls) in fitted.items():
-        where: dict[str, Any] = {"split": "val", "labels": labels, "undefined": _NO_LABEL}
-        always = f1_scores(jnp.ones_like(present), present, sentences)
-        readings.append(Reading(f"{name}/always_yes_f1", *always, **where))
-        beliefs = map_layers(
-            lambda entry: [jax.nn.sigmoid(apply_mlp(probe, entry[0])) for probe in entry[1:]],
-            {layer: (x, probes[layer], controls[layer]) for layer, x in layers.items()},
-        )
-        for layer, (belief, control) in beliefs.items():
-            said, at = belief > 0.5, where | {"layer": layer}
-            overall = sentences.share(jnp.mean(said == present, 1), one)
-            # Some have no error, since a new fit moves them far more than other sentences do.
-            scores: dict[str, Any] = {
-                "confidence": (belief.mean(0),),
-                "accuracy": sentences.share(said == present, one),
-                "precision": sentences.share(said & present, said),
-                "recall": (sentences.share(said & present, present).value,),
-                "f1": f1_scores(said, present, sentences),
-            }
-            of_probe = [
-                *(Reading(f"{name}/{metric}", *found, **at) for metric, found in scores.items()),
-                Reading(f"{name}/mean_accuracy", *overall, split="val", layer=layer),
-            ]
-            control_f1 = f1_scores(control > 0.5, present, sentences).value
-            of_control = [
-                Reading(f"{name}/control_confidence", control.mean(0), **at),
-                Reading(f"{name}/control_f1", control_f1, **at),
-            ]
-            readings += [
-                Reading(f"{name}/count", present.sum(0), **at),
-                *_if_finite(of_probe, belief),
-                *_if_finite(of_control, control),
-            ]
-    return readings
+    fitted, sentences, fitted_on = context
+    by_label = (
+        r for name in fitted for r in _paper_readings(name, fitted[name], layers, sentences)
+    )
+    return [Reading("fitted_tokens", fitted_on, split="train"), *by_label]
 
 
 def paper_probes(task: Task) -> Signal:

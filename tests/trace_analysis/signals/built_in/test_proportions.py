@@ -8,7 +8,7 @@ import scipy.stats
 import trace_jax
 from helpers import QUICKLY, measured, read_rows
 from trace_analysis import analyse
-from trace_analysis.signals.built_in.probes import Sentences, f1_scores
+from trace_analysis.signals.built_in.probes import Sentences, f1_from, overlap_of
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.results import Key
 from trace_analysis.store.stored_run import StoredRun
@@ -117,6 +117,8 @@ def test_errors_away_from_the_ends_are_the_spread_of_the_examples():
 
 def test_the_interval_of_an_f1_of_0_ends_at_the_f1_of_wilsons_end():
     true = np.arange(20)[:, None] < 2
-    found = f1_scores(np.zeros_like(true), true, Sentences(np.arange(20), 20))
+    found = f1_from(
+        Sentences(np.arange(20), 20).shares(f1=overlap_of(np.zeros_like(true), true))["f1"]
+    )
     end = scipy.stats.binomtest(0, 2).proportion_ci(method="wilson").high
     assert 1.96 * found.stderr.item() == pytest.approx(2 * end / (1 + end), rel=1e-3)

@@ -1,0 +1,95 @@
+"""Drawing a report's figures on several cores.
+
+matplotlib is slow and keeps to one core, so a helper is a process of its own. It is sent pickled
+charts, and answers with their files. Unlike a worker of `multiprocessing`, it does not run the
+user's script again, and it ends when its parent does, however that ended.
+"""
+
+import concurrent.futures
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+
+import matplotlib as mpl
+
+from trace_analysis.report import paper
+from trace_analysis.report.document import Picture
+from trace_analysis.store.export import Outputs
+from trace_jax.errors import TraceError
+from trace_jax.host import cores
+
+PANELS_FOR_A_HELPER = 30  # which take a few times as long as its start
+_MOST_HELPERS = 7
+_COMMAND = [sys.executable, "-P", "-c", f"import {__name__} as own; own.serve()"]
+
+
+def serve() -> None:
+    replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    try:
+        while True:
+            pickle.dump(paper.files_of(pickle.load(sys.stdin.buffer)), replies)
+            replies.flush()
+    except (EOFError, pickle.UnpicklingError, BrokenPipeError):  # the parent has gone
+        os._exit(0)
+
+
+def _taken(waiting: queue.SimpleQueue[Picture]) -> Iterator[Picture]:
+    with contextlib.suppress(queue.Empty):
+        while True:
+            yield waiting.get_nowait()
+
+
+def _help(waiting: queue.SimpleQueue[Picture], outputs: Outputs) -> None:
+    """In a session of its own, so that Ctrl-C reaches only the parent."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        _COMMAND, stdin=pipe, stdout=pipe, env=environment, start_new_session=True
+    ) as helper:
+        assert helper.stdin
+        assert helper.stdout
+        for picture in _taken(waiting):
+            try:
+                pickle.dump(picture.chart, helper.stdin)
+                helper.stdin.flush()
+                files = pickle.load(helper.stdout)
+            except (EOFError, pickle.UnpicklingError, BrokenPipeError) as error:
+                with contextlib.suppress(BrokenPipeError):
+                    helper.stdin.close()
+                raise TraceError(
+                    f"The process that drew the figure {picture.name!r} ended with status "
+                    f"{helper.wait()}, perhaps for lack of memory. The results are safe: write the "
+                    "report again with `trace-jax report`."
+                ) from error
+            outputs.figure(picture.name, files)
+
+
+def _helpers_for(pictures: Sequence[Picture]) -> int:
+    """None if this process has a style of its own, which a new one would lack."""
+    styles = ({**dict.copy(rc), "backend": None} for rc in (mpl.rcParams, mpl.rcParamsOrig))
+    if next(styles) != next(styles):
+        return 0
+    panels = sum(len(picture.chart.panels) for picture in pictures)
+    return min(cores() - 1, _MOST_HELPERS, len(pictures) - 1, panels // PANELS_FOR_A_HELPER)
+
+
+@contextlib.contextmanager
+def drawn_meanwhile(pictures: Sequence[Picture], outputs: Outputs) -> Iterator[None]:
+    """Helpers begin at once, and this process joins them after the block. The largest go first."""
+    waiting, count = queue.SimpleQueue[Picture](), _helpers_for(pictures)
+    for picture in sorted(pictures, key=lambda picture: -len(picture.chart.panels)):
+        waiting.put(picture)
+    with concurrent.futures.ThreadPoolExecutor(_MOST_HELPERS) as threads:
+        helpers = [threads.submit(_help, waiting, outputs) for _ in range(count)]
+        try:
+            yield
+            for picture in _taken(waiting):
+                paper.save(picture, outputs)
+        finally:
+            list(_taken(waiting))  # after an error, the helpers stop
+    for helper in helpers:
+        helper.result()
