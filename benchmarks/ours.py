@@ -26,7 +26,7 @@ from trace_analysis.signals import registry as signals
 from trace_analysis.signals.study import Study
 from trace_data import Split, Task, alchemy_task, generate_corpus, generate_episodes, language_task
 from trace_experiments.experiment import initial_variables
-from trace_jax import Model, from_pretrained, trees
+from trace_jax import Model, from_pretrained, host, trees
 from trace_jax.checkpoints.write import StepWriter
 from trace_jax.estimators import dimension, operators
 from trace_jax.estimators.lanczos import lanczos
@@ -116,6 +116,7 @@ def _eigenvalues(study: Study, variables: Any) -> Work:
         return lanczos(matvec, gradient, k=10, key=jax.random.key(0), tolerance=RESIDUAL).values
 
     compiled = solve.lower(variables, batches).compile()
+    host.return_freed_memory()  # as replay does
     return lambda: _top_ten(compiled(variables, batches))
 
 

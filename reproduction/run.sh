@@ -62,6 +62,13 @@ plasticity() {
         trace-jax freeze "$out/new_seeds/seed${pair%:*}" --at=2 --max_delay=20 --replicates=3
     done
 }
+early() {
+    for seed in 5 6 7 8 9; do
+        trace-jax run --preset=alchemy-quick --seed=$seed --epochs=400 --checkpoint_every=400 --early_checkpoints=0 \
+            --signals=events --out="$out/early/seed$seed"
+        trace-jax freeze "$out/early/seed$seed" --at=2 --max_delay=40 --replicates=2
+    done
+}
 heads() {
     local signals=performance,heads,tokens,weights
     trace-jax run --preset=quick --checkpoint_every=50 --signals=$signals --out="$out/heads/quick"
@@ -75,5 +82,5 @@ decomposition() { trace-jax sweep "${hops[@]}" --task=decomposition --out="$out/
 
 studies=("${@:2}")
 ((${#studies[@]})) || studies=(grid information probes objectives flat leak long withheld new_seeds plasticity
-    heads composition decomposition)
+    early heads composition decomposition)
 for study in "${studies[@]}"; do "$study"; done

@@ -4,16 +4,19 @@ python -m reproduction.tables RUNS docs/results
 """
 
 import json
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import scipy.stats
 
 from trace_analysis import load_metrics
 
 Rows = list[dict[str, Any]]
+_MAX_DELAY = 40  # epochs, as the study `early` gives it
 _PLATEAU_FROM = 5  # epochs; A and C|AB are complete by then
 
 
@@ -145,6 +148,34 @@ def delays(run: Path) -> Rows:
     ]
 
 
+def _last_stage(run: Path) -> float:
+    """The step at which B|A is complete; infinite if it was given up."""
+    held = (series(load_metrics(run), metric="B|A") >= 0.95).rolling(3).sum().shift(-2) == 3
+    return held.idxmax() if held.any() else math.inf
+
+
+def pairs(run: Path) -> Rows:
+    """For each replicate, the epoch of its twin's B|A, and each part's delay up to the limit."""
+    unit, rows = read(run, "run.json")["epoch_steps"], dict[int, dict[str, Any]]()
+    for fork in sorted(run.glob("forks/*@*")):
+        manifest = read(fork, "run.json")
+        twin, replicate = _last_stage(run / "forks/twins" / manifest["twin"]), manifest["replicate"]
+        row = rows.setdefault(replicate, {"replicate": replicate, "twin": twin / unit})
+        row[manifest["intervention"]["name"]] = min((_last_stage(fork) - twin) / unit, _MAX_DELAY)
+    return list(rows.values())
+
+
+def pooled(delays: pd.DataFrame) -> pd.DataFrame:
+    """From the table of `pairs`. A seed's replicates share their start, so a seed counts once."""
+    parts = delays.drop(columns=["replicate", "twin"]).groupby("run").mean()
+    parts["layers"] = parts.filter(like="layer_").mean(axis=1)
+    parts["layers less embedding"] = parts["layers"] - parts["embedding"]
+    reach = scipy.stats.t.ppf(0.975, len(parts) - 1) * parts.sem()
+    mean = parts.mean()
+    found = {"seeds": len(parts), "delay": mean, "low": mean - reach, "high": mean + reach}
+    return pd.DataFrame(found).rename_axis("frozen").reset_index()
+
+
 def leaders(run: Path) -> Rows:
     """For each stage or transition, the clear changes in parts that lead or are needed."""
     unit, rows = read(run, "run.json")["epoch_steps"] or 1, []
@@ -176,6 +207,7 @@ TABLES: dict[str, list[Callable[[Path], Rows]]] = {
     "leak": [language],
     "withheld": [stages, onsets],
     "new_seeds": [stages, onsets, delays],
+    "early": [pairs],
     "heads": [leaders],
     "composition": [stages],
     "decomposition": [stages],
@@ -191,6 +223,8 @@ def main(folder: Path, out: Path) -> None:
             if rows := [{"run": run.name, **row} for run in runs for row in table(run)]:
                 path = out / f"{study}-{table.__name__}.csv"
                 pd.DataFrame(rows).to_csv(path, index=False, float_format="%.5g")
+    if (path := out / "early-pairs.csv").exists():
+        pooled(pd.read_csv(path)).to_csv(out / "early-pooled.csv", index=False, float_format="%.3g")
 
 
 if __name__ == "__main__":

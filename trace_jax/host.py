@@ -1,7 +1,9 @@
 """What this process may use of its machine's cores and memory. This module must not import JAX."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +22,12 @@ def available_memory() -> float:
     """In bytes."""
     rooms = [_room_in(*group) for group in _control_groups()]
     return min([psutil.virtual_memory().available, *rooms])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what the compiler has freed, which can be half a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class _GroupFiles(NamedTuple):

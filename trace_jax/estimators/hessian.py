@@ -132,7 +132,8 @@ def top_eigenvalues(
             off.
         params: Where to take the Hessian: an array, or any pytree of them, as for `hvp`.
         k: How many eigenvalues, from 1 to the number of parameters P. More need more products, and
-            the search keeps about 2 k + 8 vectors of size P, beside the k that it returns.
+            the search keeps about 2 k vectors of size P, and at least k + 10, beside those that it
+            returns.
         key: The random key for the starting vectors.
         tolerance: The relative residual to reach. A smaller one needs more products.
         max_iterations: The most Hessian-vector products to spend. It bounds the time, and if it is

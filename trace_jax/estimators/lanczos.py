@@ -299,7 +299,8 @@ def _search(
 
 
 def basis_rows(k: int, basis_size: int | None) -> int:
-    return max(basis_size or 2 * k + 8, k + 3)
+    """More would save a tenth of the products on a crowded spectrum, and few on a trained one."""
+    return max(basis_size or max(2 * k + 2, k + 9), k + 3)
 
 
 @full_precision

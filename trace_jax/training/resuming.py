@@ -22,6 +22,7 @@ from trace_jax.checkpoints.trained import Trained, trainable_in, trained_at
 from trace_jax.checkpoints.trainer_settings import TrainerSettings, settings_of
 from trace_jax.checkpoints.trajectory import Trajectory, load_sound, paths_of
 from trace_jax.errors import CannotResume, require
+from trace_jax.estimators.numerics import full_precision
 from trace_jax.models.huggingface import PretrainedClassifier, PretrainedModel
 from trace_jax.models.model import (
     Model,
@@ -66,7 +67,7 @@ def origin_of_trainer(model: Model, trajectory: Trajectory, examples: Examples) 
     lacking = [step for step in starts if step and not files[step].exists()]
     typical = next((step for step in starts if step and step not in lacking), settings.last)
     trained = trained_at(model, trajectory, typical)
-    fixed, assemble = jax.device_put(trained.fixed), jax.jit(trained.assemble)
+    fixed, assemble = jax.device_put(trained.fixed), jax.jit(full_precision(trained.assemble))
     batch_size, about_batches = _batch_size(settings, examples)
     own = _trainable_model(model, trained, trainable, settings.label_smoothing)
     assumed = [*settings.assumed, *about_batches, *trained.assumed]

@@ -13,7 +13,7 @@ import jax
 import jax.extend
 import numpy as np
 
-from trace_jax import devices, trees
+from trace_jax import devices, host, trees
 from trace_jax.devices import split_evenly
 from trace_jax.errors import TraceError, first_line
 from trace_jax.estimators.numerics import full_precision
@@ -127,6 +127,7 @@ class Runner:
         with refusing_when_out(name):
             lowered = jax.jit(function).lower(devices.placed_shapes(like, shardings), arrays)
             compiled = lowered.compile(self._options)
+        host.return_freed_memory()
         self.planned_bytes = needed = devices.needed_bytes(compiled)
         check_fits(name, needed)
 

@@ -90,6 +90,8 @@ def test_lora_goes_on_as_in_peft_and_its_parts_can_be_frozen_and_clamped(tmp_pat
     running, base = factors.running(factors.params, factors.fixed), factors.fixed["base"]
     kernels = (x["params"]["layers"]["attention"]["out"]["kernel"] for x in (running, base))
     assert next(kernels) is next(kernels)  # no merged copy is made
+    merging = jax.jit(origin.measured).lower(origin.state_at(2).variables).as_text()
+    assert merging.count("precision = [HIGHEST, HIGHEST]") == merging.count("dot_general") > 0
     assert "shares its trained tensors" in origin.unfreezable["L1H0"]
     assert "not trained" in origin.unfreezable["embedding"] and "layer_1" not in origin.unfreezable
     codes = trainer.arrays(Clamp("L1H0:uniform"), origin.state_at(2).variables)

@@ -62,7 +62,7 @@ class LanczosSettings(OperatorSettings):
         1e-3, "Residual at which one counts as found, relative to it.", above=0
     )
     max_iterations: int = setting(300, "Products allowed.", least=1)
-    basis_size: int = setting(0, "Lanczos vectors kept; 0 is 2k + 8.", least=0)
+    basis_size: int = setting(0, "Lanczos vectors kept; 0 is 2k + 2, and at least k + 9.", least=0)
     few_vectors: int = setting(
         0,
         "Above 0, no basis is kept, and eigenvectors are rebuilt this many at a time. It is chosen "
