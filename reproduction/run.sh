@@ -69,6 +69,11 @@ early() {
         trace-jax freeze "$out/early/seed$seed" --at=2 --max_delay=40 --replicates=2
     done
 }
+features() {
+    PYTHONPATH=$(dirname "$0")/.. trace-jax run --preset=alchemy-quick --task=composition --hops=2 \
+        --encoding=features --model=reproduction.lean:model --epochs=400 --checkpoint_every=400 \
+        --early_checkpoints=0 --signals=events --set=events.examples=24 --out="$out/composition-features/hops=2-seed0"
+}
 heads() {
     local signals=performance,heads,tokens,weights
     trace-jax run --preset=quick --checkpoint_every=50 --signals=$signals --out="$out/heads/quick"
@@ -82,5 +87,5 @@ decomposition() { trace-jax sweep "${hops[@]}" --task=decomposition --out="$out/
 
 studies=("${@:2}")
 ((${#studies[@]})) || studies=(grid information probes objectives flat leak long withheld new_seeds plasticity
-    early heads composition decomposition)
+    early features heads composition decomposition)
 for study in "${studies[@]}"; do "$study"; done

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import scipy.stats
 
 from trace_analysis import load_metrics
 
@@ -155,7 +154,10 @@ def _last_stage(run: Path) -> float:
 
 
 def pairs(run: Path) -> Rows:
-    """For each replicate, the epoch of its twin's B|A, and each part's delay up to the limit."""
+    """For each replicate, the epoch of its twin's B|A, and each part's delay up to the limit.
+
+    Against a twin that never got there, a delay is minus infinity, or empty if neither did.
+    """
     unit, rows = read(run, "run.json")["epoch_steps"], dict[int, dict[str, Any]]()
     for fork in sorted(run.glob("forks/*@*")):
         manifest = read(fork, "run.json")
@@ -163,17 +165,6 @@ def pairs(run: Path) -> Rows:
         row = rows.setdefault(replicate, {"replicate": replicate, "twin": twin / unit})
         row[manifest["intervention"]["name"]] = min((_last_stage(fork) - twin) / unit, _MAX_DELAY)
     return list(rows.values())
-
-
-def pooled(delays: pd.DataFrame) -> pd.DataFrame:
-    """From the table of `pairs`. A seed's replicates share their start, so a seed counts once."""
-    parts = delays.drop(columns=["replicate", "twin"]).groupby("run").mean()
-    parts["layers"] = parts.filter(like="layer_").mean(axis=1)
-    parts["layers less embedding"] = parts["layers"] - parts["embedding"]
-    reach = scipy.stats.t.ppf(0.975, len(parts) - 1) * parts.sem()
-    mean = parts.mean()
-    found = {"seeds": len(parts), "delay": mean, "low": mean - reach, "high": mean + reach}
-    return pd.DataFrame(found).rename_axis("frozen").reset_index()
 
 
 def leaders(run: Path) -> Rows:
@@ -223,8 +214,6 @@ def main(folder: Path, out: Path) -> None:
             if rows := [{"run": run.name, **row} for run in runs for row in table(run)]:
                 path = out / f"{study}-{table.__name__}.csv"
                 pd.DataFrame(rows).to_csv(path, index=False, float_format="%.5g")
-    if (path := out / "early-pairs.csv").exists():
-        pooled(pd.read_csv(path)).to_csv(out / "early-pooled.csv", index=False, float_format="%.3g")
 
 
 if __name__ == "__main__":

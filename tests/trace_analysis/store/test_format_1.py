@@ -42,6 +42,9 @@ def as_kept(row):
     if not corrections.since(row["signal"], 0):
         return row
     value = pytest.approx(float(row["value"]), rel=1e-4, abs=1e-6, nan_ok=True)
+    if row["metric"].startswith(("trace", "gradient_in")):  # from eigenvectors that are found to 1%
+        reach = 0.05 * float(row["stderr"] or 0)
+        value = pytest.approx(float(row["value"]), rel=1e-2, abs=reach, nan_ok=True)
     value = mock.ANY if row["metric"] == "products" else value  # a solver's count of its own work
     note = mock.ANY if row["value"] == "nan" else row["note"]  # the reason may be worded anew
     return row | {"value": value, "stderr": mock.ANY, "note": note}

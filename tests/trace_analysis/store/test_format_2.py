@@ -65,7 +65,10 @@ def assert_nothing_lost(original, run):
     """What is measured again may round differently, as may what a solver says of its own work."""
     new = by_series(run)
     for series, old in by_series(original).items():
-        kept = pytest.approx(float(old["value"]), rel=5e-3, abs=1e-4, nan_ok=True)
+        reach = 1e-4
+        if old["metric"].startswith(("trace", "gradient_in")):  # from eigenvectors found to 1%
+            reach = max(reach, 0.1 * float(new[series]["stderr"] or 0))
+        kept = pytest.approx(float(old["value"]), rel=5e-3, abs=reach, nan_ok=True)
         # Sharpness now leaves out the weights that had no gradient.
         may_move = old["signal"] == "sharpness" or old["metric"] in ("residual", "products")
         assert float(new[series]["value"]) == kept or may_move, series

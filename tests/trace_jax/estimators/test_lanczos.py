@@ -165,7 +165,7 @@ def test_under_vmap_members_finish_apart_and_no_product_copies_the_basis():
     *_, innermost = (
         condition
         for condition, body in loops(jax.make_jaxpr(jax.vmap(top))(spectra).jaxpr)
-        if (3, 15, 301) in [aval.shape for aval in body.out_avals]
+        if (3, 13, 301) in [aval.shape for aval in body.out_avals]
     )
     assert innermost.out_avals[0].shape == ()
 
