@@ -203,8 +203,8 @@ class Forks:
         replicate: int,
         twin: str,
         last: int,
-    ) -> StoredRun:
-        """Make the folder, or set it back to where it can go on from. Gives it as it was found."""
+    ) -> int:
+        """Make the folder ready to train in. Gives the last step from which it may resume."""
         source, run, plan, step = self.source, self.run, self.plan, int(base.step)
         # Also for constants, which a report cannot tell from running statistics.
         noted = (STOPPED_STATISTICS if beside_params(base.variables) else {}) | self._basis(step)
@@ -229,7 +229,7 @@ class Forks:
             # Its weights were not kept, so it must run again.
             fork.write_progress(Progress(step, "training"))
         fork.amend(twin=twin, horizon=last, config=stored.manifest.config | noted)
-        return stored
+        return min(self._first_unmeasured(stored, last), last)
 
     def _job(
         self,
@@ -244,8 +244,7 @@ class Forks:
         source, run, plan, step = self.source, self.run, self.plan, int(base.step)
         resume_by = last
         if hosts.is_writer():
-            stored = self._prepare(fork, base, change, replicate, twin, last)
-            resume_by = min(self._first_unmeasured(stored, last), last)
+            resume_by = self._prepare(fork, base, change, replicate, twin, last)
 
         def declare(journal: Journal) -> dict[str, Declaration]:
             assert run.index.model is not None
@@ -396,7 +395,7 @@ def _check_same_work(forks: Forks, missing: Sequence[Piece]) -> None:
     pieces = [(step, replicate, [x.name for x in left]) for step, replicate, left in missing]
     work = pieces, forks.plan.cadence.last, forks.source.digest
     require(
-        hosts.is_alone() or hosts.agree_on(hashlib.sha256(repr(work).encode()).digest()),
+        hosts.agree_on(hashlib.sha256(repr(work).encode()).digest()),
         "The hosts find different forks to train. Give each the same command but for "
         "--host_index, and the run folder on a file system that they share.",
     )

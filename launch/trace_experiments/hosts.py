@@ -26,5 +26,7 @@ def largest(number: int) -> int:
 
 
 def agree_on(digest: bytes) -> bool:
+    if is_alone():
+        return True
     every = multihost_utils.process_allgather(np.frombuffer(digest, np.uint8))
     return bool(np.all(every == every[0]))

@@ -221,8 +221,8 @@ def curvature_influences(
         return parts[:k, :k], parts[:k, k], sums, *slopes
 
     by_fold = [mean_and_influences(part, folds) for part in jax.lax.map(of_fold, folds)]
-    means, (within, outside, sums, pulls, stretch) = zip(*by_fold, strict=True)
-    exact, rest = means[2][:k].sum(0), mean_of_draws(means[2][k:])
+    (_, within), (_, outside), (terms, sums), (_, pulls), (_, stretch) = by_fold
+    exact, rest = terms[:k].sum(0), mean_of_draws(terms[k:])
     # An eigenvector turns toward the others, and toward the rest, whose eigenvalues are taken as 0.
     unit = unit_of(top.values)
     values = top.values / unit

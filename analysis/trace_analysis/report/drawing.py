@@ -68,10 +68,14 @@ def _help(waiting: queue.SimpleQueue[Picture], outputs: Outputs) -> None:
             outputs.figure(picture.name, files)
 
 
+def _style(settings: mpl.RcParams) -> dict[str, object]:
+    """Read as a plain dict, since asking `RcParams` for its backend would choose one."""
+    return dict(dict.items(settings)) | {"backend": None}
+
+
 def _helpers_for(pictures: Sequence[Picture]) -> int:
-    """None if this process has a style of its own, which a new one would lack."""
-    styles = ({**dict.copy(rc), "backend": None} for rc in (mpl.rcParams, mpl.rcParamsOrig))
-    if next(styles) != next(styles):
+    """0 if this process has a style of its own, which a new one would lack."""
+    if _style(mpl.rcParams) != _style(mpl.rcParamsOrig):
         return 0
     panels = sum(len(picture.chart.panels) for picture in pictures)
     return min(cores() - 1, _MOST_HELPERS, len(pictures) - 1, panels // PANELS_FOR_A_HELPER)
