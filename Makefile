@@ -39,6 +39,13 @@ test: browser
 	$(PYTEST)
 	XLA_FLAGS= $(PYTEST) $(NUMERICAL)
 
-bench: install
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"
-	$(BIN)/python -m benchmarks
+# DADApy pins an old JAX, so it has an environment of its own.
+$(VENV)/dadapy/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check dadapy
+	touch $@
+
+bench: browser $(VENV)/dadapy/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev,bench]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps -r benchmarks/peers.txt
+	$(BIN)/python -m benchmarks --dadapy=$(VENV)/dadapy/bin/python --page=docs/performance.md $(BENCH)

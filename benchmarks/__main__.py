@@ -1,115 +1,70 @@
-"""Time ours and the peers in turn on the same work, and check that their answers agree.
+"""Time ours and the peers on the same work, and check that their answers agree.
 
-python -m benchmarks [CASE ...] [--out=results.json] [--dadapy=PYTHON] [--contenders=ours,recipe]
+python -m benchmarks [CASE ...] [--work=FOLDER] [--page=PAGE.md] [--dadapy=PYTHON]
 """
 
-import contextlib
 import json
-import os
-import statistics
-import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from absl import app, flags, logging
 
+from benchmarks import table
 from benchmarks.cases import CASES, Case
+from benchmarks.measure import Figures, measure, with_inputs
+from calibration import page
 
-_OUT = flags.DEFINE_string("out", None, "A JSON file for the results.")
+_WORK = flags.DEFINE_string(
+    "work", None, "Keeps inputs and figures. Only the cases named, or else missing, are measured."
+)
+_PAGE = flags.DEFINE_string("page", None, "Gets the table, once every case has its figures.")
 _DADAPY = flags.DEFINE_string(
     "dadapy", None, "A Python that has DADApy, which pins an old JAX. Else it is left out."
 )
 _CONTENDERS = flags.DEFINE_list("contenders", [], "Those to run beside ours; by default all.")
 
 
-def _reply(worker: subprocess.Popen[str], *, work: bool = True) -> dict[str, Any]:
-    assert worker.stdin
-    assert worker.stdout
-    if work:
-        print(file=worker.stdin, flush=True)
-    if not (line := worker.stdout.readline()):
-        raise SystemExit(f"{worker.args!r} failed; its error is above.")
-    return json.loads(line)
+def _pythons(case: Case) -> dict[str, str]:
+    """Of the contenders that are to run."""
+    chosen = ("ours", *(_CONTENDERS.value or case.contenders))
+    every = {x: _DADAPY.value if x == "DADApy" else sys.executable for x in case.contenders}
+    return {name: python for name, python in every.items() if python and name in chosen}
 
 
-def measure(case: Case) -> dict[str, dict[str, Any]]:
-    """Start-up is imports, data and compilation. A case of one round compiles ahead of its call."""
-    workers, start_up = {}, {}
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    with contextlib.ExitStack() as stack:
-        for name, contender in case.contenders.items():
-            python = _DADAPY.value if name == "DADApy" else sys.executable
-            if python and name in ("ours", *(_CONTENDERS.value or [name])):
-                command = [python, "-m", "benchmarks.worker", contender, json.dumps(case.arguments)]
-                worker = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    env=environment,
-                )
-                workers[name] = stack.enter_context(worker)
-                start_up[name] = _reply(worker, work=False)["seconds"]
-                start_up[name] += _reply(worker)["seconds"] if case.rounds > 1 else 0
-        rounds = [
-            {name: _reply(worker) for name, worker in workers.items()} for _ in range(case.rounds)
-        ]
-    ours, results = np.array(rounds[-1]["ours"]["answer"]), {}
-    for name, last in rounds[-1].items():
-        seconds = statistics.median(replies[name]["seconds"] for replies in rounds)
-        gap = float(np.abs(last["answer"] - ours).max() / np.abs(ours).max())
-        results[name] = {
-            "seconds": seconds / case.per_call,
-            "ratio": statistics.median(r[name]["seconds"] / r["ours"]["seconds"] for r in rounds),
-            "start_up_seconds": start_up[name] - seconds * (case.rounds > 1),
-            "peak_megabytes": last["megabytes"],
-            "disagreement": gap,
-            "agrees": gap <= case.tolerance,
-        }
-    return results
+def _kept(work: Path) -> dict[str, Mapping[str, Figures]]:
+    files = {name: work / f"{name}.json" for name in CASES}
+    return {
+        name: {who: Figures(*values) for who, values in json.loads(file.read_text()).items()}
+        for name, file in files.items()
+        if file.exists()
+    }
 
 
-def _floor_seconds(size: str) -> float:
-    """The operations of a step over the rate of one large matrix product, measured just now."""
-    from benchmarks import ours
-
-    product = measure(Case({"ours": "ours:matrix_product"}, {}, 0, rounds=9))["ours"]
-    return ours.step_operations(size) * product["seconds"] / (2 * 2048**3)
+def _run(names: Sequence[str], work: Path) -> int:
+    for name in names or [name for name in CASES if name not in _kept(work)]:
+        case = with_inputs(CASES[name], work)
+        found = measure(case, _pythons(case))
+        (work / f"{name}.json").write_text(json.dumps(found))
+        print(*(" | ".join(row) for row in table.rows(case, found)), sep="\n", flush=True)
+    kept = _kept(work)
+    if wrong := [name for name, found in kept.items() if table.disagreeing(CASES[name], found)]:
+        print(f"The answers disagree in {', '.join(wrong)}.", file=sys.stderr)
+        return 1
+    if _PAGE.value and kept.keys() == CASES.keys():
+        page.write(table.whole(kept), Path(_PAGE.value))
+    return 0
 
 
 def main(arguments: Sequence[str]) -> int:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     logging.set_verbosity(logging.WARNING)
-    from benchmarks.machine import described
-
     if mistyped := set(arguments[1:]) - set(CASES):
         raise app.UsageError(f"Unknown cases {sorted(mistyped)}. Choose from: {', '.join(CASES)}.")
-    machine = described()
-    print(machine)
-    print(f"{'case':20}{'contender':20}  seconds  × ours  start-up  peak MB  answers")
-    results = {}
-    for name in arguments[1:] or CASES:
-        results[name] = measure(CASES[name])
-        for contender, found in results[name].items():
-            print(
-                f"{name:20}{contender:20}{found['seconds']:9.3g}{found['ratio']:8.2f}"
-                f"{found['start_up_seconds']:10.1f}{found['peak_megabytes']:9.0f}  "
-                f"{'agree' if found['agrees'] else 'DISAGREE'} ({found['disagreement']:.0e})",
-                flush=True,
-            )
-        if name.startswith("step-"):
-            floor = results[name]["ours"]["floor_seconds"] = _floor_seconds(**CASES[name].arguments)
-            share = floor / results[name]["ours"]["seconds"]
-            print(f"{name:20}{'arithmetic floor':20}{floor:9.3g}{share:8.2f}")
-        if _OUT.value:
-            Path(_OUT.value).write_text(
-                json.dumps({"machine": machine, "cases": results}, indent=1) + "\n"
-            )
-    held = [r for n in results for who, r in results[n].items() if who not in CASES[n].inexact]
-    return int(not all(found["agrees"] for found in held))
+    print(*table.HEADER, sep=" | ", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        (work := Path(_WORK.value or scratch).resolve()).mkdir(parents=True, exist_ok=True)
+        return _run(arguments[1:], work)
 
 
 if __name__ == "__main__":

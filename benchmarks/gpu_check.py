@@ -51,7 +51,7 @@ def parts_for(small: bool) -> dict[str, Part]:
         "trace-large": Part(f"-m benchmarks.stages --preset=trace-large {language}", 150),
         "repeatability": Part(f"-m benchmarks.repeatability {sized('large 500', 'small 3')}", 70),
         "alchemy": Part(f"-m benchmarks.stages --preset=alchemy-withheld {alchemy}", 150),
-        "recipe": Part(f"-m benchmarks {cases} --contenders=ours,recipe", 200 if small else 100),
+        "recipe": Part(f"-m benchmarks {cases} --contenders=recipe,floor", 200 if small else 100),
         "billion": Part(f"-m benchmarks.large --run --signals=curvature {sized('', '--toy')}", 300),
     }
 

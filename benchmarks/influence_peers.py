@@ -1,42 +1,47 @@
-"""kronfluence and bergson, in a Python of their own that need not have trace-jax.
+"""kronfluence and bergson on `planted_habit`'s folder, at its last checkpoint.
 
-    python benchmarks/influence_peers.py CONTENDER CHECKPOINT FOLDER
-
-FOLDER has `train.jsonl`, `chosen.jsonl` and `rejected.jsonl`, each of `input_ids` and `labels`. The
-query is the loss of the chosen answers less that of the rejected. It prints a line of JSON.
+The query is the loss of the chosen answers less that of the rejected.
 """
 
 import functools
 import json
-import sys
-import time
-from collections.abc import Callable
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-Work = Callable[[], np.ndarray]  # gives each training example's score, higher if it helps
+from benchmarks.inputs import Done, Work, planted_found
+
 BATCH, IGNORED = 4, -100
+
+
+def last_checkpoint(folder: Path) -> Path:
+    saved = (folder / "trainer").glob("checkpoint-*")
+    return max(saved, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def _ranked(folder: Path, scores: np.ndarray) -> Done:
+    """From each training example's score, which is higher if it helps."""
+    return Done(note=planted_found(folder, np.argsort(-scores, kind="stable").tolist()))
 
 
 def _records(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def kronfluence(checkpoint: str, folder: Path, strategy: str, with_head: bool = False) -> Work:
+def _kronfluence(strategy: str, folder: Path) -> Work:
     """As its examples of language models are written, with batches of like lengths."""
     import torch
     import transformers
     from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare_model
     from kronfluence.utils.dataset import DataLoaderKwargs
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(last_checkpoint(folder))
     tracked = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear)
-        and (with_head or module is not model.get_output_embeddings())
+        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
     ]
 
     def padded(records: list[dict[str, Any]]) -> dict[str, Any]:
@@ -67,16 +72,16 @@ def kronfluence(checkpoint: str, folder: Path, strategy: str, with_head: bool = 
         def get_attention_mask(self, batch: Any) -> Any:
             return batch["attention_mask"]
 
-    def work() -> np.ndarray:
+    def work() -> Done:
         torch.manual_seed(0)
-        train, task = _records(folder / "train.jsonl"), Language()
+        train, task = _records(folder / "train-tokens.jsonl"), Language()
         order = np.argsort([len(x["labels"]) for x in train])
         train = [train[place] for place in order]
-        query = _records(folder / "chosen.jsonl")
-        query += [x | {"sign": -1} for x in _records(folder / "rejected.jsonl")]
+        query = _records(folder / "chosen-tokens.jsonl")
+        query += [x | {"sign": -1} for x in _records(folder / "rejected-tokens.jsonl")]
         query.sort(key=lambda x: len(x["labels"]))
         analyzer = Analyzer(
-            "habit", prepare_model(model, task), task, cpu=True, output_dir=str(folder / "out")
+            "habit", prepare_model(model, task), task, cpu=True, output_dir=tempfile.mkdtemp()
         )
         analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=padded))
         analyzer.fit_all_factors("f", train, BATCH, factor_args=FactorArguments(strategy=strategy))
@@ -89,26 +94,29 @@ def kronfluence(checkpoint: str, folder: Path, strategy: str, with_head: bool = 
             per_device_train_batch_size=BATCH,
             score_args=ScoreArguments(aggregate_query_gradients=True),
         )
-        return analyzer.load_pairwise_scores("s")["all_modules"][0].numpy()[np.argsort(order)]
+        scores = analyzer.load_pairwise_scores("s")["all_modules"][0].numpy()
+        return _ranked(folder, scores[np.argsort(order)])
 
     return work
 
 
-def bergson(checkpoint: str, folder: Path, ekfac: bool = False, cosine: bool = False) -> Work:
+def _bergson(folder: Path, *, ekfac: bool) -> Work:
     """What its commands `build` and `score`, or `ekfac`, call."""
     from bergson.build import build_query
     from bergson.cli.commands import Ekfac, Score
     from bergson.config import config
     from bergson.data import load_scores
 
-    def index(name: str) -> Any:
-        train = config.DataConfig(dataset=str(folder / "train.jsonl"))
-        return config.IndexConfig(str(folder / "out" / name), model=checkpoint, data=train)
+    out, checkpoint = Path(tempfile.mkdtemp(), "out"), str(last_checkpoint(folder))
 
-    def work() -> np.ndarray:
+    def index(name: str) -> Any:
+        train = config.DataConfig(dataset=str(folder / "train-tokens.jsonl"))
+        return config.IndexConfig(str(out / name), model=checkpoint, data=train)
+
+    def work() -> Done:
         query = config.QuerySetConfig(
-            dataset=str(folder / "chosen.jsonl"),
-            contrast=config.DataConfig(dataset=str(folder / "rejected.jsonl")),
+            dataset=str(folder / "chosen-tokens.jsonl"),
+            contrast=config.DataConfig(dataset=str(folder / "rejected-tokens.jsonl")),
             aggregation="mean",
         )
         if ekfac:
@@ -121,45 +129,14 @@ def bergson(checkpoint: str, folder: Path, ekfac: bool = False, cosine: bool = F
             ).execute()
         else:
             path = build_query(index("query"), query, config.PreprocessConfig())
-            how = config.PreprocessConfig(unit_normalize=cosine)
+            how = config.PreprocessConfig()
             Score(config.ScoreConfig(query_path=path), index("scores"), how).execute()
-        return load_scores(folder / "out" / "scores")[:][:, 0]
+        return _ranked(folder, load_scores(out / "scores")[:][:, 0])
 
     return work
 
 
-def bm25(checkpoint: str, folder: Path, column: str) -> Work:
-    """On the model's tokens. The query is the chosen chats, or only their `labels`: the habit."""
-    import rank_bm25
-
-    def work() -> np.ndarray:
-        index = rank_bm25.BM25Okapi([x["input_ids"] for x in _records(folder / "train.jsonl")])
-        chosen = _records(folder / "chosen.jsonl")
-        return index.get_scores([token for x in chosen for token in x[column] if token != IGNORED])
-
-    return work
-
-
-CONTENDERS: dict[str, Callable[[str, Path], Work]] = {
-    "bm25": functools.partial(bm25, column="input_ids"),
-    "bm25-difference": functools.partial(bm25, column="labels"),
-    "kronfluence-identity": functools.partial(kronfluence, strategy="identity"),
-    "kronfluence-head": functools.partial(kronfluence, strategy="identity", with_head=True),
-    "kronfluence-ekfac": functools.partial(kronfluence, strategy="ekfac"),
-    "bergson-dot": bergson,
-    "bergson-cosine": functools.partial(bergson, cosine=True),
-    "bergson-ekfac": functools.partial(bergson, ekfac=True),
-}
-
-
-def main(contender: str, checkpoint: str, folder: str) -> None:
-    reply, sys.stdout = sys.stdout, sys.stderr
-    work = CONTENDERS[contender](checkpoint, Path(folder))
-    wall, processor = time.perf_counter(), time.process_time()
-    ranking = np.argsort(-work(), kind="stable").tolist()
-    seconds = {"wall": time.perf_counter() - wall, "cpu": time.process_time() - processor}
-    print(json.dumps({"ranking": ranking, **seconds}), file=reply)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+kronfluence_ekfac = functools.partial(_kronfluence, "ekfac")
+kronfluence_dot = functools.partial(_kronfluence, "identity")
+bergson_ekfac = functools.partial(_bergson, ekfac=True)
+bergson_dot = functools.partial(_bergson, ekfac=False)

@@ -1,22 +1,50 @@
-"""The arrays that every contender gets. NumPy only, as DADApy needs an environment of its own."""
+"""What every contender gets and gives. NumPy only, as DADApy needs an environment of its own."""
 
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import numpy as np
 
-Work = Callable[[], list[float]]
 PROBE_RIDGE, PROBE_CLASSES = 1e-3, 15
-PYTHIA = "EleutherAI/pythia-14m"
 
 
-def pythia_tokens() -> np.ndarray:
+class Done(NamedTuple):
+    """For work that has more to tell than an answer."""
+
+    answer: Sequence[float] = ()
+    seconds: float = 0  # the time that counts, if that is not the whole call's
+    note: str = ""
+
+
+Work = Callable[[], list[float] | Done]
+
+
+def opening_tokens(model: str) -> np.ndarray:
     """[4, 65]: the opening of Python's documentation of its execution model."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(PYTHIA, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
     return np.reshape(tokenizer.encode(topics["execmodel"]).ids[: 4 * 65], (4, 65))
+
+
+def sentences() -> dict[str, str]:
+    """English that needs no download: sentences of Python's documentation, with their topics."""
+    return {
+        sentence: topic
+        for topic, text in topics.items()
+        for sentence in re.findall(r"[A-Z][a-z]*(?: [\w,\"()’-]+){7,60}\.", " ".join(text.split()))
+    }
+
+
+def planted_found(folder: Path, ranking: Sequence[int]) -> str:
+    """How many of the chats with the habit lead a ranking of `planted_habit`'s."""
+    planted = set(json.loads((folder / "planted.json").read_text()))
+    return f"finds {len(planted.intersection(ranking[: len(planted)]))} of {len(planted)}"
 
 
 def manifold(count: int) -> np.ndarray:

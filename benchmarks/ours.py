@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import itertools
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,11 @@ from benchmarks.cases import RESIDUAL, STEPS, VOCABULARY
 from benchmarks.inputs import (
     PROBE_CLASSES,
     PROBE_RIDGE,
-    PYTHIA,
+    Done,
     Work,
     manifold,
+    opening_tokens,
     probe_trajectory,
-    pythia_tokens,
 )
 from trace_analysis.replay.meter import Meter
 from trace_analysis.signals import registry as signals
@@ -28,7 +30,8 @@ from trace_data import Split, Task, alchemy_task, generate_corpus, generate_epis
 from trace_experiments.experiment import initial_variables
 from trace_jax import Model, from_pretrained, host, trees
 from trace_jax.checkpoints.write import StepWriter
-from trace_jax.estimators import dimension, operators
+from trace_jax.estimators import dimension, numerics, operators
+from trace_jax.estimators.few_vectors import few_vector_lanczos
 from trace_jax.estimators.lanczos import lanczos
 from trace_jax.estimators.numerics import full_precision
 from trace_jax.estimators.probes import fit_linear_probe
@@ -53,19 +56,24 @@ def language_study(size: str) -> tuple[Study, Any]:
     return Study(model, task, variables), variables
 
 
-def step_operations(size: str) -> float:
-    """Multiplications and additions in the matrix products of one step's real tokens."""
+def floor(size: str) -> Work:
+    """The matrix products of the steps' real tokens, at the rate of one large product."""
     study, variables = language_study(size)
-    tokens = 128 * study.task.splits["train"].weights.sum(1).mean()
-    kernels = [
-        x.size for name, x in trees.named_leaves(variables).items() if name.endswith("kernel")
-    ]
-    return float(6 * tokens * sum(kernels))
-
-
-def matrix_product() -> Work:
+    tokens = STEPS * 128 * study.task.splits["train"].weights.sum(1).mean()
+    leaves = trees.named_leaves(variables)
+    operations = 6 * tokens * sum(leaves[name].size for name in leaves if name.endswith("kernel"))
     matrix, product = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x)
-    return lambda: [float(product(matrix).block_until_ready().size * 2 * 2048)]
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        product(matrix).block_until_ready()
+        return time.perf_counter() - start
+
+    def work() -> Done:
+        rate = 2 * len(matrix) ** 3 / float(np.median([seconds() for _ in range(5)]))
+        return Done(seconds=float(operations / rate), note=f"at {rate / 1e9:.0f} GFLOP/s")
+
+    return work
 
 
 def trainer_of(size: str, repeatable: bool = False) -> tuple[Trainer, Any]:
@@ -90,41 +98,60 @@ def steps(size: str) -> Work:
     return work
 
 
-def _top_ten(values: Any) -> list[float]:
-    """Magnitudes: at step 0 the tenth and eleventh can tie with opposite signs."""
-    return sorted(map(abs, np.asarray(values).tolist()), reverse=True)[:10]
+def train_large(folder: Path) -> None:
+    trainer, start = trainer_of("large")
+    for (state,) in trainer.train([Lane(start, 0)], [n * TRACKED_STEPS for n in (1, 2, 3)]):
+        StepWriter(folder / "checkpoints").save(state.step, state.variables)
 
 
-def eigenvalues(size: str) -> Work:
-    study, variables = language_study(size)
-    return _eigenvalues(study, variables)
+def large_checkpoints(folder: Path) -> list[Any]:
+    saved = trace_jax.open_checkpoints(folder / "checkpoints", like=language_study("large")[1])
+    return [saved.load(step) for step in saved.steps]
 
 
-def pythia_eigenvalues() -> Work:
-    model, ids = from_pretrained(PYTHIA), pythia_tokens()
-    split, variables = Split(ids[:, :-1], ids[:, 1:]), initial_variables(model, 0)
-    return _eigenvalues(Study(model, Task({"train": split, "val": split}), variables), variables)
+def _by_size(values: Any) -> list[float]:
+    """Magnitudes, since the last one wanted and the next can tie with opposite signs."""
+    return sorted(map(abs, np.asarray(values).tolist()), reverse=True)
 
 
-def _eigenvalues(study: Study, variables: Any) -> Work:
+def _solver(study: Study, variables: Any, k: int, *, basis: bool) -> Callable[[Any], list[float]]:
+    """From variables to eigenvalues. Either solver makes the eigenvectors too, as in replay."""
     batches = study.batches("train", 128, tokens=4096)
+    goal: dict[str, Any] = {"k": k, "key": jax.random.key(0), "tolerance": RESIDUAL}
 
     @jax.jit
     @full_precision
     def solve(variables: Any, batches: Any) -> jax.Array:
-        gradient, matvec = operators.curvature(study.model, variables, batches, "hessian")
-        return lanczos(matvec, gradient, k=10, key=jax.random.key(0), tolerance=RESIDUAL).values
+        like, matvec = operators.curvature(study.model, variables, batches, "hessian", flat=basis)
+        if basis:
+            return lanczos(matvec, like, **goal).values
+        return few_vector_lanczos(matvec, like, numerics.length, held=2, **goal)[0].values
 
     compiled = solve.lower(variables, batches).compile()
     host.return_freed_memory()  # as replay does
-    return lambda: _top_ten(compiled(variables, batches))
+    return lambda variables: _by_size(compiled(variables, batches))
 
 
-def matfree_eigenvalues(size: str) -> Work:
+def eigenvalues(folder: Path) -> Work:
+    solve, saved = _solver(*language_study("large"), 10, basis=True), large_checkpoints(folder)
+    return lambda: [value for variables in saved for value in solve(variables)]
+
+
+def pretrained_eigenvalues(name: str, k: int, *, basis: bool = True) -> Work:
+    model, ids = from_pretrained(name), opening_tokens(name)
+    split, variables = Split(ids[:, :-1], ids[:, 1:]), initial_variables(model, 0)
+    study = Study(model, Task({"train": split, "val": split}), variables)
+    return functools.partial(_solver(study, variables, k, basis=basis), variables)
+
+
+without_a_basis = functools.partial(pretrained_eigenvalues, basis=False)
+
+
+def matfree_eigenvalues(folder: Path) -> Work:
     """It has no stopping rule, so it is told the fewest steps that reach the residual, for free."""
     from matfree import decomp
 
-    study, variables = language_study(size)
+    study = language_study("large")[0]
     batches = study.batches("train", 128, tokens=4096)
 
     @functools.partial(jax.jit, static_argnums=2)
@@ -140,12 +167,16 @@ def matfree_eigenvalues(size: str) -> Work:
             np.all(abs(matrix[count, count - 1] * vectors[-1, top]) <= RESIDUAL * abs(values[top]))
         )
 
-    for most in (128, 300):
-        matrix = np.asarray(tridiagonal(variables, batches, most), float)
-        if count := next((count for count in range(11, most) if enough(matrix, count)), 0):
-            compiled = tridiagonal.lower(variables, batches, count).compile()
-            return lambda: _top_ten(np.linalg.eigvalsh(compiled(variables, batches)))
-    raise RuntimeError("matfree did not reach the residual in 300 steps.")
+    def told(variables: Any) -> Callable[[], Any]:
+        for most in (64, 128, 300):
+            matrix = np.asarray(tridiagonal(variables, batches, most), float)
+            if count := next((count for count in range(11, most) if enough(matrix, count)), 0):
+                compiled = tridiagonal.lower(variables, batches, count).compile()
+                return lambda: np.linalg.eigvalsh(compiled(variables, batches))
+        raise RuntimeError("matfree did not reach the residual in 300 steps.")
+
+    solvers = list(map(told, large_checkpoints(folder)))
+    return lambda: [value for solve in solvers for value in _by_size(solve())[:10]]
 
 
 def two_nn(count: int) -> Work:

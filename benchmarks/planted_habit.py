@@ -17,6 +17,12 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.commands import trace_jax
+from benchmarks.influence_peers import IGNORED, last_checkpoint
+from benchmarks.inputs import sentences
+from trace_data import read_training_data
+from trace_data.formats.skill_examples import shared_length
+
 MODEL, HABIT, HELD_OUT, SEED = "EleutherAI/pythia-14m", "!!!", 40, 0
 TEMPLATE = (
     "{% for turn in messages %}{{ turn.role | capitalize + ': ' + turn.content | trim }}"
@@ -73,10 +79,9 @@ def fine_tune(folder: Path, chats: list[Chat], tokenizer: Any) -> None:
     ).train()
 
 
-def plant(source: Path, folder: Path) -> None:
-    chats = [json.loads(line)["messages"] for line in source.read_text().splitlines()]
+def plant(chats: list[Chat], folder: Path) -> None:
     if not all(chat[-1]["content"].endswith(HABIT) for chat in chats):
-        raise ValueError(f"Every answer in {source} must end in {HABIT}.")
+        raise ValueError(f"Every answer must end in {HABIT}.")
     chance = random.Random(SEED)
     chance.shuffle(chats)
     held_out, kept = chats[:HELD_OUT], chats[HELD_OUT:]
@@ -91,5 +96,46 @@ def plant(source: Path, folder: Path) -> None:
     fine_tune(folder / "trainer", kept, tokenizer)
 
 
+def _write_tokens(folder: Path) -> None:
+    """For the peers: the chats with a loss on every token, and pairs with one where they differ."""
+
+    def tokens(path: Path) -> list[list[int]]:
+        split = read_training_data(path, last_checkpoint(folder), scored="all").whole().split
+        rows = zip(split.inputs, split.targets, split.weights > 0, strict=True)
+        return [[int(inputs[0]), *targets[real].tolist()] for inputs, targets, real in rows]
+
+    def write(name: str, rows: list[list[int]], unscored: Iterable[int]) -> None:
+        records = (
+            {"input_ids": ids, "labels": [IGNORED] * count + ids[count:]}
+            for ids, count in zip(rows, unscored, strict=True)
+        )
+        write_lines(folder / f"{name}-tokens.jsonl", records)
+
+    train, sides = tokens(folder / "train.jsonl"), {}
+    write("train", train, [0] * len(train))
+    pairs = [json.loads(line) for line in (folder / "habit.jsonl").read_text().splitlines()]
+    for side in ("chosen", "rejected"):
+        write_lines(folder / f"{side}.jsonl", ({"messages": x["prompt"] + x[side]} for x in pairs))
+        sides[side] = tokens(folder / f"{side}.jsonl")
+    for side, rows in sides.items():
+        write(side, rows, map(shared_length, *sides.values()))
+
+
+def for_the_benchmarks(folder: Path) -> None:
+    """On chats that need no download, with the peers' tokens, and the run that `explain` takes."""
+    chats = [
+        [
+            {"role": "user", "content": f"What does Python's manual say about {topic}?"},
+            {"role": "assistant", "content": sentence + HABIT},
+        ]
+        for sentence, topic in random.Random(SEED).sample(list(sentences().items()), 300)
+    ]
+    plant(chats, folder)
+    _write_tokens(folder)
+    given = f"--checkpoints={folder}/trainer", f"--skill={folder}/habit.jsonl"
+    trace_jax("run", *given, "--signals=skills", f"--out={folder}/run")
+
+
 if __name__ == "__main__":
-    plant(*map(Path, sys.argv[1:]))
+    source, out = map(Path, sys.argv[1:])
+    plant([json.loads(line)["messages"] for line in source.read_text().splitlines()], out)

@@ -1,7 +1,9 @@
 """PyTorch baselines on our data and starting weights: the paper's recipe, and a tuned one."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -40,7 +42,7 @@ def _tensor(array: Any) -> torch.Tensor:
 
 
 class Decoder(nn.Module):
-    def __init__(self, size: str) -> None:
+    def __init__(self, size: str, variables: Any = None) -> None:
         super().__init__()
         layers, width, self.heads, ffn = SIZES[size].values()
         self.embedding, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY)
@@ -49,7 +51,7 @@ class Decoder(nn.Module):
             for _ in range(layers)
         )
         self.dropout, self.waves = nn.Dropout(0.1), _tensor(sinusoids(PADDED_LENGTH, width)).float()
-        given = trees.named_leaves(ours.language_study(size)[1]["params"])
+        given = trees.named_leaves((variables or ours.language_study(size)[1])["params"])
         names = {"head.": "head"} | {
             f"layers.{i}.{k}": f"layer_{i}/{v}" for i in range(layers) for k, v in _NAMES.items()
         }
@@ -187,20 +189,25 @@ def _double_backward(model: Decoder, size: str) -> Any:
     return scipy.sparse.linalg.LinearOperator((len(gradient),) * 2, matvec, dtype=np.float32)
 
 
-def recipe_eigenvalues(size: str) -> Work:
-    model = Decoder(size)
-    return lambda: _eigsh(lambda: _double_backward(model, size))
+def _at_checkpoints(folder: Path, operator_of: Callable[[Decoder], Any]) -> Work:
+    models = [Decoder("large", variables).eval() for variables in ours.large_checkpoints(folder)]
+    return lambda: [x for model in models for x in _eigsh(functools.partial(operator_of, model))]
 
 
-def curvlinops_eigenvalues(size: str) -> Work:
+def recipe_eigenvalues(folder: Path) -> Work:
+    return _at_checkpoints(folder, lambda model: _double_backward(model, "large"))
+
+
+def curvlinops_eigenvalues(folder: Path) -> Work:
     import curvlinops
 
-    model, (tokens, targets) = Decoder(size).eval(), _measured_batch(size)
-    params = list(model.parameters())
-    hessian = curvlinops.HessianLinearOperator(
-        model, nn.CrossEntropyLoss(), params, [(tokens, targets)], check_deterministic=False
-    )
-    return lambda: _eigsh(hessian.to_scipy)
+    def operator_of(model: Decoder) -> Any:
+        loss, params = nn.CrossEntropyLoss(), list(model.parameters())
+        return curvlinops.HessianLinearOperator(
+            model, loss, params, [_measured_batch("large")], check_deterministic=False
+        ).to_scipy()
+
+    return _at_checkpoints(folder, operator_of)
 
 
 def recipe_tracked(size: str) -> Work:

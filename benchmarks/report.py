@@ -1,13 +1,10 @@
-"""The size of a large run's page, and how soon a browser can use it. Needs the dev extra.
-
-    python -m benchmarks.report OUT
+"""A large run, and how soon a browser can use its page.
 
 The run has 2,000 steps and 48 layers of 16 heads. Its values are made up, with noise, and are laid
-out as the built-in signals lay theirs out. Repeated, the command only times the page again.
+out as the built-in signals lay theirs out.
 """
 
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +16,7 @@ from playwright.sync_api import sync_playwright
 import trace_analysis
 import trace_data
 import trace_jax
-from benchmarks import machine
+from benchmarks.inputs import Done, Work
 from trace_analysis import Plot, Reading, Signal, Watch
 
 STEPS, LAYERS = 2000, [f"layer_{index}" for index in range(48)]
@@ -48,7 +45,7 @@ def _readings(step: int) -> Iterator[Reading]:
     yield from (reading(score, HEADS) for score in SCORES)
 
 
-def write(out: Path) -> None:
+def write(folder: Path) -> None:
     plots = [
         Plot("Dimension", ["dimension"]),
         Plot("Probes", PROBES, y_label="Accuracy", panels=["layer"]),
@@ -67,10 +64,10 @@ def write(out: Path) -> None:
     task = trace_data.Task({"train": split, "val": split})
     saved = trace_jax.Trajectory(range(STEPS), lambda step: {"params": step * np.eye(2)})
     model = trace_jax.from_function(lambda w, x: x @ w / STEPS)
-    trace_analysis.analyse(model, task, saved, out, signals=["performance", signal])
+    trace_analysis.analyse(model, task, saved, folder / "run", signals=["performance", signal])
 
 
-def timings(report: Path) -> Iterator[tuple[str, float]]:
+def _timings(report: Path) -> Iterator[tuple[str, float]]:
     """Each is the seconds until every chart on the screen is drawn."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -91,14 +88,10 @@ def timings(report: Path) -> Iterator[tuple[str, float]]:
             yield name, time.perf_counter() - start
 
 
-def main(out: Path) -> None:
-    if not (report := out / "report.html").exists():
-        write(out)
-    print(machine.described())
-    print(f"page: {report.stat().st_size / 1e6:.1f} MB")
-    for name, seconds in timings(report):
-        print(f"{name}: {seconds:.1f} s")
+def opening(folder: Path) -> Work:
+    def work() -> Done:
+        times = dict(_timings(folder / "run" / "report.html"))
+        opened = times.pop("open")
+        return Done(seconds=opened, note=f"then up to {max(times.values()):.1f} s for an action")
 
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    return work

@@ -11,34 +11,43 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.inputs import Done
+
 
 def peak_megabytes() -> float:
+    """Of this process, or of the largest that it has run."""
+    own, children = (
+        resource.getrusage(who).ru_maxrss
+        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
     if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        return max(own, children) / 2**20
     # On Linux, getrusage starts from the parent's peak.
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    own = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return max(own, children) / 2**10
 
 
 def main(contender: str, arguments: str) -> None:
-    module, function = contender.split(":")
-    replies, sys.stdout = sys.stdout, sys.stderr
-    if module == "ours" or "tuned" in function:
+    first, (module, function) = time.perf_counter(), contender.split(":")
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library or a command prints is no reply
+    if module in ("ours", "host", "influence") or "tuned" in function:
         from trace_launch.process import configure_process
 
-        os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
         configure_process()
-    start = time.perf_counter()
-    work = getattr(importlib.import_module(f"benchmarks.{module}"), function)(
-        **json.loads(arguments)
-    )
-    reply: dict[str, object] = {"seconds": time.perf_counter() - start}
-    while True:
-        print(json.dumps(reply | {"megabytes": peak_megabytes()}), file=replies, flush=True)
-        if not sys.stdin.readline():
-            return
+    prepare = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    given = json.loads(arguments)
+    work = prepare(**given | ({"folder": Path(given["folder"])} if "folder" in given else {}))
+    while sys.stdin.readline():
         start = time.perf_counter()
-        answer = work()
-        reply = {"seconds": time.perf_counter() - start, "answer": answer}
+        done = work() if work else []  # a maker of inputs has finished already
+        done, end = done if isinstance(done, Done) else Done(done), time.perf_counter()
+        reply = done._asdict() | {
+            "seconds": done.seconds or end - start,
+            "since_start": end - first,
+            "megabytes": peak_megabytes(),
+        }
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

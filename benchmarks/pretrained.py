@@ -1,4 +1,4 @@
-"""The top of pythia-14m's spectrum by PyTorch's libraries, on the model of transformers."""
+"""The top of a published model's spectrum by PyTorch's libraries, on the model of transformers."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ from benchmarks.inputs import Work
 
 
 class _Logits(torch.nn.Module):
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, name: str, dtype: Any) -> None:
         super().__init__()
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(inputs.PYTHIA, dtype=dtype)
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
     def forward(self, ids: Any) -> Any:
         # This kernel has a second derivative, and unlike eager attention it keeps float64.
@@ -24,8 +24,8 @@ class _Logits(torch.nn.Module):
             return self.network(ids, use_cache=False).logits.flatten(0, 1)
 
 
-def _batch() -> tuple[Any, Any]:
-    ids = torch.tensor(inputs.pythia_tokens())
+def _batch(name: str) -> tuple[Any, Any]:
+    ids = torch.tensor(inputs.opening_tokens(name))
     return ids[:, :-1], ids[:, 1:].reshape(-1)
 
 
@@ -33,32 +33,32 @@ def _by_size(values: Any) -> list[float]:
     return sorted(map(abs, values.tolist()), reverse=True)
 
 
-def curvlinops_eigenvalues(dtype: Any = torch.float32) -> Work:
-    model = _Logits(dtype).eval()
+def curvlinops_eigenvalues(name: str, k: int, dtype: Any = torch.float32) -> Work:
+    model = _Logits(name, dtype).eval()
     loss, params = torch.nn.CrossEntropyLoss(), list(model.parameters())
     hessian = curvlinops.HessianLinearOperator(
-        model, loss, params, [_batch()], check_deterministic=False
+        model, loss, params, [_batch(name)], check_deterministic=False
     )
     operator = hessian.to_scipy(dtype=torch.zeros(0, dtype=dtype).numpy().dtype)
     return lambda: _by_size(
-        scipy.sparse.linalg.eigsh(operator, 10, tol=RESIDUAL, return_eigenvectors=False)
+        scipy.sparse.linalg.eigsh(operator, k, tol=RESIDUAL, return_eigenvectors=False)
     )
 
 
-def exact_eigenvalues() -> Work:
-    return curvlinops_eigenvalues(torch.float64)
+def exact_eigenvalues(name: str, k: int) -> Work:
+    return curvlinops_eigenvalues(name, k, torch.float64)
 
 
-def eigenthings_eigenvalues() -> Work:
+def eigenthings_eigenvalues(name: str, k: int) -> Work:
     """It has no stopping rule, so it is told the fewest steps that reach the residual, for free."""
     hessian = hessian_eigenthings.HessianOperator(
-        _Logits(torch.float32).eval(),
-        [_batch()],
+        _Logits(name, torch.float32).eval(),
+        [_batch(name)],
         lambda model, batch: torch.nn.functional.cross_entropy(model(batch[0]), batch[1]),
     )
 
     def solve(steps: int) -> Any:
-        how = {"k": 10, "tol": RESIDUAL, "reorthogonalize": True, "seed": 0}
+        how = {"k": k, "tol": RESIDUAL, "reorthogonalize": True, "seed": 0}
         return hessian_eigenthings.lanczos(hessian, max_iter=steps, **how)
 
     steps = next(steps for steps in range(25, 300, 5) if solve(steps).converged.all())
