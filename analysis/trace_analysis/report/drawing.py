@@ -10,6 +10,7 @@ import contextlib
 import os
 import pickle
 import queue
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -25,16 +26,20 @@ from trace_jax.host import cores
 PANELS_FOR_A_HELPER = 30  # which take a few times as long as its start
 _MOST_HELPERS = 7
 _COMMAND = [sys.executable, "-P", "-c", f"import {__name__} as own; own.serve()"]
+_GONE = (EOFError, pickle.UnpicklingError, ConnectionError)  # the other process has ended
 
 
 def serve() -> None:
-    replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    try:
-        while True:
-            pickle.dump(paper.files_of(pickle.load(sys.stdin.buffer)), replies)
-            replies.flush()
-    except (EOFError, pickle.UnpicklingError, BrokenPipeError):  # the parent has gone
-        os._exit(0)
+    """Its standard input is a socket, and takes the answers too: any import may print."""
+    with open(0, "wb", closefd=False) as replies:
+        try:
+            while True:
+                style, chart = pickle.load(sys.stdin.buffer)
+                with mpl.rc_context(style):
+                    pickle.dump(paper.files_of(chart), replies)
+                replies.flush()
+        except _GONE:
+            os._exit(0)
 
 
 def _taken(waiting: queue.SimpleQueue[Picture]) -> Iterator[Picture]:
@@ -46,20 +51,22 @@ def _taken(waiting: queue.SimpleQueue[Picture]) -> Iterator[Picture]:
 def _help(waiting: queue.SimpleQueue[Picture], outputs: Outputs) -> None:
     """In a session of its own, so that Ctrl-C reaches only the parent."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        _COMMAND, stdin=pipe, stdout=pipe, env=environment, start_new_session=True
-    ) as helper:
-        assert helper.stdin
-        assert helper.stdout
+    style = _style(mpl.rcParamsOrig)  # after a change of folder, it would find another matplotlibrc
+    ours, theirs = socket.socketpair()
+    with theirs:
+        helper = subprocess.Popen(
+            _COMMAND,
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,
+        )
+    with helper, ours, ours.makefile("rb") as replies:
         for picture in _taken(waiting):
             try:
-                pickle.dump(picture.chart, helper.stdin)
-                helper.stdin.flush()
-                files = pickle.load(helper.stdout)
-            except (EOFError, pickle.UnpicklingError, BrokenPipeError) as error:
-                with contextlib.suppress(BrokenPipeError):
-                    helper.stdin.close()
+                ours.sendall(pickle.dumps((style, picture.chart)))
+                files = pickle.load(replies)
+            except _GONE as error:
                 raise TraceError(
                     f"The process that drew the figure {picture.name!r} ended with status "
                     f"{helper.wait()}, perhaps for lack of memory. The results are safe: write the "
@@ -70,7 +77,7 @@ def _help(waiting: queue.SimpleQueue[Picture], outputs: Outputs) -> None:
 
 def _style(settings: mpl.RcParams) -> dict[str, object]:
     """Read as a plain dict, since asking `RcParams` for its backend would choose one."""
-    return dict(dict.items(settings)) | {"backend": None}
+    return {name: value for name, value in dict.items(settings) if name != "backend"}
 
 
 def _helpers_for(pictures: Sequence[Picture]) -> int:

@@ -6,7 +6,7 @@ import matplotlib as mpl
 import numpy as np
 import pytest
 
-from trace_analysis.report import drawing
+from trace_analysis.report import drawing, paper
 from trace_analysis.report.document import Chart, Line, Panel, Picture, Timeline
 from trace_analysis.store.export import Outputs
 from trace_analysis.store.results import Series
@@ -70,3 +70,33 @@ def test_a_helper_that_dies_is_reported(tmp_path, monkeypatch):
 def test_a_helper_ends_quietly_when_its_parent_has_gone():
     ended = subprocess.run(drawing._COMMAND, input=b"\x80\x04", capture_output=True, timeout=100)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
+
+
+def drawn_by_a_helper(folder):
+    deadline = time.monotonic() + 60
+    with drawing.drawn_meanwhile(PICTURES, Outputs(folder)):
+        while len(files_in(folder)) < 6:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    return files_in(folder)
+
+
+@pytest.fixture
+def drawn_alone(tmp_path):
+    for one in PICTURES:
+        paper.save(one, Outputs(tmp_path / "alone"))
+    return files_in(tmp_path / "alone")
+
+
+@pytest.mark.usefixtures("with_a_helper")
+def test_a_helper_may_print_as_it_starts(tmp_path, monkeypatch, drawn_alone):
+    (tmp_path / "sitecustomize.py").write_text("print('site: modules loaded', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert drawn_by_a_helper(tmp_path / "helped") == drawn_alone
+
+
+@pytest.mark.usefixtures("with_a_helper")
+def test_a_helper_has_the_style_that_this_process_began_with(tmp_path, monkeypatch, drawn_alone):
+    (tmp_path / "matplotlibrc").write_text("axes.facecolor: red")
+    monkeypatch.chdir(tmp_path)
+    assert drawn_by_a_helper(tmp_path / "helped") == drawn_alone
