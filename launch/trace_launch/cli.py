@@ -51,6 +51,7 @@ def execute(words: Sequence[str]) -> int:
 
 def main() -> None:
     process.configure_process()
+    status = FAILED
     try:
         with process.stopping_at_once():
             status = execute(sys.argv[1:])
@@ -64,3 +65,14 @@ def main() -> None:
         )
         # All that matters is on disk, and a worker may be deep in a long computation.
         os._exit(128 + interrupted.number)
+    except Exception as error:
+        if cause := process.lost_connection(error):
+            say(
+                f"error: Another host has stopped, and its messages say why ({cause}). Repeat the "
+                "command on every host to go on."
+            )
+            os._exit(FAILED)  # JAX's own exit would abort
+        raise
+    finally:
+        if status != OK:
+            process.leave_hosts(status)

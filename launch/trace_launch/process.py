@@ -10,6 +10,7 @@ import gc
 import logging
 import os
 import platform
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,7 @@ from trace_jax.errors import require
 
 OK, FAILED, REFUSED, DAMAGED = range(4)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_PARTING_SECONDS = 5  # for hosts that fail alike to end together
 
 
 def warn(text: str) -> None:
@@ -95,6 +97,20 @@ def join_hosts(flags: Mapping[str, Any]) -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
+
+
+def leave_hosts(status: int) -> None:
+    """JAX's exit waits minutes for the other hosts, which may be waiting for this one in a step."""
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        timer = threading.Timer(_PARTING_SECONDS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+
+
+def lost_connection(error: Exception) -> str | None:
+    """What the hosts could not do together, if that is the error. JAX has no type for it."""
+    found = re.search(r"Gloo [\w -]+ failed", str(error))
+    return found[0] if found else None
 
 
 class Interrupted(BaseException):

@@ -194,6 +194,18 @@ def test_two_hosts_give_the_forks_of_one(tmp_path):
     assert "layer_0 frozen" in (shared / "report.html").read_text()
 
 
+def test_a_host_that_fails_alone_ends_them_all(tmp_path):
+    """Only the first host makes the folder, and meanwhile the second begins to train."""
+    (tmp_path / "file").touch()
+    began = time.monotonic()
+    statuses, messages = on_two_hosts(["train", *TINY, f"--out={tmp_path / 'file' / 'run'}"])
+    assert time.monotonic() - began < 200  # JAX's own wait is 300 s
+    assert statuses[0] == 1
+    assert "Not a directory" in messages[0]
+    assert statuses[1] != 0  # JAX may abort it before it can say why
+    assert "Traceback" not in messages[1]
+
+
 def test_joining_hosts_leaves_sigterm_to_the_command():
     script = f"""
 import os, signal, time
