@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -204,6 +205,21 @@ def test_a_host_that_fails_alone_ends_them_all(tmp_path):
     assert "Not a directory" in messages[0]
     assert statuses[1] != 0  # JAX may abort it before it can say why
     assert "Traceback" not in messages[1]
+
+
+@pytest.mark.parametrize("cause", ["Gloo all-reduce failed", "something else"])
+def test_a_lost_host_is_told_in_a_line_and_any_other_error_is_not_hidden(cause):
+    script = f"""
+from trace_launch import cli
+def execute(words):
+    raise RuntimeError("UNKNOWN: {cause}: [external/gloo/pair.cc:534] Connection closed by peer")
+cli.execute = execute
+cli.main()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    is_lost = cause.startswith("Gloo")
+    assert (ended.returncode, cause in ended.stderr) == (1, True)
+    assert ("Another host" in ended.stderr, "Traceback" in ended.stderr) == (is_lost, not is_lost)
 
 
 def test_joining_hosts_leaves_sigterm_to_the_command():
