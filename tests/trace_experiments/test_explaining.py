@@ -69,6 +69,9 @@ def test_the_head_that_a_transition_needed_is_told_from_its_control(tmp_path, un
     top = next(row for row in run.findings.parts if row.kind == "head")
     assert (top.part, top.share) == ("L0H2", pytest.approx(1, abs=0.05))
     assert "freezing L0H2 delays it (at least" in run.report.read_text()
+    curves = run.figure(f"frozen-heads-beside-their-twin-for-steps-{test.before}-and-{test.after}")
+    names = {text.get_text().strip() for text in curves.legends[0].get_texts()}
+    assert names == {"twin", "L0H2 frozen", f"{test.controls[0]} frozen", "threshold"}
 
 
 HEADS = {f"L{layer}H{head}": [f"gates@{layer},{head}"] for layer in (0, 1) for head in (0, 1, 2)}

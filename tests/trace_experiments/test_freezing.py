@@ -109,6 +109,11 @@ def test_a_parameter_that_is_never_read_is_no_delay_and_a_needed_one_is(tmp_path
     assert len({json.loads((twin / "progress.json").read_text())["step"] for twin in twins}) > 1
     assert re.search("was delayed [^<]*with layer_0 frozen", (tmp_path / "report.html").read_text())
 
+    (axes,) = open_run(tmp_path).figure("the-stages-in-each-fork-and-its-twin").axes
+    twin, head, layer_0, none, spare, threshold = (line.get_ydata() for line in axes.get_lines())
+    assert list(twin) == list(none) == list(spare) and list(threshold) == [0.5, 0.5]
+    assert twin[0] == head[0] == layer_0[0] and layer_0[len(twin) - 1] > twin[-1]
+
     before = stamp(tmp_path / "forks" / "twins")
     assert forked(tmp_path, model, replicates=3, max_delay=20, **how) == found
     assert stamp(tmp_path / "forks" / "twins") == before

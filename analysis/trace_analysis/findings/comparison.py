@@ -217,19 +217,19 @@ class Pooled:
     glossaries: list[Glossary]  # likewise
     steps: np.ndarray  # at which any was measured
     events: list[Event]
-    curves: dict[Key, list[Series]]  # of each seed, for each mean
+    curves: dict[Key, dict[int, Series]]  # for each mean, by the places of its seeds
     mean: Metrics
     seeds: AcrossSeeds
     crossing: Crossing | None  # of the means
     cautions: list[str]
 
 
-def _curves(seeds: Sequence[Metrics], events: Sequence[Event]) -> dict[Key, list[Series]]:
+def _curves(seeds: Sequence[Metrics], events: Sequence[Event]) -> dict[Key, dict[int, Series]]:
     """A head's number means nothing across seeds, so only the heads of an event are averaged."""
     shared = [key for key in seeds[0] if all(key in seed for seed in seeds)]
     plain = [key for key in shared if len(seeds) == 1 or not is_head(key)]
-    return {key: [seed[key] for seed in seeds] for key in plain} | {
-        event.key: [seeds[one.seed][one.key] for one in event.sightings]
+    return {key: {at: seed[key] for at, seed in enumerate(seeds)} for key in plain} | {
+        event.key: {one.seed: seeds[one.seed][one.key] for one in event.sightings}
         for event in events
         if event.by_role
     }
@@ -251,7 +251,8 @@ def pool(group: Group) -> Pooled:
     start, end = int(steps[0]), int(steps[-1])
     events = list(events_of(findings, glossaries, start))
     curves = _curves(seeds, events)
-    mean = {key: found for key, own in curves.items() if (found := mean_over_seeds(own))}
+    means = {key: mean_over_seeds(list(own.values())) for key, own in curves.items()}
+    mean = {key: found for key, found in means.items() if found}
     return Pooled(
         group=group,
         findings=findings,

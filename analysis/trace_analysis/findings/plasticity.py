@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,13 +57,18 @@ def _time(stage: Stage, key: Key, series: Series, run: StoredRun) -> Time:
     return Time(stage.earliest(series, run.steps_per_unit, run.progress.step), True)
 
 
+def _twin_of(fork: StoredRun, run: StoredRun) -> StoredRun:
+    """A fork that names no twin is compared with the run."""
+    return StoredRun(run.folder.twin(fork.manifest.twin)) if fork.manifest.twin else run
+
+
 def _pairs(
     run: StoredRun, control: Metrics, fork: StoredRun, keys: Keys, stages: Sequence[Stage]
 ) -> dict[str, Pair]:
-    """By stage. A fork that names no twin is compared with the run."""
+    """By stage."""
     step, pairs = fork.manifest.fork_step, {}
     assert step is not None
-    twin = StoredRun(run.folder.twin(fork.manifest.twin)) if fork.manifest.twin else run
+    twin = _twin_of(fork, run)
     changed, unchanged = collect(fork.rows(keys)), collect(twin.rows(keys))
     for stage in stages:
         if (key := stage.key(control)) is not None:
@@ -204,6 +210,30 @@ def plasticity(run: StoredRun) -> Plasticity | None:
         if found := [e for e in effects if (e.stage, e.layer) == (name, layer)]:
             windows.setdefault(name, {})[layer] = window(found, design.tolerance)
     return Plasticity(stages[0].name, on_time, design.tolerance, forks, windows, effects)
+
+
+class StageCurves(NamedTuple):
+    """The series that times a stage, in the forks from one step. Each is by its replicate."""
+
+    stage: Stage
+    key: Key
+    step: int
+    twins: dict[int, Series]
+    forks: dict[str, dict[int, Series]]  # by the intervention's name
+
+
+def stage_curves(run: StoredRun, steps: Sequence[int]) -> list[StageCurves]:
+    design, found = run.folder.design(), dict[tuple[int, Stage], StageCurves]()
+    assert design is not None
+    for (name, step), group in counted_forks(run).items():
+        for fork in group if step in steps else ():
+            changed, unchanged = (collect(x.rows(design.keys)) for x in (fork, _twin_of(fork, run)))
+            for stage in itertools.starmap(Stage, design.stages):
+                if (key := stage.key(changed)) and key in unchanged:
+                    own = found.setdefault((step, stage), StageCurves(stage, key, step, {}, {}))
+                    own.twins[fork.manifest.replicate] = unchanged[key]
+                    own.forks.setdefault(name, {})[fork.manifest.replicate] = changed[key]
+    return sorted(found.values(), key=lambda own: own.step)
 
 
 def _mean_delay(seeds: Sequence[Sequence[Fork]], stage: str, time: int) -> Delay:

@@ -61,7 +61,7 @@ def write_comparison(
         )
     entries, outputs = comparison.entries_of(folders, warn), Outputs(out)
     outputs.findings({"groups": {e.name: dataclasses.asdict(e.pooled.seeds) for e in entries}})
-    return _write(comparison.document_of(entries, folders, cautions), outputs)
+    return _write(comparison.document_of(entries, folders, cautions, out), outputs)
 
 
 def _write(

@@ -108,7 +108,7 @@ def opening(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> dict[s
     return {"Explained": claims}
 
 
-def sections(answers: Sequence[Answer], time: Timeline) -> Iterator[Block]:
+def sections(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> Iterator[Block]:
     for answer in answers:
         titles = _titles(answer, time)
         if answer.parts:
@@ -117,6 +117,7 @@ def sections(answers: Sequence[Answer], time: Timeline) -> Iterator[Block]:
         if answer.data:
             yield Heading(titles["data"])
             yield from examples.section(answer.data)
+            yield from examples.ranking(answer.data, run.folder.path)
         if answer.confirmation:
             yield Heading(titles["forks"])
             yield from confirmation.section(answer.confirmation, time)

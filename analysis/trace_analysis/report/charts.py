@@ -94,6 +94,16 @@ def crossing_panel(crossing: Crossing, metrics: Metrics, time: Timeline, title: 
     return Panel(title, crossing.falling.label, lines, time, crossing=crossing.step)
 
 
+def seeds_of(mean: Line, seeds: Mapping[str, Series]) -> list[Line]:
+    """The lines to draw behind a mean, which one seed alone does not need."""
+    behind = mean._replace(role="seed", key=None, of=mean.name)
+    return [
+        behind._replace(name=", ".join(filter(None, [mean.name, name])), series=series)
+        for name, series in seeds.items()
+        if len(seeds) > 1
+    ]
+
+
 def cell(series: Series, at: int = -1) -> Cell:
     note = series.notes.get(series.steps[at], "")
     return measured(float(series.values[at]), float(series.errors[at]), note)
@@ -106,7 +116,7 @@ class Plotter:
     glossary: Glossary
     metrics: Metrics
     time: Timeline
-    seeds: Mapping[Key, Sequence[Series]] = dataclasses.field(default_factory=dict)
+    seeds: Mapping[Key, Mapping[str, Series]] = dataclasses.field(default_factory=dict)
 
     def blocks(self, signal: str, plot: Plot) -> list[Block]:
         """Its figure or its tables, or nothing if it has none of its metrics."""
@@ -172,9 +182,7 @@ class Plotter:
         for title, keys in panels.items():
             values = {k: Line(names[k], self._series(k), looks[names[k]], key=k) for k in keys}
             behind = [
-                Line(line.name, seed, line.look, "seed")
-                for key, line in values.items()
-                for seed in self.seeds.get(key, ())
+                x for k, line in values.items() for x in seeds_of(line, self.seeds.get(k, {}))
             ]
             lines = [*behind, *values.values(), *self._references(values, references)]
             y_label = plot.y_label or title[:1].upper() + title[1:]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +38,9 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.sentences import HEADINGS, MOST_SHOWN
 from trace_analysis.report.words import listed, measured
+from trace_analysis.store.export import page_of
 from trace_analysis.store.folder import RunFolder, distinct_names
-from trace_analysis.store.results import Key, Metrics
+from trace_analysis.store.results import Key, Metrics, Series
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
@@ -72,6 +75,9 @@ class Entry(NamedTuple):
     def runs(self) -> Sequence[StoredRun]:
         return self.pooled.group.runs
 
+    def curves_of(self, key: Key) -> dict[str, Series]:
+        return {self.seeds[place]: series for place, series in self.pooled.curves[key].items()}
+
 
 def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
     every = list(itertools.chain(*folders.values()) if isinstance(folders, Mapping) else folders)
@@ -102,7 +108,9 @@ def entries_of(folders: Folders, warn: Callable[[str], None]) -> list[Entry]:
     return entries
 
 
-def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[str]) -> Document:
+def document_of(
+    entries: Sequence[Entry], folders: Folders, cautions: Sequence[str], out: Path
+) -> Document:
     glossaries = {x.run: x for entry in entries for x in entry.pooled.glossaries}.values()
     wording = max(glossary.wording for glossary in glossaries)  # the one that claims least
     runs = [
@@ -128,12 +136,22 @@ def document_of(entries: Sequence[Entry], folders: Folders, cautions: Sequence[s
         _longest(entries),
         blocks,
         cautions,
-        _opening(entries, are_declared=isinstance(folders, Mapping)),
+        _opening(entries, out, are_declared=isinstance(folders, Mapping)),
         lead=Picture("The course of training", loss, _MEANS, "loss") if loss.panels else None,
     )
 
 
-def _opening(entries: Sequence[Entry], are_declared: bool) -> dict[str, list[Claim]]:
+def _reports(entry: Entry, out: Path) -> Claim:
+    pages = (
+        os.path.relpath(page_of(run.folder.path).resolve(), out.resolve()) for run in entry.runs
+    )
+    links = [
+        Link(seed, file=Path(x).as_posix()) for seed, x in zip(entry.seeds, pages, strict=True)
+    ]
+    return Claim(f"{entry.name}:", links)
+
+
+def _opening(entries: Sequence[Entry], out: Path, are_declared: bool) -> dict[str, list[Claim]]:
     abouts = {entry.name: about(entry.runs[0]) for entry in entries}
     how = (
         "The runs of each declared group" if are_declared else "Runs that differ only in their seed"
@@ -151,6 +169,7 @@ def _opening(entries: Sequence[Entry], are_declared: bool) -> dict[str, list[Cla
         "Task": _said_once({name: Claim(x.task, note=x.notes) for name, x in abouts.items()}),
         "Model": _said_once({name: Claim(x.model) for name, x in abouts.items()}),
         "Groups": [Claim(f"{how} are averaged: {sizes}.", note=note)],
+        "Reports": [_reports(entry, out) for entry in entries],
     }
 
 
@@ -371,8 +390,12 @@ def _overlay(entries: Sequence[Entry], titles: Collection[str]) -> Chart:
         for title, key in _curves(entry).items():
             if title in titles:
                 mean = Line(entry.name, pooled.mean[key], Look(index), key=key, steps_per_unit=unit)
-                seeds = pooled.curves[key] if len(pooled.curves[key]) > 1 else []
-                behind = [mean._replace(series=seed, role="seed", key=None) for seed in seeds]
+                behind = charts.seeds_of(mean, entry.curves_of(key))
+                if len(entries) == 1:  # the colours are not needed for groups
+                    behind = [
+                        line._replace(name=entry.seeds[place], look=Look(1 + place))
+                        for line, place in zip(behind, pooled.curves[key], strict=False)
+                    ]
                 lines.setdefault(title, []).extend([*behind, mean])
     return Chart([Panel("", title, own, _longest(entries)) for title, own in lines.items()])
 
@@ -423,14 +446,14 @@ def _final_table(entries: Sequence[Entry], wording: Wording) -> Iterator[Table]:
 
 
 def _group_section(entry: Entry) -> Iterator[Block]:
-    name, pooled, time, seeds = entry
+    name, pooled, time, _ = entry
     yield Heading(name)
-    yield Paragraph("Runs: " + ", ".join(seeds), "aside")
     yield from _timing_tables(entry)
     described = {fork: text for run in entry.runs for fork, text in interventions(run).items()}
     for title, studies in _studies(entry).items():
         yield from forks.study_blocks(studies, described, time, title)
-    plotter = charts.Plotter(pooled.glossaries[0], pooled.mean, time, pooled.curves)
+    behind = {key: entry.curves_of(key) for key in pooled.curves}
+    plotter = charts.Plotter(pooled.glossaries[0], pooled.mean, time, behind)
     for signal, plot in pooled.glossaries[0].plots:
         if plot.compare:
             yield from plotter.blocks(

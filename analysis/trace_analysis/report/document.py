@@ -117,7 +117,7 @@ class Line(NamedTuple):
     # A reference is dashed, and a seed lies faintly behind the mean of several.
     role: Literal["value", "reference", "seed"] = "value"
     key: Key | None = None  # by which a finding links to it
-    of: str = ""  # for a reference, the only line that it applies to
+    of: str = ""  # the only line that a reference applies to, or the mean that a seed is in
     on_right: bool = False  # it has the second axis
     steps_per_unit: int = 0  # where they are not its panel's
 
@@ -230,7 +230,7 @@ class Link(NamedTuple):
     span: tuple[float, float] | None = None  # to mark, in units of time
     to: str = ""
     line: str = ""
-    file: str = ""  # in place of all those: a path within the run folder
+    file: str = ""  # in place of all those: a path from the report's folder
 
 
 class Claim(NamedTuple):
@@ -271,6 +271,7 @@ class Table(NamedTuple):
     folded: bool = False
     saved: bool = True  # as a CSV file too
     name: str = ""  # of that file, as for a `Picture`
+    file: str = ""  # in place of that: one in the run folder that has all of which this has some
 
 
 class Passages(NamedTuple):

@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 from trace_analysis.findings.examples import Agreement, DataFinding
 from trace_analysis.report.document import Block, Bullets, Claim, Link, Paragraph, Passages, Table
 from trace_analysis.report.words import listed, number, plural, some_of
+from trace_analysis.store.export import read_table
 
 _MOST_NAMED = 8
 _COLOURS = (
@@ -71,6 +73,23 @@ def _totals(finding: DataFinding) -> Iterator[Table]:
         header = [column, "examples", "summed score", "mean score", "culprits"]
         rows = [[x.value, x.examples, x.score, x.score / x.examples, x.culprits] for x in totals]
         yield Table(f"Scores for {finding.skill} by {column}", header, rows)
+
+
+def ranking(finding: DataFinding, folder: Path) -> Iterator[Table]:
+    """The examples at both ends, with the culprits' end first, and their text from the CSV file."""
+    if not (path := folder / finding.table).exists():
+        return
+    ends = {row.index: row for row in (finding.rows if finding.improved else finding.rows[::-1])}
+    header = next(written := read_table(path))
+    theirs = header.index("culprit") + 1  # the data's own columns and its text follow
+    texts = {int(row[0]): row[theirs:] for row in written if int(row[0]) in ends}
+    rows = [
+        [str(at), x.score, "culprit" if x.culprit else "", *texts[at]] for at, x in ends.items()
+    ]
+    which = "Every example" if len(rows) == finding.ranked else "The examples at both ends"
+    title = f"{which} of {finding.data}, by score for {finding.skill}"
+    columns = ["record", "its score", "verdict", *header[theirs:]]
+    yield Table(title, columns, rows, saved=False, file=finding.table)
 
 
 def section(finding: DataFinding) -> Iterator[Block]:

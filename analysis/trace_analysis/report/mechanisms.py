@@ -11,11 +11,12 @@ from trace_analysis.findings.records import (
     Example,
     Explanation,
     Findings,
+    ForkTest,
     Shift,
     TokenGroups,
 )
 from trace_analysis.findings.tokens import token_losses
-from trace_analysis.report import charts, forks, token_types
+from trace_analysis.report import charts, fork_curves, forks, token_types
 from trace_analysis.report.document import (
     Block,
     Chart,
@@ -36,6 +37,7 @@ from trace_analysis.report.sentences import Narrator
 from trace_analysis.report.words import Cell, listed, number, plural, some_of
 from trace_analysis.signals.display import Metric
 from trace_analysis.store.results import Key, Series
+from trace_analysis.store.stored_run import StoredRun
 
 _MOST_NAMED, _NOTABLE = 6, 0.05
 _GROUPS = "Tokens that are learned together"
@@ -211,12 +213,22 @@ def section(glossary: Glossary, findings: Findings, time: Timeline) -> list[Bloc
     blocks += _passages(glossary, findings, time)
     for found in findings.explanations:
         between = time.span(found.moment.before, found.moment.after)
-        blocks.append(Fold(f"Between {between}, as tables", list(_tables(found, time))))
+        stands_out = any(head.leads for head in found.heads)
+        blocks.append(Fold(f"Between {between}, as tables", list(_tables(found, time)), stands_out))
     if findings.token_groups:
         blocks += _groups(findings.token_groups, time)
     for test in findings.fork_tests:
-        blocks += forks.blocks_of_test(test, time)
+        blocks += [*forks.blocks_of_test(test, time), *_frozen_curves(glossary, test, time)]
     return [Heading("Heads, blocks and tokens"), *blocks] if blocks else []
+
+
+def _frozen_curves(glossary: Glossary, test: ForkTest, time: Timeline) -> Iterator[Picture]:
+    title = f"Frozen heads beside their twin, for {time.span(test.before, test.after)}"
+    stages = {effect.stage for effect in test.effects}
+    for folder in glossary.run.folder.fork_tests():
+        if (design := folder.design()) and tuple(design.span) == (test.before, test.after):
+            study = StoredRun(folder)
+            yield from fork_curves.pictures(title, study, test.effects, stages, glossary, time)
 
 
 def _passages(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Passages]:
@@ -252,7 +264,7 @@ def _tables(found: Explanation, time: Timeline) -> Iterator[Block]:
                 went = {shift.metric: _shift_cell(shift) for shift in head.shifts}
                 cells = (went.get(score, "") for score in scores)
                 rows.append([head.part, head.strength, *cells, ", ".join(head.fed_by)])
-            header = ["part", "strength", *scores.values(), "fed by"]
+            header = ["part", "largest change in a score", *scores.values(), "fed by"]
             yield Table(f"The attention of heads between {span}", header, rows)
         parts = [*by_need(found.blocks), *by_need(found.heads)]
         if costs := [[part.part, _shift_cell(part.cost)] for part in parts if part.cost]:

@@ -108,6 +108,7 @@ def _lines(chart: Chart) -> Figure:
 def _named_lines(chart: Chart) -> Entries:
     """Of shades, which run in order, a few are named. Grey lines share one entry."""
     looks = {line.name: line.look for panel in chart.panels for line in panel.values}
+    looks |= {x.name: x.look for x in chart.lines if x.role == "seed" and x.look != looks[x.of]}
     named = [name for name, look in looks.items() if look != Look()]
     grey = len(looks) - len(named)
     if any(look.shade is not None for look in looks.values()):

@@ -16,6 +16,7 @@ from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report import (
     answers,
     charts,
+    fork_curves,
     forks,
     mechanisms,
     outcomes,
@@ -69,7 +70,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     course = charts.phases(glossary, findings, time)
     lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
     blocks = list(troubles.overflow(glossary, findings, time))
-    blocks += answers.sections(findings.explained, time)
+    blocks += answers.sections(findings.explained, run, time)
     blocks += skills.section(glossary, findings.skills, time)
     blocks += _story(findings, Narrator(glossary, facts, time), described)
     if findings.skills:
@@ -81,6 +82,8 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     if findings.plasticity or findings.fork_outcomes:
         blocks += [Heading("Forks"), *outcomes.blocks(findings, described, time)]
     if study := findings.plasticity:
+        title, stages = "The stages in each fork and its twin", study.worth_showing
+        blocks += fork_curves.pictures(title, run, study.effects, stages, glossary, time)
         blocks += forks.study_blocks({"": study}, described, time)
     blocks += mechanisms.section(glossary, findings, time)
     blocks += [*_signals(glossary, time), *_settings(glossary)]

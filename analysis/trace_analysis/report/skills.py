@@ -1,6 +1,7 @@
 """Skills in the report: a sentence and a strip for each on the first screen, and their section."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from trace_analysis.report.document import (
 )
 from trace_analysis.report.mechanisms import GAIN_CAPTION
 from trace_analysis.report.words import change, listed, measured, number, numbers, plural, some_of
+from trace_analysis.store.export import table_file
 from trace_data.storage import skills_digest
 
 EXAMPLES_TABLE = "examples_of_skills"  # no table of a document has an underscore in its name
@@ -41,7 +43,8 @@ _HEADINGS = {
 }
 _COLUMNS = ("skill", "measure", "first", "last", "change", "verdict", "half-way", "by chance")
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
-_MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED, _QUOTED_LETTERS = 8, 4, 3, 2, 160
+_MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED_LETTERS = 8, 4, 3, 160
+_QUOTED_IN_ALL, _QUOTED_OF_EACH = 2000, 12  # examples on a page, and the fewest of one skill
 _LEAD_CAPTION = (
     "Each strip has its own scale. A band is one standard error over the examples, and shading is "
     "the 95% interval of the time at which half of a change was done."
@@ -317,7 +320,7 @@ def _quoted(found: SkillFinding, scored: ExampleScores, fate: Fate) -> Iterator[
     good = sign * np.nan_to_num(scores).astype(float)
     gain, fall = good[-1] - good[0], good.max(0) - good[-1]
     sizes = {"learned": gain, "improved": gain, "worsened": -gain, "forgotten": fall}
-    for index in own[np.argsort(-sizes.get(fate, -good[-1])[own], kind="stable")[:_QUOTED]]:
+    for index in own[np.argsort(-sizes.get(fate, -good[-1])[own], kind="stable")]:
         best = good[:, index].argmax() if fate == "forgotten" else 0
         shown = scores[sorted({0, best, len(scores) - 1}), index]
         place, prompt, options, right = scored.skill.examples[index]
@@ -331,17 +334,21 @@ def _quoted(found: SkillFinding, scored: ExampleScores, fate: Fate) -> Iterator[
         ]
 
 
-def _examples(found: SkillFinding, scored: ExampleScores) -> Table:
-    """Without the columns that are empty, as the prompts of minimal pairs are."""
-    fates: tuple[Fate, ...] = ("learned", "improved", "worsened", "forgotten", "never learned")
-    rows = [row for fate in fates for row in _quoted(found, scored, fate)]
+def _examples(found: SkillFinding, scored: ExampleScores, most: int) -> Table:
+    """The fates take turns. Columns that are empty, as minimal pairs' prompts are, are left out."""
+    turns = itertools.zip_longest(*(_quoted(found, scored, fate) for fate in found.fates))
+    rows = list(itertools.islice(filter(None, itertools.chain.from_iterable(turns)), most))
     header = ["fate", "record", "prompt", "right answer", "wrong options", scored.score]
     kept = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
     header, *rows = ([row[at] for at in kept] for row in (header, *rows))
-    return Table(f"Some examples of {found.name}", header, rows, saved=False)
+    which = "Every example" if len(rows) == len(scored.fates) else "Some examples"
+    whole = table_file(EXAMPLES_TABLE)
+    return Table(f"{which} of {found.name}", header, rows, saved=False, file=whole)
 
 
-def _details(found: SkillFinding, time: Timeline, with_figure: bool) -> Iterator[Block]:
+def _details(
+    found: SkillFinding, time: Timeline, quoted: int, with_figure: bool
+) -> Iterator[Block]:
     if with_figure:
         yield from token_types.blocks(found.tokens, found.name, time)
     elif found.tokens:
@@ -351,7 +358,7 @@ def _details(found: SkillFinding, time: Timeline, with_figure: bool) -> Iterator
         anchor = f"skill-tokens-{found.name.encode().hex()}"
         yield Passages(title, GAIN_CAPTION, "Record", found.passages, True, anchor)
     if found.scores and found.overall.first != found.overall.last:
-        yield _examples(found, found.scores)
+        yield _examples(found, found.scores, quoted)
     if found.scores and (notes := found.scores.skill.notes):
         yield Paragraph(f"How {found.name} was read. {' '.join(notes)}", "aside")
 
@@ -359,7 +366,7 @@ def _details(found: SkillFinding, time: Timeline, with_figure: bool) -> Iterator
 def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Iterator[Block]:
     if not skills:
         return
-    leaders = _leaders(skills)
+    leaders, quoted = _leaders(skills), max(_QUOTED_OF_EACH, _QUOTED_IN_ALL // len(skills))
     yield Heading("What was learned and forgotten", in_notebook=True)
     yield from _tables(glossary, "the skills", leaders, time)
     meanings = [_FATES[x] for x in dict.fromkeys(bool(one.guessing) for one in skills)]
@@ -368,9 +375,9 @@ def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) 
     yield Paragraph(" ".join([errors, *meanings, where]), "aside")
     for found in leaders:
         if not (members := _members(found, skills)):
-            yield from _details(found, time, with_figure=True)
+            yield from _details(found, time, quoted, with_figure=True)
             continue
         yield from _tables(glossary, f"each skill of {found.name}", members, time)
         drawn = [one.name for one in _with_habits(members)[:_MOST_NAMED]]
-        folds = [Fold(x.name, list(_details(x, time, x.name in drawn))) for x in members]
+        folds = [Fold(x.name, list(_details(x, time, quoted, x.name in drawn))) for x in members]
         yield Fold(f"Examples of each skill of {found.name}", folds)

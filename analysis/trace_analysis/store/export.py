@@ -41,6 +41,13 @@ def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]
         csv.writer(file, lineterminator="\n").writerows(cells)
 
 
+def read_table(path: Path) -> Iterator[list[str]]:
+    """The header and rows that `write_table` wrote, as text."""
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.reader(file):
+            yield [x[1:] if x[:1] == "'" and _FORMULA.match(x[1:]) else x for x in row]
+
+
 def write_csv(run: StoredRun) -> None:
     """The caller has held the folder's `exporting` lock since it read the run."""
 
@@ -102,7 +109,7 @@ def load_metrics(run: str | Path) -> Any:
     Args:
         run: a run folder.
 
-    Example:
+    Examples:
         >>> import trace_analysis
         >>> frame = trace_analysis.load_metrics("runs/example")
         >>> frame.query("metric == 'loss' and split == 'val'").step.tolist()
@@ -231,7 +238,7 @@ def write_tensorboard(run: str | Path, out: str | Path) -> Path:
     Returns:
         The folder that has them.
 
-    Example:
+    Examples:
         >>> import os, trace_analysis
         >>> os.listdir(trace_analysis.write_tensorboard("runs/example", "board/example"))
         ['events.out.tfevents.trace-jax']
@@ -254,6 +261,10 @@ def figure_file(name: str, suffix: str) -> str:
     return f"figures/{name}.{suffix}"
 
 
+def table_file(name: str) -> str:
+    return f"tables/{name}.csv"
+
+
 class Outputs:
     """Writes the files of a report, in a run's folder or a comparison's.
 
@@ -274,7 +285,7 @@ class Outputs:
                 file.write(content)
 
     def table(self, name: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-        self._written.append(file_name := f"tables/{name}.csv")
+        self._written.append(file_name := table_file(name))
         write_table(self._folder / file_name, header, rows)
 
     def page(self, text: str) -> Path:

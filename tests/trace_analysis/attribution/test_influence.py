@@ -317,6 +317,10 @@ def test_the_planted_teachers_are_found_among_decoys(planted, asked, tmp_path):
     assert " of the 2,000 examples" in html
     assert "&lt;script&gt;alert" in html
     assert hostile not in html
+    (ranking,) = report.ranking(found, question.folder.path.parent.parent)
+    assert [int(row[0]) for row in ranking.rows if row[2] == "culprit"] == list(found.culprits)
+    for place, *_, own_score, text in ranking.rows:
+        assert (own_score, text) == (records[int(place)]["score"], records[int(place)]["text"])
 
 
 def test_a_file_without_the_teachers_has_no_culprits(planted, asked, tmp_path):

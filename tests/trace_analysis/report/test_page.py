@@ -1,5 +1,6 @@
 """The page as a reader uses it, in headless Chromium with no network."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from trace_analysis import Plot, Reading, Signal, Watch, analyse, open_run
 from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity
 from trace_analysis.report import forks
 from trace_analysis.report import page as rendering
-from trace_analysis.report.document import Chart, Document, Line, Panel, Picture, Timeline
+from trace_analysis.report.document import Chart, Document, Line, Panel, Picture, Table, Timeline
 from trace_analysis.store.results import Series
 from trace_jax import Trajectory
 
@@ -69,8 +70,9 @@ def run(browser, tmp_path_factory):
 
 
 class Reader:
-    def __init__(self, browser, path):
-        self.page, self.trouble = browser.new_page(viewport={"width": 1300, "height": 900}), []
+    def __init__(self, browser, path, width=1300, **device):
+        self.page = browser.new_page(viewport={"width": width, "height": 900}, **device)
+        self.trouble = []
         self.page.set_default_timeout(60_000)
         self.page.on("console", lambda message: self.trouble.append(message.text))
         self.page.on("pageerror", lambda error: self.trouble.append(str(error)))
@@ -119,6 +121,7 @@ def reader(opened):
     assert opened.trouble == []
     assert opened.page.evaluate("window.hit") is None
     opened.page.evaluate("for (const id of ['whole', 'unmark', 'linear']) window[id].click()")
+    opened.page.evaluate("document.querySelectorAll('.restore').forEach(node => node.click())")
 
 
 def test_a_finding_leads_to_its_figure_with_its_interval_marked(reader, run):
@@ -200,11 +203,125 @@ def test_users_text_stays_text_everywhere(reader):
     assert f"{HOSTILE}: 9 ({HOSTILE})" in reader.point_at(reader.view(selector), 180)
     assert figure.locator(".legend button").first.inner_text() == HOSTILE
     figure.get_by_role("button", name="Grid").click()
-    assert reader.view(selector).locator(".ytick text").first.text_content() == HOSTILE[:11] + "…"
+    start, end = reader.view(selector).locator(".ytick text").first.text_content().split("…")
+    assert HOSTILE.startswith(start) and HOSTILE.endswith(end) and "<b>&amp;" in end
     token = reader.page.locator(".passage .gain").last
     token.hover()
     assert token.inner_text().startswith("<b>")
     assert (reader.page.title(), reader.page.locator("img, b, i").count()) == ("<i>run", 0)
+
+
+WIDTHS = "plot.data.filter(trace => trace.mode == 'lines' && trace.x.length).map(t => t.line.width)"
+HEADS, LOSS = "#figure-where-heads-attend", "#figure-loss-and-perplexity"
+
+
+def click_on_head(reader, row):
+    reader.point_at(reader.view(HEADS), 150, row)
+    reader.page.mouse.down()
+    reader.page.mouse.up()
+
+
+def picked(reader):
+    return [
+        text.split(":")[0]
+        for text in reader.page.locator(".detail > h4:first-child").all_inner_texts()
+    ]
+
+
+def test_a_pick_holds_in_every_figure_and_view_until_a_second_click_or_escape(reader):
+    click_on_head(reader, 5)
+    assert len(picked(reader)) > 1 and set(picked(reader)) == {"L1H2"}
+    steps = reader.page.locator(f"{HEADS} .attention select")
+    steps.first.select_option(index=1)
+    click_on_head(reader, 1)
+    assert set(picked(reader)) == {"L0H1"}
+    assert steps.first.evaluate("node => node.selectedIndex") == 1
+    reader.page.locator(HEADS).get_by_role("button", name="Lines", exact=True).click()
+    assert reader.drawn(reader.view(HEADS), WIDTHS)[:6] == [1.7, 3, 1.7, 1.7, 1.7, 1.7]
+    reader.page.locator(HEADS).get_by_role("button", name="Grid").click()
+    click_on_head(reader, 1)
+    assert picked(reader) == []
+    click_on_head(reader, 2)
+    reader.page.keyboard.press("Escape")
+    assert picked(reader) == []
+
+
+@pytest.mark.parametrize("width", [1300, 360])
+def test_a_link_brings_out_one_line_in_view_and_in_focus_and_leads_back(reader, width):
+    reader.page.set_viewport_size({"width": width, "height": 700})
+    link = reader.page.locator(".card p", has_text="Validation loss fell").get_by_text("figure")
+    link.press("Enter")
+    view, other = (reader.page.locator(f"{LOSS} .view").nth(index) for index in (0, 1))
+    assert view.locator(".frame").evaluate("node => node == document.activeElement")
+    bar, title = (reader.page.locator(x).bounding_box() for x in ("nav", f"{LOSS} h3"))
+    assert bar["y"] + bar["height"] <= title["y"] < view.bounding_box()["y"] < 400
+    assert (3 in reader.drawn(view, WIDTHS), 3 in reader.drawn(other, WIDTHS)) == (True, False)
+    reader.page.click("#back")
+    assert link.evaluate("node => node == document.activeElement")
+    reader.page.set_viewport_size({"width": 1300, "height": 900})
+
+
+def test_typing_one_end_past_the_other_keeps_what_was_typed(reader):
+    view = reader.view(LOSS)
+    for end, time in [("#from", 10), ("#to", 50), ("#from", 100), ("#to", 150)]:
+        reader.page.fill(end, str(time))
+        reader.page.keyboard.press("Enter")
+    assert reader.drawn(view, "plot.layout.xaxis.range") == pytest.approx([100, 150], abs=1)
+
+
+def read_by_keys(reader, view, *keys):
+    view.locator(".frame").focus()
+    for key in keys:
+        reader.page.keyboard.press(key)
+    return reader.page.locator("#tip").inner_text()
+
+
+def test_the_keyboard_alone_reads_lines_grids_attention_and_tokens(reader, run):
+    view, said = reader.view(LOSS), reader.point_at(reader.view(LOSS), 110)
+    assert read_by_keys(reader, view, "Home", "PageDown", "ArrowRight") == said
+    tip = read_by_keys(reader, reader.view(HEADS), "End", *["ArrowDown"] * 5)
+    score = float(run.array("heads", "induction").sel(label="L1H2", step=180))
+    assert float(re.search(r"step 180\nL1H2: (\S+)", tip)[1]) == pytest.approx(score, rel=1e-3)
+    reader.page.keyboard.press("Enter")
+    attention = reader.view(f"{HEADS} .attention")
+    tip = read_by_keys(reader, attention, "ArrowRight", "ArrowDown", "ArrowDown", "ArrowRight")
+    assert re.match(r"from 2: .*\nto 1: ", tip)
+    passage = reader.page.locator(".passage").first
+    passage.focus()
+    reader.settle()
+    reader.page.keyboard.press("End")
+    last = passage.locator("[data-tip]").last.get_attribute("data-tip")
+    assert reader.page.locator("#tip").inner_text().endswith(last)
+
+
+def test_a_finger_reads_picks_and_restores(browser, run):
+    reader = Reader(browser, run.report, width=390, has_touch=True)
+    view, figure = reader.view(LOSS), reader.page.locator(LOSS)
+    view.locator(".frame").tap()
+    assert reader.page.locator("#tip").inner_text().startswith("step ")
+    figure.get_by_role("button", name="val", exact=True).click(modifiers=["Shift"])
+    assert len(reader.drawn(view, WIDTHS)) == 1
+    figure.get_by_role("button", name="Show all lines").tap()
+    assert len(reader.drawn(view, WIDTHS)) == 2
+    reader.view(HEADS).locator(".frame").tap()
+    assert picked(reader)
+    reader.page.locator(HEADS).get_by_role("button", name="Close").tap()
+    assert (picked(reader), reader.trouble) == ([], [])
+
+
+def test_printing_draws_every_figure_without_scrolling(browser, run):
+    reader = Reader(browser, run.report)
+    undrawn = "() => document.querySelectorAll('.plot:not(:has(.trace, .hm))').length"
+    assert reader.page.evaluate(undrawn) > 10
+    # The printer takes the page as it is once these listeners return.
+    reader.page.evaluate(f"addEventListener('beforeprint', () => window.undrawn = ({undrawn})())")
+    reader.page.pdf()
+    assert (reader.page.evaluate("window.undrawn"), reader.trouble) == (0, [])
+
+
+def test_each_saved_table_links_to_its_file(reader, run):
+    links = reader.page.locator(".table a.file").evaluate_all("all => all.map(a => a.textContent)")
+    assert {run.path / link for link in links} == set(run.path.glob("tables/*")) != set()
 
 
 def test_a_phone_needs_no_sideways_scrolling(reader):
@@ -218,6 +335,36 @@ def test_a_phone_needs_no_sideways_scrolling(reader):
 def reader_of(browser, folder, time, blocks):
     (folder / "report.html").write_text(rendering.rendered(Document("made up", time, list(blocks))))
     return Reader(browser, folder / "report.html")
+
+
+def test_a_long_table_is_searched_by_every_word(browser, tmp_path):
+    rows = [[f"Dog {n}", "learned" if n % 2 else "forgotten"] for n in range(10, 40)]
+    time, table = Timeline("step", 1, np.arange(4)), Table("Examples", ["text", "fate"], rows)
+    page = reader_of(browser, tmp_path, time, [table]).page
+    page.get_by_role("searchbox").fill("LEARNED 2")
+    shown = page.locator("td:first-child:visible").all_inner_texts()
+    assert shown == [f"Dog {n}" for n in (21, 23, 25, 27, 29)]
+    assert page.locator(".table output").inner_text() == "5 of 30 rows"
+
+
+def test_a_grid_gives_rows_their_whole_names_and_reads_each_of_hundreds(browser, tmp_path):
+    time = Timeline("step", 1, np.arange(4))
+
+    def grid(title, names):
+        series = (Series(time.steps, np.full(4, at), np.zeros(4), {}) for at in range(len(names)))
+        panel = Panel("", title, list(map(Line, names, series)), time)
+        return Picture(title, Chart([panel], grid_rows="lines"))
+
+    names = ["CHANGE_VERB", "feed_forward_10", "feed_forward_11", "Donaudampf" * 30 + "schiff"]
+    heads = [f"L{layer}H{head}" for layer in range(24) for head in range(16)]
+    reader = reader_of(browser, tmp_path, time, [grid("Names", names), grid("Heads", heads)])
+    view = reader.view("#figure-names")
+    *whole, long = view.locator(".ytick text").all_text_contents()
+    assert whole == names[:3] and re.fullmatch("Donau.+….+schiff", long)
+    left = view.locator(".frame").bounding_box()["x"]
+    assert all(tick.bounding_box()["x"] >= left for tick in view.locator(".ytick text").all())
+    tip = read_by_keys(reader, reader.view("#figure-heads"), "End", *["ArrowDown"] * 17)
+    assert (tip, reader.trouble) == ("step 3\nL1H1: 17", [])
 
 
 def test_a_small_constant_is_not_drawn_at_zero(browser, tmp_path):

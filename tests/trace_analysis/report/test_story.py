@@ -85,6 +85,10 @@ def test_a_comparison_tells_the_phases_that_its_seeds_share(tmp_path):
     assert ("move back" in early, "In 2 of them that is a move back" in page) == (False, True)
     (panel,) = re.findall(r'&lt;c&gt; rises at[^<]*<a [^>]*data-panel="(\d+)"', page)
     assert payload(page)["figures"]["figure-every-signal"]["panels"][int(panel)]["yLabel"] == "<c>"
+    lines = payload(page)["figures"]["figure-every-signal"]["panels"][0]["lines"]
+    assert [line["name"] for line in lines] == ["0", "1", "both"]
+    assert len({line["colour"] for line in lines}) == 3
+    assert re.findall(r'href="(\S+report.html)"', page) == ["../0/report.html", "../1/report.html"]
 
 
 def test_a_chain_of_overlaps_joins_no_phases_and_a_long_drift_is_in_none():

@@ -42,12 +42,12 @@ from trace_analysis.report.document import (
     linked_series,
 )
 from trace_analysis.report.words import Cell, in_full, number
-from trace_analysis.store.export import figure_file
+from trace_analysis.store.export import figure_file, table_file
 from trace_analysis.store.results import Key
 
 MOST_VALUES = 1_200_000  # on one page; about 6 MB
 _FEWEST_STEPS, _DIGITS, _ERROR_DIGITS = 24, 4, 2
-_SCRIPTS = ("view.js", "panels.js", "page.js")  # joined into one module
+_SCRIPTS = ("state.js", "view.js", "panels.js", "figure.js", "page.js")  # joined into one module
 _THINNED = (
     "To keep the page small, it holds {:,} of this figure's {:,} points in time, so a brief spike "
     "may be missing. Series that a finding links to are whole, and so are the figure's files and "
@@ -96,6 +96,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {"cell": _cell_text, "notes": _notes, "number": number}
     templates.filters |= {"shade": _shade, "fullest": _fullest, "figure_file": figure_file}
+    templates.filters["table_file"] = table_file
     templates.filters["kind"] = lambda block: type(block).__name__
     return templates
 

@@ -1,5 +1,6 @@
 // The kinds of `View`: lines over time, a grid over time, heads by layer, attention, and delays.
 
+const HEAD = /^L(\d+)H(\d+)$/;
 const MOST_BANDS = 16;
 const MOST_IN_TIP = 10;
 const MOST_GRID_MARKS = 4000;
@@ -38,7 +39,7 @@ function timeLayout(panel, width, { labelled = true, namesStages = false, mark }
     })),
     ...panel.gaps.map((time) => across(time, time, { line: { color: "rgba(213,94,0,0.3)", width: 5 } })),
   ];
-  if (axis.marked) shapes.push(across(...axis.marked, { name: "marked", ...mark }));
+  if (state.finding?.marked) shapes.push(across(...state.finding.marked, { name: "marked", ...mark }));
   const xaxis = { ...numberAxis(axis.scale, Math.max(3, width / 60)), range: [...axis.range], exponentformat: "none", tickangle: 0, showticklabels: labelled };
   if (labelled) xaxis.title = axisTitle(report.axis.unit + (axis.scale === LINEAR ? "" : " (log scale)"));
   if (hasOneTime()) xaxis.tickvals = [axis.whole[0]];
@@ -74,7 +75,7 @@ const scatter = (points, scale, look) => ({
 /** The line, its band, and a marker for each point that has no neighbour. */
 function lineTraces({ line, points }, scale, { banded, faint, bold }) {
   const [color, isValue] = [line.colour, line.role === "value"];
-  const on = { yaxis: line.onRight ? "y2" : "y", opacity: faint ? 0.25 : 1 };
+  const on = { yaxis: line.onRight ? "y2" : "y", opacity: faint ? 0.25 : line.role === "seed" ? 0.6 : 1 };
   const stroke = { color, width: bold ? 3 : isValue ? 1.7 : 1, dash: line.role === "reference" ? "dash" : line.dash };
   const traces = [scatter(points, scale, { ...on, mode: "lines", line: stroke })];
   for (const stretch of stretches(points)) {
@@ -114,7 +115,7 @@ function markTraces(drawn, scale) {
 
 /** They are cut to what is shown, so that their labels stay in view. */
 function shadingShapes(panel, labelled) {
-  const [first, last] = axis.shown;
+  const [first, last] = state.shown;
   return panel.shadings.filter(([from, to]) => to > first && from < last).map(([from, to, kind, text]) => across(Math.max(from, first), Math.min(to, last), {
     fillcolor: report.shadings[kind] + (kind === "phase" ? "38" : "66"), layer: "below",
     // White sets phases apart, but would hide a landmark that is a few steps of a long log.
@@ -124,12 +125,12 @@ function shadingShapes(panel, labelled) {
 }
 
 /**
- * `state` is the figure's: the names that are `hidden`, and the line that a finding has `focused`.
+ * `hidden()` gives the names that are switched off, and `stressed()` the one to bring out.
  * A strip is low, and only the last has the time axis. In a crossing each line fills its own axis.
  */
-function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = true, isCrossing = false, height = hasOneTime() ? 116 : 216 } = {}) {
+function linesKind(panel, hidden, stressed, { isStrip = false, isFirst = true, isLast = true, isCrossing = false, height = hasOneTime() ? 116 : 216 } = {}) {
   let scale = LINEAR;
-  const shownLines = () => panel.lines.filter((line) => !state.hidden.has(line.name) && !state.hidden.has(line.of));
+  const shownLines = () => panel.lines.filter((line) => !hidden().includes(line.name) && !(line.of && hidden().includes(line.of)));
   const shownValues = () => shownLines().filter((line) => line.role === "value");
 
   function plot(width) {
@@ -139,12 +140,12 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
     const isCut = panel.top !== null && extent(every)[0] < panel.top;
     const ys = isCut ? every.map((y) => y && Math.min(y, panel.top)) : every;
     scale = scaleFor(ys, panel.logY);
-    const focused = values.length > 1 && values.find((line) => line.name === state.focused);
+    const focused = values.find((line) => line.name === stressed());
     const isCrowd = ({ line }) => values.length > MOST_BANDS && line.colour === GREY && line !== focused && line.role !== "reference";
     const banded = values.filter((line) => line.colour !== GREY).length <= MOST_BANDS;
     const traces = drawn.filter((one) => !isCrowd(one)).flatMap((one) => lineTraces(one, scale, {
       banded: banded || one.line === focused, bold: one.line === focused,
-      faint: one.line.role === "seed" || (focused && one.line !== focused && one.line.role === "value"),
+      faint: focused && one.line !== focused && one.line.role !== "reference",
     }));
     const mark = { fillcolor: "rgba(106,63,181,0.1)", line: { color: "#6a3fb5", width: 1.5 } };
     const layout = {
@@ -167,7 +168,7 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
   }
 
   function describe(x, y) {
-    const lines = shownLines().filter((line) => line.role !== "seed");
+    const lines = shownLines();
     if (!lines.length) return {};
     const time = nearestTime(lines.map((line) => nearestTime(line.x, x)).sort((a, b) => a - b), x);
     const distance = ({ value }) => (value === null ? Number.MAX_VALUE : Math.abs(scale.place(value) - y));
@@ -187,11 +188,15 @@ function linesKind(panel, state, { isStrip = false, isFirst = true, isLast = tru
 
   function readout(time) {
     const values = shownValues();
-    const one = values.length === 1 ? values[0] : values.find((line) => line.name === state.focused);
+    const one = values.length === 1 ? values[0] : values.find((line) => line.name === stressed());
     return one && readingAt(one, time)?.text.replace(/ \(.*/, " †").replace(/^undefined.*/, "undefined");
   }
 
-  return { isTimed: true, height, margin: { l: 54, r: isCrossing ? 48 : 14, t: 4, b: isLast ? 38 : 4 }, plot, describe, readout };
+  const stops = {
+    across: () => placesOf([...new Set(shownLines().flatMap((line) => line.x))].sort((a, b) => a - b)),
+    down: (x) => shownLines().map((line) => line.y[line.x.indexOf(nearestTime(line.x, x))]).filter((y) => y !== null).map(scale.place).sort((a, b) => b - a),
+  };
+  return { isTimed: true, height, margin: { l: 54, r: isCrossing ? 48 : 14, t: 4, b: isLast ? 38 : 4 }, plot, describe, readout, ...stops };
 }
 
 // Grids of cells that are coloured by their values.
@@ -210,22 +215,23 @@ function cellTraces(values, flagged, { wantsLog = false, ...more } = {}) {
 }
 
 /** By number, since Plotly's axis of categories would merge two names that are cut to the same. */
-function namesAxis(names, pixels, { upward = false, most = 12 } = {}) {
+function namesAxis(names, pixels, room, { upward = false } = {}) {
   const stride = Math.ceil(names.length / (pixels / 13));
   const tickvals = names.map((_, row) => row).filter((row) => row % stride === 0);
   const range = upward ? [-0.5, names.length - 0.5] : [names.length - 0.5, -0.5];
-  return { range, showgrid: false, zeroline: false, tickvals, ticktext: tickvals.map((row) => literal(names[row], most)) };
+  return { range, showgrid: false, zeroline: false, tickvals, ticktext: tickvals.map((row) => fitted(names[row], room)) };
 }
 
+const indices = (list) => () => [...list.keys()];
 const outline = (row, more) => ({ type: "rect", line: { color: "#d55e00", width: 2 }, y0: row - 0.5, y1: row + 0.5, ...more });
 
-/** A row for each line. `pick` is told the name of one that is clicked, and `state.picked` is outlined. */
-function gridKind(panel, rows, state, pick, { upward = false } = {}) {
+/** A row for each line. The one that is picked is outlined. */
+function gridKind(panel, rows, { upward = false } = {}) {
   const names = rows.map((line) => line.name);
   const height = Math.max(60, Math.min(22 * rows.length, Math.max(420, 2 * rows.length)));
-  const rowAt = (y) => rows[Math.min(rows.length - 1, Math.max(0, Math.round(y)))];
+  const lineAt = (y) => rows[within(rows, Math.round(y))];
 
-  function plot(width) {
+  function plot(width, room) {
     const { data, place, from } = axis.scale;
     const times = panel.columns.slice(...shownOf(panel.columns)).filter((time) => Number.isFinite(place(time)));
     const values = rows.map((line) => times.map((time) => {
@@ -234,7 +240,7 @@ function gridKind(panel, rows, state, pick, { upward = false } = {}) {
     }));
     const flagged = rows.flatMap((line, row) => flaggedOf(line).map((at) => [data(line.x[at]), row]));
     const mark = { line: { color: "#ffffff", width: 2, dash: "dash" } };
-    const layout = { ...timeLayout(panel, width, { mark }), yaxis: namesAxis(names, height, { upward }) };
+    const layout = { ...timeLayout(panel, width, { mark }), yaxis: namesAxis(names, height, room, { upward }) };
     layout.xaxis.showgrid = false;
     if (names.includes(state.picked)) layout.shapes.push(outline(names.indexOf(state.picked), { xref: "paper", x0: 0, x1: 1 }));
     const x = (times.length > 1 ? times : axis.range.map(from)).map(data); // the middles, or one column's edges
@@ -242,17 +248,18 @@ function gridKind(panel, rows, state, pick, { upward = false } = {}) {
   }
 
   function describe(x, y) {
-    const [time, line] = [nearestTime(panel.columns, x), rowAt(y)];
+    const [time, line] = [nearestTime(panel.columns, x), lineAt(y)];
     return { time, rows: [when(time), `${line.name}: ${readingAt(line, time)?.text ?? "not measured"}`] };
   }
 
-  return { isTimed: true, height, margin: { l: 84, r: 58, t: 4, b: 38 }, plot, describe, pick: (_, y) => pick(rowAt(y).name) };
+  const stops = { across: () => placesOf(panel.columns), down: () => (upward ? [...rows.keys()].reverse() : [...rows.keys()]) };
+  return { isTimed: true, height, margin: { l: 54, r: 58, t: 4, b: 38 }, names, plot, describe, rowAt: (_, y) => lineAt(y).name, ...stops };
 }
 
 /** At a single checkpoint, heads are laid out by layer and by their number in it. */
-function headsKind(rows, state, pick) {
+function headsKind(rows) {
   const cells = rows.map((line) => {
-    const [, layer, head] = line.name.match(/L(\d+)H(\d+)/).map(Number);
+    const [, layer, head] = line.name.match(HEAD).map(Number);
     return { line, layer, head };
   });
   const named = (letter, field) => Array.from({ length: 1 + extent(cells.map((cell) => cell[field]))[1] }, (_, i) => letter + i);
@@ -264,8 +271,8 @@ function headsKind(rows, state, pick) {
     const values = layers.map((_, layer) => heads.map((_, head) => lineAt(head, layer)?.y[0] ?? null));
     const flagged = cells.filter(({ line }) => line.notes.length).map(({ layer, head }) => [head, layer]);
     const shapes = cells.filter(({ line }) => line.name === state.picked).map(({ layer, head }) => outline(layer, { x0: head - 0.5, x1: head + 0.5 }));
-    const xaxis = { ...namesAxis(heads, width / 2.4, { upward: true }), tickangle: 0 };
-    return { traces: cellTraces(values, flagged), layout: { xaxis, yaxis: namesAxis(layers, height), shapes } };
+    const xaxis = { ...namesAxis(heads, width / 2.4, Infinity, { upward: true }), tickangle: 0 };
+    return { traces: cellTraces(values, flagged), layout: { xaxis, yaxis: namesAxis(layers, height, Infinity), shapes } };
   }
 
   function describe(x, y) {
@@ -273,20 +280,20 @@ function headsKind(rows, state, pick) {
     return line && { rows: [`${line.name}: ${readingAt(line, line.x[0]).text}`] };
   }
 
-  return { height, margin: { l: 36, r: 58, t: 4, b: 24 }, plot, describe, pick: (x, y) => lineAt(x, y) && pick(lineAt(x, y).name) };
+  return { height, margin: { l: 36, r: 58, t: 4, b: 24 }, plot, describe, rowAt: (x, y) => lineAt(x, y)?.name, across: indices(heads), down: indices(layers) };
 }
 
 /** Signed values by row and column, each written in its cell where there is room. */
 function cellsKind({ rows, columns, colours }, { values, texts, reach }) {
   const height = Math.max(60, Math.min(26 * rows.length, 480));
 
-  function plot(width) {
+  function plot(width, room) {
     const hasRoom = width / columns.length > 30 && height / rows.length > 13;
     const text = values.map((row) => row.map((value) => (hasRoom && value !== null ? value.toFixed(2).replace("-0.00", "0.00") : "")));
     const colorscale = colours.map((colour, i) => [i / 2, colour]);
     const look = { zmin: -reach, zmax: reach, colorscale, text, texttemplate: "%{text}", textfont: { size: 10, color: "#1c1c1c" } };
-    const xaxis = { ...namesAxis(columns, width, { upward: true }), tickangle: -90 };
-    return { traces: cellTraces(values, [], look), layout: { xaxis, yaxis: namesAxis(rows, height) } };
+    const xaxis = { ...namesAxis(columns, width, 80, { upward: true }), tickangle: -90 };
+    return { traces: cellTraces(values, [], look), layout: { xaxis, yaxis: namesAxis(rows, height, room) } };
   }
 
   function describe(x, y) {
@@ -294,38 +301,41 @@ function cellsKind({ rows, columns, colours }, { values, texts, reach }) {
     return text ? { rows: [text] } : {};
   }
 
-  return { height, margin: { l: 54, r: 58, t: 4, b: 88 }, plot, describe };
+  return { height, margin: { l: 54, r: 58, t: 4, b: 88 }, names: rows, plot, describe, across: indices(columns), down: indices(rows) };
 }
 
-/** Where a head attends. `choice` says on which example, and under `side` at which checkpoint. */
-function attentionKind(head, choice, side) {
+/** Where a head attends, at the checkpoint whose index `step()` gives. */
+function attentionKind(head, step) {
   const { heads, examples } = report.patterns;
+  const example = () => examples[state.attention.example];
   const height = Math.min(422, innerWidth - 58);
-  const shares = () => examples[choice.example].percent[choice[side]][heads.indexOf(head)].map((row) => row.map((percent) => percent && percent / 100));
+  const shares = () => example().percent[step()][heads.indexOf(head)].map((row) => row.map((percent) => percent && percent / 100));
 
   function plot(width) {
-    const { tokens } = examples[choice.example];
+    const { tokens } = example();
     const colorscale = [[0, "#f7f9fb"], [0.15, "#a8cfe8"], [0.5, "#0072b2"], [1, "#06213a"]];
-    const xaxis = { ...namesAxis(tokens, width, { upward: true }), tickangle: -90 };
-    return { traces: cellTraces(shares(), [], { zmin: 0, zmax: 1, colorscale }), layout: { xaxis, yaxis: namesAxis(tokens, height) } };
+    const xaxis = { ...namesAxis(tokens, width, 76, { upward: true }), tickangle: -90, title: axisTitle("attends to") };
+    const yaxis = { ...namesAxis(tokens, height, 76), title: axisTitle("attends from") };
+    return { traces: cellTraces(shares(), [], { zmin: 0, zmax: 1, colorscale }), layout: { xaxis, yaxis } };
   }
 
   function describe(x, y) {
-    const [{ tokens }, query, key] = [examples[choice.example], Math.round(y), Math.round(x)];
+    const [{ tokens }, query, key] = [example(), Math.round(y), Math.round(x)];
     if (!(query in tokens && key in tokens)) return {};
     return { rows: [`from ${tokens[query]}`, `to ${tokens[key]}`, `share ${written(shares()[query][key])}`] };
   }
 
-  return { height, margin: { l: 84, r: 44, t: 4, b: 84 }, plot, describe };
+  const places = () => [...example().tokens.keys()];
+  return { height, margin: { l: 100, r: 44, t: 4, b: 100 }, plot, describe, across: places, down: places };
 }
 
 // What forks did.
 
 /** Each delay with its 95% interval: against the time of the fork, or sideways with a row for each. */
-function delaysKind(figure, panel, state) {
+function delaysKind(figure, panel, hidden) {
   const inRows = figure.rows.length > 0;
   const [along, delays] = inRows ? ["y", "x"] : ["x", "y"];
-  const shownLines = () => panel.lines.filter((line) => !state.hidden.has(line.name));
+  const shownLines = () => panel.lines.filter((line) => !hidden().includes(line.name));
   const height = inRows ? 24 * figure.rows.length : 220;
 
   function trace({ colour: color, dash, estimates }) {
@@ -339,7 +349,7 @@ function delaysKind(figure, panel, state) {
     };
   }
 
-  function plot() {
+  function plot(_, room) {
     const tolerance = {
       type: "line", [`${along}ref`]: "paper", [`${along}0`]: 0, [`${along}1`]: 1,
       [`${delays}0`]: panel.tolerance, [`${delays}1`]: panel.tolerance, line: { color: GREY, dash: "dash", width: 1 },
@@ -347,7 +357,7 @@ function delaysKind(figure, panel, state) {
     const titled = (text) => ({ ...numberAxis(LINEAR, 6), exponentformat: "none", title: axisTitle(text) });
     const layout = {
       [`${delays}axis`]: { ...titled(figure.valueLabel || `delay in ${report.axis.unit}s`), autorangeoptions: { include: [0, 1.1 * panel.tolerance] } },
-      [`${along}axis`]: inRows ? namesAxis(figure.rows, height, { upward: true, most: 30 }) : titled(figure.atLabel),
+      [`${along}axis`]: inRows ? namesAxis(figure.rows, height, room, { upward: true }) : titled(figure.atLabel),
       shapes: [tolerance],
     };
     return { traces: shownLines().map(trace), layout };
@@ -362,6 +372,7 @@ function delaysKind(figure, panel, state) {
     return { rows: [inRows ? figure.rows[at] : `${figure.atLabel}: ${timeText(at)}`, ...rows] };
   }
 
-  const left = inRows ? 16 + 6.6 * Math.min(30, Math.max(...figure.rows.map((row) => row.length))) : 54;
-  return { height, margin: { l: left, r: 14, t: 4, b: 40 }, plot, describe };
+  const ats = () => [...new Set(shownLines().flatMap((line) => line.estimates.map(({ at }) => at)))].sort((a, b) => a - b);
+  const stops = inRows ? { across: () => [0], down: () => ats().reverse() } : { across: ats, down: () => [0] };
+  return { height, margin: { l: 54, r: 14, t: 4, b: 40 }, names: figure.rows, plot, describe, ...stops };
 }

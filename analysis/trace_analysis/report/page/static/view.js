@@ -5,10 +5,13 @@
 // touch, so a phone could not scroll past a chart. Its tooltip is cut off by a low panel, and lists
 // either one line or all of several hundred. Its cursor does not span separate plots.
 
-/** Filled by page.js with the payload. */
-const report = {};
-
 const GREY = "#777777";
+const FONT = { family: "system-ui, sans-serif", size: 11, color: "#444444" };
+// How many stops each key moves.
+const ACROSS = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
+const DOWN = { ArrowUp: -1, ArrowDown: 1 };
+
+const within = (list, index) => Math.min(list.length - 1, Math.max(0, index));
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -21,6 +24,19 @@ function literal(text, most = 28) {
   const letters = [...text];
   const cut = letters.length > most ? `${letters.slice(0, most - 1).join("")}…` : text;
   return cut.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: `${FONT.size}px ${FONT.family}` });
+const pixelsOf = (text) => ruler.measureText(text).width;
+
+/** A name that is too long for its room loses its middle, since like names differ at an end. */
+function fitted(name, room) {
+  const letters = [...name];
+  let text = name;
+  for (let kept = Math.min(letters.length - 1, Math.floor(room / 3)); pixelsOf(text) > room && kept > 1; kept--) {
+    text = `${letters.slice(0, Math.ceil(kept / 2)).join("")}…${letters.slice(-Math.floor(kept / 2)).join("")}`;
+  }
+  return literal(text, Infinity);
 }
 
 function written(value, digits = 15) {
@@ -102,21 +118,22 @@ const NUMBERS = { separatethousands: true, exponentformat: "e", minexponent: 4 }
 const numberAxis = (scale, ticks) => ({ ...NUMBERS, gridcolor: "#eeeeee", zeroline: false, ...scale.settings(Math.round(ticks)) });
 const axisTitle = (text) => ({ text: literal(text, 64), standoff: 4, font: { size: 11 } });
 
-/** The one time axis of all the charts, and the interval that a finding has marked on it. */
-const axis = { log: false, whole: [0, 1], shown: [0, 1], marked: null, scale: LINEAR, range: [0, 1] };
+/** The one time axis of all the charts: its `whole` span, and what follows from the state. */
+const axis = { whole: [0, 1], scale: LINEAR, range: [0, 1] };
 const hasOneTime = () => axis.whole[0] === axis.whole[1];
 
-function setAxis(changes) {
-  const [{ log, shown }, { knee }] = [Object.assign(axis, changes), report.axis];
+function fitAxis() {
+  const [{ log, shown }, { knee }] = [state, report.axis];
   if (log && shown[0] >= knee) axis.scale = LOG;
   else axis.scale = log && shown[1] > 2 * knee ? symlog(knee, shown) : LINEAR;
   axis.range = padded(shown.map(axis.scale.place), 0.015);
-  showControls();
-  redraw();
 }
 
 /** For `slice`: those of some sorted times that are shown, and one beyond on each side. */
-const shownOf = (times) => [Math.max(0, firstFrom(times, axis.shown[0]) - 1), firstFrom(times, axis.shown[1]) + 1];
+const shownOf = (times) => [Math.max(0, firstFrom(times, state.shown[0]) - 1), firstFrom(times, state.shown[1]) + 1];
+
+/** The places on the time axis of those of some sorted times that are shown. */
+const placesOf = (times) => times.filter((time) => state.shown[0] <= time && time <= state.shown[1]).map(axis.scale.place);
 
 /** Of some sorted times, the one that lies nearest to a place on the time axis. */
 function nearestTime(times, place) {
@@ -174,26 +191,29 @@ const hideTip = (event) => event.pointerType === "touch" || showTip(event);
 
 class View {
   /**
-   * `kind` says what is drawn. It has `height`, `margin`, `isTimed` and `plot(width)`, which gives
-   * Plotly's traces and layout. `describe(x, y)` gives the tooltip at a place on the axes. It may
-   * have `pick(x, y)` for a click, and `readout(time)` for the value under the shared cursor.
+   * `kind` says what is drawn. It has `height`, `margin`, `isTimed` and `plot(width, room)`, which
+   * gives Plotly's traces and layout. The left margin grows to give `room` to any `names` of rows.
+   * `describe(x, y)` gives the tooltip at a place on the axes. The keys go through the places that
+   * `across()` and then `down(x)` list. It may have `rowAt(x, y)`, the name that a click picks, and
+   * `readout(time)` for the value under the shared cursor.
    */
-  constructor(title, kind) {
+  constructor(title, kind, heading = title) {
     this.kind = kind;
     this.plot = element("div", { className: "plot" });
     this.cursor = element("div", { className: "cursor", hidden: true });
     this.brush = element("div", { className: "brush", hidden: true });
     this.output = element("output");
-    this.frame = element("div", { className: "frame", role: "img", ariaLabel: title }, this.plot, this.cursor, this.brush);
+    this.frame = element("div", { className: "frame", role: "application", ariaLabel: `${title}. The arrow keys read its values.`, tabIndex: 0 }, this.plot, this.cursor, this.brush);
     this.frame.style.height = `${kind.margin.t + kind.height + kind.margin.b}px`;
-    const header = element("header", {}, element("span", {}, title), this.output);
-    this.node = element("div", { className: kind.pick ? "view picks" : "view" }, header, this.frame);
+    const header = element("header", {}, element("span", {}, heading), this.output);
+    this.node = element("div", { className: kind.rowAt ? "view picks" : "view" }, header, this.frame);
     this.frame.onpointermove = (event) => this.moved(event);
     this.frame.onpointerdown = (event) => this.pressed(event);
     this.frame.onpointerup = (event) => this.released(event);
     this.frame.onpointercancel = () => this.endDrag();
-    this.frame.onpointerleave = hideTip;
-    this.frame.ondblclick = () => kind.isTimed && setAxis({ shown: axis.whole });
+    this.frame.onpointerleave = this.frame.onblur = hideTip;
+    this.frame.onkeydown = (event) => this.keyed(event);
+    this.frame.ondblclick = () => kind.isTimed && update({ shown: axis.whole });
     viewOf.set(this.node, this);
     watcher.observe(this.node);
   }
@@ -205,27 +225,33 @@ class View {
     this.node.remove();
   }
 
+  get margin() {
+    const { margin, names = [] } = this.kind;
+    this.widest ??= extent(names.map(pixelsOf))[1];
+    return { ...margin, l: Math.max(margin.l, Math.min(Math.ceil(this.widest) + 12, 0.4 * this.frame.clientWidth)) };
+  }
+
   /** Between the margins, as `kind.height` is. */
   get width() {
-    return this.frame.clientWidth - this.kind.margin.l - this.kind.margin.r;
+    return this.frame.clientWidth - this.margin.l - this.margin.r;
   }
 
   async draw() {
     this.edition = edition;
     if (this.width < 10) return;
-    const { traces, layout } = this.kind.plot(this.width);
+    const { traces, layout } = this.kind.plot(this.width, this.margin.l - 10);
     await Plotly.react(this.plot, traces, {
       width: this.frame.clientWidth, height: this.frame.clientHeight, showlegend: false,
-      margin: { ...this.kind.margin, autoexpand: false },
-      font: { family: "system-ui, sans-serif", size: 11, color: "#444444" }, ...layout,
+      margin: { ...this.margin, autoexpand: false },
+      font: { ...FONT }, ...layout,
     }, { staticPlot: true });
   }
 
   /** Where an event is, as places on the two axes. The plot takes no events, so it is the frame's. */
   placeOf({ offsetX, offsetY }) {
     const [[left, right], [bottom, top]] = [this.plot.layout.xaxis.range, this.plot.layout.yaxis.range];
-    const across = Math.min(1, Math.max(0, (offsetX - this.kind.margin.l) / this.width));
-    const down = (offsetY - this.kind.margin.t) / this.kind.height;
+    const across = Math.min(1, Math.max(0, (offsetX - this.margin.l) / this.width));
+    const down = (offsetY - this.margin.t) / this.kind.height;
     return [left + across * (right - left), top + down * (bottom - top)];
   }
 
@@ -234,7 +260,7 @@ class View {
     const [left, right] = axis.range;
     const across = (axis.scale.place(time) - left) / (right - left);
     this.cursor.hidden = time === null || across < 0 || across > 1;
-    this.cursor.style.left = `${this.kind.margin.l + across * this.width}px`;
+    this.cursor.style.left = `${this.margin.l + across * this.width}px`;
     this.output.textContent = time === null ? "" : (this.kind.readout?.(time) ?? "");
   }
 
@@ -258,12 +284,38 @@ class View {
   released(event) {
     if (this.start && !this.brush.hidden) {
       const shown = extent([this.start, event].map((end) => axis.scale.from(this.placeOf(end)[0])));
-      if (shown[0] < shown[1]) setAxis({ shown });
+      if (shown[0] < shown[1]) update({ shown });
       showTip(event);
     } else if (this.start) {
-      this.kind.pick?.(...this.placeOf(event));
+      this.pickAt(...this.placeOf(event));
     }
     this.endDrag();
+  }
+
+  pickAt(x, y) {
+    const row = this.kind.rowAt?.(x, y);
+    if (row === undefined) return;
+    pick(row);
+    if (state.picked !== null) this.node.closest("figure").querySelector(".detail h4")?.scrollIntoView({ block: "nearest" });
+  }
+
+  /** The first key shows the first stop. Enter does what a click there would. */
+  keyed(event) {
+    const { key } = event;
+    if (!(this.plot.layout && (key in ACROSS || key in DOWN || key === "Enter"))) return;
+    event.preventDefault();
+    const [column, row] = this.stop ?? [-1, key in DOWN ? -1 : 0];
+    const xs = this.kind.across();
+    if (!xs.length) return;
+    const across = within(xs, column + (ACROSS[key] ?? 0));
+    const ys = this.kind.down(xs[across]);
+    this.stop = [across, within(ys, row + (DOWN[key] ?? 0))];
+    const [x, y] = [xs[across], ys[this.stop[1]] ?? 0];
+    const [[left, right], [bottom, top]] = [this.plot.layout.xaxis.range, this.plot.layout.yaxis.range];
+    const [box, down] = [this.frame.getBoundingClientRect(), Math.min(1, Math.max(0, (y - top) / (bottom - top)))];
+    const clientX = box.left + this.margin.l + (this.width * (x - left)) / (right - left);
+    showTip({ clientX, clientY: box.top + this.kind.height * down }, this.kind.describe(x, y));
+    if (key === "Enter") this.pickAt(x, y);
   }
 
   endDrag() {
