@@ -6,7 +6,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 \
 NUMERICAL := $(addprefix tests/trace_jax/,estimators models tracing training) \
 	tests/trace_analysis/signals/built_in
 
-.PHONY: install run browser test bench
+.PHONY: install run browser test docs bench
 
 install: $(VENV)/installed
 
@@ -38,6 +38,9 @@ test: browser
 	$(BIN)/lint-imports > $(VENV)/imports.log || { cat $(VENV)/imports.log; false; }
 	$(PYTEST)
 	XLA_FLAGS= $(PYTEST) $(NUMERICAL)
+
+docs: install
+	$(BIN)/mkdocs build --quiet
 
 # DADApy pins an old JAX, so it has an environment of its own.
 $(VENV)/dadapy/installed:

@@ -1,8 +1,11 @@
 import doctest
 import inspect
+import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -14,7 +17,10 @@ from helpers import ROOT, dense_model, dense_task
 from trace_analysis.signals import registry as signals
 from trace_launch import flags
 
-PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+}
 
 
 def blocks(page, language):
@@ -68,7 +74,7 @@ def test_a_public_docstring_gives_each_argument_and_an_example_that_holds(
 
 
 def test_the_training_example_is_under_30_lines():
-    assert len(blocks("experiments.md", "python")[0].splitlines()) < 30
+    assert len(blocks("docs/experiments.md", "python")[0].splitlines()) < 30
 
 
 def test_every_command_in_the_docs_parses():
@@ -82,11 +88,33 @@ def test_every_command_in_the_docs_parses():
         flags.parse(name, words)
 
 
-def test_every_link_has_a_target_and_every_signal_a_section():
-    for page, text in PAGES.items():
-        folder = ROOT if (ROOT / page).exists() else ROOT / "docs"
-        for target in re.findall(r"\]\((?!https://|#)([^)#]+)", text):
-            assert (folder / target).exists(), f"{page}: {target}"
-    assert set(re.findall(r"^### `(\w+)`", PAGES["signals.md"], re.MULTILINE)) == set(
-        signals.BUILT_IN
-    )
+def test_every_signal_has_a_section():
+    sections = re.findall(r"^### `(\w+)`", PAGES["docs/signals.md"], re.MULTILINE)
+    assert set(sections) == set(signals.BUILT_IN)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The build is strict: it fails on a link to no page or heading, and on a page in no menu."""
+    folder = tmp_path_factory.mktemp("site")
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", folder], cwd=ROOT, check=True)
+    return folder
+
+
+def test_the_manuals_search_finds_every_flag_and_every_docstring(site):
+    entries = json.loads((site / "search" / "search_index.json").read_text())["docs"]
+    texts = {entry["location"]: entry["text"] for entry in entries}
+    for name, command in flags.COMMANDS.items():
+        assert all(f"{flag.name}" in texts[f"commands/#{name}"] for flag in command.flags)
+    for package in (trace_data, trace_jax, trace_analysis, trace_experiments):
+        for name in set(package.__all__) & dict(public_callables()).keys():
+            assert "&gt;&gt;&gt;" in texts[f"api/#{package.__name__}.{name}"], name
+
+
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_manual_have_their_targets(page, site):
+    for file, heading in re.findall(r"\]\((?!https://|#)([^)#]+)#?([^)]*)", PAGES[page]):
+        assert (ROOT / file).exists(), file
+        if heading:
+            built = site / file.removeprefix("docs/").removesuffix(".md") / "index.html"
+            assert f'id="{heading}"' in built.read_text(), f"{file}#{heading}"

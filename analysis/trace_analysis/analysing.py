@@ -120,7 +120,7 @@ def analyse(
     Returns:
         The path of `report.html`. `open_run(out)` gives the values and the findings.
 
-    Example:
+    Examples:
         >>> import numpy as np, trace_analysis, trace_data, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
@@ -185,7 +185,7 @@ class Monitor:
             measured now are kept. False starts afresh. By default they are kept if the first
             weights are ones that the folder has seen, or come after all that it has.
 
-    Example:
+    Examples:
         >>> import numpy as np, trace_analysis, trace_data, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
@@ -277,7 +277,7 @@ class Monitor:
         Returns:
             The scalar values, by `signal/metric/split/layer/label` less the empty parts.
 
-        Example:
+        Examples:
             >>> import numpy as np, trace_analysis, trace_data, trace_jax
             >>> split = trace_data.Split(np.eye(2), np.arange(2))
             >>> task = trace_data.Task({"train": split, "val": split})

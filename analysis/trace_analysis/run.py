@@ -28,7 +28,7 @@ class Run:
     Args:
         path: the folder.
 
-    Example:
+    Examples:
         >>> import trace_analysis
         >>> run = trace_analysis.open_run("runs/example")
         >>> isinstance(run, trace_analysis.Run), run.path.name, run.report.name
@@ -90,7 +90,7 @@ class Run:
             signal: such as `performance`.
             metric: such as `loss`.
 
-        Example:
+        Examples:
             >>> import trace_analysis
             >>> loss = trace_analysis.open_run("runs/example").array("performance", "loss")
             >>> loss.dims, loss.sel(split="val").step.values.tolist()
@@ -110,7 +110,7 @@ class Run:
         Args:
             skill: its name.
 
-        Example:
+        Examples:
             >>> import numpy as np, trace_analysis, trace_data, trace_jax
             >>> skill = trace_data.Skill("copy", trace_data.Split(np.eye(2), np.arange(2)))
             >>> model = trace_jax.from_function(lambda w, x: x @ w)
@@ -136,7 +136,7 @@ class Run:
         Args:
             name: that of its file in `figures/`, without the suffix.
 
-        Example:
+        Examples:
             >>> import trace_analysis
             >>> figure = trace_analysis.open_run("runs/example").figure("loss-and-perplexity")
             >>> len(figure.axes)
@@ -151,7 +151,7 @@ def open_run(path: str | Path) -> Run:
     Args:
         path: a folder that `train`, `analyse`, a `Monitor` or a command wrote.
 
-    Example:
+    Examples:
         >>> import trace_analysis
         >>> run = trace_analysis.open_run("runs/example")
         >>> sorted(set(run.metrics.signal)), run.findings.warnings
@@ -181,7 +181,7 @@ def compare(
     Returns:
         The path of `report.html`.
 
-    Example:
+    Examples:
         >>> import trace_analysis
         >>> groups = {"baseline": ["runs/example", "runs/another-seed"]}
         >>> trace_analysis.compare(groups, "comparison").name

@@ -46,7 +46,7 @@ class Sentence:
             are written as one, as `de le` is `du`, the first has that spelling and the rest have
             an empty one.
 
-    Example:
+    Examples:
         >>> from trace_data import Sentence
         >>> sentence = Sentence(["dogs", "bark"], {"pos": ["NOUN", None]}, split="train")
         >>> list(zip(sentence.tokens, sentence.labels["pos"]))

@@ -69,7 +69,7 @@ def language_task(
             if the frame objective finds no roles, or if over 90% of the validation words never
             occur in training, which means that the corpus was misread.
 
-    Example:
+    Examples:
         >>> from trace_data import Sentence, language_task
         >>> train = Sentence(["dogs", "bark"], split="train")
         >>> val = Sentence(["cats", "bark"], split="val")

@@ -46,7 +46,7 @@ class Skill:
         group: The name of the mean that it is part of, as the files of a folder are.
         notes: Sentences that tell the report's reader what was done to the examples.
 
-    Example:
+    Examples:
         After the tokens 1 and 2, does the model prefer 3 to 4?
 
         >>> from trace_data import Skill, Split
@@ -136,7 +136,7 @@ class Skill:
     def predictions(self) -> tuple[np.ndarray, np.ndarray]:
         """The example and the option of each, in the order of `targets[weights > 0]`.
 
-        Example:
+        Examples:
             >>> from trace_data import Skill, Split
             >>> skill = Skill("counting", Split([[1, 2, 2]], [[2, 3, 4]], branches=[[0, 1, 2]]))
             >>> [x.tolist() for x in skill.predictions()]
@@ -151,7 +151,7 @@ class Skill:
         Args:
             count: the most examples to keep.
 
-        Example:
+        Examples:
             >>> from trace_data import Skill, Split
             >>> skill = Skill("counting", Split([[1], [2], [3]], [[2], [3], [4]]))
             >>> len(skill.sample(2)), len(skill.sample(0))
@@ -167,7 +167,7 @@ class Skill:
         Args:
             chosen: places in `examples`.
 
-        Example:
+        Examples:
             >>> from trace_data import Skill, Split
             >>> skill = Skill("counting", Split([[1], [2], [3]], [[2], [3], [4]]))
             >>> skill.part([0, 2]).split.targets.tolist()
@@ -185,7 +185,7 @@ class Skill:
     def right_answers(self) -> tuple[Split, np.ndarray]:
         """The examples with only their right options, and the example that each row is part of.
 
-        Example:
+        Examples:
             >>> from trace_data import Skill, Split
             >>> skill = Skill("counting", Split([[1, 2, 2]], [[2, 3, 4]], branches=[[0, 1, 2]]))
             >>> answers, owners = skill.right_answers()

@@ -60,7 +60,7 @@ def read_skills(
     Raises:
         DataError: If a file is malformed or ambiguous, or most of its examples cannot be scored.
 
-    Example:
+    Examples:
         >>> import tokenizers
         >>> from pathlib import Path
         >>> from trace_data import read_skills

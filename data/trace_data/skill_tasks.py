@@ -91,7 +91,7 @@ def skill_task(
         tokenizer: the one that made them, or its folder, so that the report can quote tokens.
         seed: decides the halves.
 
-    Example:
+    Examples:
         >>> from trace_data import Skill, Split, skill_task
         >>> task = skill_task([Skill("counting", Split([[1, 2], [2, 3]], [[2, 3], [3, 4]]))])
         >>> task.name, len(task.splits["val"])

@@ -54,7 +54,7 @@ class Split:
         DataError: If the shapes disagree, a weight is negative or not finite, every weight is 0,
             or padding has a weight.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from trace_data import Split
         >>> tokens = np.array([[1, 2, 3, 4], [5, 6, 7, 0]])

@@ -59,7 +59,7 @@ def subword_task(
         max_examples: if not 0, a split that has text for well over so many full windows is a random
             sample of so many examples, and the rest of it is not tokenised.
 
-    Example:
+    Examples:
         >>> import tokenizers
         >>> from trace_data import Sentence, subword_task
         >>> pieces = tokenizers.models.WordPiece({"dog": 0, "##s": 1, "bark": 2})

@@ -36,7 +36,7 @@ class Event:
         by: A target annotation. The rate is then measured for each of its labels separately.
         figure: The title of the event's figure. Events with the same title are drawn together.
 
-    Example:
+    Examples:
         Where the prediction has the right parity, how often is it exactly right?
 
         >>> import numpy as np
@@ -71,7 +71,7 @@ def nested_events(*sets: str) -> tuple[Event, ...]:
     Returns:
         An `Event` for each factor, marked as a stage, and then one for their product, `C`.
 
-    Example:
+    Examples:
         >>> from trace_data import nested_events
         >>> [(event.name, event.stage) for event in nested_events("A", "B")]
         [('A', True), ('B|A', True), ('C|AB', True), ('C', False)]
@@ -107,7 +107,7 @@ class Task:
         DataError: If `train` or `val` is missing, an id is out of range or has no name, or an event
             needs a set or an annotation that `val` lacks, or the sets of a stage do not nest.
 
-    Example:
+    Examples:
         Addition modulo 5, with one prediction for each pair of numbers:
 
         >>> import numpy as np

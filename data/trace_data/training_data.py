@@ -43,7 +43,7 @@ class TrainingData(abc.ABC):
         count: Of the records.
         token_names: The text of each token id.
 
-    Example:
+    Examples:
         >>> from trace_data import Split, Task, training_data_of
         >>> split = Split([[1], [2], [3]], [[2], [3], [4]])
         >>> len(training_data_of(split, Task({"train": split, "val": split})))
@@ -76,7 +76,7 @@ class TrainingData(abc.ABC):
             size: Block `n` has the places from `n * size` up to `(n + 1) * size`.
             wanted: Of a block's number. The others are not tokenised.
 
-        Example:
+        Examples:
             >>> from trace_data import Split, Task, training_data_of
             >>> split = Split([[1], [2], [3]], [[2], [3], [4]])
             >>> data = training_data_of(split, Task({"train": split, "val": split}))
@@ -96,7 +96,7 @@ class TrainingData(abc.ABC):
         Args:
             places: Of records, from 0.
 
-        Example:
+        Examples:
             >>> from trace_data import Split, Task, training_data_of
             >>> split = Split([[1], [2], [3]], [[2], [3], [4]])
             >>> data = training_data_of(split, Task({"train": split, "val": split}))
@@ -110,7 +110,7 @@ class TrainingData(abc.ABC):
     def whole(self) -> Block:
         """Every record, held at once and padded to the longest.
 
-        Example:
+        Examples:
             >>> from trace_data import Split, Task, training_data_of
             >>> split = Split([[1], [2], [3]], [[2], [3], [4]])
             >>> training_data_of(split, Task({"train": split, "val": split})).whole().places
@@ -124,7 +124,7 @@ class TrainingData(abc.ABC):
         Args:
             ids: Of a row of a block's inputs or targets.
 
-        Example:
+        Examples:
             >>> from trace_data import Split, Task, training_data_of
             >>> split = Split([[0, 1]], [[1, 2]])
             >>> task = Task({"train": split, "val": split}, token_names=["dogs", "bark"])
@@ -147,7 +147,7 @@ class TrainingData(abc.ABC):
         Raises:
             DataError: If the split was not made from these records.
 
-        Example:
+        Examples:
             >>> from trace_data import Split, Task, training_data_of
             >>> split = Split([[1], [2], [3]], [[2], [3], [4]])
             >>> data = training_data_of(split, Task({"train": split, "val": split}))
@@ -227,7 +227,7 @@ def training_data_of(split: Split, task: Task) -> TrainingData:
         split: What the model was trained on, such as `task.splits["train"]`.
         task: Gives its name, and the text of its tokens.
 
-    Example:
+    Examples:
         >>> from trace_data import Split, Task, training_data_of
         >>> split = Split([[0, 1]], [[1, 2]])
         >>> task = Task({"train": split, "val": split}, token_names=["dogs", "bark"])

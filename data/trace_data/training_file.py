@@ -234,7 +234,7 @@ def read_training_data(
     Raises:
         DataError: If the file is malformed or ambiguous, or has no record to train on.
 
-    Example:
+    Examples:
         >>> import tokenizers
         >>> from pathlib import Path
         >>> from trace_data import read_training_data

@@ -75,7 +75,7 @@ def train(
     Returns:
         The run, as `trace_analysis.open_run` gives it.
 
-    Example:
+    Examples:
         >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
@@ -155,7 +155,7 @@ def fork(
         The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict,
         and `findings.fork_outcomes` the same for the final scores.
 
-    Example:
+    Examples:
         >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
@@ -203,7 +203,7 @@ def freeze(
     Returns:
         The run. `findings.plasticity.effects` has each delay in steps, its interval and a verdict.
 
-    Example:
+    Examples:
         >>> import numpy as np, optax, trace_data, trace_experiments, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
@@ -257,7 +257,7 @@ def explain(
         The run. `findings.parts` and `findings.examples` rank the two, `findings.explained` has
         the verdicts, and `findings.fork_tests` the frozen heads.
 
-    Example:
+    Examples:
         Only the first of two weights is trained.
 
         >>> import numpy as np, trace_analysis, trace_data, trace_experiments, trace_jax
@@ -317,7 +317,7 @@ def sweep(
     Returns:
         The path of the comparison's `report.html`, or None while other shards are at work.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, optax, trace_data, trace_experiments, trace_jax
         >>> split = trace_data.Split(np.eye(2), np.arange(2))
         >>> task = trace_data.Task({"train": split, "val": split})
@@ -374,7 +374,7 @@ def batches(task: Task, *, batch_size: int = 128, seed: int = 0) -> Iterator[Bat
         batch_size: likewise.
         seed: likewise.
 
-    Example:
+    Examples:
         >>> import itertools, numpy as np, trace_data, trace_experiments
         >>> split = trace_data.Split(np.ones((10, 3)), np.zeros(10, int))
         >>> task = trace_data.Task({"train": split, "val": split})

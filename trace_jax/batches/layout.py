@@ -45,7 +45,7 @@ class Batch(NamedTuple):
         real: Booleans that line up with the hidden states, and are False for padding. A position
             can be real and have no weight, as in a prompt that is read but not scored.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from trace_jax import Batch
         >>> batch = Batch(

@@ -41,7 +41,7 @@ class Trajectory:
         optimiser_state: a step to a tree that holds optax's Adam state, or to None where that was
             not kept. Only the `sharpness` signal reads it.
 
-    Example:
+    Examples:
         >>> import numpy as np, trace_jax
         >>> kept = {step: {"params": np.full(3, step / 10)} for step in (0, 10, 20)}
         >>> trace_jax.Trajectory(sorted(kept), kept.get).load(10)
@@ -152,7 +152,7 @@ def open_checkpoints(
         base: the model that LoRA adapters are merged into, as a folder or `hf://ORG/NAME`. By
             default the one that they name. It is not among the steps until `analyse` adds it.
 
-    Example:
+    Examples:
         >>> import os, numpy as np, trace_jax
         >>> os.mkdir("saved")
         >>> for step in (0, 50):

@@ -61,7 +61,7 @@ def two_nn(points: Any) -> Dimension:
     Raises:
         TraceError: If `points` has no rows, or is not a vector or a matrix.
 
-    Example:
+    Examples:
         A plane within ten dimensions:
 
         >>> import numpy as np

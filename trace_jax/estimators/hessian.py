@@ -90,7 +90,7 @@ def hvp(loss: Loss, params: Tree, vector: Tree, *, check: bool = True) -> Tree:
         TraceError: If `check` finds that the loss is not a finite scalar, changes from call to
             call, or has a wrong second derivative or none.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from trace_jax import hvp
         >>> def loss(params):
@@ -150,7 +150,7 @@ def top_eigenvalues(
     Raises:
         TraceError: If `k` or `max_iterations` is out of range, or `check` refuses the loss.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> from trace_jax import top_eigenvalues
@@ -197,7 +197,7 @@ def hessian_trace(
     Raises:
         TraceError: If `samples` is under 2, or `check` refuses the loss.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> from trace_jax import hessian_trace

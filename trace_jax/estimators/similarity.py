@@ -53,7 +53,7 @@ def cka(x: Any, y: Any) -> jax.Array:
     Raises:
         TraceError: If the two differ in their number of rows, or have fewer than 4.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from trace_jax import cka
         >>> x, unrelated = np.random.default_rng(0).standard_normal((2, 200, 8))
@@ -182,7 +182,7 @@ def mutual_information(
     Raises:
         TraceError: If the two differ in their number of rows, or have fewer than 20.
 
-    Example:
+    Examples:
         A Gaussian plus as much independent noise shares log(2) / 2 = 0.35 nats with it:
 
         >>> import jax

@@ -120,7 +120,7 @@ def from_function(
         output: the key, attribute or index of the output that the criterion gets. By default it
             gets all, and cross-entropy takes the one named `logits`, or the only one that fits.
 
-    Example:
+    Examples:
         >>> import jax, trace_jax
         >>> model = trace_jax.from_function(
         ...     lambda w, x: x @ w, lambda key: jax.random.normal(key, (3, 2))
@@ -178,7 +178,7 @@ def from_linen(
         output: the key, attribute or index of the output that the criterion gets. By default it
             gets all, and cross-entropy takes the one named `logits`, or the only one that fits.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn, jax, numpy as np, trace_jax
         >>> x = np.ones((5, 3), np.float32)
         >>> network = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
@@ -274,7 +274,7 @@ def from_nnx(
         eval_kwargs: for every measuring call, such as `{"train": False}`.
         train_kwargs: for training steps. By default `eval_kwargs`.
 
-    Example:
+    Examples:
         >>> import jax, trace_jax
         >>> from flax import nnx
         >>> model = trace_jax.from_nnx(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))

@@ -102,7 +102,7 @@ def from_pretrained(
         base: the model that LoRA adapters are merged into, as a folder or `hf://ORG/NAME`. By
             default the one that they name.
 
-    Example:
+    Examples:
         >>> import json, pathlib, jax, numpy as np, trace_jax
         >>> config = dict(model_type="gpt2", vocab_size=50, n_embd=8, n_head=2, n_layer=2)
         >>> _ = pathlib.Path("config.json").write_text(json.dumps(config))

@@ -52,7 +52,7 @@ class Model:
             Parameters in no layer or component are in `other`. Layers and components that are left
             out are guessed from the names.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, trace_jax
         >>> def apply(variables, x, key):
         ...     hidden = jnp.tanh(x @ variables["params"]["w1"])
@@ -85,7 +85,7 @@ class Model:
             batch: the inputs, targets and weights.
             key: passed to `apply`. None turns dropout off.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp, trace_jax
             >>> model = trace_jax.from_function(lambda w, x: x @ w)
             >>> batch = trace_jax.Batch(jnp.ones((4, 3)), jnp.zeros(4, int), jnp.ones(4), None)

@@ -33,7 +33,7 @@ class Profile:
         description: one sentence, which also says what cannot be measured.
         classes: a classifier's names for them, in the order of its logits.
 
-    Example:
+    Examples:
         >>> import json, pathlib, trace_jax
         >>> config = dict(model_type="gpt2", vocab_size=50, n_embd=8, n_head=2, n_layer=2)
         >>> _ = pathlib.Path("config.json").write_text(json.dumps(config))

@@ -307,7 +307,7 @@ def from_torch(
         groups: the parameters of each layer and component, as in `Model`. By default guessed.
         output: the key or index of the output that the criterion gets, as in `from_function`.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, torch, trace_jax
         >>> network = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
         >>> x = np.ones((5, 3), np.float32)

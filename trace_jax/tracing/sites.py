@@ -42,7 +42,7 @@ def site(value: jax.Array, kind: str) -> jax.Array:
             the heads' outputs before they are joined and projected, [B, T, H, K]. `feed_forward`
             for what that block adds to the residual stream, [B, T, features].
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, trace_jax
         >>> def attend(q, k, v):  # each [B, T, H, K]
         ...     scores = jnp.einsum("bihk,bjhk->bhij", q, k)

@@ -129,7 +129,7 @@ class Timing:
         Returns:
             A number from 0 to 1. It is 0 unless both changed.
 
-        Example:
+        Examples:
             >>> from trace_analysis import timing
             >>> steps, errors = [0, 10, 20, 30, 40], [0.02] * 5
             >>> early = timing(steps, [0.1, 0.8, 0.9, 0.9, 0.9], errors)
@@ -179,7 +179,7 @@ def timing(
     Raises:
         TraceError: If the steps do not rise, the shapes do not agree, or no value is finite.
 
-    Example:
+    Examples:
         >>> from trace_analysis import timing
         >>> steps = [0, 100, 200, 300, 400, 500]
         >>> found = timing(steps, [0.25, 0.26, 0.24, 0.87, 0.9, 0.9], errors=[0.02] * 6)

@@ -39,7 +39,7 @@ def read_logs(path: str | Path | Sequence[str | Path], *, step: str | None = Non
             TSV, JSON Lines, or results of lm-evaluation-harness. It may be in `gs://` or `s3://`.
         step: the column that counts steps, if a table has none of the usual names, or several.
 
-    Example:
+    Examples:
         >>> import pathlib, trace_analysis
         >>> _ = pathlib.Path("small.csv").write_text("step,loss,acc\\n10,2.5,\\n20,NaN,0.5\\n")
         >>> trace_analysis.read_logs("small.csv")

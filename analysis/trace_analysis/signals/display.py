@@ -36,7 +36,7 @@ class Plot:
         log_y: a logarithmic scale, where the values span enough.
         compare: repeat the figure in reports over several runs.
 
-    Example:
+    Examples:
         >>> from trace_analysis import Plot
         >>> Plot("Share of active units", ["active"], panels=["layer"]).kind
         'lines'
@@ -63,7 +63,7 @@ class Watch:
         metric: the metric of one of the signal's readings.
         split: that reading's split.
 
-    Example:
+    Examples:
         >>> from trace_analysis import Watch
         >>> Watch("Validation confidence", "top_probability", "val").split
         'val'
@@ -128,7 +128,7 @@ class Metric:
     Raises:
         TraceError: If the role is unknown, `of` does not suit it, or there is a `*` too many.
 
-    Example:
+    Examples:
         >>> from trace_analysis import Metric
         >>> metrics = [
         ...     Metric("sums", role="score", meaning="the share of sums that are right"),

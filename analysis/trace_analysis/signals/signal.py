@@ -48,7 +48,7 @@ class Reading:
         dims: a name for each axis of an array.
         coords: for any of `dims`, a number or a name for each of its entries.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from trace_analysis import Reading
         >>> scalar = Reading("norm", 3.0, 0.1, layer="layer_0")
@@ -119,7 +119,7 @@ class Cost:
         repeatable: it relies on getting the same bits when it computes something again. That is
             slower on a GPU.
 
-    Example:
+    Examples:
         >>> from trace_analysis import Cost
         >>> Cost(passes=3, budget=1e10, leaner=[{"chunk_tokens": 256}]).counts
         ('examples',)
@@ -198,7 +198,7 @@ class Signal:
         version: change it to have the results computed again. An edit to your function, to a
             variable that it reads or to its `data` does that by itself.
 
-    Example:
+    Examples:
         >>> import optax
         >>> from trace_analysis import Signal
         >>> def measure(model, variables, batch, context, key):

@@ -78,7 +78,7 @@ class Study:
             share of its length. It gives None where that is not checked.
         data: the signal's own `data`.
 
-    Example:
+    Examples:
         >>> import trace_analysis
         >>> def prepare(study: trace_analysis.Study, settings):
         ...     return study.batch("train", 100), study.task.classes
@@ -98,7 +98,7 @@ class Study:
             split: `train`, `val`, a skill's name for its right answers, or a `Split` of your own.
             examples: how many; all of them if the split has fewer.
 
-        Example:
+        Examples:
             >>> import numpy as np, trace_analysis, trace_data, trace_jax
             >>> split = trace_data.Split(np.ones((64, 3)), np.zeros(64, int))
             >>> task = trace_data.Task({"train": split, "val": split})
@@ -116,7 +116,7 @@ class Study:
             examples: how many in all. The last batch is padded with rows of weight 0.
             tokens: about how many positions one batch holds. Fewer take less memory.
 
-        Example:
+        Examples:
             >>> import numpy as np, trace_analysis, trace_data, trace_jax
             >>> split = trace_data.Split(np.ones((64, 3)), np.zeros(64, int))
             >>> task = trace_data.Task({"train": split, "val": split})
@@ -135,7 +135,7 @@ class Study:
             kind: a point is a `sentence` (the mean of its real tokens), a `token`, a `scored`
                 token, or a sentence laid `flat`.
 
-        Example:
+        Examples:
             >>> import trace_analysis
             >>> def prepare(study: trace_analysis.Study, settings):
             ...     return study.points("val", 500, kind="token"), None

@@ -68,7 +68,7 @@ def generate_corpus(
         DataError: If the lexicon is unknown or has too few words for a slot, if two frames share a
             name, or if `sentences` is under 10.
 
-    Example:
+    Examples:
         >>> from trace_data import generate_corpus
         >>> corpus = generate_corpus(100, lexicon="compact")
         >>> sum(sentence.split == "train" for sentence in corpus)

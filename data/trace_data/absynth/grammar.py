@@ -122,7 +122,7 @@ class Frame:
     Raises:
         DataError: If a slot is malformed, a category is unknown or the weight is not positive.
 
-    Example:
+    Examples:
         >>> from trace_data import FRAMES, Frame, generate_corpus
         >>> seeing = Frame("seeing", "COMMUNICATION_VERB", "EXPERIENCER", "NOUN:STIMULUS:high")
         >>> corpus = generate_corpus(200, lexicon="compact", frames=[*FRAMES, seeing])

@@ -83,7 +83,7 @@ def alchemy_task(
     Raises:
         DataError: If an option is unknown, or the two sets differ in their hops.
 
-    Example:
+    Examples:
         >>> from trace_data import alchemy_task, generate_episodes
         >>> task = alchemy_task(*generate_episodes("withheld"))
         >>> task.splits["val"].inputs.shape  # 16 transitions of 11 tokens, and 8 queries of 5

@@ -114,7 +114,7 @@ def generate_episodes(kind: str, hops: int = 2, *, seed: int = 0) -> tuple[Episo
     Raises:
         DataError: If `kind` is unknown or `hops` is out of range.
 
-    Example:
+    Examples:
         >>> from trace_data import generate_episodes
         >>> train, val = generate_episodes("composition", hops=3)
         >>> len(train.stones), val.support.shape, val.queries.shape

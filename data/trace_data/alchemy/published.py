@@ -166,7 +166,7 @@ def read_episodes(path: str | Path) -> Episodes:
         DataError: If the file cannot be read or is malformed, if an episode's transitions do not
             fit one cube, or if episodes differ in their numbers of transitions or hops.
 
-    Example:
+    Examples:
         One episode, in which the potions change the colour, the size and the roundness:
 
         >>> import itertools, json

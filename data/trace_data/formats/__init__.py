@@ -63,7 +63,7 @@ def read_corpus(
         DataError: If a file cannot be read, is malformed or holds no sentence, or if only some of
             the sentences have a `split`.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from trace_data import read_corpus
         >>> _ = Path("pets.jsonl").write_text('{"text": "dogs bark", "pos": ["NOUN", null]}')

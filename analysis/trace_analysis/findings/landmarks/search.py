@@ -96,7 +96,7 @@ def landmarks(
         TraceError: If the steps do not rise, there is not one value and one error for each, an
             error is negative, `better` is unknown, or `level` is not above 0 and at most 0.2.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from trace_analysis import landmarks
         >>> steps = np.arange(0, 1000, 10)
@@ -139,7 +139,7 @@ def change_points(
     Raises:
         TraceError: If the steps do not rise, or there is not one value for each.
 
-    Example:
+    Examples:
         >>> from trace_analysis import change_points
         >>> steps = range(0, 200, 10)
         >>> (drop,) = change_points(steps, [2.0 if step <= 100 else 0.5 for step in steps])
