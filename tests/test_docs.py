@@ -1,4 +1,5 @@
 import doctest
+import html
 import inspect
 import json
 import re
@@ -103,12 +104,12 @@ def site(tmp_path_factory):
 
 def test_the_manuals_search_finds_every_flag_and_every_docstring(site):
     entries = json.loads((site / "search" / "search_index.json").read_text())["docs"]
-    texts = {entry["location"]: entry["text"] for entry in entries}
+    texts = {entry["location"]: html.unescape(entry["text"]) for entry in entries}
     for name, command in flags.COMMANDS.items():
-        assert all(f"{flag.name}" in texts[f"commands/#{name}"] for flag in command.flags)
+        assert all(flag.name in texts[f"commands/#{name}"] for flag in command.flags)
     for package in (trace_data, trace_jax, trace_analysis, trace_experiments):
         for name in set(package.__all__) & dict(public_callables()).keys():
-            assert "&gt;&gt;&gt;" in texts[f"api/#{package.__name__}.{name}"], name
+            assert ">>>" in texts[f"api/#{package.__name__}.{name}"], name
 
 
 @pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
