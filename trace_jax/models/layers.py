@@ -98,7 +98,8 @@ def _forward(
     states: jax.Array, kernel: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     slots, classes = len(states), kernel.shape[1]
-    tiles, size = split_evenly(slots, max(32, TILE_LOGITS // classes))
+    # Each tile goes through the whole kernel three times, which outweighs the nearest caches.
+    tiles, size = split_evenly(slots, max(32, 8 * TILE_LOGITS // classes))
 
     def tiled(array: jax.Array) -> jax.Array:
         padding = [(0, tiles * size - slots)] + [(0, 0)] * (array.ndim - 1)

@@ -64,7 +64,7 @@ def test_parameter_counts_are_the_papers(preset, vocabulary, classes, papers):
 
 
 def test_the_tiled_head_has_the_plain_loss_gradient_and_curvature(monkeypatch):
-    monkeypatch.setattr(layers, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(layers, "TILE_LOGITS", 250)
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in ((101, 8), (8, 50), (50,))]
     targets, weights = rng.integers(50, size=101), rng.integers(3, size=101).astype(np.float32)
