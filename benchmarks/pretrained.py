@@ -13,10 +13,20 @@ from benchmarks.cases import RESIDUAL
 from benchmarks.inputs import Work
 
 
+class _SiLU(torch.nn.Module):
+    """PyTorch's own has no forward-mode rule for its gradient, which curvlinops needs."""
+
+    def forward(self, x: Any) -> Any:
+        return x * torch.sigmoid(x)
+
+
 class _Logits(torch.nn.Module):
     def __init__(self, name: str, dtype: Any) -> None:
         super().__init__()
         self.network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        if self.network.config.hidden_act == "silu":
+            for layer in self.network.model.layers:
+                layer.mlp.act_fn = _SiLU()
 
     def forward(self, ids: Any) -> Any:
         # This kernel has a second derivative, and unlike eager attention it keeps float64.
