@@ -98,7 +98,11 @@ CASES = {
     ),
     "smollm2": Case(
         "Top eigenvalue of SmolLM2-135M",
-        {"ours": "ours:without_a_basis", "curvlinops": "pretrained:curvlinops_eigenvalues"},
+        {
+            "ours": "ours:without_a_basis",
+            "curvlinops, 15 vectors": "pretrained:largest_basis",
+            "curvlinops, 6 vectors": "pretrained:least_basis",
+        },
         {"name": "HuggingFaceTB/SmolLM2-135M", "k": 1},
         0.005,
     ),

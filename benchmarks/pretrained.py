@@ -1,5 +1,6 @@
 """The top of a published model's spectrum by PyTorch's libraries, on the model of transformers."""
 
+import functools
 from typing import Any
 
 import curvlinops
@@ -43,7 +44,9 @@ def _by_size(values: Any) -> list[float]:
     return sorted(map(abs, values.tolist()), reverse=True)
 
 
-def curvlinops_eigenvalues(name: str, k: int, dtype: Any = torch.float32) -> Work:
+def curvlinops_eigenvalues(
+    name: str, k: int, dtype: Any = torch.float32, basis: int | None = None
+) -> Work:
     model = _Logits(name, dtype).eval()
     loss, params = torch.nn.CrossEntropyLoss(), list(model.parameters())
     hessian = curvlinops.HessianLinearOperator(
@@ -51,12 +54,14 @@ def curvlinops_eigenvalues(name: str, k: int, dtype: Any = torch.float32) -> Wor
     )
     operator = hessian.to_scipy(dtype=torch.zeros(0, dtype=dtype).numpy().dtype)
     return lambda: _by_size(
-        scipy.sparse.linalg.eigsh(operator, k, tol=RESIDUAL, return_eigenvectors=False)
+        scipy.sparse.linalg.eigsh(operator, k, ncv=basis, tol=RESIDUAL, return_eigenvectors=False)
     )
 
 
-def exact_eigenvalues(name: str, k: int) -> Work:
-    return curvlinops_eigenvalues(name, k, torch.float64)
+exact_eigenvalues = functools.partial(curvlinops_eigenvalues, dtype=torch.float64)
+# SciPy's default of 20 vectors overflows a 32-bit index at 135M parameters, and crashes.
+largest_basis = functools.partial(curvlinops_eigenvalues, basis=15)
+least_basis = functools.partial(curvlinops_eigenvalues, basis=6)
 
 
 def eigenthings_eigenvalues(name: str, k: int) -> Work:
