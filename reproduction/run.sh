@@ -68,6 +68,9 @@ early() {
             --signals=events --out="$out/early/seed$seed"
         trace-jax freeze "$out/early/seed$seed" --at=2 --max_delay=40 --replicates=2
     done
+    for seed in 6 7 8; do
+        trace-jax freeze "$out/early/seed$seed" --at=2 --max_delay=40 --replicates=5 --frozen=embedding,layer_0
+    done
 }
 features() {
     PYTHONPATH=$(dirname "$0")/.. trace-jax run --preset=alchemy-quick --task=composition --hops=2 \

@@ -156,7 +156,8 @@ def _last_stage(run: Path) -> float:
 def pairs(run: Path) -> Rows:
     """For each replicate, the epoch of its twin's B|A, and each part's delay up to the limit.
 
-    Against a twin that never got there, a delay is minus infinity, or empty if neither did.
+    Against a twin that never got there, a delay is minus infinity. It is empty if neither did, or
+    if that part was not frozen.
     """
     unit, rows = read(run, "run.json")["epoch_steps"], dict[int, dict[str, Any]]()
     for fork in sorted(run.glob("forks/*@*")):
