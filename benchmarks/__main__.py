@@ -43,7 +43,8 @@ def _kept(work: Path) -> dict[str, Mapping[str, Figures]]:
 
 
 def _run(names: Sequence[str], work: Path) -> int:
-    for name in names or [name for name in CASES if name not in _kept(work)]:
+    known = _kept(work)
+    for name in names or [name for name in CASES if name not in known]:
         case = with_inputs(CASES[name], work)
         found = measure(case, _pythons(case))
         (work / f"{name}.json").write_text(json.dumps(found))

@@ -8,6 +8,7 @@ from trace_jax.host import cores
 
 
 def described() -> str:
+    """JAX is imported only here, so that the driver holds no device while contenders run."""
     import jax
 
     from trace_jax import devices

@@ -225,9 +225,12 @@ class StageCurves(NamedTuple):
 def stage_curves(run: StoredRun, steps: Sequence[int]) -> list[StageCurves]:
     design, found = run.folder.design(), dict[tuple[int, Stage], StageCurves]()
     assert design is not None
+    twins: dict[str, Metrics] = {}  # by name, since the forks of one replicate share theirs
     for (name, step), group in counted_forks(run).items():
         for fork in group if step in steps else ():
-            changed, unchanged = (collect(x.rows(design.keys)) for x in (fork, _twin_of(fork, run)))
+            if (twin := fork.manifest.twin) not in twins:
+                twins[twin] = collect(_twin_of(fork, run).rows(design.keys))
+            changed, unchanged = collect(fork.rows(design.keys)), twins[twin]
             for stage in itertools.starmap(Stage, design.stages):
                 if (key := stage.key(changed)) and key in unchanged:
                     own = found.setdefault((step, stage), StageCurves(stage, key, step, {}, {}))

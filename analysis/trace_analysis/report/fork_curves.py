@@ -10,6 +10,7 @@ from trace_analysis.findings.records import Effect
 from trace_analysis.findings.seeds import mean_over_seeds
 from trace_analysis.report import charts
 from trace_analysis.report.document import Chart, Line, Look, Panel, Picture, Timeline
+from trace_analysis.signals.display import evenly_spread
 from trace_analysis.store.results import Series
 from trace_analysis.store.stored_run import StoredRun
 
@@ -52,8 +53,8 @@ def pictures(
     time: Timeline,
 ) -> Iterator[Picture]:
     """Of `stages`, in the forks from a few of the steps."""
-    every = np.unique([effect.step for effect in effects])
-    steps = every[np.linspace(0, len(every) - 1, min(len(every), _MOST_STEPS)).astype(int)].tolist()
+    every = sorted({effect.step for effect in effects})
+    steps = evenly_spread(every, min(len(every), _MOST_STEPS))
     described = interventions(study)
     found = [curves for curves in stage_curves(study, steps) if curves.stage.name in stages]
     if found:

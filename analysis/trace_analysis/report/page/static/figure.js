@@ -16,9 +16,7 @@ function chooser(label, options, chosen, choose) {
 
 /** Its children are made again whenever `key()` changes. */
 function region(className, key, make) {
-  let shown;
-  return bound(element("div", { className }), (node) => {
-    if (shown === (shown = key())) return;
+  return boundTo(key, element("div", { className }), (node, shown) => {
     for (const view of node.querySelectorAll(".view")) viewOf.get(view).remove();
     node.replaceChildren(...make(shown));
   });
@@ -28,7 +26,7 @@ function region(className, key, make) {
 function attentionStep(side) {
   const [{ times }, [from, to]] = [report.patterns, state.finding?.marked ?? [-Infinity, Infinity]];
   const around = side === "before" ? times.findLastIndex((time) => time <= from) : firstFrom(times, to);
-  return state.attention[side] ?? Math.min(times.length - 1, Math.max(0, around));
+  return state.attention[side] ?? within(times, around);
 }
 
 function attentionOf(head) {

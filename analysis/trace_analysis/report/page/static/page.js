@@ -98,10 +98,8 @@ function wireControls() {
 function wireSearch(input, index) {
   const rows = every("tbody tr", input.closest(".table")).map((node) => [node, [...node.cells].map((cell) => cell.textContent).join(" ").toLowerCase()]);
   input.oninput = () => updateIn("searches", index, input.value);
-  let shown;
-  bound(input.nextElementSibling, (count) => {
-    if (shown === (shown = state.searches[index] ?? "")) return;
-    const words = shown.toLowerCase().split(/\s+/);
+  boundTo(() => state.searches[index] ?? "", input.nextElementSibling, (count, typed) => {
+    const words = typed.toLowerCase().split(/\s+/);
     for (const [node, text] of rows) node.hidden = !words.every((word) => text.includes(word));
     count.textContent = `${written(rows.filter(([node]) => !node.hidden).length)} of ${written(rows.length)} rows`;
   });

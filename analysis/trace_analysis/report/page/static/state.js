@@ -24,6 +24,16 @@ function bound(node, show) {
   return node;
 }
 
+/** As `bound`, for work that is done again only when `key()` has changed. `show` gets that key. */
+function boundTo(key, node, show) {
+  let shown;
+  return bound(node, () => {
+    if (key() === shown) return;
+    shown = key();
+    show(node, shown);
+  });
+}
+
 function update(changes) {
   // A pick also opens curves in the figures above, which must not push this one away.
   const anchor = document.activeElement?.closest("figure");
