@@ -8,6 +8,7 @@ from typing import Any
 
 from trace_analysis.signals.registry import import_function
 from trace_data import Task, alchemy_task
+from trace_data.diaries import diaries_task
 from trace_data.task import at_last_position
 from trace_data.token_ids import induction_task
 from trace_jax import Model
@@ -26,6 +27,7 @@ from trace_launch.pretrained import (
     words_task,
 )
 
+_GENERATORS = {"diaries": diaries_task, "induction": induction_task}
 _RATE_FLAGS = ("learning_rate", "warmup_steps", "schedule", "decay_steps", "final_learning_rate")
 
 
@@ -38,8 +40,8 @@ def with_model_noted(task: Task, model: Model) -> Task:
 
 def build_task(config: Config, streams: bool = True) -> Task:
     data = config.data
-    if source_of(data) == "induction":
-        return induction_task(data.sentences, data.data_seed)
+    if generate := _GENERATORS.get(source_of(data)):
+        return generate(data.sentences, data.data_seed)
     if source_of(data) != "own" and not reads_words(config):
         return token_task(config, streams)
     require(

@@ -34,7 +34,8 @@ OF_SKILLS = ("skill", "skill_columns")
 class DataConfig(Settings):
     task: str = setting(
         "absynth",
-        "absynth, induction, withheld, composition, decomposition, or your module:function.",
+        "absynth, diaries, induction, withheld, composition, decomposition, or your "
+        "module:function.",
     )
     data_seed: int = setting(0, "Seed of the generated data and of the splits.", least=0)
     corpus: str = setting(
@@ -78,7 +79,7 @@ class DataConfig(Settings):
     )
     objective: str = setting("next_token", "What a language model predicts.", choices=OBJECTIVES)
     sentences: int = setting(
-        25_000, "ABSynth sentences, or induction sequences, to generate.", least=10, below=10**7
+        25_000, "Sentences, diary entries or sequences to generate.", least=10, below=10**7
     )
     lexicon: str = setting("full", "ABSynth's 9,000 words, or 600.", choices=LEXICONS)
     frames: str = setting("", "A JSON file of ABSynth frames to add.")
@@ -249,6 +250,26 @@ def _alchemy(task: str, weight_decay: float, curvature_examples: int) -> Preset:
 
 
 PRESETS = {
+    "tour": Preset(
+        "Two layers learn three skills at three times, in under a minute on a CPU.",
+        {
+            "task": "diaries",
+            "sentences": 3000,
+            "layers": 2,
+            "heads": 4,
+            "ffn": 64,
+            "dropout": 0.0,
+            "batch_size": 32,
+            "learning_rate": 4e-3,
+            "warmup_steps": 20,
+            "steps": 600,
+            "checkpoint_every": 20,
+            "early_checkpoints": 0,
+            "state_every": 1,
+        },
+        ("performance", "heads", "weights"),
+        {"performance.examples": 256, "heads.examples": 32},
+    ),
     "quick": Preset(
         "The small model learns to write frames, in minutes on a CPU.",
         {

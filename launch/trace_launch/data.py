@@ -31,11 +31,12 @@ from trace_launch.flags import Flags, out_of
 from trace_launch.process import OK
 
 _READING = ("corpus", "corpus_format", "text_column")
-_TASKS = ("absynth", "induction", *KINDS)
+_GENERATED = ("diaries", "induction")  # which are made as ids, with no file to write
+_TASKS = ("absynth", *_GENERATED, *KINDS)
 
 
 def source_of(data: DataConfig) -> str:
-    """`own`, `alchemy`, `induction` or `language`."""
+    """`own`, `alchemy`, `diaries`, `induction` or `language`."""
     sources = {"--corpus": data.corpus, "--episodes": data.episodes, "--task": ":" in data.task}
     given = [flag for flag, value in sources.items() if value]
     require(len(given) < 2, f"Give only one of {' and '.join(given)}.")
@@ -43,8 +44,8 @@ def source_of(data: DataConfig) -> str:
         return "own"
     if data.task not in _TASKS:
         raise unknown("task", data.task, _TASKS)
-    if data.task == "induction" and not given:
-        return "induction"
+    if data.task in _GENERATED and not given:
+        return data.task
     return "alchemy" if data.episodes or (data.task in KINDS and not data.corpus) else "language"
 
 
@@ -144,7 +145,7 @@ def generate(flags: Flags) -> int:
     data = make_config(preset(flags.get("preset", "quick")).config, changes).data
     require(
         source_of(data) in ("alchemy", "language"),
-        "generate writes ABSynth or Alchemy data, not induction sequences or your own task.",
+        f"generate writes ABSynth or Alchemy data, and not that of --task={data.task}.",
     )
     if source_of(data) == "alchemy":
         splits = zip(("train", "val"), build_episodes(data), strict=True)
