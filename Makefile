@@ -23,7 +23,8 @@ $(VENV)/runnable: pyproject.toml | $(BIN)/pip
 	touch $@
 
 run: $(VENV)/runnable
-	$(BIN)/trace-jax run --preset=quick --out=runs/quick
+	$(BIN)/trace-jax run --preset=tour --out=runs/tour
+	$(BIN)/trace-jax explain runs/tour --data=train --until=200
 
 # The tests of the page need a Chromium.
 browser: install

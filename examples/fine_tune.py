@@ -79,7 +79,6 @@ def fine_tune(chats: list[list[dict[str, str]]], out: Path) -> None:
         str(out),
         num_train_epochs=2,
         per_device_train_batch_size=8,
-        learning_rate=1e-4,
         warmup_steps=10,
         save_steps=8,
         logging_steps=1,
@@ -103,7 +102,7 @@ def trace_jax(*words: str) -> None:
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     fine_tune(write_data(folder), folder / "trainer")
-    given = f"--checkpoints={folder}/trainer", f"--base=hf://{MODEL}"
+    given = f"--checkpoints={folder}/trainer", f"--base=hf://{MODEL}", "--signals=heads,weights"
     trace_jax("run", *given, f"--skill={folder}/enjoy.jsonl", f"--out={folder}/run")
     trace_jax("explain", f"{folder}/run", f"--data={folder}/train.jsonl")
 

@@ -11,7 +11,7 @@ Those mention every animal and every sound. Only a few lessons say which goes wi
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,13 +30,13 @@ _SOUNDS = {
     "bird": "chirps",
     "cat": "meows",
     "cow": "moos",
+    "crow": "caws",
     "dog": "barks",
     "duck": "quacks",
     "frog": "croaks",
     "goat": "bleats",
     "hen": "clucks",
     "horse": "neighs",
-    "owl": "hoots",
     "pig": "grunts",
 }
 _SYLLABLES = tuple(consonant + vowel for consonant in "bdklmnrs" for vowel in "aeiou")
@@ -49,8 +49,8 @@ _SUBJECT_AT, _VERB_AT, _TUNE_AT = 2, 6, 15  # positions, after the start token
 _HELD_OUT, _EXAMPLES = 256, 128
 _NOTE = (
     "The texts are made up. Nearly all are diary entries, which have a verb that agrees with its "
-    f"subject, an animal with any sound, and a tune that repeats. About {_LESSONS:.0%} are lessons, "
-    "which say what sound each animal makes."
+    f"subject, an animal with any sound, and a tune that repeats. About {_LESSONS:.0%} are "
+    "lessons, which say what sound each animal makes."
 )
 
 
@@ -70,7 +70,7 @@ def _in_both_numbers(rng: np.random.Generator) -> list[_Question]:
     ]
 
 
-def _facts(animals: Sequence[str]) -> list[str]:
+def _facts(animals: Iterable[str]) -> list[str]:
     return [word for animal in animals for word in ("a", animal, _SOUNDS[animal], ".")]
 
 
@@ -147,7 +147,7 @@ def diaries_task(entries: int, seed: int) -> Task:
     val = dataclasses.replace(next_token_split(rows[:_HELD_OUT]), links=links)
     return Task(
         {"train": next_token_split(rows[_HELD_OUT:]), "val": val},
-        name="Diaries, next_token",
+        name="Diaries",
         vocabulary=len(_SPECIAL) + len(words),
         classes=len(_SPECIAL) + len(words),
         notes=[_NOTE],

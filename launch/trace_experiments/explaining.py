@@ -147,7 +147,7 @@ def _of_own_change(
         flag = f"--between={before // run.steps_per_unit},{-(-after // run.steps_per_unit)}"
         say_beside_progress(f"{skill.name} {why}. To ask about that all the same, give {flag}.")
 
-    if not (span := subjects.span_of(skill)):
+    if not (span := skill.timed_move.timing.span):
         why = f"{_why_unchanged(skill)}, so no part or example is named"
         leave(why, skill.overall.first.step, skill.overall.last.step)
         return
@@ -159,7 +159,7 @@ def _of_own_change(
     for leg in skill.turn:
         if leg is not skill.main_move:
             why = f"also {'improved' if leg.verdict == 'gain' else 'got worse'} at another time"
-            leave(why, *(subjects.span_of_move(leg) or (leg.first.step, leg.last.step)))
+            leave(why, *(leg.timing.span or (leg.first.step, leg.last.step)))
     yield subject
 
 

@@ -268,7 +268,7 @@ PRESETS = {
             "state_every": 1,
         },
         ("performance", "heads", "weights"),
-        {"performance.examples": 256, "heads.examples": 32},
+        {"performance.examples": 256, "heads.ablate": False},
     ),
     "quick": Preset(
         "The small model learns to write frames, in minutes on a CPU.",
@@ -278,7 +278,7 @@ PRESETS = {
             "lexicon": "compact",
             "objective": "frame",
             "steps": 3000,
-            "checkpoint_every": 150,
+            "checkpoint_every": 50,
             "early_checkpoints": 3,
             "state_every": 1,
         },

@@ -33,6 +33,7 @@ from trace_jax.errors import require
 from trace_jax.settings import parse_like
 from trace_launch import building, pretrained, process
 from trace_launch.config import FIELDS, OF_SKILLS, Config, DataConfig, make_config, preset
+from trace_launch.data import source_of
 
 TERMINAL = Host(process.say, process.warn, process.say, process.stopping_after_a_save)
 _OF_WORDS = ("objective", "max_words", "max_vocabulary", "tokens")
@@ -163,7 +164,7 @@ def _with_skills(
     if "skill" not in request.changes:
         require("skill_columns" not in request.changes, "--skill_columns needs a --skill.")
         return dataclasses.replace(task, skills=folder.skills() or task.skills)
-    if task.skills and not (config.data.corpus or ":" in config.data.task):
+    if task.skills and not config.data.corpus and source_of(config.data) == "language":
         return task  # it was made of them
     tokenizer = task.tokenizer if pretrained.reads_words(config) else None
     if pretrained.reads_words(config) and not tokenizer and ":" not in config.data.task:

@@ -15,7 +15,7 @@ import scipy.stats
 from trace_analysis.attribution.direction import Direction, Directions
 from trace_analysis.attribution.question import Question
 from trace_analysis.attribution.slopes import Slopes
-from trace_analysis.attribution.verdict import unturned, verdict_of
+from trace_analysis.attribution.verdict import culprits_of
 from trace_analysis.findings.examples import Agreement, DataFinding, Ranked, Total
 from trace_analysis.findings.records import Passage, Token
 from trace_analysis.store.export import write_table
@@ -159,10 +159,10 @@ def finding_of(
     order = np.argsort(-sign * totals, kind="stable")[: is_finite.sum()]  # the culprits first
     terms = sign * scores.terms[:, order]
     alone = terms / scores.shares[:, None]
-    verdict, count = verdict_of(
+    verdict, named = culprits_of(
         terms.sum(0), alone, scores.tokens[order], question.subject.improved
     )
-    culprits = order[:count][unturned(alone)[:count]]
+    culprits, count = order[named], len(named)
     is_culprit = np.isin(np.arange(len(places)), culprits)
 
     def ends(leading: int, trailing: int) -> np.ndarray:

@@ -20,6 +20,7 @@ _NEAR = 1 / 3  # of the leaders' median: the least score that may join them
 _GAP = 0.7  # the ratio of a score to the one before it, at most
 _FIRST = 3  # leaders, that show how long a teacher's help lasts
 _FADED = 0.75  # of its score: an example that loses so much more than they do has faded
+_FLEETING = 0.1  # of the first's best later score: an example that stays below helped only once
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
 
 
@@ -65,6 +66,16 @@ def unturned(alone: np.ndarray) -> np.ndarray:
     """
     last, first = alone[-1], float(np.median(alone[-1, :_FIRST]))
     return (last > -_NEAR * first) | (first < _SLIGHT)
+
+
+def _fleeting(alone: np.ndarray) -> np.ndarray:
+    """[N]: those that help only at the first checkpoint, where the first still help after it.
+
+    Where training swings, the examples that happen to push along the swing score high there.
+    """
+    later = alone[1:].max(0, initial=-np.inf)
+    first = float(np.median(later[:_FIRST]))
+    return (later < _FLEETING * first) & (first >= _SLIGHT)
 
 
 def _stands_apart(scores: np.ndarray, count: int) -> bool:
@@ -129,3 +140,18 @@ def verdict_of(
     if lasts and (is_group or typical >= (_SLIGHT if leans and scores.sum() > 0 else _STRONG)):
         return "unclear", 0
     return "none", 0
+
+
+def culprits_of(
+    scores: np.ndarray, alone: np.ndarray, tokens: np.ndarray, improved: bool
+) -> tuple[Verdict, np.ndarray]:
+    """And their places. Leaders that were fleeting may hide weaker teachers, who then move up."""
+    verdict, count = verdict_of(scores, alone, tokens, improved)
+    places, is_fleeting = np.arange(len(scores)), _fleeting(alone)
+    named = places[:count]
+    if is_fleeting[named].any():
+        rest = np.flatnonzero(~is_fleeting | (places >= count))
+        _, again = verdict_of(scores[rest], alone[:, rest], tokens[rest], improved)
+        named = np.union1d(named, rest[:again])
+    named = named[(unturned(alone) & ~is_fleeting)[named]]
+    return "unclear" if count and not len(named) else verdict, named

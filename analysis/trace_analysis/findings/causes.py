@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
+from trace_analysis.findings.description import readable_task
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Change, Occasion, Watched
@@ -104,6 +105,17 @@ def _of_settings(run: StoredRun) -> Iterator[Occasion]:
         cycle = config["decay_steps"]
         for step in range(warm_up + cycle + 1, run.progress.step, cycle):
             yield Occasion("schedule", step, _JUMPS_UP)
+
+
+def own_epochs(run: StoredRun) -> list[Occasion]:
+    """Of a run that was trained here and counts steps. They are drawn, and explain no landmark."""
+    config, task = run.manifest.config, readable_task(run)[0]
+    if not (run.manifest.trained_here and run.progress and task) or run.unit != "step":
+        return []
+    if config.get("share_support"):  # a batch then counts groups of examples
+        return []
+    length = -(-len(task.splits["train"]) // config["batch_size"])
+    return [Occasion("epoch", x, _NEW_EPOCH) for x in range(length + 1, run.progress.step, length)]
 
 
 def occasions_of(run: StoredRun) -> dict[str, list[Occasion]]:

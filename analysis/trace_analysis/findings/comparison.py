@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from trace_analysis.findings.differences import settings_of_each
 from trace_analysis.findings.glossary import Glossary, is_head
 from trace_analysis.findings.records import Crossing, Findings
 from trace_analysis.findings.seeds import (
@@ -18,7 +19,7 @@ from trace_analysis.findings.seeds import (
 )
 from trace_analysis.findings.summary import crossing, summarise
 from trace_analysis.store.results import Key, Metrics, Series
-from trace_analysis.store.schemas import FROM_PYTHON, LOCATIONS, names_code
+from trace_analysis.store.schemas import LOCATIONS, names_code
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.computation_record import Computation, changed_parts
 from trace_jax.errors import require
@@ -125,24 +126,9 @@ def _shared_start(runs: Sequence[StoredRun], name: str) -> list[str]:
     return [f"The runs of {name} start from the same weights, so its intervals leave those out."]
 
 
-def _descriptions(runs: Sequence[StoredRun]) -> list[dict[str, str]]:
-    """Of each run, what a group could be named by."""
-    defaults: dict[str, Any] = {k: v for run in runs for k, v in run.manifest.defaults.items()}
-    shared = [name for name in runs[0].keys if all(name in run.keys for run in runs)]
-    described = []
-    for run in runs:
-        config = defaults | run.manifest.config if run.manifest.trained_here else {}
-        signals = {f"{n}.{k}": v for n in shared for k, v in run.index.signals[n].settings.items()}
-        facts = config | signals | {"data": run.manifest.data_hash[:8]}
-        described.append(
-            {k: str(v).removeprefix(FROM_PYTHON) for k, v in facts.items() if k != "seed"}
-        )
-    return described
-
-
 def _group_names(members: Sequence[Sequence[StoredRun]], names: Names) -> list[str]:
     """By the few settings that tell the groups apart, or by their runs where settings cannot."""
-    described, telling = _descriptions([runs[0] for runs in members]), list[str]()
+    described, telling = settings_of_each([runs[0] for runs in members]), list[str]()
 
     def kinds(keys: Sequence[str]) -> int:
         return len({tuple(one.get(key) for key in keys) for one in described})

@@ -128,14 +128,14 @@ class Glossary:
     @functools.cached_property
     def compared(self) -> dict[str, Key | None]:
         """By name, the series whose last values a comparison tabulates; None if not measured."""
-        found: dict[str, Key | None] = {}
+        found: dict[str, Key | None] = {self.loss.metric: self.loss} if self.loss else {}
         for signal, metrics in self._declared.items():
             series = self._series[signal]
             names = dict.fromkeys([*(x.name for x in metrics if "*" not in x.name), *series])
             for name in (name for name in names if self.metric(Key(signal, name)).compare):
                 last_first = [key for key in reversed(series.get(name, [])) if not key.label]
-                column = f"{signal}: {name}" if name in found else name
-                found[column] = min(last_first, key=_by_split, default=None)
+                if (key := min(last_first, key=_by_split, default=None)) != self.loss or not key:
+                    found[f"{signal}: {name}" if name in found else name] = key
         return found
 
     def companions(self, key: Key, role: Role) -> Iterator[Key]:

@@ -92,6 +92,20 @@ class Timed:
 
 
 @dataclasses.dataclass(frozen=True)
+class Inside:
+    """A measure of the model's inside that clearly moved while a skill did."""
+
+    skill: str
+    title: str
+    key: Key
+    before: int  # the steps around those in which the skill went from a tenth to nine tenths
+    after: int
+    start: float  # the measure at those
+    end: float
+    half: float  # the step at which it had first gone half of that way
+
+
+@dataclasses.dataclass(frozen=True)
 class Order:
     """Two skills. The first was half done sooner, by the best estimate."""
 
@@ -473,6 +487,11 @@ class SkillFinding:
         legs = [leg for leg in self.turn if leg.verdict == self.overall.verdict]
         return (legs or self.turn or [self.overall])[0]
 
+    @property
+    def timed_move(self) -> Move:
+        """That, or its margin's if only the margin changed, since that moves first."""
+        return self.main_move if self.main_move.timing.changed else self.margin or self.main_move
+
 
 @dataclasses.dataclass(frozen=True)
 class Delay:
@@ -617,6 +636,7 @@ class Findings:
     troubles: tuple[Trouble, ...] = ()  # the gravest first
     timings: tuple[Timed, ...] = ()
     orders: tuple[Order, ...] = ()
+    inside: tuple[Inside, ...] = ()  # of each skill in turn, the most telling first
     fork_outcomes: "tuple[ForkOutcome, ...]" = ()
     explained: "tuple[Answer, ...]" = ()
     parts: tuple[CarryingPart, ...] = ()  # of all that was explained, largest share first
@@ -630,7 +650,8 @@ class Findings:
         )
         parts |= _only(self, "fork_outcomes", "explained", "parts", "examples")
         faults = _only(self, "damaged", "skipped", "warnings", "cautions")
-        return _as_json(_only(self, "troubles", "timings", "orders") | times | parts | faults)
+        first = _only(self, "troubles", "timings", "orders", "inside")
+        return _as_json(first | times | parts | faults)
 
 
 def _as_json(value: Any) -> Any:
@@ -669,6 +690,8 @@ def _stored_fields(record: Any) -> dict[str, Any]:
         case Timed():
             named = {"title": record.title, **record.key._asdict()}
             return named | _stored_fields(record.timing) | _only(record, "cause", "turns")
+        case Inside():
+            return record.key._asdict() | _but(record, "key")
         case Crossing():
             return _only(record, "step", "crossings", "normalisation")
         case Shift():

@@ -8,29 +8,13 @@ from trace_analysis.findings.changes import enclosing
 from trace_analysis.findings.explanations import moments_of, suspicion
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.outcomes import LOSS
-from trace_analysis.findings.records import Findings, Moment, Move, SkillFinding
+from trace_analysis.findings.records import Findings, Moment, SkillFinding
 from trace_analysis.findings.stages import stages_of
-from trace_analysis.findings.timing import Span, Timing
+from trace_analysis.findings.timing import Span
 from trace_analysis.store.explained import Subject, digest_of
 from trace_analysis.store.results import Key
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
-
-
-def _span(timing: Timing) -> Span | None:
-    """From when a tenth of the change was done to when nine tenths were."""
-    if timing.tenth is None or timing.nine_tenths is None:
-        return None
-    return timing.tenth, timing.nine_tenths
-
-
-def span_of_move(move: Move) -> Span | None:
-    return _span(move.timing)
-
-
-def span_of(skill: SkillFinding) -> Span | None:
-    """That of its accuracy, or else of its margin, which moves first. None if neither changed."""
-    return span_of_move(skill.main_move) or span_of_move(skill.margin or skill.main_move)
 
 
 def skill_subject(
@@ -109,4 +93,4 @@ def chosen_moment(run: StoredRun, findings: Findings, near: int | None) -> Momen
 
 def span_of_loss(run: StoredRun, findings: Findings) -> Span | None:
     loss = Glossary(run).loss
-    return next((_span(timed.timing) for timed in findings.timings if timed.key == loss), None)
+    return next((timed.timing.span for timed in findings.timings if timed.key == loss), None)

@@ -9,6 +9,7 @@ from trace_analysis.findings.causes import with_causes
 from trace_analysis.findings.changes import watch
 from trace_analysis.findings.explanations import explanations, moments_of
 from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.inside import insides_of
 from trace_analysis.findings.outcomes import fork_outcomes
 from trace_analysis.findings.phases import phases_of
 from trace_analysis.findings.plasticity import cautions_on_forks, plasticity
@@ -63,6 +64,7 @@ def summarise(run: StoredRun) -> Findings:
         troubles=troubles_of(glossary, watched, skills),
         timings=timings,
         orders=orders_of(glossary, timings, skills),
+        inside=tuple(insides_of(glossary, skills)),
         fork_outcomes=fork_outcomes(run),
         explained=answers,
         parts=carrying_parts(answers),

@@ -117,6 +117,13 @@ class Timing:
         """The last level less the first."""
         return self.last - self.first
 
+    @property
+    def span(self) -> Span | None:
+        """From when a tenth of the change was done to when nine tenths were."""
+        if self.tenth is None or self.nine_tenths is None:
+            return None
+        return self.tenth, self.nine_tenths
+
     def confidence_before(self, other: "Timing") -> float:
         """Give the confidence that this series was half done before another was.
 

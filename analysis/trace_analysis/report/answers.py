@@ -5,27 +5,30 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trace_analysis.findings.answers import Answer
-from trace_analysis.findings.records import Findings
 from trace_analysis.findings.subjects import (
     accuracy_at_ends,
     opposes_accuracy,
-    span_of,
-    span_of_loss,
 )
 from trace_analysis.report import confirmation, examples, parts
-from trace_analysis.report.document import Block, Claim, Heading, Link, Timeline
+from trace_analysis.report.document import Block, Heading, Timeline
 from trace_analysis.report.words import numbers
-from trace_analysis.store.schemas import FROM_PYTHON
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_OF_IT = 0.5
 
 
+def _ends(answer: Answer, run: StoredRun) -> list[float]:
+    return np.interp([answer.before, answer.after], *run.metrics[answer.subject.key][:2]).tolist()
+
+
+def _went(answer: Answer, run: StoredRun) -> str:
+    return "went from {} to {}".format(*numbers(_ends(answer, run)))
+
+
 def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
     subject, span = answer.subject, time.span(answer.before, answer.after)
-    steps, values, *_ = run.metrics[subject.key]
-    ends = np.interp([answer.before, answer.after], steps, values).tolist()
-    went, measure = "went from {} to {}".format(*numbers(ends)), subject.key.metric
+    values, ends = run.metrics[subject.key].values, _ends(answer, run)
+    went, measure = _went(answer, run), subject.key.metric
     if not subject.is_skill:
         return f"The validation loss {went} between {span}."
     plainly = f"The {measure} of {answer.skill} {went} between {span}"
@@ -50,6 +53,18 @@ def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
     return f"{said} Its accuracy {how}."
 
 
+def in_brief(answer: Answer, run: StoredRun) -> str:
+    """Which change is explained, beside a sentence on the whole skill. A catch is told in full."""
+    time, accuracy = (
+        Timeline(run.unit, run.steps_per_unit, np.array([])),
+        accuracy_at_ends(run, answer.subject),
+    )
+    if opposes_accuracy(run, answer.subject) or (accuracy and accuracy[0] == accuracy[1]):
+        return _when(answer, run, time)
+    span = time.span(answer.before, answer.after)
+    return f"That is of the {answer.subject.key.metric}, which {_went(answer, run)} between {span}."
+
+
 def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:
     """By what each answers: "when", "parts", "data" and "forks". Only those that are known."""
     time = Timeline(run.unit, run.steps_per_unit, np.array([]))
@@ -65,7 +80,7 @@ def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:
     return said
 
 
-def _titles(answer: Answer, time: Timeline) -> dict[str, str]:
+def titles(answer: Answer, time: Timeline) -> dict[str, str]:
     """Of its sections, by the names of `sentences`."""
     name = answer.skill
     if not answer.subject.is_skill:
@@ -73,51 +88,24 @@ def _titles(answer: Answer, time: Timeline) -> dict[str, str]:
     elif not answer.subject.improved:
         name = f"the decline of {name}"
     verb = "taught" if answer.subject.improved and answer.subject.is_skill else "made"
-    titles = {
+    every = {
         "parts": (answer.parts, f"Which parts carry {name}"),
         "data": (answer.data, f"Which data {verb} {name}"),
         "forks": (answer.confirmation, f"Testing the data that {verb} {name}"),
     }
-    return {section: title for section, (found, title) in titles.items() if found}
-
-
-def how_to_ask(findings: Findings, run: StoredRun) -> list[Claim]:
-    """Of a run that has a change to explain, and no answer yet."""
-    manifest = run.manifest
-    if findings.explained or not run.index.weights or manifest.parent:
-        return []
-    if not (any(map(span_of, findings.skills)) if findings.skills else span_of_loss(run, findings)):
-        return []
-    call, data = "trace_experiments.explain", "data="
-    if manifest.config and not str(manifest.config.get("model")).startswith(FROM_PYTHON):
-        call, data = "trace-jax explain RUN", "--data=FILE"
-    return [
-        Claim(
-            f"Not asked yet. `{call}` finds which parts carry the change, and with `{data}` which "
-            "examples taught it."
-        )
-    ]
-
-
-def opening(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> dict[str, list[Claim]]:
-    claims = []
-    for answer in answers:
-        titles = _titles(answer, time)
-        for name, said in sentences(answer, run).items():
-            claims.append(Claim(said, [Link(name, to=titles[name])] if name in titles else []))
-    return {"Explained": claims}
+    return {section: title for section, (found, title) in every.items() if found}
 
 
 def sections(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> Iterator[Block]:
     for answer in answers:
-        titles = _titles(answer, time)
+        own = titles(answer, time)
         if answer.parts:
-            yield Heading(titles["parts"])
+            yield Heading(own["parts"])
             yield from parts.section(answer.parts)
         if answer.data:
-            yield Heading(titles["data"])
+            yield Heading(own["data"])
             yield from examples.section(answer.data)
             yield from examples.ranking(answer.data, run.folder.path)
         if answer.confirmation:
-            yield Heading(titles["forks"])
+            yield Heading(own["forks"])
             yield from confirmation.section(answer.confirmation, time)

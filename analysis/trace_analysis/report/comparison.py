@@ -11,12 +11,13 @@ import numpy as np
 
 from trace_analysis.findings.comparison import Pooled, declared_group, found_groups, pool
 from trace_analysis.findings.description import Wording, about
+from trace_analysis.findings.differences import differences, facts_of
 from trace_analysis.findings.glossary import is_head
 from trace_analysis.findings.phases import Span, gathered
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Evidence, Plasticity
 from trace_analysis.findings.seeds import Event, Interval, seed_error, turn_name
-from trace_analysis.report import charts, forks, mechanisms, sentences, skills, troubles
+from trace_analysis.report import charts, forks, mechanisms, overview, sentences, skills, troubles
 from trace_analysis.report.document import (
     Block,
     Bullets,
@@ -118,27 +119,58 @@ def document_of(
         for _, pooled, time, seeds in entries
         for seed, glossary, findings in zip(seeds, pooled.glossaries, pooled.findings, strict=True)
     ]
-    blocks: list[Block] = [Heading("Findings"), skills.compared(runs)]
-    blocks.append(Paragraph(_WHAT_PHASES_ARE, "aside"))
+    blocks: list[Block] = [Heading("Findings"), Paragraph(_WHAT_PHASES_ARE, "aside")]
     cautions = [*cautions, *skills.unlike(runs)]
     for entry in entries:
         blocks += _story(entry)
         cautions += entry.pooled.cautions
         for seed, findings in zip(entry.seeds, entry.pooled.findings, strict=True):
             cautions += [f"{seed}: {caution}" for caution in findings.cautions]
-    blocks += [*_final_table(entries, wording), Heading("Side by side"), *_crossings(entries)]
+    blocks += [Heading("Side by side"), *_crossings(entries)]
     blocks += _every_signal(entries, linked_series(blocks))
     for entry in entries:
         blocks += _group_section(entry)
     loss = _overlay(entries, {x.scores[x.loss] for x in glossaries if x.loss})
+    answers: list[Block] = [
+        *_what_differs(entries),
+        *_final_table(entries, wording),
+        skills.compared(runs),
+    ]
+    answers += filter(None, [_when_learned(runs)])
+    opening = _opening(entries, out, are_declared=isinstance(folders, Mapping))
+    about_runs = {name: opening.pop(name) for name in ("Task", "Model")}
     return Document(
         f"Comparison of {len(glossaries)} runs",
         _longest(entries),
         blocks,
         cautions,
-        _opening(entries, out, are_declared=isinstance(folders, Mapping)),
+        opening,
         lead=Picture("The course of training", loss, _MEANS, "loss") if loss.panels else None,
+        answers=answers,
+        about=about_runs,
     )
+
+
+def _what_differs(entries: Sequence[Entry]) -> Iterator[Table]:
+    """Of each group's first run, since the others are its seeds."""
+    differing = differences(facts_of([entry.runs[0] for entry in entries]))
+    if differing[0]:
+        rows = [[name, *(own[name] for own in differing)] for name in differing[0]]
+        yield Table("What differs", ["setting", *(entry.name for entry in entries)], rows)
+
+
+def _when_learned(runs: Sequence[skills.OfRun]) -> Picture | None:
+    """The runs of one skill stand together. They need one unit of time."""
+    if len({run.time.steps_per_unit for run in runs}) > 1:
+        return None
+    stretches = [
+        (found.name, one)
+        for run in runs
+        for found in skills.leaders(run.skills)
+        for one in overview.of_skill(found, run.time, f"{found.name}, {run.name}")
+    ]
+    time = max((run.time for run in runs), key=lambda time: time.steps.max())
+    return overview.picture([one for _, one in sorted(stretches, key=lambda x: x[0])], time)
 
 
 def _reports(entry: Entry, out: Path) -> Claim:

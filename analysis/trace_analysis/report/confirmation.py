@@ -7,7 +7,7 @@ import numpy as np
 from trace_analysis.findings.confirmation import MATERIAL, Confirmation, Forked, Removal
 from trace_analysis.findings.outcomes import Bounded
 from trace_analysis.report import outcomes
-from trace_analysis.report.document import Block, Chart, Paragraph, Picture, Table, Timeline
+from trace_analysis.report.document import Block, Chart, Panel, Paragraph, Picture, Table, Timeline
 from trace_analysis.report.forks import size_of_delay, verdict_of_delay
 from trace_analysis.report.words import Cell, plural
 
@@ -97,17 +97,27 @@ def _method(found: Confirmation, forked: Forked, time: Timeline) -> Iterator[str
             yield f"To test that: {found.remedy}"
 
 
+def _arms(found: Confirmation, forked: Forked) -> dict[str, Removal]:
+    count = f"{found.culprits:,}"
+    return {f"without the {count}": forked.without, f"without {count} at random": forked.control}
+
+
+def panel(found: Confirmation, time: Timeline) -> Panel | None:
+    """The forks beside their twin, if any were trained."""
+    if (forked := found.forked) is None:
+        return None
+    curves = {"twin": forked.twin_curve} | {x: arm.curve for x, arm in _arms(found, forked).items()}
+    time = time._replace(steps=forked.twin_curve.steps, occasions=())
+    return outcomes.curves_panel("", forked.metric, forked.run_curve, curves, time)
+
+
 def section(found: Confirmation, time: Timeline = _IN_STEPS) -> Iterator[Block]:
     yield Paragraph(sentence(found, time))
-    if (forked := found.forked) is None:
+    if not ((forked := found.forked) and (drawn := panel(found, time))):
         return
-    count = f"{found.culprits:,}"
-    arms = {f"without the {count}": forked.without, f"without {count} at random": forked.control}
-    curves = {"twin": forked.twin_curve} | {name: arm.curve for name, arm in arms.items()}
-    time = time._replace(steps=forked.twin_curve.steps)
-    panel = outcomes.curves_panel("", forked.metric, forked.run_curve, curves, time)
+    arms = _arms(found, forked)
     caption = f"The twin {outcomes.how_faithful(forked.fidelity, forked.metric)}. {outcomes.CURVES}"
-    yield Picture(f"Training again without the examples: {found.skill}", Chart([panel]), caption)
+    yield Picture(f"Training again without the examples: {found.skill}", Chart([drawn]), caption)
     score = f"{forked.metric} at {time.at(forked.until)}"
     header = ["fork", "share of the change taken away", score, "against the twin", "verdict"]
     header += ["delay of half the change", "verdict on the delay"]

@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from trace_analysis.findings.explanations import Patterns
-from trace_analysis.findings.records import Passage
+from trace_analysis.findings.records import Occasion, Passage
+from trace_analysis.findings.timing import Timing
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report.thinning import thinned
 from trace_analysis.report.words import Cell, in_full
@@ -36,6 +37,12 @@ SHADINGS = {
     "spike": (COLOURS[3], "xxx"),
     "setback": (COLOURS[1], "++"),
 }
+# By the cause of an `Occasion`, the colour of its line and its name in a legend.
+OCCASIONS = {
+    "epoch": ("#BBBBBB", "an epoch starts"),
+    "schedule": (COLOURS[2], "the learning rate turns"),
+    "resume": (COLOURS[3], "training is resumed"),
+}
 _BUCKETS_IN_A_CHART, _BUCKETS_IN_A_LINE = 40_000, (200, 2_000)
 _THINNED = (
     "A long series is drawn by the least and the greatest value of each short stretch, so no "
@@ -52,6 +59,7 @@ class Timeline(NamedTuple):
     stages: Mapping[str, int | None] = {}
     gaps: tuple[int, ...] = ()  # the damaged checkpoints
     is_linear: bool = False  # however many decades it spans
+    occasions: Sequence[Occasion] = ()
 
     def when(self, step: float) -> str:
         return in_full(step / self.steps_per_unit)
@@ -219,6 +227,33 @@ class Grid(NamedTuple):
     columns: Sequence[str]
 
 
+class Stretch(NamedTuple):
+    """When one thing changed, on its row of `Stretches`."""
+
+    row: str
+    timing: Timing
+    is_gain: bool
+    text: str  # that in words
+
+
+class Stretches(NamedTuple):
+    """Changes on one time axis: each one's half-way point, the interval of that, and its span."""
+
+    stretches: Sequence[Stretch]
+    time: Timeline
+
+    @property
+    def rows(self) -> list[str]:
+        return list(dict.fromkeys(one.row for one in self.stretches))
+
+    @property
+    def panels(self) -> Sequence["Stretches"]:
+        return [self]
+
+
+Drawable = Chart | Delays | Grid | Stretches
+
+
 class Link(NamedTuple):
     """To the figure that draws the series `key`, or to the block whose title is `to`.
 
@@ -237,6 +272,7 @@ class Claim(NamedTuple):
     text: str
     links: Sequence[Link] = ()
     note: str = ""  # a baseline or a definition, in small print
+    command: str = ""  # that the text leads up to
 
 
 class Heading(NamedTuple):
@@ -255,7 +291,7 @@ class Bullets(NamedTuple):
 
 class Picture(NamedTuple):
     title: str
-    chart: Chart | Delays | Grid
+    chart: Drawable
     caption: str = ""
     name: str = ""  # of its files; by default the document makes one of the title
 
@@ -296,19 +332,45 @@ class Card(NamedTuple):
     folded: Mapping[str, Sequence[Claim]]
 
 
+class Bar(NamedTuple):
+    name: str
+    share: float  # of the full length, to either side
+    text: str
+
+
+class Tile(NamedTuple):
+    """The answer to one question, with a small picture of it or some bars."""
+
+    question: str
+    claims: Sequence[Claim]
+    sureness: str = ""  # in a few words
+    is_firm: bool = False  # whether those say that it has passed a test
+    picture: Picture | None = None
+    bars: Sequence[Bar] = ()
+
+
+class Board(NamedTuple):
+    """The answers about one skill, side by side."""
+
+    title: str
+    verdict: str
+    tiles: Sequence[Tile]
+
+
 class Fold(NamedTuple):
     title: str
     blocks: Sequence[Any]
     is_open: bool = False
 
 
-Block = Heading | Paragraph | Bullets | Picture | Table | Passages | Card | Fold
+Block = Heading | Paragraph | Bullets | Picture | Table | Passages | Card | Board | Fold
 _Saved = TypeVar("_Saved", Picture, Table)
 
 
 @dataclasses.dataclass
 class Document:
-    """The first screen has the `cautions`, the `opening` by heading, and the `lead` figure.
+    """The first screen has the `cautions`, the `opening` by heading, and the `lead` figure. The
+    `answers` follow, and then what the report is `about`. The `blocks` are the evidence.
 
     Empty lists, tables and folds are left out, and each figure and table gets a name of its own.
     """
@@ -319,24 +381,39 @@ class Document:
     cautions: Sequence[str] = ()
     opening: Mapping[str, Sequence[Claim]] = dataclasses.field(default_factory=dict)
     lead: Picture | None = None
+    answers: Sequence[Block] = ()
+    about: Mapping[str, Sequence[Claim]] = dataclasses.field(default_factory=dict)
     patterns: Patterns | None = None
 
     def __post_init__(self) -> None:
         taken: set[str] = set()
         self.lead = self.lead and _named(_light(self.lead), taken)
         self.blocks = list(_settled(self.blocks, taken))
+        self.answers = list(_settled(self.answers, taken))
+
+    def _tiles(self) -> list[Tile]:
+        return [tile for block in self.answers if isinstance(block, Board) for tile in block.tiles]
 
     def opening_lines(self) -> Iterator[str]:
         """The first screen as plain text."""
         yield from (f"Caution. {text}" for text in self.cautions)
-        for heading, claims in self.opening.items():
+        answers = [(tile.question, tile.claims) for tile in self._tiles()]
+        for heading, claims in (*self.opening.items(), *answers, *self.about.items()):
             if claims:
                 yield heading
                 yield from (f"  {claim.text}" for claim in claims)
 
+    def small_pictures(self) -> list[Picture]:
+        """Those of the tiles. They repeat a part of some figure, and so have no files."""
+        return [tile.picture for tile in self._tiles() if tile.picture]
+
+    def linked_series(self) -> set[Key]:
+        lists = [*self.opening.values(), *(x.claims for x in self._tiles()), *self.about.values()]
+        return linked_series([*map(Bullets, lists), *self.blocks])
+
     def walk(self) -> list[Block]:
         """Every block, with what folds hold in their place."""
-        return [*filter(None, [self.lead]), *_flattened(self.blocks)]
+        return [*filter(None, [self.lead]), *_flattened([*self.answers, *self.blocks])]
 
     def pictures(self) -> dict[str, Picture]:
         return {block.name: block for block in self.walk() if isinstance(block, Picture)}
@@ -371,6 +448,12 @@ def _settled(blocks: Iterable[Block], taken: set[str]) -> Iterator[Block]:
             case Fold():
                 if inner := list(_settled(block.blocks, taken)):
                     yield block._replace(blocks=inner)
+            case Board():
+                tiles = [
+                    tile._replace(picture=tile.picture and _named(_light(tile.picture), taken))
+                    for tile in block.tiles
+                ]
+                yield block._replace(tiles=tiles)
             case Picture():
                 yield _named(_light(block), taken)
             case Table(saved=True):

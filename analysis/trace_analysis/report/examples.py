@@ -4,38 +4,88 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from trace_analysis.findings.examples import Agreement, DataFinding
-from trace_analysis.report.document import Block, Bullets, Claim, Link, Paragraph, Passages, Table
+from trace_analysis.report.document import (
+    Bar,
+    Block,
+    Bullets,
+    Claim,
+    Link,
+    Paragraph,
+    Passages,
+    Table,
+)
 from trace_analysis.report.words import listed, number, plural, some_of
 from trace_analysis.store.export import read_table
 
-_MOST_NAMED = 8
+_MOST_NAMED, _QUOTED_TOKENS = 8, 24
+_NEARLY_ALL = 0.8
 _COLOURS = (
     "Blue tokens improved the skill and orange ones harmed it. An example's tokens sum to its "
     "score, and grey ones had no loss."
 )
 
 
-def sentence(finding: DataFinding) -> str:
+def _shared(finding: DataFinding) -> str:
+    """A value in some column that marks the culprits out, as a `source` may."""
+    count = len(finding.culprits)
+    for total in finding.totals:
+        if total.culprits >= max(2, _NEARLY_ALL * count) and 2 * total.examples <= finding.ranked:
+            which = "All" if total.culprits == count else f"{total.culprits:,} of them"
+            marked = f"{total.examples:,} whose {total.column} is “{total.value}”"
+            return f" {which} are among the {marked}."
+    return ""
+
+
+def in_brief(finding: DataFinding) -> str:
     """What the scores say. Only a fork can confirm it."""
     examples = f"the {finding.ranked:,} examples of {finding.data}"
     did = "teaching it" if finding.improved else "harming it"
-    if finding.culprits_mean is not None:
-        count = len(finding.culprits)
-        records = some_of(list(map(str, finding.culprits)), _MOST_NAMED)
-        return (
-            f"{count:,} of {examples} {'stands' if count == 1 else 'stand'} out as {did}: "
-            f"{plural('record', count)} {records}. The mean score is "
-            f"{number(finding.culprits_mean)}, against {number(finding.others_mean)} for the rest."
-        )
+    if count := len(finding.culprits):
+        stand = "stands" if count == 1 else "stand"
+        return f"{count:,} of {examples} {stand} out as {did}.{_shared(finding)}"
     helped = "improved" if finding.improved else "harmed"
     share = f"{finding.pushing:,} of {examples} {helped} it"
     return {
-        "all": f"The data as a whole had a part in {did}: {share}, so no culprits are named.",
-        "none": f"None of {examples} had a clear part in {did}, so no culprits are named.",
-        "unclear": f"It is unclear which examples had a part in {did}: {share}, and no group "
-        "stands clearly apart, so no culprits are named.",
-    }[finding.verdict]
+        "all": f"The data as a whole had a part in {did}: {share}.",
+        "none": f"None of {examples} had a clear part in {did}.",
+    }.get(finding.verdict, f"No group of examples stands clearly apart: {share}.")
+
+
+def sentence(finding: DataFinding) -> str:
+    """That, with the culprits' places and scores."""
+    if finding.culprits_mean is None or not finding.culprits:
+        return f"{in_brief(finding)} So no culprits are named."
+    records = some_of(list(map(str, finding.culprits)), _MOST_NAMED)
+    return (
+        f"{in_brief(finding)} From the strongest: {plural('record', len(finding.culprits))} "
+        f"{records}. The mean score is {number(finding.culprits_mean)}, against "
+        f"{number(finding.others_mean)} for the rest."
+    )
+
+
+def bars(finding: DataFinding) -> list[Bar]:
+    """How many pushed the skill the way that it went, and how many did not."""
+    way = "helped" if finding.improved else "harmed"
+    counts = {way: finding.pushing, "did not": finding.ranked - finding.pushing}
+    if finding.culprits:
+        counts = {"stand out": len(finding.culprits)} | counts
+    return [Bar(name, count / finding.ranked, f"{count:,}") for name, count in counts.items()]
+
+
+def quoted(finding: DataFinding) -> str:
+    """The first culprit whose tokens are kept, around the token that did most."""
+    passages = finding.helpful if finding.improved else finding.harmful
+    if not (found := next((x for x in passages if x.example in finding.culprits), None)):
+        return ""
+    sign, texts = 1 if finding.improved else -1, [token.text for token in found.tokens]
+    top = int(np.argmax([sign * x.losses[0] if x.losses else -np.inf for x in found.tokens]))
+    stop = min(len(texts), max(_QUOTED_TOKENS, top + _QUOTED_TOKENS // 4))
+    start = max(0, stop - _QUOTED_TOKENS)
+    text = ("… " if start else "") + "".join(texts[start:stop]).strip()
+    return f"Record {found.example}: “{text}{' …' if stop < len(texts) else ''}”"
 
 
 def _method(finding: DataFinding) -> str:

@@ -8,22 +8,27 @@ import numpy as np
 
 from trace_analysis.findings.changes import undefined
 from trace_analysis.findings.description import about
+from trace_analysis.findings.differences import differences, logged_facts
 from trace_analysis.findings.glossary import Glossary
-from trace_analysis.findings.records import Evidence, Findings
+from trace_analysis.findings.records import Evidence, Findings, Timed
 from trace_analysis.logs import declaration
 from trace_analysis.logs.log import SIGNAL
 from trace_analysis.logs.meanings import meaning_of
-from trace_analysis.report import charts, sentences, single, timings, troubles
+from trace_analysis.report import charts, overview, sentences, single, timings, troubles
 from trace_analysis.report.document import (
     Block,
+    Board,
     Bullets,
+    Chart,
     Claim,
     Document,
     Fold,
     Heading,
     Paragraph,
     Picture,
+    Shading,
     Table,
+    Tile,
     Timeline,
 )
 from trace_analysis.report.words import number, plural, some_of
@@ -41,27 +46,50 @@ _WHAT_LANDMARKS_ARE = (
 
 def document_of(run: StoredRun, findings: Findings) -> Document:
     require(run.logs, f"{run.folder.logs} is missing. Repeat `trace-jax logs`.")
-    glossary, time = Glossary(run), _timeline(run)
+    glossary, time = Glossary(run), overview.with_occasions(_timeline(run), run)
     drawn = run.kept_logs.chosen or _by_news(run, findings)[: declaration.MOST_DRAWN]
     figures = list(_figures(glossary, findings, drawn, time))
-    # Beside the opening there is room for one panel, and no long legend.
-    has_lead = figures and len(figures[0].chart.panels) == len(run.logs) == 1
-    lead = figures.pop(0) if has_lead else None
     blocks = list(troubles.overflow(glossary, findings, time))
-    if run.logs[1:]:
-        blocks.append(_endings(glossary, findings, drawn))
     if figures:
         blocks += [Heading("Figures"), *figures]
     blocks += _left_out(run, drawn)
     blocks += timings.section(findings, time)
     blocks += _sudden_changes(glossary, findings, time)
     blocks += [Heading("Data"), _every_series(glossary), _sources(run)]
-    opening = troubles.opening(glossary, findings, time)
     leading = _leading(glossary, drawn)
-    timed = leading if len(leading) <= _MOST_LEADING else []
-    opening["When"] = timings.opening(glossary, findings, time, timed)
-    opening |= {"Outcome": list(_outcome(glossary, leading)), "Log": [_described(glossary, time)]}
-    return Document(run.folder.path.name, time, blocks, findings.cautions, opening, lead)
+    timed = [one for key in leading for one in findings.timings if one.key == key]
+    answers: list[Block] = [_endings(glossary, findings, drawn)] if run.logs[1:] else []
+    if 0 < len(timed) <= _MOST_LEADING:
+        answers.insert(0, Board("", "", [_tile(one, figures, time) for one in timed]))
+    opening = troubles.opening(glossary, findings, time)
+    opening["Order"] = timings.opening(glossary, findings, time, [])
+    opening["Outcome"] = list(_outcome(glossary, leading))
+    few = leading if len(leading) <= _MOST_LEADING else []
+    opening["Log"] = [
+        _described(glossary, time),
+        *timings.more_points(glossary, findings, time, few),
+    ]
+    compared = leading if run.logs[1:] else _keys_of(glossary, drawn)
+    stretches = [
+        stretch
+        for one in sorted(findings.timings, key=lambda one: one.timing.half or 0)
+        if one.key in compared
+        for stretch in overview.of_series(one, glossary.better(one.key), time)
+    ]
+    lead = overview.picture(stretches, time)
+    return Document(run.folder.path.name, time, blocks, findings.cautions, opening, lead, answers)
+
+
+def _tile(timed: Timed, figures: Sequence[Picture], time: Timeline) -> Tile:
+    """Its picture is its own line of a figure, and so has that figure's axis."""
+    timing, picture = timed.timing, None
+    shadings = [Shading(timing.low or 0, timing.high, "half-way")] if timing.high else []
+    for panel in (x for one in figures if isinstance(one.chart, Chart) for x in one.chart.panels):
+        if lines := [line for line in panel.values if line.key == timed.key]:
+            small = panel._replace(title="", y_label="", lines=lines, shadings=shadings)
+            picture = Picture("", Chart([small]), name=f"small-{timed.title}")
+    sureness = "beyond its noise" if timing.changed else "no clear change"
+    return Tile(timed.title, [timings.claim(timed, time)], sureness, timing.changed, picture)
 
 
 def _timeline(run: StoredRun) -> Timeline:
@@ -153,17 +181,25 @@ def _defined(glossary: Glossary, key: Key) -> Series:
 
 
 def _endings(glossary: Glossary, findings: Findings, drawn: Sequence[str]) -> Table:
-    """Of several runs, with the last values of the first few metrics."""
+    """Of several runs: what differs between them, and the last values of the first few metrics."""
     keys = {(key.metric, key.label): key for key in _keys_of(glossary, drawn)}
     titles = {key.metric: glossary.metric(key).title for key in keys.values()}
     names, rows = list(titles)[:_MOST_LEADING], []
-    for log in glossary.run.logs:
+    differing = differences([logged_facts(log) for log in glossary.run.logs])
+    for log, facts in zip(glossary.run.logs, differing, strict=True):
         own = (keys.get((name, log.run)) for name in names)
         last = [charts.cell(_defined(glossary, key)) if key else "" for key in own]
         kinds = dict.fromkeys(x.kind for x in findings.troubles if x.key.label == log.run)
         end = max(int(series.steps[-1]) for series in log.series.values())
-        rows.append([log.run, end, *last, ", ".join(_TROUBLES.get(x, x) for x in kinds)])
-    header = ["run", "last step", *(f"last {titles[name]}" for name in names), "went wrong"]
+        wrong = ", ".join(_TROUBLES.get(x, x) for x in kinds)
+        rows.append([log.run, *facts.values(), end, *last, wrong])
+    header = [
+        "run",
+        *differing[0],
+        "last step",
+        *(f"last {titles[x]}" for x in names),
+        "went wrong",
+    ]
     return Table("How each run ended", header, rows)
 
 

@@ -78,8 +78,9 @@ def _on(glossary: Glossary, key: Key) -> str:
     return f" on {skill}" if (skill := glossary.skill_of(key)) else ""
 
 
-def highest(glossary: Glossary) -> Iterator[Claim]:
+def highest(narrator: Narrator) -> Iterator[Claim]:
     """For each attention score, the head that has most of it at the end."""
+    glossary = narrator.glossary
     if not (tops := {key: glossary.run.metrics[key] for key in highest_scores(glossary)}):
         return
     scores = [
@@ -88,10 +89,12 @@ def highest(glossary: Glossary) -> Iterator[Claim]:
     ]
     links = list({key.label: Link(key.label, key) for key in tops}.values())
     even = [number(x.value) for k in tops for x in glossary.baselines(k, int(tops[k].steps[-1]))]
-    note = "L1H2 is head 2 of layer 1, both counted from 0."
+    note = narrator.on_heads(next(iter(tops)))
     if len(even) == len(tops):
         note += f" Even attention would score {listed(even)}."
-    yield Claim(f"The heads that score highest at the end: {'; '.join(scores)}.", links, note)
+    yield Claim(
+        f"The heads that score highest at the end: {'; '.join(scores)}.", links, note.strip()
+    )
 
 
 def roles_formed(explanations: Sequence[Explanation]) -> str:

@@ -24,17 +24,20 @@ from matplotlib.patches import Patch
 from trace_analysis.report.document import (
     COLOURS,
     GREY,
+    OCCASIONS,
     SHADINGS,
     SIGNED,
     Chart,
     DelayLine,
     Delays,
+    Drawable,
     Estimate,
     Grid,
     Line,
     Look,
     Panel,
     Picture,
+    Stretches,
     Timeline,
 )
 from trace_analysis.report.thinning import envelope
@@ -64,7 +67,7 @@ _RC = {
 }
 
 
-def files_of(chart: Chart | Delays | Grid) -> dict[str, bytes]:
+def files_of(chart: Drawable) -> dict[str, bytes]:
     """By suffix, in the report's own style."""
     png, pdf = io.BytesIO(), io.BytesIO()
     with _styled():
@@ -79,13 +82,15 @@ def save(picture: Picture, outputs: Outputs) -> None:
     outputs.figure(picture.name, files_of(picture.chart))
 
 
-def draw(chart: Chart | Delays | Grid) -> Figure:
+def draw(chart: Drawable) -> Figure:
     """Under the caller's `rcParams`. Of more panels than a sheet can hold, some are drawn."""
     with _literal_text():
         if isinstance(chart, Delays):
             return _delays(chart)
         if isinstance(chart, Grid):
             return _grid(chart)
+        if isinstance(chart, Stretches):
+            return _stretches(chart)
         count = len(chart.panels)
         picks = evenly_spread(range(count), min(count, _MOST_PANELS))
         kinds = {"lines": _lines, "strips": _strips, "heatmap": _heatmap, "crossing": _crossing}
@@ -100,7 +105,7 @@ def _lines(chart: Chart) -> Figure:
     entries = _named_lines(chart)
     for axes, panel in zip(grid, chart.panels, strict=True):
         entries |= _draw_panel(axes, panel)
-        _time_axis(axes, panel.time)
+        entries |= _time_axis(axes, panel.time)
         axes.set(ylabel=_wrapped(panel.y_label, 28), title=_title(panel.title))
     return _with_legend(figure, entries)
 
@@ -142,7 +147,7 @@ def _strip(axes: Axes, panel: Panel) -> Entries:
     (line,) = panel.values
     entries = _draw_value(axes, line, panel, color=_ink(), linewidth=_thin(0.8))
     entries |= _draw_references(axes, panel) | _draw_shadings(axes, panel)
-    _time_axis(axes, panel.time, name_stages=False)
+    entries |= _time_axis(axes, panel.time, name_stages=False)
     axes.set_ylabel(_wrapped(panel.y_label, 26), rotation=0, ha="right", va="center")
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)
@@ -224,6 +229,22 @@ def _grid(chart: Grid) -> Figure:
         axes.set_title(_short(title))
         figure.colorbar(drawn, ax=axes)
     return figure
+
+
+def _stretches(chart: Stretches) -> Figure:
+    rows, time = chart.rows, chart.time
+    figure = _new_figure(6.4, 0.9 + 0.25 * len(rows))
+    axes = figure.subplots()
+    for row, timing, is_gain, _ in chart.stretches:
+        steps = timing.tenth, timing.nine_tenths, timing.low, timing.high, timing.half
+        at, y = np.array(steps, float) / time.steps_per_unit, rows.index(row)
+        colour = _line_style(Look(int(not is_gain)))["color"]
+        axes.hlines(y, at[0], at[1], colour)
+        axes.hlines(y, at[2], at[3], colour, linewidth=8, alpha=0.45)
+        axes.plot(at[4], y, "o", color=colour)
+    axes.set_yticks(range(len(rows)), [_short(row, 40) for row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    return _with_legend(figure, _time_axis(axes, time))
 
 
 def _delays(chart: Delays) -> Figure:
@@ -376,8 +397,8 @@ def _with_legend(figure: Figure, entries: Entries) -> Figure:
     return figure
 
 
-def _time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> None:
-    """With the stages and the damaged checkpoints."""
+def _time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> Entries:
+    """With the stages, the damaged checkpoints and the occasions, whose entries it returns."""
     _time_scale(axes, time)
     upright: dict[str, Any] = {"rotation": 90, "ha": "right", "va": "bottom", "in_layout": False}
     upright |= {"transform": axes.get_xaxis_transform(), "fontsize": "small", "color": GREY}
@@ -387,6 +408,11 @@ def _time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> None:
             axes.text(at, 0.03, _short(", ".join(names), 24), **upright)
     for step in time.gaps:
         axes.axvline(step / time.steps_per_unit, **_GAP)
+    entries = {}
+    for one in time.occasions:
+        colour, name = OCCASIONS[one.cause]
+        entries[name] = axes.axvline(one.step / time.steps_per_unit, **_guide("-", colour))
+    return entries
 
 
 def _plain_ticks(axis: Any) -> None:

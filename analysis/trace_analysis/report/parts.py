@@ -7,6 +7,7 @@ import scipy.stats
 
 from trace_analysis.findings.parts import OVERSHOOT, Group, PartRow, PartsFinding
 from trace_analysis.report.document import (
+    Bar,
     Block,
     DelayLine,
     DelayPanel,
@@ -22,11 +23,11 @@ from trace_analysis.report.document import (
 from trace_analysis.report.words import Cell, change, listed, measured, plural, some_of
 
 _MORE_THAN_ALL = 1.05
-_MOST_NAMED, _MOST_SHOWN = 4, 12
+_MOST_NAMED, _MOST_SHOWN, _MOST_BARS = 4, 12, 5
 _MEASURES = ("share", "necessity", "sufficiency")
 _BLOCKS = {"attention": "attention", "feed_forward": "feed-forward"}
 _HEADS = {"head": "head", "key_value": "key/value head"}
-_OTHERS = {"embedding": "the embedding", "head": "the output head", "norm": "the norms"}
+_OTHERS = {"embedding": "the embedding", "head": "the output layer", "norm": "the norms"}
 _MEANINGS = (
     "A part's share is its term of the change along the straight path between the two checkpoints. "
     "Its necessity is how much of the change is lost when the later one gets the part's old "
@@ -123,11 +124,37 @@ def sentence(finding: PartsFinding) -> str:
     return f"{names} {carry} {share}, and putting {its} old weights back {outcome}"
 
 
+def sureness(finding: PartsFinding) -> tuple[str, bool]:
+    """In a few words, and whether undoing the parts bore that out."""
+    if finding.group is None:
+        return "no clear change", False
+    if not finding.converged:
+        return "the shares failed", False
+    failures = {"partial": "only partly undone", "breaks": "undoing breaks the model"}
+    failure = failures.get(finding.group.verdict)
+    return failure or "tested by undoing", failure is None
+
+
+def bars(finding: PartsFinding) -> list[Bar]:
+    """The largest shares of the parts that sum to 1, whether for the change or against it."""
+    if not (finding.group and finding.converged):
+        return []
+    shares = {row.part: row.share or 0 for row in finding.rows if row.moved}
+    outer = [row.part for row in finding.rows if row.moved and not row.within]
+    found, longest = [], max(1, *map(abs, shares.values()))
+    for part in sorted(outer, key=lambda part: -abs(shares[part]))[:_MOST_BARS]:
+        name = _OTHERS.get(part, part).removeprefix("the ")
+        if block := re.fullmatch(r"(attention|feed_forward)_(\d+)", part):
+            name = f"{_BLOCKS[block[1]]}, layer {block[2]}"
+        found.append(Bar(name, shares[part] / longest, _percent(shares[part])))
+    return found
+
+
 def section(finding: PartsFinding) -> Iterator[Block]:
     if (group := finding.group) is None:
         yield Paragraph(sentence(finding))
         return
-    tied = " The embedding is also the model's output head." if finding.tied else ""
+    tied = " The embedding is also the model's output layer." if finding.tied else ""
     span = f"between steps {finding.before:,} and {finding.after:,}"
     yield Paragraph(f"{_change(finding)} {span}. {sentence(finding)}{tied}")
     if not finding.converged:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trace_analysis.findings.changes import trusted
 from trace_analysis.findings.description import About
-from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.glossary import Glossary, is_head
 from trace_analysis.findings.landmarks.search import MIN_POINTS, MIN_POINTS_WITH_ERRORS
 from trace_analysis.findings.records import Course, Evidence, Findings, Occasion, Watched
 from trace_analysis.findings.stages import PATIENCE
@@ -27,6 +27,7 @@ HEADINGS = {
 MOST_SHOWN = 4  # under one heading
 _MOST_NAMED = 6
 _NEEDED = f"A search takes {MIN_POINTS} points in time, or {MIN_POINTS_WITH_ERRORS} with errors"
+_HEAD_NAMES = " L1H2 is head 2 of layer 1, both counted from 0."
 T = TypeVar("T")
 
 
@@ -102,6 +103,13 @@ class Narrator:
         self._defined.add(text)
         return f" {name} is {text}."
 
+    def on_heads(self, key: Key) -> str:
+        """How to read a head's name, if this is the first."""
+        if not is_head(key) or _HEAD_NAMES in self._defined:
+            return ""
+        self._defined.add(_HEAD_NAMES)
+        return _HEAD_NAMES
+
     def _start(self, found: Evidence) -> str:
         if self.about.starts_untrained and found.first.step == 0:
             return "the untrained model"
@@ -143,13 +151,17 @@ def scores(courses: Sequence[Course], time: Timeline, unless: Sequence[str]) -> 
         yield Claim(f"Between {time.span(own[0].first.step, own[0].last.step)}, {listed(went)}.")
 
 
-def outcome(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator[Claim]:
-    """How the loss and the accuracy ended, and when the stages were complete."""
+def outcome(
+    glossary: Glossary, findings: Findings, time: Timeline, timed: Sequence[Key] = ()
+) -> Iterator[Claim]:
+    """How the scores ended, and when stages were complete. Where the `timed` began is known."""
     metrics, said = glossary.run.metrics, []
     for key, title in glossary.scores.items():
         series = metrics[key]
         first = number(series.values[0]) + (" †" if series.steps[0] in series.notes else "")
         went = f"went from {first} to" if len(series.steps) > 1 else "is"
+        if key in timed and len(series.steps) > 1 and series.steps[0] not in series.notes:
+            went = "ends at"
         said.append(f"{title} {went} {charts.cell(series)}.")
         if note := series.notes.get(series.steps[-1]) or series.notes.get(series.steps[0]):
             said.append(f"({note}.)" if note.startswith("undefined") else f"(† {note}.)")

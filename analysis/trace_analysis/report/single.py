@@ -1,4 +1,4 @@
-"""The report of one run: how it ended, a card for each phase, the figures, then the settings."""
+"""The report of one run: the answers, a card for each phase, the figures, then the settings."""
 
 import collections
 import itertools
@@ -15,11 +15,13 @@ from trace_analysis.findings.seeds import turn_name
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report import (
     answers,
+    boards,
     charts,
     fork_curves,
     forks,
     mechanisms,
     outcomes,
+    overview,
     sentences,
     skills,
     timings,
@@ -37,6 +39,7 @@ from trace_analysis.report.document import (
     Heading,
     Paragraph,
     Picture,
+    Stretch,
     Table,
     Timeline,
 )
@@ -45,7 +48,7 @@ from trace_analysis.report.words import Cell, listed, plural, some_of
 from trace_analysis.signals import catalogue
 from trace_analysis.signals.display import is_gain, is_performance
 from trace_analysis.store.export import array_names
-from trace_analysis.store.results import Metrics
+from trace_analysis.store.results import Key, Metrics
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_FOLDED, _MOST_LABELLED_STRIPS = 40, 12
@@ -66,17 +69,20 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     glossary, facts, gaps = Glossary(run), about(run), tuple(findings.damaged)
     steps = np.concatenate([np.array(gaps, int), *(s.steps for s in run.measured.values())])
     time = Timeline(run.unit, run.steps_per_unit, np.unique(steps), findings.stages, gaps)
-    described = interventions(run)
-    course = charts.phases(glossary, findings, time)
-    lead = Picture("The course of training", course, _LEAD_CAPTION, "phases")
+    described, marked = interventions(run), overview.with_occasions(time, run)
+    narrator = Narrator(glossary, facts, marked)
+    answered = boards.blocks(findings, narrator)  # first, since a measure is defined only once
+    course = Picture(
+        "The course of training", charts.phases(glossary, findings, marked), _LEAD_CAPTION, "phases"
+    )
     blocks = list(troubles.overflow(glossary, findings, time))
     blocks += answers.sections(findings.explained, run, time)
-    blocks += skills.section(glossary, findings.skills, time)
-    blocks += _story(findings, Narrator(glossary, facts, time), described)
+    blocks += skills.section(glossary, findings.skills, marked)
+    blocks += _story(findings, narrator, described)
+    lead = course if len(time.steps) > 1 and course.chart.panels else None
     if findings.skills:
-        if findings.phases:  # the lead's place is taken
-            blocks.append(lead)
-        lead = skills.lead(glossary, findings.skills, time)
+        blocks += [course] if findings.phases else []
+        lead = overview.picture(_stretches(findings, marked), marked)
     blocks += timings.section(findings, time)
     blocks += _landmarks(glossary, findings, time)
     if findings.plasticity or findings.fork_outcomes:
@@ -87,30 +93,59 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         blocks += forks.study_blocks({"": study}, described, time)
     blocks += mechanisms.section(glossary, findings, time)
     blocks += [*_signals(glossary, time), *_settings(glossary)]
-    outcome = [*sentences.outcome(glossary, findings, time), *mechanisms.highest(glossary)]
-    if findings.token_groups:
-        outcome.append(mechanisms.token_groups(findings.token_groups, time))
-    if not glossary.wording.of_answers:  # or they would only repeat the skills' own
-        outcome += token_types.claims(findings.token_types, glossary.wording.data)
-    task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
-    opening = troubles.opening(glossary, findings, time)
-    opening |= answers.opening(findings.explained, run, time)
-    opening |= skills.opening(glossary, findings, time)
-    leading = [] if findings.skills and glossary.wording.of_answers else list(glossary.scores)
-    opening |= {"When": timings.opening(glossary, findings, time, leading)}
-    opening |= {"Why": answers.how_to_ask(findings, run)}
-    if of_forks := list(outcomes.claims(findings, described, time)):
-        opening |= {"Forks": of_forks[:MOST_SHOWN]}
-    opening |= {"Task": [Claim(task, note=facts.notes)], "Model": [Claim(facts.model)]}
     return Document(
         run.folder.path.name,
         time,
         blocks,
         cautions=[*_cautions(findings), *filter(None, [facts.caution])],
-        opening=opening | {"Outcome": outcome},
-        lead=lead if len(time.steps) > 1 and (findings.skills or course.panels) else None,
+        opening=_opening(findings, narrator, described),
+        lead=lead,
+        answers=answered,
+        about=_about(findings, narrator),
         patterns=patterns_of(glossary, findings.explanations),
     )
+
+
+def _stretches(findings: Findings, time: Timeline) -> list[Stretch]:
+    """In order of time, with a folder's own skills after all the others."""
+    in_order = sorted(findings.skills, key=lambda x: (bool(x.group), x.timed_move.timing.half or 0))
+    return [one for found in in_order for one in overview.of_skill(found, time)]
+
+
+def _leading(glossary: Glossary, findings: Findings) -> list[Key]:
+    return [] if findings.skills else list(glossary.scores)
+
+
+def _opening(
+    findings: Findings, narrator: Narrator, described: forks.Descriptions
+) -> dict[str, list[Claim]]:
+    glossary, time = narrator.glossary, narrator.time
+    when = timings.opening(glossary, findings, time, _leading(glossary, findings))
+    troubled = troubles.opening(glossary, findings, time)
+    return {
+        troubles.WRONG: troubled[troubles.WRONG],
+        **skills.opening(glossary, findings, time, boards.featured(findings)),
+        "Order" if findings.skills else "When": when,
+        troubles.DULL: troubled[troubles.DULL],
+        "Forks": list(outcomes.claims(findings, described, time))[:MOST_SHOWN],
+        "Next": list(boards.next_steps(findings, narrator)),
+    }
+
+
+def _about(findings: Findings, narrator: Narrator) -> dict[str, list[Claim]]:
+    glossary, time, facts = narrator.glossary, narrator.time, narrator.about
+    leading = _leading(glossary, findings)
+    outcome = [*sentences.outcome(glossary, findings, time, leading), *mechanisms.highest(narrator)]
+    if findings.token_groups:
+        outcome.append(mechanisms.token_groups(findings.token_groups, time))
+    if not glossary.wording.of_answers:  # or they would only repeat the skills' own
+        outcome += token_types.claims(findings.token_types, glossary.wording.data)
+    task = " ".join(filter(None, [skills.described(findings.skills), facts.task]))
+    return {
+        "Task": [Claim(task, note=facts.notes)],
+        "Model": [Claim(facts.model), *timings.more_points(glossary, findings, time, leading)],
+        "Outcome": outcome,
+    }
 
 
 def _cautions(findings: Findings) -> list[str]:
@@ -213,7 +248,11 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
 def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     metric = glossary.metric(found.key)
     is_guessed = any(point.step in glossary.constant_steps(found.key) for point in found.course[1:])
-    if is_guessed or found.recovers:
+    # The loss of a right option also falls while the wrong one's falls as much.
+    has_options = metric.by == "skill" and any(
+        key.label == found.key.label for key in glossary.with_role("accuracy")
+    )
+    if is_guessed or found.recovers or (has_options and metric.role == "loss"):
         return False
     if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
         return is_performance(metric)

@@ -1,4 +1,4 @@
-"""Skills in the report: a sentence and a strip for each on the first screen, and their section."""
+"""Skills in the report: what the first screen says of how each went, and their section."""
 
 import collections
 import itertools
@@ -30,6 +30,7 @@ from trace_analysis.report.document import (
 from trace_analysis.report.mechanisms import GAIN_CAPTION
 from trace_analysis.report.words import change, listed, measured, number, numbers, plural, some_of
 from trace_analysis.store.export import table_file
+from trace_analysis.store.results import Key
 from trace_data.storage import skills_digest
 
 EXAMPLES_TABLE = "examples_of_skills"  # no table of a document has an underscore in its name
@@ -45,10 +46,7 @@ _COLUMNS = ("skill", "measure", "first", "last", "change", "verdict", "half-way"
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
 _MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED_LETTERS = 8, 4, 3, 160
 _QUOTED_IN_ALL, _QUOTED_OF_EACH = 2000, 12  # examples on a page, and the fewest of one skill
-_LEAD_CAPTION = (
-    "Each strip has its own scale. A band is one standard error over the examples, and shading is "
-    "the 95% interval of the time at which half of a change was done."
-)
+_STRIPS_CAPTION = "Each strip has its own scale."
 _FATES = {  # by whether it has options
     True: "An example with options is known where its right option is the likeliest, unless the "
     "model gives only one answer. Learned is known at the end and not at the start. Forgotten is "
@@ -61,7 +59,7 @@ _FATES = {  # by whether it has options
 }
 
 
-def _leaders(skills: Sequence[SkillFinding]) -> list[SkillFinding]:
+def leaders(skills: Sequence[SkillFinding]) -> list[SkillFinding]:
     """The means of groups, and the skills that no mean stands for."""
     covered = {name for one in skills for name in one.members}
     return [one for one in skills if one.name not in covered]
@@ -172,9 +170,8 @@ def _size(found: SkillFinding) -> str:
     return size
 
 
-def _title(glossary: Glossary, found: SkillFinding) -> str:
-    mean = "mean " if found.members else ""
-    return f"{found.name}: {mean}{glossary.metric(found.overall.key).title}"
+def _measure(glossary: Glossary, found: SkillFinding, key: Key) -> str:
+    return ("mean " if found.members else "") + glossary.metric(key).title
 
 
 def _when(found: SkillFinding, timed: Timed | None, time: Timeline) -> Iterator[str]:
@@ -183,12 +180,33 @@ def _when(found: SkillFinding, timed: Timed | None, time: Timeline) -> Iterator[
         yield f"Half of the {way} was done by about {timings.half_way(leg.timing, time)}."
     if timed and timed.timing.changed and not found.turn:
         yield timings.when(timed, time)
+    if (move := found.timed_move) is found.margin and move.timing.changed:
+        yield _on_margin(found)
+        yield f"Half of that was done by about {timings.half_way(move.timing, time)}."
 
 
-def _claim(glossary: Glossary, found: SkillFinding, timed: Timed | None, time: Timeline) -> Claim:
-    said = [f"{_title(glossary, found)} {_what_it_did(found, time)}.", *_when(found, timed, time)]
-    link = timings.link(timed, time) if timed else Link("figure", found.overall.key)
-    return Claim(" ".join([*said, *_against_guessing(found, time)]), [link], _on_margin(found))
+def claims(
+    glossary: Glossary, found: SkillFinding, findings: Findings, time: Timeline, is_named: bool
+) -> list[Claim]:
+    """How it went, and then the tokens that stand out in it."""
+    key = found.overall.key
+    timed = next((one for one in findings.timings if one.key == key), None)
+    measure = _measure(glossary, found, key)
+    subject = f"{found.name}: {measure}" if is_named else measure[0].upper() + measure[1:]
+    said = [f"{subject} {_what_it_did(found, time)}.", *_when(found, timed, time)]
+    guessing = list(_against_guessing(found, time))
+    notes = [] if _on_margin(found) in said else [_on_margin(found)]
+    (notes if _is_plainly_known(found) else said).extend(guessing)
+    link = timings.link(timed, time) if timed else Link("figure", key)
+    told = [Claim(" ".join(said), [link], " ".join(notes).strip())]
+    for one in _with_habits(_members(found, findings.skills) or [found])[:_MOST_NAMED]:
+        told += token_types.claims(one.tokens, one.name)
+    return told
+
+
+def _is_plainly_known(found: SkillFinding) -> bool:
+    """Whether it ends above guessing and never gave one answer, so that chance is small print."""
+    return bool(found.guessing and found.guessing.beaten and not found.guessing.constant_at)
 
 
 def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
@@ -201,42 +219,62 @@ def _with_habits(own: Sequence[SkillFinding]) -> list[SkillFinding]:
     return sorted((one for one in own if one.name in sizes), key=lambda one: -sizes[one.name])
 
 
-def opening(glossary: Glossary, findings: Findings, time: Timeline) -> dict[str, list[Claim]]:
-    """By how they went. The tokens that stand out in a skill follow its sentence."""
+def verdict(found: SkillFinding) -> str:
+    if found.overall.verdict == "unclear" and not found.turn and found.timed_move.timing.changed:
+        return f"{_HEADINGS[found.timed_move.verdict]} in margin only"
+    return _HEADINGS[_course(found)]
+
+
+def _in_brief(found: SkillFinding, time: Timeline) -> str:
+    if found.turn:
+        return f"{found.name}, turning at {time.at(found.turn[0].last.step)}"
+    half = found.timed_move.timing.half
+    return found.name if half is None else f"{found.name}, around {time.at(round(half))}"
+
+
+def opening(
+    glossary: Glossary, findings: Findings, time: Timeline, featured: Sequence[SkillFinding]
+) -> dict[str, list[Claim]]:
+    """By how they went. Those that are `featured` have boards, and so are only named."""
     told: dict[str, list[Claim]] = {heading: [] for heading in (*_HEADINGS.values(), "Skills")}
-    skills, timed = findings.skills, {one.key: one for one in findings.timings}
-    for found in _leaders(skills):
-        members, has_moved = _members(found, skills), found.overall.first != found.overall.last
-        claims = told[_HEADINGS[_course(found)] if has_moved else "Skills"]
-        claims.append(_claim(glossary, found, timed.get(found.overall.key), time))
-        for one in _with_habits(members or [found])[:_MOST_NAMED]:
-            claims += token_types.claims(one.tokens, one.name)
+    for found in featured:
+        told.setdefault(verdict(found), []).append(Claim(f"{_in_brief(found, time)}."))
+    for found in leaders(findings.skills):
+        has_moved = found.overall.first != found.overall.last
+        if not any(found is one for one in featured):
+            own = told.setdefault(verdict(found) if has_moved else "Skills", [])
+            own += claims(glossary, found, findings, time, is_named=True)
+        members = _members(found, findings.skills)
         for course in _HEADINGS if has_moved else ():
-            if course != "unclear" and (own := [x for x in members if _course(x) == course]):
-                told[_HEADINGS[course]].append(_of_members(found, own))
+            if course != "unclear" and (alike := [x for x in members if _course(x) == course]):
+                told[_HEADINGS[course]].append(_of_members(found, alike))
     return told
 
 
 def described(skills: Sequence[SkillFinding]) -> str:
-    sizes = [f"{one.name} ({_size(one)})" for one in _leaders(skills)]
+    sizes = [f"{one.name} ({_size(one)})" for one in leaders(skills)]
     return f"The {plural('skill', len(sizes))}: {listed(sizes)}." if sizes else ""
 
 
-def _strip(glossary: Glossary, found: SkillFinding, time: Timeline) -> Panel:
-    metrics, key = glossary.run.metrics, found.overall.key
-    title = _title(glossary, found)
+def half_ways(moves: Sequence[Move]) -> list[Shading]:
+    ends = [(move.timing.low, move.timing.high) for move in moves]
+    return [Shading(low or 0, high, "half-way") for low, high in ends if high is not None]
+
+
+def strip(glossary: Glossary, found: SkillFinding, time: Timeline, move: Move) -> Panel:
+    """Of the measure that the `move` is in."""
+    metrics, key = glossary.run.metrics, move.key
+    title = f"{found.name}: {_measure(glossary, found, key)}"
     lines = [Line(title, metrics[key], key=key)]
     for other in glossary.companions(key, "baseline"):
         lines.append(Line(glossary.metric(other).title, metrics[other], Look(), "reference"))
-    ends = [(move.timing.low, move.timing.high) for move in found.turn or [found.overall]]
-    shadings = [Shading(low or 0, high, "half-way") for low, high in ends if high is not None]
-    return Panel("", title, lines, time, shadings=shadings)
+    return Panel("", title, lines, time, shadings=half_ways(found.turn or [move]))
 
 
-def lead(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Picture:
+def _strips(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Picture:
     """A strip for each, and where those are few, for the tokens that stand out most."""
-    leaders, caption = _leaders(skills), _LEAD_CAPTION
-    strips = [_strip(glossary, found, time) for found in leaders[:_MOST_STRIPS]]
+    own, caption = leaders(skills), _STRIPS_CAPTION
+    strips = [strip(glossary, found, time, found.overall) for found in own[:_MOST_STRIPS]]
     habits = [
         (rank, one.name, token_types.line(one.tokens, phrase, Look(1)))
         for one in _with_habits(skills)
@@ -245,9 +283,7 @@ def lead(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> 
     ]
     for _, name, line in sorted(habits, key=lambda x: x[0])[: max(2, _FEW_STRIPS - len(strips))]:
         strips.append(Panel("", f"{name}: loss of {line.name}", [line], time))
-    if any(found.guessing for found in leaders):
-        caption += " A dashed line is chance."
-    if len(leaders) > _MOST_STRIPS:
+    if len(own) > _MOST_STRIPS:
         caption += f" These are the first {_MOST_STRIPS} skills; the figures below have them all."
     return Picture("The skills over training", Chart(strips, "strips"), caption, "all-skills")
 
@@ -277,7 +313,7 @@ def compared(runs: Sequence[OfRun]) -> Table:
     rows = [
         [run.name, *_how_it_went(run.glossary, found, run.time)]
         for run in runs
-        for found in _leaders(run.skills)
+        for found in leaders(run.skills)
     ]
     rows.sort(key=lambda row: str(row[1]))
     return Table("How the skills went in each run", ["run", *_COLUMNS], rows)
@@ -366,14 +402,16 @@ def _details(
 def section(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Iterator[Block]:
     if not skills:
         return
-    leaders, quoted = _leaders(skills), max(_QUOTED_OF_EACH, _QUOTED_IN_ALL // len(skills))
+    own, quoted = leaders(skills), max(_QUOTED_OF_EACH, _QUOTED_IN_ALL // len(skills))
     yield Heading("What was learned and forgotten", in_notebook=True)
-    yield from _tables(glossary, "the skills", leaders, time)
+    if len(time.steps) > 1:
+        yield _strips(glossary, skills, time)
+    yield from _tables(glossary, "the skills", own, time)
     meanings = [_FATES[x] for x in dict.fromkeys(bool(one.guessing) for one in skills)]
     where = f"tables/{EXAMPLES_TABLE}.csv has every example, as does run.examples(name) in Python."
-    errors = "An error after ± is one standard error over the examples, paired for a change."
+    errors = "The error of a change is paired over the examples."
     yield Paragraph(" ".join([errors, *meanings, where]), "aside")
-    for found in leaders:
+    for found in own:
         if not (members := _members(found, skills)):
             yield from _details(found, time, quoted, with_figure=True)
             continue

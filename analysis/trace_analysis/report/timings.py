@@ -37,18 +37,13 @@ def half_way(timing: Timing, time: Timeline) -> str:
 def when(timed: Timed, time: Timeline) -> str:
     """The sentences that follow one on how far a series changed."""
     timing = timed.timing
-    if timing.tenth is None or timing.nine_tenths is None:
-        return ""
     whole = "the net change" if timed.turns else "that"
     scale = ", on a logarithmic scale," if timing.logarithmic else ""
-    pace = f"It was {_PACES[timing.abrupt]}."
-    if timing.abrupt is None:
-        pace = "There are too few points to tell whether it was abrupt."
-    said = [
-        f"Half of {whole}{scale} was done by about {half_way(timing, time)}, and it went from a "
-        f"tenth to nine tenths between {time.span(timing.tenth, timing.nine_tenths)}.",
-        "It also turned on the way." if timed.turns else pace,
-    ]
+    said = [f"Half of {whole}{scale} was done by about {half_way(timing, time)}."]
+    if timed.turns:
+        said.append("It also turned on the way.")
+    elif timing.abrupt is not None:
+        said.append(f"It was {_PACES[timing.abrupt]}.")
     return " ".join([*said, _CAUSES[timed.cause]] if timed.cause else said)
 
 
@@ -73,7 +68,8 @@ def claim(timed: Timed, time: Timeline) -> Claim:
         )
     if timed.turns and not timing.changed:
         text += " It turned on the way."
-    return Claim(text, [link(timed, time)])
+    note = timing.span and f"It went from a tenth to nine tenths between {time.span(*timing.span)}."
+    return Claim(text, [link(timed, time)], note or "")
 
 
 def _confidence(order: Order) -> str:
@@ -81,11 +77,9 @@ def _confidence(order: Order) -> str:
 
 
 def _order(order: Order, glossary: Glossary) -> Claim:
-    first, second = (
-        f"{name} was half {'learned' if is_gain else 'lost'}"
-        for name, is_gain in zip((order.first, order.second), order.gains, strict=True)
-    )
-    text = f"{first} before {second} (confidence {_confidence(order)})."
+    first, second = (f" was half {'learned' if is_gain else 'lost'}" for is_gain in order.gains)
+    second = "" if second == first else second
+    text = f"{order.first}{first} before {order.second}{second} (confidence {_confidence(order)})."
     if order.confidence < _SURE:
         text = f"The order of {order.first} and {order.second} is not settled"
         # A low confidence is no evidence for the other order: both are 0 within one gap.
@@ -135,7 +129,15 @@ def _more_points(named: dict[str, Timed], time: Timeline, of_log: bool) -> Itera
 def opening(
     glossary: Glossary, findings: Findings, time: Timeline, leading: Sequence[Key]
 ) -> list[Claim]:
-    """The `leading` series, the order of the skills, and where more checkpoints would help."""
+    """The `leading` series, and the order of the skills."""
+    own = (one for key in leading for one in findings.timings if one.key == key)
+    return [*(claim(one, time) for one in own), *_orders(glossary, findings)]
+
+
+def more_points(
+    glossary: Glossary, findings: Findings, time: Timeline, leading: Sequence[Key]
+) -> list[Claim]:
+    """Where they would help to time the skills, or with none the `leading` series."""
     timed = {one.key: one for one in findings.timings}
     own = [timed[key] for key in leading if key in timed]
     skills = [one for one in findings.skills if not one.group and one.overall.key in timed]
@@ -145,11 +147,8 @@ def opening(
         )
         for one in skills
     }
-    return [
-        *(claim(one, time) for one in own),
-        *_orders(glossary, findings),
-        *_more_points(named or {x.title: x for x in own}, time, glossary.run.manifest.only_logs),
-    ]
+    of_log = glossary.run.manifest.only_logs
+    return list(_more_points(named or {x.title: x for x in own}, time, of_log))
 
 
 def _row(timed: Timed, time: Timeline) -> list[object]:

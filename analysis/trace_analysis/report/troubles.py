@@ -11,6 +11,7 @@ from trace_analysis.report.document import Block, Bullets, Claim, Fold, Link, Ti
 from trace_analysis.report.sentences import because, from_to
 from trace_analysis.report.words import change, number, numbers, plural, some_of
 
+WRONG, DULL = "Went wrong", "Dull causes"
 _MOST_TOLD, _MOST_NAMED = 8, 4
 _MOSTLY_BACK = 0.25  # the share of a jump that is left
 _BRIEF = ("burst", "spike")
@@ -41,8 +42,8 @@ def overflow(glossary: Glossary, findings: Findings, time: Timeline) -> Iterator
 
 def _every(glossary: Glossary, findings: Findings, time: Timeline) -> dict[str, list[Claim]]:
     return {
-        "Went wrong": went_wrong(glossary, findings.troubles, time),
-        "Dull causes": list(_dull(glossary, findings, time)),
+        WRONG: went_wrong(glossary, findings.troubles, time),
+        DULL: list(_dull(glossary, findings, time)),
     }
 
 

@@ -24,9 +24,9 @@ from trace_analysis.findings.records import Token
 from trace_analysis.report.document import (
     COLOURS,
     GREY,
+    OCCASIONS,
     SHADINGS,
     SIGNED,
-    Bullets,
     Chart,
     Delays,
     Document,
@@ -37,9 +37,9 @@ from trace_analysis.report.document import (
     Panel,
     Passages,
     Picture,
+    Stretches,
     Table,
     Timeline,
-    linked_series,
 )
 from trace_analysis.report.words import Cell, in_full, number
 from trace_analysis.store.export import figure_file, table_file
@@ -152,19 +152,19 @@ def _targets(document: Document) -> dict[tuple[Key | None, str, str], _Target]:
 
 def _payload(document: Document) -> tuple[Json, dict[str, str]]:
     """What the scripts read, with times in units; and by anchor, how each figure was thinned."""
-    pictures, time = document.pictures().values(), document.time
+    pictures, time = [*document.pictures().values(), *document.small_pictures()], document.time
     lengths = {
         picture.anchor: [len(line.series.steps) for line in picture.chart.lines]
         for picture in pictures
         if isinstance(picture.chart, Chart)
     }
     share = _share(list(map(sum, lengths.values())))
-    packer = _Packer(linked_series([*map(Bullets, document.opening.values()), *document.blocks]))
+    packer = _Packer(document.linked_series())
     figures, cuts = {}, {}
     for picture in pictures:
         anchor, chart = picture.anchor, picture.chart
         if not isinstance(chart, Chart):
-            figures[anchor] = _grid(chart) if isinstance(chart, Grid) else _delays(chart)
+            figures[anchor] = _other(chart)
             continue
         own = lengths[anchor]
         most = max(own) if sum(own) <= share else max(_FEWEST_STEPS, int(share / len(own)))
@@ -179,6 +179,7 @@ def _payload(document: Document) -> tuple[Json, dict[str, str]]:
     payload = {
         "axis": {"unit": time.unit, "knee": time.knee, "log": time.spans_decades},
         "shadings": {kind: colour for kind, (colour, _) in SHADINGS.items()},
+        "occasions": OCCASIONS,
         "times": list(packer.times),
         "figures": figures,
         "patterns": document.patterns and _patterns(document.patterns, time),
@@ -226,8 +227,7 @@ class _Packer:
             "shadings": [
                 [*time.in_units(a, b), kind, label] for a, b, kind, label in panel.shadings
             ],
-            "stages": list(time.reached.items()),
-            "gaps": [step / unit for step in time.gaps],
+            **_marks(time),
             "crossing": None if panel.crossing is None else panel.crossing / unit,
         }
 
@@ -255,6 +255,14 @@ class _Packer:
         return self.times.setdefault(tuple(times.tolist()), len(self.times))
 
 
+def _marks(time: Timeline) -> Json:
+    return {
+        "stages": list(time.reached.items()),
+        "gaps": [step / time.steps_per_unit for step in time.gaps],
+        "occasions": [[one.step / time.steps_per_unit, one.cause] for one in time.occasions],
+    }
+
+
 def _stroke(look: Look) -> Json:
     if look.shade is not None:
         colour = matplotlib.colors.to_hex(matplotlib.colormaps["viridis"](0.92 * look.shade))
@@ -276,6 +284,25 @@ def _digits(values: np.ndarray) -> int:
     return _DIGITS + max(0, round(math.log10(np.abs(finite).max() / spread / 2)))
 
 
+@functools.singledispatch
+def _other(chart: Delays | Grid | Stretches) -> Json:
+    """A chart that is not of series."""
+    raise NotImplementedError(type(chart))
+
+
+@_other.register
+def _stretches(chart: Stretches) -> Json:
+    time, stretches = chart.time, []
+    for row, timing, is_gain, text in chart.stretches:
+        steps = timing.tenth, timing.low, timing.half, timing.high, timing.nine_tenths
+        times = [(step or 0) / time.steps_per_unit for step in steps]
+        look = _stroke(Look(int(not is_gain)))
+        stretches.append({"row": chart.rows.index(row), "times": times, "text": text, **look})
+    panel = {"title": "", "lines": [], "shadings": [], "crossing": None, **_marks(time)}
+    return {"kind": "stretches", "rows": chart.rows, "stretches": stretches, "panels": [panel]}
+
+
+@_other.register
 def _delays(chart: Delays) -> Json:
     panels = []
     for panel in chart.panels:
@@ -293,6 +320,7 @@ def _delays(chart: Delays) -> Json:
     return {"kind": "delays", "panels": panels, "rows": list(chart.rows), **labels}
 
 
+@_other.register
 def _grid(chart: Grid) -> Json:
     panels: list[Json] = [panel._asdict() | {"lines": []} for panel in chart.panels]
     return chart._asdict() | {"kind": "cells", "panels": panels, "colours": SIGNED}

@@ -5,6 +5,7 @@ const MOST_IN_LEGEND = 24;
 const titleOf = ({ title, yLabel }) => [title, yLabel].filter(Boolean).join(" · ");
 const valuesOf = (panel) => panel.lines.filter((line) => line.role === "value");
 const isOverTime = ({ kind }) => !["delays", "cells"].includes(kind);
+const isOfSeries = (figure) => isOverTime(figure) && figure.kind !== "stretches";
 const namesOf = (lines) => [...new Set(lines.map((line) => line.name))];
 const hiddenIn = (legend) => state.hidden[legend] ?? [];
 
@@ -49,6 +50,8 @@ function marksUsed(panels) {
   const lines = panels.flatMap((panel) => panel.lines);
   const shadings = [...new Set(panels.flatMap((panel) => panel.shadings.map(([, , kind]) => kind)))]
     .map((kind) => key(element("span", { className: "swatch", style: `border-top: 11px solid ${report.shadings[kind]}66` }), kind));
+  const occasions = [...new Set(panels.flatMap((panel) => panel.occasions.map(([, cause]) => report.occasions[cause])))]
+    .map(([colour, name]) => key(element("span", { className: "swatch upright", style: `border-color: ${colour}` }), name));
   const used = {
     "✕ flagged": lines.some((line) => flaggedOf(line).length),
     "╷ undefined": lines.some((line) => line.y.includes(null)),
@@ -56,7 +59,7 @@ function marksUsed(panels) {
     "╎ crossing": panels.some((panel) => panel.crossing !== null),
     "orange bar: damaged checkpoint": panels.some((panel) => panel.gaps.length),
   };
-  return [...shadings, ...Object.keys(used).filter((text) => used[text]).map((text) => key(text))];
+  return [...shadings, ...occasions, ...Object.keys(used).filter((text) => used[text]).map((text) => key(text))];
 }
 
 /** A click hides or shows a line. With the shift key it shows it alone, with what goes with it. */
@@ -80,8 +83,8 @@ function lineButtons(id, lines) {
 }
 
 class Figure {
-  constructor(id, data) {
-    Object.assign(this, { id, data, byPanel: data.gridRows === "panels", values: data.panels.flatMap(valuesOf) });
+  constructor(id, data, isSmall) {
+    Object.assign(this, { id, data, isSmall, byPanel: data.gridRows === "panels", values: data.panels.flatMap(valuesOf) });
     this.rows = this.byPanel ? data.panels.map(({ title, yLabel }) => title || yLabel) : namesOf(this.values);
     const views = () => (this.isGrid ? this.gridViews() : data.panels.map((panel, index) => this.plainView(panel, index)));
     this.nodes = [
@@ -101,14 +104,15 @@ class Figure {
   }
 
   legend(id, panels) {
-    const buttons = this.data.kind === "strips" ? [] : lineButtons(id, panels.flatMap((panel) => panel.lines));
+    const isBare = this.data.kind === "strips" || (this.isSmall && this.values.length === 1);
+    const buttons = isBare ? [] : lineButtons(id, panels.flatMap((panel) => panel.lines));
     return element("div", { className: "legend" }, ...buttons, ...(isOverTime(this.data) ? marksUsed(panels) : []));
   }
 
   controls() {
     const { kind, gridRows, panels } = this.data;
     const legend = bound(this.legend(this.id, panels), (node) => (node.hidden = this.isGrid));
-    const canSwitch = kind === "lines" && (this.rows.length > 2 || gridRows);
+    const canSwitch = kind === "lines" && !this.isSmall && (this.rows.length > 2 || gridRows);
     if (!(canSwitch || gridRows)) return [legend];
     const button = (label, asGrid) => bound(
       element("button", { onclick: () => updateIn("isGrid", this.id, asGrid) }, label),
@@ -131,9 +135,10 @@ class Figure {
     const { kind, panels } = this.data;
     if (kind === "delays") return new View(panel.title, delaysKind(this.data, panel, () => hiddenIn(this.id)));
     if (kind === "cells") return new View(panel.title, cellsKind(this.data, panel));
+    if (kind === "stretches") return new View("", stretchesKind(this.data, panel));
     // A long column of strips repeats the time axis now and then.
     const strip = { isStrip: true, isFirst: !index, isLast: index === panels.length - 1 || index % 8 === 7, height: panels.length > 4 ? 48 : 76 };
-    const how = kind === "strips" ? strip : { isCrossing: kind === "crossing" };
+    const how = kind === "strips" ? strip : { isCrossing: kind === "crossing", ...(this.isSmall && { height: 84 }) };
     return this.linesView(kind === "crossing" ? panel.title : titleOf(panel), panel, index, this.id, how);
   }
 

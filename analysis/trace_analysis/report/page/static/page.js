@@ -13,7 +13,7 @@ function unpacked(id) {
 
 /** In the payload, a line or a panel names its times by their index in a shared list. */
 function resolveTimes() {
-  for (const { panels } of Object.values(report.figures).filter(isOverTime)) {
+  for (const { panels } of Object.values(report.figures).filter(isOfSeries)) {
     for (const panel of panels) {
       panel.columns = report.times[panel.columns];
       for (const line of panel.lines) line.x = report.times[line.x];
@@ -160,7 +160,7 @@ axis.whole = report.times.length ? extent(report.times.flatMap((times) => [times
 update({ log: report.axis.log, shown: axis.whole });
 wire();
 for (const [id, figure] of Object.entries(report.figures)) {
-  figures.set(id, new Figure(id, figure));
+  figures.set(id, new Figure(id, figure, Boolean(byId(id).closest(".tile"))));
   byId(id).querySelector(".chart").append(...figures.get(id).nodes);
 }
 byId("no-charts").remove();

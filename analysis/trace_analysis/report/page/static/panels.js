@@ -30,17 +30,18 @@ function across(from, to, look) {
   return { type, x0: axis.scale.data(from), x1: axis.scale.data(to), yref: "paper", y0: 0, y1: 1, ...look };
 }
 
-/** What every chart over time has: the stages, the damaged checkpoints and the marked interval. */
+/** What every chart over time has: the stages, the occasions, the damaged checkpoints and the marked interval. */
 function timeLayout(panel, width, { labelled = true, namesStages = false, mark }) {
   const upright = { textposition: "start", xanchor: "left", yanchor: "bottom", font: { size: 10, color: GREY } };
   const shapes = [
     ...panel.stages.map(([time, names]) => across(time, time, {
       line: { color: GREY, width: 1, dash: "dot" }, label: { ...upright, text: namesStages ? literal(names.join(", ")) : "" },
     })),
+    ...panel.occasions.map(([time, cause]) => across(time, time, { name: cause, layer: "below", line: { color: report.occasions[cause][0], width: 1.5 } })),
     ...panel.gaps.map((time) => across(time, time, { line: { color: "rgba(213,94,0,0.3)", width: 5 } })),
   ];
   if (state.finding?.marked) shapes.push(across(...state.finding.marked, { name: "marked", ...mark }));
-  const xaxis = { ...numberAxis(axis.scale, Math.max(3, width / 60)), range: [...axis.range], exponentformat: "none", tickangle: 0, showticklabels: labelled };
+  const xaxis = { ...numberAxis(axis.scale, Math.max(4, width / 60)), range: [...axis.range], exponentformat: "none", tickangle: 0, showticklabels: labelled };
   if (labelled) xaxis.title = axisTitle(report.axis.unit + (axis.scale === LINEAR ? "" : " (log scale)"));
   if (hasOneTime()) xaxis.tickvals = [axis.whole[0]];
   return { xaxis, shapes };
@@ -197,6 +198,32 @@ function linesKind(panel, hidden, stressed, { isStrip = false, isFirst = true, i
     down: (x) => shownLines().map((line) => line.y[line.x.indexOf(nearestTime(line.x, x))]).filter((y) => y !== null).map(scale.place).sort((a, b) => b - a),
   };
   return { isTimed: true, height, margin: { l: 54, r: isCrossing ? 48 : 14, t: 4, b: isLast ? 38 : 4 }, plot, describe, readout, ...stops };
+}
+
+// When things changed.
+
+/** A row for each: a thin line over its change, a thick one over the interval, and a dot at half. */
+function stretchesKind({ rows, stretches }, panel) {
+  const height = Math.max(40, (rows.length > 12 ? 16 : 26) * rows.length);
+
+  function traces({ row: y, times: [tenth, low, half, high, nineTenths], colour: color }) {
+    const at = (times, look) => scatter(times.map((x) => ({ x, y })), LINEAR, look);
+    return [
+      at([tenth, nineTenths], { mode: "lines", line: { color, width: 1.5 } }),
+      at([low, high], { mode: "lines", line: { color, width: 10 }, opacity: 0.45 }),
+      at([half], { mode: "markers", marker: { color, size: 9 } }),
+    ];
+  }
+
+  function plot(width, room) {
+    const mark = { line: { color: "#6a3fb5", width: 1.5 } };
+    const layout = { ...timeLayout(panel, width, { mark }), yaxis: namesAxis(rows, height, room) };
+    layout.xaxis.showgrid = !panel.occasions.length;
+    return { traces: stretches.flatMap(traces), layout };
+  }
+
+  const describe = (_, y) => ({ rows: stretches.filter(({ row }) => row === within(rows, Math.round(y))).map(({ text }) => text) });
+  return { isTimed: true, height, margin: { l: 54, r: 14, t: 4, b: 38 }, names: rows, plot, describe, across: () => [axis.range[0]], down: indices(rows) };
 }
 
 // Grids of cells that are coloured by their values.

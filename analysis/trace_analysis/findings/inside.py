@@ -1,0 +1,83 @@
+"""What changed inside the model while a skill did. That is a coincidence in time, and no cause."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trace_analysis.findings.changes import enclosing
+from trace_analysis.findings.explanations import shift_across
+from trace_analysis.findings.glossary import Glossary
+from trace_analysis.findings.landmarks.search import FALSE_ALARMS
+from trace_analysis.findings.records import Inside, SkillFinding
+from trace_analysis.findings.timing import Span, Timing
+from trace_analysis.store.results import Key, Series
+
+_TURNED, _MARKED = 0.15, 0.3  # of a head's attention: so much must move, from or to so much
+_OF_SIZE, _OF_RANGE = 0.1, 1 / 3  # the least move of any other measure
+
+
+def measures_of(glossary: Glossary, skill: str = "") -> list[Key]:
+    """Of the inside, less those that were measured on another skill.
+
+    A layer's weights always move, and are known by having a label and no error over any examples.
+    """
+    measured = glossary.run.measured
+    return [
+        key
+        for key in glossary.watched
+        if key in measured
+        and glossary.subject(key) == "inside"
+        and glossary.skill_of(key) in ("", skill)
+        and (not key.label or np.nanmax(measured[key].errors, initial=0) > 0)
+    ]
+
+
+def _size(series: Series, start: float, end: float, is_attention: bool) -> float:
+    """Of a head's attention, or of the series' range. 0 if it is too small to matter."""
+    moved, larger = abs(end - start), max(abs(start), abs(end))
+    if is_attention:
+        return moved if moved >= _TURNED and larger >= _MARKED else 0.0
+    whole = float(np.ptp(series.values))
+    return moved / whole if moved > max(_OF_SIZE * larger, _OF_RANGE * whole) else 0.0
+
+
+def _half_way(steps: np.ndarray, values: np.ndarray) -> float:
+    done = (values - values[0]) / (values[-1] - values[0])
+    around = slice((after := int(np.argmax(done >= 0.5))) - 1, after + 1)
+    return float(np.interp(0.5, done[around], steps[around]))
+
+
+def moved_across(glossary: Glossary, span: Span, skill: str = "") -> list[Inside]:
+    """Heads' attention first, then measures of the whole model. In each, the largest move leads."""
+    keys, ranked = measures_of(glossary, skill), []
+    for key in keys:
+        series = glossary.run.metrics[key]
+        series = series.where(np.isfinite(series.values))
+        if not (ends := enclosing(series.steps, *span)):
+            continue
+        steps, values, *_ = series.where((series.steps >= ends[0]) & (series.steps <= ends[1]))
+        start, end = values[[0, -1]].tolist()
+        is_attention = glossary.metric(key).role == "attention"
+        size = _size(series, start, end, is_attention)
+        if size and shift_across(glossary, key, ends, FALSE_ALARMS / len(keys)).clear:
+            title, half = glossary.watched[key], _half_way(steps, values)
+            rank = not is_attention, bool(key.label), -size
+            ranked.append((rank, Inside(skill, title, key, *ends, start, end, half)))
+    return [found for _, found in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _distance(step: float, timing: Timing) -> float:
+    """From the interval of a skill's half-way point."""
+    return max(0, (timing.low or 0) - step, step - (timing.high or 0))
+
+
+def insides_of(glossary: Glossary, skills: Sequence[SkillFinding]) -> Iterator[Inside]:
+    """A move within the changes of several skills goes with those that it is nearest to in time."""
+    timings = {x.name: x.timed_move.timing for x in skills if not x.group}
+    spans = {name: timing.span for name, timing in timings.items() if timing.span}
+    for name, span in spans.items():
+        for found in moved_across(glossary, span, name):
+            rivals = [x for x, (before, after) in spans.items() if before <= found.half <= after]
+            distances = {x: _distance(found.half, timings[x]) for x in (name, *rivals)}
+            if glossary.skill_of(found.key) or distances[name] == min(distances.values()):
+                yield found
