@@ -19,6 +19,7 @@ from trace_analysis.report.document import (
     Picture,
     Shading,
     Tile,
+    Timeline,
 )
 from trace_analysis.report.sentences import Narrator, from_to
 from trace_analysis.report.words import plural, some_of
@@ -63,32 +64,44 @@ def _when(found: SkillFinding, findings: Findings, narrator: Narrator) -> Tile:
     )
 
 
-def _inside(
-    name: str, moves: Sequence[Inside], shadings: Sequence[Shading], narrator: Narrator
-) -> Tile:
-    """It tells of the first measure, and names the heads or labels that moved likewise."""
-    glossary, time = narrator.glossary, narrator.time
-    if not moves:
-        count = len(measures_of(glossary, name))
-        text = f"None of {count:,} {plural('measure', count)} of the inside clearly moved with it."
-        return Tile(INSIDE, [Claim(text)], "nothing stands out")
-    lead, *others = moves
-    rose = lead.end > lead.start
-    alike = [x for x in others if x.key[:4] == lead.key[:4] and (x.end > x.start) == rose]
+def _moved(lead: Inside, alike: Sequence[Inside], time: Timeline) -> str:
     measure = lead.title
     if label := lead.key.label:
         measure = f"{measure.removesuffix(f': {label}')} in {label}"
-    text = f"{measure} {'rose' if rose else 'fell'} {from_to(lead.start, lead.end)} between "
+    verb = "rose" if lead.end > lead.start else "fell"
+    text = f"{measure} {verb} {from_to(lead.start, lead.end)} between "
     text += time.span(lead.before, lead.after)
     if alike:
         text += f", and also in {some_of([one.key.label for one in alike], _MOST_NAMED)}"
+    return f"{text}."
+
+
+def _inside(
+    name: str, moves: Sequence[Inside], shadings: Sequence[Shading], narrator: Narrator
+) -> Tile:
+    """It tells of the first measure, and names the heads or labels that moved likewise.
+
+    If none moved with the skill, it tells of what moved most over the whole run.
+    """
+    glossary, time = narrator.glossary, narrator.time
+    claims, sureness = [], "coincides"
+    if not moves:
+        count = len(measures_of(glossary, name))
+        text = f"None of {count:,} {plural('measure', count)} clearly moved with it."
+        claims, sureness = [Claim(text)], "nothing with it"
+        if not (moves := moved_across(glossary, (time.steps[0], time.steps[-1]), name)):
+            return Tile(INSIDE, claims, sureness)
+    lead, *others = moves
+    way = lead.end > lead.start
+    alike = [x for x in others if x.key[:4] == lead.key[:4] and (x.end > x.start) == way]
     note = narrator.definition("That", lead.key) + narrator.on_heads(lead.key)
     if rest := [one.title for one in others if one not in alike]:
-        note += f" Also moving then: {some_of(rest, 2)}."
+        note += f" Also moving: {some_of(rest, 2)}."
+    text = ("Over the whole run: " if claims else "") + _moved(lead, alike, time)
     link = Link("figure", lead.key, time.in_units(lead.before, lead.after))
     line = Line(lead.title, glossary.run.metrics[lead.key], key=lead.key)
     picture = _small(f"{name}-inside", Panel("", lead.title, [line], time, shadings=shadings))
-    return Tile(INSIDE, [Claim(f"{text}.", [link], note.strip())], "coincides", False, picture)
+    return Tile(INSIDE, [*claims, Claim(text, [link], note.strip())], sureness, picture=picture)
 
 
 def _parts(answer: Answer | None, narrator: Narrator, note: str) -> Tile:

@@ -131,23 +131,18 @@ def document_of(
     for entry in entries:
         blocks += _group_section(entry)
     loss = _overlay(entries, {x.scores[x.loss] for x in glossaries if x.loss})
-    answers: list[Block] = [
-        *_what_differs(entries),
-        *_final_table(entries, wording),
-        skills.compared(runs),
-    ]
-    answers += filter(None, [_when_learned(runs)])
-    opening = _opening(entries, out, are_declared=isinstance(folders, Mapping))
-    about_runs = {name: opening.pop(name) for name in ("Task", "Model")}
+    course = Picture("The course of training", loss, _MEANS, "loss") if loss.panels else None
+    lead, *others = [x for x in (_when_learned(runs), course) if x] or [None]
+    tables = [*_what_differs(entries), *_final_table(entries, wording), skills.compared(runs)]
     return Document(
         f"Comparison of {len(glossaries)} runs",
         _longest(entries),
         blocks,
         cautions,
-        opening,
-        lead=Picture("The course of training", loss, _MEANS, "loss") if loss.panels else None,
-        answers=answers,
-        about=about_runs,
+        _opening(entries, out, are_declared=isinstance(folders, Mapping)),
+        lead,
+        [*tables, *filter(None, others)],
+        _about(entries),
     )
 
 
@@ -180,16 +175,16 @@ def _reports(entry: Entry, out: Path) -> Claim:
     links = [
         Link(seed, file=Path(x).as_posix()) for seed, x in zip(entry.seeds, pages, strict=True)
     ]
-    return Claim(f"{entry.name}:", links)
+    return Claim("" if entry.seeds == [entry.name] else f"{entry.name}:", links)
 
 
 def _opening(entries: Sequence[Entry], out: Path, are_declared: bool) -> dict[str, list[Claim]]:
-    abouts = {entry.name: about(entry.runs[0]) for entry in entries}
     how = (
         "The runs of each declared group" if are_declared else "Runs that differ only in their seed"
     )
     sizes = "; ".join(f"{entry.name} ({len(entry.runs)})" for entry in entries)
     note = "The task and the model are those of each group's first run."
+    averaged = [Claim(f"{how} are averaged: {sizes}.", note=note)]
     wrong = [
         Claim(f"{seed}: {claim.text}")
         for _, pooled, time, seeds in entries
@@ -197,11 +192,17 @@ def _opening(entries: Sequence[Entry], out: Path, are_declared: bool) -> dict[st
         for claim in troubles.went_wrong(glossary, findings.troubles, time)[:1]
     ]
     return {
-        "Went wrong": wrong,
+        troubles.WRONG: wrong,
+        "Groups": averaged if any(entry.runs[1:] for entry in entries) else [],
+        "Reports": [_reports(entry, out) for entry in entries],
+    }
+
+
+def _about(entries: Sequence[Entry]) -> dict[str, list[Claim]]:
+    abouts = {entry.name: about(entry.runs[0]) for entry in entries}
+    return {
         "Task": _said_once({name: Claim(x.task, note=x.notes) for name, x in abouts.items()}),
         "Model": _said_once({name: Claim(x.model) for name, x in abouts.items()}),
-        "Groups": [Claim(f"{how} are averaged: {sizes}.", note=note)],
-        "Reports": [_reports(entry, out) for entry in entries],
     }
 
 

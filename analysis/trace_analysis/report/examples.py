@@ -33,6 +33,8 @@ def _shared(finding: DataFinding) -> str:
     count = len(finding.culprits)
     for total in finding.totals:
         if total.culprits >= max(2, _NEARLY_ALL * count) and 2 * total.examples <= finding.ranked:
+            if total.culprits == count == total.examples:
+                return f" They are exactly those whose {total.column} is “{total.value}”."
             which = "All" if total.culprits == count else f"{total.culprits:,} of them"
             marked = f"{total.examples:,} whose {total.column} is “{total.value}”"
             return f" {which} are among the {marked}."

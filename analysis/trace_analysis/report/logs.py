@@ -27,6 +27,7 @@ from trace_analysis.report.document import (
     Paragraph,
     Picture,
     Shading,
+    Stretch,
     Table,
     Tile,
     Timeline,
@@ -57,27 +58,42 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     blocks += _sudden_changes(glossary, findings, time)
     blocks += [Heading("Data"), _every_series(glossary), _sources(run)]
     leading = _leading(glossary, drawn)
-    timed = [one for key in leading for one in findings.timings if one.key == key]
-    answers: list[Block] = [_endings(glossary, findings, drawn)] if run.logs[1:] else []
-    if 0 < len(timed) <= _MOST_LEADING:
-        answers.insert(0, Board("", "", [_tile(one, figures, time) for one in timed]))
-    opening = troubles.opening(glossary, findings, time)
+    few = leading if len(leading) <= _MOST_LEADING else []
+    timed = [one for key in few for one in findings.timings if one.key == key]
+    answers: list[Block] = (
+        [Board("", "", [_tile(x, figures, time) for x in timed])] if timed else []
+    )
+    if run.logs[1:]:
+        answers.append(_endings(glossary, findings, drawn))
+    stretches = _stretches(
+        glossary, findings, leading if run.logs[1:] else _keys_of(glossary, drawn), time
+    )
+    opening = troubles.opening(glossary, findings, time) | _in_brief(stretches, time)
     opening["Order"] = timings.opening(glossary, findings, time, [])
     opening["Outcome"] = list(_outcome(glossary, leading))
-    few = leading if len(leading) <= _MOST_LEADING else []
-    opening["Log"] = [
-        _described(glossary, time),
-        *timings.more_points(glossary, findings, time, few),
-    ]
-    compared = leading if run.logs[1:] else _keys_of(glossary, drawn)
-    stretches = [
-        stretch
-        for one in sorted(findings.timings, key=lambda one: one.timing.half or 0)
-        if one.key in compared
-        for stretch in overview.of_series(one, glossary.better(one.key), time)
-    ]
-    lead = overview.picture(stretches, time)
-    return Document(run.folder.path.name, time, blocks, findings.cautions, opening, lead, answers)
+    described = [_described(glossary, time), *timings.more_points(glossary, findings, time, few)]
+    lead, name = overview.picture(stretches, time), run.folder.path.name
+    return Document(
+        name, time, blocks, findings.cautions, opening, lead, answers, {"Log": described}
+    )
+
+
+def _stretches(
+    glossary: Glossary, findings: Findings, keys: Sequence[Key], time: Timeline
+) -> list[Stretch]:
+    """In order of time. A flip between two constant answers is neither a gain nor a loss."""
+    own = (one for one in findings.timings if one.key in keys and one.cause != "constant_answer")
+    in_order = sorted(own, key=lambda one: one.timing.half or 0)
+    return [x for one in in_order for x in overview.of_series(one, glossary.better(one.key), time)]
+
+
+def _in_brief(stretches: Sequence[Stretch], time: Timeline) -> dict[str, list[Claim]]:
+    told = {}
+    for heading, is_gain in (("Improved", True), ("Got worse", False)):
+        own = (one for one in stretches if one.is_gain == is_gain)
+        named = [f"{x.row} (around {time.at(round(x.timing.half or 0))})" for x in own]
+        told[heading] = [Claim(f"{some_of(named, _MOST_LEADING)}.")] if named else []
+    return told
 
 
 def _tile(timed: Timed, figures: Sequence[Picture], time: Timeline) -> Tile:

@@ -68,7 +68,7 @@ function lineButtons(id, lines) {
   const isListed = (line) => line.name && !(line.role === "seed" && line.colour === colours.get(line.of));
   const named = new Map(lines.filter(isListed).map((line) => [line.name, line]));
   const hide = (names) => updateIn("hidden", id, names);
-  const buttons = [...(named.size > 1 ? named : [])].map(([name, line]) => {
+  const buttons = [...named].map(([name, line]) => {
     const others = [...named.values()].filter((other) => ![name, line.of].includes(other.name) && other.of !== name && other.role !== "reference");
     const onclick = ({ shiftKey }) => {
       if (shiftKey && line.role !== "reference") hide(namesOf(others));
