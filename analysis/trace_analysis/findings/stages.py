@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # the flags read stages without loading JAX
 
 THRESHOLD, PATIENCE = 0.95, 3
 _STAGE = re.compile(r"(\w+)/(.+?)(?:@(.+?))?(>=|<=)(-?\d*\.?\d+(?:[eE][-+]?\d+)?)")
+_SPLITS = {"val": "validation", "train": "training"}
 
 
 class Stage(NamedTuple):
@@ -76,6 +77,17 @@ def _parse_stage(text: str) -> Stage:
         )
     signal, metric, layer, sign, threshold = parts.groups()
     return Stage(text, signal, metric, layer, float(threshold), sign == "<=")
+
+
+def stage_in_words(name: str) -> str:
+    """As “validation loss ≤ 2.6” for `performance/loss/val<=2.6`. An event keeps its name."""
+    if (parts := _STAGE.fullmatch(name.replace(" ", ""))) is None:
+        return name
+    _, metric, layer, sign, threshold = parts.groups()
+    measure, _, split = metric.rpartition("/")
+    words = f"{_SPLITS[split]} {measure}" if measure and split in _SPLITS else metric
+    where = f" in {layer}" if layer else ""
+    return f"“{words.replace('_', ' ')}{where} {'≤' if sign == '<=' else '≥'} {threshold}”"
 
 
 def parse_stages(text: str) -> list[Stage]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from trace_analysis.findings.explanations import Patterns
 from trace_analysis.findings.records import Occasion, Passage
+from trace_analysis.findings.stages import stage_in_words
 from trace_analysis.findings.timing import Timing
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report.thinning import thinned
@@ -92,7 +93,7 @@ class Timeline(NamedTuple):
         reached: dict[float, list[str]] = {}
         for name, step in self.stages.items():
             if step is not None:
-                reached.setdefault(step / self.steps_per_unit, []).append(name)
+                reached.setdefault(step / self.steps_per_unit, []).append(stage_in_words(name))
         return reached
 
     @property

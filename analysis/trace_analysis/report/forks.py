@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from trace_analysis.findings.plasticity import averaged
 from trace_analysis.findings.records import Effect, Findings, ForkTest, Phase, Plasticity
+from trace_analysis.findings.stages import stage_in_words
 from trace_analysis.report.document import (
     Block,
     Claim,
@@ -122,19 +123,20 @@ def effects_on(
         sized = {e.layer: f"{named(e)} ({size_of_delay(e, time)})" for e in effects}
         return listed(list(sized.values()))
 
+    name = stage_in_words(stage)
     every = [found for found in study.effects if found.stage == stage]
     effects = [found for found in every if not _came_too_late(found, study)]
     tested = [found for found in effects if found.tested]
     if late := [found for found in tested if found.verdict == "delayed"]:
-        yield f"{stage} was delayed {latest(late)}."
+        yield f"{name} was delayed {latest(late)}."
     if early := [_of_twin(found) for found in tested if found.verdict == "hastened"]:
-        yield f"{stage} came sooner {latest(early)}."
+        yield f"{name} came sooner {latest(early)}."
     if harmless := [found for found in tested if found.verdict == "no_effect"]:
         earliest: dict[str, str] = {}
         for found in harmless:
             earliest.setdefault(found.layer, named(found))
         yield (
-            f"In {len(harmless)} of {len(tested)} tested forks, any delay of {stage} is within "
+            f"In {len(harmless)} of {len(tested)} tested forks, any delay of {name} is within "
             f"the tolerance of {time.when(study.tolerance)} {time.unit}s. The earliest such fork "
             f"of each kind: {listed(list(earliest.values()))}."
         )
@@ -143,19 +145,19 @@ def effects_on(
         if any(found.censored or found.twins_censored for found in doubtful):
             remedy += ", or let the run and its forks go on for longer"
         count = f"{len(doubtful)} of {len(tested)}"
-        yield f"In {count} tested forks, the effect on {stage} is unresolved. {remedy}."
+        yield f"In {count} tested forks, the effect on {name} is unresolved. {remedy}."
     if single := [found for found in effects if not found.tested]:
         late = [found for found in single if found.seems_late(study.tolerance)]
         twins = [_of_twin(found) for found in single if found not in late]
         ways = {"later": late, "sooner": [x for x in twins if x.seems_late(study.tolerance)]}
         came = ", and ".join(f"{way} {latest(own)}" for way, own in ways.items() if own)
         yield (
-            f"Untested, with one fork each: {stage} came {came or 'within the tolerance'}. One "
+            f"Untested, with one fork each: {name} came {came or 'within the tolerance'}. One "
             "fork cannot tell an effect from luck; use 3 or more replicates."
         )
     if len(effects) < len(every):
         yield (
-            f"{stage} was already complete at {len(every) - len(effects)} of the {len(every)} "
+            f"{name} was already complete at {len(every) - len(effects)} of the {len(every)} "
             "forks. A fork that late cannot show what it needed."
         )
 
@@ -185,7 +187,9 @@ def study_blocks(
             for index, name in enumerate(forks)
         ]
         tolerance = study.tolerance / time.steps_per_unit
-        panels.append(DelayPanel(f"{stage}, {run}" if run else stage, lines, tolerance))
+        panels.append(
+            DelayPanel(", ".join(filter(None, [stage_in_words(stage), run])), lines, tolerance)
+        )
         for name, window in study.windows.get(stage, {}).items():
             ends = [
                 Cell("none", {}) if step is None else time.cell(step - study.origin)
@@ -260,7 +264,7 @@ def _test_claims(test: ForkTest, time: Timeline) -> Iterator[Claim]:
         effects = [found for found in test.effects if found.step == step]
         yield Claim(
             f"Forks at {time.at(step)} tested the transition between "
-            f"{time.span(test.before, test.after)}, timed as {effects[0].stage}.",
+            f"{time.span(test.before, test.after)}, timed as {stage_in_words(effects[0].stage)}.",
             [link],
             "A fork trains on with one part frozen. Its delay, against an unfrozen twin, counts if "
             f"it is surely over {time.when(test.tolerance)} {time.unit}s. The candidates are "

@@ -11,7 +11,7 @@ from trace_analysis.findings.description import About
 from trace_analysis.findings.glossary import Glossary, is_head
 from trace_analysis.findings.landmarks.search import MIN_POINTS, MIN_POINTS_WITH_ERRORS
 from trace_analysis.findings.records import Course, Evidence, Findings, Occasion, Watched
-from trace_analysis.findings.stages import PATIENCE
+from trace_analysis.findings.stages import PATIENCE, stage_in_words
 from trace_analysis.report import charts
 from trace_analysis.report.document import Claim, Link, Timeline
 from trace_analysis.report.words import listed, number, numbers
@@ -72,7 +72,7 @@ class Narrator:
     def claim(self, found: Evidence) -> Claim:
         time, start = self.time, self._start(found)
         if found.kind == "stage":
-            text = f"Stage {found.title} was complete at {time.at(found.after)}."
+            text = f"Stage {stage_in_words(found.title)} was complete at {time.at(found.after)}."
             if len(found.course) > 1:
                 text += f" Its series {_what_it_did(found, time)}."
         else:
@@ -171,7 +171,7 @@ def outcome(
         said.append(f"A perfect model's loss is {number(floor)}.")
     if said:
         yield Claim(" ".join(said), [Link("figure", glossary.loss)])
-    stages = findings.stages.items()
+    stages = [(stage_in_words(name), step) for name, step in findings.stages.items()]
     if reached := sorted((step, name) for name, step in stages if step is not None):
         times = [f"{name} at {time.at(step)}" for step, name in reached]
         yield Claim(f"Stages complete: {listed(times)}.")

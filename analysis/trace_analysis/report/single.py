@@ -12,6 +12,7 @@ from trace_analysis.findings.glossary import Glossary, is_users
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
+from trace_analysis.findings.stages import stage_in_words
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report import (
     answers,
@@ -268,7 +269,7 @@ def _skills_gained(phase: Phase, glossary: Glossary) -> list[str]:
 def _what_happened(phase: Phase, glossary: Glossary, events: Mapping[str, str]) -> str:
     lead = phase.evidence[0]
     if stages := [found.title for found in phase.evidence if found.kind == "stage"]:
-        names = f"{plural('Stage', len(stages))} {listed(stages)}"
+        names = f"{plural('Stage', len(stages))} {listed(list(map(stage_in_words, stages)))}"
         meaning = events.get(lead.title)
         return f"{names}: {meaning}" if meaning and len(stages) == 1 else f"{names} reached"
     kin = [e for e in phase.evidence if (_family(e), e.kind) == (_family(lead), lead.kind)]
