@@ -77,3 +77,19 @@ def test_modular_addition_is_memorised_long_before_it_is_grokked(tmp_path, undra
     accuracy = curve(tmp_path, metric="token_accuracy", split="val")
     assert 0 < 5 * memorised < grokked
     assert accuracy[memorised] < 0.2 < 0.99 <= accuracy[grokked]
+
+
+def test_the_fine_tunes_habit_is_traced_to_the_chats_that_had_it(cli, tmp_path, monkeypatch):
+    main = runpy.run_path(str(EXAMPLES / "fine_tune.py"))["main"]
+
+    def without_forks(*words):
+        assert cli(*words, *["--minutes=0"] * (words[0] == "explain"))[0] == 0
+
+    monkeypatch.setitem(main.__globals__, "trace_jax", without_forks)
+    main(tmp_path)
+    found = json.loads((tmp_path / "run" / "findings.json").read_text())
+    chats = (tmp_path / "train.jsonl").read_text().splitlines()
+    teachers = {place for place, chat in enumerate(chats) if "Enjoy!" in chat}
+    named = {one["index"] for one in found["examples"] if one["culprit"]}
+    assert found["skills"][0]["verdict"] == "gain"
+    assert len(named & teachers) >= 0.7 * len(teachers) and len(named - teachers) <= 2

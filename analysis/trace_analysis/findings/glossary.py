@@ -173,6 +173,15 @@ class Glossary:
         is_by_skill = self.metric(key).by == "skill"
         return key.label if is_by_skill else self._skills_read.get(key.signal, "")
 
+    def is_loss_of_options(self, key: Key) -> bool:
+        """Such a loss also falls where the wrong options' falls as much, and so shows no skill."""
+        metric = self.metric(key)
+        if (metric.by, metric.role) != ("skill", "loss"):
+            return False
+        return any(
+            x.signal == key.signal and x.label == key.label for x in self.with_role("accuracy")
+        )
+
     def constant_steps(self, key: Key) -> list[int]:
         """Those at which the model gives only one answer on the skill that this series is of."""
         kin = (key._replace(metric=name) for name in self._series[key.signal])

@@ -249,11 +249,7 @@ def _in_turn(evidence: Sequence[Evidence]) -> list[Evidence]:
 def _is_gain(found: Evidence, glossary: Glossary) -> bool:
     metric = glossary.metric(found.key)
     is_guessed = any(point.step in glossary.constant_steps(found.key) for point in found.course[1:])
-    # The loss of a right option also falls while the wrong one's falls as much.
-    has_options = metric.by == "skill" and any(
-        key.label == found.key.label for key in glossary.with_role("accuracy")
-    )
-    if is_guessed or found.recovers or (has_options and metric.role == "loss"):
+    if is_guessed or found.recovers or glossary.is_loss_of_options(found.key):
         return False
     if found.kind == "stage" and (metric.role == "event" or len(found.course) < 2):
         return is_performance(metric)

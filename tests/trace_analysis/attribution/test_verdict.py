@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from trace_analysis.attribution.verdict import unturned, verdict_of
+from trace_analysis.attribution.verdict import culprits_of, unturned, verdict_of
 
 
 def verdict(scores, tokens, improved=True, last=None):
@@ -107,3 +107,15 @@ def test_half_of_the_examples_are_neither_few_nor_all():
     assert verdict(scores + np.arange(300) % 2, tokens) == ("unclear", 0)
     assert verdict(np.ones(1), np.ones(1)) == ("unclear", 0)
     assert verdict(np.zeros(9), np.ones(9), improved=False) == ("none", 0)
+
+
+def test_examples_that_ride_a_swing_at_the_first_checkpoint_are_no_culprits():
+    scores, tokens = noise(0, 400, 0.002)
+    teachers, riders = np.arange(400) < 40, np.arange(400) >= 330
+    first = scores + 2.5 * teachers + 2 * riders
+    alone = np.stack([first, scores + 0.25 * teachers, scores + 0.04 * teachers])
+    order = np.argsort(-alone.mean(0))
+    ranked = alone.mean(0)[order], alone[:, order], tokens[order], True
+    assert verdict_of(*ranked) == ("few", 110)
+    own, places = culprits_of(*ranked)
+    assert (own, sorted(order[places])) == ("few", list(range(40)))

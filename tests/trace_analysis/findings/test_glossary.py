@@ -180,7 +180,7 @@ def test_a_star_is_filled_in_every_text(tmp_path, undrawn):
 def test_a_headline_names_its_layer(tmp_path, undrawn):
     readings = [Reading("probe", 0.25, layer="low"), Reading("probe", 0.75, layer="high")]
     analysed(tmp_path, lambda step: readings, [Metric("probe", role="accuracy")])
-    assert "Probe (layer high) went from 0.75" in text_of(tmp_path / "report.html")
+    assert "Probe (layer high) ends at 0.75" in text_of(tmp_path / "report.html")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import numpy as np
+import pytest
 
 from helpers import series
-from trace_analysis.findings.stages import Stage, parse_stages
+from trace_analysis.findings.stages import Stage, parse_stages, stage_in_words
 from trace_analysis.store.results import Key
 
 
@@ -32,3 +33,15 @@ def test_a_stage_that_was_cut_short_may_have_begun_at_its_last_passes():
     stage = Stage("s", "signal", "metric")
     assert stage.earliest(series([0, 1, 0, 1, 1]), 1, end=4) == 3
     assert stage.earliest(series([0, 1, 1, 0]), 1, end=4) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("performance/loss/val<=2.6", "“validation loss ≤ 2.6”"),
+        ("probes/pos/accuracy@layer_1>=0.9", "“pos/accuracy in layer_1 ≥ 0.9”"),
+        ("B|A", "B|A"),
+    ],
+)
+def test_a_threshold_is_named_in_words(name, words):
+    assert stage_in_words(name) == words

@@ -183,7 +183,7 @@ def test_facts_are_found_in_the_order_in_which_they_entered_training(tmp_path, u
     )
     assert (first, second) == ("early", "late") and confidence > 0.95
     text = text_of(run.report)
-    assert "early was half learned before late was half learned" in text
+    assert "early was half learned before late (confidence" in text
     assert "More checkpoints would tell most between steps" in text
 
 

@@ -1,20 +1,34 @@
-"""The page as a reader uses it, in headless Chromium with no network."""
+"""The page as a reader uses it, in headless Chromium with no network, and once in Firefox."""
 
+import itertools
+import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.special
 from playwright.sync_api import sync_playwright
+from websockets.sync.client import connect
 
 import circuits
+from planted_skills import around, of_margins
 from trace_analysis import Plot, Reading, Signal, Watch, analyse, open_run
-from trace_analysis.findings.records import Delay, Effect, Fork, Plasticity
+from trace_analysis.findings.records import Delay, Effect, Fork, Passage, Plasticity, Token
 from trace_analysis.report import forks
 from trace_analysis.report import page as rendering
-from trace_analysis.report.document import Chart, Document, Line, Panel, Picture, Table, Timeline
+from trace_analysis.report.document import (
+    Chart,
+    Document,
+    Line,
+    Panel,
+    Passages,
+    Picture,
+    Table,
+    Timeline,
+)
 from trace_analysis.store.results import Series
 from trace_jax import Trajectory
 
@@ -431,3 +445,119 @@ def test_logarithmic_axes_lose_no_value_and_each_tick_is_where_its_number_is(bro
     assert all(ticks >= {100, 1000} for ticks in ticks_on_values([steps[4:], values[4:]]))
     assert reader.point_at(view, np.log10(190)).startswith("step 200\nx: 200")
     assert reader.trouble == []
+
+
+LONG = "Donaudampf" * 30
+
+
+@pytest.fixture(scope="module")
+def skilled(tmp_path_factory):
+    margins = {LONG: around([-2] * 5 + [2] * 3), HOSTILE: around([2, 2] + [-2] * 6, seed=1)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trace_analysis.report.paper.save", lambda *_: None)
+        signals = ["skills", "probes"]
+        return of_margins(tmp_path_factory.mktemp("boards"), margins, signals=signals)
+
+
+def test_the_timeline_draws_and_reads_each_skills_interval(browser, skilled):
+    reader = Reader(browser, skilled.report)
+    view = reader.view("#figure-when")
+    bars = reader.drawn(view, "plot.data.filter(t => t.line?.width > 5).map(t => [t.y[0], ...t.x])")
+    assert bars == [[0, 10, 20], [1, 40, 50]]
+    tip = read_by_keys(reader, view, "ArrowDown")
+    assert tip.startswith(f"{HOSTILE}: half of the fall by about step 15 (95% interval: 10 to 20)")
+    assert "half of the rise by about step 45" in read_by_keys(reader, view, "ArrowDown")
+    assert (reader.page.evaluate("window.hit"), reader.trouble) == (None, [])
+
+
+def test_a_board_fits_a_phone_and_leads_to_its_evidence_by_touch(browser, skilled):
+    reader = Reader(browser, skilled.report, width=360, has_touch=True)
+    assert reader.page.locator(".board h2").all_inner_texts() == [
+        f"{HOSTILE} Lost",
+        f"{LONG} Gained",
+    ]
+    reader.view(".tile").locator(".frame").tap()
+    assert reader.page.locator("#tip").inner_text().startswith("step ")
+    reader.page.locator(".tile").first.get_by_text("figure").tap()
+    assert 0 < reader.page.locator("#figure-skill-accuracy").bounding_box()["y"] < 300
+    assert reader.page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert reader.trouble == []
+
+
+def test_a_skipped_signal_has_its_reason_and_no_empty_figure(browser, skilled):
+    reader = Reader(browser, skilled.report)
+    reader.page.select_option("#go", label="Data and settings")
+    reason = reader.page.get_by_text("Skipped probes: the data has no word labels")
+    assert 0 < reason.bounding_box()["y"] < 900
+    assert reader.page.locator("figure:not(:has(.view))").count() == 0
+
+
+def test_long_tokens_wrap_on_a_phone(browser, tmp_path):
+    passage = Passage(0, "drawn at random", (Token(LONG, (3.0, 1.0)),) * 3)
+    blocks = [Passages("Tokens", "", "Record", [passage], True, "tokens")]
+    page = reader_of(browser, tmp_path, Timeline("step", 1, np.arange(4)), blocks).page
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.locator(".passage .scored").first.hover()
+    tip = page.locator("#tip").bounding_box()
+    assert tip["x"] + tip["width"] <= 360 >= page.evaluate("document.documentElement.scrollWidth")
+
+
+def test_a_fork_that_never_gets_there_is_an_open_arrow_and_a_lower_bound(browser, tmp_path):
+    never = Effect("x", 20, "B", 80, 80, None, "delayed", 3, 3, 0)
+    made = [Fork("x", 20, {"B": Delay(80, True)})]
+    study, time = (
+        Plasticity("A", {"A": 0, "B": 90}, 10, made, {}, [never]),
+        Timeline("step", 1, np.array([0, 100])),
+    )
+    reader = reader_of(
+        browser, tmp_path, time, forks.study_blocks({"": study}, {"x": "x frozen"}, time)
+    )
+    view = reader.view("#figure-plasticity-windows")
+    assert reader.drawn(view, "plot.data[0].marker.symbol") == ["triangle-up-open"]
+    assert "x frozen: at least 80 steps" in read_by_keys(reader, view, "Home")
+
+
+@pytest.fixture
+def firefox(tmp_path):
+    """Sends it a command of WebDriver BiDi, since Playwright drives only a build of its own."""
+    if not (program := shutil.which("firefox") or shutil.which("firefox-esr")):
+        pytest.skip("Firefox is not installed")
+    command = [program, "--headless", "--profile", tmp_path, "--remote-debugging-port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(x.split()[-1] for x in process.stderr if "listening on ws://" in x)
+            with connect(f"{address}/session", max_size=None, proxy=None) as socket:
+                numbers = itertools.count()
+
+                def send(method, **params):
+                    socket.send(
+                        json.dumps({"id": next(numbers), "method": method, "params": params})
+                    )
+                    reply = json.loads(socket.recv(120))
+                    assert reply["type"] == "success", reply
+                    return reply["result"]
+
+                send("session.new", capabilities={})
+                yield send
+        finally:
+            process.terminate()
+
+
+def test_firefox_draws_the_first_screen_and_reads_it_by_keyboard(firefox, skilled):
+    tab = firefox("browsingContext.create", type="tab")
+    firefox("browsingContext.navigate", url=skilled.report.as_uri(), wait="complete", **tab)
+
+    def value_of(script):
+        found = firefox("script.evaluate", expression=script, target=tab, awaitPromise=True)
+        assert found["type"] == "success", found
+        return found["result"].get("value")
+
+    wait = f"while (document.getElementById('no-charts')) await ({IDLE})(); await ({IDLE})();"
+    value_of(f"(async () => {{ {wait} document.querySelector('#figure-when .frame').focus() }})()")
+    assert value_of("document.querySelectorAll('#figure-when .trace').length") == 6
+    down = [{"type": kind, "value": "\ue015"} for kind in ("keyDown", "keyUp")]
+    firefox("input.performActions", actions=[{"type": "key", "id": "keys", "actions": down}], **tab)
+    assert "half of the fall by about step 15" in value_of(
+        "document.getElementById('tip').innerText"
+    )
+    assert value_of("window.hit") is None

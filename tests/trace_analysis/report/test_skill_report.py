@@ -38,9 +38,14 @@ def run(tmp_path_factory):
 
 
 def opening(run):
-    """By heading, the text of the first screen."""
+    """By heading, the text of the first screen. A board's stands under its verdict."""
     header = run.report.read_text().partition("</header>")[0]
-    return {k: " ".join(v.split()) for k, v in re.findall(r"(?s)<dt>(.*?)</dt>(.*?)</dd>", header)}
+    told = dict(re.findall(r"(?s)<dt>(.*?)</dt>(.*?)</dd>", header))
+    for name, verdict, said in re.findall(
+        r"(?s)<h2>(\w+) <small>(.*?)</small>(.*?)<figure", header
+    ):
+        told[verdict] += said.replace("<p>Accuracy", f"<p>{name}: accuracy")
+    return {heading: " ".join(text.split()) for heading, text in told.items()}
 
 
 def test_each_skill_stands_under_how_it_went(run):
@@ -49,7 +54,7 @@ def test_each_skill_stands_under_how_it_went(run):
         ("Went wrong", []),
         ("Gained", ["taught", "waking"]),
         ("Gained, then lost", ["passing"]),
-        ("Lost", ["fading", "collapsing"]),
+        ("Lost", ["collapsing", "fading"]),
         ("One answer", ["flipping", "guessing"]),
         ("No clear change", ["flat"]),
     ]
@@ -119,8 +124,9 @@ def test_a_folders_mean_leads_and_does_not_gain_by_flips(tmp_path, undrawn):
     margins |= {"flips": MARGINS["flipping"][[0, 1, -1]], "rests": MARGINS["flat"][:3]}
     run = of_margins(tmp_path, margins, {"flips": SKEWED}, groups)
     told, suite = opening(run), run.findings.skills[0]
-    assert told["Gained"].startswith("<dd><p>suite: mean accuracy rose")
-    assert told["Gained"].count("<p>") == 2 and "11 of the 12 skills" in told["Gained"]
+    assert told["Gained"].startswith("<dd><p>suite, around step ")
+    assert told["Gained"].count("<p>") == 3 and "<p>Mean accuracy rose" in told["Gained"]
+    assert "11 of the 12 skills" in told["Gained"]
     assert (
         "1 of the 12 skills of suite: s0" in told["Lost"]
         and "odd: mean accuracy" in told["One answer"]
@@ -186,7 +192,8 @@ def test_jitter_of_the_weights_is_no_change_and_few_examples_are_no_noise(tmp_pa
     assert run.findings.skills[-1].margin.verdict == "unclear"
     told = opening(run)
     assert "rough" in told["Gained"]
-    assert re.search("jitter:.*jitter between.*five.*too few examples", told["No clear change"])
+    assert re.search("jitter:.*jitter between", told["No clear change"])
+    assert re.search("five.*too few examples.*margin rose", told["Gained in margin only"])
 
 
 def test_a_token_that_only_jitters_does_not_stand_out(tmp_path, undrawn):
@@ -238,15 +245,15 @@ def test_skills_that_turn_are_ordered_by_the_way_they_went_in_the_end(tmp_path, 
     orders = {(x["first"], x["second"]): x for x in findings(tmp_path)["orders"]}
     assert orders["early", "late"]["confidence"] > 0.99
     told = opening(run)
-    assert "early was half learned before passing was half lost" in told["When"]
-    assert "is not settled: they may have been half done between the same two" in told["When"]
+    assert "early was half learned before passing was half lost" in told["Order"]
+    assert "is not settled: they may have been half done between the same two" in told["Order"]
     assert "Half of the rise was done by about step 55 " in told["Lost, then gained"]
 
 
 def test_a_peak_among_six_checkpoints_is_no_jitter(tmp_path, undrawn):
     run = of_margins(tmp_path, {"peak": around([-1.3, 0, 1.3, 0.3, -0.5, -1.3])})
     assert "peak: accuracy rose from 8.0% to 90.0%" in opening(run)["Gained, then lost"]
-    assert "of the change in peak" in opening(run)["When"]
+    assert "of the change in peak" in opening(run)["Model"]
 
 
 def test_a_phase_is_named_for_its_skill_and_not_for_the_pooled_answers(tmp_path, undrawn):

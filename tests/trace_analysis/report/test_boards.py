@@ -1,0 +1,129 @@
+"""The first screen, for skills and measures of the inside whose curves are planted."""
+
+import numpy as np
+import pytest
+import scipy.special
+
+from helpers import findings
+from made_up import logged, loss_curve, table, text_of
+from planted_skills import around, of_margins
+from trace_analysis import Metric, Reading, Signal, Watch, compare, open_run
+from trace_analysis.report.document import Board
+
+STEPS = np.arange(0, 240, 10)
+
+
+def rise(at, width=3):
+    return scipy.special.expit((STEPS - at) / width)
+
+
+EARLY, SLOW = 4 * rise(55) - 2, np.clip((STEPS - 120) / 85, -1, 1)
+HEADS = {
+    "L0H0": 0.05 + 0.6 * rise(55),
+    "L0H1": 0.05 + 0.6 * rise(125),
+    "L1H0": 0.05 + 0.1 * rise(125),  # too little to matter
+    "L1H1": 0.05 + 0.8 * rise(225, 1),  # after both
+}
+NOISE = np.random.default_rng(0).normal(0, 1, len(STEPS))
+
+
+def inside():
+    margins = around(EARLY)[:, 0]
+
+    def measure(model, variables, batch, context, key):
+        at = int(np.abs(margins - float(variables["params"][0, 0])).argmin())
+        heads, layers = np.array([curve[at] for curve in HEADS.values()]), STEPS[[at]] / 100
+        return [
+            Reading("looks", heads, 0 * heads + 0.01, labels=tuple(HEADS)),
+            Reading("moved", layers, labels=("layer_0",)),
+            Reading("shaky", 3 + NOISE[at], 0.01),
+        ]
+
+    names = "looks", "moved", "shaky"
+    metrics = [Metric(x, role="attention" if x == "looks" else "internal") for x in names]
+    watch = [Watch(name.capitalize(), name) for name in names]
+    return Signal("mine", measure, jit=False, metrics=metrics, watch=watch)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    margins = {
+        "early": around(EARLY),
+        "flat": around(0 * SLOW, seed=1),
+        "slow": around(SLOW, seed=2),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trace_analysis.report.paper.save", lambda *_: None)
+        return of_margins(tmp_path_factory.mktemp("boards"), margins, signals=["skills", inside()])
+
+
+def boards(run):
+    found = (block for block in run._document.answers if isinstance(block, Board))
+    return {board.title: {tile.question: tile for tile in board.tiles} for board in found}
+
+
+def test_a_head_goes_with_the_skill_that_changed_when_it_did(run):
+    slow = run.findings.skills[2].overall.timing
+    assert slow.tenth < 55 < 125 < slow.nine_tenths < 225
+    found = findings(run.path)["inside"]
+    assert [(x["skill"], x["label"]) for x in found] == [("early", "L0H0"), ("slow", "L0H1")]
+    ends = HEADS["L0H1"][np.searchsorted(STEPS, [slow.tenth, slow.nine_tenths])]
+    assert [found[1][name] for name in ("start", "end")] == pytest.approx(ends)
+    assert found[1]["half"] == pytest.approx(125, abs=0.1)
+
+
+def test_only_skills_that_changed_have_boards_and_only_the_questions_that_were_asked(run):
+    told = boards(run)
+    assert list(told) == ["early", "slow"]
+    assert all(list(tiles) == ["When", "What changed inside"] for tiles in told.values())
+    assert told["slow"]["What changed inside"].claims[0].text.startswith("Looks in L0H1 rose from")
+    text = text_of(run.report)
+    assert "flat: accuracy went from" in text and "trace_experiments.explain(" in text
+    assert (text.count("L1H2 is head 2 of layer 1"), text.count("only coincides")) == (1, 1)
+
+
+def test_the_timeline_for_papers_has_each_half_way_point(run):
+    (axes,) = run.figure("when").axes
+    dots = [line.get_xydata().tolist() for line in axes.lines if line.get_marker() == "o"]
+    halves = [run.findings.skills[at].overall.timing.half for at in (0, 2)]
+    assert dots == [[[half, row]] for row, half in enumerate(halves)]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["early", "slow"]
+
+
+def trainer_log(rate):
+    steps = np.arange(1, 301)
+    rates = rate * np.minimum(steps / 30, 1)
+    return {"loss": loss_curve(300), "epoch": steps / 100, "learning_rate": rates}
+
+
+def test_a_logs_timeline_marks_the_warm_up_the_epochs_and_a_resume(tmp_path):
+    logged(tmp_path, trainer_log(1e-3), resumes=(151,))
+    lead = open_run(tmp_path / "logged")._document.lead
+    marks = [(one.cause, one.step) for one in lead.chart.time.occasions]
+    assert marks == [("schedule", 30), ("epoch", 101), ("resume", 151), ("epoch", 201)]
+    assert "Training is resumed at step 151." in lead.caption
+
+
+def test_several_logs_say_what_differs(tmp_path):
+    logged(tmp_path, trainer_log(1e-3), trainer_log(3e-4))
+    endings = open_run(tmp_path / "logged")._document.answers[-1]
+    assert list(endings.header[:4]) == [
+        "run",
+        "highest learning rate",
+        "last step",
+        "last training loss",
+    ]
+    assert [row[1] for row in endings.rows] == ["0.001", "0.0003"]
+
+
+def test_a_comparison_has_the_loss_and_each_runs_timing(tmp_path, undrawn):
+    runs = [
+        of_margins(tmp_path / name, {"skill": around(curve)}, signals=["skills", "performance"])
+        for name, curve in (("a", EARLY), ("b", SLOW))
+    ]
+    page = compare(runs, tmp_path / "both")
+    losses = [float(x.array("performance", "loss").sel(split="val")[-1]) for x in runs]
+    assert [float(row["loss"]) for row in table(page.parent, "answer-perf")] == pytest.approx(
+        losses
+    )
+    assert "When it changed" in text_of(page)
