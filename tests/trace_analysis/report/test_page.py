@@ -447,6 +447,7 @@ def test_logarithmic_axes_lose_no_value_and_each_tick_is_where_its_number_is(bro
     assert reader.trouble == []
 
 
+FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 LONG = "Donaudampf" * 30
 
 
@@ -520,9 +521,7 @@ def test_a_fork_that_never_gets_there_is_an_open_arrow_and_a_lower_bound(browser
 @pytest.fixture
 def firefox(tmp_path):
     """Sends it a command of WebDriver BiDi, since Playwright drives only a build of its own."""
-    if not (program := shutil.which("firefox") or shutil.which("firefox-esr")):
-        pytest.skip("Firefox is not installed")
-    command = [program, "--headless", "--profile", tmp_path, "--remote-debugging-port=0"]
+    command = [FIREFOX, "--headless", "--profile", tmp_path, "--remote-debugging-port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             address = next(x.split()[-1] for x in process.stderr if "listening on ws://" in x)
@@ -561,3 +560,7 @@ def test_firefox_draws_the_first_screen_and_reads_it_by_keyboard(firefox, skille
         "document.getElementById('tip').innerText"
     )
     assert value_of("window.hit") is None
+
+
+# `make test` cannot install it everywhere, and CI does.
+test_firefox_draws_the_first_screen_and_reads_it_by_keyboard.__test__ = bool(FIREFOX)
