@@ -24,7 +24,7 @@ HEADS = {
     "L1H0": 0.05 + 0.1 * rise(125),  # too little to matter
     "L1H1": 0.05 + 0.8 * rise(225, 1),  # after both
 }
-NOISE = np.random.default_rng(0).normal(0, 1, len(STEPS))
+NOISE = np.resize([-1, 1, 0, 1, -1], len(STEPS))  # large at any two steps, and as large at others
 
 
 def inside():

@@ -260,3 +260,10 @@ def test_a_phase_is_named_for_its_skill_and_not_for_the_pooled_answers(tmp_path,
     margins = {"taught": around([0] * 5 + [2] * 5, 400), "flat": around([0.5] * 10, seed=1)}
     run = of_margins(tmp_path, margins, signals=("skills", "performance"))
     assert "The model gets better at taught" in text_of(run.report)
+
+
+def test_a_fall_in_the_loss_alone_is_not_called_getting_better(tmp_path, undrawn):
+    sureness = np.float32([8] * 5 + [0.5] * 5)[:, None]
+    run = of_margins(tmp_path, {"humbled": sureness * around([0] * 10, 400, jitter=0.01)})
+    assert "Skill loss falls for humbled" in text_of(run.report)
+    assert "gets better" not in text_of(run.report)
