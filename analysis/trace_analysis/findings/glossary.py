@@ -176,11 +176,9 @@ class Glossary:
     def is_loss_of_options(self, key: Key) -> bool:
         """Such a loss also falls where the wrong options' falls as much, and so shows no skill."""
         metric = self.metric(key)
-        if (metric.by, metric.role) != ("skill", "loss"):
+        if (metric.by, metric.role) != ("skill", "error"):
             return False
-        return any(
-            x.signal == key.signal and x.label == key.label for x in self.with_role("accuracy")
-        )
+        return any(x.signal == key.signal and x.label == key.label for x in self.with_role("score"))
 
     def constant_steps(self, key: Key) -> list[int]:
         """Those at which the model gives only one answer on the skill that this series is of."""

@@ -411,7 +411,8 @@ def _time_axis(axes: Axes, time: Timeline, *, name_stages: bool = True) -> Entri
     entries = {}
     for one in time.occasions:
         colour, name = OCCASIONS[one.cause]
-        entries[name] = axes.axvline(one.step / time.steps_per_unit, **_guide("-", colour))
+        at = one.step / time.steps_per_unit
+        entries[name] = axes.axvline(at, zorder=0.9, **_guide("-", colour))
     return entries
 
 
