@@ -1,6 +1,7 @@
 """`explain`: which parts carry a change, which examples taught it, and the forks that test that."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from trace_jax.checkpoints.export import require_free
 from trace_jax.checkpoints.trainer_settings import settings_of
 from trace_jax.errors import local_path, require, unknown
 from trace_jax.training.optimiser import learning_rate
+
+_WORTH_A_REPORT = 90  # seconds of work on earlier skills
 
 
 def explain(
@@ -75,7 +78,12 @@ def explain(
         )
         for subject in chosen
     ]
-    finished = [_answer(experiment, question, spec, data) for question in questions]
+    finished, reported = list[bool](), time.monotonic()
+    for question in questions:
+        if finished and all(finished) and time.monotonic() - reported > _WORTH_A_REPORT:
+            experiment.host.say(f"The report so far is {write_report(experiment.folder)}.")
+            reported = time.monotonic()
+        finished.append(_answer(experiment, question, spec, data))
     if not all(finished):
         experiment.host.say("Examples are left to the other shards. The last writes the report.")
         return None
@@ -129,8 +137,7 @@ def _of_skills(
 ) -> Iterator[Subject]:
     """By default each skill or folder of skills. One that did not change has nothing to explain."""
     found = {skill.name: skill for skill in findings.skills}
-    members = {name for skill in findings.skills for name in skill.members}
-    for name in dict.fromkeys(names or [name for name in found if name not in members]):
+    for name in dict.fromkeys(names or [one.name for one in subjects.principals(findings.skills)]):
         require(name in found, f"The skill {name} has no finite score at any checkpoint.")
         if between:
             yield subjects.skill_subject(run, found[name], between, at_hand)

@@ -287,7 +287,7 @@ class Explaining(Workers):
         least=1,
     )
     minutes: float = setting(
-        5.0, "The time for the forks that confirm which examples taught it; 0 is none.", least=0
+        5.0, "The time for the forks that confirm each skill's examples; 0 is none.", least=0
     )
     until: int = setting(
         0, "The time at which those forks end; 0 is the run's end, if minutes allow.", least=0

@@ -11,6 +11,10 @@ from trace_analysis.store.schemas import FROM_PYTHON
 from trace_analysis.store.stored_run import StoredRun
 
 Facts = dict[str, str]
+ONLY_LOGGED = (
+    "Of how another trainer's runs were made, only what their logs show is known. Their data, "
+    "batch size or adapters may differ too."
+)
 _UNKNOWN = "not known"
 _HIGHEST = {"rate": "highest learning rate", "epoch": "epochs"}  # by the kind of a logged series
 
@@ -31,22 +35,35 @@ def settings_of_each(runs: Sequence[StoredRun]) -> list[Facts]:
 
 
 def logged_facts(log: Log) -> Facts:
-    """To two digits, since a log may just miss the top of a schedule."""
-    return {
-        _HIGHEST[kind]: f"{np.nanmax(series.values):.2g}"
-        for name, series in log.series.items()
-        if (kind := meaning_of(name).kind) in _HIGHEST and np.isfinite(series.values).any()
+    """The rate has two digits, since a log may just miss the top of a schedule."""
+    facts = {}
+    for name, series in log.series.items():
+        if (kind := meaning_of(name).kind) in _HIGHEST and np.isfinite(series.values).any():
+            facts[_HIGHEST[kind]] = f"{np.nanmax(series.values):.2g}"
+            if kind == "rate":
+                facts["step of the highest rate"] = f"{series.steps[np.nanargmax(series.values)]:,}"
+    return facts
+
+
+def _of_trainer(run: StoredRun) -> Facts:
+    if not run.logs:
+        return {}
+    losses = {
+        f"last logged {name}": f"{series.values[-1]:.3g}"
+        for name, series in run.logs[0].series.items()
+        if meaning_of(name).kind == "loss" and meaning_of(name).is_plain
     }
+    return logged_facts(run.logs[0]) | losses
 
 
 def facts_of(runs: Sequence[StoredRun]) -> list[Facts]:
     """Those settings, each model's size, and what a trainer's log shows."""
-    return [
-        settings
-        | {"parameters": f"{run.manifest.parameters:,}"}
-        | (logged_facts(run.logs[0]) if run.logs else {})
-        for run, settings in zip(runs, settings_of_each(runs), strict=True)
-    ]
+    found = []
+    for run, facts in zip(runs, settings_of_each(runs), strict=True):
+        if not all(one.manifest.trained_here for one in runs):
+            facts["examples that are measured"] = facts.pop("data")
+        found.append(facts | {"parameters": f"{run.manifest.parameters:,}"} | _of_trainer(run))
+    return found
 
 
 def differences(facts: Sequence[Mapping[str, str]]) -> list[Facts]:

@@ -9,6 +9,7 @@ from trace_analysis.findings.explanations import shift_across
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Inside, SkillFinding
+from trace_analysis.findings.subjects import principals
 from trace_analysis.findings.timing import Span, Timing
 from trace_analysis.store.results import Key, Series
 
@@ -41,6 +42,15 @@ def _size(series: Series, start: float, end: float, is_attention: bool) -> float
     return moved / whole if moved > max(_OF_SIZE * larger, _OF_RANGE * whole) else 0.0
 
 
+def _lasts(series: Series, ends: Span) -> bool:
+    """Whether the points just outside stay on their own sides, as those of a zigzag do not."""
+    first, last = np.searchsorted(series.steps, ends)
+    start, end = series.values[[first, last]]
+    outside = series.values[[max(first - 1, 0), min(last + 1, len(series.steps) - 1)]]
+    before, after = (outside - start) / (end - start)
+    return bool(before < 0.5 < after)
+
+
 def _half_way(steps: np.ndarray, values: np.ndarray) -> float:
     done = (values - values[0]) / (values[-1] - values[0])
     around = slice((after := int(np.argmax(done >= 0.5))) - 1, after + 1)
@@ -59,7 +69,11 @@ def moved_across(glossary: Glossary, span: Span, skill: str = "") -> list[Inside
         start, end = values[[0, -1]].tolist()
         is_attention = glossary.metric(key).role == "attention"
         size = _size(series, start, end, is_attention)
-        if size and shift_across(glossary, key, ends, FALSE_ALARMS / len(keys)).clear:
+        if (
+            size
+            and _lasts(series, ends)
+            and shift_across(glossary, key, ends, FALSE_ALARMS / len(keys)).clear
+        ):
             title, half = glossary.watched[key], _half_way(steps, values)
             rank = not is_attention, bool(key.label), -size
             ranked.append((rank, Inside(skill, title, key, *ends, start, end, half)))
@@ -73,7 +87,7 @@ def _distance(step: float, timing: Timing) -> float:
 
 def insides_of(glossary: Glossary, skills: Sequence[SkillFinding]) -> Iterator[Inside]:
     """A move within the changes of several skills goes with those that it is nearest to in time."""
-    timings = {x.name: x.timed_move.timing for x in skills if not x.group}
+    timings = {x.name: x.timed_move.timing for x in principals(skills)}
     spans = {name: timing.span for name, timing in timings.items() if timing.span}
     for name, span in spans.items():
         for found in moved_across(glossary, span, name):

@@ -88,7 +88,8 @@ class Timed:
     key: Key
     timing: Timing
     cause: Cause | None  # of most of the change
-    turns: bool  # it has a landmark that goes the other way
+    turns: bool  # it has a landmark that goes the other way, or legs
+    legs: tuple[Timing, ...] = ()  # its gain and then its decline, if it had both and stayed worse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -689,7 +690,7 @@ def _stored_fields(record: Any) -> dict[str, Any]:
             return {"change": record.change} | _but(record, "_course")
         case Timed():
             named = {"title": record.title, **record.key._asdict()}
-            return named | _stored_fields(record.timing) | _only(record, "cause", "turns")
+            return named | _stored_fields(record.timing) | _only(record, "cause", "turns", "legs")
         case Inside():
             return record.key._asdict() | _but(record, "key")
         case Crossing():

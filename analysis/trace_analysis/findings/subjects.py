@@ -1,6 +1,6 @@
 """What to explain: the change in a skill or a transition, and the checkpoints around it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,29 @@ from trace_analysis.store.explained import Subject, digest_of
 from trace_analysis.store.results import Key
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
+
+_MANY, _MOST_OF_A_FOLDER = 0.25, 6
+
+
+def is_mixed(folder: SkillFinding, skills: Sequence[SkillFinding]) -> bool:
+    """Whether its mean hides what its skills did: many went each way, or it went neither."""
+    verdicts = [x.overall.verdict for x in skills if x.name in folder.members]
+    counts = [verdicts.count("gain"), verdicts.count("loss")]
+    if folder.overall.verdict in ("gain", "loss") or not sum(counts):
+        return min(counts) >= max(1, _MANY * sum(counts))
+    return True
+
+
+def principals(skills: Sequence[SkillFinding]) -> Iterator[SkillFinding]:
+    """Each skill or folder that was given. A mixed folder gives way to those that moved most."""
+    members = {name for one in skills for name in one.members}
+    for one in (one for one in skills if one.name not in members):
+        if is_mixed(one, skills):
+            own = [x for x in skills if x.name in one.members and x.main_move.timing.changed]
+            own.sort(key=lambda x: (not x.guessing, -abs(x.main_move.change)))
+            yield from own[:_MOST_OF_A_FOLDER]
+        else:
+            yield one
 
 
 def skill_subject(

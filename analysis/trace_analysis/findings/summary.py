@@ -42,7 +42,8 @@ def summarise(run: StoredRun) -> Findings:
     moments = moments_of(glossary, stages, watched)
     phases, unplaced = phases_of(glossary, moments, watched)
     explained = explanations(glossary, moments, tokens, folders)
-    timings = timings_of(glossary, watched, skills)
+    troubles = troubles_of(glossary, watched, skills)
+    timings = timings_of(glossary, watched, skills, troubles)
     answers = answers_of(run)
     return Findings(
         stages={stage.name: stage.completion(run.metrics, run.steps_per_unit) for stage in stages},
@@ -61,7 +62,7 @@ def summarise(run: StoredRun) -> Findings:
         unplaced=unplaced,
         skills=skills,
         token_types=tokens.types() if tokens else None,
-        troubles=troubles_of(glossary, watched, skills),
+        troubles=troubles,
         timings=timings,
         orders=orders_of(glossary, timings, skills),
         inside=tuple(insides_of(glossary, skills)),

@@ -61,6 +61,10 @@ class Sample(NamedTuple):
     def jitter(self) -> float:
         return jitter(self.values, float(np.sqrt(np.mean(self.gap_errors**2) / 2)))
 
+    def where(self, kept: np.ndarray) -> "Sample":
+        pulls = None if self.pulls is None else self.pulls[kept]
+        return Sample(self.steps[kept], self.values[kept], self.errors[kept], pulls)
+
     def on_logarithm(self) -> "Sample":
         pulls = None if self.pulls is None else self.pulls / self.values[:, None]
         return Sample(self.steps, np.log(self.values), self.errors / self.values, pulls)

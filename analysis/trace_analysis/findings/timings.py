@@ -9,8 +9,9 @@ from typing import NamedTuple
 from trace_analysis.findings.changes import samples_of
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import Cause
-from trace_analysis.findings.records import Order, SkillFinding, Timed, Watched
+from trace_analysis.findings.records import Order, SkillFinding, Timed, Trouble, Watched
 from trace_analysis.findings.timing import (
+    Sample,
     Timing,
     share_within,
     timing_of,
@@ -19,6 +20,7 @@ from trace_analysis.findings.timing import (
 from trace_analysis.store.results import Key
 
 _MOST_PAIRED = 12  # of more skills, only neighbours in time are compared
+_DECLINES = ("divergence", "setback", "overfitting", "forgetting")
 _MOST = 0.5  # of a change
 
 
@@ -37,8 +39,31 @@ def _timed(watched: Watched, found: Timing) -> Timed:
     return Timed(watched.title, watched.key, with_abruptness(found, moves), cause, turns)
 
 
+def _with_legs(
+    timed: Timed, sample: Sample, troubles: Sequence[Trouble], better: str | None
+) -> Timed:
+    """The net change of a series that gained and then declined for good tells of neither move."""
+    lasting = (x for x in troubles if x.key == timed.key and x.kind in _DECLINES and x.last)
+    if (start := min((one.before for one in lasting), default=None)) is None:
+        return timed
+    earlier = sample.values[sample.steps <= start]
+    turn = sample.steps[earlier.argmax() if better == "higher" else earlier.argmin()]
+    sides = sample.where(sample.steps <= turn), sample.where(sample.steps >= turn)
+    if min(len(side.steps) for side in sides) < 2:
+        return timed
+    gain = timing_of(sides[0], timed.timing.logarithmic)
+    is_gain = gain.changed and better == ("higher" if gain.change > 0 else "lower")
+    if not is_gain or gain.change * timing_of(sides[1], gain.logarithmic).change >= 0:
+        return timed
+    decline = timing_of(sides[1], gain.logarithmic, changed=True)  # the trouble was its test
+    return dataclasses.replace(timed, turns=True, legs=(gain, decline))
+
+
 def timings_of(
-    glossary: Glossary, watched: Sequence[Watched], skills: Sequence[SkillFinding]
+    glossary: Glossary,
+    watched: Sequence[Watched],
+    skills: Sequence[SkillFinding],
+    troubles: Sequence[Trouble],
 ) -> tuple[Timed, ...]:
     """A skill's own measures are timed by each example's scores, and keep their verdicts."""
     moves = {x.key: x for skill in skills for x in (skill.overall, skill.margin) if x}
@@ -49,7 +74,8 @@ def timings_of(
             is_flip = moves[key].verdict == "constant_answer"
             found.append(dataclasses.replace(timed, cause="constant_answer") if is_flip else timed)
         elif len(sample.steps) > 1:
-            found.append(_timed(one, timing_of(sample, glossary.is_logarithmic(key))))
+            timed = _timed(one, timing_of(sample, glossary.is_logarithmic(key)))
+            found.append(_with_legs(timed, sample, troubles, glossary.better(key)))
     return tuple(found)
 
 
@@ -72,7 +98,8 @@ def _peers(
         families["skills", skill.group].append(peer)
     for key, one in by_key.items():
         if key in glossary.run.logged and key.split != "train" and glossary.better(key) == "higher":
-            peer = _Peer(key.metric, key, one.timing, one.timing.change > 0)
+            timing = one.legs[0] if one.legs else one.timing
+            peer = _Peer(key.metric, key, timing, timing.change > 0)
             families["log", key.label].append(peer)
     return iter(families.values())
 

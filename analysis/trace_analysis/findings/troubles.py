@@ -384,7 +384,7 @@ def _of_skills(skills: Sequence[SkillFinding], watched: Sequence[Watched]) -> It
             start, end, series = move.first, move.last, by_key[move.key]
             falls = (x for x in series.changes if x.size * move.change >= move.change**2 / 2)
             occasion = next((fall.occasion for fall in falls), None)
-            where = series.title, move.key, start.step, end.step
+            where = series.title, move.key, *(move.timing.span or (start.step, end.step))
             yield Trouble(
                 "forgetting", *where, start, end, end, error=move.error, occasion=occasion
             )

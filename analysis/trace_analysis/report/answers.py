@@ -62,7 +62,8 @@ def in_brief(answer: Answer, run: StoredRun) -> str:
     if opposes_accuracy(run, answer.subject) or (accuracy and accuracy[0] == accuracy[1]):
         return _when(answer, run, time)
     span = time.span(answer.before, answer.after)
-    return f"That is of the {answer.subject.key.metric}, which {_went(answer, run)} between {span}."
+    measure = answer.subject.key.metric
+    return f"The change is in the {measure}, which {_went(answer, run)} between {span}."
 
 
 def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:

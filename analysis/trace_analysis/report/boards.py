@@ -1,11 +1,12 @@
 """The four questions about each skill, side by side: when, what inside, which parts, which data."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from trace_analysis.findings.answers import Answer
 from trace_analysis.findings.inside import measures_of, moved_across
 from trace_analysis.findings.records import Findings, Inside, SkillFinding
-from trace_analysis.findings.subjects import span_of_loss
+from trace_analysis.findings.subjects import principals, span_of_loss
 from trace_analysis.report import answers, confirmation, examples, parts, skills
 from trace_analysis.report.document import (
     Block,
@@ -22,7 +23,7 @@ from trace_analysis.report.document import (
     Timeline,
 )
 from trace_analysis.report.sentences import Narrator, from_to
-from trace_analysis.report.words import plural, some_of
+from trace_analysis.report.words import some_of
 from trace_analysis.store.schemas import FROM_PYTHON
 from trace_analysis.store.stored_run import StoredRun
 
@@ -31,14 +32,15 @@ _MOST_UNEXPLAINED, _MOST_NAMED = 6, 3
 _HOW_TO_READ = (
     "An error after ± and a band are one standard error over the examples. A dashed line is a "
     "baseline, such as chance. Shading is the 95% interval of the skill's half-way point. What "
-    "changed inside only coincides with it: undoing weights and training again are tests."
+    "changed inside only coincides with it: undoing weights and training again are tests. A twin "
+    "is trained again on every example."
 )
 
 
 def featured(findings: Findings) -> list[SkillFinding]:
     """Those that get a board, in order of time: all that were explained, and a few that changed."""
     explained = {x.skill for x in findings.explained if x.subject.is_skill}
-    moved = [x for x in skills.leaders(findings.skills) if x.timed_move.timing.changed]
+    moved = [x for x in principals(findings.skills) if x.timed_move.timing.changed]
     others = [one.name for one in moved if one.name not in explained][:_MOST_UNEXPLAINED]
     chosen = (one for one in findings.skills if one.name in {*explained, *others})
     return sorted(chosen, key=lambda one: one.timed_move.timing.half or 0)
@@ -86,9 +88,11 @@ def _inside(
     glossary, time = narrator.glossary, narrator.time
     claims, sureness = [], "coincides"
     if not moves:
-        count = len(measures_of(glossary, name))
-        text = f"None of {count:,} {plural('measure', count)} clearly moved with it."
-        claims, sureness = [Claim(text)], "nothing with it"
+        titles = [glossary.watched[key] for key in measures_of(glossary, name)]
+        text = f"None of {len(titles):,} measures clearly moved with it."
+        if len(titles) == 1:
+            text = f"{titles[0]}, the only measure, did not clearly move with it."
+        claims, sureness = [Claim(text)], "none found"
         if not (moves := moved_across(glossary, (time.steps[0], time.steps[-1]), name)):
             return Tile(INSIDE, claims, sureness)
     lead, *others = moves
@@ -153,15 +157,27 @@ def _of_skill(
 ) -> Board:
     when = _when(found, findings, narrator)
     moves = [one for one in findings.inside if one.skill == found.name]
-    if found.group and (span := found.timed_move.timing.span):
+    is_principal = any(found is one for one in principals(findings.skills))
+    if not is_principal and (span := found.timed_move.timing.span):
         moves = moved_across(narrator.glossary, span, found.name)
     inside = _inside(found.name, moves, skills.half_ways([found.timed_move]), narrator)
     if not found.timed_move.timing.changed:
         inside = Tile(INSIDE, [], "no change to go with")
-    return Board(found.name, skills.verdict(found), [when, inside, *_explained(answer, narrator)])
+    explained = _explained(answer, narrator)
+    if not answer and any(one.skill == found.name for one in findings.explained):
+        # A report holds the span that was last asked about.
+        explained = [tile._replace(sureness="another span is below") for tile in explained]
+    return Board(found.name, skills.verdict(found), [when, inside, *explained])
 
 
-def _of_span(answer: Answer, narrator: Narrator) -> Board:
+def _is_wobble(answer: Answer, findings: Findings) -> bool:
+    """Whether the change is no larger than its series' own, from checkpoint to checkpoint."""
+    moves = (x for one in findings.skills for x in (one.overall, one.margin) if x)
+    wobble = next((move.wobble for move in moves if move.key == answer.subject.key), 0)
+    return bool(answer.parts and abs(answer.parts.change) <= wobble)
+
+
+def _of_span(answer: Answer, findings: Findings, narrator: Narrator) -> Board:
     """Of a transition in the loss, or of two checkpoints that the user chose."""
     glossary, time, key = narrator.glossary, narrator.time, answer.subject.key
     span, skill = (answer.before, answer.after), answer.skill if answer.subject.is_skill else ""
@@ -175,6 +191,7 @@ def _of_span(answer: Answer, narrator: Narrator) -> Board:
                 [Link("figure", key, time.in_units(*span))],
             )
         ],
+        "within its jitter" if _is_wobble(answer, findings) else "",
         picture=_small(
             f"{answer.skill}-when", Panel("", key.metric, [line], time, shadings=shadings)
         ),
@@ -190,7 +207,7 @@ def _boards(findings: Findings, narrator: Narrator) -> Iterator[Board]:
         answer = next((one for one in reversed(left) if _is_of(one, found)), None)
         left = [one for one in left if one is not answer]
         yield _of_skill(found, answer, findings, narrator)
-    yield from (_of_span(answer, narrator) for answer in left)
+    yield from (_of_span(answer, findings, narrator) for answer in left)
 
 
 def blocks(findings: Findings, narrator: Narrator) -> list[Block]:
@@ -214,19 +231,23 @@ def _has_change(findings: Findings, run: StoredRun) -> bool:
 def next_steps(findings: Findings, narrator: Narrator) -> Iterator[Claim]:
     """How to ask the questions that have no answer yet."""
     glossary, run = narrator.glossary, narrator.glossary.run
-    config = run.manifest.config
+    config, folder = run.manifest.config, shlex.quote(str(run.folder.path))
     if not run.index.weights or run.manifest.parent or not _has_change(findings, run):
         return
     is_command = config and not str(config.get("model")).startswith(FROM_PYTHON)
-    if findings.skills and not any(measures_of(glossary, one.name) for one in findings.skills):
-        command = 'signals=["heads", "dimension"]'
+    if findings.skills and not glossary.with_role("attention") and not findings.inside:
+        command = 'trace_analysis.analyse(..., signals=["heads", "dimension"])'
         if is_command:
-            command = "trace-jax replay RUN --signals=heads,dimension && trace-jax report RUN"
-        yield Claim("To see what changed inside, measure it:", command=command)
-    if not any(answer.data for answer in findings.explained):
-        data = "train" if run.manifest.trained_here else "FILE"
+            command = f"trace-jax run --out={folder} --signals=heads,dimension"
+        yield Claim("To see more of what changed inside:", command=command)
+    answered = [answer for answer in findings.explained if answer.data]
+    moved = [one for one in featured(findings) if one.timed_move.timing.changed]
+    left = [one.name for one in moved if not any(_is_of(answer, one) for answer in answered)]
+    if left or not answered:
+        data = "train" if run.manifest.trained_here else "YOUR_TRAINING_FILE"
         command = f'trace_experiments.explain(..., data="{data}")'
         if is_command:
-            command = f"trace-jax explain RUN --data={data}"
-        which = "which" if findings.explained else "which parts carry the change, and which"
-        yield Claim(f"To find {which} examples taught it:", command=command)
+            which = shlex.quote(f"--skill={','.join(left)}") + " " if answered else ""
+            command = f"trace-jax explain {folder} {which}--data={data}"
+        subject = some_of(left, _MOST_NAMED) if left else "the change"
+        yield Claim(f"To find the parts and the examples behind {subject}:", command=command)

@@ -11,12 +11,13 @@ import numpy as np
 
 from trace_analysis.findings.comparison import Pooled, declared_group, found_groups, pool
 from trace_analysis.findings.description import Wording, about
-from trace_analysis.findings.differences import differences, facts_of
+from trace_analysis.findings.differences import ONLY_LOGGED, differences, facts_of
 from trace_analysis.findings.glossary import is_head
 from trace_analysis.findings.phases import Span, gathered
 from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Evidence, Plasticity
 from trace_analysis.findings.seeds import Event, Interval, seed_error, turn_name
+from trace_analysis.findings.subjects import principals
 from trace_analysis.report import charts, forks, mechanisms, overview, sentences, skills, troubles
 from trace_analysis.report.document import (
     Block,
@@ -132,7 +133,7 @@ def document_of(
         blocks += _group_section(entry)
     loss = _overlay(entries, {x.scores[x.loss] for x in glossaries if x.loss})
     course = Picture("The course of training", loss, _MEANS, "loss") if loss.panels else None
-    lead, *others = [x for x in (_when_learned(runs), course) if x] or [None]
+    pictures = [picture for picture in (_when_learned(runs), course) if picture]
     tables = [*_what_differs(entries), *_final_table(entries, wording), skills.compared(runs)]
     return Document(
         f"Comparison of {len(glossaries)} runs",
@@ -140,18 +141,20 @@ def document_of(
         blocks,
         cautions,
         _opening(entries, out, are_declared=isinstance(folders, Mapping)),
-        lead,
-        [*tables, *filter(None, others)],
+        next(iter(pictures), None),
+        [*tables, *pictures[1:]],
         _about(entries),
     )
 
 
-def _what_differs(entries: Sequence[Entry]) -> Iterator[Table]:
+def _what_differs(entries: Sequence[Entry]) -> Iterator[Block]:
     """Of each group's first run, since the others are its seeds."""
     differing = differences(facts_of([entry.runs[0] for entry in entries]))
     if differing[0]:
         rows = [[name, *(own[name] for own in differing)] for name in differing[0]]
         yield Table("What differs", ["setting", *(entry.name for entry in entries)], rows)
+    if entries[1:] and not all(entry.runs[0].manifest.trained_here for entry in entries):
+        yield Paragraph(ONLY_LOGGED, "aside")
 
 
 def _when_learned(runs: Sequence[skills.OfRun]) -> Picture | None:
@@ -161,10 +164,11 @@ def _when_learned(runs: Sequence[skills.OfRun]) -> Picture | None:
     stretches = [
         (found.name, one)
         for run in runs
-        for found in skills.leaders(run.skills)
+        for found in principals(run.skills)
         for one in overview.of_skill(found, run.time, f"{found.name}, {run.name}")
     ]
     time = max((run.time for run in runs), key=lambda time: time.steps.max())
+    time = overview.with_occasions(time, *(run.glossary.run for run in runs))
     return overview.picture([one for _, one in sorted(stretches, key=lambda x: x[0])], time)
 
 

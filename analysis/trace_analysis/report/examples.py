@@ -73,7 +73,8 @@ def bars(finding: DataFinding) -> list[Bar]:
     way = "helped" if finding.improved else "harmed"
     counts = {way: finding.pushing, "did not": finding.ranked - finding.pushing}
     if finding.culprits:
-        counts = {"stand out": len(finding.culprits)} | counts
+        count = len(finding.culprits)
+        counts = {"stand out": count, f"others {way}": counts.pop(way) - count} | counts
     return [Bar(name, count / finding.ranked, f"{count:,}") for name, count in counts.items()]
 
 

@@ -1,5 +1,7 @@
 """The report of logs alone: what went wrong, when things changed, how each run ended, figures."""
 
+import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +10,7 @@ import numpy as np
 
 from trace_analysis.findings.changes import undefined
 from trace_analysis.findings.description import about
-from trace_analysis.findings.differences import differences, logged_facts
+from trace_analysis.findings.differences import ONLY_LOGGED, differences, logged_facts
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import Evidence, Findings, Timed
 from trace_analysis.logs import declaration
@@ -38,6 +40,11 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
 _MOST_NAMED, _MOST_TOLD, _MOST_FOLDED, _MOST_LEADING = 6, 8, 100, 4
+_COURSES = {  # by whether each move is a gain
+    (True,): "Improved",
+    (True, False): "Improved, then got worse",
+    (False,): "Got worse",
+}
 _TROUBLES = {"nan": "NaN", "burst": "burst of spikes", "late": "worse at the last step"}
 _WHAT_LANDMARKS_ARE = (
     "A landmark is a rise, fall, peak or spike that a test tells from the noise of training. A "
@@ -64,7 +71,7 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
         [Board("", "", [_tile(x, figures, time) for x in timed])] if timed else []
     )
     if run.logs[1:]:
-        answers.append(_endings(glossary, findings, drawn))
+        answers += [_endings(glossary, findings, drawn), Paragraph(ONLY_LOGGED, "aside")]
     stretches = _stretches(
         glossary, findings, leading if run.logs[1:] else _keys_of(glossary, drawn), time
     )
@@ -82,30 +89,38 @@ def _stretches(
     glossary: Glossary, findings: Findings, keys: Sequence[Key], time: Timeline
 ) -> list[Stretch]:
     """In order of time. A flip between two constant answers is neither a gain nor a loss."""
-    own = (one for one in findings.timings if one.key in keys and one.cause != "constant_answer")
-    in_order = sorted(own, key=lambda one: one.timing.half or 0)
-    return [x for one in in_order for x in overview.of_series(one, glossary.better(one.key), time)]
+    failed = {x.key: x.after for x in findings.troubles if x.kind == "nan" and not x.recovered}
+    found: list[Stretch] = []
+    for one in sorted(findings.timings, key=lambda one: (one.legs or [one.timing])[0].half or 0):
+        if one.key in failed:
+            one = dataclasses.replace(
+                one, title=f"{one.title} (NaN from {time.at(failed[one.key])})"
+            )
+        if one.key in keys and one.cause != "constant_answer":
+            found += overview.of_series(one, glossary.better(one.key), time)
+    return found
 
 
 def _in_brief(stretches: Sequence[Stretch], time: Timeline) -> dict[str, list[Claim]]:
-    told = {}
-    for heading, is_gain in (("Improved", True), ("Got worse", False)):
-        own = (one for one in stretches if one.is_gain == is_gain)
-        named = [f"{x.row} (around {time.at(round(x.timing.half or 0))})" for x in own]
-        told[heading] = [Claim(f"{some_of(named, _MOST_LEADING)}.")] if named else []
-    return told
+    named: dict[str, list[str]] = {heading: [] for heading in _COURSES.values()}
+    for row, group in itertools.groupby(stretches, lambda one: one.row):
+        own = list(group)
+        halves = " and then ".join(time.when(round(one.timing.half or 0)) for one in own)
+        heading = _COURSES[tuple(one.is_gain for one in own)]
+        named[heading].append(f"{row} around {time.unit} {halves}")
+    return {x: [Claim(f"{some_of(own, _MOST_LEADING)}.")] for x, own in named.items() if own}
 
 
 def _tile(timed: Timed, figures: Sequence[Picture], time: Timeline) -> Tile:
     """Its picture is its own line of a figure, and so has that figure's axis."""
-    timing, picture = timed.timing, None
-    shadings = [Shading(timing.low or 0, timing.high, "half-way")] if timing.high else []
+    moves, picture = [x for x in timed.legs or [timed.timing] if x.changed], None
+    shadings = [Shading(move.low or 0, move.high or 0, "half-way") for move in moves]
     for panel in (x for one in figures if isinstance(one.chart, Chart) for x in one.chart.panels):
         if lines := [line for line in panel.values if line.key == timed.key]:
             small = panel._replace(title="", y_label="", lines=lines, shadings=shadings)
             picture = Picture("", Chart([small]), name=f"small-{timed.title}")
-    sureness = "beyond its noise" if timing.changed else "no clear change"
-    return Tile(timed.title, [timings.claim(timed, time)], sureness, timing.changed, picture)
+    sureness = "beyond its noise" if moves else "no clear change"
+    return Tile(timed.title, [timings.claim(timed, time)], sureness, bool(moves), picture)
 
 
 def _timeline(run: StoredRun) -> Timeline:
@@ -155,11 +170,16 @@ def _keys_of(glossary: Glossary, names: Sequence[str]) -> list[Key]:
 
 
 def _leading(glossary: Glossary, drawn: Sequence[str]) -> list[Key]:
-    """Of one run its first few measures of performance, and of several each one's first."""
+    """Of one run its first few measures of performance, and of several one that they share."""
     keys = _keys_of(glossary, drawn)
     keys = [key for key in keys if glossary.better(key)] or keys
     if glossary.run.logs[1:]:
-        return [key for key in keys if key.metric == keys[0].metric]
+        # On its training data, the run that overfits most would look best.
+        counts = collections.Counter(key.metric for key in keys if key.split != "train")
+        first = next(
+            (name for name, count in counts.items() if count == len(glossary.run.logs)), ""
+        )
+        return [key for key in keys if key.metric == (first or keys[0].metric)]
     return keys[:_MOST_LEADING]
 
 

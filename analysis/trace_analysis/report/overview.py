@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from trace_analysis.findings.causes import occasions_of, own_epochs
+from trace_analysis.findings.causes import occasions_of, own_epochs, training_of
 from trace_analysis.findings.records import Move, Occasion, SkillFinding, Timed
 from trace_analysis.findings.timing import Timing
 from trace_analysis.report.document import Picture, Stretch, Stretches, Timeline
@@ -13,27 +13,34 @@ from trace_analysis.store.stored_run import StoredRun
 
 _MOST_MARKS, _MOST_NAMED, _MOST_ROWS = 20, 3, 80
 _CAPTION = (
-    "A dot is when half of a change was done, and the bar is its 95% interval. The thin line runs "
-    "from a tenth to nine tenths."
+    "A dot is when half of a change was done, and the bar is its 95% interval. The thin line "
+    "holds the middle 80% of the change."
 )
 
 
-def with_occasions(time: Timeline, run: StoredRun) -> Timeline:
-    """Those that all the run's logs have. Of one kind, very many would only shade the chart."""
+def _trainings(run: StoredRun) -> Iterator[tuple[set[Occasion], int]]:
+    """The occasions of each that the folder holds, and its last step."""
     by_training = occasions_of(run)
-    trainings = [set(own) for name, own in by_training.items() if name] or [set(by_training[""])]
-    every = sorted(
-        {*set.intersection(*trainings), *own_epochs(run)}, key=lambda x: (x.step, x.what)
-    )
-    counts = collections.Counter(one.cause for one in every)
-    return time._replace(occasions=[one for one in every if counts[one.cause] <= _MOST_MARKS])
+    for name in [name for name in by_training if name] or [""]:
+        own = [series for key, series in run.metrics.items() if training_of(key) == name]
+        last = max((int(series.steps[-1]) for series in own), default=0)
+        yield {*by_training[name], *own_epochs(run)}, last
+
+
+def with_occasions(time: Timeline, *runs: StoredRun) -> Timeline:
+    """Those that every training has, if it got so far. Very many would only shade the chart."""
+    trainings = [training for run in runs for training in _trainings(run)]
+    every = sorted(set().union(*(own for own, _ in trainings)), key=lambda x: (x.step, x.what))
+    shared = [x for x in every if all(x in own or last < x.step for own, last in trainings)]
+    counts = collections.Counter(one.cause for one in shared)
+    return time._replace(occasions=[one for one in shared if counts[one.cause] <= _MOST_MARKS])
 
 
 def stretch(row: str, timing: Timing, is_gain: bool, time: Timeline) -> Stretch:
     span = time.span(*timing.span or (0, 0))
     text = (
         f"{row}: half of the {'rise' if timing.change > 0 else 'fall'} by about "
-        f"{half_way(timing, time)}, and from a tenth to nine tenths between {span}"
+        f"{half_way(timing, time)}, and the middle 80% between {span}"
     )
     return Stretch(row, timing, is_gain, text)
 
@@ -47,9 +54,9 @@ def of_skill(found: SkillFinding, time: Timeline, row: str = "") -> Iterator[Str
 
 
 def of_series(timed: Timed, better: str | None, time: Timeline) -> Iterator[Stretch]:
-    if timed.timing.changed and better:
-        is_gain = (timed.timing.change > 0) == (better == "higher")
-        yield stretch(timed.title, timed.timing, is_gain, time)
+    for timing in timed.legs or [timed.timing]:
+        if timing.changed and better:
+            yield stretch(timed.title, timing, (timing.change > 0) == (better == "higher"), time)
 
 
 def _in_words(occasions: Sequence[Occasion], time: Timeline) -> Iterator[str]:

@@ -13,6 +13,7 @@ from trace_analysis.findings.plasticity import interventions
 from trace_analysis.findings.records import Crossing, Evidence, Findings, Phase, Watched
 from trace_analysis.findings.seeds import turn_name
 from trace_analysis.findings.stages import stage_in_words
+from trace_analysis.findings.subjects import is_mixed
 from trace_analysis.logs.log import SIGNAL as LOG
 from trace_analysis.report import (
     answers,
@@ -109,7 +110,8 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
 
 def _stretches(findings: Findings, time: Timeline) -> list[Stretch]:
     """In order of time, with a folder's own skills after all the others."""
-    in_order = sorted(findings.skills, key=lambda x: (bool(x.group), x.timed_move.timing.half or 0))
+    told = (one for one in findings.skills if not is_mixed(one, findings.skills))
+    in_order = sorted(told, key=lambda x: (bool(x.group), x.timed_move.timing.half or 0))
     return [one for found in in_order for one in overview.of_skill(found, time)]
 
 

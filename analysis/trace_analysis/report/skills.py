@@ -9,6 +9,7 @@ import numpy as np
 
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import ExampleScores, Fate, Findings, Move, SkillFinding, Timed
+from trace_analysis.findings.subjects import is_mixed, principals
 from trace_analysis.report import charts, timings, token_types
 from trace_analysis.report.document import (
     Block,
@@ -232,21 +233,33 @@ def _in_brief(found: SkillFinding, time: Timeline) -> str:
     return found.name if half is None else f"{found.name}, around {time.at(round(half))}"
 
 
+def _mixed(glossary: Glossary, folder: SkillFinding) -> Claim:
+    move = folder.overall
+    went = " to ".join(_values(folder, move.first.value, move.last.value))
+    measure = _measure(glossary, folder, move.key)
+    text = f"{folder.name}: its {measure} ({went}) hides what its own skills did."
+    return Claim(text, [Link("figure", move.key)])
+
+
 def opening(
     glossary: Glossary, findings: Findings, time: Timeline, featured: Sequence[SkillFinding]
 ) -> dict[str, list[Claim]]:
     """By how they went. Those that are `featured` have boards, and so are only named."""
     told: dict[str, list[Claim]] = {heading: [] for heading in (*_HEADINGS.values(), "Skills")}
+    named = {one.name for one in featured}
     for found in featured:
         told.setdefault(verdict(found), []).append(Claim(f"{_in_brief(found, time)}."))
     for found in leaders(findings.skills):
         has_moved = found.overall.first != found.overall.last
-        if not any(found is one for one in featured):
+        if is_mixed(found, findings.skills):
+            told.setdefault("Mixed", []).append(_mixed(glossary, found))
+        elif found.name not in named:
             own = told.setdefault(verdict(found) if has_moved else "Skills", [])
             own += claims(glossary, found, findings, time, is_named=True)
         members = _members(found, findings.skills)
         for course in _HEADINGS if has_moved else ():
-            if course != "unclear" and (alike := [x for x in members if _course(x) == course]):
+            alike = [one for one in members if _course(one) == course]
+            if course != "unclear" and any(one.name not in named for one in alike):
                 told[_HEADINGS[course]].append(_of_members(found, alike))
     return told
 
@@ -296,7 +309,7 @@ def _how_it_went(glossary: Glossary, found: SkillFinding, time: Timeline) -> lis
         glossary.metric(move.key).title,
         *(charts.cell(series, at) for at in ends),
         measured(move.change, np.nan if move.error is None else move.error),
-        _HEADINGS[_course(found)].lower(),
+        verdict(found).lower(),
         time.range_cell(found.main_move.timing.low, found.main_move.timing.high),
         found.guessing.chance if found.guessing else "",
     ]
@@ -313,7 +326,7 @@ def compared(runs: Sequence[OfRun]) -> Table:
     rows = [
         [run.name, *_how_it_went(run.glossary, found, run.time)]
         for run in runs
-        for found in leaders(run.skills)
+        for found in {x.name: x for x in (*leaders(run.skills), *principals(run.skills))}.values()
     ]
     rows.sort(key=lambda row: str(row[1]))
     return Table("How the skills went in each run", ["run", *_COLUMNS], rows)

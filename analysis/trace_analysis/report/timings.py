@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import Findings, Order, Timed
+from trace_analysis.findings.subjects import principals
 from trace_analysis.findings.timing import Timing, share_within
 from trace_analysis.report.document import Block, Claim, Heading, Link, Paragraph, Table, Timeline
 from trace_analysis.report.words import numbers, some_of
@@ -53,7 +54,21 @@ def link(timed: Timed, time: Timeline) -> Link:
     return Link("figure", timed.key, span)
 
 
+def _there_and_back(timed: Timed, time: Timeline) -> Claim:
+    there, back = timed.legs
+    first, top, last = numbers([there.first, there.last, back.last])
+    verbs = ("rose", "fell") if there.change > 0 else ("fell", "rose")
+    text = (
+        f"{timed.title} {verbs[0]} from {first} to {top}, half of that by about "
+        f"{half_way(there, time)}. It then {verbs[1]} to {last}, half of that by about "
+        f"{half_way(back, time)}."
+    )
+    return Claim(text, [Link("figure", timed.key)])
+
+
 def claim(timed: Timed, time: Timeline) -> Claim:
+    if timed.legs:
+        return _there_and_back(timed, time)
     timing = timed.timing
     first, last = numbers([timing.first, timing.last])
     last = f"about {last}" if timing.pooled and first != last else last
@@ -68,7 +83,7 @@ def claim(timed: Timed, time: Timeline) -> Claim:
         )
     if timed.turns and not timing.changed:
         text += " It turned on the way."
-    note = timing.span and f"It went from a tenth to nine tenths between {time.span(*timing.span)}."
+    note = timing.span and f"The middle 80% of the change came between {time.span(*timing.span)}."
     return Claim(text, [link(timed, time)], note or "")
 
 
@@ -140,7 +155,7 @@ def more_points(
     """Where they would help to time the skills, or with none the `leading` series."""
     timed = {one.key: one for one in findings.timings}
     own = [timed[key] for key in leading if key in timed]
-    skills = [one for one in findings.skills if not one.group and one.overall.key in timed]
+    skills = [one for one in principals(findings.skills) if one.overall.key in timed]
     named = {
         one.name: dataclasses.replace(
             timed[one.overall.key], timing=one.main_move.timing, turns=False

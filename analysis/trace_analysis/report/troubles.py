@@ -157,7 +157,14 @@ def _not_finite(glossary: Glossary, one: Trouble, time: Timeline) -> str:
 
 def _worsened(title: str, one: Trouble, time: Timeline) -> str:
     start = one.start.value if one.start else one.worst.value
-    span = f"{_move(one)} between {time.span(one.before, one.after)}"
+    is_within = (
+        one.kind == "forgetting"
+        and one.start
+        and (one.start.step, one.worst.step) != (one.before, one.after)
+    )
+    span = (
+        f"{_move(one)}{', mostly' if is_within else ''} between {time.span(one.before, one.after)}"
+    )
     moved = f"{'rose' if one.worst.value > start else 'fell'} {span}"
     if one.error and one.last == one.worst:
         moved += f" ({change(one.worst.value - start, one.error)})"

@@ -1,5 +1,7 @@
 """The first screen, for skills and measures of the inside whose curves are planted."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.special
@@ -106,7 +108,7 @@ def test_a_logs_timeline_marks_the_warm_up_the_epochs_and_a_resume(tmp_path):
 
 def test_several_logs_say_what_differs(tmp_path):
     logged(tmp_path, trainer_log(1e-3), trainer_log(3e-4))
-    endings = open_run(tmp_path / "logged")._document.answers[-1]
+    endings = open_run(tmp_path / "logged")._document.answers[-2]
     assert list(endings.header[:4]) == [
         "run",
         "highest learning rate",
@@ -127,3 +129,61 @@ def test_a_comparison_has_the_loss_and_each_runs_timing(tmp_path, undrawn):
         losses
     )
     assert "When it changed" in text_of(page)
+
+
+def first_screen(folder):
+    return text_of(open_run(folder).report).partition("Go to…")[0]
+
+
+def test_a_log_that_gains_and_collapses_is_told_and_timed_in_both_moves(tmp_path):
+    steps = np.arange(1, 101)
+    accuracy = 0.25 + 0.6 * scipy.special.expit(steps - 25) - 0.55 * scipy.special.expit(steps - 75)
+    accuracy += np.random.default_rng(0).normal(0, 0.003, 100)
+    found, _ = logged(tmp_path, {"loss": loss_curve(100), "eval_accuracy": accuracy})
+    (timed,) = (one for one in found.timings if one.key.metric == "eval_accuracy")
+    assert [leg.half for leg in timed.legs] == pytest.approx([25, 75], abs=0.5)
+    told = "\n".join(open_run(tmp_path / "logged")._document.opening_lines())
+    assert "then got worse\n  Validation accuracy around step 25 and then 75." in told
+    assert "Improved\n  Training loss around" in told and re.search(
+        r"to 0.8[45].* It then fell to 0.(29|3)", told
+    )
+
+
+def test_runs_are_compared_on_held_out_data_and_one_that_failed_says_so(tmp_path):
+    healthy = {"loss": loss_curve(100), "eval_loss": loss_curve(100, 1)}
+    failed = {name: np.where(np.arange(100) < 59, x, np.nan) for name, x in healthy.items()}
+    logged(tmp_path, healthy, failed)
+    rows = open_run(tmp_path / "logged")._document.lead.chart.rows
+    assert set(rows) == {"Validation loss: run 0", "Validation loss: run 1 (NaN from step 60)"}
+
+
+def test_a_folder_whose_skills_cancel_gives_way_to_them(tmp_path, undrawn):
+    margins = {
+        "up": around(EARLY),
+        "down": around(-4 * rise(25) + 2, seed=1),
+        "still": around(0 * SLOW),
+    }
+    run = of_margins(tmp_path, margins, groups=dict.fromkeys(margins, "suite"))
+    assert list(boards(run)) == run._document.lead.chart.rows == ["down", "up"]
+    text = first_screen(tmp_path)
+    assert "hides what its own skills did" in text and "then gained" not in text
+    assert "mostly between steps 20 and 30" in text
+
+
+def test_a_measure_that_steps_out_for_one_checkpoint_did_not_move_with_the_skill(tmp_path, undrawn):
+    margins = around([-2, -2, 2, 2, 2])
+
+    def signal(name, values):
+        def measure(model, variables, batch, context, key):
+            at = int(np.abs(margins[:, 0] - float(variables["params"][0, 0])).argmin())
+            return [Reading(name, values[at], 0.05)]
+
+        return Signal(name, measure, jit=False, metrics=[Metric(name, role="internal")])
+
+    signals = [
+        "skills",
+        signal("zigzag", [7, 6.7, 7.7, 7, 7.4]),
+        signal("lasting", [7, 6.7, 7.7, 7.6, 7.7]),
+    ]
+    run = of_margins(tmp_path, {"skill": margins}, signals=signals)
+    assert [one.key.metric for one in run.findings.inside] == ["lasting"]

@@ -158,6 +158,7 @@ function linesKind(panel, hidden, stressed, { isStrip = false, isFirst = true, i
     // constant 0.001 as 0, between -1 and 1.
     const [least, most] = extent(ys);
     if (scale !== LINEAR || isCut || least === most) layout.yaxis.range = padded([least, most].map(scale.place), 0.06);
+    if (scale === LOG && height < 100) layout.yaxis.dtick = most < 20 * least ? "D2" : Math.ceil(Math.log10(most / least) / 4);
     if (isCrossing) {
       // A crossing is defined by each whole series' extremes, so a zoom must leave its axes alone.
       const [left, right] = panel.lines.map(({ y, colour }) => ({ ...layout.yaxis, range: padded(extent(y), 0.12), tickfont: { color: colour } }));
