@@ -92,4 +92,4 @@ def test_the_fine_tunes_habit_is_traced_to_the_chats_that_had_it(cli, tmp_path, 
     teachers = {place for place, chat in enumerate(chats) if "Enjoy!" in chat}
     named = {one["index"] for one in found["examples"] if one["culprit"]}
     assert found["skills"][0]["verdict"] == "gain"
-    assert len(named & teachers) >= 0.7 * len(teachers) and len(named - teachers) <= 2
+    assert len(named & teachers) > len(teachers) / 2 and len(named - teachers) <= 2

@@ -194,7 +194,7 @@ def test_a_report_says_how_to_ask_and_how_little_of_a_change_a_span_holds(
     report, ask = analysed(tmp_path, weights, labelled("habit", [[1, 0]], 40))
     assert "trace_experiments.explain" in report.read_text()
     page = ask().report.read_text()
-    assert ("trace_experiments.explain" in page, "20% of its range" in page) == (False, True)
+    assert "20% of its range" in page and "Which parts" in page
     assert "--between=3,4" in capsys.readouterr().err
     assert "Its accuracy went from 0.0% to 100.0%" in page
     assert "Its accuracy stayed at 100.0%" in ask(between=[1, 2]).report.read_text()

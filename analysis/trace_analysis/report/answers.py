@@ -25,9 +25,17 @@ def _went(answer: Answer, run: StoredRun) -> str:
     return "went from {} to {}".format(*numbers(_ends(answer, run)))
 
 
+def _of_whole(answer: Answer, run: StoredRun) -> str:
+    """Empty if the span holds most of the change."""
+    values, (start, end) = run.metrics[answer.subject.key].values, _ends(answer, run)
+    whole, moved = np.ptp(values[np.isfinite(values)]), abs(end - start)
+    if moved >= _MOST_OF_IT * whole:
+        return ""
+    return f", which is {moved / whole:.0%} of its range in the run"
+
+
 def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
     subject, span = answer.subject, time.span(answer.before, answer.after)
-    values, ends = run.metrics[subject.key].values, _ends(answer, run)
     went, measure = _went(answer, run), subject.key.metric
     if not subject.is_skill:
         return f"The validation loss {went} between {span}."
@@ -40,11 +48,8 @@ def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
             f"{plainly}, while its accuracy went the other way, from {' to '.join(accuracy)}. It "
             f"is the {measure} that is explained."
         )
-    whole, of_whole = np.ptp(values[np.isfinite(values)]), ""
-    if (moved := abs(ends[1] - ends[0])) < _MOST_OF_IT * whole:
-        of_whole = f", which is {moved / whole:.0%} of its range in the run"
     did = "improved" if subject.improved else "got worse"
-    said = f"{answer.skill} {did} between {span}: its {measure} {went}{of_whole}."
+    said = f"{answer.skill} {did} between {span}: its {measure} {went}{_of_whole(answer, run)}."
     if not accuracy:
         return said
     # A margin can gain much while no answer changes, and "improved" alone would hide that.
@@ -62,8 +67,8 @@ def in_brief(answer: Answer, run: StoredRun) -> str:
     if opposes_accuracy(run, answer.subject) or (accuracy and accuracy[0] == accuracy[1]):
         return _when(answer, run, time)
     span = time.span(answer.before, answer.after)
-    measure = answer.subject.key.metric
-    return f"The change is in the {measure}, which {_went(answer, run)} between {span}."
+    went = f"{answer.subject.key.metric} {_went(answer, run)}{_of_whole(answer, run)}"
+    return f"The change is that between {span}: the {went}."
 
 
 def sentences(answer: Answer, run: StoredRun) -> dict[str, str]:

@@ -89,6 +89,8 @@ def _inside(
     claims, sureness = [], "coincides"
     if not moves:
         titles = [glossary.watched[key] for key in measures_of(glossary, name)]
+        if not titles:
+            return Tile(INSIDE, [], "not measured")
         text = f"None of {len(titles):,} measures clearly moved with it."
         if len(titles) == 1:
             text = f"{titles[0]}, the only measure, did not clearly move with it."
@@ -119,10 +121,8 @@ def _parts(answer: Answer | None, narrator: Narrator, note: str) -> Tile:
 def _data(answer: Answer | None, narrator: Narrator, note: str) -> Tile:
     if answer is None or answer.data is None:
         return Tile(DATA, [], "not asked")
-    said, titles = (
-        answers.sentences(answer, narrator.glossary.run),
-        answers.titles(answer, narrator.time),
-    )
+    said = answers.sentences(answer, narrator.glossary.run)
+    titles = answers.titles(answer, narrator.time)
     note = f"{note} {examples.quoted(answer.data)}".strip()
     claims = [Claim(examples.in_brief(answer.data), [Link("examples", to=titles["data"])], note)]
     if not answer.data.culprits:
@@ -183,19 +183,11 @@ def _of_span(answer: Answer, findings: Findings, narrator: Narrator) -> Board:
     span, skill = (answer.before, answer.after), answer.skill if answer.subject.is_skill else ""
     shadings = [Shading(*span, "phase")]
     line = Line(key.metric, glossary.run.metrics[key], key=key)
-    when = Tile(
-        WHEN,
-        [
-            Claim(
-                answers.sentences(answer, glossary.run)["when"],
-                [Link("figure", key, time.in_units(*span))],
-            )
-        ],
-        "within its jitter" if _is_wobble(answer, findings) else "",
-        picture=_small(
-            f"{answer.skill}-when", Panel("", key.metric, [line], time, shadings=shadings)
-        ),
-    )
+    link = Link("figure", key, time.in_units(*span))
+    claim = Claim(answers.sentences(answer, glossary.run)["when"], [link])
+    picture = _small(f"{answer.skill}-when", Panel("", key.metric, [line], time, shadings=shadings))
+    sureness = "within its jitter" if _is_wobble(answer, findings) else ""
+    when = Tile(WHEN, [claim], sureness, picture=picture)
     inside = _inside(skill, moved_across(glossary, span, skill), shadings, narrator)
     tiles = [when, inside, *_explained(answer, narrator, is_told=True)]
     return Board(skill or "The loss", f"between {time.span(*span)}", tiles)
@@ -212,10 +204,8 @@ def _boards(findings: Findings, narrator: Narrator) -> Iterator[Board]:
 
 def blocks(findings: Findings, narrator: Narrator) -> list[Block]:
     """A question that no board can answer is left out, and `next_steps` says how to ask it."""
-    boards, glossary = list(_boards(findings, narrator)), narrator.glossary
+    boards = list(_boards(findings, narrator))
     asked = {tile.question for board in boards for tile in board.tiles if tile.claims}
-    if not any(measures_of(glossary, board.title) for board in boards):
-        asked.discard(INSIDE)
     boards = [
         x._replace(tiles=[tile for tile in x.tiles if tile.question in asked]) for x in boards
     ]
