@@ -10,7 +10,7 @@ from trace_analysis.findings.subjects import (
     opposes_accuracy,
 )
 from trace_analysis.report import confirmation, examples, parts
-from trace_analysis.report.document import Block, Heading, Timeline
+from trace_analysis.report.document import Block, Heading, Paragraph, Timeline
 from trace_analysis.report.words import numbers
 from trace_analysis.store.stored_run import StoredRun
 
@@ -107,6 +107,7 @@ def sections(answers: Sequence[Answer], run: StoredRun, time: Timeline) -> Itera
         own = titles(answer, time)
         if answer.parts:
             yield Heading(own["parts"])
+            yield Paragraph(_when(answer, run, time))
             yield from parts.section(answer.parts)
         if answer.data:
             yield Heading(own["data"])
