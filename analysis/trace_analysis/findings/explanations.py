@@ -114,7 +114,7 @@ def _ranked(glossary: Glossary, keys: Sequence[Key], span: Span) -> tuple[Candid
     shifts: dict[str, list[Shift]] = {}
     for key in keys:
         if np.isfinite(_at(glossary.run.metrics[key], span)).all():
-            shift = shift_across(glossary, key, span, FALSE_ALARMS / len(keys))
+            shift = _shift(glossary, key, span, FALSE_ALARMS / len(keys))
             shifts.setdefault(_part(key), []).append(shift)
     costs = [shift for own in shifts.values() for shift in own if shift.is_cost]
     unit = 0.0
@@ -145,7 +145,7 @@ def _jitter(series: Series, span: Span) -> float:
     return 1.4826 * float(np.median(np.abs(bends))) / 3**0.5 if len(bends) >= MIN_POINTS else 0.0
 
 
-def shift_across(glossary: Glossary, key: Key, span: Span, level: float) -> Shift:
+def _shift(glossary: Glossary, key: Key, span: Span, level: float) -> Shift:
     series = glossary.run.metrics[key]
     start, end = _at(series, span).tolist()
     sampling, dof = error_of_change(series, functools.partial(glossary.run.parts, key), *span)

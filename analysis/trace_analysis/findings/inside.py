@@ -1,15 +1,17 @@
 """What changed inside the model while a skill did. That is a coincidence in time, and no cause."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy.special
 
-from trace_analysis.findings.changes import enclosing
-from trace_analysis.findings.explanations import shift_across
+from trace_analysis.findings.changes import enclosing, error_of_change
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Inside, SkillFinding
 from trace_analysis.findings.subjects import principals
+from trace_analysis.findings.swings import jitter
 from trace_analysis.findings.timing import Span, Timing
 from trace_analysis.store.results import Key, Series
 
@@ -51,6 +53,16 @@ def _lasts(series: Series, ends: Span) -> bool:
     return bool(before < 0.5 < after)
 
 
+def _p_value(glossary: Glossary, key: Key, series: Series, ends: Span) -> float:
+    """Against the examples' paired error and the series' jitter. A flagged value shows nothing."""
+    if series.notes.keys() & ends:
+        return 1.0
+    sampling, dof = error_of_change(series, functools.partial(glossary.run.parts, key), *ends)
+    error = sampling + np.sqrt(2) * jitter(series.values, sampling / np.sqrt(2))
+    (change,) = np.diff(series.values[np.searchsorted(series.steps, ends)])
+    return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error else 0.0
+
+
 def _half_way(steps: np.ndarray, values: np.ndarray) -> float:
     done = (values - values[0]) / (values[-1] - values[0])
     around = slice((after := int(np.argmax(done >= 0.5))) - 1, after + 1)
@@ -60,6 +72,7 @@ def _half_way(steps: np.ndarray, values: np.ndarray) -> float:
 def moved_across(glossary: Glossary, span: Span, skill: str = "") -> list[Inside]:
     """Heads' attention first, then measures of the whole model. In each, the largest move leads."""
     keys, ranked = measures_of(glossary, skill), []
+    level = FALSE_ALARMS / max(1, len(keys))
     for key in keys:
         series = glossary.run.metrics[key]
         series = series.where(np.isfinite(series.values))
@@ -69,11 +82,7 @@ def moved_across(glossary: Glossary, span: Span, skill: str = "") -> list[Inside
         start, end = values[[0, -1]].tolist()
         is_attention = glossary.metric(key).role == "attention"
         size = _size(series, start, end, is_attention)
-        if (
-            size
-            and _lasts(series, ends)
-            and shift_across(glossary, key, ends, FALSE_ALARMS / len(keys)).clear
-        ):
+        if size and _lasts(series, ends) and _p_value(glossary, key, series, ends) <= level:
             title, half = glossary.watched[key], _half_way(steps, values)
             rank = not is_attention, bool(key.label), -size
             ranked.append((rank, Inside(skill, title, key, *ends, start, end, half)))
