@@ -17,6 +17,7 @@ from trace_analysis.findings.glossary import Glossary, is_head
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS
 from trace_analysis.findings.records import Candidate, Explanation, Moment, Shift, Watched, point_at
 from trace_analysis.findings.stages import Stage
+from trace_analysis.findings.swings import jitter
 from trace_analysis.findings.tokens import TokenLosses
 from trace_analysis.signals.display import is_performance
 from trace_analysis.store.results import Key, Series
@@ -137,19 +138,21 @@ def _at(series: Series, span: Span) -> np.ndarray:
     return series.values[np.searchsorted(series.steps, span)]
 
 
-def _jitter(series: Series, span: Span) -> float:
+def _jitter(series: Series, span: Span, sampling: float) -> float:
     """The error that noise from one checkpoint to the next gives a difference, near a span."""
     first, last = np.searchsorted(series.steps, span)
     values = series.values[max(0, first - MIN_POINTS) : last + MIN_POINTS + 1]
     bends = np.diff(values[np.isfinite(values)], 2)
-    return 1.4826 * float(np.median(np.abs(bends))) / 3**0.5 if len(bends) >= MIN_POINTS else 0.0
+    if len(bends) < MIN_POINTS:  # most of them would be the move itself
+        return 2**0.5 * jitter(values[np.isfinite(values)], sampling / 2**0.5)
+    return 1.4826 * float(np.median(np.abs(bends))) / 3**0.5
 
 
 def _shift(glossary: Glossary, key: Key, span: Span, level: float) -> Shift:
     series = glossary.run.metrics[key]
     start, end = _at(series, span).tolist()
     sampling, dof = error_of_change(series, functools.partial(glossary.run.parts, key), *span)
-    error = float(np.hypot(sampling, _jitter(series, span)))
+    error = float(np.hypot(sampling, _jitter(series, span, sampling)))
     is_beyond_error = abs(end - start) > -scipy.special.stdtrit(dof, level / 2) * error
     is_clear = bool(is_beyond_error and not series.notes.keys() & span)
     return Shift(key, glossary.metric(key), start, end, error, is_clear)

@@ -8,9 +8,11 @@ import circuits
 from calibration.mechanisms import ONE_GROUP, curves, grouped
 from helpers import findings, task_of
 from trace_analysis import analyse, open_run
+from trace_analysis.findings.explanations import _jitter
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.tokens import token_losses
 from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.results import Series
 from trace_analysis.store.stored_run import StoredRun
 from trace_data import Split, Task
 from trace_jax import Trajectory, from_function, site
@@ -129,3 +131,11 @@ def test_a_head_that_gives_up_its_role_has_changed(tmp_path, undrawn):
     analyse(model, circuits.task(), saved, tmp_path, signals=["performance", "heads"])
     (found,) = open_run(tmp_path).findings.explanations
     assert [(head.part, head.role) for head in found.heads if head.leads] == [("L1H2", "")]
+
+
+def test_six_checkpoints_that_zigzag_give_a_head_an_error_and_a_clean_step_gives_none():
+    def error(*values):
+        return _jitter(Series(np.arange(6), np.array(values), np.zeros(6), {}), (2, 3), 0.001)
+
+    assert error(0.1, 0.4, 0.1, 0.5, 0.2, 0.4) > 0.2
+    assert error(0.1, 0.1, 0.1, 0.5, 0.5, 0.5) == 0
