@@ -135,7 +135,7 @@ def diaries_task(entries: int, seed: int) -> Task:
         return [_START, *(numbers[word] for word in text)]
 
     rng = np.random.default_rng([seed, 5])
-    # Each word is right as often as it is wrong, so that a mere liking for one gains nothing.
+    # Each sound and verb is right as often as it is wrong, so a mere liking for one gains nothing.
     questions = {
         "sounds": [_asks_sound(rng, *pair) for pair in itertools.permutations(_SOUNDS, 2)],
         "agreement": [x for _ in range(_EXAMPLES // 2) for x in _in_both_numbers(rng)],

@@ -109,10 +109,11 @@ def _of_settings(run: StoredRun) -> Iterator[Occasion]:
 
 def own_epochs(run: StoredRun) -> list[Occasion]:
     """Of a run that was trained here and counts steps. They are drawn, and explain no landmark."""
-    config, task = run.manifest.config, readable_task(run)[0]
-    if not (run.manifest.trained_here and run.progress and task) or run.unit != "step":
+    config = run.manifest.config
+    if not (run.manifest.trained_here and run.progress) or run.unit != "step":
         return []
-    if config.get("share_support"):  # a batch then counts groups of examples
+    # With a shared support, a batch counts groups of examples.
+    if config.get("share_support") or not (task := readable_task(run)[0]):
         return []
     length = -(-len(task.splits["train"]) // config["batch_size"])
     return [Occasion("epoch", x, _NEW_EPOCH) for x in range(length + 1, run.progress.step, length)]

@@ -17,7 +17,7 @@ from trace_analysis.findings.glossary import Glossary, is_head
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS, MIN_POINTS
 from trace_analysis.findings.records import Candidate, Explanation, Moment, Shift, Watched, point_at
 from trace_analysis.findings.stages import Stage
-from trace_analysis.findings.swings import jitter
+from trace_analysis.findings.swings import jitter_of_change
 from trace_analysis.findings.tokens import TokenLosses
 from trace_analysis.signals.display import is_performance
 from trace_analysis.store.results import Key, Series
@@ -144,7 +144,7 @@ def _jitter(series: Series, span: Span, sampling: float) -> float:
     values = series.values[max(0, first - MIN_POINTS) : last + MIN_POINTS + 1]
     bends = np.diff(values[np.isfinite(values)], 2)
     if len(bends) < MIN_POINTS:  # most of them would be the move itself
-        return 2**0.5 * jitter(values[np.isfinite(values)], sampling / 2**0.5)
+        return jitter_of_change(values[np.isfinite(values)], sampling)
     return 1.4826 * float(np.median(np.abs(bends))) / 3**0.5
 
 

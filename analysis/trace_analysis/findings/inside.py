@@ -11,7 +11,7 @@ from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Inside, SkillFinding
 from trace_analysis.findings.subjects import principals
-from trace_analysis.findings.swings import jitter
+from trace_analysis.findings.swings import jitter_of_change
 from trace_analysis.findings.timing import Span, Timing
 from trace_analysis.store.results import Key, Series
 
@@ -58,7 +58,7 @@ def _p_value(glossary: Glossary, key: Key, series: Series, ends: Span) -> float:
     if series.notes.keys() & ends:
         return 1.0
     sampling, dof = error_of_change(series, functools.partial(glossary.run.parts, key), *ends)
-    error = sampling + np.sqrt(2) * jitter(series.values, sampling / np.sqrt(2))
+    error = sampling + jitter_of_change(series.values, sampling)
     (change,) = np.diff(series.values[np.searchsorted(series.steps, ends)])
     return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error else 0.0
 

@@ -91,6 +91,11 @@ class Timed:
     turns: bool  # it has a landmark that goes the other way, or legs
     legs: tuple[Timing, ...] = ()  # its gain and then its decline, if it had both and stayed worse
 
+    @property
+    def moves(self) -> tuple[Timing, ...]:
+        """Those to tell: its legs, or else its net change."""
+        return self.legs or (self.timing,)
+
 
 @dataclasses.dataclass(frozen=True)
 class Inside:

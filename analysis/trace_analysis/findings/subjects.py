@@ -19,6 +19,12 @@ from trace_jax.errors import require
 _MANY, _MOST_OF_A_FOLDER = 0.25, 6
 
 
+def leaders(skills: Sequence[SkillFinding]) -> list[SkillFinding]:
+    """The means of groups, and the skills that no mean stands for."""
+    covered = {name for one in skills for name in one.members}
+    return [one for one in skills if one.name not in covered]
+
+
 def is_mixed(folder: SkillFinding, skills: Sequence[SkillFinding]) -> bool:
     """Whether its mean hides what its skills did: many went each way, or it went neither."""
     verdicts = [x.overall.verdict for x in skills if x.name in folder.members]
@@ -30,8 +36,7 @@ def is_mixed(folder: SkillFinding, skills: Sequence[SkillFinding]) -> bool:
 
 def principals(skills: Sequence[SkillFinding]) -> Iterator[SkillFinding]:
     """Each skill or folder that was given. A mixed folder gives way to those that moved most."""
-    members = {name for one in skills for name in one.members}
-    for one in (one for one in skills if one.name not in members):
+    for one in leaders(skills):
         if is_mixed(one, skills):
             own = [x for x in skills if x.name in one.members and x.main_move.timing.changed]
             own.sort(key=lambda x: (not x.guessing, -abs(x.main_move.change)))

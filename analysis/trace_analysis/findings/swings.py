@@ -75,6 +75,11 @@ def jitter(values: np.ndarray, explained: float = 0.0) -> float:
     return found
 
 
+def jitter_of_change(values: np.ndarray, sampling: float) -> float:
+    """That of the difference of two `values`, beyond its `sampling` error."""
+    return 2**0.5 * jitter(values, sampling / 2**0.5)
+
+
 def unevenness(values: np.ndarray) -> float:
     """The deviation of noise that is too small to turn a steep curve, and so makes no swing."""
     if len(values) < _LEAST_POINTS:

@@ -98,8 +98,7 @@ def _peers(
         families["skills", skill.group].append(peer)
     for key, one in by_key.items():
         if key in glossary.run.logged and key.split != "train" and glossary.better(key) == "higher":
-            timing = one.legs[0] if one.legs else one.timing
-            peer = _Peer(key.metric, key, timing, timing.change > 0)
+            peer = _Peer(key.metric, key, one.moves[0], one.moves[0].change > 0)
             families["log", key.label].append(peer)
     return iter(families.values())
 

@@ -11,7 +11,7 @@ from trace_analysis.findings.subjects import (
 )
 from trace_analysis.report import confirmation, examples, parts
 from trace_analysis.report.document import Block, Heading, Paragraph, Timeline
-from trace_analysis.report.words import numbers
+from trace_analysis.report.sentences import from_to
 from trace_analysis.store.stored_run import StoredRun
 
 _MOST_OF_IT = 0.5
@@ -22,7 +22,7 @@ def _ends(answer: Answer, run: StoredRun) -> list[float]:
 
 
 def _went(answer: Answer, run: StoredRun) -> str:
-    return "went from {} to {}".format(*numbers(_ends(answer, run)))
+    return f"went {from_to(*_ends(answer, run))}"
 
 
 def _of_whole(answer: Answer, run: StoredRun) -> str:
@@ -58,12 +58,9 @@ def _when(answer: Answer, run: StoredRun, time: Timeline) -> str:
     return f"{said} Its accuracy {how}."
 
 
-def in_brief(answer: Answer, run: StoredRun) -> str:
+def in_brief(answer: Answer, run: StoredRun, time: Timeline) -> str:
     """Which change is explained, beside a sentence on the whole skill. A catch is told in full."""
-    time, accuracy = (
-        Timeline(run.unit, run.steps_per_unit, np.array([])),
-        accuracy_at_ends(run, answer.subject),
-    )
+    accuracy = accuracy_at_ends(run, answer.subject)
     if opposes_accuracy(run, answer.subject) or (accuracy and accuracy[0] == accuracy[1]):
         return _when(answer, run, time)
     span = time.span(answer.before, answer.after)

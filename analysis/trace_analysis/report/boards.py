@@ -7,7 +7,7 @@ from trace_analysis.findings.answers import Answer
 from trace_analysis.findings.inside import measures_of, moved_across
 from trace_analysis.findings.records import Findings, Inside, SkillFinding
 from trace_analysis.findings.subjects import principals, span_of_loss
-from trace_analysis.report import answers, confirmation, examples, parts, skills
+from trace_analysis.report import answers, confirmation, examples, parts, skills, timings
 from trace_analysis.report.document import (
     Block,
     Board,
@@ -56,12 +56,10 @@ def _when(found: SkillFinding, findings: Findings, narrator: Narrator) -> Tile:
     glossary, time = narrator.glossary, narrator.time
     panel = skills.strip(glossary, found, time, found.timed_move)
     panel = panel._replace(y_label=glossary.metric(found.timed_move.key).title.capitalize())
-    is_clear = found.timed_move.timing.changed
     return Tile(
         WHEN,
         skills.claims(glossary, found, findings, time, is_named=False),
-        "beyond its noise" if is_clear else "no clear change",
-        is_clear,
+        *timings.sureness(found.timed_move.timing),
         _small(f"{found.name}-when", panel),
     )
 
@@ -138,7 +136,11 @@ def _data(answer: Answer | None, narrator: Narrator, note: str) -> Tile:
 
 def _explained(answer: Answer | None, narrator: Narrator, is_told: bool = False) -> list[Tile]:
     """Unless the change that was explained `is_told` already, the first tile says which it is."""
-    which = "" if is_told or not answer else answers.in_brief(answer, narrator.glossary.run)
+    which = (
+        ""
+        if is_told or not answer
+        else answers.in_brief(answer, narrator.glossary.run, narrator.time)
+    )
     has_parts = answer and answer.parts
     return [_parts(answer, narrator, which), _data(answer, narrator, "" if has_parts else which)]
 
@@ -152,17 +154,22 @@ def _is_of(answer: Answer, found: SkillFinding) -> bool:
     return is_same_way and answer.before <= move.timing.half <= answer.after
 
 
+def _inside_skill(found: SkillFinding, findings: Findings, narrator: Narrator) -> Tile:
+    """The findings hold only the principals' moves, and any other skill may be explained too."""
+    timing = found.timed_move.timing
+    if not timing.span:
+        return Tile(INSIDE, [], "no change to go with")
+    if any(found is one for one in principals(findings.skills)):
+        moves = [one for one in findings.inside if one.skill == found.name]
+    else:
+        moves = moved_across(narrator.glossary, timing.span, found.name)
+    return _inside(found.name, moves, timings.half_ways([timing]), narrator)
+
+
 def _of_skill(
     found: SkillFinding, answer: Answer | None, findings: Findings, narrator: Narrator
 ) -> Board:
-    when = _when(found, findings, narrator)
-    moves = [one for one in findings.inside if one.skill == found.name]
-    is_principal = any(found is one for one in principals(findings.skills))
-    if not is_principal and (span := found.timed_move.timing.span):
-        moves = moved_across(narrator.glossary, span, found.name)
-    inside = _inside(found.name, moves, skills.half_ways([found.timed_move]), narrator)
-    if not found.timed_move.timing.changed:
-        inside = Tile(INSIDE, [], "no change to go with")
+    when, inside = _when(found, findings, narrator), _inside_skill(found, findings, narrator)
     explained = _explained(answer, narrator)
     if not answer and any(one.skill == found.name for one in findings.explained):
         # A report holds the span that was last asked about.
@@ -196,7 +203,7 @@ def _of_span(answer: Answer, findings: Findings, narrator: Narrator) -> Board:
 def _boards(findings: Findings, narrator: Narrator) -> Iterator[Board]:
     left = list(findings.explained)
     for found in featured(findings):
-        answer = next((one for one in reversed(left) if _is_of(one, found)), None)
+        answer = next((one for one in left if _is_of(one, found)), None)
         left = [one for one in left if one is not answer]
         yield _of_skill(found, answer, findings, narrator)
     yield from (_of_span(answer, findings, narrator) for answer in left)

@@ -28,7 +28,6 @@ from trace_analysis.report.document import (
     Heading,
     Paragraph,
     Picture,
-    Shading,
     Stretch,
     Table,
     Tile,
@@ -91,7 +90,7 @@ def _stretches(
     """In order of time. A flip between two constant answers is neither a gain nor a loss."""
     failed = {x.key: x.after for x in findings.troubles if x.kind == "nan" and not x.recovered}
     found: list[Stretch] = []
-    for one in sorted(findings.timings, key=lambda one: (one.legs or [one.timing])[0].half or 0):
+    for one in sorted(findings.timings, key=lambda one: one.moves[0].half or 0):
         if one.key in failed:
             one = dataclasses.replace(
                 one, title=f"{one.title} (NaN from {time.at(failed[one.key])})"
@@ -113,14 +112,14 @@ def _in_brief(stretches: Sequence[Stretch], time: Timeline) -> dict[str, list[Cl
 
 def _tile(timed: Timed, figures: Sequence[Picture], time: Timeline) -> Tile:
     """Its picture is its own line of a figure, and so has that figure's axis."""
-    moves, picture = [x for x in timed.legs or [timed.timing] if x.changed], None
-    shadings = [Shading(move.low or 0, move.high or 0, "half-way") for move in moves]
+    shadings, picture = timings.half_ways(timed.moves), None
     for panel in (x for one in figures if isinstance(one.chart, Chart) for x in one.chart.panels):
         if lines := [line for line in panel.values if line.key == timed.key]:
             small = panel._replace(title="", y_label="", lines=lines, shadings=shadings)
             picture = Picture("", Chart([small]), name=f"small-{timed.title}")
-    sureness = "beyond its noise" if moves else "no clear change"
-    return Tile(timed.title, [timings.claim(timed, time)], sureness, bool(moves), picture)
+    return Tile(
+        timed.title, [timings.claim(timed, time)], *timings.sureness(timed.moves[0]), picture
+    )
 
 
 def _timeline(run: StoredRun) -> Timeline:

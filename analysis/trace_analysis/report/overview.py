@@ -54,7 +54,7 @@ def of_skill(found: SkillFinding, time: Timeline, row: str = "") -> Iterator[Str
 
 
 def of_series(timed: Timed, better: str | None, time: Timeline) -> Iterator[Stretch]:
-    for timing in timed.legs or [timed.timing]:
+    for timing in timed.moves:
         if timing.changed and better:
             yield stretch(timed.title, timing, (timing.change > 0) == (better == "higher"), time)
 

@@ -26,6 +26,7 @@ _MORE_THAN_ALL = 1.05
 _MOST_NAMED, _MOST_SHOWN, _MOST_BARS = 4, 12, 5
 _MEASURES = ("share", "necessity", "sufficiency")
 _BLOCKS = {"attention": "attention", "feed_forward": "feed-forward"}
+_BLOCK = re.compile(r"(attention|feed_forward)_(\d+)")
 _HEADS = {"head": "head", "key_value": "key/value head"}
 _OTHERS = {"embedding": "the embedding", "head": "the output layer", "norm": "the norms"}
 _MEANINGS = (
@@ -144,7 +145,7 @@ def bars(finding: PartsFinding) -> list[Bar]:
     found, longest = [], max(1, *map(abs, shares.values()))
     for part in sorted(outer, key=lambda part: -abs(shares[part]))[:_MOST_BARS]:
         name = _OTHERS.get(part, part).removeprefix("the ")
-        if block := re.fullmatch(r"(attention|feed_forward)_(\d+)", part):
+        if block := _BLOCK.fullmatch(part):
             name = f"{_BLOCKS[block[1]]}, layer {block[2]}"
         found.append(Bar(name, shares[part] / longest, _percent(shares[part])))
     return found
@@ -183,7 +184,7 @@ def _cell(value: float | None, error: float | None) -> Cell:
 
 def _place(part: str) -> tuple[int, tuple[int, int, str]] | None:
     """Its layer, and its column as a key to sort by that ends in the column's name."""
-    if found := re.fullmatch(r"(attention|feed_forward)_(\d+)", part):
+    if found := _BLOCK.fullmatch(part):
         return int(found[2]), (0, 0, _BLOCKS[found[1]])
     if found := re.fullmatch(r"L(\d+)(H|KV)(\d+)", part):
         return int(found[1]), (len(found[2]), int(found[3]), found[2] + found[3])

@@ -9,7 +9,7 @@ import numpy as np
 
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import ExampleScores, Fate, Findings, Move, SkillFinding, Timed
-from trace_analysis.findings.subjects import is_mixed, principals
+from trace_analysis.findings.subjects import is_mixed, leaders, principals
 from trace_analysis.report import charts, timings, token_types
 from trace_analysis.report.document import (
     Block,
@@ -24,7 +24,6 @@ from trace_analysis.report.document import (
     Paragraph,
     Passages,
     Picture,
-    Shading,
     Table,
     Timeline,
 )
@@ -58,12 +57,6 @@ _FATES = {  # by whether it has options
     "since the start or the skill's peak. Improved and worsened are smaller changes, of over 10%. "
     "It is known throughout if its loss stays under 0.69, which is even odds for each token.",
 }
-
-
-def leaders(skills: Sequence[SkillFinding]) -> list[SkillFinding]:
-    """The means of groups, and the skills that no mean stands for."""
-    covered = {name for one in skills for name in one.members}
-    return [one for one in skills if one.name not in covered]
 
 
 def _members(group: SkillFinding, skills: Sequence[SkillFinding]) -> list[SkillFinding]:
@@ -269,11 +262,6 @@ def described(skills: Sequence[SkillFinding]) -> str:
     return f"The {plural('skill', len(sizes))}: {listed(sizes)}." if sizes else ""
 
 
-def half_ways(moves: Sequence[Move]) -> list[Shading]:
-    ends = [(move.timing.low, move.timing.high) for move in moves]
-    return [Shading(low or 0, high, "half-way") for low, high in ends if high is not None]
-
-
 def strip(glossary: Glossary, found: SkillFinding, time: Timeline, move: Move) -> Panel:
     """Of the measure that the `move` is in."""
     metrics, key = glossary.run.metrics, move.key
@@ -281,7 +269,8 @@ def strip(glossary: Glossary, found: SkillFinding, time: Timeline, move: Move) -
     lines = [Line(title, metrics[key], key=key)]
     for other in glossary.companions(key, "baseline"):
         lines.append(Line(glossary.metric(other).title, metrics[other], Look(), "reference"))
-    return Panel("", title, lines, time, shadings=half_ways(found.turn or [move]))
+    shadings = timings.half_ways([leg.timing for leg in found.turn or [move]])
+    return Panel("", title, lines, time, shadings=shadings)
 
 
 def _strips(glossary: Glossary, skills: Sequence[SkillFinding], time: Timeline) -> Picture:

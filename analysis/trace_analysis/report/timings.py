@@ -7,7 +7,16 @@ from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.records import Findings, Order, Timed
 from trace_analysis.findings.subjects import principals
 from trace_analysis.findings.timing import Timing, share_within
-from trace_analysis.report.document import Block, Claim, Heading, Link, Paragraph, Table, Timeline
+from trace_analysis.report.document import (
+    Block,
+    Claim,
+    Heading,
+    Link,
+    Paragraph,
+    Shading,
+    Table,
+    Timeline,
+)
 from trace_analysis.report.words import numbers, some_of
 from trace_analysis.store.results import Key
 
@@ -33,6 +42,16 @@ def half_way(timing: Timing, time: Timeline) -> str:
     """Of one that changed, as "step 252 (95% interval: 200 to 300)"."""
     half, low, high = (step or 0 for step in (timing.half, timing.low, timing.high))
     return f"{time.at(round(half))} (95% interval: {time.when(low)} to {time.when(high)})"
+
+
+def half_ways(moves: Sequence[Timing]) -> list[Shading]:
+    """The interval of each that changed."""
+    return [Shading(x.low or 0, x.high, "half-way") for x in moves if x.high is not None]
+
+
+def sureness(timing: Timing) -> tuple[str, bool]:
+    """In a few words, and whether it passed its test."""
+    return "beyond its noise" if timing.changed else "no clear change", timing.changed
 
 
 def when(timed: Timed, time: Timeline) -> str:

@@ -284,13 +284,13 @@ def _digits(values: np.ndarray) -> int:
     return _DIGITS + max(0, round(math.log10(np.abs(finite).max() / spread / 2)))
 
 
-@functools.singledispatch
 def _other(chart: Delays | Grid | Stretches) -> Json:
     """A chart that is not of series."""
-    raise NotImplementedError(type(chart))
+    if isinstance(chart, Stretches):
+        return _stretches(chart)
+    return _grid(chart) if isinstance(chart, Grid) else _delays(chart)
 
 
-@_other.register
 def _stretches(chart: Stretches) -> Json:
     time, stretches = chart.time, []
     for row, timing, is_gain, text in chart.stretches:
@@ -302,7 +302,6 @@ def _stretches(chart: Stretches) -> Json:
     return {"kind": "stretches", "rows": chart.rows, "stretches": stretches, "panels": [panel]}
 
 
-@_other.register
 def _delays(chart: Delays) -> Json:
     panels = []
     for panel in chart.panels:
@@ -320,7 +319,6 @@ def _delays(chart: Delays) -> Json:
     return {"kind": "delays", "panels": panels, "rows": list(chart.rows), **labels}
 
 
-@_other.register
 def _grid(chart: Grid) -> Json:
     panels: list[Json] = [panel._asdict() | {"lines": []} for panel in chart.panels]
     return chart._asdict() | {"kind": "cells", "panels": panels, "colours": SIGNED}
