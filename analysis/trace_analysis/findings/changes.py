@@ -288,6 +288,13 @@ def undefined(glossary: Glossary, key: Key) -> np.ndarray:
     return ~np.isfinite(series.values) | (hidden_nans(series) if may_hide else False)
 
 
+def as_meant(glossary: Glossary, key: Key) -> Series:
+    """A Trainer logs a loss that is NaN as 0, which would pass for the best."""
+    series = glossary.run.metrics[key]
+    is_hidden = undefined(glossary, key) & np.isfinite(series.values)
+    return series._replace(values=np.where(is_hidden, np.nan, series.values))
+
+
 def trusted(glossary: Glossary, key: Key) -> Series:
     """A series without its undefined values."""
     return glossary.run.metrics[key].where(~undefined(glossary, key))

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from trace_analysis.findings.changes import as_meant
+from trace_analysis.findings.glossary import Glossary
 from trace_analysis.logs.log import Log
 from trace_analysis.logs.meanings import meaning_of
 from trace_analysis.store.schemas import FROM_PYTHON
@@ -16,7 +18,6 @@ ONLY_LOGGED = (
     "batch size or adapters may differ too."
 )
 _UNKNOWN = "not known"
-_HIGHEST = {"rate": "highest learning rate", "epoch": "epochs"}  # by the kind of a logged series
 
 
 def settings_of_each(runs: Sequence[StoredRun]) -> list[Facts]:
@@ -38,22 +39,25 @@ def logged_facts(log: Log) -> Facts:
     """The rate has two digits, since a log may just miss the top of a schedule."""
     facts = {}
     for name, series in log.series.items():
-        if (kind := meaning_of(name).kind) in _HIGHEST and np.isfinite(series.values).any():
-            facts[_HIGHEST[kind]] = f"{np.nanmax(series.values):.2g}"
-            if kind == "rate":
-                facts["step of the highest rate"] = f"{series.steps[np.nanargmax(series.values)]:,}"
+        finite, kind = series.where(np.isfinite(series.values)), meaning_of(name).kind
+        if kind == "rate" and len(finite.steps):
+            facts["highest learning rate"] = f"{finite.values.max():.2g}"
+            facts["step of the highest rate"] = f"{finite.steps[finite.values.argmax()]:,}"
+        if kind == "epoch" and len(finite.steps):
+            facts["epochs"] = f"{round(finite.values.max(), 2):,g}"
     return facts
 
 
 def _of_trainer(run: StoredRun) -> Facts:
     if not run.logs:
         return {}
-    losses = {
-        f"last logged {name}": f"{series.values[-1]:.3g}"
-        for name, series in run.logs[0].series.items()
-        if meaning_of(name).kind == "loss" and meaning_of(name).is_plain
-    }
-    return logged_facts(run.logs[0]) | losses
+    facts, glossary = logged_facts(run.logs[0]), Glossary(run)
+    for key in run.logged:
+        meaning = meaning_of(key.metric)
+        if meaning.kind == "loss" and meaning.is_plain and key.label in ("", run.logs[0].run):
+            last = as_meant(glossary, key).values[-1]
+            facts[f"last logged {key.metric}"] = "undefined" if np.isnan(last) else f"{last:.3g}"
+    return facts
 
 
 def facts_of(runs: Sequence[StoredRun]) -> list[Facts]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trace_analysis.findings.changes import undefined
+from trace_analysis.findings.changes import as_meant
 from trace_analysis.findings.description import about
 from trace_analysis.findings.differences import ONLY_LOGGED, differences, logged_facts
 from trace_analysis.findings.glossary import Glossary
@@ -34,7 +34,7 @@ from trace_analysis.report.document import (
     Timeline,
 )
 from trace_analysis.report.words import number, plural, some_of
-from trace_analysis.store.results import Key, Series
+from trace_analysis.store.results import Key
 from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
@@ -184,7 +184,7 @@ def _leading(glossary: Glossary, drawn: Sequence[str]) -> list[Key]:
 
 def _outcome(glossary: Glossary, leading: Sequence[Key]) -> Iterator[Claim]:
     """How far apart several runs ended."""
-    ends = [(float(_defined(glossary, key).values[-1]), key) for key in leading if key.label]
+    ends = [(float(as_meant(glossary, key).values[-1]), key) for key in leading if key.label]
     if len(ends := sorted(end for end in ends if np.isfinite(end[0]))) > 1:
         least, greatest = (
             f"{number(value)} ({key.label}, at step {glossary.run.logged[key].steps[-1]:,})"
@@ -208,13 +208,6 @@ def _sudden_changes(glossary: Glossary, findings: Findings, time: Timeline) -> I
     yield single.landmark_table(findings.transitions, time)
 
 
-def _defined(glossary: Glossary, key: Key) -> Series:
-    """A Trainer logs a loss that is NaN as 0, which would pass for the best."""
-    series = glossary.run.logged[key]
-    is_hidden = undefined(glossary, key) & np.isfinite(series.values)
-    return series._replace(values=np.where(is_hidden, np.nan, series.values))
-
-
 def _endings(glossary: Glossary, findings: Findings, drawn: Sequence[str]) -> Table:
     """Of several runs: what differs between them, and the last values of the first few metrics."""
     keys = {(key.metric, key.label): key for key in _keys_of(glossary, drawn)}
@@ -223,7 +216,7 @@ def _endings(glossary: Glossary, findings: Findings, drawn: Sequence[str]) -> Ta
     differing = differences([logged_facts(log) for log in glossary.run.logs])
     for log, facts in zip(glossary.run.logs, differing, strict=True):
         own = (keys.get((name, log.run)) for name in names)
-        last = [charts.cell(_defined(glossary, key)) if key else "" for key in own]
+        last = [charts.cell(as_meant(glossary, key)) if key else "" for key in own]
         kinds = dict.fromkeys(x.kind for x in findings.troubles if x.key.label == log.run)
         end = max(int(series.steps[-1]) for series in log.series.values())
         wrong = ", ".join(_TROUBLES.get(x, x) for x in kinds)
@@ -243,7 +236,7 @@ def _every_series(glossary: Glossary) -> Table:
     rows, logs, shown = [], glossary.run.logs, set(glossary.watched)
     shown |= {key for key in glossary.run.logged if glossary.better(key)}
     for key in (key for key in glossary.run.logged if key in shown):
-        series, better = _defined(glossary, key), glossary.better(key)
+        series, better = as_meant(glossary, key), glossary.better(key)
         finite = series.where(np.isfinite(series.values))
         best: list[Any] = ["", ""]
         if better and len(finite.steps):

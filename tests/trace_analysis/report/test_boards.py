@@ -10,7 +10,10 @@ from helpers import findings
 from made_up import logged, loss_curve, table, text_of
 from planted_skills import around, of_margins
 from trace_analysis import Metric, Reading, Signal, Watch, compare, open_run
+from trace_analysis.findings.differences import differences, facts_of
 from trace_analysis.report.document import Board
+from trace_analysis.store.folder import RunFolder
+from trace_analysis.store.stored_run import StoredRun
 
 STEPS = np.arange(0, 240, 10)
 
@@ -116,6 +119,19 @@ def test_several_logs_say_what_differs(tmp_path):
         "last training loss",
     ]
     assert [row[1] for row in endings.rows] == ["0.001", "0.0003"]
+
+
+def test_a_loss_that_the_trainer_logged_as_0_is_undefined_and_many_epochs_keep_their_digits(
+    tmp_path,
+):
+    steps, facts = np.arange(1, 101), []
+    for epochs, loss in ((120, loss_curve(100)), (124, np.where(steps < 60, loss_curve(100), 0))):
+        logged(tmp_path / str(epochs), {"loss": loss, "epoch": steps * epochs / 100})
+        facts += facts_of([StoredRun(RunFolder.at(tmp_path / str(epochs) / "logged"))])
+    assert differences(facts) == [
+        {"epochs": "120", "last logged loss": f"{loss_curve(100)[-1]:.3g}"},
+        {"epochs": "124", "last logged loss": "undefined"},
+    ]
 
 
 def test_a_comparison_has_the_loss_and_each_runs_timing(tmp_path, undrawn):
