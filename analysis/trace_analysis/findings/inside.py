@@ -1,7 +1,8 @@
 """What changed inside the model while a skill did. That is a coincidence in time, and no cause."""
 
+import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import scipy.special
@@ -11,7 +12,7 @@ from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Inside, SkillFinding
 from trace_analysis.findings.subjects import principals
-from trace_analysis.findings.swings import jitter_of_change
+from trace_analysis.findings.swings import jitter_of_change, typical_jitter
 from trace_analysis.findings.timing import Span, Timing
 from trace_analysis.store.results import Key, Series
 
@@ -53,12 +54,27 @@ def _lasts(series: Series, ends: Span) -> bool:
     return bool(before < 0.5 < after)
 
 
-def _p_value(glossary: Glossary, key: Key, series: Series, ends: Span) -> float:
-    """Against the examples' paired error and the series' jitter. A flagged value shows nothing."""
+def _finite(series: Series) -> Series:
+    return series.where(np.isfinite(series.values))
+
+
+def _typical_jitters(measures: Mapping[Key, Series]) -> dict[tuple[str, str], float]:
+    """By signal and metric, over its heads or layers."""
+    kinds = collections.defaultdict(list)
+    for key, series in measures.items():
+        kinds[key.signal, key.metric].append(series.values)
+    return {kind: typical_jitter(alike) for kind, alike in kinds.items()}
+
+
+def _p_value(glossary: Glossary, key: Key, series: Series, ends: Span, typical: float) -> float:
+    """Against the examples' paired error and the series' jitter. A flagged value shows nothing.
+
+    Among many series some look smooth by chance, so none has less than its kind's `typical` jitter.
+    """
     if series.notes.keys() & ends:
         return 1.0
     sampling, dof = error_of_change(series, functools.partial(glossary.run.parts, key), *ends)
-    error = sampling + jitter_of_change(series.values, sampling)
+    error = max(sampling + jitter_of_change(series.values, sampling), 2**0.5 * typical)
     (change,) = np.diff(series.values[np.searchsorted(series.steps, ends)])
     return float(2 * scipy.special.stdtr(dof, -abs(change) / error)) if error else 0.0
 
@@ -71,18 +87,18 @@ def _half_way(steps: np.ndarray, values: np.ndarray) -> float:
 
 def moved_across(glossary: Glossary, span: Span, skill: str = "") -> list[Inside]:
     """Heads' attention first, then measures of the whole model. In each, the largest move leads."""
-    keys, ranked = measures_of(glossary, skill), []
-    level = FALSE_ALARMS / max(1, len(keys))
-    for key in keys:
-        series = glossary.run.metrics[key]
-        series = series.where(np.isfinite(series.values))
+    measures = {key: _finite(glossary.run.metrics[key]) for key in measures_of(glossary, skill)}
+    level, typical, ranked = FALSE_ALARMS / max(1, len(measures)), _typical_jitters(measures), []
+    for key, series in measures.items():
         if not (ends := enclosing(series.steps, *span)):
             continue
         steps, values, *_ = series.where((series.steps >= ends[0]) & (series.steps <= ends[1]))
         start, end = values[[0, -1]].tolist()
         is_attention = glossary.metric(key).role == "attention"
         size = _size(series, start, end, is_attention)
-        if size and _lasts(series, ends) and _p_value(glossary, key, series, ends) <= level:
+        if not (size and _lasts(series, ends)):
+            continue
+        if _p_value(glossary, key, series, ends, typical[key.signal, key.metric]) <= level:
             title, half = glossary.watched[key], _half_way(steps, values)
             rank = not is_attention, bool(key.label), -size
             ranked.append((rank, Inside(skill, title, key, *ends, start, end, half)))

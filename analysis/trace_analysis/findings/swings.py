@@ -5,12 +5,13 @@ has none, however steep it is, so swings measure noise without a model of the tr
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 _LEAST_POINTS = 5  # with fewer, one true turn would pass for the usual swing
 _POINTS_FOR_AN_EVENT = 6  # one swing in so many may be a spike or a true turn, and is left out
-_SEVERAL = 3
+_SEVERAL, _FOR_A_QUARTILE = 3, 4
 _LARGE_JITTER = 0.1  # of the largest value
 _SIMULATED_SERIES, _SIMULATED_POINTS = 20_000, 40
 _USUAL_BEND = 0.6745 * np.sqrt(6)  # the median size of white noise's second differences
@@ -78,6 +79,16 @@ def jitter(values: np.ndarray, explained: float = 0.0) -> float:
 def jitter_of_change(values: np.ndarray, sampling: float) -> float:
     """That of the difference of two `values`, beyond its `sampling` error."""
     return 2**0.5 * jitter(values, sampling / 2**0.5)
+
+
+def typical_jitter(alike: Sequence[np.ndarray]) -> float:
+    """The upper quartile over series of one kind, which many tell well even from few points."""
+    found = [
+        _roughness(values) / _of_white_noise(min(len(values), _SIMULATED_POINTS))[0]
+        for values in alike
+        if len(values) >= _LEAST_POINTS
+    ]
+    return float(np.quantile(found, 0.75)) if len(found) >= _FOR_A_QUARTILE else 0.0
 
 
 def unevenness(values: np.ndarray) -> float:

@@ -203,3 +203,22 @@ def test_a_measure_that_steps_out_for_one_checkpoint_did_not_move_with_the_skill
     ]
     run = of_margins(tmp_path, {"skill": margins}, signals=signals)
     assert [one.key.metric for one in run.findings.inside] == ["lasting"]
+
+
+@pytest.mark.parametrize(("deviation", "named"), [(0.1, []), (0.005, ["L0H0"])])
+def test_a_head_that_is_smooth_by_chance_has_the_jitter_of_the_others(
+    deviation, named, tmp_path, undrawn
+):
+    margins = around([-2, -2, 2, 2, 2])
+    heads = 0.45 + np.random.default_rng(0).normal(0, deviation, (24, 5))
+    heads[0] = 0.33, 0.35, 0.55, 0.56, 0.58
+    labels = tuple(f"L0H{head}" for head in range(24))
+
+    def measure(model, variables, batch, context, key):
+        at = int(np.abs(margins[:, 0] - float(variables["params"][0, 0])).argmin())
+        return [Reading("looks", heads[:, at], np.full(24, 0.005), labels=labels)]
+
+    metrics, watch = [Metric("looks", role="attention")], [Watch("Looks", "looks")]
+    signal = Signal("mine", measure, jit=False, metrics=metrics, watch=watch)
+    run = of_margins(tmp_path, {"skill": margins}, signals=["skills", signal])
+    assert [one.key.label for one in run.findings.inside] == named
