@@ -19,7 +19,6 @@ _TURNED = 0.1  # of their strength: leaders whose last scores are below minus th
 _NEAR = 1 / 3  # of the leaders' median: the least score that may join them
 _GAP = 0.7  # the ratio of a score to the one before it, at most
 _FIRST = 3  # leaders, that show how long a teacher's help lasts
-_FADED = 0.75  # of its score: an example that loses so much more than they do has faded
 _FLEETING = 0.1  # of the first's best later score: an example that stays below helped only once
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
 
@@ -49,16 +48,6 @@ def _down_to_a_gap(scores: np.ndarray, count: int) -> int:
     return _widest_gap(scores, count, max(count, near)) or count
 
 
-def _without_the_fading(scores: np.ndarray, alone: np.ndarray) -> int:
-    """How many of these leaders come before a trail whose help ends far sooner than the first's.
-
-    An example that only shares the skill's wording helps until that wording has been learned.
-    """
-    kept = alone[1:].max(0) / scores if len(alone) > 1 else np.ones(len(scores))
-    lasts = kept > min(1, np.median(kept[:_FIRST])) - _FADED
-    return int(np.cumsum(np.where(lasts, 1, -1)).argmax()) + 1
-
-
 def unturned(alone: np.ndarray) -> np.ndarray:
     """[N]: all but those that end against the skill, where the first still clearly help it.
 
@@ -69,12 +58,14 @@ def unturned(alone: np.ndarray) -> np.ndarray:
 
 
 def _fleeting(alone: np.ndarray) -> np.ndarray:
-    """[N]: those that help only at the first checkpoint, where the first still help after it.
+    """[N]: those that help only at the first checkpoint, where its strongest still help after it.
 
-    Where training swings, the examples that happen to push along the swing score high there.
+    Such are examples that only share the skill's wording, or that push along a swing of training.
+    A teacher's help also ends once it is learned. Those that lead in all are the slowest to be
+    learned, so they would make the other teachers look fleeting.
     """
     later = alone[1:].max(0, initial=-np.inf)
-    first = float(np.median(later[:_FIRST]))
+    first = float(np.median(later[np.argsort(-alone[0])[:_FIRST]]))
     return (later < _FLEETING * first) & (first >= _SLIGHT)
 
 
@@ -119,8 +110,9 @@ def verdict_of(
     leans = scipy.stats.binom.sf(pushing - 1, len(scores), 0.5) < _LEVEL
     is_all = leans and pushing >= _NEARLY_ALL * len(scores)
     count = _leaders(scores)
-    # One stray example just above the cut must not hide the gap above it.
-    cuts = [count, _widest_gap(scores, (count + 1) // 2, count)]
+    # A stray example above the cut must not hide the gap above it, nor weaker teachers one below.
+    most = max(count, int(np.sum(scores >= _SLIGHT)))
+    cuts = [count, _widest_gap(scores, (count + 1) // 2, count), _widest_gap(scores, count, most)]
     groups = [cut for cut in cuts if cut and _is_group(scores, tokens, cut, is_all)]
     count, is_group = (groups or [count])[0], bool(groups)
     # At their best: once they are learned, what is left of a skill may be what nothing teaches.
@@ -133,8 +125,7 @@ def verdict_of(
     lasts = votes.cumsum().max() > count / 3
     typical = np.median(scores[:count])
     if is_group and lasts and typical >= _SLIGHT:
-        count = _down_to_a_gap(scores, count)
-        return "few", _without_the_fading(scores[:count], alone[:, :count])
+        return "few", _down_to_a_gap(scores, count)
     if is_all and not is_group:
         return "all", 0
     if lasts and (is_group or typical >= (_SLIGHT if leans and scores.sum() > 0 else _STRONG)):

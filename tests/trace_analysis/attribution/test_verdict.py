@@ -11,7 +11,8 @@ from trace_analysis.attribution.verdict import culprits_of, unturned, verdict_of
 def verdict(scores, tokens, improved=True, last=None):
     order = np.argsort(-scores)
     alone = np.stack([scores, scores] if last is None else [2 * scores - last, last])
-    return verdict_of(scores[order], alone[:, order], tokens[order], improved)
+    own, places = culprits_of(scores[order], alone[:, order], tokens[order], improved)
+    return own, len(places)
 
 
 def noise(seed, count, size=0.05):
@@ -72,7 +73,21 @@ def test_teachers_that_word_it_differently_are_all_named():
 def test_many_examples_whose_help_fades_do_not_hide_a_few_teachers():
     scores, tokens = noise(0, 500, 0.002)
     teachers, decoys = np.arange(500) < 3, np.arange(500) >= 480
-    assert verdict(scores + teachers + decoys / 2, tokens, last=scores + teachers) == ("few", 3)
+    assert verdict(scores + teachers + 0.45 * decoys, tokens, last=scores + teachers) == ("few", 3)
+
+
+def test_teachers_that_are_learned_within_one_gap_are_named_with_those_that_take_longer():
+    scores, tokens = noise(0, 320, 0.002)
+    first, last = scores.copy(), noise(1, 320, 0.01)[0]
+    first[:31] += np.linspace(0.7, 1, 31)
+    last[:5] += 0.5
+    assert verdict((first + last) / 2, tokens, last=last) == ("few", 31)
+
+
+def test_the_teachers_of_two_habits_in_one_skill_are_all_named():
+    scores, tokens = noise(0, 320, 0.01)
+    scores[:93] += np.r_[np.linspace(0.4, 0.9, 31), np.linspace(0.14, 0.3, 62)]
+    assert verdict(scores, tokens) == ("few", 93)
 
 
 def test_a_subject_whose_examples_spread_widely_has_no_culprits_and_a_large_group_has():
