@@ -140,7 +140,7 @@ def document_of(
         _longest(entries),
         blocks,
         cautions,
-        _opening(entries, out, are_declared=isinstance(folders, Mapping)),
+        _opening(entries, runs, out, are_declared=isinstance(folders, Mapping)),
         next(iter(pictures), None),
         [*tables, *pictures[1:]],
         _about(entries),
@@ -182,7 +182,9 @@ def _reports(entry: Entry, out: Path) -> Claim:
     return Claim("" if entry.seeds == [entry.name] else f"{entry.name}:", links)
 
 
-def _opening(entries: Sequence[Entry], out: Path, are_declared: bool) -> dict[str, list[Claim]]:
+def _opening(
+    entries: Sequence[Entry], runs: Sequence[skills.OfRun], out: Path, are_declared: bool
+) -> dict[str, list[Claim]]:
     how = (
         "The runs of each declared group" if are_declared else "Runs that differ only in their seed"
     )
@@ -197,6 +199,7 @@ def _opening(entries: Sequence[Entry], out: Path, are_declared: bool) -> dict[st
     ]
     return {
         troubles.WRONG: wrong,
+        "Skills differ": list(skills.disagreements(runs))[:MOST_SHOWN],
         "Groups": averaged if any(entry.runs[1:] for entry in entries) else [],
         "Reports": [_reports(entry, out) for entry in entries],
     }

@@ -57,10 +57,13 @@ def sentence(found: Confirmation, time: Timeline = _IN_STEPS) -> str:
     shown = _shown(found, found.forked, time)
     if found.verdict == "unresolved":
         return f"{shown} That is unresolved. {found.reason} To settle it: {found.remedy}"
+    if found.verdict == "confirmed" and (last := found.forked.last) > found.forked.until:
+        shown += f" The run went on to {time.at(last)}, and by then others may teach it too."
     if found.verdict == "refuted":
         shown += " So the forks refute that these examples account for it."
         if (delay := found.forked.without.delay).verdict == "delayed":
             shown += f" It does come later without them ({size_of_delay(delay, time)})."
+        shown += " Others may do the same, so look further down the table of examples."
     return shown
 
 
@@ -91,10 +94,8 @@ def _method(found: Confirmation, forked: Forked, time: Timeline) -> Iterator[str
     )
     if forked.sampled < forked.examples:
         yield f"Scores are of {forked.sampled:,} of the skill's {forked.examples:,} examples."
-    if forked.until < forked.last:
-        yield f"The run went on to {time.at(forked.last)}, and by then others may teach it too."
-        if found.remedy and not found.reason:
-            yield f"To test that: {found.remedy}"
+    if forked.until < forked.last and found.remedy and not found.reason:
+        yield f"To train them to the run's end: {found.remedy}"
 
 
 def _arms(found: Confirmation, forked: Forked) -> dict[str, Removal]:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ from trace_analysis.store.stored_run import StoredRun
 from trace_jax.errors import require
 
 _MOST_NAMED, _MOST_TOLD, _MOST_FOLDED, _MOST_LEADING = 6, 8, 100, 4
+_MOST_UNDIRECTED = 2
 _COURSES = {  # by whether each move is a gain
     (True,): "Improved",
     (True, False): "Improved, then got worse",
@@ -71,10 +72,10 @@ def document_of(run: StoredRun, findings: Findings) -> Document:
     )
     if run.logs[1:]:
         answers += [_endings(glossary, findings, drawn), Paragraph(ONLY_LOGGED, "aside")]
-    stretches = _stretches(
-        glossary, findings, leading if run.logs[1:] else _keys_of(glossary, drawn), time
-    )
+    told = leading if run.logs[1:] else _keys_of(glossary, drawn)
+    stretches = _stretches(glossary, findings, told, time)
     opening = troubles.opening(glossary, findings, time) | _in_brief(stretches, time)
+    opening["Also changed"] = _undirected(glossary, findings, set(told) - set(few), time)
     opening["Order"] = timings.opening(glossary, findings, time, [])
     opening["Outcome"] = list(_outcome(glossary, leading))
     described = [_described(glossary, time), *timings.more_points(glossary, findings, time, few)]
@@ -108,6 +109,19 @@ def _in_brief(stretches: Sequence[Stretch], time: Timeline) -> dict[str, list[Cl
         heading = _COURSES[tuple(one.is_gain for one in own)]
         named[heading].append(f"{row} around {time.unit} {halves}")
     return {x: [Claim(f"{some_of(own, _MOST_LEADING)}.")] for x, own in named.items() if own}
+
+
+def _undirected(
+    glossary: Glossary, findings: Findings, keys: Collection[Key], time: Timeline
+) -> list[Claim]:
+    """The user's own metrics that changed and are not known to be better either way."""
+    own = {key for key in keys if not (glossary.better(key) or meaning_of(key.metric).is_plain)}
+    moved = [one for one in findings.timings if one.key in own and one.moves[0].changed]
+    moved.sort(key=lambda one: one.timing.p_value)
+    claims = [timings.claim(one, time)._replace(note="") for one in moved[:_MOST_UNDIRECTED]]
+    if rest := [one.title for one in moved[_MOST_UNDIRECTED:]]:
+        claims.append(Claim(f"So did {some_of(rest, _MOST_LEADING)}."))
+    return claims
 
 
 def _tile(timed: Timed, figures: Sequence[Picture], time: Timeline) -> Tile:

@@ -27,7 +27,7 @@ HEADINGS = {
 MOST_SHOWN = 4  # under one heading
 _MOST_NAMED = 6
 _NEEDED = f"A search takes {MIN_POINTS} points in time, or {MIN_POINTS_WITH_ERRORS} with errors"
-_HEAD_NAMES = " L1H2 is head 2 of layer 1, both counted from 0."
+_HEAD_NAMES = " {} is head {head} of layer {layer}, both counted from 0."
 T = TypeVar("T")
 
 
@@ -108,7 +108,8 @@ class Narrator:
         if not is_head(key) or _HEAD_NAMES in self._defined:
             return ""
         self._defined.add(_HEAD_NAMES)
-        return _HEAD_NAMES
+        layer, head = key.label.removeprefix("L").split("H")
+        return _HEAD_NAMES.format(key.label, head=head, layer=layer)
 
     def _start(self, found: Evidence) -> str:
         if self.about.starts_untrained and found.first.step == 0:

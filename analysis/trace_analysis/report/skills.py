@@ -46,6 +46,7 @@ _COLUMNS = ("skill", "measure", "first", "last", "change", "verdict", "half-way"
 _NOUNS = {"choices": "questions", "labels": "labelled texts", "text": "texts"}
 _MOST_STRIPS, _FEW_STRIPS, _MOST_NAMED, _QUOTED_LETTERS = 8, 4, 3, 160
 _QUOTED_IN_ALL, _QUOTED_OF_EACH = 2000, 12  # examples on a page, and the fewest of one skill
+_MANY = 0.25  # of a skill's examples
 _STRIPS_CAPTION = "Each strip has its own scale."
 _FATES = {  # by whether it has options
     True: "An example with options is known where its right option is the likeliest, unless the "
@@ -119,6 +120,15 @@ def _what_it_did(found: SkillFinding, time: Timeline) -> str:
     return text
 
 
+def _flips(found: SkillFinding) -> Iterator[str]:
+    """An accuracy stays level where as many examples are lost as are learned."""
+    if not found.guessing or found.members or _course(found) != "unclear":
+        return
+    learned, forgotten = found.fates["learned"], found.fates["forgotten"]
+    if learned + forgotten >= _MANY * found.examples:
+        yield f"Of its {_size(found)}, {learned:,} became right and {forgotten:,} became wrong."
+
+
 def _against_guessing(found: SkillFinding, time: Timeline) -> Iterator[str]:
     if (guessing := found.guessing) is None:
         return
@@ -187,7 +197,7 @@ def claims(
     timed = next((one for one in findings.timings if one.key == key), None)
     measure = _measure(glossary, found, key)
     subject = f"{found.name}: {measure}" if is_named else measure[0].upper() + measure[1:]
-    said = [f"{subject} {_what_it_did(found, time)}.", *_when(found, timed, time)]
+    said = [f"{subject} {_what_it_did(found, time)}.", *_when(found, timed, time), *_flips(found)]
     guessing = list(_against_guessing(found, time))
     notes = [] if _on_margin(found) in said else [_on_margin(found)]
     (notes if _is_plainly_known(found) else said).extend(guessing)
@@ -223,7 +233,11 @@ def _in_brief(found: SkillFinding, time: Timeline) -> str:
     if found.turn:
         return f"{found.name}, turning at {time.at(found.turn[0].last.step)}"
     half = found.timed_move.timing.half
-    return found.name if half is None else f"{found.name}, around {time.at(round(half))}"
+    said = found.name if half is None else f"{found.name}, around {time.at(round(half))}"
+    # A completion's loss also falls where the model learns all of it but the words that matter.
+    if found.overall.verdict == "gain" and found.tokens and found.tokens.lost:
+        said += f", though the loss of “{found.tokens.lost[0].text}” rose"
+    return said
 
 
 def _mixed(glossary: Glossary, folder: SkillFinding) -> Claim:
@@ -319,6 +333,18 @@ def compared(runs: Sequence[OfRun]) -> Table:
     ]
     rows.sort(key=lambda row: str(row[1]))
     return Table("How the skills went in each run", ["run", *_COLUMNS], rows)
+
+
+def disagreements(runs: Sequence[OfRun]) -> Iterator[Claim]:
+    """Of each skill that did not go the same way in all runs."""
+    ways: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
+    for run in runs:
+        for found in principals(run.skills):
+            ways[found.name].setdefault(verdict(found).lower(), []).append(run.name)
+    for name, own in ways.items():
+        if len(own) > 1:
+            each = (f"{way} in {some_of(names, _MOST_NAMED)}" for way, names in own.items())
+            yield Claim(f"{name}: {'; '.join(each)}.")
 
 
 def unlike(runs: Sequence[OfRun]) -> Iterator[str]:

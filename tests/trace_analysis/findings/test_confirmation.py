@@ -9,12 +9,12 @@ from trace_analysis.store.explained import Subject
 from trace_analysis.store.trials import Trial
 
 
-def verdict_on(ends, *, run=1.0, examples=None, improved=True):
+def verdict_on(ends, *, run=1.0, examples=None, improved=True, last=40):
     """`ends` are [replicates, twin and without and control, examples]; all set out from 0."""
     ends = np.atleast_3d(ends)
     subject = Subject("habit", ["skills", "margin"], [0, 40], improved)
     steps, count = [0, 10, 20, 30, 40], examples or ends.shape[-1]
-    trial = Trial("Spent.", "again", steps, 40, [0, 40], ["a", "b"], [0, run], "margin", count)
+    trial = Trial("Spent.", "again", steps, last, [0, 40], ["a", "b"], [0, run], "margin", count)
     return judged(subject, 18, trial, ends[:, :, None] * np.linspace(0, 1, 5)[:, None])
 
 
@@ -41,6 +41,11 @@ def test_verdicts(shares, verdict, words):
 def test_a_share_over_the_whole_is_told_as_that_and_a_wide_interval_with_its_verdict():
     told = sentence(verdict_on([[1, 1 - share, 1] for share in (1.18, 1.5, 1.82)]))
     assert "all of the gain goes, and more: 150%" in told and told.endswith("confirm them.")
+
+
+def test_forks_that_end_before_the_run_say_that_they_may_show_only_a_delay():
+    told = sentence(verdict_on(noisy((1, 0), 0.001, 3, np.random.default_rng(0)), last=120))
+    assert "does not come by step 40" in told and "The run went on to step 120" in told
 
 
 def test_a_skill_that_got_worse():

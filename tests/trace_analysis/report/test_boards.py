@@ -1,5 +1,6 @@
 """The first screen, for skills and measures of the inside whose curves are planted."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -8,12 +9,14 @@ import scipy.special
 
 from helpers import findings
 from made_up import logged, loss_curve, table, text_of
-from planted_skills import around, of_margins
-from trace_analysis import Metric, Reading, Signal, Watch, compare, open_run
+from planted_skills import around, branched, of_margins
+from trace_analysis import Metric, Reading, Signal, Watch, analyse, compare, open_run
 from trace_analysis.findings.differences import differences, facts_of
 from trace_analysis.report.document import Board
 from trace_analysis.store.folder import RunFolder
 from trace_analysis.store.stored_run import StoredRun
+from trace_data import skill_task
+from trace_jax import Trajectory, from_function
 
 STEPS = np.arange(0, 240, 10)
 
@@ -84,7 +87,7 @@ def test_only_skills_that_changed_have_boards_and_only_the_questions_that_were_a
     assert told["slow"]["What changed inside"].claims[0].text.startswith("Looks in L0H1 rose from")
     text = text_of(run.report)
     assert "flat: accuracy went from" in text and "trace_experiments.explain(" in text
-    assert (text.count("L1H2 is head 2 of layer 1"), text.count("only coincides")) == (1, 1)
+    assert (text.count("L0H0 is head 0 of layer 0"), text.count("only coincides")) == (1, 1)
 
 
 def test_the_timeline_for_papers_has_each_half_way_point(run):
@@ -165,6 +168,31 @@ def test_a_log_that_gains_and_collapses_is_told_and_timed_in_both_moves(tmp_path
     )
 
 
+def test_a_logged_metric_that_is_better_neither_way_is_told_if_it_changed(tmp_path):
+    steps, noise = np.arange(1, 101), np.random.default_rng(0).normal(0, 0.003, 100)
+    own = {"toxicity": 0.05 + 0.3 * (steps > 60) + noise, "refusals": 0.3 + noise}
+    logged(tmp_path, {"loss": loss_curve(100), "grad_norm": loss_curve(100), **own})
+    (told,) = open_run(tmp_path / "logged")._document.opening["Also changed"]
+    assert told.text.startswith("toxicity rose") and "interval: 60 to 61" in told.text
+
+
+def test_examples_that_flip_both_ways_are_counted_beside_a_level_accuracy(tmp_path, undrawn):
+    of_margins(
+        tmp_path, {"mixed": np.outer(EARLY, [1, 1, -1, -1] * 6), "flat": around(0 * SLOW + 2)}
+    )
+    text = first_screen(tmp_path)
+    assert "12 became right and 12 became wrong" in text and text.count("became right") == 1
+
+
+def test_a_comparison_says_which_skills_went_differently(tmp_path, undrawn):
+    runs = [
+        of_margins(tmp_path / name, {"habit": habit, "same": around(EARLY)})
+        for name, habit in (("a", around(SLOW)), ("b", around(-SLOW, seed=1)))
+    ]
+    text = text_of(compare(runs, tmp_path / "both"))
+    assert "habit: gained in a; lost in b." in text and "same: gained in" not in text
+
+
 def test_runs_are_compared_on_held_out_data_and_one_that_failed_says_so(tmp_path):
     healthy = {"loss": loss_curve(100), "eval_loss": loss_curve(100, 1)}
     failed = {name: np.where(np.arange(100) < 59, x, np.nan) for name, x in healthy.items()}
@@ -222,3 +250,15 @@ def test_a_head_that_is_smooth_by_chance_has_the_jitter_of_the_others(
     signal = Signal("mine", measure, jit=False, metrics=metrics, watch=watch)
     run = of_margins(tmp_path, {"skill": margins}, signals=["skills", signal])
     assert [one.key.label for one in run.findings.inside] == named
+
+
+def test_a_gain_in_completions_names_the_words_whose_loss_rose(tmp_path, undrawn):
+    answers = np.random.default_rng(0).integers(2, 12, (60, 8))
+    answers[:, 0] = 1
+    skill = branched("habit", [[[0], answer] for answer in answers.tolist()], [0] * 60)
+    model = from_function(lambda bias, x: bias + 0 * x[..., None])
+    biases = np.float32([[6, 3, *[0] * 10], [-9, -5, *[0] * 10]])
+    saved = Trajectory([0, 1], lambda step: {"params": biases[step]})
+    task = dataclasses.replace(skill_task([skill]), token_names=["<s>", "Sorry", *"abcdefghij"])
+    analyse(model, task, saved, tmp_path, signals=["skills"])
+    assert "though the loss of “Sorry” rose" in first_screen(tmp_path)
