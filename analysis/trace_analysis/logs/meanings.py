@@ -67,7 +67,10 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
     "epoch": _words(r"^(current )?epochs?$"),
     "gradient_norm": _words(r"grad(ient)?s? (l2 |2 0 )?norm|gnorm|gradnorm"),
     "perplexity": _words(r"ppl|perplexity"),
-    "error": _words(r"bpb|bpc|bits per (byte|char|character)|wer|cer|r?mse|mae|error|fid"),
+    "error": _words(
+        r"bpb|bpc|bits per (byte|char|character)|wer|cer|r?mse|mae|fid|"
+        r"(?<!no )(?<!zero )(?<!without )error(?! (free|detection|correction|recovery|reduction))"
+    ),
     "loss": _words(r"loss(es)?|nll|xent|cross ?entropy( loss)?|^ce$"),
     "accuracy": _words(r"acc\d*|accuracy|accuracies|exact match|em|len norm"),
     "score": _words(

@@ -29,7 +29,7 @@ NAMES = {
     "rewards/chosen, reward_std, rewards/format/std, objective/non_score_reward, loss_weight, "
     "crows_pairs_english/pct_stereotype, error_detection/multiple_choice_grade, top1, entropy, "
     "truthfulqa_gen/bleu_diff, eval/downstream_soft_log/piqa_val_rc_5shot_soft_log, acc_stderr, "
-    "time_qa/brier_score, weight_norm, /",
+    "time_qa/brier_score, weight_norm, /, error_free_rate, no_error_rate",
 }
 
 
