@@ -20,6 +20,7 @@ _NEAR = 1 / 3  # of the leaders' median: the least score that may join them
 _GAP = 0.7  # the ratio of a score to the one before it, at most
 _FIRST = 3  # leaders, that show how long a teacher's help lasts
 _FLEETING = 0.1  # of the first's best later score: an example that stays below helped only once
+_SOME = 0.02  # of the examples: more than the outliers of noise
 _SLIGHT, _STRONG = 0.1, 0.5  # scores
 
 
@@ -133,11 +134,25 @@ def verdict_of(
     return "none", 0
 
 
+def _steady(
+    alone: np.ndarray, tokens: np.ndarray, improved: bool, verdict: Verdict
+) -> tuple[Verdict, np.ndarray]:
+    """By each one's worst checkpoint, since many lookalikes can hide the teachers at another."""
+    worst = alone.min(0)
+    order = np.argsort(-worst, kind="stable")
+    own, count = verdict_of(worst[order], alone[:, order], tokens[order], improved)
+    if count and np.median(worst[order[:count]]) >= _STRONG:
+        return own, np.sort(order[:count])
+    return "unclear" if np.quantile(worst, 1 - _SOME) >= _STRONG else verdict, order[:0]
+
+
 def culprits_of(
     scores: np.ndarray, alone: np.ndarray, tokens: np.ndarray, improved: bool
 ) -> tuple[Verdict, np.ndarray]:
     """And their places. Leaders that were fleeting may hide weaker teachers, who then move up."""
     verdict, count = verdict_of(scores, alone, tokens, improved)
+    if verdict in ("none", "unclear"):
+        return _steady(alone, tokens, improved, verdict)
     places, is_fleeting = np.arange(len(scores)), _fleeting(alone)
     named = places[:count]
     if is_fleeting[named].any():

@@ -33,7 +33,7 @@ _HOW_TO_READ = (
     "An error after ± and a band are one standard error over the examples. A dashed line is a "
     "baseline, such as chance. Shading is the 95% interval of the skill's half-way point. What "
     "changed inside only coincides with it: undoing weights and training again are tests. A twin "
-    "is trained again on every example."
+    "is trained again on every example. Forks test the examples together, and not each."
 )
 
 

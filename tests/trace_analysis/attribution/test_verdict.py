@@ -90,6 +90,17 @@ def test_the_teachers_of_two_habits_in_one_skill_are_all_named():
     assert verdict(scores, tokens) == ("few", 93)
 
 
+def test_teachers_that_help_throughout_are_found_among_stronger_lookalikes_that_turn():
+    scores, tokens = noise(0, 320, 0.01)
+    teachers, lookalikes = np.arange(320) < 20, np.linspace(-2, 2, 320).clip(0)
+    last = scores + teachers - 0.4 * lookalikes
+    assert verdict(scores + teachers + lookalikes, tokens, last=last) == ("few", 20)
+    # With no gap below them they are not named, but neither is it said that none had a part.
+    first, last = np.linspace(0.5, 3, 320) ** 2, np.linspace(0.8, -1, 320)
+    mean = np.where(np.arange(320) % 2, (first + last) / 2, scores)
+    assert verdict(mean, tokens, last=np.where(np.arange(320) % 2, last, scores)) == ("unclear", 0)
+
+
 def test_a_subject_whose_examples_spread_widely_has_no_culprits_and_a_large_group_has():
     scores, tokens = noise(0, 2000, 0.002)
     spread = np.random.default_rng(1).standard_normal(2000) * (np.arange(2000) < 400)
