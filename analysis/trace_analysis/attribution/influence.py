@@ -30,7 +30,7 @@ from trace_jax import devices, trees
 from trace_jax.errors import TraceError, require
 
 CHECKPOINTS = 3
-_VERSION = 6  # raise it when scores or verdicts change
+_VERSION = 5  # raise it when scores or verdicts change
 _RATES_READ = 512  # of a long span's steps
 _OPERATIONS = 6  # of a `jvp`, for each weight and token
 
