@@ -140,9 +140,9 @@ def _steady(
     """By each one's worst checkpoint, since many lookalikes can hide the teachers at another."""
     worst = alone.min(0)
     order = np.argsort(-worst, kind="stable")
-    own, count = verdict_of(worst[order], alone[:, order], tokens[order], improved)
+    _, count = verdict_of(worst[order], alone[:, order], tokens[order], improved)
     if count and np.median(worst[order[:count]]) >= _STRONG:
-        return own, np.sort(order[:count])
+        return "few", np.sort(order[:count])
     return "unclear" if np.quantile(worst, 1 - _SOME) >= _STRONG else verdict, order[:0]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import scipy.special
 
-from trace_analysis.findings.changes import enclosing, error_of_change
+from trace_analysis.findings.changes import enclosing, error_of_change, trusted
 from trace_analysis.findings.glossary import Glossary
 from trace_analysis.findings.landmarks.search import FALSE_ALARMS
 from trace_analysis.findings.records import Inside, SkillFinding
@@ -54,10 +54,6 @@ def _lasts(series: Series, ends: Span) -> bool:
     return bool(before < 0.5 < after)
 
 
-def _finite(series: Series) -> Series:
-    return series.where(np.isfinite(series.values))
-
-
 def _typical_jitters(measures: Mapping[Key, Series]) -> dict[tuple[str, str], float]:
     """By signal and metric, over its heads or layers."""
     kinds = collections.defaultdict(list)
@@ -87,7 +83,7 @@ def _half_way(steps: np.ndarray, values: np.ndarray) -> float:
 
 def moved_across(glossary: Glossary, span: Span, skill: str = "") -> list[Inside]:
     """Heads' attention first, then measures of the whole model. In each, the largest move leads."""
-    measures = {key: _finite(glossary.run.metrics[key]) for key in measures_of(glossary, skill)}
+    measures = {key: trusted(glossary, key) for key in measures_of(glossary, skill)}
     level, typical, ranked = FALSE_ALARMS / max(1, len(measures)), _typical_jitters(measures), []
     for key, series in measures.items():
         if not (ends := enclosing(series.steps, *span)):
